@@ -1,0 +1,156 @@
+package ir
+
+import "math"
+
+// Control globals that random numbers depend on. The runtime sets them before each forward pass.
+const (
+	RandomKey  = "random_key"  // i64: a hash of the seed and the step
+	MicroBatch = "micro_batch" // i64: this micro-batch's place in the global batch
+)
+
+// Softmax normalises exp(x) along the last axis.
+func (b *Builder) Softmax(x *Value) *Value { return b.Op(OpSoftmax, x) }
+
+// LayerNorm gives the last axis mean 0 and variance 1. Weight and bias are ordinary ops after it.
+func (b *Builder) LayerNorm(x *Value, epsilon float64) *Value {
+	return b.with(Attrs{Epsilon: epsilon}, OpLayerNorm, x)
+}
+
+// RMSNorm gives the last axis a root mean square of 1.
+func (b *Builder) RMSNorm(x *Value, epsilon float64) *Value {
+	return b.with(Attrs{Epsilon: epsilon}, OpRMSNorm, x)
+}
+
+// CrossEntropy is -log softmax(row)[label] for each row of logits, and 0 where the label is [IgnoreLabel].
+func (b *Builder) CrossEntropy(logits, labels *Value) *Value {
+	return b.Op(OpCrossEntropy, logits, labels)
+}
+
+// Counted says which labels cross-entropy counts.
+func (b *Builder) Counted(labels *Value) *Value {
+	return b.Op(OpNe, labels, b.Like(labels, IgnoreLabel))
+}
+
+// Dropout zeroes a share of x at random and scales the rest up to keep its mean.
+func (b *Builder) Dropout(x *Value, rate float64) *Value {
+	if rate == 0 {
+		return x
+	}
+	return b.with(Attrs{Rate: rate, Stream: b.freshStream()}, OpDropout, x)
+}
+
+// Attention is softmax(scale·q·kᵀ + bias)·v. It reads Scale, Causal, Safe and Rate from attrs. The bias may be nil.
+func (b *Builder) Attention(q, k, v, bias *Value, attrs Attrs) *Value {
+	if attrs.Rate > 0 && attrs.Stream == 0 {
+		attrs.Stream = b.freshStream()
+	}
+	if bias == nil {
+		return b.with(attrs, OpAttention, q, k, v)
+	}
+	return b.with(attrs, OpAttention, q, k, v, bias)
+}
+
+func (b *Builder) freshStream() int {
+	stream := 0
+	for _, v := range b.Func.Values {
+		stream = max(stream, v.Stream)
+	}
+	return stream + 1
+}
+
+// Decompose builds the definition of a composite. It may use simpler composites.
+func (b *Builder) Decompose(v *Value) *Value {
+	x := v.Args[0]
+	switch v.Op {
+	case OpSoftmax:
+		weights, _ := b.shiftedExp(x)
+		total := b.Sum(weights, -1)
+		share := b.Div(b.Like(x, 1), total)
+		if v.Safe {
+			share = b.Where(b.Op(OpLt, b.Like(x, 0), total), share)
+		}
+		return b.Mul(weights, share)
+	case OpLogSumExp:
+		weights, shift := b.shiftedExp(x)
+		return b.Add(b.Op(OpLog, b.Sum(weights, -1)), shift)
+	case OpLayerNorm, OpRMSNorm:
+		centred, factor := b.NormParts(v)
+		return b.Mul(centred, factor)
+	case OpCrossEntropy:
+		labels := v.Args[1]
+		picked := b.Sum(b.Where(b.OneHot(labels, x.Dim(-1)), x), -1)
+		return b.Where(b.Counted(labels), b.Reshape(b.Sub(b.Op(OpLogSumExp, x), picked), labels.Shape...))
+	case OpDropout:
+		kept := b.Op(OpLe, b.Scalar(F32, v.Rate), b.uniform(x.Shape, v.Stream))
+		return b.Where(kept, b.Scale(x, 1/(1-v.Rate)))
+	case OpAttention:
+		return b.decomposeAttention(v)
+	}
+	Fail("%v is not a composite", v.Op)
+	return nil
+}
+
+// shiftedExp returns exp(x - shift), where shift is each row's maximum, kept finite so that a row
+// of -inf gives zeros.
+func (b *Builder) shiftedExp(x *Value) (weights, shift *Value) {
+	shift = b.Op(OpMax, b.Reduce(OpReduceMax, x, -1), b.Like(x, -math.MaxFloat32))
+	return b.Op(OpExp, b.Sub(x, shift)), shift
+}
+
+// NormParts returns the two factors of a layer or RMS norm: its input, centred if it is a layer
+// norm, and one over each row's root mean square.
+func (b *Builder) NormParts(norm *Value) (centred, factor *Value) {
+	centred = norm.Args[0]
+	if norm.Op == OpLayerNorm {
+		centred = b.Sub(centred, b.Mean(centred, -1))
+	}
+	variance := b.Add(b.Mean(b.Mul(centred, centred), -1), b.Like(centred, norm.Epsilon))
+	return centred, b.Div(b.Like(centred, 1), b.Op(OpSqrt, variance))
+}
+
+// OneHot adds a last axis of n classes to labels, true at each label.
+func (b *Builder) OneHot(labels *Value, n int) *Value {
+	column := b.Reshape(b.Cast(labels, I32), append(labels.Shape[:labels.Rank():labels.Rank()], 1)...)
+	return b.Op(OpEq, b.Iota(TypeOf(I32, n), 0), column)
+}
+
+// uniform draws from [0, 1). An element's position counts from the start of the global batch,
+// so its draw does not depend on how that batch is cut among ranks and micro-batches.
+func (b *Builder) uniform(shape Shape, stream int) *Value {
+	control := func(name string) *Value { return b.Load(b.Module.Declare(Control, name, TypeOf(I64))) }
+	const streamStride = -0x61c8864680b583eb // 2⁶⁴ over the golden ratio
+	key := b.Add(control(RandomKey), b.Const(TensorOf(TypeOf(I64), int64(stream)*streamStride)))
+	first := b.Scale(control(MicroBatch), float64(shape.Size()))
+	return b.Op(OpRandom, key, b.Add(first, b.Reshape(b.Iota(TypeOf(I64, shape.Size()), 0), shape...)))
+}
+
+func (b *Builder) decomposeAttention(v *Value) *Value {
+	q, k, values := v.Args[0], v.Args[1], v.Args[2]
+	scores := b.Scale(b.Op(OpMatMul, q, b.SwapAxes(k, -1, -2)), v.Scale)
+	if len(v.Args) == 4 {
+		scores = b.Add(scores, v.Args[3])
+	}
+	if v.Causal {
+		past := b.Op(OpLe, b.Iota(TypeOf(I32, k.Dim(-2)), 0), b.Iota(TypeOf(I32, q.Dim(-2), 1), 0))
+		scores = b.Select(past, scores, b.Like(scores, math.Inf(-1)))
+	}
+	weights := b.with(Attrs{Safe: v.Safe}, OpSoftmax, scores)
+	if v.Rate > 0 {
+		weights = b.with(Attrs{Rate: v.Rate, Stream: v.Stream}, OpDropout, weights)
+	}
+	return b.Op(OpMatMul, b.Cast(weights, values.DType), values)
+}
+
+// Expand replaces each composite in f that pick accepts by its definition, until none is left.
+func (f *Func) Expand(m *Module, pick func(Op) bool) {
+	for again := true; again; {
+		again = false
+		f.Rewrite(m, func(b *Builder, v *Value) *Value {
+			if v.Op.Class() != Composite || !pick(v.Op) {
+				return nil
+			}
+			again = true
+			return b.Decompose(v)
+		})
+	}
+}

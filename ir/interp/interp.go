@@ -1,0 +1,155 @@
+// Package interp runs IR in the plainest way there is. It is the oracle that compiled code is
+// tested against, and it folds constants.
+//
+// Every op computes in float64 or int64 and rounds once, to its own element type.
+package interp
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// State holds the values of globals. One that is absent has its first value.
+type State map[*ir.Global]*ir.Tensor
+
+// Get returns the value of g.
+func (s State) Get(g *ir.Global) *ir.Tensor {
+	switch {
+	case s[g] != nil:
+		return s[g]
+	case g.Init != nil:
+		return g.Init
+	}
+	return ir.NewTensor(g.Type)
+}
+
+// Run calls a function of m, as the only rank of its world, and applies its stores to s.
+func (s State) Run(m *ir.Module, name string) error {
+	f := m.Func(name)
+	if f == nil {
+		return fmt.Errorf("there is no function %q", name)
+	}
+	f = f.Clone(name)
+	return ir.Try(func() {
+		f.Expand(m, func(ir.Op) bool { return true })
+		values := evaluate(f, s, nil)
+		for _, v := range f.Values {
+			if v.Op == ir.OpStore {
+				s[v.Global] = values[v.Args[0]][0]
+			}
+		}
+	})
+}
+
+// Call runs a kernel. Its results may share memory with its arguments.
+func Call(kernel *ir.Func, args []*ir.Tensor) []*ir.Tensor {
+	values := evaluate(kernel, nil, args)
+	results := make([]*ir.Tensor, len(kernel.Results))
+	for i, r := range kernel.Results {
+		results[i] = values[r][0]
+	}
+	return results
+}
+
+// evaluate returns what each op of f defines: one tensor, or several for a call or a collective.
+func evaluate(f *ir.Func, state State, args []*ir.Tensor) map[*ir.Value][]*ir.Tensor {
+	values := make(map[*ir.Value][]*ir.Tensor, len(f.Values))
+	for _, v := range f.Values {
+		var operands []*ir.Tensor
+		for _, arg := range v.Args {
+			operands = append(operands, values[arg]...)
+		}
+		switch v.Op {
+		case ir.OpArg:
+			values[v], args = args[:1], args[1:]
+		case ir.OpLoad:
+			values[v] = []*ir.Tensor{state.Get(v.Global)}
+		case ir.OpStore, ir.OpAllReduce, ir.OpWait:
+			values[v] = operands
+		case ir.OpCall:
+			values[v] = Call(v.Kernel, operands)
+		case ir.OpResult:
+			values[v] = operands[v.Index : v.Index+1]
+		default:
+			values[v] = []*ir.Tensor{Apply(v, operands...)}
+		}
+	}
+	return values
+}
+
+// Apply computes one primitive op from the values of its operands.
+func Apply(v *ir.Value, args ...*ir.Tensor) *ir.Tensor {
+	switch v.Op {
+	case ir.OpConst:
+		return v.Data
+	case ir.OpIota:
+		out := ir.NewTensor(v.Type)
+		walk(v.Shape, func(i int, at []int) { out.SetInt(i, int64(at[v.Axis])) })
+		return out
+	case ir.OpMatMul:
+		return matMul(v, args[0], args[1])
+	case ir.OpScatterAdd:
+		return scatterAdd(args[0], args[1], args[2])
+	}
+	switch v.Op.Class() {
+	case ir.Elementwise:
+		return elementwise(v, args)
+	case ir.View:
+		return view(v, args)
+	case ir.Reduction:
+		return reduce(v, args[0])
+	}
+	ir.Fail("%v is not a primitive", v.Op)
+	return nil
+}
+
+// MaxFolded is the most elements that [Folder] will compute for one op.
+const MaxFolded = 1 << 27
+
+// ErrNotConstant means that a value depends on data, on state or on a composite, or is past [MaxFolded].
+var ErrNotConstant = errors.New("the value is not known at compile time")
+
+// Folder computes values that depend only on constants, and remembers them. Its zero value is ready.
+type Folder struct {
+	constant map[*ir.Value]bool
+	values   map[*ir.Value]*ir.Tensor
+}
+
+// IsConstant reports whether [Folder.Value] can compute v. It computes nothing.
+func (f *Folder) IsConstant(v *ir.Value) bool {
+	if f.constant == nil {
+		f.constant, f.values = map[*ir.Value]bool{}, map[*ir.Value]*ir.Tensor{}
+	}
+	is, known := f.constant[v]
+	if !known {
+		class := v.Op.Class()
+		is = v.Op == ir.OpConst ||
+			v.Size() <= MaxFolded && (v.Op == ir.OpIota || ir.Elementwise <= class && class <= ir.Contraction)
+		for _, arg := range v.Args {
+			is = is && f.IsConstant(arg)
+		}
+		f.constant[v] = is
+	}
+	return is
+}
+
+// Value computes v, or returns [ErrNotConstant].
+func (f *Folder) Value(v *ir.Value) (*ir.Tensor, error) {
+	if !f.IsConstant(v) {
+		return nil, ErrNotConstant
+	}
+	return f.compute(v), nil
+}
+
+func (f *Folder) compute(v *ir.Value) *ir.Tensor {
+	if f.values[v] == nil {
+		args := make([]*ir.Tensor, len(v.Args))
+		for i, arg := range v.Args {
+			args[i] = f.compute(arg)
+		}
+		f.values[v] = Apply(v, args...)
+	}
+	return f.values[v]
+}

@@ -1,0 +1,57 @@
+package interp
+
+import (
+	"math"
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+func reduce(v *ir.Value, x *ir.Tensor) *ir.Tensor {
+	if v.DType.IsFloat() {
+		return fold(v, x.Shape, x.Float, math.Inf(-1))
+	}
+	return fold(v, x.Shape, x.Int, -1<<(8*v.DType.Size()-1))
+}
+
+func fold[N int64 | float64](v *ir.Value, shape ir.Shape, element func(int) N, lowest N) *ir.Tensor {
+	op, totals := ir.OpAdd, make([]N, v.Size())
+	if v.Op == ir.OpReduceMax {
+		op, totals = ir.OpMax, slices.Repeat([]N{lowest}, v.Size())
+	}
+	w := stretched(v.Shape, v.Rank())
+	walk(shape, func(i int, at []int) {
+		total := &totals[w.index(at)]
+		*total = arithmetic(op, *total, element(i))
+	})
+	return ir.TensorOf(v.Type, totals...)
+}
+
+// matMul is c[b,i,j] = Σₚ a[b,i,p]·b[b,p,j].
+func matMul(v *ir.Value, left, right *ir.Tensor) *ir.Tensor {
+	m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)
+	a, b, c := left.Floats(), right.Floats(), make([]float64, v.Size())
+	for i := range v.Shape[:v.Rank()-1].Size() {
+		sums := c[i*n:][:n]
+		for p, factor := range a[i*k:][:k] {
+			for j, element := range b[(i/m*k+p)*n:][:n] {
+				sums[j] += factor * element
+			}
+		}
+	}
+	return ir.TensorOf(v.Type, c...)
+}
+
+// scatterAdd adds one row of updates at a time, rounding each sum, as kernels do.
+func scatterAdd(table, indices, updates *ir.Tensor) *ir.Tensor {
+	out, width := clone(table), table.Shape[1:].Size()
+	for i := range updates.Size() {
+		at := row(table, indices, i/width)*width + i%width
+		if out.DType.IsFloat() {
+			out.SetFloat(at, out.Float(at)+updates.Float(i))
+		} else {
+			out.SetInt(at, out.Int(at)+updates.Int(i))
+		}
+	}
+	return out
+}

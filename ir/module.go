@@ -1,0 +1,256 @@
+// Package ir is dscc's one intermediate representation: SSA over tensors with static shapes.
+//
+// A [Module] is named state ([Global]) and straight-line functions over it. A function is pure
+// between its ends: every load sees the state as it was on entry, and every store takes effect on
+// return. Passes may therefore move any op wherever its operands allow.
+//
+// docs/ir.md describes the ops and the text form.
+package ir
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Model names the function that a front end produces.
+const Model = "model"
+
+// Module is a program at any point between a front end and code generation.
+type Module struct {
+	Globals []*Global
+	Kernels []*Func // the fused groups that OpCall runs
+	Funcs   []*Func
+}
+
+// Role says what a global is for. Each role is its own name space, so no name in a model can
+// collide with one that the compiler makes.
+type Role uint8
+
+// The roles.
+const (
+	Input      Role = iota // one micro-batch of data; the first axis counts samples
+	Output                 // a result of the model
+	Param                  // a weight; in mixed precision, its float32 master
+	Buffer                 // state of the model that no optimizer changes
+	Constant               // a table that kernels read
+	Working                // the 16-bit copy of a Param that the model computes with
+	Grad                   // the accumulated gradient of the Param with the same name
+	Optimizer              // moments and the like
+	Activation             // kept by forward for backward
+	Control                // scalars through which the runtime and the program talk
+)
+
+var roleNames = []string{
+	"input", "output", "param", "buffer", "constant", "working", "grad", "optimizer", "activation", "control",
+}
+
+func (r Role) String() string { return roleNames[r] }
+
+// MarshalText gives the name that IR text uses.
+func (r Role) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
+
+// UnmarshalText reads the name that IR text uses.
+func (r *Role) UnmarshalText(text []byte) error {
+	i := slices.Index(roleNames, string(text))
+	if i < 0 {
+		return fmt.Errorf("unknown role %q", text)
+	}
+	*r = Role(i)
+	return nil
+}
+
+// Global is a named tensor that outlives a function call.
+type Global struct {
+	Role Role
+	Name string
+	Type
+	Init   *Tensor // the first value; nil means zeros, except that a Param must be given one to train
+	Frozen bool    // a Param that is not trained
+}
+
+// Func is a list of ops in the order they run.
+type Func struct {
+	Name   string
+	Values []*Value
+
+	// A kernel reads its OpArg values and yields Results. Nest says how its loops are arranged.
+	Nest    Nest
+	Domain  Shape
+	Results []*Value
+}
+
+// Nest is the arrangement of a kernel's loops.
+type Nest uint8
+
+// The nests. In each, a result has one element for each point of the kernel's Domain.
+const (
+	NestNone    Nest = iota // not a kernel
+	NestMap                 // [n]: independent elements
+	NestRows                // [rows, columns]: rows are reduced on the way; a result may have one element a row
+	NestMatMul              // [batch, m, n]: one matmul, then an epilogue on each element of its product
+	NestScatter             // [n]: one scatter_add, in place on argument 0
+)
+
+var nestNames = []string{"", "map", "rows", "matmul", "scatter"}
+
+func (n Nest) String() string { return nestNames[n] }
+
+// Value is an op and the tensor it defines.
+type Value struct {
+	Op   Op
+	Args []*Value
+	Type
+	Attrs
+	Scope string // the path of the module it came from, such as transformer.h.3.attn
+}
+
+// Global returns the global with this role and name, or nil.
+func (m *Module) Global(role Role, name string) *Global {
+	for _, g := range m.Globals {
+		if g.Role == role && g.Name == name {
+			return g
+		}
+	}
+	return nil
+}
+
+// Declare returns the global with this role and name, adding it if there is none.
+func (m *Module) Declare(role Role, name string, t Type) *Global {
+	if g := m.Global(role, name); g != nil {
+		if !g.Type.Equal(t) {
+			Fail("%v %q is declared as both %v and %v", role, name, g.Type, t)
+		}
+		return g
+	}
+	if err := t.Shape.Check(); err != nil {
+		Fail("%v %q: %v", role, name, err)
+	}
+	g := &Global{Role: role, Name: name, Type: t}
+	m.Globals = append(m.Globals, g)
+	return g
+}
+
+// WithRole lists the globals that have a role, in the order they were declared.
+func (m *Module) WithRole(role Role) []*Global {
+	return slices.DeleteFunc(slices.Clone(m.Globals), func(g *Global) bool { return g.Role != role })
+}
+
+// Func returns the function with this name, or nil.
+func (m *Module) Func(name string) *Func {
+	for _, f := range m.Funcs {
+		if f.Name == name {
+			return f
+		}
+	}
+	return nil
+}
+
+// Clone returns a copy of m that passes may change. Tensor data is shared, since nothing writes to it.
+func (m *Module) Clone() *Module {
+	out := &Module{}
+	globals, kernels := map[*Global]*Global{}, map[*Func]*Func{}
+	for _, g := range m.Globals {
+		twin := *g
+		globals[g] = &twin
+		out.Globals = append(out.Globals, &twin)
+	}
+	for _, f := range slices.Concat(m.Kernels, m.Funcs) {
+		twin := f.Clone(f.Name)
+		for _, v := range twin.Values {
+			v.Global, v.Kernel = globals[v.Global], kernels[v.Kernel]
+		}
+		if f.Nest == NestNone {
+			out.Funcs = append(out.Funcs, twin)
+		} else {
+			kernels[f] = twin
+			out.Kernels = append(out.Kernels, twin)
+		}
+	}
+	return out
+}
+
+// Clone returns a copy of f under a new name.
+func (f *Func) Clone(name string) *Func {
+	twin := *f
+	twin.Name = name
+	twin.Rewrite(nil, func(*Builder, *Value) *Value { return nil })
+	return &twin
+}
+
+// Args lists a kernel's arguments.
+func (f *Func) Args() []*Value {
+	return slices.DeleteFunc(slices.Clone(f.Values), func(v *Value) bool { return v.Op != OpArg })
+}
+
+// Users maps each value to the ops that use it, in order, once for each use.
+func (f *Func) Users() map[*Value][]*Value {
+	users := make(map[*Value][]*Value, len(f.Values))
+	for _, v := range f.Values {
+		for _, arg := range v.Args {
+			users[arg] = append(users[arg], v)
+		}
+	}
+	return users
+}
+
+// Rewrite rebuilds f one op at a time. The rule gets a copy of each op whose operands are already
+// the rebuilt ones. It returns a replacement, or nil to keep the copy.
+func (f *Func) Rewrite(m *Module, rule func(b *Builder, v *Value) *Value) {
+	old, rebuilt := f.Values, make(map[*Value]*Value, len(f.Values))
+	lookUp := func(values []*Value) []*Value {
+		var out []*Value
+		for _, v := range values {
+			out = append(out, rebuilt[v])
+		}
+		return out
+	}
+	f.Values = make([]*Value, 0, len(old))
+	b := &Builder{Module: m, Func: f}
+	for _, v := range old {
+		twin := *v
+		twin.Args, b.Scope = lookUp(v.Args), v.Scope
+		if rebuilt[v] = rule(b, &twin); rebuilt[v] == nil {
+			rebuilt[v] = &twin
+			f.Values = append(f.Values, &twin)
+		}
+	}
+	f.Results = lookUp(f.Results)
+}
+
+// Prune removes the ops that no store, wait or result depends on.
+func (f *Func) Prune() {
+	live := make(map[*Value]bool, len(f.Values))
+	for _, v := range f.Results {
+		live[v] = true
+	}
+	for _, v := range slices.Backward(f.Values) {
+		if live[v] || v.Op == OpStore || v.Op == OpWait || v.Op == OpArg {
+			live[v] = true
+			for _, arg := range v.Args {
+				live[arg] = true
+			}
+		}
+	}
+	f.Values = slices.DeleteFunc(f.Values, func(v *Value) bool { return !live[v] })
+}
+
+// Splat returns the one element of a constant that has the same value everywhere.
+func (v *Value) Splat() (float64, bool) {
+	for v.Op == OpBroadcast || v.Op == OpReshape {
+		v = v.Args[0]
+	}
+	if v.Op != OpConst || v.Size() != 1 {
+		return 0, false
+	}
+	return v.Data.Float(0), true
+}
+
+// Dim is the extent of an axis. A negative axis counts from the end.
+func (v *Value) Dim(axis int) int { return v.Shape[v.axis(axis)] }
+
+func (v *Value) axis(axis int) int {
+	if axis < -v.Rank() || axis >= v.Rank() {
+		Fail("%v has no axis %d", v.Type, axis)
+	}
+	return (axis + v.Rank()) % v.Rank()
+}

@@ -1,0 +1,218 @@
+package ir
+
+// Op is an operation. The table below defines each one: its name, operands, attributes and type rule.
+type Op uint8
+
+// The ops. docs/ir.md gives their meaning.
+const (
+	OpInvalid Op = iota
+
+	OpConst
+	OpIota
+	OpLoad
+	OpArg
+	OpStore
+
+	OpNeg
+	OpAbs
+	OpExp
+	OpLog
+	OpSqrt
+	OpTanh
+	OpLogistic
+	OpErf
+	OpSin
+	OpCos
+	OpFloor
+	OpRound
+	OpNot
+	OpAdd
+	OpSub
+	OpMul
+	OpDiv
+	OpRem
+	OpPow
+	OpMax
+	OpMin
+	OpAnd
+	OpOr
+	OpEq
+	OpNe
+	OpLt
+	OpLe
+	OpSelect
+	OpCast
+	OpRandom
+
+	OpReshape
+	OpTranspose
+	OpBroadcast
+	OpSlice
+	OpPad
+	OpConcat
+	OpGather
+
+	OpReduceSum
+	OpReduceMax
+	OpMatMul
+	OpScatterAdd
+
+	OpSoftmax
+	OpLogSumExp
+	OpLayerNorm
+	OpRMSNorm
+	OpCrossEntropy
+	OpDropout
+	OpAttention
+
+	OpAllReduce
+	OpWait
+	OpCall
+	OpResult
+
+	opCount
+)
+
+// Class groups the ops that passes treat alike.
+type Class uint8
+
+// The classes.
+const (
+	Leaf        Class = iota + 1 // no operands
+	Effect                       // changes state
+	Elementwise                  // one element from the same element of each operand, broadcast as in NumPy
+	View                         // moves elements and computes nothing
+	Reduction                    // combines elements along axes, which stay with extent 1
+	Contraction                  // matmul and scatter_add, which each need their own loop nest
+	Composite                    // defined by its decomposition into other ops
+	Collective                   // starts communication, which OpWait ends
+	Plumbing                     // ops with several results, and the op that picks one
+)
+
+// Attrs holds what an op knows at compile time. An op uses only the fields its definition lists.
+type Attrs struct {
+	Global      *Global
+	Kernel      *Func
+	Data        *Tensor
+	Axes        []int // a permutation, or the axes to reduce in rising order
+	Start, Step []int // for each axis
+	Axis        int
+	Index       int
+	Stream      int     // tells one random op from another
+	Rate        float64 // the share of elements that dropout zeroes
+	Epsilon     float64
+	Scale       float64
+	Causal      bool
+	Safe        bool // a row that is all -inf gives zeros, not NaN
+	Group       string
+}
+
+// IgnoreLabel is the label that cross-entropy does not count.
+const IgnoreLabel = -100
+
+// World is the group of all ranks.
+const World = "world"
+
+const variadic = -1
+
+type opInfo struct {
+	name  string
+	class Class
+	arity int
+	attrs string // names in the text form, separated by spaces
+	// infer returns the result type, or calls Fail. Ops whose type is a choice read it from v.Type.
+	infer func(v *Value) Type
+}
+
+var ops [opCount]opInfo
+
+// The type rules name ops in their messages, so the table cannot be a variable's initializer.
+func init() {
+	ops = [opCount]opInfo{
+		OpConst: {"const", Leaf, 0, "", inferConst},
+		OpIota:  {"iota", Leaf, 0, "axis", inferIota},
+		OpLoad:  {"load", Leaf, 0, "", inferLoad},
+		OpArg:   {"arg", Leaf, 0, "", inferArg},
+		OpStore: {"store", Effect, 1, "", inferStore},
+
+		OpNeg:      {"neg", Elementwise, 1, "", uniform(numbers)},
+		OpAbs:      {"abs", Elementwise, 1, "", uniform(numbers)},
+		OpExp:      {"exp", Elementwise, 1, "", uniform(floats)},
+		OpLog:      {"log", Elementwise, 1, "", uniform(floats)},
+		OpSqrt:     {"sqrt", Elementwise, 1, "", uniform(floats)},
+		OpTanh:     {"tanh", Elementwise, 1, "", uniform(floats)},
+		OpLogistic: {"logistic", Elementwise, 1, "", uniform(floats)},
+		OpErf:      {"erf", Elementwise, 1, "", uniform(floats)},
+		OpSin:      {"sin", Elementwise, 1, "", uniform(floats)},
+		OpCos:      {"cos", Elementwise, 1, "", uniform(floats)},
+		OpFloor:    {"floor", Elementwise, 1, "", uniform(floats)},
+		OpRound:    {"round", Elementwise, 1, "", uniform(floats)},
+		OpNot:      {"not", Elementwise, 1, "", uniform(bools)},
+		OpAdd:      {"add", Elementwise, 2, "", uniform(numbers)},
+		OpSub:      {"sub", Elementwise, 2, "", uniform(numbers)},
+		OpMul:      {"mul", Elementwise, 2, "", uniform(numbers)},
+		OpDiv:      {"div", Elementwise, 2, "", uniform(numbers)},
+		OpRem:      {"rem", Elementwise, 2, "", uniform(integers)},
+		OpPow:      {"pow", Elementwise, 2, "", uniform(floats)},
+		OpMax:      {"max", Elementwise, 2, "", uniform(numbers)},
+		OpMin:      {"min", Elementwise, 2, "", uniform(numbers)},
+		OpAnd:      {"and", Elementwise, 2, "", uniform(bools)},
+		OpOr:       {"or", Elementwise, 2, "", uniform(bools)},
+		OpEq:       {"eq", Elementwise, 2, "", comparison(anything)},
+		OpNe:       {"ne", Elementwise, 2, "", comparison(anything)},
+		OpLt:       {"lt", Elementwise, 2, "", comparison(numbers)},
+		OpLe:       {"le", Elementwise, 2, "", comparison(numbers)},
+		OpSelect:   {"select", Elementwise, 3, "", inferSelect},
+		OpCast:     {"cast", Elementwise, 1, "", inferCast},
+		OpRandom:   {"random", Elementwise, 2, "", inferRandom},
+
+		OpReshape:   {"reshape", View, 1, "", inferReshape},
+		OpTranspose: {"transpose", View, 1, "axes", inferTranspose},
+		OpBroadcast: {"broadcast", View, 1, "", inferBroadcast},
+		OpSlice:     {"slice", View, 1, "start step", inferSlice},
+		OpPad:       {"pad", View, 1, "start step", inferPad},
+		OpConcat:    {"concat", View, variadic, "axis", inferConcat},
+		OpGather:    {"gather", View, 2, "", inferGather},
+
+		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
+		OpReduceMax:  {"reduce_max", Reduction, 1, "axes", inferReduce},
+		OpMatMul:     {"matmul", Contraction, 2, "", inferMatMul},
+		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
+
+		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
+		OpLogSumExp:    {"log_sum_exp", Composite, 1, "", inferLogSumExp},
+		OpLayerNorm:    {"layer_norm", Composite, 1, "epsilon", inferRowwise},
+		OpRMSNorm:      {"rms_norm", Composite, 1, "epsilon", inferRowwise},
+		OpCrossEntropy: {"cross_entropy", Composite, 2, "", inferCrossEntropy},
+		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout},
+		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream", inferAttention},
+
+		OpAllReduce: {"all_reduce", Collective, variadic, "group", inferAllReduce},
+		OpWait:      {"wait", Plumbing, 1, "", inferWait},
+		OpCall:      {"call", Plumbing, variadic, "", inferCall},
+		OpResult:    {"result", Plumbing, 1, "index", inferResult},
+	}
+}
+
+func (op Op) String() string { return ops[op].name }
+
+// Class is the group that op belongs to.
+func (op Op) Class() Class { return ops[op].class }
+
+// Ops lists every op.
+func Ops() []Op {
+	var all []Op
+	for op := OpInvalid + 1; op < opCount; op++ {
+		all = append(all, op)
+	}
+	return all
+}
+
+// fields maps each attribute's name in the text form to its place in a.
+func (a *Attrs) fields() map[string]any {
+	return map[string]any{
+		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "axis": &a.Axis, "index": &a.Index,
+		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
+		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group,
+	}
+}

@@ -1,0 +1,226 @@
+package ir
+
+import (
+	"encoding/base64"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Parse reads the text form and verifies it. An error gives the line at fault.
+func Parse(text string) (*Module, error) {
+	p := parser{module: &Module{}}
+	number := 0
+	for source := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
+		number++
+		if err := Try(func() { p.statement(&line{source}) }); err != nil {
+			return nil, fmt.Errorf("line %d: %w", number, err)
+		}
+	}
+	switch {
+	case !p.versioned:
+		return nil, fmt.Errorf("IR text begins with the line \"dscc %d\"", TextVersion)
+	case p.open != nil:
+		return nil, fmt.Errorf("line %d: %s has no closing brace", number, symbol(p.open.Func.Name))
+	}
+	return p.module, p.module.Verify()
+}
+
+type parser struct {
+	module    *Module
+	versioned bool
+	open      *Builder // the function being read
+	values    map[string]*Value
+}
+
+func (p *parser) statement(l *line) {
+	switch {
+	case l.peek() == "":
+	case !p.versioned:
+		l.expect("dscc")
+		if version := l.integer(); version < 1 || version > TextVersion {
+			Fail("this is version %d of the IR, and this dscc reads up to %d; use a newer dscc", version, TextVersion)
+		}
+		p.versioned = true
+	case p.open == nil && (l.peek() == "func" || l.peek() == "kernel"):
+		p.function(l)
+	case p.open == nil:
+		p.global(l)
+	case l.accept("}"):
+		p.open = nil
+	case p.open.Func.Nest != NestNone && l.accept("yield"):
+		p.open.Func.Results = p.operands(l)
+	default:
+		p.op(l)
+	}
+	l.expect("")
+}
+
+func (p *parser) global(l *line) {
+	role, name := parseRole(l), l.symbol()
+	if g := p.module.Global(role, name); g != nil {
+		Fail("%v is declared twice", g)
+	}
+	l.expect(":")
+	g := p.module.Declare(role, name, parseType(l))
+	g.Frozen = l.accept("frozen")
+	if l.accept("=") {
+		g.Init = parseLiteral(l, g.Type)
+	}
+}
+
+func (p *parser) function(l *line) {
+	p.values = map[string]*Value{}
+	if l.next() == "func" {
+		p.open = p.module.NewFunc(l.symbol())
+	} else {
+		k := &Func{Name: l.symbol()}
+		nest := slices.Index(nestNames, l.peek())
+		if nest <= 0 {
+			l.unexpected("one of " + strings.Join(nestNames[1:], ", "))
+		}
+		l.next()
+		k.Nest, k.Domain = Nest(nest), l.integers()
+		p.module.Kernels = append(p.module.Kernels, k)
+		p.open = &Builder{Module: p.module, Func: k}
+	}
+	l.expect("{")
+}
+
+func (p *parser) op(l *line) {
+	name := ""
+	if l.accept("%") {
+		if name = l.text(); p.values[name] != nil {
+			Fail("%%%s is defined twice", name)
+		}
+		l.expect("=")
+	}
+	word := l.text()
+	index := slices.IndexFunc(ops[:], func(info opInfo) bool { return info.name == word })
+	if index <= 0 {
+		Fail("unknown op %.40q", word)
+	}
+	v := Value{Op: Op(index)}
+	p.subject(l, &v)
+	v.Args = p.operands(l)
+	parseAttrs(l, &v)
+	typed := l.accept(":")
+	if typed {
+		v.Type = parseType(l)
+	}
+	if v.Op == OpConst {
+		l.expect("=")
+		v.Data = parseLiteral(l, v.Type)
+	}
+	if l.accept("in") {
+		v.Scope = l.text()
+	}
+	made := p.open.Emit(v)
+	if typed && !made.Type.Equal(v.Type) {
+		Fail("%v gives %v, not %v", v.Op, made.Type, v.Type)
+	}
+	if name != "" {
+		p.values[name] = made
+	}
+}
+
+func (p *parser) subject(l *line, v *Value) {
+	switch v.Op {
+	case OpLoad, OpStore:
+		role, name := parseRole(l), l.symbol()
+		if v.Global = p.module.Global(role, name); v.Global == nil {
+			Fail("%v %s is not declared", role, symbol(name))
+		}
+	case OpCall:
+		name := l.symbol()
+		i := slices.IndexFunc(p.module.Kernels, func(k *Func) bool { return k.Name == name })
+		if i < 0 {
+			Fail("kernel %s is not defined", symbol(name))
+		}
+		v.Kernel = p.module.Kernels[i]
+	}
+}
+
+func (p *parser) operands(l *line) []*Value {
+	var args []*Value
+	for more := l.peek() == "%"; more; more = l.accept(",") {
+		l.expect("%")
+		name := l.text()
+		if p.values[name] == nil {
+			Fail("%%%s is not defined", name)
+		}
+		args = append(args, p.values[name])
+	}
+	return args
+}
+
+func parseAttrs(l *line, v *Value) {
+	for slices.Contains(strings.Fields(ops[v.Op].attrs), l.peek()) {
+		field := v.fields()[l.next()]
+		if flag, ok := field.(*bool); ok {
+			*flag = true
+			continue
+		}
+		l.expect("=")
+		switch field := field.(type) {
+		case *[]int:
+			*field = l.integers()
+		case *int:
+			*field = l.integer()
+		case *float64:
+			*field = l.float(64)
+		case *string:
+			*field = l.text()
+		}
+	}
+}
+
+func parseRole(l *line) (role Role) {
+	if err := role.UnmarshalText([]byte(l.text())); err != nil {
+		Fail("%.80v", err)
+	}
+	return role
+}
+
+func parseType(l *line) (t Type) {
+	if err := t.DType.UnmarshalText([]byte(l.text())); err != nil {
+		Fail("%.80v", err)
+	}
+	t.Shape = l.integers()
+	if err := t.Shape.Check(); err != nil {
+		Fail("%v", err)
+	}
+	return t
+}
+
+// parseLiteral reads a number, a flat list of numbers, or base64. It allocates only what the text spells out.
+func parseLiteral(l *line, t Type) *Tensor {
+	if t.DType == Void {
+		Fail("a value needs a type before it")
+	}
+	out := &Tensor{Type: t}
+	element := func() {
+		i := len(out.Data) / t.DType.Size()
+		out.Data = append(out.Data, make([]byte, t.DType.Size())...)
+		if t.DType.IsFloat() {
+			out.SetFloat(i, l.float(max(32, 8*t.DType.Size())))
+		} else {
+			out.SetInt(i, int64(l.integer()))
+		}
+	}
+	switch token := l.peek(); {
+	case token == "[":
+		l.list(element)
+	case strings.HasPrefix(token, `"`):
+		var err error
+		if out.Data, err = base64.StdEncoding.DecodeString(l.text()); err != nil {
+			Fail("%v", err)
+		}
+	default:
+		element()
+	}
+	if len(out.Data) != t.Bytes() {
+		Fail("%v has %d elements, and %d are given", t, t.Size(), len(out.Data)/t.DType.Size())
+	}
+	return out
+}

@@ -1,0 +1,162 @@
+package ir
+
+import (
+	"encoding/base64"
+	"fmt"
+	"math"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// TextVersion is the version of the text form that this package writes. It reads every version up to it.
+const TextVersion = 1
+
+// Tensors with more elements than this are printed in base64.
+const maxListedElements = 64
+
+// String returns the text form, which [Parse] reads back to an equal module.
+func (m *Module) String() string { return m.text(true) }
+
+// Outline is the text form without the first values of parameters and buffers, which can be huge.
+func (m *Module) Outline() string { return m.text(false) }
+
+func (m *Module) text(weights bool) string {
+	var w strings.Builder
+	fmt.Fprintf(&w, "dscc %d\n", TextVersion)
+	if len(m.Globals) > 0 {
+		w.WriteByte('\n')
+	}
+	for _, g := range m.Globals {
+		fmt.Fprintf(&w, "%v : %v", g, g.Type)
+		if g.Frozen {
+			w.WriteString(" frozen")
+		}
+		if g.Init != nil && (weights || g.Role == Constant) {
+			w.WriteString(" = " + literal(g.Init))
+		}
+		w.WriteByte('\n')
+	}
+	for _, f := range slices.Concat(m.Kernels, m.Funcs) {
+		w.WriteString("\n" + f.String())
+	}
+	return w.String()
+}
+
+func (g *Global) String() string { return g.Role.String() + " " + symbol(g.Name) }
+
+func (f *Func) String() string {
+	var w strings.Builder
+	if f.Nest == NestNone {
+		fmt.Fprintf(&w, "func %s {\n", symbol(f.Name))
+	} else {
+		fmt.Fprintf(&w, "kernel %s %v%v {\n", symbol(f.Name), f.Nest, f.Domain)
+	}
+	numbers := make(map[*Value]int, len(f.Values))
+	list := func(values []*Value) string {
+		words := make([]string, len(values))
+		for i, v := range values {
+			words[i] = " %" + strconv.Itoa(numbers[v])
+		}
+		return strings.Join(words, ",")
+	}
+	for i, v := range f.Values {
+		numbers[v] = i
+		w.WriteString("  ")
+		if v.Op != OpStore {
+			fmt.Fprintf(&w, "%%%d = ", i)
+		}
+		w.WriteString(v.Op.String() + v.subject() + list(v.Args) + v.attrText())
+		if v.DType != Void {
+			w.WriteString(" : " + v.Type.String())
+		}
+		if v.Op == OpConst {
+			w.WriteString(" = " + literal(v.Data))
+		}
+		if v.Scope != "" {
+			w.WriteString(" in " + strconv.Quote(v.Scope))
+		}
+		w.WriteByte('\n')
+	}
+	if f.Nest != NestNone {
+		w.WriteString("  yield" + list(f.Results) + "\n")
+	}
+	return w.String() + "}\n"
+}
+
+// Signature is equal for two ops exactly when they compute the same from the same operands.
+func (v *Value) Signature() string {
+	text := v.Op.String() + v.subject() + v.attrText() + v.Type.String()
+	if v.Op == OpConst {
+		text += string(v.Data.Data)
+	}
+	return text
+}
+
+func (v *Value) subject() string {
+	switch {
+	case v.Global != nil:
+		return " " + v.Global.String()
+	case v.Kernel != nil:
+		return " " + symbol(v.Kernel.Name)
+	}
+	return ""
+}
+
+func (v *Value) attrText() string {
+	if ops[v.Op].attrs == "" {
+		return ""
+	}
+	text, fields := "", v.fields()
+	for name := range strings.FieldsSeq(ops[v.Op].attrs) {
+		switch field := fields[name].(type) {
+		case *[]int:
+			text += " " + name + "=" + Shape(*field).String()
+		case *int:
+			if name != "stream" || *field != 0 {
+				text += " " + name + "=" + strconv.Itoa(*field)
+			}
+		case *float64:
+			if *field != 0 {
+				text += " " + name + "=" + strconv.FormatFloat(*field, 'g', -1, 64)
+			}
+		case *bool:
+			if *field {
+				text += " " + name
+			}
+		case *string:
+			text += " " + name + "=" + strconv.Quote(*field)
+		}
+	}
+	return text
+}
+
+var plainName = regexp.MustCompile(`^[A-Za-z0-9_./]+$`)
+
+func symbol(name string) string {
+	if plainName.MatchString(name) {
+		return "@" + name
+	}
+	return "@" + strconv.Quote(name)
+}
+
+func literal(t *Tensor) string {
+	listable := t.Size() <= maxListedElements
+	var words []string
+	for i := 0; listable && i < t.Size(); i++ {
+		if !t.DType.IsFloat() {
+			words = append(words, strconv.FormatInt(t.Int(i), 10))
+			continue
+		}
+		listable = !math.IsNaN(t.Float(i)) // a word would lose the NaN's payload
+		words = append(words, strings.ToLower(strconv.FormatFloat(t.Float(i), 'g', -1, max(32, 8*t.DType.Size()))))
+	}
+	switch {
+	case !listable:
+		return `"` + base64.StdEncoding.EncodeToString(t.Data) + `"`
+	case t.Rank() == 0:
+		return words[0]
+	}
+	return "[" + strings.Join(words, ", ") + "]"
+}

@@ -1,0 +1,108 @@
+// Package program is what the compiler hands the runtime: where each tensor lies, which kernels
+// exist, the instructions of each routine, and which routines a call runs. It is plain data, and
+// its JSON form is the manifest of a compiled folder.
+package program
+
+import (
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/target"
+)
+
+// Alignment is the byte boundary on which every buffer in the arena starts.
+const Alignment = 64
+
+// Program is one compiled training step. Every rank runs the same one, in an arena of its own.
+type Program struct {
+	Target      target.Target `json:"target"`
+	Settings    Settings      `json:"settings"`
+	ArenaBytes  int           `json:"arena_bytes"`
+	Tensors     []Tensor      `json:"tensors"`
+	Kernels     []Kernel      `json:"kernels"`
+	Routines    []Routine     `json:"routines"`
+	Transitions []Transition  `json:"transitions"`
+}
+
+// Tensor is the place of a global in the arena. Activations lie in memory that is reused once
+// backward has read them; every other role keeps its place to itself.
+type Tensor struct {
+	Role ir.Role `json:"role"`
+	Name string  `json:"name"`
+	ir.Type
+	Offset int `json:"offset"`
+
+	// These describe an input.
+	Limit   int    `json:"limit,omitempty"`   // if positive, its elements are indices, in [0, Limit)
+	Labels  bool   `json:"labels,omitempty"`  // ir.IgnoreLabel is allowed too
+	Default string `json:"default,omitempty"` // the input whose data it takes when the data has none for it
+}
+
+// Span is a run of bytes in the arena.
+type Span struct {
+	Offset int `json:"offset"`
+	Bytes  int `json:"bytes"`
+}
+
+// Kernel is the symbol and launch shape of one generated function.
+//
+// On a CPU it is `void name(void **buffers, int64 begin, int64 end, void *scratch)`, and runs the
+// tasks in [begin, end), which must not be empty. However the tasks are shared among threads, the
+// bits are the same. On a GPU it takes one pointer for each buffer, and a task is a block.
+type Kernel struct {
+	Name    string `json:"name"` // also the name of its definition in the final IR
+	Tasks   int    `json:"tasks"`
+	Threads int    `json:"threads,omitempty"` // GPU: threads in a block
+	Scratch int    `json:"scratch,omitempty"` // CPU: bytes that each thread needs for itself, aligned as buffers are
+	Work    int    `json:"work"`              // roughly how many arithmetic operations all tasks do
+}
+
+// SumKernel is the symbol of the CPU function that transports add with. It has a kernel's
+// signature and adds buffers[1][i] to buffers[0][i] for each float32 i in [begin, end).
+const SumKernel = "sum_f32"
+
+// Routine is a function of the final IR, as instructions.
+type Routine struct {
+	Name   string  `json:"name"`
+	Instrs []Instr `json:"instrs"`
+}
+
+// Opcode says what an instruction does.
+type Opcode string
+
+// The opcodes. A collective's is also its kind in logs.
+const (
+	Launch    Opcode = "launch"     // run Kernel on Buffers: its arguments, then its results
+	Copy      Opcode = "copy"       // copy Buffers[0] to Buffers[1]
+	AllReduce Opcode = "all_reduce" // start summing each of Buffers over Group, in place, as one collective
+	Wait      Opcode = "wait"       // finish the collective that this routine started with the same Ticket
+)
+
+// Instr is one step of a routine.
+type Instr struct {
+	Op      Opcode   `json:"op"`
+	Kernel  int      `json:"kernel,omitempty"` // an index into Program.Kernels
+	Buffers []Span   `json:"buffers,omitempty"`
+	DType   ir.DType `json:"dtype,omitempty"` // of a collective's buffers
+	Group   string   `json:"group,omitempty"`
+	Ticket  int      `json:"ticket,omitempty"` // counts a routine's collectives from 0
+	Scope   string   `json:"scope,omitempty"`  // the module path, for messages
+}
+
+// Tensor returns the tensor with this role and name, or nil.
+func (p *Program) Tensor(role ir.Role, name string) *Tensor {
+	for i := range p.Tensors {
+		if t := &p.Tensors[i]; t.Role == role && t.Name == name {
+			return t
+		}
+	}
+	return nil
+}
+
+// Routine returns the routine with this name, or nil.
+func (p *Program) Routine(name string) *Routine {
+	for i := range p.Routines {
+		if r := &p.Routines[i]; r.Name == name {
+			return r
+		}
+	}
+	return nil
+}

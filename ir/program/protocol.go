@@ -1,0 +1,50 @@
+package program
+
+// Call is something that a user of the engine asks for.
+type Call string
+
+// The calls.
+const (
+	Load           Call = "load" // parameters were written; derive whatever follows from them
+	Forward        Call = "forward"
+	Backward       Call = "backward"         // accumulate gradients and reduce them
+	BackwardNoSync Call = "backward_no_sync" // accumulate gradients on this rank only
+	Update         Call = "update"           // apply the optimizer and clear the gradients
+)
+
+// Start is the state of a new engine.
+const Start = "unloaded"
+
+// Transition says that a call is legal in a state, what it runs, and what state follows.
+// A call with no transition from the current state is an error.
+type Transition struct {
+	From string   `json:"from"`
+	Call Call     `json:"call"`
+	Run  []string `json:"run"` // names of routines
+	To   string   `json:"to"`
+}
+
+// Control scalars, which are float32 unless marked. A program has only those that it uses.
+// See also ir.RandomKey and ir.MicroBatch.
+const (
+	// The runtime writes this before Forward.
+	Samples = "samples" // i32: how many rows of the micro-batch are real; the rest is padding
+
+	// The runtime reads these after Forward.
+	Loss     = "loss"      // the micro-batch's own mean
+	BadIndex = "bad_index" // i32: 0, or 1 + the place in Settings.IndexChecks of a check that failed
+
+	// The runtime writes these before Update; see Settings.Scalars.
+	LR          = "lr"
+	Beta1       = "beta1"
+	Beta2       = "beta2"
+	Rest1       = "one_minus_beta1" // rounded from float64: 1 - float32(β) would lose digits
+	Rest2       = "one_minus_beta2"
+	Correction1 = "bias_correction1"
+	Correction2 = "bias_correction2"
+
+	// The runtime reads these after Update.
+	StepLoss = "step_loss" // the mean over the global batch
+	GradNorm = "grad_norm" // before clipping
+	Skipped  = "skipped"   // bool: no label counted or the gradient was not finite, so nothing changed
+)

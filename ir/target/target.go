@@ -1,0 +1,94 @@
+// Package target describes the machine that a program is compiled for.
+package target
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/cpu"
+)
+
+// The architectures, under LLVM's names.
+const (
+	X86   = "x86_64"
+	ARM64 = "aarch64"
+	PTX   = "nvptx64"
+)
+
+// Target is a kind of processor.
+type Target struct {
+	Arch     string   `json:"arch"`
+	Features []string `json:"features,omitempty"` // a CPU's extensions, under LLVM's names
+	SM       string   `json:"sm,omitempty"`       // a GPU's generation, such as sm_80
+}
+
+// Fixed CPU targets, for output that must not depend on the host.
+var (
+	SSE4       = Target{Arch: X86, Features: []string{"sse4.2"}}
+	AVX2       = SSE4.with("avx2", "fma")
+	AVX512     = AVX2.with("avx512f", "avx512bw", "avx512dq", "avx512vl")
+	AVX512BF16 = AVX512.with("avx512bf16")
+	NEON       = Target{Arch: ARM64, Features: []string{"neon"}}
+)
+
+var gpus = []string{"sm_80", "sm_89", "sm_90a"}
+
+func (t Target) with(features ...string) Target {
+	t.Features = slices.Concat(t.Features, features)
+	return t
+}
+
+// Host is the richest target that this machine's CPU runs.
+func Host() Target {
+	x := &cpu.X86
+	switch avx512 := x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ && x.HasAVX512VL; {
+	case runtime.GOARCH == "arm64":
+		return NEON
+	case avx512 && x.HasAVX512BF16:
+		return AVX512BF16
+	case avx512:
+		return AVX512
+	case x.HasAVX2 && x.HasFMA:
+		return AVX2
+	}
+	return SSE4
+}
+
+// Parse reads the name of a target: "cpu" for the host, a CPU family, or a GPU generation.
+func Parse(name string) (Target, error) {
+	cpus := map[string]Target{"cpu": Host(), "sse4": SSE4, "avx2": AVX2, "avx512": AVX512, "avx512bf16": AVX512BF16, "neon": NEON}
+	if t, ok := cpus[name]; ok {
+		return t, nil
+	}
+	if slices.Contains(gpus, name) {
+		return Target{Arch: PTX, SM: name}, nil
+	}
+	return Target{}, fmt.Errorf("unknown target %q; use cpu (this machine), sse4, avx2, avx512, avx512bf16, neon, %s",
+		name, strings.Join(gpus, ", "))
+}
+
+// IsGPU reports whether t runs PTX.
+func (t Target) IsGPU() bool { return t.Arch == PTX }
+
+// Has reports whether t has a CPU feature.
+func (t Target) Has(feature string) bool { return slices.Contains(t.Features, feature) }
+
+// RunsOn returns nil if code for t runs on host, and otherwise an error that says what host lacks.
+func (t Target) RunsOn(host Target) error {
+	if t.Arch != host.Arch {
+		return fmt.Errorf("the code is for %v, and this machine is %s", t, host.Arch)
+	}
+	if missing := slices.DeleteFunc(slices.Clone(t.Features), host.Has); len(missing) > 0 {
+		return fmt.Errorf("the code needs %s, which this CPU lacks", strings.Join(missing, ", "))
+	}
+	return nil
+}
+
+func (t Target) String() string {
+	if t.IsGPU() {
+		return t.SM
+	}
+	return t.Arch + " (" + strings.Join(t.Features, " ") + ")"
+}

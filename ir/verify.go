@@ -1,0 +1,139 @@
+package ir
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Verify checks that m is well formed: names are unique, every op has the type its definition
+// gives it and follows its operands, a function stores to a global at most once, and every
+// collective has exactly one wait.
+//
+// Functions have no branches and all ranks run the same ones, so ranks meet the same collectives
+// in the same order by construction.
+func (m *Module) Verify() error {
+	return Try(func() {
+		v := verifier{globals: map[*Global]bool{}, kernels: map[*Func]bool{}, names: map[string]bool{}}
+		for _, g := range m.Globals {
+			v.global(g)
+		}
+		for _, k := range m.Kernels {
+			v.function(k)
+			verifyKernel(k)
+			v.kernels[k] = true
+		}
+		for _, f := range m.Funcs {
+			v.function(f)
+		}
+	})
+}
+
+type verifier struct {
+	globals map[*Global]bool
+	kernels map[*Func]bool
+	names   map[string]bool
+}
+
+func (v *verifier) declare(name string) {
+	if v.names[name] {
+		Fail("%s is declared twice", name)
+	}
+	v.names[name] = true
+}
+
+func (v *verifier) global(g *Global) {
+	v.declare(g.String())
+	if err := g.Shape.Check(); err != nil {
+		Fail("%v: %v", g, err)
+	}
+	if g.DType == Void {
+		Fail("%v has no element type", g)
+	}
+	if g.Init != nil && (!g.Init.Type.Equal(g.Type) || len(g.Init.Data) != g.Bytes()) {
+		Fail("%v is %v, but its first value is not", g, g.Type)
+	}
+	v.globals[g] = true
+}
+
+func (v *verifier) function(f *Func) {
+	v.declare(symbol(f.Name))
+	defined, stored, waits := map[*Value]bool{}, map[*Global]bool{}, map[*Value]int{}
+	for i, value := range f.Values {
+		err := Try(func() {
+			if slices.ContainsFunc(value.Args, func(arg *Value) bool { return !defined[arg] }) {
+				Fail("%v uses a value that is not defined before it", value.Op)
+			}
+			v.value(f, value)
+			if value.Op == OpStore && stored[value.Global] {
+				Fail("%v is stored twice", value.Global)
+			}
+		})
+		if err != nil {
+			Fail("%s: %v", describe(f, i), err)
+		}
+		defined[value] = true
+		switch value.Op {
+		case OpStore:
+			stored[value.Global] = true
+		case OpWait:
+			waits[value.Args[0]]++
+		}
+	}
+	for i, value := range f.Values {
+		if value.Op.Class() == Collective && waits[value] != 1 {
+			Fail("%s: %v has %d waits; it needs one", describe(f, i), value.Op, waits[value])
+		}
+	}
+	if slices.ContainsFunc(f.Results, func(r *Value) bool { return !defined[r] }) {
+		Fail("%s yields a value that it does not define", symbol(f.Name))
+	}
+}
+
+func (v *verifier) value(f *Func, value *Value) {
+	if t := infer(value); !t.Equal(value.Type) {
+		Fail("%v gives %v, not %v", value.Op, t, value.Type)
+	}
+	if value.Global != nil && !v.globals[value.Global] {
+		Fail("%v is not in the module", value.Global)
+	}
+	if value.Kernel != nil && !v.kernels[value.Kernel] {
+		Fail("kernel %s is not in the module", value.Kernel.Name)
+	}
+	inKernel, class := f.Nest != NestNone, value.Op.Class()
+	if inKernel && (value.Global != nil || class >= Composite) {
+		Fail("%v cannot be inside a kernel", value.Op)
+	}
+	if !inKernel && value.Op == OpArg {
+		Fail("only a kernel has arguments")
+	}
+}
+
+func verifyKernel(k *Func) {
+	rank := map[Nest]int{NestMap: 1, NestRows: 2, NestMatMul: 3, NestScatter: 1}[k.Nest]
+	if rank == 0 || len(k.Domain) != rank || k.Domain.Check() != nil || len(k.Results) == 0 {
+		Fail("kernel %s needs a nest, a domain that suits it, and a result", k.Name)
+	}
+	for _, r := range k.Results {
+		if r.Size() != k.Domain.Size() && (k.Nest != NestRows || r.Size() != k.Domain[0]) {
+			Fail("kernel %s: a result of %v does not cover %v%v", k.Name, r.Type, k.Nest, k.Domain)
+		}
+	}
+	var got []Op
+	for _, v := range k.Values {
+		if v.Op.Class() == Contraction {
+			got = append(got, v.Op)
+		}
+	}
+	if want := map[Nest][]Op{NestMatMul: {OpMatMul}, NestScatter: {OpScatterAdd}}[k.Nest]; !slices.Equal(got, want) {
+		Fail("kernel %s: a %v nest holds %v, not %v", k.Name, k.Nest, want, got)
+	}
+}
+
+// describe locates op i of f for a message, under the number that the printer gives it.
+func describe(f *Func, i int) string {
+	where := fmt.Sprintf("%s, %%%d", symbol(f.Name), i)
+	if scope := f.Values[i].Scope; scope != "" {
+		where += fmt.Sprintf(" in %q", scope)
+	}
+	return where
+}
