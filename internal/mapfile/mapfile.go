@@ -1,0 +1,71 @@
+// Package mapfile gives the bytes of an input file without reading it into memory.
+package mapfile
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+)
+
+// maxRead is the most bytes taken from a pipe, or from a file that cannot be mapped.
+const maxRead = 1 << 30
+
+// File is the content of a file. Bytes is read-only, and valid until Close.
+type File struct {
+	Bytes  []byte
+	mapped bool
+}
+
+// Open maps a file, or reads a pipe to its end.
+func Open(path string) (*File, error) {
+	file, err := open(path)
+	if onPath, ok := errors.AsType[*fs.PathError](err); ok {
+		return nil, badinput.Errorf("cannot read %q: %w; check the path", path, onPath.Err)
+	}
+	if err != nil {
+		return nil, badinput.Errorf("cannot read %q: %w", path, err)
+	}
+	return file, nil
+}
+
+func open(path string) (*File, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = f.Close() }()
+	info, err := f.Stat()
+	switch {
+	case err != nil:
+		return nil, err
+	case info.IsDir():
+		return nil, errors.New("it is a folder; name a file in it")
+	case info.Mode()&fs.ModeDevice != 0:
+		return nil, errors.New("it is a device; name a file")
+	case info.Mode().IsRegular() && info.Size() > 0:
+		if data, err := unix.Mmap(int(f.Fd()), 0, int(info.Size()), unix.PROT_READ, unix.MAP_PRIVATE); err == nil {
+			return &File{Bytes: data, mapped: true}, nil
+		}
+	}
+	data, err := io.ReadAll(io.LimitReader(f, maxRead+1))
+	if len(data) > maxRead {
+		return nil, fmt.Errorf("it cannot be mapped, and is over the limit of %d bytes for such input; save it as a local file", maxRead)
+	}
+	return &File{Bytes: data}, err
+}
+
+// Close releases the bytes. A second call does nothing.
+func (f *File) Close() error {
+	old := *f
+	*f = File{}
+	if old.mapped {
+		return unix.Munmap(old.Bytes)
+	}
+	return nil
+}
