@@ -1,0 +1,206 @@
+package local_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+func newGroup(t *testing.T, ranks int, o local.Options) []collective.Group {
+	members := local.New(ranks, o)
+	t.Cleanup(func() {
+		for _, m := range members {
+			_ = m.Close()
+		}
+	})
+	return members
+}
+
+func start(t *testing.T, g collective.Group, segments ...[]byte) collective.Handle {
+	t.Helper()
+	h, err := g.StartAllReduce(ir.F32, segments)
+	if err != nil {
+		t.Error(err)
+	}
+	return h
+}
+
+func floats(values ...float32) *ir.Tensor {
+	return ir.TensorOf(ir.TypeOf(ir.F32, len(values)), values...)
+}
+
+func TestSumsInRankOrderWhateverTheBuckets(t *testing.T) {
+	const ranks, n = 4, 40_003
+	random, want := rand.New(rand.NewPCG(1, 2)), make([]float32, n)
+	terms := make([][]float32, ranks)
+	for rank := range terms {
+		for i := range n {
+			x := float32(math.Ldexp(random.NormFloat64(), random.IntN(20))) // so that order shows
+			terms[rank], want[i] = append(terms[rank], x), want[i]+x
+		}
+	}
+	for _, bucket := range []int{97, 20_000, n} {
+		for _, o := range []local.Options{{}, {Background: true, Spin: 10 * time.Microsecond}} {
+			var done sync.WaitGroup
+			for rank, g := range newGroup(t, ranks, o) {
+				done.Go(func() {
+					defer func() { _ = g.Close() }() // leaving early must not fail the ranks still waiting
+					mine := floats(terms[rank]...)
+					var handles []collective.Handle
+					for part := range slices.Chunk(mine.Data, 4*bucket) {
+						handles = append(handles, start(t, g, part[:4], nil, part[4:]))
+					}
+					if rank%2 == 1 {
+						slices.Reverse(handles)
+					}
+					for _, h := range handles {
+						if err := g.Wait(t.Context(), h); err != nil {
+							t.Error(err)
+						}
+					}
+					if !mine.Equal(floats(want...)) {
+						t.Errorf("buckets of %d, %+v: rank %d does not have the sum in rank order", bucket, o, rank)
+					}
+				})
+			}
+			done.Wait()
+		}
+	}
+}
+
+func TestBackgroundReducesBeforeAnyoneWaits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g, a, b := newGroup(t, 2, local.Options{Background: true}), floats(1, 2), floats(10, 20)
+		start(t, g[0], a.Data)
+		start(t, g[1], b.Data)
+		synctest.Wait()
+		if want := floats(11, 22); !a.Equal(want) || !b.Equal(want) {
+			t.Errorf("got %v and %v", a.Floats(), b.Floats())
+		}
+	})
+}
+
+func TestMismatchFailsEveryRank(t *testing.T) {
+	for phrase, other := range map[string]struct {
+		dtype    ir.DType
+		segments [][]byte
+	}{
+		"element type":       {ir.I32, [][]byte{make([]byte, 8)}},
+		"number of segments": {ir.F32, [][]byte{make([]byte, 4), make([]byte, 4)}},
+		"size of segment 0":  {ir.F32, [][]byte{make([]byte, 12)}},
+	} {
+		g := newGroup(t, 2, local.Options{})
+		h := start(t, g[0], make([]byte, 8))
+		_, err := g[1].StartAllReduce(other.dtype, other.segments)
+		for _, err := range []error{err, g[0].Wait(t.Context(), h)} {
+			if !errors.Is(err, collective.ErrMismatch) || !strings.Contains(err.Error(), phrase) {
+				t.Errorf("want a mismatch in the %s, got %v", phrase, err)
+			}
+		}
+	}
+}
+
+func TestOneRankFreesTheOthers(t *testing.T) {
+	for phrase, stop := range map[string]func(collective.Group, context.CancelFunc){
+		"by rank 2: disk full":            func(g collective.Group, _ context.CancelFunc) { g.Abort(errors.New("disk full")) },
+		"by rank 2: it has left":          func(g collective.Group, _ context.CancelFunc) { _ = g.Close() },
+		"which ranks [2] had not started": func(_ collective.Group, cancel context.CancelFunc) { cancel() },
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			g := newGroup(t, 3, local.Options{Background: true})
+			impatient, cancel := context.WithCancel(t.Context())
+			defer cancel()
+			errs := make(chan error)
+			for rank, ctx := range []context.Context{impatient, t.Context()} {
+				go func() { errs <- g[rank].Wait(ctx, start(t, g[rank], floats(1).Data)) }()
+			}
+			synctest.Wait()
+			stop(g[2], cancel)
+			for range 2 {
+				if err := <-errs; !errors.Is(err, collective.ErrAborted) || !strings.Contains(err.Error(), phrase) {
+					t.Errorf("want an abort that says %q, got %v", phrase, err)
+				}
+			}
+		})
+	}
+}
+
+func TestAbortOutlastsTheChunkInProgress(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var chunks atomic.Int32
+		var aborted atomic.Bool
+		proceed := make(chan struct{})
+		g := newGroup(t, 2, local.Options{Background: true, Add: func(ir.DType, []byte, []byte) {
+			chunks.Add(1)
+			<-proceed
+		}})
+		start(t, g[0], make([]byte, 1<<20))
+		start(t, g[1], make([]byte, 1<<20))
+		synctest.Wait()
+		go func() {
+			g[1].Abort(errors.New("stop"))
+			aborted.Store(true)
+		}()
+		synctest.Wait()
+		if aborted.Load() {
+			t.Error("Abort returned while the rank's memory was in use")
+		}
+		close(proceed)
+		synctest.Wait()
+		if !aborted.Load() || chunks.Load() != 1 {
+			t.Errorf("aborted: %v, after %d chunks; want true, after 1", aborted.Load(), chunks.Load())
+		}
+	})
+}
+
+func TestWaitingTwiceIsAnError(t *testing.T) {
+	g := newGroup(t, 1, local.Options{})[0]
+	h := start(t, g, floats(1).Data)
+	if first, second := g.Wait(t.Context(), h), g.Wait(t.Context(), h); first != nil || second == nil {
+		t.Errorf("got %v, then %v", first, second)
+	}
+}
+
+func TestSteadyStateAllocatesNothing(t *testing.T) {
+	g, ctx := newGroup(t, 2, local.Options{Background: true}), t.Context()
+	segments := [][][]byte{{make([]byte, 100_000), make([]byte, 4)}, {make([]byte, 100_000), make([]byte, 4)}}
+	allocs := testing.AllocsPerRun(20, func() {
+		h0, h1 := start(t, g[0], segments[0]...), start(t, g[1], segments[1]...)
+		if err := errors.Join(g[0].Wait(ctx, h0), g[1].Wait(ctx, h1)); err != nil {
+			t.Fatal(err)
+		}
+	})
+	if allocs != 0 {
+		t.Errorf("an all-reduce allocates %v times", allocs)
+	}
+}
+
+func Example() {
+	ranks := local.New(2, local.Options{})
+	values := []*ir.Tensor{floats(1, 2), floats(10, 20)}
+	var done sync.WaitGroup
+	for rank, g := range ranks {
+		done.Go(func() {
+			h, err := g.StartAllReduce(ir.F32, [][]byte{values[rank].Data})
+			if err = errors.Join(err, g.Wait(context.Background(), h), g.Close()); err != nil {
+				fmt.Println(err)
+			}
+		})
+	}
+	done.Wait()
+	fmt.Println(values[0].Floats(), values[1].Floats())
+	// Output: [11 22] [11 22]
+}
