@@ -1,0 +1,127 @@
+package config
+
+import (
+	"encoding/json"
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+
+	"github.com/hjson/hjson-go/v4"
+)
+
+// kind is a set of legal values.
+type kind struct {
+	want    string // completes "it must be"
+	example string
+	choices []string
+	// convert returns a bool, int, float64, string or [2]float64. It takes numbers and booleans
+	// as text too, which is how --set gives them.
+	convert func(value any) (any, bool)
+}
+
+var anything = kind{example: "VALUE", convert: func(value any) (any, bool) { return value, true }}
+
+var boolean = kind{want: "true or false", example: "true", convert: func(value any) (any, bool) {
+	if text, ok := value.(string); ok {
+		return strings.EqualFold(text, "true"), strings.EqualFold(text, "true") || strings.EqualFold(text, "false")
+	}
+	b, ok := value.(bool)
+	return b, ok
+}}
+
+var betas = kind{want: "two numbers, each at least 0 and below 1", example: "[0.9,0.999]", convert: func(value any) (any, bool) {
+	var pair [2]float64
+	list, _ := value.([]any)
+	if len(list) != len(pair) {
+		return nil, false
+	}
+	for i := range pair {
+		if pair[i] = asNumber(list[i]); !within(pair[i], 0, math.Nextafter(1, 0)) {
+			return nil, false
+		}
+	}
+	return pair, true
+}}
+
+func number(lo, hi float64) kind {
+	return kind{want: fmt.Sprintf("a number from %g to %.3g", lo, hi), example: "NUMBER", convert: func(value any) (any, bool) {
+		x := asNumber(value)
+		return x, within(x, lo, hi)
+	}}
+}
+
+func integer(lo, hi int) kind {
+	return kind{want: fmt.Sprintf("a whole number from %d to %d", lo, hi), example: "N", convert: func(value any) (any, bool) {
+		x := asNumber(value)
+		return int(x), x == math.Trunc(x) && within(x, float64(lo), float64(hi))
+	}}
+}
+
+// oneOf ignores case, and converts to the spelling given here.
+func oneOf(choices ...string) kind {
+	return kind{want: "one of " + strings.Join(choices, ", "), example: choices[0], choices: choices, convert: func(value any) (any, bool) {
+		text, _ := value.(string)
+		for _, choice := range choices {
+			if strings.EqualFold(text, choice) {
+				return choice, true
+			}
+		}
+		return nil, false
+	}}
+}
+
+// asNumber returns NaN, which is within no range, for what is not a number.
+func asNumber(value any) float64 {
+	switch value := value.(type) {
+	case float64:
+		return value
+	case string:
+		if x, err := strconv.ParseFloat(value, 64); err == nil {
+			return x
+		}
+	}
+	return math.NaN()
+}
+
+func within(x, lo, hi float64) bool { return lo <= x && x <= hi }
+
+// isEmpty reports whether a value is a list or an object that asks for nothing.
+func isEmpty(value any) bool {
+	switch value := value.(type) {
+	case []any:
+		return len(value) == 0
+	case *hjson.OrderedMap:
+		return value.Len() == 0
+	}
+	return false
+}
+
+// show gives a value as a message quotes it.
+func show(value any) string {
+	if _, ok := value.(*hjson.OrderedMap); ok {
+		return "{...}"
+	}
+	text, err := json.Marshal(value)
+	if err != nil {
+		return "[...]"
+	}
+	return printable(string(text))
+}
+
+// printable shortens the user's text and escapes what a terminal would act on.
+func printable(text string) string {
+	const limit = 200
+	var out strings.Builder
+	for _, r := range text {
+		switch {
+		case out.Len() > limit:
+			return out.String() + "..."
+		case strconv.IsPrint(r):
+			out.WriteRune(r)
+		default:
+			out.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return out.String()
+}

@@ -1,0 +1,70 @@
+package config
+
+import (
+	"cmp"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/mapfile"
+)
+
+const maxRanks = 1 << 16
+
+// Options is what a config depends on beyond its file.
+type Options struct {
+	Ranks             int      // 0 means 1
+	Set               []string // KEY=VALUE with dotted keys, applied in order; null removes a key
+	DefaultMicroBatch int      // the model's fixed batch, or 0
+	TotalSteps        int      // 0 if unknown
+
+	// Note, if not nil, hears of each value that was filled in and each key that has no effect.
+	Note func(string)
+}
+
+// Load reads and resolves a config file. An empty path gives the defaults: AdamW in float32.
+func Load(path string, o Options) (Config, error) {
+	if path == "" {
+		return resolveSettings("", nil, o)
+	}
+	file, err := mapfile.Open(path)
+	if err != nil {
+		return Config{}, err
+	}
+	defer func() { _ = file.Close() }()
+	return Parse(path, file.Bytes, o)
+}
+
+// Parse resolves the text of a config file. The name is for messages.
+func Parse(name string, text []byte, o Options) (Config, error) {
+	name = cmp.Or(printable(name), "config")
+	settings, err := readFile(text)
+	if err != nil {
+		return Config{}, badinput.Errorf("%s: %w", name, err)
+	}
+	return resolveSettings(name, settings, o)
+}
+
+// resolveSettings takes an empty file name to mean that there is no file.
+func resolveSettings(file string, settings []setting, o Options) (c Config, err error) {
+	if o.Ranks = cmp.Or(o.Ranks, 1); o.Ranks < 1 || o.Ranks > maxRanks {
+		return Config{}, badinput.Errorf("--ranks is %d; it must be from 1 to %d", o.Ranks, maxRanks)
+	}
+	for _, assignment := range o.Set {
+		if settings, err = applySet(settings, assignment); err != nil {
+			return Config{}, badinput.Errorf("--set %s: %w", printable(assignment), err)
+		}
+	}
+	name := cmp.Or(file, "config")
+	v, err := check(settings)
+	if err == nil {
+		c, err = resolver{v, o, file != ""}.resolve()
+	}
+	if err != nil {
+		return Config{}, badinput.Errorf("%s: %w", name, err)
+	}
+	if o.Note != nil {
+		for _, note := range v.allNotes() {
+			o.Note(name + ": " + note)
+		}
+	}
+	return c, nil
+}
