@@ -1,0 +1,139 @@
+package onnx
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// Functions, branches and sequences exist only while importing: the IR is straight-line code over tensors.
+
+func (c *call) innerFrame() *frame {
+	return &frame{objects: map[string]*object{}, scope: c.Scope, depth: c.frame.depth + 1}
+}
+
+// inline converts the body of a function that the model defines.
+func inline(c *call) *ir.Value {
+	fn, f := c.functions[c.node.op], c.innerFrame()
+	f.attributes = map[string]*attribute{}
+	for _, a := range fn.defaults {
+		f.attributes[a.name] = a
+	}
+	maps.Copy(f.attributes, c.attributes)
+	clear(c.attributes)
+	for i, name := range fn.inputs {
+		f.define(name, c.operand(i))
+	}
+	c.run(f, fn.nodes)
+	for i, name := range fn.outputs {
+		c.results[i] = f.find(name)
+	}
+	return nil
+}
+
+// branch converts the side of an If that its constant condition picks.
+func branch(c *call) *ir.Value {
+	taken, other := c.required("then_branch", kindGraph).graph, c.required("else_branch", kindGraph).graph
+	if c.scalar(0).Int(0) == 0 {
+		taken = other
+	}
+	f := c.innerFrame()
+	f.outer, f.attributes = c.frame, c.frame.attributes
+	for _, t := range taken.initializers {
+		f.define(t.name, &object{tensor: c.Const(t.read(c.files))})
+	}
+	c.run(f, taken.nodes)
+	for i, v := range taken.outputs {
+		c.results[i] = f.find(v.name)
+	}
+	return nil
+}
+
+func identity(c *call) *ir.Value {
+	c.results[0] = c.operand(0)
+	return nil
+}
+
+// sequence returns the sequence that is operand 0.
+func (c *call) sequence() []*ir.Value {
+	o := c.operand(0)
+	if o == nil || o.tensor != nil {
+		ir.Fail("operand 0 must be a sequence")
+	}
+	return o.sequence
+}
+
+// position reads operand i as a place in a sequence of n tensors, no later than last, which is also the default.
+func (c *call) position(i, n, last int) int {
+	given := last
+	if c.optional(i) != nil {
+		given = int(c.scalar(i).Int(0))
+	}
+	if given < -n || given > last || last < 0 {
+		ir.Fail("a sequence of %d tensors has no position %d", n, given)
+	}
+	if given < 0 {
+		return given + n
+	}
+	return given
+}
+
+// yieldsSequence adapts a converter whose output is a sequence.
+func yieldsSequence(convert func(*call) []*ir.Value) converter {
+	return func(c *call) *ir.Value {
+		items := convert(c)
+		c.nodes += len(items) // copying a sequence is work too
+		c.results[0] = &object{sequence: items}
+		return nil
+	}
+}
+
+func sequenceEmpty(c *call) []*ir.Value {
+	elementType(c.intAttr("dtype", int(typeFloat))).dtype()
+	return nil
+}
+
+func sequenceInsert(c *call) []*ir.Value {
+	items := c.sequence()
+	return slices.Insert(slices.Clone(items), c.position(2, len(items), len(items)), c.in(1))
+}
+
+func sequenceErase(c *call) []*ir.Value {
+	items := c.sequence()
+	at := c.position(1, len(items), len(items)-1)
+	return slices.Concat(items[:at], items[at+1:])
+}
+
+func sequenceAt(c *call) *ir.Value {
+	items := c.sequence()
+	c.in(1)
+	return items[c.position(1, len(items), len(items)-1)]
+}
+
+func sequenceLength(c *call) *ir.Value { return c.Scalar(ir.I64, float64(len(c.sequence()))) }
+
+func splitToSequence(c *call) []*ir.Value {
+	x, sizes := c.in(0), c.optional(1)
+	axis, keep := c.axisAttr(x, 0), c.intAttr("keepdims", 1) != 0
+	if sizes != nil && sizes.Rank() > 0 {
+		return c.cut(x, axis, c.ints(1))
+	}
+	parts := c.cut(x, axis, c.chunks(x.Shape[axis], c.intsOr(1, []int{1})[0]))
+	if sizes == nil && !keep {
+		for i, part := range parts {
+			parts[i] = c.dropAxes(part, axis)
+		}
+	}
+	return parts
+}
+
+func concatFromSequence(c *call) *ir.Value {
+	parts, axis := slices.Clone(c.sequence()), int(c.required("axis", kindInt).integer)
+	if c.flag("new_axis") {
+		for i, part := range parts {
+			parts[i] = c.addAxes(part, axis)
+		}
+	}
+	return c.join(axis, parts)
+}

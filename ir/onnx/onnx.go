@@ -1,0 +1,83 @@
+// Package onnx is the front end for ONNX files.
+//
+// It fixes every dimension, decides which initializers are parameters, and converts each node to IR
+// through the table in ops.go. Constants are computed only where a shape or a check needs them.
+// Mistakes in the file travel as [ir.Fail] does, and leave the package as bad input.
+//
+// docs/onnx.md lists the ops and the limits.
+package onnx
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// Options supplies what a file leaves open.
+type Options struct {
+	MicroBatch  int                 // the extent of every input's first axis
+	Dims        map[string]int      // symbolic dimensions, by name
+	InputShapes map[string]ir.Shape // the data's shapes, by input; axis 0 counts samples
+	Warn        func(string)        // may be nil
+}
+
+// Load imports the model at path as a module with one function, [ir.Model].
+//
+// The module's tensors point into read-only mappings of the model's files. These last as long as the
+// process, and the files must not be overwritten while the tensors are in use.
+func Load(path string, o Options) (*ir.Module, error) {
+	var module *ir.Module
+	files := newFiles(path)
+	if err := ir.Try(func() { module = convert(decodeModel(files.model()), files, o) }); err != nil {
+		files.unmap()
+		return nil, badinput.Errorf("%s: %w", path, err)
+	}
+	return module, nil
+}
+
+// Input is a tensor that the model takes from the data.
+type Input struct {
+	Name  string
+	DType ir.DType
+	Dims  []Dim
+}
+
+// Dim is one axis of an input.
+type Dim struct {
+	Name string // what [Options.Dims] calls it, if it is symbolic
+	Size int    // 0 if it is symbolic
+}
+
+// Inputs lists the inputs that the model at path declares. It reads no weights.
+func Inputs(path string) ([]Input, error) {
+	var inputs []Input
+	files := newFiles(path)
+	defer files.unmap()
+	if err := ir.Try(func() { inputs = declaredInputs(decodeModel(files.model()).graph) }); err != nil {
+		return nil, badinput.Errorf("%s: %w", path, err)
+	}
+	return inputs, nil
+}
+
+// within runs build, and says where any mistake in it was.
+func within(place fmt.Stringer, build func()) {
+	if err := ir.Try(build); err != nil {
+		ir.Fail("%v: %w", place, err)
+	}
+}
+
+// quoted lists names from a model for a message.
+func quoted(names []string) string {
+	const most = 40
+	var words []string
+	for _, name := range names[:min(len(names), most)] {
+		words = append(words, strconv.Quote(name))
+	}
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(words, ", "), len(names)-most)
+	}
+	return strings.Join(words, ", ")
+}

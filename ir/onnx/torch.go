@@ -1,0 +1,93 @@
+package onnx
+
+import (
+	"regexp"
+	"strings"
+)
+
+// This file reads the notes that PyTorch's two exporters leave in a model.
+
+const (
+	keySignature  = "pkg.torch.export.ExportedProgram.graph_signature"
+	keyKind       = "pkg.torch.export.graph_signature.InputSpec.kind"
+	keyScopes     = "pkg.torch.onnx.name_scopes"
+	keyCall       = "pkg.torch.onnx.fx_node"
+	keyFoldedFrom = "pkg.onnxscript.optimizer.folded_from"
+)
+
+var (
+	pythonString  = regexp.MustCompile(`'([^']*)'|"([^"]*)"`)
+	parameterLine = regexp.MustCompile(`(?m)^(\w+): PARAMETER target='(.*)'$`)
+	// Older exporters print the signature as one Python value.
+	parameterSpec = regexp.MustCompile(`InputKind\.PARAMETER: \d+>, arg=TensorArgument\(name='(\w+)'\), target='([^']*)'`)
+	placeholder   = regexp.MustCompile(`%(\w+)`)
+	linearWeight  = regexp.MustCompile(`target=torch\.ops\.aten\.linear\.default\]\(args = \(%\w+, %(\w+)`)
+)
+
+// pythonStrings reads a printed list such as ['a', 'b'].
+func pythonStrings(list string) []string {
+	var items []string
+	for _, match := range pythonString.FindAllStringSubmatch(list, -1) {
+		items = append(items, match[1]+match[2])
+	}
+	return items
+}
+
+// scope is the path of the module that n came from, or "" if it has none.
+func (n *node) scope() string {
+	// torch.export lists each enclosing module by its full path, then the call.
+	if scopes := pythonStrings(n.metadata.get(keyScopes)); len(scopes) >= 2 {
+		return scopes[len(scopes)-2]
+	}
+	if !strings.HasPrefix(n.name, "/") {
+		return ""
+	}
+	// TorchScript repeats a container's name in its items: /blocks/blocks.0/fc/Gemm.
+	var path []string
+	parts := strings.Split(n.name, "/")
+	for i := 1; i < len(parts)-1; i++ {
+		if !strings.HasPrefix(parts[i+1], parts[i]+".") {
+			path = append(path, parts[i])
+		}
+	}
+	return strings.Join(path, ".")
+}
+
+// signature lists the parameters that a module had when torch.export traced it.
+type signature struct {
+	names         []string
+	byPlaceholder map[string]string // p_fc_weight → fc.weight
+}
+
+func parseSignature(text string) signature {
+	s := signature{byPlaceholder: map[string]string{}}
+	for _, pattern := range []*regexp.Regexp{parameterLine, parameterSpec} {
+		for _, match := range pattern.FindAllStringSubmatch(text, -1) {
+			s.names = append(s.names, match[2])
+			s.byPlaceholder[match[1]] = match[2]
+		}
+	}
+	return s
+}
+
+// arguments lists the parameters passed to the PyTorch call that n is part of.
+func (s signature) arguments(n *node) []string {
+	var names []string
+	for _, match := range placeholder.FindAllStringSubmatch(n.metadata.get(keyCall), -1) {
+		if name, ok := s.byPlaceholder[match[1]]; ok {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// linearWeight names the parameter that is the weight of the linear layer that n is part of, if any.
+func (s signature) linearWeight(n *node) string {
+	if match := linearWeight.FindStringSubmatch(n.metadata.get(keyCall)); match != nil {
+		return s.byPlaceholder[match[1]]
+	}
+	return ""
+}
+
+// owner is the path of the module that holds a parameter.
+func owner(parameter string) string { return parameter[:max(strings.LastIndex(parameter, "."), 0)] }
