@@ -1,0 +1,29 @@
+# Each target does its own set-up. docs/install.md says what may be installed, and where.
+
+export CGO_ENABLED := 0
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: dscc demo test lint tools clean
+
+dscc:
+	go build -o dscc ./cmd/dscc
+
+demo:
+	@scripts/install.sh llvm
+	go run ./examples/gpt
+
+test: tools
+	go test ./...
+
+lint:
+	@scripts/install.sh golangci-lint
+	@unformatted=$$(find . -name '.?*' -prune -o -name '*.go' -exec gofmt -l {} +) && test -z "$$unformatted" || \
+		{ echo "Run gofmt -w on:" $$unformatted >&2; exit 1; }
+	go vet ./...
+	.tools/bin/golangci-lint run
+
+tools:
+	@scripts/install.sh llvm llvm-ptx ptxas
+
+clean:
+	rm -rf dscc .tools
