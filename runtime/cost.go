@@ -1,0 +1,71 @@
+package runtime
+
+import (
+	"fmt"
+
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// Traffic is what a rank's collectives carried, by kind.
+type Traffic map[program.Opcode]Count
+
+// Count is the number of collectives of one kind, and the size of their whole buffers.
+type Count struct {
+	Calls int `json:"calls"`
+	Bytes int `json:"bytes"`
+}
+
+func (t Traffic) count(in *program.Instr) {
+	total := t[in.Op]
+	total.Calls++
+	for _, span := range in.Buffers {
+		total.Bytes += span.Bytes
+	}
+	t[in.Op] = total
+}
+
+// Cost is what one rank does in one optimizer step.
+type Cost struct {
+	Launches int
+	Work     float64 // roughly how many arithmetic operations
+	Traffic  Traffic
+}
+
+// StepCost counts a steady step of a valid program, without running it.
+func StepCost(p *program.Program) (Cost, error) {
+	calls := []program.Call{program.Load}
+	for micro := range p.Settings.Accumulation {
+		calls = append(calls, program.Forward, backwardCall(&p.Settings, micro))
+	}
+	calls = append(calls, program.Update)
+
+	// The first step may differ from the rest, so the second is the one that counts.
+	var cost Cost
+	state := program.Start
+	for _, step := range [][]program.Call{calls, calls[1:]} {
+		cost = Cost{Traffic: Traffic{}}
+		for _, call := range step {
+			t := transition(p, state, call)
+			if t == nil {
+				return Cost{}, fmt.Errorf("the program cannot train: it has no %s call in state %q", call, state)
+			}
+			for _, name := range t.Run {
+				cost.add(p, p.Routine(name))
+			}
+			state = t.To
+		}
+	}
+	return cost, nil
+}
+
+func (c *Cost) add(p *program.Program, r *program.Routine) {
+	for i := range r.Instrs {
+		switch in := &r.Instrs[i]; in.Op {
+		case program.Launch:
+			c.Launches++
+			c.Work += float64(p.Kernels[in.Kernel].Work)
+		case program.AllReduce:
+			c.Traffic.count(in)
+		}
+	}
+}

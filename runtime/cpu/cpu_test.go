@@ -1,0 +1,164 @@
+package cpu
+
+import (
+	"errors"
+	"os"
+	"strings"
+	"testing"
+	"testing/fstest"
+	"time"
+
+	"github.com/dscc-dev/dscc/codegen/toolchain"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/ir/target"
+)
+
+// trace adds, for each of its tasks, the address of its scratch to that task's element. Like generated
+// code, it would run a task even if its range were empty.
+const kernels = `
+define void @trace(i64** %buffers, i64 %begin, i64 %end, i8* %scratch) {
+entry:
+  %out = load i64*, i64** %buffers
+  %mark = ptrtoint i8* %scratch to i64
+  br label %loop
+loop:
+  %i = phi i64 [%begin, %entry], [%next, %loop]
+  %at = getelementptr i64, i64* %out, i64 %i
+  %old = load i64, i64* %at
+  %new = add i64 %old, %mark
+  store i64 %new, i64* %at
+  %next = add i64 %i, 1
+  %more = icmp slt i64 %next, %end
+  br i1 %more, label %loop, label %done
+done:
+  ret void
+}
+
+define void @sum_f32(float** %buffers, i64 %begin, i64 %end, i8* %scratch) {
+entry:
+  %dst = load float*, float** %buffers
+  %second = getelementptr float*, float** %buffers, i64 1
+  %src = load float*, float** %second
+  br label %loop
+loop:
+  %i = phi i64 [%begin, %entry], [%next, %loop]
+  %to = getelementptr float, float* %dst, i64 %i
+  %from = getelementptr float, float* %src, i64 %i
+  %a = load float, float* %to
+  %b = load float, float* %from
+  %sum = fadd float %a, %b
+  store float %sum, float* %to
+  %next = add i64 %i, 1
+  %more = icmp slt i64 %next, %end
+  br i1 %more, label %loop, label %done
+done:
+  ret void
+}
+`
+
+func must[T any](value T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+		return value
+	}
+}
+
+func testLibrary(t *testing.T) *Library {
+	llvm, err := toolchain.Find(target.Host())
+	if err != nil {
+		t.Fatalf("run make test, which installs LLVM: %v", err)
+	}
+	path := must(llvm.Build(t.Context(), target.Host(), []string{kernels}))(t)
+	l := must(Load(must(os.ReadFile(path))(t)))(t)
+	t.Cleanup(func() { _ = l.Close() })
+	return l
+}
+
+func TestEachTaskRunsOnceOnAThreadWithItsOwnScratch(t *testing.T) {
+	const much, launches = 1 << 40, 50
+	l := testLibrary(t)
+	for _, c := range []struct{ threads, tasks, work, want int }{
+		{1, 7, much, 1}, {3, 7, much, 3}, {5, 2, much, 2}, {4, 7, 100, 1}, {4, 7, 2 * workPerThread, 2}, {2, 0, much, 0},
+	} {
+		p := &program.Program{ArenaBytes: 129, Kernels: []program.Kernel{{Name: "trace", Tasks: c.tasks, Work: c.work, Scratch: 100}}}
+		d := must(New(l, p, Options{Threads: c.threads, Spin: time.Microsecond}))(t)
+		launch := must(d.Bind(program.Instr{Op: program.Launch, Buffers: []program.Span{{Offset: 64, Bytes: 8 * c.tasks}}}))(t)
+		for range launches {
+			if err := launch(); err != nil {
+				t.Fatal(err)
+			}
+		}
+		arena, marks := int64(address(d.Arena())), ir.Tensor{Type: ir.TypeOf(ir.I64, 8), Data: d.Arena()[64:]}
+		threads, free, last := 0, arena+129, int64(0)
+		for i := range c.tasks {
+			if scratch := marks.Int(i) / launches; scratch != last {
+				if scratch < free || scratch%program.Alignment != 0 || scratch+100 > arena+int64(Footprint(p, c.threads)) {
+					t.Errorf("%+v: task %d had scratch at %d, or did not run once a launch", c, i, scratch-arena)
+				}
+				threads, free, last = threads+1, scratch+100, scratch
+			}
+		}
+		if threads != c.want || marks.Int(c.tasks) != 0 || arena%hugePage != 0 {
+			t.Errorf("%+v: %d threads ran, the task past the end has mark %d, and the arena is at %#x", c, threads, marks.Int(c.tasks), arena)
+		}
+		if err := d.Close(); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestAdd(t *testing.T) {
+	l := testLibrary(t)
+	for _, dtype := range []ir.DType{ir.F32, ir.BF16, ir.I64} {
+		vector := ir.TypeOf(dtype, 3)
+		dst, src := ir.TensorOf(vector, 1, 2, 3), ir.TensorOf(vector, 10, 20, 30)
+		l.Add(dtype, dst.Data[:2*dtype.Size()], src.Data)
+		l.Add(dtype, nil, nil)
+		if !dst.Equal(ir.TensorOf(vector, 11, 22, 3)) {
+			t.Errorf("%v: got %v", dtype, dst.Floats())
+		}
+	}
+}
+
+func TestRefusals(t *testing.T) {
+	if _, err := Load([]byte("no shared object")); err == nil {
+		t.Error("text was loaded as code")
+	}
+	l := testLibrary(t)
+	if _, err := New(l, &program.Program{ArenaBytes: 1 << 60}, Options{}); !errors.Is(err, ErrNoMemory) {
+		t.Errorf("an exabyte arena gave %v", err)
+	}
+	d := must(New(l, &program.Program{Kernels: []program.Kernel{{Name: "absent"}}}, Options{}))(t)
+	defer d.Close()
+	if _, err := d.Bind(program.Instr{}); err == nil || !strings.Contains(err.Error(), `no kernel "absent"`) {
+		t.Errorf("a missing kernel gave %v", err)
+	}
+}
+
+func TestAvailableMemoryIsTheTightestLimit(t *testing.T) {
+	const meminfo = "MemTotal:  900 kB\nMemAvailable:     8 kB\n"
+	for want, files := range map[int]map[string]string{
+		0:    {},
+		8192: {"proc/meminfo": meminfo, "proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": "max\n"},
+		4000: {
+			"proc/meminfo": meminfo, "proc/self/cgroup": "0::/jobs/mine\n", "sys/fs/cgroup/jobs/mine/memory.max": "7000\n",
+			"sys/fs/cgroup/jobs/memory.max": "5000\n", "sys/fs/cgroup/jobs/memory.stat": "anon_thp 7\nanon 1000\nfile 3000\n",
+		},
+		500: {
+			"proc/meminfo": meminfo, "proc/self/cgroup": "5:cpu:/a\n4:memory:/docker/a\n",
+			"sys/fs/cgroup/memory/memory.limit_in_bytes": "600\n", "sys/fs/cgroup/memory/memory.stat": "total_rss 100\n",
+		},
+	} {
+		root := fstest.MapFS{}
+		for name, text := range files {
+			root[name] = &fstest.MapFile{Data: []byte(text)}
+		}
+		if got, known := availableMemory(root); got != want || known != (want > 0) {
+			t.Errorf("got %d, %v; want %d", got, known, want)
+		}
+	}
+}

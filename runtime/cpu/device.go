@@ -1,0 +1,77 @@
+package cpu
+
+import (
+	"time"
+	"unsafe"
+
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// workPerThread is the least work worth handing to another thread: a few microseconds of it.
+const workPerThread = 1 << 17
+
+// Options tunes a device. No option changes a result.
+type Options struct {
+	Threads int           // at least 1
+	Spin    time.Duration // how long an idle thread keeps its core before it sleeps
+}
+
+type device struct {
+	library *Library
+	program *program.Program
+	memory  *mapping
+	arena   []byte
+	pool    *pool
+}
+
+// New returns a device for one rank of a valid program, whose kernels are in l.
+func New(l *Library, p *program.Program, o Options) (runtime.Device, error) {
+	threads := max(o.Threads, 1)
+	memory, err := allocate(Footprint(p, threads))
+	if err != nil {
+		return nil, err
+	}
+	scratch, size := make([][]byte, threads), ScratchBytes(p)
+	for i := range scratch {
+		scratch[i] = memory.bytes[roundUp(p.ArenaBytes, program.Alignment)+i*size:][:size]
+	}
+	return &device{l, p, memory, memory.bytes[:p.ArenaBytes], newPool(scratch, o.Spin)}, nil
+}
+
+// ScratchBytes is the memory that each thread needs for itself.
+func ScratchBytes(p *program.Program) int {
+	most := 0
+	for _, k := range p.Kernels {
+		most = max(most, k.Scratch)
+	}
+	return roundUp(most, program.Alignment)
+}
+
+// Footprint is the memory that one rank needs.
+func Footprint(p *program.Program, threads int) int {
+	return roundUp(p.ArenaBytes, program.Alignment) + threads*ScratchBytes(p)
+}
+
+func (d *device) Arena() []byte { return d.arena }
+
+func (d *device) Bind(in program.Instr) (runtime.Launch, error) {
+	k := d.program.Kernels[in.Kernel]
+	kernel, err := d.library.symbol(k.Name)
+	if err != nil {
+		return nil, err
+	}
+	l := &launch{kernel: kernel, tasks: k.Tasks, threads: min(len(d.pool.threads), k.Tasks, max(k.Work/workPerThread, 1))}
+	for _, span := range in.Buffers {
+		l.buffers = append(l.buffers, unsafe.Add(unsafe.Pointer(unsafe.SliceData(d.arena)), span.Offset))
+	}
+	return func() error {
+		d.pool.run(l)
+		return nil
+	}, nil
+}
+
+func (d *device) Close() error {
+	d.pool.close()
+	return d.memory.free()
+}

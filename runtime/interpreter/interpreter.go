@@ -1,0 +1,52 @@
+// Package interpreter is the device that needs no generated code: it evaluates each kernel's IR.
+// It is hundreds of times slower than the CPU device.
+package interpreter
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/interp"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+type device struct {
+	program *program.Program
+	final   *ir.Module
+	arena   []byte
+}
+
+// New returns a device for one rank of a valid program, whose kernels are defined in final.
+func New(p *program.Program, final *ir.Module) runtime.Device {
+	return &device{p, final, make([]byte, p.ArenaBytes)}
+}
+
+func (d *device) Arena() []byte { return d.arena }
+func (d *device) Close() error  { return nil }
+
+func (d *device) Bind(launch program.Instr) (runtime.Launch, error) {
+	name := d.program.Kernels[launch.Kernel].Name
+	index := slices.IndexFunc(d.final.Kernels, func(k *ir.Func) bool { return k.Name == name })
+	if index < 0 {
+		return nil, fmt.Errorf("the IR does not define kernel %q", name)
+	}
+	kernel := d.final.Kernels[index]
+	var args []*ir.Tensor
+	for i, arg := range kernel.Args() {
+		args = append(args, &ir.Tensor{Type: arg.Type, Data: runtime.Bytes(d.arena, launch.Buffers[i])})
+	}
+	run := func() {
+		// A result may be a view of an argument that another result overwrites, so all are read first.
+		var results [][]byte
+		for _, t := range interp.Call(kernel, args) {
+			results = append(results, bytes.Clone(t.Data))
+		}
+		for i, span := range launch.Buffers[len(args):] {
+			copy(runtime.Bytes(d.arena, span), results[i])
+		}
+	}
+	return func() error { return ir.Try(run) }, nil
+}

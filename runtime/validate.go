@@ -1,0 +1,161 @@
+package runtime
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// Limits on a program. They keep sizes far from overflow.
+const (
+	maxBytes = 1 << 46
+	maxCount = 1 << 20 // of ranks, of samples in a micro-batch, and of micro-batches in a step
+)
+
+// Validate checks that a program agrees with itself and with its final IR, so that running it stays
+// inside the arena and cannot hang. Kernels trust their buffers, and a program may come from a file.
+func Validate(p *program.Program, final *ir.Module) error {
+	s := &p.Settings
+	if n := []int{s.Ranks, s.MicroBatch, s.Accumulation}; slices.Min(n) < 1 || slices.Max(n) > maxCount {
+		return fmt.Errorf("ranks, micro-batch and accumulation are %v; each must be from 1 to %d", n, maxCount)
+	}
+	if p.ArenaBytes < 0 || p.ArenaBytes > maxBytes {
+		return fmt.Errorf("the arena has %d bytes; the limit is %d", p.ArenaBytes, maxBytes)
+	}
+	v := validator{program: p}
+	for _, check := range []func(*ir.Module) error{v.tensors, v.kernels} {
+		if err := check(final); err != nil {
+			return err
+		}
+	}
+	for i, r := range p.Routines {
+		if p.Routine(r.Name) != &p.Routines[i] {
+			return fmt.Errorf("routine %q is defined twice", r.Name)
+		}
+		if err := v.routine(r); err != nil {
+			return fmt.Errorf("routine %q: %w", r.Name, err)
+		}
+	}
+	for _, t := range p.Transitions {
+		if i := slices.IndexFunc(t.Run, func(name string) bool { return p.Routine(name) == nil }); i >= 0 {
+			return fmt.Errorf("call %q runs routine %q, which does not exist", t.Call, t.Run[i])
+		}
+	}
+	_, err := StepCost(p)
+	return err
+}
+
+type validator struct {
+	program    *program.Program
+	signatures [][]int // for each kernel, the size of each buffer
+}
+
+func (v *validator) span(s program.Span) error {
+	if s.Offset < 0 || s.Bytes < 0 || s.Bytes > v.program.ArenaBytes-s.Offset {
+		return fmt.Errorf("%d bytes at %d are not inside the arena of %d", s.Bytes, s.Offset, v.program.ArenaBytes)
+	}
+	if s.Offset%program.Alignment != 0 {
+		return fmt.Errorf("offset %d is not a multiple of %d", s.Offset, program.Alignment)
+	}
+	return nil
+}
+
+func (v *validator) tensors(final *ir.Module) error {
+	unplaced := map[Key]ir.Type{}
+	for _, g := range final.Globals {
+		unplaced[Key{g.Role, g.Name}] = g.Type
+	}
+	for _, t := range v.program.Tensors {
+		key := Key{t.Role, t.Name}
+		if declared, ok := unplaced[key]; !ok || !declared.Equal(t.Type) {
+			return fmt.Errorf("%v is placed twice, or the IR does not declare it as %v", key, t.Type)
+		}
+		delete(unplaced, key)
+		if t.Role == ir.Control && t.Size() == 0 {
+			return fmt.Errorf("%v is empty", key)
+		}
+		if err := v.span(program.Span{Offset: t.Offset, Bytes: t.Bytes()}); err != nil {
+			return fmt.Errorf("%v: %w", key, err)
+		}
+	}
+	return nil
+}
+
+func (v *validator) kernels(final *ir.Module) error {
+	definitions := map[string]*ir.Func{}
+	for _, f := range final.Kernels {
+		definitions[f.Name] = f
+	}
+	for _, k := range v.program.Kernels {
+		f := definitions[k.Name]
+		if f == nil {
+			return fmt.Errorf("the IR does not define kernel %q", k.Name)
+		}
+		if n := []int{k.Tasks, k.Scratch}; slices.Min(n) < 0 || slices.Max(n) > maxBytes {
+			return fmt.Errorf("kernel %q has %d tasks and %d bytes of scratch", k.Name, k.Tasks, k.Scratch)
+		}
+		var sizes []int
+		for _, value := range slices.Concat(f.Args(), f.Results) {
+			sizes = append(sizes, value.Bytes())
+		}
+		v.signatures = append(v.signatures, sizes)
+	}
+	return nil
+}
+
+func (v *validator) routine(r program.Routine) error {
+	inFlight := map[int]bool{}
+	for i, in := range r.Instrs {
+		if err := v.instr(in, inFlight); err != nil {
+			return fmt.Errorf("instruction %d: %w", i, err)
+		}
+	}
+	if len(inFlight) > 0 {
+		return errors.New("a collective has no wait")
+	}
+	return nil
+}
+
+func (v *validator) instr(in program.Instr, inFlight map[int]bool) error {
+	var sizes []int
+	for _, s := range in.Buffers {
+		if err := v.span(s); err != nil {
+			return err
+		}
+		sizes = append(sizes, s.Bytes)
+	}
+	switch in.Op {
+	case program.Launch:
+		if in.Kernel < 0 || in.Kernel >= len(v.signatures) {
+			return fmt.Errorf("there is no kernel %d", in.Kernel)
+		}
+		if want := v.signatures[in.Kernel]; !slices.Equal(sizes, want) {
+			return fmt.Errorf("kernel %q takes buffers of %v bytes, and is given %v", v.program.Kernels[in.Kernel].Name, want, sizes)
+		}
+	case program.Copy:
+		if len(sizes) != 2 || sizes[0] != sizes[1] {
+			return fmt.Errorf("a copy needs two buffers of one size, and is given %v", sizes)
+		}
+	case program.AllReduce:
+		switch {
+		case in.Group != ir.World:
+			return fmt.Errorf("there is no group %q", in.Group)
+		case in.DType == ir.Void || slices.ContainsFunc(sizes, func(n int) bool { return n%in.DType.Size() != 0 }):
+			return fmt.Errorf("buffers of %v bytes cannot hold %v", sizes, in.DType)
+		case inFlight[in.Ticket]:
+			return fmt.Errorf("ticket %d is in use", in.Ticket)
+		}
+		inFlight[in.Ticket] = true
+	case program.Wait:
+		if !inFlight[in.Ticket] {
+			return fmt.Errorf("no collective has ticket %d", in.Ticket)
+		}
+		delete(inFlight, in.Ticket)
+	default:
+		return fmt.Errorf("unknown opcode %q", in.Op)
+	}
+	return nil
+}
