@@ -1,0 +1,161 @@
+package ptxsim
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"unsafe"
+)
+
+// The limits of the hardware.
+const (
+	warpSize        = 32
+	maxBlockSize    = 1024
+	maxStaticShared = 48 << 10
+)
+
+// Grid is the shape of a one-dimensional launch.
+type Grid struct {
+	Blocks, Threads int
+	SharedBytes     int // of dynamic shared memory
+}
+
+// Launch runs a kernel whose parameters are all pointers, one to each buffer.
+// Buffers may overlap. Each is taken to start at a well-aligned address.
+func (m *Module) Launch(kernel string, blocks, threads int, buffers ...[]byte) error {
+	args := make([]any, len(buffers))
+	for i, b := range buffers {
+		args[i] = b
+	}
+	return m.Run(kernel, Grid{Blocks: blocks, Threads: threads}, args...)
+}
+
+// Run is the general form of [Module.Launch]. An argument is a []byte, a uint32, a uint64 or a float32.
+func (m *Module) Run(kernel string, grid Grid, args ...any) error {
+	k := m.kernels[kernel]
+	if k == nil {
+		return fmt.Errorf("the PTX has no kernel %q", kernel)
+	}
+	l := &launch{kernel: k, grid: grid}
+	err := catch(func() {
+		l.checkGrid()
+		l.allocateVariables()
+		l.bind(args)
+		l.allocateThreads()
+		for b := range grid.Blocks {
+			l.runBlock(b)
+		}
+	})
+	switch t := l.current; {
+	case err == nil:
+		return nil
+	case t == nil:
+		return fmt.Errorf("kernel %s: %w", kernel, err)
+	default:
+		return fmt.Errorf("kernel %s, %s, %s: %w", kernel, l.describe(t.id), t.position(), err)
+	}
+}
+
+// launch is one run of a kernel. Its blocks run one after another, on the same threads.
+type launch struct {
+	kernel             *kernel
+	grid               Grid
+	buffers, variables []array
+
+	threads []thread
+	warps   []group
+	block   group
+	clock   uint32
+	current *thread // the one to blame for an error
+}
+
+func (l *launch) describe(id uint32) string {
+	return fmt.Sprintf("thread %d of block %d", int(id-1)%l.grid.Threads, int(id-1)/l.grid.Threads)
+}
+
+func (l *launch) checkGrid() {
+	switch k, g := l.kernel, l.grid; {
+	case g.Threads < 1 || g.Threads > maxBlockSize || g.Blocks < 1 || g.Blocks > math.MaxInt32/g.Threads:
+		failf("cannot launch %d blocks of %d threads", g.Blocks, g.Threads)
+	case g.SharedBytes < 0 || g.SharedBytes > maxVariableSize:
+		failf("cannot launch with %d bytes of dynamic shared memory", g.SharedBytes)
+	case k.maxThreads != 0 && g.Threads > k.maxThreads:
+		failf("it takes at most %d threads, not %d", k.maxThreads, g.Threads)
+	case k.requiredThreads != 0 && g.Threads != k.requiredThreads:
+		failf("it takes exactly %d threads, not %d", k.requiredThreads, g.Threads)
+	}
+}
+
+func (l *launch) allocateVariables() {
+	staticShared := 0
+	for _, v := range l.kernel.variables {
+		a := array{name: v.name, space: v.space, address: l.kernel.place(v), size: v.size}
+		if v.dynamic {
+			a.size = l.grid.SharedBytes
+		} else if v.space == sharedSpace {
+			staticShared += v.size
+		}
+		a.data = make([]byte, a.size)
+		copy(a.data, v.init)
+		switch v.space {
+		case localSpace:
+			a.data = bytes.Repeat([]byte{0xFF}, a.size*l.grid.Threads)
+		case sharedSpace, globalSpace:
+			a.history = newHistory(a.size)
+		}
+		l.variables = append(l.variables, a)
+	}
+	if staticShared > maxStaticShared {
+		failf("it has %d bytes of static shared memory, and the limit is %d", staticShared, maxStaticShared)
+	}
+}
+
+// bind stores the arguments in parameter space.
+func (l *launch) bind(args []any) {
+	if len(args) != len(l.kernel.params) {
+		failf("it takes %d arguments, not %d", len(l.kernel.params), len(args))
+	}
+	for i, p := range l.kernel.params {
+		var bits uint64
+		var size int
+		switch arg := args[i].(type) {
+		case []byte:
+			bits, size = windowMiddle(len(l.buffers), bufferWindow), 8
+			l.buffers = append(l.buffers, array{name: fmt.Sprint("argument ", i), space: globalSpace, address: bits, size: len(arg), data: arg})
+		case uint64:
+			bits, size = arg, 8
+		case uint32:
+			bits, size = uint64(arg), 4
+		case float32:
+			bits, size = uint64(math.Float32bits(arg)), 4
+		}
+		if size != p.size {
+			failf("argument %d is a %T, and the parameter has %d bytes", i, args[i], p.size)
+		}
+		putBits(l.variables[0].data[p.offset:][:size], bits)
+	}
+	shareHistories(l.buffers)
+}
+
+// shareHistories gives buffers that overlap in host memory one history, so that a race through two pointers is seen.
+func shareHistories(buffers []array) {
+	start := func(a *array) int { return int(uintptr(unsafe.Pointer(unsafe.SliceData(a.data)))) }
+	var sorted []*array
+	for i := range buffers {
+		sorted = append(sorted, &buffers[i])
+	}
+	slices.SortFunc(sorted, func(a, b *array) int { return cmp.Compare(start(a), start(b)) })
+	for len(sorted) > 0 {
+		base, size, n := start(sorted[0]), 0, 0
+		for ; n == 0 || n < len(sorted) && start(sorted[n]) < base+size; n++ {
+			size = max(size, start(sorted[n])-base+sorted[n].size)
+		}
+		h := newHistory(size)
+		for _, a := range sorted[:n] {
+			a.history, a.offset = h, start(a)-base
+		}
+		sorted = sorted[n:]
+	}
+}
