@@ -1,0 +1,125 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// differentiate appends the backward pass to @model: each trained parameter's Grad gains the
+// gradient of the objective. Cotangents are added in float32 or wider, in the reverse order of their
+// uses, and each use of a tied parameter goes to the accumulator on its own.
+//
+//	store objective, f(load param w)  →  store grad w, add(load grad w, ∂f/∂w)
+func differentiate(c *compilation) {
+	b := c.extend(ir.Model)
+	b.Func.Expand(c.Module, func(op ir.Op) bool { return gradients[op] == nil })
+	goal := c.Global(ir.Control, objective)
+	if goal == nil {
+		ir.Fail("there is no control @%s to differentiate", objective)
+	}
+	loss := c.takeStore(b.Func, goal)
+	forward := slices.Clone(b.Func.Values)
+	t := tape{Builder: b, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
+		cotangents: map[*ir.Value]*ir.Value{}, sums: map[*ir.Global]*ir.Value{}}
+	t.findActive(forward)
+	t.contribute(loss, b.Full(loss.Type, 1))
+	for _, v := range slices.Backward(forward) {
+		t.propagate(v)
+	}
+
+	b.Scope = ""
+	var unused []string
+	for _, p := range c.WithRole(ir.Param) {
+		if sum := t.sums[p]; sum != nil {
+			b.Store(c.Global(ir.Grad, p.Name), sum)
+		} else if !p.Frozen {
+			p.Frozen = true
+			unused = append(unused, p.Name)
+		}
+	}
+	if len(t.sums) == 0 {
+		refuse("no parameter that is trained reaches the loss; freeze fewer, or export the model with its parameters")
+	}
+	if len(unused) > 0 {
+		c.warn("the loss does not depend on %s, so training leaves them as they are", some(unused))
+	}
+	b.Func.Prune()
+}
+
+type tape struct {
+	*ir.Builder
+	active     map[*ir.Value]bool       // the floats that depend on a trained parameter
+	owner      map[*ir.Value]*ir.Global // the trained parameter that a load reads
+	cotangents map[*ir.Value]*ir.Value
+	sums       map[*ir.Global]*ir.Value // each parameter's accumulator so far
+}
+
+func (t *tape) findActive(forward []*ir.Value) {
+	for _, v := range forward {
+		if v.Op == ir.OpLoad && (v.Global.Role == ir.Param || v.Global.Role == ir.Working) {
+			if p := t.Module.Global(ir.Param, v.Global.Name); !p.Frozen {
+				t.owner[v], t.active[v] = p, true
+			}
+		} else if v.DType.IsFloat() {
+			t.active[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return t.active[arg] })
+		}
+	}
+}
+
+// propagate sends the finished cotangent of v to its operands.
+func (t *tape) propagate(v *ir.Value) {
+	if t.cotangents[v] == nil {
+		return
+	}
+	t.Scope = v.Scope
+	rule, g := gradients[v.Op], t.Cast(t.cotangents[v], v.DType)
+	if rule == nil {
+		refuse("%v has no gradient; keep it off the path from the parameters to the loss", v.Op)
+	}
+	// Weights come last among operands. Taking them first lets their reductions start sooner.
+	for i, arg := range slices.Backward(v.Args) {
+		if t.active[arg] {
+			t.contribute(arg, rule(t.Builder, v, g, i))
+		}
+	}
+}
+
+// contribute adds a term, which may be nil for zero, to the cotangent of v.
+func (t *tape) contribute(v, term *ir.Value) {
+	if term == nil || !t.active[v] {
+		return
+	}
+	term = unbroadcast(t.Builder, term, v.Shape)
+	if p := t.owner[v]; p != nil {
+		if t.sums[p] == nil {
+			t.sums[p] = t.Load(t.Module.Declare(ir.Grad, p.Name, p.Type))
+		}
+		t.sums[p] = t.accumulate(t.sums[p], term)
+	} else if sum := t.cotangents[v]; sum != nil {
+		t.cotangents[v] = t.accumulate(t.Cast(sum, v.DType.Accumulator()), term)
+	} else {
+		t.cotangents[v] = term
+	}
+}
+
+func (t *tape) accumulate(sum, term *ir.Value) *ir.Value {
+	if term.Op == ir.OpScatterAdd && is(term.Args[0], 0) && term.DType == sum.DType {
+		return t.Op(ir.OpScatterAdd, sum, term.Args[1], term.Args[2]) // touch a few rows, not the table
+	}
+	return t.Add(sum, t.Cast(term, sum.DType))
+}
+
+// unbroadcast sums g over the axes along which a value of the given shape was stretched.
+func unbroadcast(b *ir.Builder, g *ir.Value, shape ir.Shape) *ir.Value {
+	var axes []int
+	for axis, n := range g.Shape {
+		if own := axis - g.Rank() + len(shape); n != 1 && (own < 0 || shape[own] == 1) {
+			axes = append(axes, axis)
+		}
+	}
+	if len(axes) > 0 {
+		g = b.Sum(b.Cast(g, g.DType.Accumulator()), axes...)
+	}
+	return b.Reshape(g, shape...)
+}

@@ -1,0 +1,198 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// buffer is storage for one or more values of a function, in turn.
+type buffer struct {
+	global      *ir.Global // nil for a temporary
+	bytes       int
+	first, last int // the ops between which it is live
+	offset      int
+}
+
+// instr is an instruction whose buffers have no offsets yet.
+type instr struct {
+	program.Instr
+	buffers []*buffer
+}
+
+// bufferiser turns one function of values into instructions on buffers. A value that is stored to
+// a global is computed right there whenever the global's old value is no longer needed.
+type bufferiser struct {
+	f        *ir.Func
+	kernels  map[*ir.Func]int
+	users    map[*ir.Value][]*ir.Value
+	at       map[*ir.Value]int
+	lastUse  map[*ir.Value]int
+	lastRead map[*ir.Global]int
+	dest     map[*ir.Value]*ir.Global // where a value ends up, perhaps after updates in place
+
+	of      map[*ir.Value]*buffer
+	buffers []*buffer
+	instrs  []instr
+	tickets map[*ir.Value]int
+}
+
+func bufferise(f *ir.Func, kernels map[*ir.Func]int) ([]*buffer, []instr) {
+	z := &bufferiser{f: f, kernels: kernels, users: f.Users(), at: positions(f), lastUse: map[*ir.Value]int{},
+		lastRead: map[*ir.Global]int{}, dest: map[*ir.Value]*ir.Global{}, of: map[*ir.Value]*buffer{}, tickets: map[*ir.Value]int{}}
+	z.analyse()
+	for _, v := range f.Values {
+		z.lower(v)
+	}
+	for _, v := range f.Values {
+		if v.Op == ir.OpStore && z.of[v.Args[0]].global != v.Global {
+			z.copy(z.of[v.Args[0]], z.allocate(v.Global, v.Global.Type, len(f.Values)))
+		}
+	}
+	return z.buffers, z.instrs
+}
+
+// updated returns the operand that a result overwrites, and the op that does so, or nil.
+func updated(result *ir.Value) (operand, by *ir.Value) {
+	if result.Op == ir.OpResult {
+		if of := result.Args[0]; of.Op == ir.OpWait {
+			return of.Args[0].Args[result.Index], of.Args[0]
+		} else if of.Kernel.Nest == ir.NestScatter {
+			return of.Args[0], of
+		}
+	}
+	return nil, nil
+}
+
+func (z *bufferiser) analyse() {
+	for at, v := range z.f.Values {
+		if v.Op == ir.OpStore {
+			at, z.dest[v.Args[0]] = len(z.f.Values), v.Global
+		}
+		for _, arg := range v.Args {
+			z.lastUse[arg] = max(z.lastUse[arg], at)
+			if arg.Op == ir.OpLoad {
+				z.lastRead[arg.Global] = max(z.lastRead[arg.Global], at)
+			}
+		}
+	}
+	for _, v := range slices.Backward(z.f.Values) {
+		if operand, by := updated(v); operand != nil && z.diesAt(operand, by) {
+			z.dest[operand] = z.dest[v]
+		}
+	}
+}
+
+// diesAt reports whether op may overwrite v.
+func (z *bufferiser) diesAt(v, op *ir.Value) bool {
+	if op.Op == ir.OpCall && len(op.Kernel.Users()[op.Kernel.Args()[0]]) > 1 {
+		return false // a scatter whose updates read its table
+	}
+	others := op.Args[slices.Index(op.Args, v)+1:]
+	return z.lastUse[v] == z.at[op] && !slices.Contains(others, v) && (v.Op != ir.OpLoad || z.lastRead[v.Global] == z.at[op])
+}
+
+func (z *bufferiser) allocate(g *ir.Global, t ir.Type, at int) *buffer {
+	z.buffers = append(z.buffers, &buffer{global: g, bytes: t.Bytes(), first: at, last: at})
+	return z.buffers[len(z.buffers)-1]
+}
+
+// fresh returns a buffer for op to write a value to: its destination, if that is free by now.
+func (z *bufferiser) fresh(dest *ir.Global, t ir.Type, op *ir.Value) *buffer {
+	at := z.at[op]
+	if last, read := z.lastRead[dest]; read && (last > at || last == at && !readsInStep(op, dest)) {
+		dest = nil
+	}
+	return z.allocate(dest, t, at)
+}
+
+// readsInStep reports whether a call reads each element of g only to compute the same element of
+// its results, so that it may write a result over g.
+func readsInStep(call *ir.Value, g *ir.Global) bool {
+	if call.Op != ir.OpCall || g.Size() != call.Kernel.Domain.Size() {
+		return false
+	}
+	derived := map[*ir.Value]bool{}
+	for i, param := range call.Kernel.Args() {
+		derived[param] = call.Args[i].Op == ir.OpLoad && call.Args[i].Global == g
+	}
+	for _, v := range call.Kernel.Values {
+		if slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return derived[arg] }) {
+			if v.Size() != g.Size() || v.Op != ir.OpReshape && v.Op.Class() != ir.Elementwise {
+				return false
+			}
+			derived[v] = true
+		}
+	}
+	return true
+}
+
+// writable returns a buffer that holds v and that op may overwrite, on its way to dest.
+func (z *bufferiser) writable(v, op *ir.Value, dest *ir.Global) *buffer {
+	if own := z.of[v]; z.diesAt(v, op) && (own.global == nil || own.global == dest) {
+		return own
+	}
+	twin := z.fresh(dest, v.Type, op)
+	z.copy(z.of[v], twin)
+	return twin
+}
+
+func (z *bufferiser) copy(from, to *buffer) {
+	z.instrs = append(z.instrs, instr{program.Instr{Op: program.Copy}, []*buffer{from, to}})
+}
+
+// results lists, by index, the ops that pick the results of a call or wait. An unused one is nil.
+func (z *bufferiser) results(v *ir.Value) []*ir.Value {
+	picks := make([]*ir.Value, len(v.ResultTypes()))
+	for _, pick := range z.users[v] {
+		picks[pick.Index] = pick
+	}
+	return picks
+}
+
+func (z *bufferiser) bind(v *ir.Value, b *buffer, until int) {
+	b.last = max(b.last, until)
+	if v != nil {
+		z.of[v], b.last = b, max(b.last, z.lastUse[v])
+	}
+}
+
+func (z *bufferiser) lower(v *ir.Value) {
+	next := instr{Instr: program.Instr{Scope: v.Scope}}
+	switch v.Op {
+	case ir.OpLoad:
+		z.bind(v, z.allocate(v.Global, v.Type, 0), 0)
+		return
+	case ir.OpStore, ir.OpResult:
+		return
+	case ir.OpCall:
+		next.Op, next.Kernel = program.Launch, z.kernels[v.Kernel]
+		for _, arg := range v.Args {
+			next.buffers = append(next.buffers, z.of[arg])
+		}
+		for i, pick := range z.results(v) {
+			var out *buffer
+			if v.Kernel.Nest == ir.NestScatter {
+				out = z.writable(v.Args[0], v, z.dest[pick])
+			} else {
+				out = z.fresh(z.dest[pick], v.Kernel.Results[i].Type, v)
+			}
+			z.bind(pick, out, z.at[v])
+			next.buffers = append(next.buffers, out)
+		}
+	case ir.OpAllReduce:
+		wait := z.users[v][0]
+		next.Op, next.Group, next.DType, next.Ticket = program.AllReduce, v.Group, v.Args[0].DType, len(z.tickets)
+		z.tickets[v] = next.Ticket
+		for i, pick := range z.results(wait) {
+			next.buffers = append(next.buffers, z.writable(v.Args[i], v, z.dest[pick]))
+			z.bind(pick, next.buffers[i], z.at[wait])
+		}
+	case ir.OpWait:
+		next.Op, next.Ticket = program.Wait, z.tickets[v.Args[0]]
+	default:
+		ir.Fail("%v is not in a kernel", v.Op)
+	}
+	z.instrs = append(z.instrs, next)
+}

@@ -1,0 +1,234 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// fuse gathers ops into kernels. It assumes decomposed and simplified IR, and leaves functions
+// that hold only loads, stores, calls and collectives. Equal kernels are defined once.
+//
+// Fusion is the choice of what to store. Working back from the end of a function, each op is
+//   - inlined, if it is a view or nearly free: every user computes it again, at whatever index it needs;
+//   - or joined to the first kernel that uses it, if that kernel's loops visit each of its elements
+//     once, and stored from there for any other user;
+//   - or made the root of a new kernel.
+//
+// An op only ever moves later, to its first user, so kernels cannot depend on each other in a cycle.
+// No value changes: a kernel computes each op, casts included, as it stands.
+func fuse(c *compilation) {
+	kernels := kernelSet{module: c.Module, byText: map[string]*ir.Func{}}
+	constants := map[string]*ir.Global{}
+	for _, f := range c.Funcs {
+		poolConstants(c.Module, f, constants)
+		kernels.outline(f, groupOps(f, materialise(c.Module, f)))
+	}
+}
+
+// maxMembers bounds a kernel's ops, and with them its arguments and the time LLVM takes.
+const maxMembers = 96
+
+// group is the ops of one kernel. Its loops visit rows × columns points.
+type group struct {
+	root          *ir.Value // its last op, whose place the call takes
+	at            int
+	nest          ir.Nest
+	rows, columns int // one column, unless the nest is rows
+	members       int
+	anchor        *ir.Value // the matmul, scatter, or reduction across rows that decides its loops
+}
+
+// use is one way in which a group needs a value.
+type use struct {
+	group *group
+	// via is the op that makes the group read the value at other indices than its own, or nil.
+	via *ir.Value
+	// columns, if not 0, says that the group reads each element for that many points in a row.
+	columns int
+	// often says that an element may be read many times, so that only a free op should be inlined.
+	often bool
+}
+
+type grouping struct {
+	home   map[*ir.Value]*group // nil for what is inlined, and for what is not computed
+	shared map[*ir.Value]bool   // needed outside its home
+	uses   map[*ir.Value][]use
+}
+
+func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
+	s := &grouping{home: map[*ir.Value]*group{}, shared: map[*ir.Value]bool{}, uses: map[*ir.Value][]use{}}
+	free, epilogue := freeOps(f), epilogueOps(f)
+	for at, v := range slices.Backward(f.Values) {
+		switch class := v.Op.Class(); {
+		case class == ir.Effect:
+			s.shared[v.Args[0]] = true
+		case class == ir.Collective:
+			for _, arg := range v.Args {
+				s.shared[arg] = true
+				s.addUse(arg, use{group: &group{at: at}, often: true})
+			}
+		case class == ir.Leaf || class == ir.Plumbing:
+		case class == ir.View && !copies[v], free[v] && !s.shared[v]:
+			for _, u := range s.uses[v] {
+				s.passOn(v, u)
+			}
+		default:
+			s.place(v, at, epilogue[v])
+		}
+	}
+	return s
+}
+
+func (s *grouping) addUse(v *ir.Value, u use) {
+	if !slices.Contains(s.uses[v], u) {
+		s.uses[v] = append(s.uses[v], u)
+	}
+}
+
+// place finds v a home.
+func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
+	var first use
+	ways := 0 // in which the first group to run uses v
+	for _, u := range s.uses[v] {
+		if ways == 0 || u.group.at < first.group.at {
+			first, ways = u, 0
+		}
+		if u.group == first.group {
+			ways++
+			// Reading a row's value for the row and for each of its points is still one way.
+			if u != first && u.via == nil && first.via == nil && !u.often && !first.often && u.columns*first.columns == 0 {
+				first.columns = max(first.columns, u.columns)
+				ways--
+			}
+		}
+	}
+	s.shared[v] = s.shared[v] || slices.ContainsFunc(s.uses[v], func(u use) bool { return u.group != first.group })
+	// A value that is stored anyway is best stored by the matmul that it finishes.
+	prefersMatMul := ways > 0 && epilogue && s.shared[v] && first.group.nest != ir.NestMap
+	if ways != 1 || prefersMatMul || !first.group.admit(v, first, s.shared[v]) {
+		first = use{group: &group{root: v, at: at, nest: ir.NestMap, rows: v.Size(), columns: 1}}
+		first.group.admit(v, first, true)
+		s.shared[v] = true
+	}
+	s.home[v] = first.group
+	first.columns = 0
+	s.passOn(v, first)
+}
+
+// admit adds v to g, adapting g's loops, if they can compute v where u needs it.
+func (g *group) admit(v *ir.Value, u use, shared bool) bool {
+	plain := g.nest == ir.NestMap && g.anchor == nil
+	switch length := rowLength(v); {
+	case u.often || g.members >= maxMembers:
+		return false
+	case u.via != nil: // its index is not the group's, so it cannot be stored from here
+		if shared || v.Op.Class() != ir.Elementwise {
+			return false
+		}
+	case u.columns > 0: // one value for each row
+		if !g.takeRows(v, u.columns) {
+			return false
+		}
+	case length > 0 && plain:
+		g.nest, g.columns = ir.NestRows, length
+	case length > 0:
+		if g.nest != ir.NestRows || v.Size() != g.rows {
+			return false
+		}
+	case v.Op.Class() == ir.Reduction || v.Op.Class() == ir.Contraction:
+		if !plain || v.Op == ir.OpScatterAdd && v != g.root {
+			return false
+		}
+		g.anchor = v
+		if v.Op == ir.OpMatMul {
+			g.nest = ir.NestMatMul
+		} else if v.Op == ir.OpScatterAdd {
+			g.nest = ir.NestScatter
+		}
+	}
+	g.members++
+	return true
+}
+
+// takeRows makes g a nest over rows of the given length, so that v can be computed once for each.
+func (g *group) takeRows(v *ir.Value, columns int) bool {
+	if v.Op.Class() != ir.Elementwise && rowLength(v) == 0 {
+		return false
+	}
+	if g.nest == ir.NestMap && g.anchor == nil {
+		g.nest, g.rows, g.columns = ir.NestRows, v.Size(), columns
+	}
+	return g.nest == ir.NestRows && g.rows == v.Size() && g.columns == columns
+}
+
+// passOn records how v's operands are used when v is computed for u.
+func (s *grouping) passOn(v *ir.Value, u use) {
+	for i, arg := range v.Args {
+		next := u
+		switch class, g := v.Op.Class(), u.group; {
+		case v.Op == ir.OpScatterAdd && i == 0: // updated in place
+			s.shared[arg], next.often = true, true
+		case v.Op == ir.OpMatMul, v.Op == ir.OpGather, v.Op == ir.OpScatterAdd && i == 1:
+			next.often = true
+		case v.Op == ir.OpReshape, class == ir.Elementwise && arg.Size() == v.Size():
+		case class == ir.Elementwise || v.Op == ir.OpBroadcast:
+			// One value for the whole tensor is no row: it would leave the kernel a single task.
+			n := repeats(arg.Shape, v.Shape)
+			next.columns = max(u.columns, 1) * n
+			next.often = u.often || u.via != nil || n == 0 || arg.Size() == 1
+		case class == ir.Reduction && g.nest == ir.NestRows && rowLength(v) == g.columns:
+		default:
+			// The operands of a concat are all computed, and then one is chosen.
+			next.via, next.often = v, u.often || u.columns > 0 || v.Op == ir.OpConcat || v.Op == ir.OpPad
+		}
+		if next.often {
+			next = use{group: u.group, often: true}
+		}
+		s.addUse(arg, next)
+	}
+}
+
+// freeOps finds the elementwise ops that cost less to repeat than to store: a few cheap steps from
+// state and constants, with at most one large tensor among them.
+func freeOps(f *ir.Func) map[*ir.Value]bool {
+	const budget = 6
+	cheap := []ir.Op{ir.OpNeg, ir.OpAbs, ir.OpNot, ir.OpAdd, ir.OpSub, ir.OpMul, ir.OpMax, ir.OpMin,
+		ir.OpAnd, ir.OpOr, ir.OpEq, ir.OpNe, ir.OpLt, ir.OpLe, ir.OpSelect, ir.OpCast}
+	type cost struct{ steps, streams int }
+	free, costs := map[*ir.Value]bool{}, map[*ir.Value]cost{}
+	for _, v := range f.Values {
+		var total cost
+		for _, arg := range v.Args {
+			total.steps += costs[arg].steps
+			if v.Op.Class() == ir.View || arg.Size() == v.Size() && v.Size() > 1 {
+				total.streams += costs[arg].streams
+			}
+		}
+		switch class := v.Op.Class(); {
+		case v.Op == ir.OpLoad:
+			total.streams = 1
+		case class == ir.Leaf || class == ir.View:
+		case class == ir.Elementwise && (v.Size() == 1 || slices.Contains(cheap, v.Op)) && total.steps < budget && total.streams <= 1:
+			free[v] = true
+			total.steps++
+		default:
+			total.steps = budget
+		}
+		costs[v] = cost{min(total.steps, budget), min(total.streams, 2)}
+	}
+	return free
+}
+
+// epilogueOps finds the elementwise ops that are all that is left of a matmul's product.
+func epilogueOps(f *ir.Func) map[*ir.Value]bool {
+	users, follows := f.Users(), map[*ir.Value]bool{}
+	for _, v := range f.Values {
+		if v.Op.Class() == ir.Elementwise || v.Op == ir.OpReshape {
+			follows[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool {
+				return (arg.Op == ir.OpMatMul || follows[arg]) && len(users[arg]) == 1 && arg.Size() == v.Size()
+			})
+		}
+	}
+	return follows
+}

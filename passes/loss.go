@@ -1,0 +1,156 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// Loss is a loss to attach to a model's first output.
+type Loss string
+
+// The losses.
+const (
+	LossInGraph  Loss = ""              // the first output is the loss already
+	CrossEntropy Loss = "cross_entropy" // over the last axis
+	CausalLM     Loss = "causal_lm"     // position t predicts the label at t+1
+	MSE          Loss = "mse"
+)
+
+// Globals that carry the loss from this pass to autodiff and the optimizer.
+const (
+	labelsInput = "labels"
+	objective   = "objective"      // control: the scalar to differentiate
+	lossSum     = "loss_sum"       // control: summed over the step, as gradients are
+	labelCount  = "label_count"    // control: likewise
+	capacity    = "label_capacity" // constant: the count if every label of the global batch counted
+)
+
+// attachLoss replaces the model's outputs by its loss.
+//
+// The mean is over the counted labels of the global batch, a number that no micro-batch knows.
+// So the objective divides by the batch's capacity for labels, the real count is accumulated
+// beside the gradients, and the optimizer corrects by the ratio of the two.
+func attachLoss(c *compilation) {
+	b := c.extend(ir.Model)
+	outputs := c.WithRole(ir.Output)
+	if len(outputs) == 0 {
+		refuse("the model has no output; give it a loss, or a prediction to attach one to")
+	}
+	for _, in := range c.WithRole(ir.Input) {
+		if in.Rank() == 0 || in.Shape[0] != c.Config.MicroBatch {
+			refuse("%v is %v, but the micro-batch is %d; its first axis must count samples, so set train_micro_batch_size_per_gpu to match",
+				in, in.Type, c.Config.MicroBatch)
+		}
+	}
+	l := lossBuilder{c, b, outputs[0]}
+	prediction := c.takeStore(b.Func, outputs[0])
+	for _, unused := range outputs[1:] {
+		c.takeStore(b.Func, unused)
+	}
+	sum, count, slots := l.build(prediction)
+
+	total := float64(slots * c.Config.Ranks * c.Config.Accumulation)
+	c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32)).Init = ir.TensorOf(ir.TypeOf(ir.F32), total)
+	b.Store(c.control(objective, ir.F32), b.Scale(sum, 1/total))
+	b.Store(c.control(program.Loss, ir.F32), b.Div(sum, b.Op(ir.OpMax, count, b.Like(count, 1))))
+	for i, name := range []string{lossSum, labelCount} {
+		tally := c.control(name, ir.F32)
+		b.Store(tally, b.Add(b.Load(tally), []*ir.Value{sum, count}[i]))
+	}
+	b.Func.Prune()
+	c.program.Settings.Padding = c.Loss != LossInGraph
+}
+
+// isTally reports whether g accumulates over a step without being a gradient.
+func isTally(g *ir.Global) bool {
+	return g.Role == ir.Control && (g.Name == lossSum || g.Name == labelCount)
+}
+
+type lossBuilder struct {
+	c *compilation
+	*ir.Builder
+	output *ir.Global
+}
+
+// build returns the summed loss of a micro-batch, how many terms it has, and how many it could have.
+func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
+	if !y.DType.IsFloat() || y.Size() == 0 {
+		refuse("the first output, %q, is %v; a loss needs floats, so export the model up to its logits", l.output.Name, y.Type)
+	}
+	y = l.Cast(y, ir.F32)
+	switch l.c.Loss {
+	case LossInGraph:
+		if y.Size() != 1 {
+			refuse("the first output, %q, is %v and not a scalar loss; attach one with --loss %s, %s or %s",
+				l.output.Name, y.Type, CrossEntropy, CausalLM, MSE)
+		}
+		return l.Reshape(y), l.Like(y, 1), 1
+	case CrossEntropy:
+		l.requireShape(y, y.Rank() >= 2, "[batch, ..., classes]")
+		return l.crossEntropy(y, l.classLabels(y))
+	case CausalLM:
+		l.requireShape(y, y.Rank() == 3 && y.Dim(1) > 1, "[batch, at least 2 positions, vocabulary]")
+		return l.crossEntropy(y, l.nextTokens(y))
+	case MSE:
+		l.requireShape(y, y.Rank() >= 1, "[batch, ...]")
+		real := l.realRows(y.Shape)
+		miss := l.Where(real, l.Sub(y, l.Load(l.labels(y.Type))))
+		return l.Total(l.Mul(miss, miss)), l.Scale(l.Total(l.Cast(real, ir.F32)), float64(y.Size()/y.Dim(0))), y.Size()
+	}
+	refuse("unknown loss %q; use %s, %s or %s", l.c.Loss, CrossEntropy, CausalLM, MSE)
+	return nil, nil, 0
+}
+
+func (l lossBuilder) requireShape(y *ir.Value, ok bool, want string) {
+	if !ok || y.Dim(0) != l.c.Config.MicroBatch {
+		refuse("--loss %s needs a first output of %s with a batch of %d, and %q is %v; choose another loss, or none if that output is the loss",
+			l.c.Loss, want, l.c.Config.MicroBatch, l.output.Name, y.Type)
+	}
+}
+
+// labels returns the model's own input of labels if it has one, and otherwise adds one.
+func (l lossBuilder) labels(t ir.Type) *ir.Global {
+	g := l.c.Global(ir.Input, labelsInput)
+	if g == nil {
+		return l.c.Declare(ir.Input, labelsInput, t)
+	}
+	if !g.Shape.Equal(t.Shape) || g.DType != t.DType && (!g.DType.IsInt() || !t.DType.IsInt()) {
+		refuse("--loss %s needs labels of %v, but the model's own input %q is %v; rename that input, or leave --loss out",
+			l.c.Loss, t, labelsInput, g.Type)
+	}
+	return g
+}
+
+func (l lossBuilder) classLabels(logits *ir.Value) *ir.Value {
+	g := l.labels(ir.Type{DType: ir.I64, Shape: logits.Shape[:logits.Rank()-1]})
+	l.c.limitInput(g, logits.Dim(-1), true)
+	return l.Load(g)
+}
+
+// nextTokens shifts the labels and not the logits, which are far larger.
+func (l lossBuilder) nextTokens(logits *ir.Value) *ir.Value {
+	labels, length := l.classLabels(logits), logits.Dim(1)
+	tokens := slices.DeleteFunc(l.c.WithRole(ir.Input), func(g *ir.Global) bool {
+		return g == labels.Global || !g.DType.IsInt() || !g.Shape.Equal(labels.Shape)
+	})
+	// A mask has the same type as the tokens, but indexes no table.
+	if i := slices.IndexFunc(tokens, func(g *ir.Global) bool { return l.c.input(g).Limit > 0 }); len(tokens) > 0 {
+		l.c.input(labels.Global).Default = tokens[max(i, 0)].Name
+	}
+	l.c.program.Settings.Tokens = length
+	last := l.Full(ir.TypeOf(labels.DType, logits.Dim(0), 1), ir.IgnoreLabel)
+	return l.Concat(1, l.Narrow(labels, 1, 1, length-1), last)
+}
+
+func (l lossBuilder) crossEntropy(logits, labels *ir.Value) (sum, count *ir.Value, slots int) {
+	labels = l.Select(l.realRows(labels.Shape), labels, l.Like(labels, ir.IgnoreLabel))
+	return l.Total(l.CrossEntropy(logits, labels)), l.Total(l.Cast(l.Counted(labels), ir.F32)), labels.Size()
+}
+
+// realRows is false for the rows that only pad a short batch. It broadcasts to shape.
+func (l lossBuilder) realRows(shape ir.Shape) *ir.Value {
+	column := ir.Shape(slices.Repeat([]int{1}, len(shape))).With(0, shape[0])
+	return l.Op(ir.OpLt, l.Iota(ir.Type{DType: ir.I32, Shape: column}, 0), l.Load(l.c.control(program.Samples, ir.I32)))
+}

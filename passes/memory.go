@@ -1,0 +1,109 @@
+package passes
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// maxArenaBytes keeps offsets from overflowing. It is far above any machine's memory.
+const maxArenaBytes = 1 << 56
+
+// planMemory gives every buffer an offset in one arena, and writes the program. The IR is unchanged.
+//
+// State comes first, each global in a place of its own. Activations follow. Temporaries take the
+// lowest gap that is free for as long as they live, which includes the activations that forward has
+// not written yet and those that backward has finished with.
+func planMemory(c *compilation) {
+	p, offsets := &c.program, map[*ir.Global]int{}
+	globals := slices.Clone(c.Globals)
+	slices.SortStableFunc(globals, func(a, b *ir.Global) int { return cmp.Compare(layoutOrder(a), layoutOrder(b)) })
+	stateEnd := 0
+	for _, g := range globals {
+		t := *c.input(g)
+		t.Role, t.Name, t.Type, t.Offset = g.Role, g.Name, g.Type, p.ArenaBytes
+		p.Tensors, offsets[g] = append(p.Tensors, t), t.Offset
+		c.reserve(t.Offset + footprint(g.Bytes()))
+		if g.Role != ir.Activation {
+			stateEnd = p.ArenaBytes
+		}
+	}
+
+	kernels := map[*ir.Func]int{}
+	for i, k := range c.Kernels {
+		kernels[k] = i
+	}
+	for _, f := range c.Funcs {
+		buffers, instrs := bufferise(f, kernels)
+		c.place(buffers, offsets, stateEnd)
+		routine := program.Routine{Name: f.Name}
+		for _, in := range instrs {
+			for _, b := range in.buffers {
+				in.Buffers = append(in.Buffers, program.Span{Offset: b.offset, Bytes: b.bytes})
+			}
+			routine.Instrs = append(routine.Instrs, in.Instr)
+		}
+		p.Routines = append(p.Routines, routine)
+	}
+
+	s, cfg := &p.Settings, c.Config
+	s.Ranks, s.MicroBatch, s.Accumulation = cfg.Ranks, cfg.MicroBatch, cfg.Accumulation
+	s.Schedule, s.Betas = cfg.Schedule, cfg.Optimizer.Betas
+	p.Transitions = transitions(c.Module)
+}
+
+func layoutOrder(g *ir.Global) int {
+	if g.Role == ir.Activation {
+		return int(ir.Control) + 1
+	}
+	return int(g.Role)
+}
+
+// footprint rounds a size up to the alignment. A multiple of the page size gets a little more, or
+// the tensors that one loop walks together would all compete for the same cache sets.
+func footprint(bytes int) int {
+	const page, stagger = 4096, 5 * program.Alignment
+	bytes = (bytes + program.Alignment - 1) / program.Alignment * program.Alignment
+	if bytes > page && bytes%page == 0 {
+		return bytes + stagger
+	}
+	return bytes
+}
+
+func (c *compilation) reserve(end int) {
+	if end > maxArenaBytes {
+		refuse("the step needs more than %d bytes on each rank; use a smaller model or micro-batch", maxArenaBytes)
+	}
+	c.program.ArenaBytes = max(c.program.ArenaBytes, end)
+}
+
+// place sets the offsets of one function's buffers. Large temporaries choose first.
+func (c *compilation) place(buffers []*buffer, globals map[*ir.Global]int, base int) {
+	var placed, temporaries []*buffer // placed is in order of offset
+	byOffset := func(a, b *buffer) int { return cmp.Compare(a.offset, b.offset) }
+	for _, b := range buffers {
+		if b.global == nil {
+			temporaries = append(temporaries, b)
+		} else if b.offset = globals[b.global]; b.global.Role == ir.Activation {
+			placed = append(placed, b)
+		}
+	}
+	slices.SortFunc(placed, byOffset)
+	slices.SortStableFunc(temporaries, func(a, b *buffer) int { return cmp.Compare(b.bytes, a.bytes) })
+	for _, b := range temporaries {
+		b.offset = base
+		for _, other := range placed {
+			if other.offset >= b.offset+footprint(b.bytes) {
+				break
+			}
+			if other.first <= b.last && b.first <= other.last {
+				b.offset = max(b.offset, other.offset+footprint(other.bytes))
+			}
+		}
+		i, _ := slices.BinarySearchFunc(placed, b, byOffset)
+		placed = slices.Insert(placed, i, b)
+		c.reserve(b.offset + footprint(b.bytes))
+	}
+}

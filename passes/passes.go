@@ -1,0 +1,170 @@
+// Package passes turns a model into a whole training step: backward pass, communication, casts,
+// optimizer, fused kernels and a place in memory for every buffer. Each pass rewrites IR to IR.
+package passes
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+type pass struct {
+	name string
+	run  func(*compilation)
+}
+
+// pipeline is every pass, in order. A comment gives the reason where the order matters.
+var pipeline = []pass{
+	{"freeze", freeze},
+	{"fold", fold},
+	{"composites", findComposites}, // after fold, which turns masks and scales into constants
+	{"indices", checkIndices},      // before loss, which states the range of its own labels
+	{"loss", attachLoss},
+	{"precision", lowerPrecision}, // before autodiff, so that gradients round where values do
+	{"autodiff", differentiate},
+	{"optimizer", addOptimizer},
+	{"decompose", decompose},
+	{"simplify", simplify}, // merges what gradient rules rebuilt with the forward pass's own
+	{"split", split},
+	{"reduce", insertReductions},
+	{"elide", elideSync},
+	{"bucket", bucket},
+	{"fuse", fuse},
+	{"schedule", schedule},
+	{"memory", planMemory},
+}
+
+// The functions of a compiled module.
+const (
+	loadFunc     = "load"
+	forwardFunc  = "forward"
+	backwardFunc = "backward"
+	noSyncFunc   = "backward.no_sync"
+	updateFunc   = "update"
+)
+
+// Job says how to train a model.
+type Job struct {
+	Config config.Config
+	Loss   Loss
+	Freeze []string // globs over parameter names; * also matches dots
+
+	Warn  func(message string)            // may be nil
+	After func(pass string, m *ir.Module) // may be nil; if set, the IR is also verified after every pass
+}
+
+// compilation is what passes share.
+type compilation struct {
+	Job
+	*ir.Module
+	program program.Program
+	inputs  map[*ir.Global]*program.Tensor // what is known of each input's data
+}
+
+// Names lists the passes in the order they run.
+func Names() []string {
+	names := make([]string, len(pipeline))
+	for i, p := range pipeline {
+		names[i] = p.name
+	}
+	return names
+}
+
+// Run turns m, in place, from a front end's model into the final IR, and returns its program.
+// The program's target and kernels are for code generation to fill in.
+func Run(m *ir.Module, job Job) (*program.Program, error) {
+	if m.Func(ir.Model) == nil || len(m.Funcs) > 1 || len(m.Kernels) > 0 {
+		return nil, badinput.Errorf("a model has one function, @%s, and no kernels; give the IR from before the passes", ir.Model)
+	}
+	for _, g := range m.Globals {
+		if g.Role > ir.Constant && g.Name != ir.RandomKey && g.Name != ir.MicroBatch {
+			return nil, badinput.Errorf("%v is the compiler's to declare; give the IR from before the passes", g)
+		}
+	}
+	return RunOnly(m, job, Names()...)
+}
+
+// RunOnly is [Run] with a choice of passes, for tests and for study. Only "memory" completes the program.
+func RunOnly(m *ir.Module, job Job, names ...string) (*program.Program, error) {
+	if err := m.Verify(); err != nil {
+		return nil, badinput.Errorf("%w", err)
+	}
+	c := &compilation{Job: job, Module: m, inputs: map[*ir.Global]*program.Tensor{}}
+	for n, name := range names {
+		i := slices.Index(Names(), name)
+		if i < 0 {
+			return nil, badinput.Errorf("there is no pass %q; the passes are %s", name, strings.Join(Names(), ", "))
+		}
+		err := ir.Try(func() { pipeline[i].run(c) })
+		if err == nil && (job.After != nil || n == len(names)-1) {
+			err = m.Verify()
+		}
+		if errors.Is(err, badinput.Err) {
+			return nil, err
+		} else if err != nil {
+			return nil, fmt.Errorf("internal error in pass %s: %w", name, err)
+		}
+		if job.After != nil {
+			job.After(name, m)
+		}
+	}
+	return &c.program, nil
+}
+
+// refuse ends the compilation for a reason that the user can fix.
+func refuse(format string, args ...any) { ir.Fail("%w", badinput.Errorf(format, args...)) }
+
+func (c *compilation) warn(format string, args ...any) {
+	if c.Warn != nil {
+		c.Warn(fmt.Sprintf(format, args...))
+	}
+}
+
+// extend returns a builder that appends to a function.
+func (c *compilation) extend(name string) *ir.Builder {
+	f := c.Func(name)
+	if f == nil {
+		ir.Fail("there is no function @%s", name)
+	}
+	return &ir.Builder{Module: c.Module, Func: f}
+}
+
+func (c *compilation) control(name string, dtype ir.DType) *ir.Global {
+	return c.Declare(ir.Control, name, ir.TypeOf(dtype))
+}
+
+// takeStore removes g from the module, and its store from f, and returns the value that was stored.
+func (c *compilation) takeStore(f *ir.Func, g *ir.Global) *ir.Value {
+	i := slices.IndexFunc(f.Values, func(v *ir.Value) bool { return v.Op == ir.OpStore && v.Global == g })
+	if i < 0 {
+		refuse("nothing is stored to %v; store a value to it", g)
+	}
+	stored := f.Values[i].Args[0]
+	f.Values = slices.Delete(f.Values, i, i+1)
+	c.Globals = slices.DeleteFunc(c.Globals, func(other *ir.Global) bool { return other == g })
+	return stored
+}
+
+// positions maps each op of f to its place.
+func positions(f *ir.Func) map[*ir.Value]int {
+	at := make(map[*ir.Value]int, len(f.Values))
+	for i, v := range f.Values {
+		at[v] = i
+	}
+	return at
+}
+
+// some lists a few names for a message.
+func some(names []string) string {
+	const shown = 6
+	if len(names) > shown {
+		return fmt.Sprintf("%q and %d more", names[:shown], len(names)-shown)
+	}
+	return fmt.Sprintf("%q", names)
+}

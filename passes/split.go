@@ -1,0 +1,104 @@
+package passes
+
+import (
+	"slices"
+	"strconv"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// split cuts @model into @forward and @backward, which takes the stores that accumulate over a
+// step. A forward value that backward needs is either kept as an activation or computed again.
+// Matmuls and reductions are never repeated; cheap ops are, whenever that keeps less.
+//
+//	h = matmul(x, w); y = tanh(h); … mul(g, y)  →  forward keeps h, and backward repeats tanh
+func split(c *compilation) {
+	joint := c.Func(ir.Model)
+	forward := subgraph(joint, func(store *ir.Value) bool { return !accumulates(store.Global) })
+	kept := keptValues(forward)
+
+	backward := joint.Clone(backwardFunc)
+	twins := map[*ir.Value]*ir.Value{}
+	for i, v := range backward.Values {
+		if old := joint.Values[i]; kept[old] {
+			*v = ir.Value{Op: ir.OpLoad, Type: v.Type, Scope: v.Scope}
+			twins[v] = old
+		}
+	}
+	backward = subgraph(backward, func(store *ir.Value) bool { return accumulates(store.Global) })
+
+	forward.Name = forwardFunc
+	b, number := &ir.Builder{Module: c.Module, Func: forward}, 0
+	for _, v := range backward.Values {
+		if old := twins[v]; old != nil {
+			v.Global, b.Scope = c.Declare(ir.Activation, strconv.Itoa(number), v.Type), v.Scope
+			b.Store(v.Global, old)
+			number++
+		}
+	}
+	i := slices.Index(c.Funcs, joint)
+	c.Funcs = slices.Replace(c.Funcs, i, i+1, forward, backward)
+}
+
+func accumulates(g *ir.Global) bool { return g.Role == ir.Grad || isTally(g) }
+
+// subgraph is the part of f that some of its stores need. It shares f's ops.
+func subgraph(f *ir.Func, wanted func(store *ir.Value) bool) *ir.Func {
+	part := &ir.Func{Name: f.Name, Values: slices.Clone(f.Values)}
+	part.Values = slices.DeleteFunc(part.Values, func(v *ir.Value) bool { return v.Op == ir.OpStore && !wanted(v) })
+	part.Prune()
+	return part
+}
+
+// keptValues chooses the values of forward that backward will load and not compute again.
+func keptValues(forward *ir.Func) map[*ir.Value]bool {
+	overwritten, stored := map[*ir.Global]bool{}, map[*ir.Value]bool{}
+	for _, v := range forward.Values {
+		if v.Op == ir.OpStore {
+			overwritten[v.Global] = true
+		}
+		// Forward must store these anyway, or they are small beside what they stretch to.
+		for _, arg := range v.Args {
+			if v.Op == ir.OpMatMul || v.Op.Class() == ir.Elementwise && arg.Size() < v.Size() {
+				stored[beneathViews(arg)] = true
+			}
+		}
+	}
+
+	// sources holds the large kept values that a value would be computed again from.
+	kept, sources := map[*ir.Value]bool{}, map[*ir.Value][]*ir.Value{}
+	for _, v := range forward.Values {
+		var from []*ir.Value
+		computed := false
+		for _, arg := range v.Args {
+			computed = computed || sources[arg] != nil
+			for _, source := range sources[arg] {
+				if (v.Op.Class() == ir.View || arg.Size() == v.Size()) && !slices.Contains(from, source) {
+					from = append(from, source)
+				}
+			}
+		}
+		switch v.Op.Class() {
+		case ir.Leaf:
+			kept[v] = overwritten[v.Global]
+		case ir.Reduction, ir.Contraction:
+			kept[v] = true
+		case ir.View:
+			kept[v] = v.Op == ir.OpGather
+		case ir.Elementwise:
+			narrows := v.Op == ir.OpCast && v.DType.Size() < v.Args[0].DType.Size()
+			kept[v] = computed && (stored[v] || narrows || len(from) > 1)
+		}
+		if sources[v] = from; kept[v] {
+			sources[v] = []*ir.Value{v}
+		}
+	}
+	return kept
+}
+
+func beneathViews(v *ir.Value) *ir.Value {
+	for v.Op.Class() == ir.View && len(v.Args) == 1 {
+		v = v.Args[0]
+	}
+	return v
+}
