@@ -1,0 +1,117 @@
+// Package cpu arranges the loops of kernels for a processor with vector registers.
+//
+// A kernel is cut into tasks, and one call runs a range of them. No sum crosses a task, so the bits
+// do not depend on how threads share the tasks.
+package cpu
+
+import (
+	llvm "github.com/llir/llvm/ir"
+	"github.com/llir/llvm/ir/constant"
+	"github.com/llir/llvm/ir/enum"
+	"github.com/llir/llvm/ir/types"
+	"github.com/llir/llvm/ir/value"
+
+	"github.com/dscc-dev/dscc/codegen/internal/element"
+	"github.com/dscc-dev/dscc/codegen/internal/emit"
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/ir/target"
+)
+
+// Machine is what the loops need to know of a processor.
+type Machine struct {
+	arch        string
+	lanes       int  // float32s in a register
+	tileVectors int  // registers across a matmul's tile
+	blockWords  int  // 32-bit words of a matmul's right operand that stay in the second-level cache
+	dotsBF16    bool // multiplies pairs of bfloat16s
+}
+
+// New describes a CPU target.
+func New(t target.Target) Machine {
+	// A tile is tileRows × tileVectors accumulators, a row of the right operand and one element of
+	// the left: 15 of 16 registers, or 29 of 32.
+	switch {
+	case t.Arch == target.ARM64:
+		return Machine{arch: t.Arch, lanes: 4, tileVectors: 4, blockWords: 64 << 10}
+	case t.Has("avx512f"):
+		return Machine{arch: t.Arch, lanes: 16, tileVectors: 4, blockWords: 128 << 10, dotsBF16: t.Has("avx512bf16")}
+	case t.Has("avx2"):
+		return Machine{arch: t.Arch, lanes: 8, tileVectors: 2, blockWords: 64 << 10}
+	}
+	return Machine{arch: t.Arch, lanes: 4, tileVectors: 2, blockWords: 32 << 10}
+}
+
+// kernel is one kernel being built.
+type kernel struct {
+	*element.Lowerer
+	Machine
+	begin, end *loop.Value // the tasks of this call
+	width      int         // lanes in a step of an elementwise loop
+}
+
+// Lower builds the loops of a kernel.
+func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
+	// Two registers a step give the processor two chains of work to overlap.
+	k := &kernel{Lowerer: element.New(f), Machine: m, width: 2 * m.lanes}
+	k.Team, k.begin, k.end = k, k.Param(), k.Param()
+	tasks := map[ir.Nest]func() int{
+		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,
+	}[f.Nest]()
+	return k.Kernel, program.Kernel{Name: f.Name, Tasks: tasks, Scratch: k.Kernel.LocalBytes, Work: element.Work(f)}
+}
+
+// Support builds the functions that the runtime needs beside a program's kernels.
+func (m Machine) Support() []*loop.Kernel {
+	b := loop.NewBuilder(program.SumKernel)
+	begin, end := b.Param(), b.Param()
+	total, addend := b.Buffer(loop.Output, loop.F32, 0), b.Buffer(loop.Argument, loop.F32, 0)
+	add := func(from, to *loop.Value, lanes int) {
+		b.For(from, to, lanes, func(i *loop.Value) {
+			at := loop.Address{Buffer: total, Base: i}
+			b.Store(at, b.Op(loop.Add, b.Load(at, lanes), b.Load(loop.Address{Buffer: addend, Base: i}, lanes)))
+		})
+	}
+	width := 2 * m.lanes
+	rest := b.Op(loop.Sub, end, b.Imm(loop.And, b.Op(loop.Sub, end, begin), int64(width-1)))
+	add(begin, rest, width)
+	add(rest, end, 1)
+	return []*loop.Kernel{b.Kernel}
+}
+
+// Triple is the LLVM triple.
+func (m Machine) Triple() string { return m.arch + "-unknown-linux-gnu" }
+
+// Declare gives a kernel the signature that [program.Kernel] states.
+func (m Machine) Declare(module *llvm.Module, k *loop.Kernel) emit.Frame {
+	buffers, scratch := llvm.NewParam("buffers", types.NewPointer(types.I8Ptr)), llvm.NewParam("scratch", types.I8Ptr)
+	begin, end := llvm.NewParam("begin", types.I64), llvm.NewParam("end", types.I64)
+	f := module.NewFunc(k.Name, types.Void, buffers, begin, end, scratch)
+	f.FuncAttrs = append(f.FuncAttrs, enum.FuncAttrNoUnwind)
+	if m.lanes == 16 { // or LLVM would split every vector in two
+		f.FuncAttrs = append(f.FuncAttrs, llvm.AttrPair{Key: "min-legal-vector-width", Value: "512"})
+	}
+	entry := f.NewBlock("")
+	return emit.Frame{Func: f, Params: []value.Value{begin, end}, Local: scratch, Arena: func(slot int) value.Value {
+		return entry.NewLoad(types.I8Ptr, entry.NewGetElementPtr(types.I8Ptr, buffers, constant.NewInt(types.I64, int64(slot))))
+	}}
+}
+
+// eachTask loops over this call's share of n tasks.
+func (k *kernel) eachTask(n int, body func(task index.Index)) int {
+	if n == 1 {
+		body(index.Const(0))
+	} else {
+		k.For(k.begin, k.end, 1, func(task *loop.Value) { body(index.Of(task, n)) })
+	}
+	return n
+}
+
+// eachVector covers n elements from start on with vectors.
+func (k *kernel) eachVector(start index.Index, n, lanes int, body func(at index.Index)) {
+	index.Chunks(k.Builder, n, lanes, func(offset index.Index, lanes int) {
+		body(start.Add(offset).Add(index.Lanes(k.Builder, lanes)))
+	})
+}

@@ -1,0 +1,205 @@
+package cpu
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// A matmul, C[m,n] = A[m,k]·B[k,n], is cut to fit each level of memory:
+//
+//	for each block of C                      blockRows × blockColumns sums, in scratch
+//	  for each slab of k                     slab words
+//	    pack that part of B                  stays in the second-level cache
+//	    for each strip of the block          stripRows rows: one task
+//	      pack that part of A
+//	      for each tile of the strip         tileRows × tileColumns sums, in registers
+//	        sum over the slab
+//	      after the last slab, run the epilogue on the strip
+//
+// Packing computes the operands, so views and casts on them cost no pass of their own. It also
+// makes every tile a full one: rows and columns past an edge hold stale numbers, and their sums are
+// never read. A word is 32 bits: one float32, or two bfloat16s that are neighbours in k.
+const (
+	tileRows     = 6
+	stripRows    = 48 // a multiple of tileRows and of every vector width
+	maxSlab      = 256
+	maxBlockRows = 22 * stripRows
+	unroll       = 4
+)
+
+type matMul struct {
+	*kernel
+	batch, m, n, k int
+	perWord        int // elements of k in a word
+	words          int
+
+	tileColumns, blockColumns, blockStrips, slab int
+
+	a, b operand
+	sums *loop.Buffer
+}
+
+// evenly is the smallest multiple of unit that cuts n into as few parts as limit does.
+func evenly(n, limit, unit int) int {
+	return index.CeilDiv(index.CeilDiv(n, index.CeilDiv(n, limit)), unit) * unit
+}
+
+func (k *kernel) matMulNest() int {
+	product, domain := k.Anchor(), k.Func.Domain
+	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: product.Args[0].Dim(-1), perWord: 1}
+	if k.dotsBF16 && product.Args[0].DType == ir.BF16 {
+		mm.perWord = 2
+	}
+	mm.words = index.CeilDiv(mm.k, mm.perWord)
+	mm.slab = evenly(mm.words, maxSlab, 16)
+	mm.tileColumns = k.lanes * min(k.tileVectors, index.CeilDiv(mm.n, k.lanes))
+	mm.blockColumns = evenly(mm.n, k.blockWords/max(mm.slab, 64)/mm.tileColumns*mm.tileColumns, mm.tileColumns)
+	mm.blockStrips = evenly(mm.m, maxBlockRows, stripRows) / stripRows
+	mm.a, mm.b = mm.leftOperand(product.Args[0]), mm.rightOperand(product.Args[1])
+	mm.sums = k.Buffer(loop.Local, loop.F32, mm.sumRows()*mm.sumStride())
+	return mm.blocks()
+}
+
+func (mm *matMul) slabs() int { return index.CeilDiv(mm.words, mm.slab) }
+
+// sumRows is how many rows of sums must be kept: a block's, unless one slab finishes them.
+func (mm *matMul) sumRows() int {
+	if mm.slabs() == 1 {
+		return stripRows
+	}
+	return mm.blockStrips * stripRows
+}
+
+// sumStride keeps the rows of a tile out of each other's cache sets.
+func (mm *matMul) sumStride() int { return mm.blockColumns + 16 }
+
+// extent is the size of chunk i of [0, n), in units, rounded up.
+func (mm *matMul) extent(i index.Index, n, size, unit int) *loop.Value {
+	whole, rest := mm.Index(size/unit), mm.Index(index.CeilDiv(n%size, unit))
+	switch {
+	case n%size == 0:
+		return whole
+	case n < size:
+		return rest
+	}
+	return mm.Select(mm.Op(loop.Lt, i.Value(mm.Builder, loop.I64), mm.Index(n/size)), whole, rest)
+}
+
+// blocks visits each block that this call has a strip of, and returns the number of tasks.
+func (mm *matMul) blocks() int {
+	strips, perBlock := index.CeilDiv(mm.m, stripRows), int64(mm.blockStrips)
+	grid := ir.Shape{mm.batch, index.CeilDiv(strips, mm.blockStrips), index.CeilDiv(mm.n, mm.blockColumns)}
+	last := mm.Imm(loop.DivUnsigned, mm.Imm(loop.Add, mm.end, perBlock-1), perBlock)
+	mm.For(mm.Imm(loop.DivUnsigned, mm.begin, perBlock), last, 1, func(block *loop.Value) {
+		at := index.Of(block, grid.Size()).Unflatten(mm.Builder, grid)
+		base := mm.Imm(loop.Mul, block, perBlock)
+		from := mm.Max(mm.Op(loop.Sub, mm.begin, base), mm.Index(0))
+		to := mm.Min(mm.Op(loop.Sub, mm.end, base), mm.extent(at[1], strips, mm.blockStrips, 1))
+		index.Each(mm.Builder, mm.slabs(), func(slab index.Index) {
+			mm.b.pack(at[0], at[2], slab)
+			mm.For(from, to, 1, func(i *loop.Value) {
+				own := index.Of(i, mm.blockStrips)
+				strip := index.Of(at[1].Times(mm.blockStrips).Add(own).Value(mm.Builder, loop.I64), strips)
+				if mm.slabs() == 1 {
+					own = index.Const(0)
+				}
+				mm.strip(part{at[0], strip, at[2], slab, own.Times(stripRows * mm.sumStride())})
+			})
+		})
+	})
+	return grid.Size() * mm.blockStrips
+}
+
+// part is the work on one strip of one block of columns, for one slab.
+type part struct {
+	batch, strip, columns, slab index.Index
+	sums                        index.Index // where the strip's sums begin
+}
+
+func (mm *matMul) strip(p part) {
+	mm.a.pack(p.batch, p.strip, p.slab)
+	across := mm.blockColumns / mm.tileColumns
+	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, stripRows, tileRows), 1, func(i *loop.Value) {
+		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(j *loop.Value) {
+			mm.tile(p, index.Of(i, stripRows/tileRows), index.Of(j, across))
+		})
+	})
+	if mm.slabs() == 1 {
+		mm.epilogue(p)
+	} else {
+		mm.If(mm.Imm(loop.Eq, p.slab.Value(mm.Builder, loop.I64), int64(mm.slabs()-1)), func() { mm.epilogue(p) }, nil)
+	}
+}
+
+// tile sums one slab for tile (i, j) of a strip, and adds that to the slabs before it.
+func (mm *matMul) tile(p part, i, j index.Index) {
+	vectors := mm.tileColumns / mm.lanes
+	sums := slices.Repeat([]*loop.Value{mm.Splat(mm.Float(0), mm.lanes)}, tileRows*vectors)
+	sweep := func(from, to *loop.Value, step int) {
+		sums = mm.Fold(from, to, step, sums, func(word *loop.Value, carried []*loop.Value) []*loop.Value {
+			carried = slices.Clone(carried)
+			for u := range step {
+				mm.step(carried, i, j, index.Of(word, mm.slab).Plus(u))
+			}
+			return carried
+		})
+	}
+	words := mm.extent(p.slab, mm.words, mm.slab, 1)
+	if mm.words%unroll == 0 {
+		sweep(mm.Index(0), words, unroll)
+	} else {
+		most := mm.Imm(loop.And, words, -unroll)
+		sweep(mm.Index(0), most, unroll)
+		sweep(most, words, 1)
+	}
+
+	store := func(accumulate bool) {
+		for n, sum := range sums {
+			row, column := i.Times(tileRows).Plus(n/vectors), j.Times(mm.tileColumns).Plus(n%vectors*mm.lanes)
+			address := p.sums.Add(row.Times(mm.sumStride())).Add(column).In(mm.Builder, mm.sums)
+			if accumulate {
+				sum = mm.Op(loop.Add, mm.Load(address, mm.lanes), sum)
+			}
+			mm.Store(address, sum)
+		}
+	}
+	if mm.slabs() == 1 {
+		store(false)
+	} else {
+		mm.If(mm.Imm(loop.Eq, p.slab.Value(mm.Builder, loop.I64), 0), func() { store(false) }, func() { store(true) })
+	}
+}
+
+// step adds the outer product for one word of k to a tile's sums.
+func (mm *matMul) step(sums []*loop.Value, i, j, word index.Index) {
+	right := make([]*loop.Value, len(sums)/tileRows)
+	for v := range right {
+		right[v] = mm.Load(mm.b.packedAt(j, v*mm.lanes, word), mm.lanes)
+	}
+	for row := range tileRows {
+		left := mm.Splat(mm.Load(mm.a.packedAt(i, row, word), 1), mm.lanes)
+		for v, r := range right {
+			if sum := &sums[row*len(right)+v]; mm.perWord == 2 {
+				*sum = mm.Call("llvm.x86.avx512bf16.dpbf16ps.512", *sum, left, r)
+			} else {
+				*sum = mm.MulAdd(left, r, *sum)
+			}
+		}
+	}
+}
+
+func (mm *matMul) epilogue(p part) {
+	index.Chunk(mm.Builder, p.columns, mm.n, mm.blockColumns, func(left index.Index, columns int) {
+		mm.For(mm.Index(0), mm.extent(p.strip, mm.m, stripRows, 1), 1, func(i *loop.Value) {
+			row := index.Of(i, stripRows)
+			whole := index.Of(p.strip.Times(stripRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
+			mm.eachVector(index.Const(0), columns, mm.width, func(column index.Index) {
+				product := mm.Load(p.sums.Add(row.Times(mm.sumStride())).Add(column).In(mm.Builder, mm.sums), column.Lanes())
+				mm.Epilogue(product, index.Flatten([]index.Index{p.batch, whole, left.Add(column)}, mm.Func.Domain))
+			})
+		})
+	})
+}

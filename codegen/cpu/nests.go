@@ -1,0 +1,71 @@
+package cpu
+
+import (
+	"math/bits"
+
+	"github.com/dscc-dev/dscc/codegen/internal/element"
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+)
+
+// Each nest builds its loops and returns the number of tasks.
+
+// mapNest makes a task of each run of the domain, or of each piece of a long run.
+func (k *kernel) mapNest() int {
+	piece, run := 4096, element.Run(k.Func)
+	if k.Anchor() != nil {
+		// A sum down columns reads a few whole cache lines from each row.
+		piece, k.width = 8*k.lanes, 8*k.lanes
+	}
+	pieces := index.CeilDiv(run, piece)
+	return k.eachTask(k.Func.Domain.Size()/run*pieces, func(task index.Index) {
+		row, i := task.DivMod(k.Builder, pieces)
+		index.Chunk(k.Builder, i, run, piece, func(start index.Index, n int) {
+			k.eachVector(row.Times(run).Add(start), n, k.width, k.Point)
+		})
+	})
+}
+
+// rowsNest makes a task of each row. Its reductions each walk the row once, while it is in the cache.
+func (k *kernel) rowsNest() int {
+	rows, columns := k.Func.Domain[0], k.Func.Domain[1]
+	if run := element.Run(k.Func); run < columns && run%4 == 0 {
+		k.width = min(k.width, 1<<bits.TrailingZeros(uint(run)))
+	}
+	return k.eachTask(rows, func(row index.Index) {
+		store := k.Results(rows, row)
+		k.eachVector(row.Times(columns), columns, k.width, k.Point)
+		store()
+	})
+}
+
+// scatterNest makes a task of each band of the table's columns.
+func (k *kernel) scatterNest() int {
+	const band = 128
+	width := k.ScatterWidth()
+	return k.eachTask(index.CeilDiv(width, band), func(task index.Index) {
+		index.Chunk(k.Builder, task, width, band, func(start index.Index, n int) {
+			k.Scatter(func(visit func(index.Index)) { k.eachVector(start, n, k.width, visit) })
+		})
+	})
+}
+
+// Reduce keeps a partial result in each lane, then folds the vector in halves.
+func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Value) *loop.Value {
+	width := min(k.width, 1<<bits.Len(uint(n-1)))
+	add := func(partial *loop.Value, start index.Index, lanes int) *loop.Value {
+		terms := k.Splat(term(start.Add(index.Lanes(k.Builder, lanes))), lanes)
+		return m.Combine(partial, k.Extend(terms, m.Identity, width))
+	}
+	partial := index.Fold(k.Builder, n/width, []*loop.Value{k.Splat(m.Identity, width)},
+		func(i index.Index, partial []*loop.Value) []*loop.Value {
+			return []*loop.Value{add(partial[0], i.Times(width), width)}
+		})[0]
+	if rest := n % width; rest > 0 {
+		partial = add(partial, index.Const(n-rest), rest)
+	}
+	for half := width / 2; half > 0; half /= 2 {
+		partial = m.Combine(k.Window(partial, partial, 0, half), k.Window(partial, partial, half, half))
+	}
+	return partial
+}

@@ -1,0 +1,185 @@
+package cpu
+
+import (
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// operand is one side of a matmul. Its axes are k and x, where x is m on the left and n on the right.
+// Packed, it is a row of panels, one for each tile along x.
+type operand struct {
+	*matMul
+	value     *ir.Value
+	flat      func(batch, x, k index.Index) index.Index
+	extentX   int
+	chunk     int  // how much of x is packed at once
+	panel     int  // a tile's extent in x
+	alongK    bool // neighbours in k are neighbours in memory
+	rowByRow  bool // the packed form has each x's words together, and not each word's panel
+	panelSize int
+	packed    *loop.Buffer
+}
+
+func (mm *matMul) leftOperand(v *ir.Value) operand {
+	o := operand{matMul: mm, value: v, extentX: mm.m, chunk: stripRows, panel: tileRows,
+		flat: func(batch, x, k index.Index) index.Index {
+			return index.Flatten([]index.Index{batch, x, k}, []int{mm.batch, mm.m, mm.k})
+		}}
+	o.prepare()
+	o.rowByRow = o.alongK // a tile reads the left one word at a time, so it never needs transposing
+	return o
+}
+
+func (mm *matMul) rightOperand(v *ir.Value) operand {
+	o := operand{matMul: mm, value: v, extentX: mm.n, chunk: mm.blockColumns, panel: mm.tileColumns,
+		flat: func(batch, x, k index.Index) index.Index {
+			return index.Flatten([]index.Index{batch, k, x}, []int{mm.batch, mm.k, mm.n})
+		}}
+	o.prepare()
+	return o
+}
+
+func (o *operand) prepare() {
+	var zero index.Index
+	o.alongK = o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(zero, zero, k) })
+
+	kind := loop.F32
+	if o.perWord == 2 {
+		kind = loop.I32
+	}
+	// The slack takes stores that run past a panel's last word, and staggers panels in the cache.
+	o.panelSize = o.panel*o.slab + 16
+	o.packed = o.Buffer(loop.Local, kind, o.chunk/o.panel*o.panelSize)
+}
+
+// packedAt is the address of a word in a panel.
+func (o *operand) packedAt(panel index.Index, x int, word index.Index) loop.Address {
+	within := word.Times(o.panel).Plus(x)
+	if o.rowByRow {
+		within = word.Plus(x * o.slab)
+	}
+	return panel.Times(o.panelSize).Add(within).In(o.Builder, o.packed)
+}
+
+// region is the part of an operand that is packed at once.
+type region struct {
+	*operand
+	item, firstX, firstK index.Index
+	sizeX, sizeK         int
+}
+
+func (o *operand) pack(batch, chunk, slab index.Index) {
+	index.Chunk(o.Builder, chunk, o.extentX, o.chunk, func(firstX index.Index, sizeX int) {
+		index.Chunk(o.Builder, slab, o.k, o.slab*o.perWord, func(firstK index.Index, sizeK int) {
+			r := region{o, batch, firstX, firstK, sizeX, sizeK}
+			switch {
+			case o.rowByRow:
+				r.copyRows()
+			case o.alongK:
+				r.transpose()
+			default:
+				r.copyColumns()
+			}
+		})
+	})
+}
+
+func (r region) element(x, k index.Index, lanes int) *loop.Value {
+	return r.Splat(r.At(r.value, r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k))), lanes)
+}
+
+// eachRun covers k with vectors of words. fetch computes the current one for some x.
+func (r region) eachRun(body func(word index.Index, words int, fetch func(x index.Index) *loop.Value)) {
+	index.Chunks(r.Builder, r.sizeK, r.lanes*r.perWord, func(k index.Index, n int) {
+		words := index.CeilDiv(n, r.perWord)
+		body(k.Div(r.Builder, r.perWord), words, func(x index.Index) *loop.Value {
+			run := r.element(x, k.Add(index.Lanes(r.Builder, n)), n)
+			if r.perWord == 2 {
+				return r.Bitcast(r.Extend(r.BF16Bits(run), r.Int(loop.I16, 0), 2*words), loop.I32)
+			}
+			return run
+		})
+	})
+}
+
+func (r region) copyRows() {
+	index.Chunks(r.Builder, r.sizeX, r.panel, func(first index.Index, rows int) {
+		r.eachRun(func(word index.Index, _ int, fetch func(index.Index) *loop.Value) {
+			for x := range rows {
+				r.Store(r.packedAt(first.Div(r.Builder, r.panel), x, word), fetch(first.Plus(x)))
+			}
+		})
+	})
+}
+
+// transpose reads squares of lanes × lanes words along k, and turns them in registers.
+func (r region) transpose() {
+	zero := r.Int(r.packed.Kind, 0)
+	index.Chunks(r.Builder, r.sizeX, r.lanes, func(first index.Index, rows int) {
+		panel, within := first.DivMod(r.Builder, r.panel)
+		r.eachRun(func(word index.Index, words int, fetch func(index.Index) *loop.Value) {
+			square := make([]*loop.Value, r.lanes)
+			for x := range square {
+				square[x] = r.Extend(fetch(first.Plus(min(x, rows-1))), zero, r.lanes)
+			}
+			transposeSquare(r.Builder, square)
+			for w, vector := range square[:words] {
+				r.Store(panel.Times(r.panelSize).Add(word.Plus(w).Times(r.panel)).Add(within).In(r.Builder, r.packed), vector)
+			}
+		})
+	})
+}
+
+// transposeSquare swaps the off-diagonal blocks of each size in turn.
+func transposeSquare(b *loop.Builder, rows []*loop.Value) {
+	n := len(rows)
+	for size := n / 2; size > 0; size /= 2 {
+		upper, lower := make([]int, n), make([]int, n)
+		for lane := range n {
+			if upper[lane], lower[lane] = lane, lane+size; lane&size != 0 {
+				upper[lane], lower[lane] = n+lane-size, n+lane
+			}
+		}
+		for i := range rows {
+			if i&size == 0 {
+				rows[i], rows[i+size] = b.Shuffle(rows[i], rows[i+size], upper), b.Shuffle(rows[i], rows[i+size], lower)
+			}
+		}
+	}
+}
+
+// copyColumns reads along x, one word of k at a time, and deals the vectors out to the panels.
+func (r region) copyColumns() {
+	// Vectors are read on their own boundaries, where views seldom jump. A panel of tileRows is then
+	// cut from two of them and stored 8 lanes wide; the next word overwrites the excess.
+	lanes, piece, span := r.lanes, r.lanes, r.panel
+	if r.panel == tileRows {
+		lanes, piece, span = max(r.lanes, 8), 8, stripRows
+	}
+	index.Chunks(r.Builder, r.sizeK, r.perWord, func(k index.Index, depth int) {
+		index.Chunks(r.Builder, r.sizeX, span, func(first index.Index, n int) {
+			var vectors []*loop.Value
+			for x := 0; x < n; x += lanes {
+				vectors = append(vectors, r.Extend(r.column(first.Plus(x), min(lanes, n-x), k, depth), r.Int(r.packed.Kind, 0), lanes))
+			}
+			for x := 0; x < n; x += min(piece, r.panel) {
+				v := r.Window(vectors[x/lanes], vectors[min(x/lanes+1, len(vectors)-1)], x%lanes, piece)
+				r.Store(r.packedAt(first.Div(r.Builder, r.panel).Plus(x/r.panel), x%r.panel, k.Div(r.Builder, r.perWord)), v)
+			}
+		})
+	})
+}
+
+// column computes one word, of depth elements from k on, for each of n neighbours in x.
+func (r region) column(x index.Index, n int, k index.Index, depth int) *loop.Value {
+	x = x.Add(index.Lanes(r.Builder, n))
+	word := r.element(x, k, n)
+	if r.perWord == 2 {
+		word = r.Imm(loop.ShiftRight, r.Bitcast(word, loop.I32), 16)
+	}
+	if depth == 2 {
+		word = r.Op(loop.Or, word, r.Bitcast(r.element(x, k.Plus(1), n), loop.I32))
+	}
+	return word
+}

@@ -1,0 +1,239 @@
+// Package element lowers the ops of a kernel to loop IR, one element or one vector at a time.
+// It is the part of code generation that targets share: a target only chooses the loops.
+package element
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// Monoid is what a reduction combines with.
+type Monoid struct {
+	Identity *loop.Value
+	Combine  func(x, y *loop.Value) *loop.Value
+}
+
+// Team is those who share the work on one row: the lanes of a vector or the threads of a warp.
+type Team interface {
+	// Reduce combines term(i) for i in [0, n), in an order that depends on n alone, and gives the
+	// whole team the result.
+	Reduce(n int, m Monoid, term func(i index.Index) *loop.Value) *loop.Value
+}
+
+// Lowerer builds the code for the values of one kernel.
+type Lowerer struct {
+	*loop.Builder
+	Func *ir.Func
+	Team Team
+
+	buffers map[*ir.Value]*loop.Buffer
+	results []*loop.Buffer
+	known   map[place]*loop.Value
+	product *loop.Value                // the matmul's element, while its epilogue is built
+	observe func(address loop.Address) // sees every load of an argument
+}
+
+type place struct {
+	value *ir.Value
+	index string
+}
+
+// New starts the code of a kernel and declares its buffers: arguments, then results.
+func New(kernel *ir.Func) *Lowerer {
+	l := &Lowerer{Builder: loop.NewBuilder(kernel.Name), Func: kernel,
+		buffers: map[*ir.Value]*loop.Buffer{}, known: map[place]*loop.Value{}}
+	for _, arg := range kernel.Args() {
+		l.buffers[arg] = l.Buffer(loop.Argument, memoryKind(arg.DType), arg.Size())
+	}
+	for _, r := range kernel.Results {
+		l.results = append(l.results, l.Buffer(loop.Output, memoryKind(r.DType), r.Size()))
+	}
+	return l
+}
+
+// At computes the element of v at a flat index, or a vector of them. Where all lanes would be
+// equal it returns a scalar.
+func (l *Lowerer) At(v *ir.Value, at index.Index) *loop.Value {
+	key := place{v, at.String()}
+	if known := l.known[key]; known == nil || !known.InScope() {
+		l.known[key] = l.compute(v, at)
+	}
+	return l.known[key]
+}
+
+func (l *Lowerer) compute(v *ir.Value, at index.Index) *loop.Value {
+	switch v.Op {
+	case ir.OpArg:
+		address := at.In(l.Builder, l.buffers[v])
+		if l.observe != nil {
+			l.observe(address)
+		}
+		return l.fromMemory(l.Load(address, at.Lanes()), v.DType)
+	case ir.OpConst:
+		if v.DType.IsFloat() {
+			return l.Float(v.Data.Float(0))
+		}
+		return l.Int(registerKind(v.DType), v.Data.Int(0))
+	case ir.OpIota:
+		return at.Unflatten(l.Builder, v.Shape)[v.Axis].Value(l.Builder, registerKind(v.DType))
+	case ir.OpMatMul:
+		return l.product
+	}
+	switch v.Op.Class() {
+	case ir.View:
+		return l.view(v, at)
+	case ir.Reduction:
+		return l.reduce(v, at)
+	}
+	args := make([]*loop.Value, len(v.Args))
+	for i, arg := range v.Args {
+		args[i] = l.stretched(arg, v.Shape, at)
+	}
+	return l.elementwise(v, args)
+}
+
+// stretched computes an element of v as if v were broadcast to a shape.
+func (l *Lowerer) stretched(v *ir.Value, shape ir.Shape, at index.Index) *loop.Value {
+	if v.Size() != shape.Size() {
+		at = index.Flatten(at.Unflatten(l.Builder, shape), v.Shape)
+	}
+	return l.At(v, at)
+}
+
+// reduce builds a loop of its own, outside every loop that its index does not depend on. So a row's
+// sum is computed once for the row, before the loop over the row that uses it.
+func (l *Lowerer) reduce(v *ir.Value, at index.Index) (total *loop.Value) {
+	x, m := v.Args[0], l.monoid(v)
+	var extents ir.Shape
+	for _, axis := range v.Axes {
+		extents = append(extents, x.Shape[axis])
+	}
+	term := func(i index.Index) *loop.Value {
+		position := at.Unflatten(l.Builder, v.Shape)
+		for n, along := range i.Unflatten(l.Builder, extents) {
+			position[v.Axes[n]] = along
+		}
+		return l.At(x, index.Flatten(position, x.Shape))
+	}
+	l.Hoist(at.Values(), func() {
+		if !at.Varies() {
+			total = l.Team.Reduce(extents.Size(), m, term)
+			return
+		}
+		// Each of the team has a sum of its own to do.
+		total = index.Fold(l.Builder, extents.Size(), []*loop.Value{l.Splat(m.Identity, at.Lanes())},
+			func(i index.Index, sum []*loop.Value) []*loop.Value { return []*loop.Value{m.Combine(sum[0], term(i))} })[0]
+	})
+	return total
+}
+
+// Results computes the results that have size elements, at one index. It returns a function that
+// stores them, so that every load comes before any store: a result may lie over an argument.
+func (l *Lowerer) Results(size int, at index.Index) (store func()) {
+	values := make([]*loop.Value, len(l.results))
+	for i, r := range l.Func.Results {
+		if r.Size() == size {
+			values[i] = l.Splat(l.toMemory(l.At(r, at), r.DType), at.Lanes())
+		}
+	}
+	return func() {
+		for i, v := range values {
+			if v != nil {
+				l.Store(at.In(l.Builder, l.results[i]), v)
+			}
+		}
+	}
+}
+
+// Point computes and stores the results at one point of the kernel's domain.
+func (l *Lowerer) Point(at index.Index) { l.Results(l.Func.Domain.Size(), at)() }
+
+// Epilogue is Point for a matmul kernel, given the product's element there.
+func (l *Lowerer) Epilogue(product *loop.Value, at index.Index) {
+	l.product = product
+	l.Point(at)
+}
+
+// Anchor returns the kernel's matmul, scatter or first reduction, or nil.
+func (l *Lowerer) Anchor() *ir.Value {
+	i := slices.IndexFunc(l.Func.Values, func(v *ir.Value) bool {
+		return v.Op.Class() == ir.Contraction || v.Op.Class() == ir.Reduction
+	})
+	if i < 0 {
+		return nil
+	}
+	return l.Func.Values[i]
+}
+
+// ScatterWidth is the length of a row of a scatter kernel's table.
+func (l *Lowerer) ScatterWidth() int { return l.Anchor().Shape[1:].Size() }
+
+// Scatter adds some columns of every row of updates to the table, in order. Whoever owns those
+// columns needs no atomics.
+func (l *Lowerer) Scatter(columns func(visit func(column index.Index))) {
+	scatter, width := l.Anchor(), l.ScatterWidth()
+	index.Each(l.Builder, scatter.Args[1].Size(), func(i index.Index) {
+		row := l.row(scatter, i)
+		columns(func(column index.Index) {
+			address := row.Times(width).Add(column).In(l.Builder, l.results[0])
+			update := l.At(scatter.Args[2], i.Times(width).Add(column))
+			l.Store(address, l.Op(loop.Add, l.Load(address, column.Lanes()), update))
+		})
+	})
+}
+
+// Reads lists the addresses that computing v at an index loads from. The code it builds on the way
+// is dead, and is never printed.
+func (l *Lowerer) Reads(v *ir.Value, at index.Index) (addresses []loop.Address) {
+	probe := *l
+	probe.known, probe.product = map[place]*loop.Value{}, l.Float(0)
+	probe.observe = func(address loop.Address) { addresses = append(addresses, address) }
+	probe.At(v, at)
+	return addresses
+}
+
+// Contiguous reports whether the elements of v at along(0) and along(1) come from neighbours in
+// memory, for most of the tensors that v reads.
+func (l *Lowerer) Contiguous(v *ir.Value, along func(step index.Index) index.Index) bool {
+	votes := 0
+	for _, address := range l.Reads(v, along(index.Lanes(l.Builder, 2))) {
+		if address.Buffer.Length > 1 {
+			votes += 3 - 2*address.Base.Lanes
+		}
+	}
+	return votes > 0
+}
+
+// Touches lists the addresses that Point loads from and stores to.
+func (l *Lowerer) Touches(at index.Index) (addresses []loop.Address) {
+	for i, r := range l.Func.Results {
+		for _, address := range append(l.Reads(r, at), at.In(l.Builder, l.results[i])) {
+			if !slices.Contains(addresses, address) {
+				addresses = append(addresses, address)
+			}
+		}
+	}
+	return addresses
+}
+
+// Work estimates the arithmetic operations of a kernel.
+func Work(kernel *ir.Func) int {
+	work := kernel.Domain.Size()
+	if kernel.Nest == ir.NestScatter {
+		work = 0
+	}
+	for _, v := range kernel.Values {
+		switch class := v.Op.Class(); {
+		case v.Op == ir.OpMatMul:
+			work += 2 * v.Size() * v.Args[0].Dim(-1)
+		case class == ir.Reduction || class == ir.Contraction:
+			work += v.Args[len(v.Args)-1].Size()
+		case class == ir.Elementwise:
+			work += v.Size()
+		}
+	}
+	return work
+}

@@ -1,0 +1,109 @@
+package element
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// view finds where an element comes from. Every index it passes on is in bounds, even for an
+// element that is then not chosen.
+func (l *Lowerer) view(v *ir.Value, at index.Index) *loop.Value {
+	x := v.Args[0]
+	switch v.Op {
+	case ir.OpReshape, ir.OpBroadcast:
+		return l.stretched(x, v.Shape, at)
+	case ir.OpGather:
+		width := x.Shape[1:].Size()
+		i, column := at.DivMod(l.Builder, width)
+		return l.At(x, l.row(v, i).Times(width).Add(column))
+	}
+	position := at.Unflatten(l.Builder, v.Shape)
+	source := slices.Clone(position)
+	switch v.Op {
+	case ir.OpConcat:
+		return l.concat(v, position)
+	case ir.OpPad:
+		return l.pad(v, position)
+	case ir.OpTranspose:
+		for i, axis := range v.Axes {
+			source[axis] = position[i]
+		}
+	case ir.OpSlice:
+		for axis, i := range position {
+			source[axis] = i.Times(v.Step[axis]).Plus(v.Start[axis])
+		}
+	}
+	return l.At(x, index.Flatten(source, x.Shape))
+}
+
+// row is index i of a gather or scatter, clamped to its table.
+func (l *Lowerer) row(v *ir.Value, i index.Index) index.Index {
+	rows := v.Args[0].Dim(0)
+	chosen := l.Convert(l.At(v.Args[1], i), loop.I64)
+	return index.Of(l.Min(l.Max(chosen, l.Index(0)), l.Index(rows-1)), rows)
+}
+
+func (l *Lowerer) concat(v *ir.Value, position []index.Index) (result *loop.Value) {
+	along := position[v.Axis]
+	for _, part := range v.Args {
+		if n := part.Dim(v.Axis); !along.Misses(n) {
+			var inside *loop.Value
+			position[v.Axis], inside = along.Confine(l.Builder, n)
+			element := l.At(part, index.Flatten(position, part.Shape))
+			if result != nil && inside != nil {
+				element = l.Select(inside, element, result)
+			}
+			result = element
+		}
+		along = along.Plus(-part.Dim(v.Axis))
+	}
+	return result
+}
+
+func (l *Lowerer) pad(v *ir.Value, position []index.Index) *loop.Value {
+	x, zero := v.Args[0], l.Int(registerKind(v.DType), 0)
+	var conditions []*loop.Value
+	for axis, step := range v.Step {
+		distance := position[axis].Plus(-v.Start[axis])
+		if step < 0 {
+			distance, step = distance.Times(-1), -step
+		}
+		i, between := distance.DivMod(l.Builder, step)
+		if i.Misses(x.Shape[axis]) {
+			return zero
+		}
+		var inside *loop.Value
+		if position[axis], inside = i.Confine(l.Builder, x.Shape[axis]); inside != nil {
+			conditions = append(conditions, inside)
+		}
+		if step > 1 {
+			conditions = append(conditions, l.Imm(loop.Eq, between.Value(l.Builder, loop.I64), 0))
+		}
+	}
+	element := l.At(x, index.Flatten(position, x.Shape))
+	for _, cond := range conditions {
+		element = l.Select(cond, element, zero)
+	}
+	return element
+}
+
+// Run is the length of the runs in a kernel's domain within which no view or broadcast jumps.
+// A vector that stays inside one run reads neighbours, or one element, from most operands.
+func Run(kernel *ir.Func) int {
+	size := kernel.Domain.Size()
+	run := size
+	for _, v := range kernel.Values {
+		jumps := v.Op == ir.OpIota || v.Op.Class() == ir.View && v.Op != ir.OpReshape && v.Args[0].Size() > 1 ||
+			slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return arg.Size() != 1 && arg.Size() != v.Size() })
+		for _, n := range slices.Backward(v.Shape) {
+			if jumps && n > 1 && v.Size() == size {
+				run = min(run, n)
+				break
+			}
+		}
+	}
+	return run
+}

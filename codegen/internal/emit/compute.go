@@ -1,0 +1,171 @@
+package emit
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+
+	"github.com/llir/llvm/ir/constant"
+	"github.com/llir/llvm/ir/enum"
+	"github.com/llir/llvm/ir/types"
+	"github.com/llir/llvm/ir/value"
+
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+)
+
+func laneType(kind loop.Kind) types.Type {
+	return [...]types.Type{types.Void, types.I1, types.I8, types.I16, types.I32, types.I64, types.Float}[kind]
+}
+
+func llvmType(t loop.Type) types.Type {
+	if t.Lanes > 1 {
+		return types.NewVector(uint64(t.Lanes), laneType(t.Kind))
+	}
+	return laneType(t.Kind)
+}
+
+// literal is a constant that prints exactly as given. llir's own rounds floats, and writes large
+// integers in a form that hides their sign.
+type literal struct {
+	typ  types.Type
+	text string
+}
+
+func (c literal) Type() types.Type { return c.typ }
+func (c literal) Ident() string    { return c.text }
+func (c literal) String() string   { return c.typ.String() + " " + c.text }
+func (literal) IsConstant()        {}
+
+func scalar(kind loop.Kind, bits int64) constant.Constant {
+	unused := 64 - kind.Bits()
+	text := strconv.FormatInt(bits<<unused>>unused, 10)
+	switch kind {
+	case loop.I1:
+		text = strconv.FormatBool(bits != 0)
+	case loop.F32: // LLVM writes a float as the double with its value
+		text = fmt.Sprintf("0x%016X", math.Float64bits(float64(math.Float32frombits(uint32(bits)))))
+	}
+	return literal{laneType(kind), text}
+}
+
+func i32(n int) constant.Constant { return scalar(loop.I32, int64(n)) }
+func i64(n int) constant.Constant { return scalar(loop.I64, int64(n)) }
+
+func vector(t loop.Type, lane func(i int) int64) value.Value {
+	lanes := make([]constant.Constant, t.Lanes)
+	zero := true
+	for i := range lanes {
+		lanes[i], zero = scalar(t.Kind, lane(i)), zero && lane(i) == 0
+	}
+	switch {
+	case t.Lanes == 1:
+		return lanes[0]
+	case zero:
+		return constant.NewZeroInitializer(llvmType(t))
+	}
+	return constant.NewVector(llvmType(t).(*types.VectorType), lanes...)
+}
+
+var (
+	intPredicates   = map[loop.Op]enum.IPred{loop.Eq: enum.IPredEQ, loop.Ne: enum.IPredNE, loop.Lt: enum.IPredSLT, loop.Le: enum.IPredSLE}
+	floatPredicates = map[loop.Op]enum.FPred{loop.Eq: enum.FPredOEQ, loop.Ne: enum.FPredUNE, loop.Lt: enum.FPredOLT, loop.Le: enum.FPredOLE}
+)
+
+// compute prints an op that touches no memory.
+func (p *printer) compute(v *loop.Value, args []value.Value) value.Value {
+	switch v.Op {
+	case loop.Const:
+		return vector(v.Type, func(int) int64 { return v.Imm })
+	case loop.Ramp:
+		return vector(v.Type, func(i int) int64 { return int64(i) })
+	case loop.Call:
+		return p.intrinsic(v, args)
+	case loop.Select:
+		return p.at.NewSelect(args[0], args[1], args[2])
+	case loop.Convert:
+		return p.convert(v, args[0])
+	case loop.ZeroExtend:
+		return p.at.NewZExt(args[0], llvmType(v.Type))
+	case loop.Bitcast:
+		return p.at.NewBitCast(args[0], llvmType(v.Type))
+	case loop.Shuffle:
+		return p.shuffle(v, args[0], args[1])
+	}
+	if v.Args[0].Kind == loop.F32 {
+		return p.floatOp(v.Op, args[0], args[1])
+	}
+	return p.intOp(v.Op, args[0], args[1])
+}
+
+func (p *printer) floatOp(op loop.Op, x, y value.Value) value.Value {
+	switch op {
+	case loop.Add:
+		return p.at.NewFAdd(x, y)
+	case loop.Sub:
+		return p.at.NewFSub(x, y)
+	case loop.Mul:
+		return p.at.NewFMul(x, y)
+	case loop.Div:
+		return p.at.NewFDiv(x, y)
+	}
+	return p.at.NewFCmp(floatPredicates[op], x, y)
+}
+
+func (p *printer) intOp(op loop.Op, x, y value.Value) value.Value {
+	switch op {
+	case loop.Add:
+		return p.at.NewAdd(x, y)
+	case loop.Sub:
+		return p.at.NewSub(x, y)
+	case loop.Mul:
+		return p.at.NewMul(x, y)
+	case loop.Div:
+		return p.at.NewSDiv(x, y)
+	case loop.DivUnsigned:
+		return p.at.NewUDiv(x, y)
+	case loop.Rem:
+		return p.at.NewSRem(x, y)
+	case loop.And:
+		return p.at.NewAnd(x, y)
+	case loop.Or:
+		return p.at.NewOr(x, y)
+	case loop.Xor:
+		return p.at.NewXor(x, y)
+	case loop.ShiftLeft:
+		return p.at.NewShl(x, y)
+	case loop.ShiftRight:
+		return p.at.NewLShr(x, y)
+	}
+	return p.at.NewICmp(intPredicates[op], x, y)
+}
+
+func (p *printer) convert(v *loop.Value, x value.Value) value.Value {
+	from, to := v.Args[0].Kind, llvmType(v.Type)
+	switch {
+	case from == loop.F32:
+		return p.at.NewFPToSI(x, to)
+	case v.Kind == loop.F32:
+		return p.at.NewSIToFP(x, to)
+	case v.Kind.Bits() < from.Bits():
+		return p.at.NewTrunc(x, to)
+	}
+	return p.at.NewSExt(x, to)
+}
+
+// shuffle also takes and gives scalars, which LLVM's does not.
+func (p *printer) shuffle(v *loop.Value, x, y value.Value) value.Value {
+	lanes := v.Args[0].Lanes
+	if lanes == 1 {
+		nothing := constant.NewUndef(types.NewVector(1, laneType(v.Kind)))
+		if x = p.at.NewInsertElement(nothing, x, i32(0)); slices.Contains(v.Mask, 1) {
+			y = p.at.NewInsertElement(nothing, y, i32(0))
+		} else {
+			y = nothing
+		}
+	}
+	if v.Lanes == 1 {
+		return p.at.NewExtractElement([]value.Value{x, y}[v.Mask[0]/lanes], i32(v.Mask[0]%lanes))
+	}
+	return p.at.NewShuffleVector(x, y, vector(loop.Type{Kind: loop.I32, Lanes: v.Lanes}, func(i int) int64 { return int64(v.Mask[i]) }))
+}
