@@ -1,0 +1,94 @@
+package dscc
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// checkAgreement refuses a job that contradicts the one that p's folder was compiled for.
+// What the job leaves unset is no contradiction.
+func (p *Program) checkAgreement(job Job) error {
+	var differences []string
+	differ := func(what string, compiled, asked any) {
+		differences = append(differences, fmt.Sprintf("%s is %v there and %v here", what, compiled, asked))
+	}
+	if job.Loss != "" && job.Loss != p.job.Loss {
+		differ("--loss", cmp.Or(p.job.Loss, "absent"), job.Loss)
+	}
+	if len(job.Freeze) > 0 && !slices.Equal(asSet(job.Freeze), asSet(p.job.Freeze)) {
+		differ("--freeze", fmt.Sprintf("%q", p.job.Freeze), fmt.Sprintf("%q", job.Freeze))
+	}
+	for _, name := range slices.Sorted(maps.Keys(job.Dims)) {
+		if compiled, ok := p.job.Dims[name]; !ok {
+			differ("--dim "+name, "absent", job.Dims[name])
+		} else if compiled != job.Dims[name] {
+			differ("--dim "+name, compiled, job.Dims[name])
+		}
+	}
+	t, err := job.target()
+	if err != nil {
+		return err
+	}
+	if job.Target != "" && t.String() != p.Target().String() {
+		differ("--target", p.Target(), t)
+	}
+	if job.Ranks != 0 && job.Ranks != p.config.Ranks {
+		differ("--ranks", p.config.Ranks, job.Ranks)
+	} else if err := p.compareConfig(job, differ); err != nil {
+		return err
+	}
+	if len(differences) > 0 {
+		return badinput.Errorf("%s was compiled for another job: %s; leave out the flags that differ, or compile the model again with them",
+			p.source, strings.Join(differences, ", "))
+	}
+	return nil
+}
+
+func asSet(words []string) []string { return slices.Compact(slices.Sorted(slices.Values(words))) }
+
+func (p *Program) compareConfig(job Job, differ func(key string, compiled, asked any)) error {
+	text, err := json.Marshal(p.config)
+	if err != nil {
+		return err
+	}
+	job.Ranks = p.config.Ranks
+	asked, options := p.config, job.configOptions(p.config.MicroBatch)
+	if job.Config != "" {
+		asked, err = config.Load(job.Config, options)
+	} else if len(job.Set) > 0 {
+		asked, err = config.Parse("the config that "+p.source+" was compiled with", text, options)
+	}
+	if err != nil {
+		return err
+	}
+	there, here := map[string]string{}, map[string]string{}
+	flatten("", text, there)
+	if text, err = json.Marshal(asked); err != nil {
+		return err
+	}
+	flatten("", text, here)
+	for _, key := range asSet(slices.AppendSeq(slices.Collect(maps.Keys(there)), maps.Keys(here))) {
+		if there[key] != here[key] {
+			differ(key, cmp.Or(there[key], "absent"), cmp.Or(here[key], "absent"))
+		}
+	}
+	return nil
+}
+
+// flatten records each value in nested JSON objects under its dotted key.
+func flatten(key string, text json.RawMessage, values map[string]string) {
+	var object map[string]json.RawMessage
+	if json.Unmarshal(text, &object) != nil {
+		values[key] = string(text)
+	}
+	for name, member := range object {
+		flatten(strings.TrimPrefix(key+"."+name, "."), member, values)
+	}
+}

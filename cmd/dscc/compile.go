@@ -1,0 +1,92 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime/progress"
+)
+
+func compileCommand(c console) *cobra.Command {
+	command := &cobra.Command{
+		Use:     "compile MODEL -o DIR",
+		Short:   "Compile a training step to a folder that runs without LLVM",
+		Example: "  dscc compile gpt2.onnx --config ds.json --ranks 2 --loss causal_lm --data tokens.safetensors -o gpt2.dscc",
+		Args:    oneModel("output"),
+	}
+	var output string
+	var dump passDump
+	job := addJobFlags(command, c)
+	job.addOfflineFlags(command)
+	command.Flags().StringVar(&job.weights, "weights", "", "store this safetensors `FILE` as the initial weights")
+	command.Flags().StringVar(&dump.dir, "dump-passes", "", "write the IR after each pass to `DIR`")
+	command.Flags().StringVarP(&output, "output", "o", "", "the `DIR` to write")
+
+	command.RunE = func(command *cobra.Command, args []string) error {
+		if err := dscc.CheckFolder(output); err != nil {
+			return err
+		}
+		if dump.dir != "" {
+			if err := dump.open(output); err != nil {
+				return err
+			}
+			job.AfterPass = dump.write
+		}
+		p, err := job.loadOffline(args[0])
+		if err != nil {
+			return err
+		}
+		if dump.err != nil {
+			return dump.err
+		}
+		if dump.dir != "" && dump.passes == 0 {
+			c.say("%s is compiled already, so there are no passes to dump", args[0])
+		}
+		ctx, release := interruptible(command.Context(), nil)
+		defer release()
+		if err := p.Save(ctx, output); err != nil {
+			return err
+		}
+		_, err = fmt.Fprintf(c.out, "compiled for %v: %s\n", p.Target(), progress.Printable(output))
+		return err
+	}
+	return command
+}
+
+// passDump writes the IR after each pass to a numbered file.
+type passDump struct {
+	dir    string
+	passes int
+	err    error
+}
+
+func (d *passDump) open(output string) error {
+	dir, _ := filepath.Abs(d.dir)
+	if outer, _ := filepath.Abs(output); strings.HasPrefix(dir+string(filepath.Separator), outer+string(filepath.Separator)) {
+		return badinput.Errorf("--dump-passes %s is inside the output folder, which is replaced whole; choose a folder outside it", d.dir)
+	}
+	if err := os.MkdirAll(d.dir, 0o777); err != nil {
+		return badinput.Errorf("--dump-passes: %w", err)
+	}
+	return nil
+}
+
+func (d *passDump) write(pass string, m *ir.Module) {
+	if d.passes++; d.err != nil {
+		return
+	}
+	name := fmt.Sprintf("%02d-%s.ir", d.passes, strings.ReplaceAll(pass, " ", "-"))
+	d.err = atomicfile.Write(filepath.Join(d.dir, name), func(w io.Writer) error {
+		_, err := io.WriteString(w, m.Outline())
+		return err
+	})
+}

@@ -1,0 +1,130 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/runtime/data"
+)
+
+// jobFlags are the flags that say what to compile.
+type jobFlags struct {
+	dscc.Job
+	data    string
+	weights string
+}
+
+func addJobFlags(command *cobra.Command, c console) *jobFlags {
+	j := &jobFlags{Job: dscc.Job{Dims: map[string]int{}, Warn: func(message string) { c.say("%s", message) }}}
+	flags := command.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&j.Config, "config", "", "DeepSpeed config `FILE` (default: AdamW in float32)")
+	flags.StringArrayVar(&j.Set, "set", nil, "set a dotted config key, as `KEY=VALUE`; repeatable")
+	flags.Var(positive(&j.Ranks), "ranks", "world size (default: 1, or a compiled folder's)")
+	flags.Var(oneOf(&j.Loss, passes.CrossEntropy, passes.CausalLM, passes.MSE), "loss",
+		"attach cross_entropy, causal_lm or mse to the first output (default: that output is the loss)")
+	flags.StringArrayVar(&j.Freeze, "freeze", nil, "do not train the parameters that match `GLOB`; repeatable")
+	flags.Var(parsed{"NAME=N", j.setDim}, "dim", "fix a symbolic dimension; repeatable")
+	flags.Var(parsed{"BYTES", j.setMemoryLimit}, "memory-limit", "refuse a plan that needs more on any rank, such as 8e9 or 8GiB")
+	return j
+}
+
+// addOfflineFlags adds the flags of commands that compile without running.
+func (j *jobFlags) addOfflineFlags(command *cobra.Command) {
+	command.Flags().StringVar(&j.Target, "target", "", "`NAME` of the machine: cpu (this one, the default), sse4, avx2, avx512, avx512bf16, neon, sm_80, sm_89 or sm_90a")
+	command.Flags().StringVar(&j.data, "data", "", "take the symbolic dimensions from this data `FILE`")
+}
+
+func (j *jobFlags) setDim(text string) error {
+	i := strings.LastIndexByte(text, '=')
+	if i <= 0 {
+		return errors.New("write it as NAME=N, such as sequence=128")
+	}
+	name, n := text[:i], 0
+	if err := positive(&n).Set(text[i+1:]); err != nil {
+		return err
+	}
+	if earlier, ok := j.Dims[name]; ok && earlier != n {
+		return fmt.Errorf("it is already %d", earlier)
+	}
+	j.Dims[name] = n
+	return nil
+}
+
+var byteUnits = map[string]float64{
+	"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12,
+	"kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40,
+	"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40,
+}
+
+func (j *jobFlags) setMemoryLimit(text string) error {
+	text = strings.ToLower(text)
+	digits := strings.TrimRight(text, "kmgtib")
+	n, err := strconv.ParseFloat(strings.TrimSpace(digits), 64)
+	if n *= byteUnits[text[len(digits):]]; err != nil || !(1 <= n && n < math.MaxInt) {
+		return errors.New("give a positive number of bytes, such as 8000000000, 8e9, 8GB or 8GiB")
+	}
+	j.MemoryLimit = int(n)
+	return nil
+}
+
+// load compiles or opens a model, with the shapes of source if there is one.
+func (j *jobFlags) load(model string, source *data.Source) (*dscc.Program, error) {
+	if source != nil {
+		j.InputShapes = source.Shapes()
+	}
+	p, err := dscc.Load(model, j.Job)
+	if err == nil && j.weights != "" {
+		err = p.LoadWeights(j.weights)
+	}
+	return p, err
+}
+
+// loadOffline is load for a command that wants no more of --data than its shapes.
+func (j *jobFlags) loadOffline(model string) (*dscc.Program, error) {
+	if j.data == "" {
+		return j.load(model, nil)
+	}
+	source, err := data.Open(j.data)
+	if err != nil {
+		return nil, err
+	}
+	defer source.Close()
+	return j.load(model, source)
+}
+
+// parsed is a flag that a function reads.
+type parsed struct {
+	placeholder string
+	parse       func(string) error
+}
+
+func (p parsed) Set(text string) error { return p.parse(text) }
+func (p parsed) Type() string          { return p.placeholder }
+func (p parsed) String() string        { return "" }
+
+func positive(n *int) parsed {
+	return parsed{"N", func(text string) (err error) {
+		if *n, err = strconv.Atoi(text); err != nil || *n < 1 {
+			return errors.New("give a whole number, 1 or more")
+		}
+		return nil
+	}}
+}
+
+func oneOf[S ~string](choice *S, choices ...S) parsed {
+	return parsed{"NAME", func(text string) error {
+		if *choice = S(text); !slices.Contains(choices, *choice) {
+			return fmt.Errorf("this dscc has only %s", strings.ReplaceAll(strings.Trim(fmt.Sprint(choices), "[]"), " ", ", "))
+		}
+		return nil
+	}}
+}

@@ -1,0 +1,104 @@
+// Command dscc compiles and runs distributed training. docs/cli.md is its manual.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/runtime/progress"
+)
+
+// The exit statuses.
+const (
+	exitOK       = 0
+	exitFailed   = 1
+	exitBadInput = 2
+)
+
+func main() { os.Exit(run(context.Background(), os.Args[1:], os.Stdout, os.Stderr)) }
+
+// console is where a command writes: results to out, and everything else to the display.
+type console struct {
+	out     io.Writer
+	display *progress.Display
+}
+
+func (c console) say(format string, args ...any) {
+	c.display.Print("dscc: " + fmt.Sprintf(format, args...))
+}
+
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	c := console{stdout, progress.New(stderr)}
+	understood := false
+	root := &cobra.Command{
+		Use:              "dscc",
+		Short:            "dscc compiles a whole training step ahead of time, and runs it across ranks",
+		SilenceErrors:    true,
+		SilenceUsage:     true,
+		PersistentPreRun: func(*cobra.Command, []string) { understood = true },
+	}
+	root.AddCommand(trainCommand(c), compileCommand(c), planCommand(c), doctorCommand(c))
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+
+	command, err := root.ExecuteContextC(ctx)
+	c.display.Finish()
+	switch {
+	case err == nil:
+		return exitOK
+	case !understood:
+		c.say("%v\nSee '%s --help'.", err, command.CommandPath())
+		return exitBadInput
+	}
+	c.say("%v", err)
+	if errors.Is(err, dscc.ErrBadInput) {
+		return exitBadInput
+	}
+	return exitFailed
+}
+
+// oneModel checks a command's arguments, and that it has the flags that it cannot do without.
+func oneModel(required ...string) cobra.PositionalArgs {
+	return func(command *cobra.Command, args []string) error {
+		if len(args) != 1 {
+			return fmt.Errorf("%s takes one MODEL (an ONNX file, IR text or a compiled folder), and was given %d", command.Name(), len(args))
+		}
+		for _, name := range required {
+			if flag := command.Flag(name); flag.Value.String() == "" {
+				return fmt.Errorf("%s needs --%s", command.Name(), name)
+			}
+		}
+		return nil
+	}
+}
+
+var errInterrupted = errors.New("interrupted")
+
+// interruptible returns a context that SIGINT and SIGTERM cancel, unless absorb takes the signal.
+func interruptible(ctx context.Context, absorb func() bool) (_ context.Context, release func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	go func() {
+		defer signal.Stop(signals) // from here on, a signal kills the process
+		for ctx.Err() == nil {
+			select {
+			case <-signals:
+				if absorb == nil || !absorb() {
+					cancel(errInterrupted)
+				}
+			case <-ctx.Done():
+			}
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}

@@ -1,0 +1,96 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/runtime/progress"
+)
+
+func planCommand(c console) *cobra.Command {
+	command := &cobra.Command{
+		Use:     "plan MODEL",
+		Short:   "Show the memory, kernels and communication of a step, without running it",
+		Example: "  dscc plan gpt2.onnx --config ds.json --ranks 8 --loss causal_lm --dim sequence=1024",
+		Args:    oneModel(),
+	}
+	job := addJobFlags(command, c)
+	job.addOfflineFlags(command)
+	asJSON := command.Flags().Bool("json", false, "write the plan as JSON, with the resolved config")
+
+	command.RunE = func(_ *cobra.Command, args []string) error {
+		p, err := job.loadOffline(args[0])
+		if err != nil {
+			return err
+		}
+		plan, err := p.Plan()
+		if err != nil {
+			return err
+		}
+		if !*asJSON {
+			return writePlan(c.out, plan)
+		}
+		encoder := json.NewEncoder(c.out)
+		encoder.SetIndent("", "  ")
+		return encoder.Encode(plan)
+	}
+	return command
+}
+
+func writePlan(out io.Writer, plan *dscc.Plan) error {
+	w, c := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), plan.Config
+	fmt.Fprintf(w, "Target\t%s\n", progress.Printable(plan.Target))
+	fmt.Fprintf(w, "Training\t%s in %v\n", c.Optimizer.Algorithm, c.Precision)
+	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.Ranks*c.Accumulation*c.MicroBatch,
+		count(c.Ranks, "rank", "ranks"), count(c.Accumulation, "micro-batch", "micro-batches"), count(c.MicroBatch, "sample", "samples"))
+	fmt.Fprintf(w, "Parameters\t%s trainable, %s frozen\n", grouped(plan.Parameters), grouped(plan.FrozenParameters))
+	fmt.Fprintf(w, "Kernels\t%d distinct, %s in a step\n", plan.Kernels, count(plan.Launches, "launch", "launches"))
+
+	fmt.Fprintf(w, "\nMemory of each rank\t%10s\n", progress.Bytes(plan.PeakBytes))
+	for _, use := range plan.Memory {
+		if use.Bytes > 0 {
+			fmt.Fprintf(w, "  %s\t%10s\t%3.0f%%\n", use.Purpose, progress.Bytes(use.Bytes), 100*float64(use.Bytes)/float64(plan.PeakBytes))
+		}
+	}
+	if len(plan.Collectives) > 0 {
+		fmt.Fprintln(w, "\nCollectives in a step")
+	}
+	for _, kind := range slices.Sorted(maps.Keys(plan.Collectives)) {
+		total := plan.Collectives[kind]
+		fmt.Fprintf(w, "  %s\t%10s\t%s\n", kind, progress.Bytes(total.Bytes), count(total.Calls, "call", "calls"))
+	}
+	if len(plan.Buckets) > 0 {
+		fmt.Fprintf(w, "\nGradient buckets, which close at %s\n", progress.Bytes(c.BucketBytes))
+	}
+	const listed = 20
+	for i, b := range plan.Buckets[:min(len(plan.Buckets), listed)] {
+		fmt.Fprintf(w, "  %d\t%10s\t%s\n", i+1, progress.Bytes(b.Bytes), count(b.Tensors, "tensor", "tensors"))
+	}
+	if more := len(plan.Buckets) - listed; more > 0 {
+		fmt.Fprintf(w, "  and %d more, which --json lists\n", more)
+	}
+	return w.Flush()
+}
+
+func count(n int, one, many string) string {
+	if n == 1 {
+		return "1 " + one
+	}
+	return grouped(n) + " " + many
+}
+
+// grouped writes a count with commas between its thousands.
+func grouped(n int) string {
+	if n < 1000 {
+		return strconv.Itoa(n)
+	}
+	return fmt.Sprintf("%s,%03d", grouped(n/1000), n%1000)
+}

@@ -1,0 +1,184 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/runtime/data"
+	"github.com/dscc-dev/dscc/runtime/progress"
+)
+
+// training is one run of the train command.
+type training struct {
+	console
+	job     *jobFlags
+	options dscc.TrainOptions
+	log     stepLog
+	save    string
+
+	running  atomic.Bool // steps have begun, and no stop has been asked for
+	tokens   int         // in a sample, or 0
+	lastLoss float64
+	elapsed  time.Duration
+}
+
+func trainCommand(c console) *cobra.Command {
+	command := &cobra.Command{
+		Use:     "train MODEL --data FILE",
+		Short:   "Train a model",
+		Example: "  dscc train gpt2.onnx --config ds.json --ranks 2 --loss causal_lm --data tokens.safetensors --save final.safetensors",
+		Args:    oneModel("data"),
+	}
+	t := &training{console: c, job: addJobFlags(command, c)}
+	flags := command.Flags()
+	flags.StringVar(&t.job.data, "data", "", "a safetensors `FILE` with a tensor for each input, or a text file to read as bytes")
+	flags.Var(positive(&t.options.Steps), "steps", "stop after this many optimizer steps")
+	flags.Var(positive(&t.options.Epochs), "epochs", "stop after this many passes over the data (default: 1, unless --steps is given)")
+	flags.BoolVar(&t.options.NoShuffle, "no-shuffle", false, "take the samples in the file's order")
+	flags.Uint64Var(&t.options.Seed, "seed", 0, "seed `N` for the order of the data and for dropout")
+	flags.Var(positive(&t.options.Threads), "threads", "threads for each rank (default: share out the cores)")
+	flags.Var(oneOf(new(string), "cpu"), "device", "where to compute: cpu")
+	flags.Var(oneOf(new(string), "local"), "backend", "how ranks communicate: local")
+	flags.StringVar(&t.job.weights, "weights", "", "start from this safetensors `FILE`")
+	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")
+	flags.StringVar(&t.save, "save", "", "write the final weights to `FILE`, as safetensors")
+	command.RunE = func(command *cobra.Command, args []string) error { return t.run(command.Context(), args[0]) }
+	return command
+}
+
+func (t *training) run(ctx context.Context, model string) error {
+	if err := t.checkOutputs(model); err != nil {
+		return err
+	}
+	source, err := data.Open(t.job.data)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	if t.options.Epochs == 0 {
+		t.job.TotalSteps = t.options.Steps
+	}
+	p, err := t.job.load(model, source)
+	if err != nil {
+		return err
+	}
+	defer p.Close()
+
+	stop := make(chan struct{})
+	ctx, release := interruptible(ctx, func() bool {
+		if !t.running.Swap(false) {
+			return false
+		}
+		close(stop)
+		t.say("stopping at the end of a step; interrupt again to stop at once and save nothing")
+		return true
+	})
+	defer release()
+	t.tokens = p.Settings().Tokens
+	t.options.Stop, t.options.OnStart, t.options.OnStep = stop, t.start, t.step
+	summary, err := p.Train(ctx, source, t.options)
+	t.display.Finish()
+	if err == nil {
+		err = t.finish(summary)
+	} else if errors.Is(err, errInterrupted) {
+		err = errInterrupted
+	}
+	return errors.Join(err, t.log.close())
+}
+
+func (t *training) start(steps int) error {
+	unit := "samples"
+	if t.tokens > 0 {
+		unit = "tokens"
+	}
+	t.display.Start(steps, unit)
+	t.running.Store(true)
+	return t.log.open()
+}
+
+func (t *training) step(s dscc.Step) error {
+	t.lastLoss, t.elapsed = s.Loss, t.elapsed+s.Duration
+	if s.Skipped {
+		t.say("step %d was skipped: its gradient was not finite, or it had no label to count", s.Step)
+	}
+	t.display.Step(s.Step, s.Loss, s.Samples*max(t.tokens, 1), s.Duration)
+	if err := t.log.write(s); err != nil {
+		t.say("%v; training goes on without the log", err)
+	}
+	return nil
+}
+
+func (t *training) finish(summary *dscc.Summary) error {
+	result := fmt.Sprintf("trained %s in %.1f s, to a loss of %.4f", count(summary.Steps, "step", "steps"), t.elapsed.Seconds(), t.lastLoss)
+	if summary.Skipped > 0 {
+		result += fmt.Sprintf("; %d skipped", summary.Skipped)
+	}
+	if t.save != "" {
+		if err := summary.Weights.Save(t.save); err != nil {
+			return err
+		}
+		result += "; the weights are in " + t.save
+	}
+	if summary.Stopped {
+		return fmt.Errorf("%w: %s", errInterrupted, result)
+	}
+	if isStdout(t.save) || isStdout(t.log.path) {
+		t.say("%s", result)
+		return nil
+	}
+	_, err := fmt.Fprintln(t.out, progress.Printable(result))
+	return err
+}
+
+func isStdout(path string) bool {
+	file, err := os.Stat(path)
+	stdout, _ := os.Stdout.Stat()
+	return err == nil && os.SameFile(file, stdout)
+}
+
+// checkOutputs finds now what would otherwise lose a finished run, or destroy one of its inputs.
+func (t *training) checkOutputs(model string) error {
+	type file struct{ flag, path string }
+	inputs := []file{{"MODEL", model}, {"--data", t.job.data}, {"--config", t.job.Config}}
+	for _, output := range []file{{"--save", t.save}, {"--log", t.log.path}} {
+		if output.path != "" {
+			for _, input := range inputs {
+				if input.path != "" && overwrites(output.path, input.path) {
+					return badinput.Errorf("%s %s would overwrite %s %s; choose another file", output.flag, output.path, input.flag, input.path)
+				}
+			}
+			if err := atomicfile.Check(output.path); err != nil {
+				return fmt.Errorf("%s: %w", output.flag, err)
+			}
+		}
+		// --save may replace the weights that the run started from, but the log may replace neither.
+		inputs = append(inputs, output, file{"--weights", t.job.weights})
+	}
+	return nil
+}
+
+// overwrites reports whether writing to output would destroy input: a file, or a compiled folder.
+func overwrites(output, input string) bool {
+	out, outErr := os.Stat(output)
+	in, inErr := os.Stat(input)
+	switch {
+	case outErr != nil || inErr != nil:
+		output, _ = filepath.Abs(output)
+		input, _ = filepath.Abs(input)
+		return output == input
+	case in.IsDir():
+		return slices.ContainsFunc(dscc.FolderFiles(input), func(file string) bool { return overwrites(output, file) })
+	}
+	return out.Mode().IsRegular() && os.SameFile(out, in)
+}

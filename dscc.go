@@ -1,0 +1,145 @@
+// Package dscc compiles a whole training step ahead of time, and runs it across ranks.
+//
+// [Load] takes a file and [Compile] takes a model built in Go; both give a [Program]. Then
+// [Program.Train] trains it on a data set, [Program.Run] hands each rank's engine to a loop of your
+// own, and [Program.Save] writes a folder that runs where there is no LLVM.
+package dscc
+
+import (
+	"cmp"
+	"fmt"
+	"sync"
+
+	"github.com/dscc-dev/dscc/codegen"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/ir/target"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/passes/config"
+	"github.com/dscc-dev/dscc/runtime"
+	"github.com/dscc-dev/dscc/runtime/cpu"
+)
+
+// ErrBadInput matches, under [errors.Is], every error that a change to a file or an option would fix.
+var ErrBadInput = badinput.Err
+
+// Job is everything but the model that decides what is compiled. Its zero value is AdamW in float32
+// on one rank of this machine, for a model whose first output is its loss.
+type Job struct {
+	Config string      // the path of a DeepSpeed config
+	Set    []string    // KEY=VALUE, for dotted config keys
+	Ranks  int         // the world size
+	Loss   passes.Loss // attached to the first output
+	Freeze []string    // globs of the parameters not to train
+	Target string      // a name that [target.Parse] reads
+
+	Dims        map[string]int      // the values of an ONNX model's symbolic dimensions
+	InputShapes map[string]ir.Shape // the data's shapes, which give the dimensions that Dims does not
+	TotalSteps  int                 // for a config with "auto" step counts; 0 if unknown
+	MemoryLimit int                 // the most bytes that a rank may use; 0 for no limit
+
+	Warn      func(message string)            // receives warnings and notices, now and when the program runs
+	AfterPass func(pass string, m *ir.Module) // sees the IR as each pass leaves it
+}
+
+func (j *Job) warn(message string) {
+	if j.Warn != nil {
+		j.Warn(message)
+	}
+}
+
+func (j *Job) configOptions(microBatch int) config.Options {
+	return config.Options{
+		Ranks: max(j.Ranks, 1), Set: j.Set, DefaultMicroBatch: microBatch, TotalSteps: j.TotalSteps, Note: j.warn,
+	}
+}
+
+func (j *Job) target() (target.Target, error) {
+	t, err := target.Parse(cmp.Or(j.Target, "cpu"))
+	if err != nil {
+		return t, badinput.Errorf("%w", err)
+	}
+	return t, nil
+}
+
+// Program is a compiled training step, with the weights that it starts from. It gets its machine
+// code, which takes LLVM, only when it is first run or saved.
+type Program struct {
+	job    Job
+	source string // names the model in messages
+	config config.Config
+	layout *program.Program
+	final  *ir.Module
+	units  []string // LLVM IR
+
+	mu          sync.Mutex // guards the rest
+	code        []byte     // a shared object, or PTX
+	library     *cpu.Library
+	interpreted bool
+}
+
+// Compile compiles a model: a module whose one function is [ir.Model], as package nn builds them.
+// It leaves m as it is.
+func Compile(m *ir.Module, job Job) (*Program, error) { return compileModule("the model", m, job) }
+
+func compileModule(source string, m *ir.Module, job Job) (*Program, error) {
+	if err := m.Verify(); err != nil {
+		return nil, badinput.Errorf("%s: %w", source, err)
+	}
+	microBatch := 0
+	if inputs := m.WithRole(ir.Input); len(inputs) > 0 && inputs[0].Rank() > 0 {
+		microBatch = inputs[0].Shape[0]
+	}
+	c, err := config.Load(job.Config, job.configOptions(microBatch))
+	if err != nil {
+		return nil, err
+	}
+	return compile(source, m.Clone(), c, job)
+}
+
+// compile turns m, in place, into the final IR.
+func compile(source string, m *ir.Module, c config.Config, job Job) (*Program, error) {
+	t, err := job.target()
+	if err != nil {
+		return nil, err
+	}
+	if err := checkNames(m); err != nil {
+		return nil, badinput.Errorf("%s: %w", source, err)
+	}
+	layout, err := passes.Run(m, passes.Job{Config: c, Loss: job.Loss, Freeze: job.Freeze, Warn: job.warn, After: job.AfterPass})
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", source, err)
+	}
+	code, err := codegen.Generate(m, t)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", source, err)
+	}
+	layout.Target, layout.Kernels = t, code.Kernels
+	if err := runtime.Validate(layout, m); err != nil {
+		return nil, fmt.Errorf("%s: the compiled program cannot run: %w", source, err)
+	}
+	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: code.Units}
+	if err := p.checkMemoryLimit(); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+func checkNames(m *ir.Module) error {
+	for _, g := range m.WithRole(ir.Buffer) {
+		if m.Global(ir.Param, g.Name) != nil {
+			return fmt.Errorf("%q is both a parameter and a buffer, and a weights file could hold only one; rename the other", g.Name)
+		}
+	}
+	return nil
+}
+
+// Settings gives the number of ranks, the batch sizes and the schedule.
+func (p *Program) Settings() program.Settings { return p.layout.Settings }
+
+// Inputs lists the tensors of one micro-batch.
+func (p *Program) Inputs() []program.Tensor { return runtime.Inputs(p.layout) }
+
+// Target is the machine that p is compiled for.
+func (p *Program) Target() target.Target { return p.layout.Target }

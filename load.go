@@ -1,0 +1,117 @@
+package dscc
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/onnx"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// Load compiles an ONNX file or a file of IR text, or opens a folder that [Program.Save] wrote.
+// For a folder, whatever the job sets must agree with the job that was compiled.
+func Load(path string, job Job) (*Program, error) {
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
+		return nil, unreadable(path, err)
+	case info.IsDir():
+		return openFolder(path, job)
+	case !info.Mode().IsRegular():
+		return nil, badinput.Errorf("%s is a pipe or a device; save the model to a file first", path)
+	}
+	isText, err := holdsText(path)
+	switch {
+	case err != nil:
+		return nil, unreadable(path, err)
+	case isText:
+		return loadText(path, job)
+	}
+	return loadONNX(path, job)
+}
+
+func unreadable(path string, err error) error {
+	if pathError, ok := errors.AsType[*fs.PathError](err); ok {
+		err = pathError.Err
+	}
+	return badinput.Errorf("%s: %w; give an ONNX file, IR text or a compiled folder", path, err)
+}
+
+// holdsText tells IR text from ONNX, whose first bytes include control characters.
+func holdsText(path string) (bool, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return false, err
+	}
+	defer file.Close()
+	head, err := io.ReadAll(io.LimitReader(file, 512))
+	binary := bytes.ContainsFunc(head, func(r rune) bool { return r < ' ' && !strings.ContainsRune("\t\r\n", r) })
+	return !binary && !strings.EqualFold(filepath.Ext(path), ".onnx"), err
+}
+
+func loadText(path string, job Job) (*Program, error) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, unreadable(path, err)
+	}
+	m, err := ir.Parse(string(text))
+	if err != nil {
+		return nil, badinput.Errorf("%s, read as IR text: %w", path, err)
+	}
+	if len(job.Dims) > 0 {
+		return nil, badinput.Errorf("%s is IR text, which has no symbolic dimensions; leave out --dim", path)
+	}
+	return compileModule(path, m, job)
+}
+
+func loadONNX(path string, job Job) (*Program, error) {
+	inputs, err := onnx.Inputs(path)
+	if err != nil {
+		return nil, err
+	}
+	c, err := config.Load(job.Config, job.configOptions(fixedBatch(inputs, job.Dims)))
+	if err != nil {
+		return nil, err
+	}
+	m, err := onnx.Load(path, onnx.Options{MicroBatch: c.MicroBatch, Dims: job.Dims, InputShapes: job.InputShapes, Warn: job.warn})
+	if err != nil {
+		return nil, err
+	}
+	job.Dims = resolvedDims(inputs, m, job.Dims)
+	return compile(path, m, c, job)
+}
+
+// fixedBatch is the first dimension of the inputs, if the file or dims fixes it, and otherwise 0.
+func fixedBatch(inputs []onnx.Input, dims map[string]int) int {
+	for _, in := range inputs {
+		if len(in.Dims) > 0 {
+			if size := max(in.Dims[0].Size, dims[in.Dims[0].Name]); size > 0 {
+				return size
+			}
+		}
+	}
+	return 0
+}
+
+// resolvedDims adds to dims the symbolic dimensions that the config or the data fixed.
+func resolvedDims(inputs []onnx.Input, m *ir.Module, dims map[string]int) map[string]int {
+	resolved := map[string]int{}
+	maps.Copy(resolved, dims)
+	for _, in := range inputs {
+		g := m.Global(ir.Input, in.Name)
+		for axis, d := range in.Dims {
+			if g != nil && axis < g.Rank() && d.Size == 0 && d.Name != "" {
+				resolved[d.Name] = g.Shape[axis]
+			}
+		}
+	}
+	return resolved
+}

@@ -1,0 +1,202 @@
+package dscc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	goruntime "runtime"
+
+	"github.com/dscc-dev/dscc/codegen/toolchain"
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/spin"
+	"github.com/dscc-dev/dscc/ir/target"
+	"github.com/dscc-dev/dscc/runtime"
+	"github.com/dscc-dev/dscc/runtime/cpu"
+	"github.com/dscc-dev/dscc/runtime/interpreter"
+	"github.com/dscc-dev/dscc/runtime/progress"
+)
+
+// MaxThreads is the most threads that a rank may have.
+const MaxThreads = 1024
+
+// The interpreter takes a program up to these sizes, over all ranks. At them a step already takes seconds.
+const (
+	maxInterpretedWork  = 2e9
+	maxInterpretedBytes = 256 << 20
+)
+
+// RunOptions are the choices that a program leaves to run time.
+type RunOptions struct {
+	Seed    uint64 // of random numbers, and of the order of the data
+	Threads int    // for each rank; 0 shares out the machine's cores. The bits do not depend on it
+}
+
+// Run opens an engine for each of the program's ranks, all in this process, and calls rank with each
+// on a goroutine of its own. If one call fails the others are stopped, and Run returns that error.
+func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Context, *runtime.Engine) error) error {
+	threads, err := p.threads(o.Threads)
+	if err != nil {
+		return err
+	}
+	if o.Threads > threads {
+		p.job.warn(fmt.Sprintf("each rank runs %d threads, not %d: the scratch memory of more would pass --memory-limit", threads, o.Threads))
+	}
+	if err := p.checkMemory(threads); err != nil {
+		return err
+	}
+	library, err := p.prepare(ctx)
+	if err != nil {
+		return err
+	}
+	transport := local.Options{Background: p.spareCores(threads) > 0}
+	if p.spareCores(threads) >= 0 {
+		transport.Spin = spin.Brief
+	}
+	if library != nil {
+		transport.Add = library.Add
+	}
+	return runtime.RunRanks(ctx, local.New(p.config.Ranks, transport), func(ctx context.Context, group collective.Group) error {
+		engine, err := p.OpenEngine(ctx, group, o)
+		if err != nil {
+			return err
+		}
+		defer engine.Close()
+		return rank(ctx, engine)
+	})
+}
+
+// OpenEngine returns an engine, with its weights loaded, for one member of a group that has as many
+// ranks as the program. Close it before the program.
+func (p *Program) OpenEngine(ctx context.Context, group collective.Group, o RunOptions) (*runtime.Engine, error) {
+	state, err := p.initialState()
+	if err != nil {
+		return nil, err
+	}
+	device, err := p.openDevice(ctx, o)
+	if err != nil {
+		return nil, err
+	}
+	engine, err := runtime.NewEngine(p.layout, device, group, runtime.Options{Seed: o.Seed})
+	if err != nil {
+		return nil, err
+	}
+	if err := engine.Load(ctx, state); err != nil {
+		return nil, errors.Join(err, engine.Close())
+	}
+	return engine, nil
+}
+
+func (p *Program) openDevice(ctx context.Context, o RunOptions) (runtime.Device, error) {
+	threads, err := p.threads(o.Threads)
+	if err != nil {
+		return nil, err
+	}
+	library, err := p.prepare(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if library == nil {
+		return interpreter.New(p.layout, p.final), nil
+	}
+	options := cpu.Options{Threads: threads}
+	if p.spareCores(threads) >= 0 {
+		options.Spin = spin.Brief
+	}
+	return cpu.New(library, p.layout, options)
+}
+
+// Close unloads the program's code. Its engines must be closed first.
+func (p *Program) Close() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	library := p.library
+	if p.library = nil; library == nil {
+		return nil
+	}
+	return library.Close()
+}
+
+// cores is how many threads can run at once, within any limit that a container sets.
+func cores() int { return min(goruntime.GOMAXPROCS(0), goruntime.NumCPU()) }
+
+func (p *Program) spareCores(threads int) int { return cores() - p.config.Ranks*threads }
+
+// threads is the number that each rank gets: those asked for, or fewer if the memory limit is tight.
+func (p *Program) threads(asked int) (int, error) {
+	if asked < 0 || asked > MaxThreads {
+		return 0, badinput.Errorf("--threads is %d; use 1 to %d", asked, MaxThreads)
+	}
+	if asked == 0 {
+		asked = max(cores()/p.config.Ranks, 1)
+	}
+	for limit := p.job.MemoryLimit; limit > 0 && asked > 1 && cpu.Footprint(p.layout, asked) > limit; {
+		asked--
+	}
+	return asked, nil
+}
+
+// checkMemory refuses now what the system would otherwise kill later.
+func (p *Program) checkMemory(threads int) error {
+	each, ranks := cpu.Footprint(p.layout, threads), p.config.Ranks
+	if free, known := cpu.AvailableMemory(); known && each+cpu.Overhead > free/ranks {
+		return badinput.Errorf("%w: %d ranks need %s each (%s), and this machine has %s available; use fewer ranks, or %s",
+			cpu.ErrNoMemory, ranks, progress.Bytes(each+cpu.Overhead), p.describeMemory(), progress.Bytes(free), lessMemory)
+	}
+	return nil
+}
+
+// prepare returns the program's code, loaded, or nil if the interpreter must stand in for it.
+func (p *Program) prepare(ctx context.Context) (*cpu.Library, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.library != nil || p.interpreted {
+		return p.library, nil
+	}
+	if p.Target().IsGPU() {
+		return nil, badinput.Errorf("%s is compiled for %v, and this dscc trains only on CPUs; compile it with --target cpu", p.source, p.Target())
+	}
+	if err := p.Target().RunsOn(target.Host()); err != nil {
+		return nil, badinput.Errorf("%s: %w; compile the model on this machine, or with a --target that it has", p.source, err)
+	}
+	err := p.build(ctx)
+	if errors.Is(err, toolchain.ErrNoLLVM) {
+		return nil, p.interpret(err)
+	}
+	if err == nil {
+		p.library, err = cpu.Load(p.code)
+	}
+	return p.library, err
+}
+
+// build gives p its machine code, unless it has it. The caller holds mu.
+func (p *Program) build(ctx context.Context) error {
+	if p.code != nil {
+		return nil
+	}
+	llvm, err := toolchain.Find(p.Target())
+	if err != nil {
+		return err
+	}
+	path, err := llvm.Build(ctx, p.Target(), p.units)
+	if err != nil {
+		return err
+	}
+	p.code, err = os.ReadFile(path)
+	return err
+}
+
+func (p *Program) interpret(noLLVM error) error {
+	cost, err := runtime.StepCost(p.layout)
+	if err != nil {
+		return err
+	}
+	if ranks := p.config.Ranks; cost.Work*float64(ranks) > maxInterpretedWork || p.layout.ArenaBytes > maxInterpretedBytes/ranks {
+		return fmt.Errorf("%s is too large to run without generated code: %w", p.source, noLLVM)
+	}
+	p.job.warn(fmt.Sprintf("RUNNING IN THE INTERPRETER, which is hundreds of times slower than generated code: %v", noLLVM))
+	p.interpreted = true
+	return nil
+}

@@ -1,0 +1,198 @@
+package dscc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"time"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/runtime"
+	"github.com/dscc-dev/dscc/runtime/data"
+)
+
+// TrainOptions says how long to train, in what order, and whom to tell.
+type TrainOptions struct {
+	RunOptions
+	Steps     int // training ends at the earlier of Steps and Epochs; with neither, after one epoch
+	Epochs    int
+	NoShuffle bool
+
+	// Stop, once closed, ends training at the end of a step, with the weights intact.
+	// Cancelling the context ends it at once, and they are lost.
+	Stop <-chan struct{}
+
+	OnStart func(steps int) error // called when everything has been checked and compiled
+	OnStep  func(Step) error      // called after each optimizer step; an error ends training
+}
+
+// Step describes one optimizer step, as rank 0 saw it.
+type Step struct {
+	runtime.StepResult
+	Samples  int           // in the global batch, without padding
+	Duration time.Duration // data included
+}
+
+// Summary is the outcome of training.
+type Summary struct {
+	Steps   int  // optimizer steps taken
+	Skipped int  // those that changed nothing
+	Stopped bool // TrainOptions.Stop ended training early
+	Weights Weights
+}
+
+// Train trains on a data set, with all ranks in this process. The program's own weights stay as they were.
+func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions) (*Summary, error) {
+	if o.Steps < 0 || o.Epochs < 0 {
+		return nil, badinput.Errorf("the numbers of steps and epochs are %d and %d; neither may be negative", o.Steps, o.Epochs)
+	}
+	if _, err := p.initialState(); err != nil {
+		return nil, err
+	}
+	set, err := source.Bind(p.Inputs())
+	if err != nil {
+		return nil, err
+	}
+	if unused := set.Unused(); len(unused) > 0 {
+		p.job.warn("no input of the model reads the data's " + someOf(unused))
+	}
+	t := &trainer{TrainOptions: o, settings: p.Settings(), set: set}
+	loader, err := t.loader(0)
+	if err != nil {
+		return nil, err
+	}
+	t.perEpoch = loader.StepsPerEpoch()
+	t.total = t.totalSteps()
+	t.end.Store(int64(t.total))
+	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !t.settings.Padding && t.total >= t.perEpoch {
+		p.job.warn(fmt.Sprintf("each epoch drops %d of the %d samples: they do not fill a batch of %d, and a loss inside the model cannot ignore padding",
+			left, set.Len(), t.settings.GlobalBatch()))
+	}
+	if err := p.Run(ctx, o.RunOptions, t.runRank); err != nil {
+		return nil, err
+	}
+	if t.summary.Skipped == t.summary.Steps {
+		return nil, runtime.NoProgress(t.summary.Steps)
+	}
+	t.summary.Stopped = t.summary.Steps < t.total
+	return &t.summary, nil
+}
+
+// trainer is what the ranks of one run share.
+type trainer struct {
+	TrainOptions
+	settings program.Settings
+	set      *data.Set
+	perEpoch int
+	total    int
+	end      atomic.Int64 // the step after which all ranks stop
+	summary  Summary      // rank 0's alone
+}
+
+func (t *trainer) loader(rank int) (*data.Loader, error) {
+	return t.set.Loader(t.settings, rank, data.Order{Shuffle: !t.NoShuffle, Seed: t.Seed, DropLast: !t.settings.Padding})
+}
+
+func (t *trainer) totalSteps() int {
+	byEpochs := min(max(t.Epochs, 1), math.MaxInt/t.perEpoch) * t.perEpoch
+	if t.Steps > 0 && (t.Epochs == 0 || t.Steps < byEpochs) {
+		return t.Steps
+	}
+	return byEpochs
+}
+
+func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
+	loader, err := t.loader(engine.Rank())
+	if err != nil {
+		return err
+	}
+	leads, batch := engine.Rank() == 0, &cursor{loader: loader}
+	if leads && t.OnStart != nil {
+		if err := t.OnStart(t.total); err != nil {
+			return err
+		}
+	}
+	for ; batch.step < int(t.end.Load()); batch.step++ {
+		// No rank can finish a step that rank 0 has not begun, so all of them see the new end in time.
+		if leads && t.stopping() {
+			t.end.Store(int64(batch.step + 1))
+		}
+		start := time.Now()
+		result, err := t.step(ctx, engine, batch)
+		if leads && result.Boundary {
+			err = errors.Join(err, t.report(Step{result, t.samples(batch.step), time.Since(start)}))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if leads {
+		t.summary.Weights, err = engine.Weights(ctx)
+	}
+	return err
+}
+
+func (t *trainer) stopping() bool {
+	select {
+	case <-t.Stop:
+		return true
+	default:
+		return false
+	}
+}
+
+func (t *trainer) step(ctx context.Context, engine *runtime.Engine, batch *cursor) (result runtime.StepResult, err error) {
+	for batch.micro = 0; err == nil && !result.Boundary; batch.micro++ {
+		if _, err := engine.Forward(ctx, batch); err != nil {
+			return result, t.locate(err, engine.Rank(), batch)
+		}
+		if err = engine.Backward(ctx); err == nil {
+			result, err = engine.Step(ctx)
+		}
+	}
+	return result, err
+}
+
+// locate adds the place in the data to an error that this rank's data caused.
+func (t *trainer) locate(err error, rank int, batch *cursor) error {
+	if !errors.Is(err, ErrBadInput) || errors.Is(err, collective.ErrAborted) {
+		return err
+	}
+	s, order := &t.settings, ""
+	first := batch.step%t.perEpoch*s.GlobalBatch() + (rank*s.Accumulation+batch.micro)*s.MicroBatch
+	if !t.NoShuffle {
+		order = " in shuffled order (--no-shuffle gives their places in the file)"
+	}
+	return fmt.Errorf("step %d, samples %d to %d%s: %w", batch.step+1, first, first+s.MicroBatch-1, order, err)
+}
+
+// samples is the size of a step's global batch, which may be short at the end of an epoch.
+func (t *trainer) samples(step int) int {
+	size := t.settings.GlobalBatch()
+	return min(size, t.set.Len()-step%t.perEpoch*size)
+}
+
+func (t *trainer) report(s Step) error {
+	t.summary.Steps = s.Step
+	if s.Skipped {
+		t.summary.Skipped++
+	}
+	if t.OnStep == nil {
+		return nil
+	}
+	return t.OnStep(s)
+}
+
+// cursor is the micro-batch that a rank has reached.
+type cursor struct {
+	loader      *data.Loader
+	step, micro int
+}
+
+func (c *cursor) Fill(_ []program.Tensor, dst [][]byte) (int, error) {
+	return c.loader.Fill(c.step, c.micro, dst), nil
+}

@@ -1,0 +1,110 @@
+package dscc
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// Weights is a model's parameters and buffers, by name.
+type Weights map[string]*ir.Tensor
+
+// Save writes w as a safetensors file, whole or not at all.
+func (w Weights) Save(path string) error {
+	return atomicfile.Write(path, func(file io.Writer) error { return safetensors.Write(file, w) })
+}
+
+// LoadWeights is [Program.SetWeights] for a safetensors file.
+func (p *Program) LoadWeights(path string) error {
+	file, err := safetensors.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return p.setWeights(path, file.Tensors)
+}
+
+// SetWeights makes p start from a copy of w, which must have every parameter. Floats of any width are
+// converted. A buffer that w lacks keeps its value, since PyTorch leaves some out of its files.
+func (p *Program) SetWeights(w Weights) error { return p.setWeights("the weights", w) }
+
+func (p *Program) setWeights(source string, w Weights) error {
+	var missing, kept []string
+	unused := maps.Clone(w)
+	for _, g := range p.weightGlobals() {
+		delete(unused, g.Name)
+		switch t := w[g.Name]; {
+		case t == nil && g.Role == ir.Param:
+			missing = append(missing, g.Name)
+		case t == nil:
+			kept = append(kept, g.Name)
+		case !t.Shape.Equal(g.Shape) || t.DType.IsFloat() != g.DType.IsFloat() || len(t.Data) != t.Bytes():
+			return badinput.Errorf("%s: %q is %v, and the model's is %v; use weights saved from this model", source, g.Name, t.Type, g.Type)
+		}
+	}
+	extra := slices.Sorted(maps.Keys(unused))
+	switch {
+	case len(missing) > 0 && len(extra) > 0:
+		return badinput.Errorf("%s: no tensor for %s, and no place in the model for %s; save each weight under the model's name for it",
+			source, someOf(missing), someOf(extra))
+	case len(missing) > 0:
+		return badinput.Errorf("%s: no tensor for %s; every parameter needs one", source, someOf(missing))
+	case len(extra) > 0:
+		p.job.warn(fmt.Sprintf("%s: the model has no place for %s", source, someOf(extra)))
+	}
+	if len(kept) > 0 {
+		p.job.warn(fmt.Sprintf("%s: no tensor for %s; these buffers keep the model's values", source, someOf(kept)))
+	}
+	for _, g := range p.weightGlobals() {
+		if t := w[g.Name]; t != nil {
+			g.Init = &ir.Tensor{Type: g.Type, Data: bytes.Clone(t.Convert(g.DType).Data)}
+		}
+	}
+	return nil
+}
+
+func (p *Program) weightGlobals() []*ir.Global {
+	return slices.Concat(p.final.WithRole(ir.Param), p.final.WithRole(ir.Buffer))
+}
+
+// initialState is what a new engine loads.
+func (p *Program) initialState() (runtime.State, error) {
+	state := runtime.State{}
+	var missing []string
+	for _, t := range p.layout.Tensors {
+		switch g := p.final.Global(t.Role, t.Name); {
+		case g.Init != nil:
+			state[runtime.Key{Role: t.Role, Name: t.Name}] = g.Init
+		case t.Role == ir.Constant:
+			state[runtime.Key{Role: t.Role, Name: t.Name}] = ir.NewTensor(t.Type)
+		case t.Role == ir.Param:
+			missing = append(missing, t.Name)
+		}
+	}
+	if len(missing) > 0 {
+		return nil, badinput.Errorf("%s has no first value for %s; give the weights with --weights FILE", p.source, someOf(missing))
+	}
+	return state, nil
+}
+
+// someOf quotes the first few names.
+func someOf(names []string) string {
+	const most = 5
+	var quoted []string
+	for _, name := range names[:min(len(names), most)] {
+		quoted = append(quoted, fmt.Sprintf("%q", name))
+	}
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(quoted, ", "), len(names)-most)
+	}
+	return strings.Join(quoted, ", ")
+}
