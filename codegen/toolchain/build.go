@@ -120,7 +120,7 @@ func (j *job) compile(ctx context.Context, unit string) (string, error) {
 }
 
 // ptxVersions is the oldest PTX that has what each generation needs, so that old drivers load it.
-var ptxVersions = map[string]string{"sm_80": "+ptx70", "sm_89": "+ptx81", "sm_90a": "+ptx80"}
+var ptxVersions = map[string]string{"sm_80": "ptx70", "sm_89": "ptx81", "sm_90a": "ptx80"}
 
 // wideTuning describes the cores that have AVX2. It steers the choice among instructions and enables none.
 var wideTuning = []string{
@@ -133,7 +133,7 @@ func flags(t target.Target) []string {
 	common := []string{"-O2", "-fp-contract=off", "-o", "-"}
 	if t.IsGPU() {
 		// Level 0 spells out mul.rn and add.rn, which stops ptxas from fusing them too.
-		return append(common, "-mtriple=nvptx64-nvidia-cuda", "-mcpu="+t.SM, "-mattr="+ptxVersions[t.SM], "-nvptx-fma-level=0")
+		return append(common, "-mtriple=nvptx64-nvidia-cuda", "-mcpu="+t.SM, "-mattr=+"+ptxVersions[t.SM], "-nvptx-fma-level=0")
 	}
 	// The processor is the architecture's baseline. Any other would bring instructions that t does not list,
 	// and t is all that a host is checked against.

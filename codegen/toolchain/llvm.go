@@ -39,8 +39,8 @@ type LLVM struct {
 	Version int    // the major version
 	Release string // the whole version, such as 19.1.7
 
-	archs []string // as llc spells them
-	sms   []string
+	archs       []string // as llc spells them
+	gpuFeatures []string // generations and versions of PTX
 }
 
 // Find returns the newest llc that compiles for t, having checked that a CPU's code can be linked too.
@@ -77,7 +77,7 @@ func All() []*LLVM {
 // Supports reports whether l compiles for t. An llc that lacks a GPU generation only warns, so it is asked beforehand.
 func (l *LLVM) Supports(t target.Target) bool {
 	if t.IsGPU() {
-		return slices.Contains(l.sms, t.SM)
+		return slices.Contains(l.gpuFeatures, t.SM) && slices.Contains(l.gpuFeatures, ptxVersions[t.SM])
 	}
 	return slices.Contains(l.archs, strings.ReplaceAll(t.Arch, "_", "-"))
 }
@@ -128,8 +128,8 @@ const probeTimeout = 30 * time.Second
 
 // description is what an llc says of itself.
 type description struct {
-	Release    string
-	Archs, SMs []string
+	Release            string
+	Archs, GPUFeatures []string
 }
 
 // probe describes the llc at path. The answer is cached until the file changes, so a warm start runs nothing.
@@ -138,7 +138,8 @@ func probe(path string) (*LLVM, error) {
 	if err != nil {
 		return nil, err
 	}
-	key := keyOf("probe", path, fmt.Sprint(info.Size(), info.ModTime().UnixNano()))
+	// The fields are in the key because other versions of dscc share the cache.
+	key := keyOf(fmt.Sprintf("%#v", description{}), path, fmt.Sprint(info.Size(), info.ModTime().UnixNano()))
 	c, err := openCache()
 	if err != nil {
 		return nil, err
@@ -159,13 +160,13 @@ func probe(path string) (*LLVM, error) {
 	}
 	major, _, _ := strings.Cut(d.Release, ".")
 	version, err := strconv.Atoi(major)
-	return &LLVM{Path: path, Version: version, Release: d.Release, archs: d.Archs, sms: d.SMs}, err
+	return &LLVM{Path: path, Version: version, Release: d.Release, archs: d.Archs, gpuFeatures: d.GPUFeatures}, err
 }
 
 var (
 	releaseLine = regexp.MustCompile(`LLVM version (\d+\.\S+)`)
 	archLine    = regexp.MustCompile(`(?m)^\s+([\w-]+)\s+- `)
-	smLine      = regexp.MustCompile(`(?m)^\s+(sm_\w+)\s+- Select the \w+ processor`)
+	gpuLine     = regexp.MustCompile(`(?m)^\s+(sm_\w+|ptx\d+)\s+- `)
 )
 
 func describe(path string) (description, error) {
@@ -185,7 +186,7 @@ func describe(path string) (description, error) {
 		if err != nil {
 			return description{}, err
 		}
-		d.SMs = matches(smLine, bytes.Join([][]byte{stdout, stderr}, []byte("\n")))
+		d.GPUFeatures = matches(gpuLine, bytes.Join([][]byte{stdout, stderr}, []byte("\n")))
 	}
 	return d, nil
 }

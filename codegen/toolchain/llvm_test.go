@@ -37,10 +37,10 @@ func (m machine) install(name, script string) string {
 }
 
 // installLLC adds an llc that compiles a one-line unit to itself, after its flags.
-func (m machine) installLLC(name, release string, sms ...string) string {
-	about := "LLVM version " + release + "\n  x86-64 - x\n  aarch64 - x\n  nvptx64 - x\n"
-	for _, sm := range sms {
-		about += fmt.Sprintf("  %s - Select the %[1]s processor.\n", sm)
+func (m machine) installLLC(name, release string, gpuFeatures ...string) string {
+	about := "LLVM version " + release + "\n  x86-64 - x\n  aarch64 - x\n  nvptx64 - x\n  ptx70 - x\n"
+	for _, feature := range gpuFeatures {
+		about += "  " + feature + " - x\n"
 	}
 	return m.install(name, `case "$*" in *version | *help) echo '`+about+`' ;; *) read -r unit; echo "$* $unit" ;; esac`)
 }
@@ -68,7 +68,7 @@ func (m machine) runs() string {
 func TestFindPrefersTheNewestThatServes(t *testing.T) {
 	m := newMachine(t)
 	m.installLinker("ld")
-	old := m.installLLC("llc-14", "14.0.6", "sm_80")
+	old := m.installLLC("llc-14", "14.0.6", "sm_80", "ptx81")
 	m.installLLC("llc", "20.1.0")
 	m.installLLC("llc-18", "18.1.8", "sm_80", "sm_89")
 	m.install("llc-22", "exit 1")
@@ -88,8 +88,8 @@ func TestFindPrefersTheNewestThatServes(t *testing.T) {
 	if l := must(Find(sm80))(t); l.Version != 18 {
 		t.Errorf("found %v for sm_80", l)
 	}
-	_, err := Find(must(target.Parse("sm_90a"))(t))
-	wantNoLLVM(t, err, "LLVM 18.1.8", "cannot compile for sm_90a", "llc-22: exit status 1")
+	_, err := Find(must(target.Parse("sm_89"))(t)) // one llc lacks the generation, and one its version of PTX
+	wantNoLLVM(t, err, "LLVM 18.1.8", "cannot compile for sm_89", "llc-22: exit status 1")
 }
 
 func wantNoLLVM(t *testing.T, err error, parts ...string) {

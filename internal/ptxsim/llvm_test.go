@@ -114,10 +114,11 @@ func floatSnippets() (all []snippet) {
 	return append(all, snippet{"i16", "float", "%t = zext i16 %a to i32; %u = shl i32 %t, 16; %r = bitcast i32 %u to float"})
 }
 
-// vectorSnippets make llc pack, unpack and permute.
+// vectorSnippets make llc pack, unpack and permute. The comparison is unsigned because LLVM 21.1
+// miscompiles a signed one of <4 x i8>: it widens the bytes with zeros.
 func vectorSnippets() (all []snippet) {
 	for _, t := range []string{"<2 x i16>", "<4 x i8>", "<2 x i32>", "<4 x i16>"} {
-		for _, op := range []string{"%r = add T %a, %b", "%t = icmp slt T %a, %b; %r = select <N x i1> %t, T %c, T %a"} {
+		for _, op := range []string{"%r = add T %a, %b", "%t = icmp ult T %a, %b; %r = select <N x i1> %t, T %c, T %a"} {
 			all = append(all, snippet{t, t, strings.NewReplacer("T", t, "N", t[1:2]).Replace(op)})
 		}
 	}
