@@ -22,7 +22,7 @@ func (b *Builder) CausalLMLoss(logits, tokens *ir.Value) *ir.Value {
 // MSELoss is the mean squared difference over all elements.
 func (b *Builder) MSELoss(prediction, target *ir.Value) *ir.Value {
 	// Broadcasting [n,1] against [n] would compare every sample with every other.
-	require(prediction.Type.Equal(target.Type) && target.DType.IsFloat(),
+	require(prediction.Equal(target.Type) && target.DType.IsFloat(),
 		"MSELoss of %v and %v: it needs floats of one shape; reshape or cast one", prediction.Type, target.Type)
 	miss := b.Sub(prediction, target)
 	return b.Div(b.Total(b.Mul(miss, miss)), b.Like(miss, float64(miss.Size())))

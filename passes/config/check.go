@@ -79,6 +79,8 @@ func (v *values) admitValue(s setting, k *key) {
 		text, _ := s.value.(string)
 		if near := nearest(text, k.kind.choices); near != "" {
 			v.mistake(s, "%s is %s; did you mean %q?", s.path, show(s.value), near)
+		} else if k.status == statusUnbuilt && k.kind.choices != nil {
+			v.mistake(s, "%s is %s, which dscc does not know; %s", s.path, show(s.value), k.remedy())
 		} else {
 			v.mistake(s, "%s is %s; it must be %s", s.path, show(s.value), k.kind.want)
 		}

@@ -193,6 +193,8 @@ var refused = []struct{ text, set, want string }{
 	{with(`"gradient_accumulation_steps": 2e9`), "", "= 16000000000 samples a step, and the limit"},
 	{with(""), "optimizer.params.betas=[0.9,1]", "below 1"},
 	{with(""), "optimizer.type=AdmaW", `did you mean "AdamW"?`},
+	{with(""), "optimizer.type=Homemade", "does not know; use Adam or AdamW or SGD"},
+	{with(""), "gradient_cliping=null", `did you mean "gradient_clipping"?`},
 	{with(""), "optimizer.params.momentum=0.9", "momentum is for SGD, not AdamW"},
 	{with(""), "optimizer.type=SGD optimizer.params.nesterov=true", "needs momentum"},
 	{with(`"scheduler": {"params": {"warmup_max_lr": "auto"}}`), "", "no type"},
