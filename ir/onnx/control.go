@@ -16,6 +16,7 @@ func (c *call) innerFrame() *frame {
 // inline converts the body of a function that the model defines.
 func inline(c *call) *ir.Value {
 	fn, f := c.functions[c.node.op], c.innerFrame()
+	c.reserve(c.inlinedSize(fn))
 	f.attributes = map[string]*attribute{}
 	for _, a := range fn.defaults {
 		f.attributes[a.name] = a
@@ -30,6 +31,21 @@ func inline(c *call) *ir.Value {
 		c.results[i] = f.find(name)
 	}
 	return nil
+}
+
+// inlinedSize counts the nodes that a call of fn becomes, apart from branches, up to the limit.
+// A few functions that each call the next twice can stand for billions.
+func (im *importer) inlinedSize(fn *function) int {
+	size, known := im.sizes[fn]
+	if fn == nil || known {
+		return size
+	}
+	im.sizes[fn] = 0 // recursion is left for the limit on nesting to refuse
+	for _, n := range fn.nodes {
+		size = min(size+1+im.inlinedSize(im.functions[n.op]), maxOps)
+	}
+	im.sizes[fn] = size
+	return size
 }
 
 // branch converts the side of an If that its constant condition picks.

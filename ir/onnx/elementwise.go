@@ -117,24 +117,25 @@ func castLike(c *call) *ir.Value {
 }
 
 func mod(c *call) *ir.Value {
-	x, y, truncated := c.in(0), c.in(1), c.flag("fmod")
-	switch {
-	case x.DType.IsFloat():
-		ratio := c.Div(x, y)
-		whole := c.Op(ir.OpFloor, ratio)
-		if truncated {
-			whole = c.Select(c.below(ratio, 0), c.ceil(ratio), whole)
-		}
-		return c.Sub(x, c.Mul(whole, c.zeroWhere(c.equals(whole, 0), y))) // y may be infinite
-	case truncated:
-		return c.Op(ir.OpRem, x, y)
+	if c.flag("fmod") {
+		return c.remainder(c.in(0), c.in(1))
 	}
-	return c.floorMod(x, y)
+	return c.floorMod(c.in(0), c.in(1))
 }
 
-// floorMod is the integer remainder that has the sign of y.
+// remainder has the sign of x.
+func (c *call) remainder(x, y *ir.Value) *ir.Value {
+	if !x.DType.IsFloat() {
+		return c.Op(ir.OpRem, x, y)
+	}
+	ratio := c.Div(x, y)
+	whole := c.Select(c.below(ratio, 0), c.ceil(ratio), c.Op(ir.OpFloor, ratio))
+	return c.Sub(x, c.Mul(whole, c.zeroWhere(c.equals(whole, 0), y))) // y may be infinite
+}
+
+// floorMod is the remainder that has the sign of y.
 func (c *call) floorMod(x, y *ir.Value) *ir.Value {
-	r := c.Op(ir.OpRem, x, y)
+	r := c.remainder(x, y)
 	opposed := c.Select(c.below(y, 0), c.above(r, 0), c.below(r, 0))
 	return c.Select(opposed, c.Add(r, y), r)
 }

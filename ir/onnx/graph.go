@@ -24,7 +24,9 @@ type importer struct {
 	folder    interp.Folder
 	options   Options
 	warned    map[string]bool
-	nodes     int // converted so far
+	nodes     int                // converted so far
+	isData    map[*ir.Value]bool // what fromData has found
+	sizes     map[*function]int  // what inlinedSize has found
 }
 
 // object is what a name in a graph stands for: a tensor, or else a sequence of them.
@@ -63,12 +65,15 @@ func (f *frame) find(name string) *object {
 }
 
 func convert(m *model, files *files, o Options) *ir.Module {
-	if m.opset < minOpset || m.opset > maxOpset {
-		ir.Fail("opset %d is not supported; export the model with an opset_version from %d to %d", m.opset, minOpset, maxOpset)
+	if opset, ok := m.opsets[""]; ok && (opset < minOpset || opset > maxOpset) {
+		ir.Fail("opset %d is not supported; export the model with an opset_version from %d to %d", opset, minOpset, maxOpset)
 	}
 	refuseUnsupported(m)
 	module := &ir.Module{}
-	im := &importer{Builder: module.NewFunc(ir.Model), files: files, functions: m.functions, options: o, warned: map[string]bool{}}
+	im := &importer{
+		Builder: module.NewFunc(ir.Model), files: files, functions: m.functions, options: o,
+		warned: map[string]bool{}, isData: map[*ir.Value]bool{}, sizes: map[*function]int{},
+	}
 	top := &frame{objects: map[string]*object{}}
 
 	weights, inputs := im.readWeights(m), declaredInputs(m.graph)

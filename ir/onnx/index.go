@@ -1,6 +1,7 @@
 package onnx
 
 import (
+	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -12,13 +13,25 @@ import (
 // maxChecked is the most constant indices that are computed just to check their range.
 const maxChecked = 1 << 20
 
-// fromData reports whether v is an input, seen through views and casts alone. The data loader checks
-// such indices where they reach a gather, and a negative one there is a mistake, not a count from the end.
-func fromData(v *ir.Value) bool {
-	for v.Op == ir.OpCast || slices.Contains([]ir.Op{ir.OpReshape, ir.OpTranspose, ir.OpBroadcast, ir.OpSlice}, v.Op) {
-		v = v.Args[0]
+// fromData reports whether v is input that was only moved about, cast, or joined with constants that
+// are not negative. A negative index there is a mistake in the data, not a count from the end.
+func (c *call) fromData(v *ir.Value) bool {
+	is, known := c.isData[v]
+	switch {
+	case known:
+	case v.Op == ir.OpLoad:
+		is = v.Global.Role == ir.Input
+	case v.Op == ir.OpConcat:
+		mayWrap := func(part *ir.Value) bool {
+			t := c.known(part)
+			return !c.fromData(part) && (t == nil || slices.ContainsFunc(t.Floats(), math.Signbit))
+		}
+		is = slices.ContainsFunc(v.Args, c.fromData) && !slices.ContainsFunc(v.Args, mayWrap)
+	case v.Op == ir.OpCast || v.Op.Class() == ir.View:
+		is = c.fromData(v.Args[0])
 	}
-	return v.Op == ir.OpLoad && v.Global.Role == ir.Input
+	c.isData[v] = is
+	return is
 }
 
 // wrapped counts indices into an axis of n from the start. It refuses a constant one that is out of range.
@@ -26,7 +39,7 @@ func (c *call) wrapped(indices *ir.Value, n int) (_ *ir.Value, inRange bool) {
 	if !indices.DType.IsInt() {
 		ir.Fail("indices are %v; they must be integers", indices.Type)
 	}
-	if fromData(indices) {
+	if c.fromData(indices) {
 		return indices, false
 	}
 	negative := true
@@ -55,21 +68,18 @@ func (c *call) known(indices *ir.Value) *ir.Tensor {
 	return t
 }
 
-func (c *call) clamped(indices *ir.Value, n int) *ir.Value {
-	return c.Op(ir.OpMin, c.Op(ir.OpMax, indices, c.Like(indices, 0)), c.Like(indices, float64(n-1)))
-}
-
-// positions is wrapped for indices that arithmetic will follow: the result is i64, and always in range.
+// positions is wrapped for indices that arithmetic will follow. The result is i64, and in range.
 func (c *call) positions(indices *ir.Value, n int) *ir.Value {
 	indices, inRange := c.wrapped(indices, n)
-	switch {
-	case inRange:
+	if inRange {
 		return c.Cast(indices, ir.I64)
-	case fromData(indices):
-		return c.Gather(c.count(n), indices) // changes nothing, but shows the data loader the limit
 	}
-	return c.clamped(c.Cast(indices, ir.I64), n)
+	return c.limited(indices, n)
 }
+
+// limited leaves indices in [0, n) as they are. It is a gather, because the compiler has the indices
+// of every gather checked.
+func (c *call) limited(indices *ir.Value, n int) *ir.Value { return c.Gather(c.count(n), indices) }
 
 // take gathers along any axis.
 func (c *call) take(x *ir.Value, axis int, indices *ir.Value) *ir.Value {
@@ -163,7 +173,7 @@ func oneHot(c *call) *ir.Value {
 	if !values.Shape.Equal(ir.Shape{2}) {
 		ir.Fail("the values are %v; they must be a pair, off and on", values.Type)
 	}
-	if fromData(indices) {
+	if c.fromData(indices) {
 		indices = c.positions(indices, depth)
 	} else { // an index out of range is allowed, and turns nothing on
 		indices = c.Select(c.below(indices, 0), c.plus(indices, float64(depth)), indices)

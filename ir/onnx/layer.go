@@ -125,12 +125,7 @@ func softmaxCrossEntropy(c *call) *ir.Value {
 }
 
 func negativeLogLikelihood(c *call) *ir.Value {
-	scores := c.in(0)
-	if scores.Op == ir.OpTranspose && scores.Rank() > 2 && slices.Equal(scores.Axes, slices.Insert(ir.AxisRange(0, scores.Rank()-1), 1, scores.Rank()-1)) {
-		scores = scores.Args[0]
-	} else {
-		scores = c.moveAxis(scores, 1, -1)
-	}
+	scores := c.moveAxis(c.in(0), 1, -1)
 	if scores.Op == ir.OpSub && scores.Args[1].Op == ir.OpLogSumExp && scores.Args[1].Args[0] == scores.Args[0] {
 		return c.classLoss(scores.Args[0], c.CrossEntropy) // it follows a LogSoftmax
 	}
@@ -138,7 +133,9 @@ func negativeLogLikelihood(c *call) *ir.Value {
 		if !labels.Shape.Equal(scores.Shape[:scores.Rank()-1]) {
 			ir.Fail("%v needs one label for each row, not %v", scores.Type, labels.Type)
 		}
-		return c.Op(ir.OpNeg, c.Reshape(c.Sum(c.Where(c.OneHot(labels, scores.Dim(-1)), scores), -1), labels.Shape...))
+		counted, classes := c.Counted(labels), scores.Dim(-1)
+		picked := c.Sum(c.Where(c.OneHot(c.limited(c.Where(counted, labels), classes), classes), scores), -1)
+		return c.Where(counted, c.Op(ir.OpNeg, c.Reshape(picked, labels.Shape...)))
 	})
 }
 
@@ -146,9 +143,6 @@ func negativeLogLikelihood(c *call) *ir.Value {
 func (c *call) classLoss(scores *ir.Value, rowLoss func(scores, labels *ir.Value) *ir.Value) *ir.Value {
 	labels := c.in(1)
 	if ignored := c.intAttr("ignore_index", ir.IgnoreLabel); ignored != ir.IgnoreLabel {
-		if classes := scores.Dim(-1); fromData(labels) && 0 <= ignored && ignored < classes {
-			labels = c.positions(labels, classes)
-		}
 		labels = c.Select(c.equals(labels, float64(ignored)), c.Like(labels, ir.IgnoreLabel), labels)
 	}
 	losses, counted := rowLoss(scores, labels), c.Counted(labels)

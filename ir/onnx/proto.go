@@ -25,7 +25,7 @@ const (
 
 type model struct {
 	producer  string
-	opset     int64 // of the standard domain
+	opsets    map[string]int64 // by domain
 	graph     *graph
 	functions map[opName]*function
 }
@@ -163,7 +163,7 @@ func decodeModel(data []byte) *model {
 	case bytes.HasPrefix(data, []byte("PK\x03\x04")):
 		ir.Fail("the file is a zip archive, as torch.save writes, not an ONNX model; export one with torch.onnx.export")
 	}
-	d, m := &decoder{}, &model{functions: map[opName]*function{}}
+	d, m := &decoder{}, &model{opsets: map[string]int64{}, functions: map[opName]*function{}}
 	for f := range d.fields(field{wire: protowire.BytesType, value: data}) {
 		switch f.number {
 		case 2:
@@ -171,15 +171,14 @@ func decodeModel(data []byte) *model {
 		case 7:
 			m.graph = d.graph(f)
 		case 8:
-			if domain, version := d.opset(f); domain == "" {
-				m.opset = version
-			}
+			domain, version := d.opset(f)
+			m.opsets[domain] = version
 		case 25:
 			fn := d.function(f)
 			m.functions[fn.name] = fn
 		}
 	}
-	if m.graph == nil || m.opset == 0 {
+	if m.graph == nil || len(m.opsets) == 0 {
 		malformed("it lacks a graph or an opset")
 	}
 	return m

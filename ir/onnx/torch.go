@@ -21,7 +21,7 @@ var (
 	// Older exporters print the signature as one Python value.
 	parameterSpec = regexp.MustCompile(`InputKind\.PARAMETER: \d+>, arg=TensorArgument\(name='(\w+)'\), target='([^']*)'`)
 	placeholder   = regexp.MustCompile(`%(\w+)`)
-	linearWeight  = regexp.MustCompile(`target=torch\.ops\.aten\.linear\.default\]\(args = \(%\w+, %(\w+)`)
+	linearCall    = regexp.MustCompile(`target=torch\.ops\.aten\.linear\.default\]\(args = \(%\w+, %(\w+)(?:, %(\w+))?`)
 )
 
 // pythonStrings reads a printed list such as ['a', 'b'].
@@ -81,12 +81,12 @@ func (s signature) arguments(n *node) []string {
 	return names
 }
 
-// linearWeight names the parameter that is the weight of the linear layer that n is part of, if any.
-func (s signature) linearWeight(n *node) string {
-	if match := linearWeight.FindStringSubmatch(n.metadata.get(keyCall)); match != nil {
-		return s.byPlaceholder[match[1]]
+// linear names the parameters of the linear layer that n is part of. Either may be "".
+func (s signature) linear(n *node) (matrix, bias string) {
+	if match := linearCall.FindStringSubmatch(n.metadata.get(keyCall)); match != nil {
+		return s.byPlaceholder[match[1]], s.byPlaceholder[match[2]]
 	}
-	return ""
+	return "", ""
 }
 
 // owner is the path of the module that holds a parameter.

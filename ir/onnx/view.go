@@ -49,9 +49,18 @@ func (c *call) addAxes(x *ir.Value, axes ...int) *ir.Value {
 	return c.Reshape(x, shape...)
 }
 
-// moveAxis puts one axis in another place, and keeps the order of the rest.
+// moveAxis puts one axis in another place, and keeps the order of the rest. It looks through a
+// transpose, so that a move there and back leaves nothing behind.
 func (c *call) moveAxis(x *ir.Value, from, to int) *ir.Value {
-	return c.Transpose(x, slices.Insert(otherAxes(x.Rank(), axisOf(from, x.Rank())), axisOf(to, x.Rank()), axisOf(from, x.Rank()))...)
+	from, to = axisOf(from, x.Rank()), axisOf(to, x.Rank())
+	axes := slices.Insert(otherAxes(x.Rank(), from), to, from)
+	if x.Op == ir.OpTranspose && from != to {
+		for i, axis := range axes {
+			axes[i] = x.Axes[axis]
+		}
+		x = x.Args[0]
+	}
+	return c.Transpose(x, axes...)
 }
 
 // asRows joins the axes from first on into one.
@@ -232,7 +241,7 @@ func pad(c *call) *ir.Value {
 	for i, axis := range axes {
 		before, after := pads[i], pads[len(axes)+i]
 		start[axis], shape[axis] = max(before, 0), shape[axis]+before+after
-		x = c.Narrow(x, axis, max(-before, 0), x.Shape[axis]+min(before, 0)+min(after, 0)) // a negative amount crops
+		x = c.Narrow(x, axis, max(-before, 0), max(x.Shape[axis]+min(before, 0)+min(after, 0), 0)) // a negative amount crops
 		if mode != "constant" && x.Shape[axis] != shape[axis] {
 			x = c.take(x, axis, c.mirrored(mode, c.plus(c.count(shape[axis]), float64(-start[axis])), x.Shape[axis]))
 		}
@@ -255,7 +264,7 @@ func pad(c *call) *ir.Value {
 func (c *call) mirrored(mode string, positions *ir.Value, n int) *ir.Value {
 	switch {
 	case mode == "edge" || n == 1:
-		return c.clamped(positions, n)
+		return c.Op(ir.OpMin, c.Op(ir.OpMax, positions, c.Like(positions, 0)), c.Like(positions, float64(n-1)))
 	case mode == "wrap":
 		return c.floorMod(positions, c.Like(positions, float64(n)))
 	}

@@ -8,11 +8,10 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
-// This file decides which initializers are parameters. Exporters fold, transpose and merge them, so it
-// also undoes what can be undone exactly, and refuses the rest: the model would run, but not train as meant.
+// This file decides which initializers are parameters. Exporters fold, transpose and merge them.
+// What restore.go cannot undo is refused here: the model would run, but not train as meant.
 
 // weight is an initializer of the main graph.
 type weight struct {
@@ -75,44 +74,11 @@ func (ws *weights) followSignature(s signature) {
 	for _, w := range ws.all {
 		w.parameter = w.data.DType.IsFloat() && (w.kind == "PARAMETER" || listed[w.name])
 	}
-	ws.restoreLinearWeights(s)
-
-	lost := map[string]bool{}    // parameters that the graph should use, and does not
-	borrows := map[string]bool{} // modules that use another module's parameter
-	untraced := false            // some float table was computed from values that the file does not name
-	for _, n := range ws.graph.nodes {
-		for _, name := range s.arguments(n) {
-			lost[name] = lost[name] || ws.byName[name] == nil
-		}
-		for _, input := range n.inputs {
-			switch w := ws.byName[input]; {
-			case w == nil:
-			case w.parameter:
-				borrows[n.scope()] = borrows[n.scope()] || owner(w.name) != n.scope()
-			case w.kind == "" && w.data.DType.IsFloat():
-				for _, name := range w.foldedFrom {
-					lost[name] = true
-				}
-				untraced = untraced || w.foldedFrom == nil && w.data.Size() > 1 && !isMask(w.data)
-			}
-		}
-	}
-	// A tied parameter is listed under each name, and stored under the one that the graph uses.
-	var damaged, absent []string
-	for _, name := range s.names {
-		switch {
-		case lost[name]:
-			damaged = append(damaged, name)
-		case ws.byName[name] != nil || borrows[owner(name)]:
-		case untraced:
-			damaged = append(damaged, name)
-		default:
-			absent = append(absent, name)
-		}
-	}
-	if damaged != nil {
-		ir.Fail("the exporter's optimizer merged these parameters with equal ones, or folded them into constants, so they cannot be trained: %s; "+
-			"export again with torch.onnx.export(..., optimize=False)", quoted(damaged))
+	ws.restoreLinearLayers(s)
+	lost, absent := ws.missing(s)
+	if lost != nil {
+		ir.Fail("the exporter's optimizer merged these parameters with equal ones, or folded them away, so they cannot be trained: %s; "+
+			"export again with torch.onnx.export(..., optimize=False)", quoted(lost))
 	}
 	if absent != nil {
 		ws.warn("the exporter left out these parameters, so they are neither trained nor saved: %s; "+
@@ -120,28 +86,47 @@ func (ws *weights) followSignature(s signature) {
 	}
 }
 
-// restoreLinearWeights undoes the folding of a linear layer's Transpose into a nameless constant.
-// The MatMul still records the call it came from, and so the parameter's name.
-func (ws *weights) restoreLinearWeights(s signature) {
-	var nodes []*node
+// missing lists the parameters that have no initializer: those that the model may have used, and those
+// that nothing suggests it did. A tied parameter is stored under one of its names, so is in neither.
+func (ws *weights) missing(s signature) (lost, absent []string) {
+	var (
+		passed    = map[string]bool{} // parameters that a node's call took
+		folded    = map[string]bool{} // parameters that a constant was computed from
+		borrows   = map[string]bool{} // modules that use another module's parameter
+		rewritten = map[string]bool{} // modules with a parameter whose user has lost the record of its call
+		untraced  = false             // some table of floats was computed from values that the file does not name
+	)
 	for _, n := range ws.graph.nodes {
-		if name := s.linearWeight(n); name != "" && n.op == (opName{name: "MatMul"}) && len(n.inputs) == 2 {
-			if folded := ws.byName[n.inputs[1]]; folded != nil && folded.kind == "" && !folded.parameter && isMatrix(folded.data) {
-				data := transposed(folded.data)
-				if ws.byName[name] == nil {
-					ws.add(&weight{name: name, data: data, parameter: true})
+		for _, name := range s.arguments(n) {
+			passed[name] = true
+		}
+		for i := range n.inputs {
+			switch w := ws.floatOperand(n, i); {
+			case w == nil:
+			case w.parameter && n.metadata.get(keyCall) == "":
+				rewritten[owner(w.name)] = true
+			case w.parameter && owner(w.name) != n.scope():
+				borrows[n.scope()] = true
+			case !w.parameter && w.kind == "":
+				for _, name := range w.foldedFrom {
+					folded[name] = true
 				}
-				if ws.byName[name].data.Equal(data) {
-					n.inputs[1] = fmt.Sprintf("%s, transposed for node %d", name, len(nodes))
-					nodes = append(nodes, &node{
-						op: opName{name: "Transpose"}, inputs: []string{name}, outputs: []string{n.inputs[1]}, metadata: n.metadata,
-					})
-				}
+				untraced = untraced || w.foldedFrom == nil && w.data.Size() > 1 && !isMask(w.data)
 			}
 		}
-		nodes = append(nodes, n)
 	}
-	ws.graph.nodes = nodes
+	for _, name := range s.names {
+		switch stored := ws.byName[name] != nil; {
+		case folded[name], passed[name] && !stored:
+			lost = append(lost, name)
+		case stored, borrows[owner(name)] && owner(name) != "":
+		case untraced, rewritten[owner(name)]:
+			lost = append(lost, name)
+		default:
+			absent = append(absent, name)
+		}
+	}
+	return lost, absent
 }
 
 // guess handles a model that does not say what its parameters are.
@@ -165,24 +150,9 @@ func (ws *weights) guess(torchScript bool) {
 }
 
 var (
-	mergeNode     = regexp.MustCompile(`^Identity_\d+$`)
 	generatedName = regexp.MustCompile(`^onnx::\w+_\d+$`)
 	numberedName  = regexp.MustCompile(`^\d+$`)
 )
-
-// separateEqualWeights undoes TorchScript's merging of parameters that merely start out equal, such
-// as the weights of two norms. It keeps one, and defines the other names by Identity nodes.
-// Tied parameters do not look like this: they have one name throughout.
-func (ws *weights) separateEqualWeights() {
-	ws.graph.nodes = slices.DeleteFunc(ws.graph.nodes, func(n *node) bool {
-		merged := n.op == opName{name: "Identity"} && mergeNode.MatchString(n.name) &&
-			len(n.inputs) == 1 && len(n.outputs) == 1 && ws.byName[n.inputs[0]] != nil
-		if merged {
-			ws.add(&weight{name: n.outputs[0], data: ws.byName[n.inputs[0]].data})
-		}
-		return merged
-	})
-}
 
 // refuseFolded refuses the results of TorchScript's constant folding. Nothing records what they were
 // computed from, and a tied weight would be trained as two.
@@ -221,7 +191,7 @@ func (ws *weights) refuseFolded(torchScript bool) {
 }
 
 func (ws *weights) transposeOf(w *weight) *weight {
-	if !isMatrix(w.data) {
+	if w.data.Rank() != 2 {
 		return nil
 	}
 	data := transposed(w.data)
@@ -231,13 +201,6 @@ func (ws *weights) transposeOf(w *weight) *weight {
 		}
 	}
 	return nil
-}
-
-func isMatrix(t *ir.Tensor) bool { return t.DType.IsFloat() && t.Rank() == 2 }
-
-func transposed(matrix *ir.Tensor) *ir.Tensor {
-	b := &ir.Builder{Func: &ir.Func{}}
-	return interp.Apply(b.Transpose(b.Const(matrix), 1, 0), matrix)
 }
 
 // isMask reports whether t holds an infinity, or the largest float32, which often stands for one.
