@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	steps     = 700
+	steps     = 900
 	timeLimit = 45 * time.Second // a slower machine stops early
 	output    = "out/gpt.safetensors"
 )
@@ -67,7 +67,7 @@ func train(display *progress.Display) error {
 		return err
 	}
 	defer program.Close()
-	display.Print(fmt.Sprintf("Training a GPT of %d layers on Newton's Opticks, on 2 ranks. A loss of 5.55 is a blind guess at the next byte.", shape.Layers))
+	display.Print("Training a GPT on two ranks to predict the next byte of Newton's Opticks.\nA blind guess has a loss of 5.55.")
 
 	// Ctrl-C and the time limit both end training at the end of a step, so the weights are still saved.
 	wanted, stop := signal.NotifyContext(context.Background(), os.Interrupt)
