@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strconv"
 
 	"github.com/llir/llvm/ir/constant"
 	"github.com/llir/llvm/ir/enum"
@@ -25,28 +24,25 @@ func llvmType(t loop.Type) types.Type {
 	return laneType(t.Kind)
 }
 
-// literal is a constant that prints exactly as given. llir's own rounds floats, and writes large
-// integers in a form that hides their sign.
-type literal struct {
-	typ  types.Type
-	text string
-}
+// float is a constant that keeps its exact bits, which llir's own may round.
+type float float32
 
-func (c literal) Type() types.Type { return c.typ }
-func (c literal) Ident() string    { return c.text }
-func (c literal) String() string   { return c.typ.String() + " " + c.text }
-func (literal) IsConstant()        {}
+func (float) Type() types.Type { return types.Float }
+func (float) IsConstant()      {}
+func (f float) String() string { return "float " + f.Ident() }
+
+// Ident is the double with the same value, as LLVM wants it.
+func (f float) Ident() string { return fmt.Sprintf("0x%016X", math.Float64bits(float64(f))) }
 
 func scalar(kind loop.Kind, bits int64) constant.Constant {
-	unused := 64 - kind.Bits()
-	text := strconv.FormatInt(bits<<unused>>unused, 10)
 	switch kind {
 	case loop.I1:
-		text = strconv.FormatBool(bits != 0)
-	case loop.F32: // LLVM writes a float as the double with its value
-		text = fmt.Sprintf("0x%016X", math.Float64bits(float64(math.Float32frombits(uint32(bits)))))
+		return constant.NewBool(bits != 0)
+	case loop.F32:
+		return float(math.Float32frombits(uint32(bits)))
 	}
-	return literal{laneType(kind), text}
+	unused := 64 - kind.Bits()
+	return constant.NewInt(laneType(kind).(*types.IntType), bits<<unused>>unused)
 }
 
 func i32(n int) constant.Constant { return scalar(loop.I32, int64(n)) }
