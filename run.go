@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	goruntime "runtime"
+	"sync"
 
 	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/collective"
@@ -36,6 +37,8 @@ type RunOptions struct {
 
 // Run opens an engine for each of the program's ranks, all in this process, and calls rank with each
 // on a goroutine of its own. If one call fails the others are stopped, and Run returns that error.
+//
+// If the ranks' threads take every core, Run raises GOMAXPROCS by one, which makes steps faster.
 func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Context, *runtime.Engine) error) error {
 	threads, err := p.threads(o.Threads)
 	if err != nil {
@@ -54,6 +57,9 @@ func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Conte
 	transport := local.Options{Background: p.spareCores(threads) > 0}
 	if p.spareCores(threads) >= 0 {
 		transport.Spin = spin.Brief
+	}
+	if p.spareCores(threads) == 0 {
+		keepProcessorIdle()
 	}
 	if library != nil {
 		transport.Add = library.Add
@@ -120,7 +126,15 @@ func (p *Program) Close() error {
 }
 
 // cores is how many threads can run at once, within any limit that a container sets.
-func cores() int { return min(goruntime.GOMAXPROCS(0), goruntime.NumCPU()) }
+var cores = sync.OnceValue(func() int { return min(goruntime.GOMAXPROCS(0), goruntime.NumCPU()) })
+
+// keepProcessorIdle gives Go's scheduler one processor more than there are cores. To the scheduler a
+// kernel is a system call, and with no processor idle it wakes every 20 µs to take back the callers'.
+func keepProcessorIdle() {
+	if goruntime.GOMAXPROCS(0) <= cores() {
+		goruntime.GOMAXPROCS(cores() + 1)
+	}
+}
 
 func (p *Program) spareCores(threads int) int { return cores() - p.config.Ranks*threads }
 
