@@ -1,0 +1,5 @@
+// Package crosscheck holds the tests that set the whole compiler against the interpreter: random
+// graphs, matmuls at every kind of edge, and each elementwise op on awkward values, for each target.
+//
+// The tests are seeded. For a longer hunt, pass -rapid.seed and -rapid.checks.
+package crosscheck
