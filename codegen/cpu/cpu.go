@@ -23,9 +23,10 @@ import (
 // Machine is what the loops need to know of a processor.
 type Machine struct {
 	arch        string
-	lanes       int  // float32s in a register
-	tileVectors int  // registers across a matmul's tile
-	blockWords  int  // 32-bit words of a matmul's right operand that stay in the second-level cache
+	lanes       int // float32s in a register
+	tileVectors int // registers across a matmul's tile
+	blockWords  int // 32-bit words of a matmul's right operand that stay in the second-level cache
+	lacksFMA    bool
 	dotsBF16    bool // multiplies pairs of bfloat16s
 }
 
@@ -41,7 +42,7 @@ func New(t target.Target) Machine {
 	case t.Has("avx2"):
 		return Machine{arch: t.Arch, lanes: 8, tileVectors: 2, blockWords: 64 << 10}
 	}
-	return Machine{arch: t.Arch, lanes: 4, tileVectors: 2, blockWords: 32 << 10}
+	return Machine{arch: t.Arch, lanes: 4, tileVectors: 2, blockWords: 32 << 10, lacksFMA: true}
 }
 
 // kernel is one kernel being built.
@@ -56,7 +57,7 @@ type kernel struct {
 func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
 	// Two registers a step give the processor two chains of work to overlap.
 	k := &kernel{Lowerer: element.New(f), Machine: m, width: 2 * m.lanes}
-	k.Team, k.begin, k.end = k, k.Param(), k.Param()
+	k.Team, k.LacksFMA, k.begin, k.end = k, m.lacksFMA, k.Param(), k.Param()
 	tasks := map[ir.Nest]func() int{
 		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,
 	}[f.Nest]()

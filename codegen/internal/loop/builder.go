@@ -10,7 +10,9 @@ import (
 // operands, so callers can write the plainest code and llc needs no optimizer before it.
 // Where scalars and vectors meet, scalars are splatted.
 type Builder struct {
-	Kernel *Kernel
+	Kernel   *Kernel
+	LacksFMA bool // the target has no fused multiply-add
+
 	at     *Block
 	pure   map[string]*Value
 	nextID int
@@ -223,7 +225,12 @@ func (b *Builder) Call(name string, args ...*Value) *Value {
 }
 
 // MulAdd is x·y + z, rounded once if the target can.
-func (b *Builder) MulAdd(x, y, z *Value) *Value { return b.Call("llvm.fmuladd.", x, y, z) }
+func (b *Builder) MulAdd(x, y, z *Value) *Value {
+	if b.LacksFMA {
+		return b.Op(Add, b.Op(Mul, x, y), z)
+	}
+	return b.Call("llvm.fma.", x, y, z)
+}
 
 // Register reads a special register, which may differ among the threads of a warp.
 func (b *Builder) Register(name string, divergent bool) *Value {
