@@ -205,6 +205,11 @@ func (b *Builder) MatMul(x, y *Value) *Value {
 	return b.Op(OpMatMul, stretch(x), stretch(y))
 }
 
+// Triangular multiplies two batches of matrices, treating one triangle as zero.
+func (b *Builder) Triangular(t Triangle, x, y *Value) *Value {
+	return b.with(Attrs{Triangle: t}, OpMatMul, x, y)
+}
+
 // Result picks one result of a call or a wait.
 func (b *Builder) Result(of *Value, index int) *Value {
 	return b.with(Attrs{Index: index}, OpResult, of)

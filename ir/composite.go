@@ -78,8 +78,10 @@ func (b *Builder) Decompose(v *Value) *Value {
 		return b.Mul(centred, factor)
 	case OpCrossEntropy:
 		labels := v.Args[1]
+		weights, shift := b.shiftedExp(x)
 		picked := b.Sum(b.Where(b.OneHot(labels, x.Dim(-1)), x), -1)
-		return b.Where(b.Counted(labels), b.Reshape(b.Sub(b.Op(OpLogSumExp, x), picked), labels.Shape...))
+		loss := b.Sub(b.Op(OpLog, b.Sum(weights, -1)), b.Sub(picked, shift)) // large logits cancel first
+		return b.Where(b.Counted(labels), b.Reshape(loss, labels.Shape...))
 	case OpDropout:
 		kept := b.Op(OpLe, b.Scalar(F32, v.Rate), b.uniform(x.Shape, v.Stream))
 		return b.Where(kept, b.Scale(x, 1/(1-v.Rate)))
@@ -126,7 +128,11 @@ func (b *Builder) uniform(shape Shape, stream int) *Value {
 
 func (b *Builder) decomposeAttention(v *Value) *Value {
 	q, k, values := v.Args[0], v.Args[1], v.Args[2]
-	scores := b.Scale(b.Op(OpMatMul, q, b.SwapAxes(k, -1, -2)), v.Scale)
+	scored, weighted := Whole, Whole
+	if v.Causal {
+		scored, weighted = LowerResult, LowerLeft
+	}
+	scores := b.Scale(b.Triangular(scored, q, b.SwapAxes(k, -1, -2)), v.Scale)
 	if len(v.Args) == 4 {
 		scores = b.Add(scores, v.Args[3])
 	}
@@ -138,7 +144,7 @@ func (b *Builder) decomposeAttention(v *Value) *Value {
 	if v.Rate > 0 {
 		weights = b.with(Attrs{Rate: v.Rate, Stream: v.Stream}, OpDropout, weights)
 	}
-	return b.Op(OpMatMul, b.Cast(weights, values.DType), values)
+	return b.Triangular(weighted, b.Cast(weights, values.DType), values)
 }
 
 // Expand replaces each composite in f that pick accepts by its definition, until none is left.

@@ -105,7 +105,20 @@ type Attrs struct {
 	Causal      bool
 	Safe        bool // a row that is all -inf gives zeros, not NaN
 	Group       string
+	Triangle    Triangle
 }
+
+// Triangle says which half of which matrix a matmul treats as zero, and so need not compute.
+// The diagonal belongs to the half that is kept.
+type Triangle string
+
+// The triangles.
+const (
+	Whole       Triangle = ""
+	LowerResult Triangle = "lower_result"
+	LowerLeft   Triangle = "lower_left" // of the left operand
+	UpperLeft   Triangle = "upper_left"
+)
 
 // IgnoreLabel is the label that cross-entropy does not count.
 const IgnoreLabel = -100
@@ -176,7 +189,7 @@ func init() {
 
 		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
 		OpReduceMax:  {"reduce_max", Reduction, 1, "axes", inferReduce},
-		OpMatMul:     {"matmul", Contraction, 2, "", inferMatMul},
+		OpMatMul:     {"matmul", Contraction, 2, "triangle", inferMatMul},
 		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
 
 		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
@@ -213,6 +226,6 @@ func (a *Attrs) fields() map[string]any {
 	return map[string]any{
 		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "axis": &a.Axis, "index": &a.Index,
 		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
-		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group,
+		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "triangle": (*string)(&a.Triangle),
 	}
 }

@@ -126,7 +126,9 @@ func (v *Value) attrText() string {
 				text += " " + name
 			}
 		case *string:
-			text += " " + name + "=" + strconv.Quote(*field)
+			if *field != "" {
+				text += " " + name + "=" + strconv.Quote(*field)
+			}
 		}
 	}
 	return text

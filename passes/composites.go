@@ -117,13 +117,15 @@ func findSafeSoftmax(b *ir.Builder, v *ir.Value) *ir.Value {
 	return b.Emit(safe)
 }
 
+func isProduct(v *ir.Value) bool { return v.Op == ir.OpMatMul && v.Triangle == ir.Whole }
+
 func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {
 	if v.Op == ir.OpAttention && len(v.Args) == 4 && isCausalBias(v.Args[3], v.Args[0].Dim(-2), v.Args[1].Dim(-2)) {
 		attrs := v.Attrs
 		attrs.Causal = true
 		return b.Attention(v.Args[0], v.Args[1], v.Args[2], nil, attrs)
 	}
-	if v.Op != ir.OpMatMul {
+	if !isProduct(v) {
 		return nil
 	}
 	var attrs ir.Attrs
@@ -148,7 +150,7 @@ func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {
 // peelScores takes the masks and scale off attention scores, and returns the matmul beneath and
 // the sum of the masks that are not causal.
 func peelScores(b *ir.Builder, scores *ir.Value, attrs *ir.Attrs) (product, bias *ir.Value) {
-	if x, scale := scaled(scores); x.Op == ir.OpMatMul {
+	if x, scale := scaled(scores); isProduct(x) {
 		attrs.Scale = scale
 		return x, nil
 	}

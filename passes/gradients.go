@@ -162,10 +162,28 @@ func matMulGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
 	}
 	// For an operand that is itself transposed, such as a Linear's weight, form the product in the
 	// layout beneath. The two transposes cancel, and its accumulation becomes the matmul's epilogue.
-	if last := operand.Rank() - 1; operand.Op == ir.OpTranspose && slices.Index(operand.Axes, last) == last-1 {
-		return flip(b.Cast(b.Op(ir.OpMatMul, flip(right), flip(left)), operand.DType))
+	last := operand.Rank() - 1
+	form := productForm{flipped: operand.Op == ir.OpTranspose && slices.Index(operand.Axes, last) == last-1}
+	if v.Triangle != ir.Whole {
+		form = triangleGradients[v.Triangle][i]
 	}
-	return b.Cast(b.Op(ir.OpMatMul, left, right), operand.DType)
+	if form.flipped {
+		return flip(b.Cast(b.Triangular(form.triangle, flip(right), flip(left)), operand.DType))
+	}
+	return b.Cast(b.Triangular(form.triangle, left, right), operand.DType)
+}
+
+// productForm is a way to compute l·r: as it stands, or flipped, as (rᵀ·lᵀ)ᵀ.
+type productForm struct {
+	triangle ir.Triangle
+	flipped  bool
+}
+
+// triangleGradients has, for each operand, the form in which its gradient skips the same triangle.
+var triangleGradients = map[ir.Triangle][2]productForm{
+	ir.LowerResult: {{ir.LowerLeft, false}, {ir.UpperLeft, true}},
+	ir.LowerLeft:   {{ir.LowerResult, false}, {ir.UpperLeft, false}},
+	ir.UpperLeft:   {{ir.LowerResult, true}, {ir.LowerLeft, false}},
 }
 
 // normGradient is (g - mean(g) - y·mean(g·y)) / σ; an RMS norm has no mean(g).
@@ -182,7 +200,6 @@ func normGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 func crossEntropyGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 	logits, labels := v.Args[0], v.Args[1]
 	column := logits.Shape.With(logits.Rank()-1, 1)
-	p := b.Op(ir.OpExp, b.Sub(logits, b.Op(ir.OpLogSumExp, logits)))
-	miss := b.Sub(p, b.Where(b.OneHot(labels, logits.Dim(-1)), b.Like(p, 1)))
+	miss := b.Sub(b.Softmax(logits), b.Where(b.OneHot(labels, logits.Dim(-1)), b.Like(g, 1)))
 	return b.Where(b.Reshape(b.Counted(labels), column...), b.Mul(miss, b.Reshape(g, column...)))
 }

@@ -88,50 +88,72 @@ func (mm *matMul) extent(i index.Index, n, size, unit int) *loop.Value {
 	return mm.Select(mm.Op(loop.Lt, i.Value(mm.Builder, loop.I64), mm.Index(n/size)), whole, rest)
 }
 
+// grid counts the slabs of the blocks, in the order they are visited.
+func (mm *matMul) grid() ir.Shape {
+	return ir.Shape{mm.batch, index.CeilDiv(mm.strips(), mm.blockStrips), index.CeilDiv(mm.n, mm.blockColumns), mm.slabs()}
+}
+
+func (mm *matMul) strips() int { return index.CeilDiv(mm.m, stripRows) }
+
 // blocks visits each block that this call has a strip of, and returns the number of tasks.
 func (mm *matMul) blocks() int {
-	strips, perBlock := index.CeilDiv(mm.m, stripRows), int64(mm.blockStrips)
-	grid := ir.Shape{mm.batch, index.CeilDiv(strips, mm.blockStrips), index.CeilDiv(mm.n, mm.blockColumns)}
+	blocks, perBlock := mm.grid()[:3].Size(), int64(mm.blockStrips)
 	last := mm.Imm(loop.DivUnsigned, mm.Imm(loop.Add, mm.end, perBlock-1), perBlock)
 	mm.For(mm.Imm(loop.DivUnsigned, mm.begin, perBlock), last, 1, func(block *loop.Value) {
-		at := index.Of(block, grid.Size()).Unflatten(mm.Builder, grid)
 		base := mm.Imm(loop.Mul, block, perBlock)
 		from := mm.Max(mm.Op(loop.Sub, mm.begin, base), mm.Index(0))
-		to := mm.Min(mm.Op(loop.Sub, mm.end, base), mm.extent(at[1], strips, mm.blockStrips, 1))
 		index.Each(mm.Builder, mm.slabs(), func(slab index.Index) {
-			mm.b.pack(at[0], at[2], slab)
-			mm.For(from, to, 1, func(i *loop.Value) {
-				own := index.Of(i, mm.blockStrips)
-				strip := index.Of(at[1].Times(mm.blockStrips).Add(own).Value(mm.Builder, loop.I64), strips)
-				if mm.slabs() == 1 {
-					own = index.Const(0)
-				}
-				mm.strip(part{at[0], strip, at[2], slab, own.Times(stripRows * mm.sumStride())})
-			})
+			place := index.Of(block, blocks).Times(mm.slabs()).Add(slab)
+			first := mm.partAt(place, index.Const(0))
+			mm.b.pack(first)
+			to := mm.Min(mm.Op(loop.Sub, mm.end, base), mm.extent(first.rows, mm.strips(), mm.blockStrips, 1))
+			mm.For(from, to, 1, func(i *loop.Value) { mm.strip(mm.partAt(place, index.Of(i, mm.blockStrips)), to) })
 		})
 	})
-	return grid.Size() * mm.blockStrips
+	return blocks * mm.blockStrips
 }
 
-// part is the work on one strip of one block of columns, for one slab.
+// part is the work on one strip of one block, for one slab.
 type part struct {
-	batch, strip, columns, slab index.Index
-	sums                        index.Index // where the strip's sums begin
+	place, inBlock             index.Index // in the grid, and among the block's strips
+	batch, rows, columns, slab index.Index // place, on each axis of the grid
+	strip                      index.Index // among all strips
 }
 
-func (mm *matMul) strip(p part) {
-	mm.a.pack(p.batch, p.strip, p.slab)
-	across := mm.blockColumns / mm.tileColumns
-	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, stripRows, tileRows), 1, func(i *loop.Value) {
-		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(j *loop.Value) {
-			mm.tile(p, index.Of(i, stripRows/tileRows), index.Of(j, across))
+func (mm *matMul) partAt(place, inBlock index.Index) part {
+	at := place.Unflatten(mm.Builder, mm.grid())
+	strip, _ := at[1].Times(mm.blockStrips).Add(inBlock).Confine(mm.Builder, mm.strips())
+	return part{place, inBlock, at[0], at[1], at[2], at[3], strip}
+}
+
+// sumAt is the address of a sum of a part.
+func (mm *matMul) sumAt(p part, row, column index.Index) loop.Address {
+	if mm.slabs() > 1 {
+		row = p.inBlock.Times(stripRows).Add(row)
+	}
+	return row.Times(mm.sumStride()).Add(column).In(mm.Builder, mm.sums)
+}
+
+// onLastSlab builds code for only the slab that finishes a part's sums.
+func (mm *matMul) onLastSlab(p part, build func()) {
+	if mm.slabs() == 1 {
+		build()
+	} else {
+		mm.If(mm.Imm(loop.Eq, p.slab.Value(mm.Builder, loop.I64), int64(mm.slabs()-1)), build, nil)
+	}
+}
+
+// strip does one part. This call's strips of the block end before number end.
+func (mm *matMul) strip(p part, end *loop.Value) {
+	mm.a.pack(p)
+	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, stripRows, tileRows), 1, func(down *loop.Value) {
+		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(across *loop.Value) {
+			i, j := index.Of(down, stripRows/tileRows), index.Of(across, mm.blockColumns/mm.tileColumns)
+			mm.prefetch(p, end, i, j)
+			mm.tile(p, i, j)
 		})
 	})
-	if mm.slabs() == 1 {
-		mm.epilogue(p)
-	} else {
-		mm.If(mm.Imm(loop.Eq, p.slab.Value(mm.Builder, loop.I64), int64(mm.slabs()-1)), func() { mm.epilogue(p) }, nil)
-	}
+	mm.onLastSlab(p, func() { mm.epilogue(p) })
 }
 
 // tile sums one slab for tile (i, j) of a strip, and adds that to the slabs before it.
@@ -147,19 +169,19 @@ func (mm *matMul) tile(p part, i, j index.Index) {
 			return carried
 		})
 	}
-	words := mm.extent(p.slab, mm.words, mm.slab, 1)
+	from, to := mm.depth(p, i, j)
 	if mm.words%unroll == 0 {
-		sweep(mm.Index(0), words, unroll)
+		sweep(from, to, unroll)
 	} else {
-		most := mm.Imm(loop.And, words, -unroll)
-		sweep(mm.Index(0), most, unroll)
-		sweep(most, words, 1)
+		most := mm.Imm(loop.And, to, -unroll)
+		sweep(from, most, unroll)
+		sweep(mm.Max(from, most), to, 1)
 	}
 
 	store := func(accumulate bool) {
 		for n, sum := range sums {
 			row, column := i.Times(tileRows).Plus(n/vectors), j.Times(mm.tileColumns).Plus(n%vectors*mm.lanes)
-			address := p.sums.Add(row.Times(mm.sumStride())).Add(column).In(mm.Builder, mm.sums)
+			address := mm.sumAt(p, row, column)
 			if accumulate {
 				sum = mm.Op(loop.Add, mm.Load(address, mm.lanes), sum)
 			}
@@ -171,6 +193,28 @@ func (mm *matMul) tile(p part, i, j index.Index) {
 	} else {
 		mm.If(mm.Imm(loop.Eq, p.slab.Value(mm.Builder, loop.I64), 0), func() { store(false) }, func() { store(true) })
 	}
+}
+
+// depth is the range of a slab's words that tile (i, j) must sum: all of them, unless a triangle is
+// zero. It begins on a multiple of unroll, and ends on one or with the slab.
+func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
+	from, to = mm.Index(0), mm.extent(p.slab, mm.words, mm.slab, 1)
+	top := p.strip.Times(stripRows).Add(i.Times(tileRows))
+	bottom := top.Plus(tileRows - 1)
+	// diagonal is the start of the unrolled step, counted from the slab's, in which k equals row.
+	diagonal := func(row index.Index) *loop.Value {
+		return row.Div(mm.Builder, unroll*mm.perWord).Times(unroll).Add(p.slab.Times(-mm.slab)).Value(mm.Builder, loop.I64)
+	}
+	switch mm.Anchor().Triangle {
+	case ir.LowerResult:
+		left := p.columns.Times(mm.blockColumns).Add(j.Times(mm.tileColumns))
+		to = mm.Select(mm.Op(loop.Le, left.Value(mm.Builder, loop.I64), bottom.Value(mm.Builder, loop.I64)), to, from)
+	case ir.LowerLeft:
+		to = mm.Min(to, mm.Imm(loop.Add, diagonal(bottom), unroll))
+	case ir.UpperLeft:
+		from = mm.Max(from, diagonal(top))
+	}
+	return from, to
 }
 
 // step adds the outer product for one word of k to a tile's sums.
@@ -197,7 +241,7 @@ func (mm *matMul) epilogue(p part) {
 			row := index.Of(i, stripRows)
 			whole := index.Of(p.strip.Times(stripRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
 			mm.eachVector(index.Const(0), columns, mm.width, func(column index.Index) {
-				product := mm.Load(p.sums.Add(row.Times(mm.sumStride())).Add(column).In(mm.Builder, mm.sums), column.Lanes())
+				product := mm.Load(mm.sumAt(p, row, column), column.Lanes())
 				mm.Epilogue(product, index.Flatten([]index.Index{p.batch, whole, left.Add(column)}, mm.Func.Domain))
 			})
 		})

@@ -10,8 +10,10 @@ import (
 // Packed, it is a row of panels, one for each tile along x.
 type operand struct {
 	*matMul
+	side      int
 	value     *ir.Value
 	flat      func(batch, x, k index.Index) index.Index
+	chunkOf   func(part) index.Index
 	extentX   int
 	chunk     int  // how much of x is packed at once
 	panel     int  // a tile's extent in x
@@ -23,6 +25,7 @@ type operand struct {
 
 func (mm *matMul) leftOperand(v *ir.Value) operand {
 	o := operand{matMul: mm, value: v, extentX: mm.m, chunk: stripRows, panel: tileRows,
+		chunkOf: func(p part) index.Index { return p.strip },
 		flat: func(batch, x, k index.Index) index.Index {
 			return index.Flatten([]index.Index{batch, x, k}, []int{mm.batch, mm.m, mm.k})
 		}}
@@ -32,7 +35,8 @@ func (mm *matMul) leftOperand(v *ir.Value) operand {
 }
 
 func (mm *matMul) rightOperand(v *ir.Value) operand {
-	o := operand{matMul: mm, value: v, extentX: mm.n, chunk: mm.blockColumns, panel: mm.tileColumns,
+	o := operand{matMul: mm, side: 1, value: v, extentX: mm.n, chunk: mm.blockColumns, panel: mm.tileColumns,
+		chunkOf: func(p part) index.Index { return p.columns },
 		flat: func(batch, x, k index.Index) index.Index {
 			return index.Flatten([]index.Index{batch, k, x}, []int{mm.batch, mm.k, mm.n})
 		}}
@@ -69,10 +73,10 @@ type region struct {
 	sizeX, sizeK         int
 }
 
-func (o *operand) pack(batch, chunk, slab index.Index) {
-	index.Chunk(o.Builder, chunk, o.extentX, o.chunk, func(firstX index.Index, sizeX int) {
-		index.Chunk(o.Builder, slab, o.k, o.slab*o.perWord, func(firstK index.Index, sizeK int) {
-			r := region{o, batch, firstX, firstK, sizeX, sizeK}
+func (o *operand) pack(p part) {
+	index.Chunk(o.Builder, o.chunkOf(p), o.extentX, o.chunk, func(firstX index.Index, sizeX int) {
+		index.Chunk(o.Builder, p.slab, o.k, o.slab*o.perWord, func(firstK index.Index, sizeK int) {
+			r := region{o, p.batch, firstX, firstK, sizeX, sizeK}
 			switch {
 			case o.rowByRow:
 				r.copyRows()
@@ -86,7 +90,7 @@ func (o *operand) pack(batch, chunk, slab index.Index) {
 }
 
 func (r region) element(x, k index.Index, lanes int) *loop.Value {
-	return r.Splat(r.At(r.value, r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k))), lanes)
+	return r.Splat(r.Operand(r.side, r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k))), lanes)
 }
 
 // eachRun covers k with vectors of words. fetch computes the current one for some x.

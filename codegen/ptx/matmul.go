@@ -21,7 +21,7 @@ const (
 
 // operand is one side of a matmul. Its axes are k and x, where x is m on the left and n on the right.
 type operand struct {
-	value  *ir.Value
+	side   int
 	flat   func(x, k index.Index) index.Index
 	first  index.Index // the block's first x
 	extent int
@@ -36,9 +36,9 @@ func (k *kernel) matMulNest() int {
 	matrix := func(row, column index.Index, rows, columns int) index.Index {
 		return index.Flatten([]index.Index{at[0], row, column}, []int{domain[0], rows, columns})
 	}
-	a := operand{product.Args[0], func(x, p index.Index) index.Index { return matrix(x, p, m, depth) },
+	a := operand{0, func(x, p index.Index) index.Index { return matrix(x, p, m, depth) },
 		at[1].Times(tile), m, k.Buffer(loop.Local, loop.F32, slab*stride)}
-	b := operand{product.Args[1], func(x, p index.Index) index.Index { return matrix(p, x, depth, n) },
+	b := operand{1, func(x, p index.Index) index.Index { return matrix(p, x, depth, n) },
 		at[2].Times(tile), n, k.Buffer(loop.Local, loop.F32, slab*stride)}
 
 	row, column := k.thread().DivMod(k.Builder, side)
@@ -75,12 +75,12 @@ func (k *kernel) stage(o operand, firstK index.Index, depth int) {
 	index.Each(k.Builder, tile*slab/blockThreads, func(round index.Index) {
 		item := round.Times(blockThreads).Add(k.thread())
 		p, x := item.DivMod(k.Builder, tile)
-		if depth > 1 && k.Contiguous(o.value, func(step index.Index) index.Index { return o.flat(index.Const(0), step) }) {
+		if depth > 1 && k.Contiguous(k.Anchor().Args[o.side], func(step index.Index) index.Index { return o.flat(index.Const(0), step) }) {
 			x, p = item.DivMod(k.Builder, slab) // neighbouring threads should read neighbouring elements
 		}
 		sourceX, _ := o.first.Add(x).Confine(k.Builder, o.extent)
 		sourceK, inside := firstK.Add(p).Confine(k.Builder, depth)
-		v := k.At(o.value, o.flat(sourceX, sourceK))
+		v := k.Operand(o.side, o.flat(sourceX, sourceK))
 		if inside != nil {
 			v = k.Select(inside, v, k.Float(0))
 		}

@@ -207,7 +207,8 @@ var steps = []func(g *graph, x *ir.Value) *ir.Value{
 		if x.Rank() < 2 || x.Size()*x.Dim(-2) > 50*largest {
 			return x
 		}
-		return g.Scale(g.MatMul(x, g.SwapAxes(x, -1, -2)), 1/float64(x.Dim(-1)))
+		triangle := []ir.Triangle{ir.Whole, ir.LowerResult, ir.LowerLeft, ir.UpperLeft}[g.choose(4)]
+		return g.Scale(g.Triangular(triangle, x, g.SwapAxes(x, -1, -2)), 1/float64(x.Dim(-1)))
 	},
 	func(g *graph, x *ir.Value) *ir.Value { // only parameters are rounded: their bits are the same everywhere
 		if g.dtype == ir.F64 {

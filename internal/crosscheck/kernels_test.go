@@ -65,6 +65,12 @@ func TestMatMulAtEveryEdge(t *testing.T) {
 				}
 			}
 		}
+		for _, s := range [][3]int{{7, 5, 3}, {50, 70, 66}, {300, 20, 519}} {
+			for i, triangle := range []ir.Triangle{ir.LowerResult, ir.LowerLeft, ir.UpperLeft} {
+				dtype := []ir.DType{ir.F32, ir.BF16}[(i+s[2])%2]
+				b.result(fmt.Sprint(s, triangle), b.Triangular(triangle, matrices(dtype, i == 2, 1, s[0], s[2]), matrices(dtype, false, 1, s[2], s[1])))
+			}
+		}
 		b.run(t, to, func(name string, got, want *ir.Tensor) { agree(t, name, got, want, 0) })
 	})
 }

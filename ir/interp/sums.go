@@ -32,11 +32,17 @@ func matMul(v *ir.Value, left, right *ir.Tensor) *ir.Tensor {
 	m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)
 	a, b, c := left.Floats(), right.Floats(), make([]float64, v.Size())
 	for i := range v.Shape[:v.Rank()-1].Size() {
-		sums := c[i*n:][:n]
+		row, sums := i%m, c[i*n:][:n]
 		for p, factor := range a[i*k:][:k] {
+			if v.Triangle == ir.LowerLeft && p > row || v.Triangle == ir.UpperLeft && p < row {
+				continue
+			}
 			for j, element := range b[(i/m*k+p)*n:][:n] {
 				sums[j] += factor * element
 			}
+		}
+		if v.Triangle == ir.LowerResult {
+			clear(sums[min(row+1, n):])
 		}
 	}
 	return ir.TensorOf(v.Type, c...)

@@ -80,6 +80,9 @@ func (l *Lowerer) compute(v *ir.Value, at index.Index) *loop.Value {
 	case ir.OpIota:
 		return at.Unflatten(l.Builder, v.Shape)[v.Axis].Value(l.Builder, registerKind(v.DType))
 	case ir.OpMatMul:
+		if v.Triangle == ir.LowerResult {
+			return l.triangle(l.product, v, at, 1)
+		}
 		return l.product
 	}
 	switch v.Op.Class() {
@@ -155,6 +158,23 @@ func (l *Lowerer) Point(at index.Index) { l.Results(l.Func.Domain.Size(), at)() 
 func (l *Lowerer) Epilogue(product *loop.Value, at index.Index) {
 	l.product = product
 	l.Point(at)
+}
+
+// Operand computes an element of one of the matmul's operands, as the product sees it.
+func (l *Lowerer) Operand(side int, at index.Index) *loop.Value {
+	product := l.Anchor()
+	element := l.At(product.Args[side], at)
+	if sign := map[ir.Triangle]int{ir.LowerLeft: 1, ir.UpperLeft: -1}[product.Triangle]; side == 0 && sign != 0 {
+		return l.triangle(element, product.Args[0], at, sign)
+	}
+	return element
+}
+
+// triangle zeroes an element of a batch of matrices unless sign·column ≤ sign·row.
+func (l *Lowerer) triangle(element *loop.Value, of *ir.Value, at index.Index, sign int) *loop.Value {
+	position := at.Unflatten(l.Builder, of.Shape)[of.Rank()-2:]
+	excess := position[1].Add(position[0].Times(-1)).Times(sign).Value(l.Builder, loop.I32)
+	return l.Select(l.Imm(loop.Le, excess, 0), element, l.Float(0))
 }
 
 // Anchor returns the kernel's matmul, scatter or first reduction, or nil.
