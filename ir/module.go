@@ -245,6 +245,14 @@ func (v *Value) Splat() (float64, bool) {
 	return v.Data.Float(0), true
 }
 
+// RowLength is n if v reduces runs of n neighbouring elements, and otherwise 0.
+func (v *Value) RowLength() int {
+	if v.Op.Class() != Reduction {
+		return 0
+	}
+	return v.Shape.Repeats(v.Args[0].Shape)
+}
+
 // Dim is the extent of an axis. A negative axis counts from the end.
 func (v *Value) Dim(axis int) int { return v.Shape[v.axis(axis)] }
 

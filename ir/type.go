@@ -101,6 +101,18 @@ func (s Shape) Strides() []int {
 	return strides
 }
 
+// Repeats is n if stretching s to wide repeats each element n times in a row, and otherwise 0.
+func (s Shape) Repeats(wide Shape) int {
+	n := 1
+	for axis := 1; axis <= len(wide) && (axis > len(s) || s[len(s)-axis] == 1); axis++ {
+		n *= wide[len(wide)-axis]
+	}
+	if n*s.Size() != wide.Size() {
+		return 0
+	}
+	return n
+}
+
 // Check refuses a negative extent, and a shape past [MaxRank] or [MaxElements].
 func (s Shape) Check() error {
 	if len(s) > MaxRank {

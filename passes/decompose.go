@@ -16,7 +16,7 @@ func decompose(c *compilation) {
 
 func splitLongReduction(b *ir.Builder, v *ir.Value) *ir.Value {
 	const fewRows, shortestRun, longestRun = 8, 64, 8192
-	length := rowLength(v)
+	length := v.RowLength()
 	if v.Size() >= fewRows || length < 4*longestRun {
 		return nil
 	}
@@ -27,24 +27,4 @@ func splitLongReduction(b *ir.Builder, v *ir.Value) *ir.Value {
 		}
 	}
 	return nil
-}
-
-// rowLength is n if v reduces runs of n neighbouring elements, and otherwise 0.
-func rowLength(v *ir.Value) int {
-	if v.Op.Class() != ir.Reduction {
-		return 0
-	}
-	return repeats(v.Shape, v.Args[0].Shape)
-}
-
-// repeats is n if stretching narrow to wide repeats each element n times in a row, and otherwise 0.
-func repeats(narrow, wide ir.Shape) int {
-	n, axis := 1, 1
-	for ; axis <= len(wide) && (axis > len(narrow) || narrow[len(narrow)-axis] == 1); axis++ {
-		n *= wide[len(wide)-axis]
-	}
-	if n*narrow.Size() != wide.Size() {
-		return 0
-	}
-	return n
 }

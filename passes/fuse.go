@@ -119,7 +119,7 @@ func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 // admit adds v to g, adapting g's loops, if they can compute v where u needs it.
 func (g *group) admit(v *ir.Value, u use, shared bool) bool {
 	plain := g.nest == ir.NestMap && g.anchor == nil
-	switch length := rowLength(v); {
+	switch length := v.RowLength(); {
 	case u.often || g.members >= maxMembers:
 		return false
 	case u.via != nil: // its index is not the group's, so it cannot be stored from here
@@ -153,7 +153,7 @@ func (g *group) admit(v *ir.Value, u use, shared bool) bool {
 
 // takeRows makes g a nest over rows of the given length, so that v can be computed once for each.
 func (g *group) takeRows(v *ir.Value, columns int) bool {
-	if v.Op.Class() != ir.Elementwise && rowLength(v) == 0 {
+	if v.Op.Class() != ir.Elementwise && v.RowLength() == 0 {
 		return false
 	}
 	if g.nest == ir.NestMap && g.anchor == nil {
@@ -174,10 +174,10 @@ func (s *grouping) passOn(v *ir.Value, u use) {
 		case v.Op == ir.OpReshape, class == ir.Elementwise && arg.Size() == v.Size():
 		case class == ir.Elementwise || v.Op == ir.OpBroadcast:
 			// One value for the whole tensor is no row: it would leave the kernel a single task.
-			n := repeats(arg.Shape, v.Shape)
+			n := arg.Shape.Repeats(v.Shape)
 			next.columns = max(u.columns, 1) * n
 			next.often = u.often || u.via != nil || n == 0 || arg.Size() == 1
-		case class == ir.Reduction && g.nest == ir.NestRows && rowLength(v) == g.columns:
+		case class == ir.Reduction && g.nest == ir.NestRows && v.RowLength() == g.columns:
 		default:
 			// The operands of a concat are all computed, and then one is chosen.
 			next.via, next.often = v, u.often || u.columns > 0 || v.Op == ir.OpConcat || v.Op == ir.OpPad

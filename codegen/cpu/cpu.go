@@ -51,6 +51,7 @@ type kernel struct {
 	Machine
 	begin, end *loop.Value // the tasks of this call
 	width      int         // lanes in a step of an elementwise loop
+	stages     []stage
 }
 
 // Lower builds the loops of a kernel.

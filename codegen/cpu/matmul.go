@@ -24,9 +24,10 @@ import (
 // never read. A word is 32 bits: one float32, or two bfloat16s that are neighbours in k.
 const (
 	tileRows     = 6
-	stripRows    = 48 // a multiple of tileRows and of every vector width
+	shortStrip   = 2 * tileRows // so that what is prefetched for a strip is soon used
+	tallStrip    = 8 * tileRows // for an A that lies along m: whole vectors and whole cache lines
 	maxSlab      = 256
-	maxBlockRows = 22 * stripRows
+	maxBlockRows = 22 * tallStrip
 	unroll       = 4
 )
 
@@ -36,7 +37,7 @@ type matMul struct {
 	perWord        int // elements of k in a word
 	words          int
 
-	tileColumns, blockColumns, blockStrips, slab int
+	tileColumns, blockColumns, stripRows, blockStrips, slab int
 
 	a, b operand
 	sums *loop.Buffer
@@ -57,9 +58,11 @@ func (k *kernel) matMulNest() int {
 	mm.slab = evenly(mm.words, maxSlab, 16)
 	mm.tileColumns = k.lanes * min(k.tileVectors, index.CeilDiv(mm.n, k.lanes))
 	mm.blockColumns = evenly(mm.n, k.blockWords/max(mm.slab, 64)/mm.tileColumns*mm.tileColumns, mm.tileColumns)
-	mm.blockStrips = evenly(mm.m, maxBlockRows, stripRows) / stripRows
 	mm.a, mm.b = mm.leftOperand(product.Args[0]), mm.rightOperand(product.Args[1])
+	mm.stripRows = mm.a.chunk
+	mm.blockStrips = evenly(mm.m, maxBlockRows, mm.stripRows) / mm.stripRows
 	mm.sums = k.Buffer(loop.Local, loop.F32, mm.sumRows()*mm.sumStride())
+	k.planStages(mm.blockColumns)
 	return mm.blocks()
 }
 
@@ -68,9 +71,9 @@ func (mm *matMul) slabs() int { return index.CeilDiv(mm.words, mm.slab) }
 // sumRows is how many rows of sums must be kept: a block's, unless one slab finishes them.
 func (mm *matMul) sumRows() int {
 	if mm.slabs() == 1 {
-		return stripRows
+		return mm.stripRows
 	}
-	return mm.blockStrips * stripRows
+	return mm.blockStrips * mm.stripRows
 }
 
 // sumStride keeps the rows of a tile out of each other's cache sets.
@@ -93,7 +96,7 @@ func (mm *matMul) grid() ir.Shape {
 	return ir.Shape{mm.batch, index.CeilDiv(mm.strips(), mm.blockStrips), index.CeilDiv(mm.n, mm.blockColumns), mm.slabs()}
 }
 
-func (mm *matMul) strips() int { return index.CeilDiv(mm.m, stripRows) }
+func (mm *matMul) strips() int { return index.CeilDiv(mm.m, mm.stripRows) }
 
 // blocks visits each block that this call has a strip of, and returns the number of tasks.
 func (mm *matMul) blocks() int {
@@ -129,7 +132,7 @@ func (mm *matMul) partAt(place, inBlock index.Index) part {
 // sumAt is the address of a sum of a part.
 func (mm *matMul) sumAt(p part, row, column index.Index) loop.Address {
 	if mm.slabs() > 1 {
-		row = p.inBlock.Times(stripRows).Add(row)
+		row = p.inBlock.Times(mm.stripRows).Add(row)
 	}
 	return row.Times(mm.sumStride()).Add(column).In(mm.Builder, mm.sums)
 }
@@ -146,9 +149,9 @@ func (mm *matMul) onLastSlab(p part, build func()) {
 // strip does one part. This call's strips of the block end before number end.
 func (mm *matMul) strip(p part, end *loop.Value) {
 	mm.a.pack(p)
-	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, stripRows, tileRows), 1, func(down *loop.Value) {
+	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, mm.stripRows, tileRows), 1, func(down *loop.Value) {
 		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(across *loop.Value) {
-			i, j := index.Of(down, stripRows/tileRows), index.Of(across, mm.blockColumns/mm.tileColumns)
+			i, j := index.Of(down, mm.stripRows/tileRows), index.Of(across, mm.blockColumns/mm.tileColumns)
 			mm.prefetch(p, end, i, j)
 			mm.tile(p, i, j)
 		})
@@ -199,7 +202,7 @@ func (mm *matMul) tile(p part, i, j index.Index) {
 // zero. It begins on a multiple of unroll, and ends on one or with the slab.
 func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
 	from, to = mm.Index(0), mm.extent(p.slab, mm.words, mm.slab, 1)
-	top := p.strip.Times(stripRows).Add(i.Times(tileRows))
+	top := p.strip.Times(mm.stripRows).Add(i.Times(tileRows))
 	bottom := top.Plus(tileRows - 1)
 	// diagonal is the start of the unrolled step, counted from the slab's, in which k equals row.
 	diagonal := func(row index.Index) *loop.Value {
@@ -237,13 +240,14 @@ func (mm *matMul) step(sums []*loop.Value, i, j, word index.Index) {
 
 func (mm *matMul) epilogue(p part) {
 	index.Chunk(mm.Builder, p.columns, mm.n, mm.blockColumns, func(left index.Index, columns int) {
-		mm.For(mm.Index(0), mm.extent(p.strip, mm.m, stripRows, 1), 1, func(i *loop.Value) {
-			row := index.Of(i, stripRows)
-			whole := index.Of(p.strip.Times(stripRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
-			mm.eachVector(index.Const(0), columns, mm.width, func(column index.Index) {
-				product := mm.Load(mm.sumAt(p, row, column), column.Lanes())
-				mm.Epilogue(product, index.Flatten([]index.Index{p.batch, whole, left.Add(column)}, mm.Func.Domain))
+		mm.For(mm.Index(0), mm.extent(p.strip, mm.m, mm.stripRows, 1), 1, func(i *loop.Value) {
+			row := index.Of(i, mm.stripRows)
+			whole := index.Of(p.strip.Times(mm.stripRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
+			start := index.Flatten([]index.Index{p.batch, whole, left}, mm.Func.Domain)
+			mm.Provide(mm.Anchor(), func(at index.Index) *loop.Value {
+				return mm.Load(mm.sumAt(p, row, at.Add(start.Times(-1))), at.Lanes())
 			})
+			mm.points(start, columns)
 		})
 	})
 }

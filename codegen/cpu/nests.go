@@ -12,16 +12,17 @@ import (
 
 // mapNest makes a task of each run of the domain, or of each piece of a long run.
 func (k *kernel) mapNest() int {
-	piece, run := 4096, element.Run(k.Func)
+	piece, run := 1024, element.Run(k.Func)
 	if k.Anchor() != nil {
 		// A sum down columns reads a few whole cache lines from each row.
 		piece, k.width = 8*k.lanes, 8*k.lanes
 	}
+	k.planStages(min(run, piece))
 	pieces := index.CeilDiv(run, piece)
 	return k.eachTask(k.Func.Domain.Size()/run*pieces, func(task index.Index) {
 		row, i := task.DivMod(k.Builder, pieces)
 		index.Chunk(k.Builder, i, run, piece, func(start index.Index, n int) {
-			k.eachVector(row.Times(run).Add(start), n, k.width, k.Point)
+			k.points(row.Times(run).Add(start), n)
 		})
 	})
 }
@@ -32,7 +33,9 @@ func (k *kernel) rowsNest() int {
 	if run := element.Run(k.Func); run < columns && run%4 == 0 {
 		k.width = min(k.width, 1<<bits.TrailingZeros(uint(run)))
 	}
+	k.planStages(columns)
 	return k.eachTask(rows, func(row index.Index) {
+		k.stage(row.Times(columns), columns)
 		store := k.Results(rows, row)
 		k.eachVector(row.Times(columns), columns, k.width, k.Point)
 		store()

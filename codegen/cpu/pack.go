@@ -24,13 +24,17 @@ type operand struct {
 }
 
 func (mm *matMul) leftOperand(v *ir.Value) operand {
-	o := operand{matMul: mm, value: v, extentX: mm.m, chunk: stripRows, panel: tileRows,
+	o := operand{matMul: mm, value: v, extentX: mm.m, panel: tileRows,
 		chunkOf: func(p part) index.Index { return p.strip },
 		flat: func(batch, x, k index.Index) index.Index {
 			return index.Flatten([]index.Index{batch, x, k}, []int{mm.batch, mm.m, mm.k})
 		}}
+	// A tile reads the left one word at a time, so it never needs transposing.
+	o.chunk = tallStrip
+	if o.rowByRow = o.liesAlongK(); o.rowByRow {
+		o.chunk = shortStrip
+	}
 	o.prepare()
-	o.rowByRow = o.alongK // a tile reads the left one word at a time, so it never needs transposing
 	return o
 }
 
@@ -44,10 +48,13 @@ func (mm *matMul) rightOperand(v *ir.Value) operand {
 	return o
 }
 
-func (o *operand) prepare() {
+func (o *operand) liesAlongK() bool {
 	var zero index.Index
-	o.alongK = o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(zero, zero, k) })
+	return o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(zero, zero, k) })
+}
 
+func (o *operand) prepare() {
+	o.alongK = o.liesAlongK()
 	kind := loop.F32
 	if o.perWord == 2 {
 		kind = loop.I32
@@ -159,7 +166,7 @@ func (r region) copyColumns() {
 	// cut from two of them and stored 8 lanes wide; the next word overwrites the excess.
 	lanes, piece, span := r.lanes, r.lanes, r.panel
 	if r.panel == tileRows {
-		lanes, piece, span = max(r.lanes, 8), 8, stripRows
+		lanes, piece, span = max(r.lanes, 8), 8, tallStrip
 	}
 	index.Chunks(r.Builder, r.sizeK, r.perWord, func(k index.Index, depth int) {
 		index.Chunks(r.Builder, r.sizeX, span, func(first index.Index, n int) {

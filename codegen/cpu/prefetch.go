@@ -15,10 +15,17 @@ const (
 // prefetch is tile (i, j)'s share. This call's strips of the block end before number end.
 func (mm *matMul) prefetch(p part, end *loop.Value, i, j index.Index) {
 	across := mm.blockColumns / mm.tileColumns
-	mm.a.prefetch(mm.after(p, end), i.Times(across).Add(j), stripRows/tileRows*across)
+	mm.a.prefetch(mm.after(p, end), i.Times(across).Add(j), mm.stripRows/tileRows*across)
+	if mm.slabs() > 1 {
+		for row := range tileRows {
+			for line := 0; line < mm.tileColumns; line += lineWords {
+				mm.Prefetch(mm.sumAt(p, i.Times(tileRows).Plus(row), j.Times(mm.tileColumns).Plus(line)))
+			}
+		}
+	}
 	mm.onLastSlab(p, func() {
 		index.Each(mm.Builder, tileRows, func(down index.Index) {
-			row, _ := p.strip.Times(stripRows).Add(i.Times(tileRows)).Add(down).Confine(mm.Builder, mm.m)
+			row, _ := p.strip.Times(mm.stripRows).Add(i.Times(tileRows)).Add(down).Confine(mm.Builder, mm.m)
 			for line := 0; line < mm.tileColumns; line += lineWords {
 				column, _ := p.columns.Times(mm.blockColumns).Add(j.Times(mm.tileColumns)).Plus(line).Confine(mm.Builder, mm.n)
 				mm.prefetchLarge(mm.Touches(index.Flatten([]index.Index{p.batch, row, column}, mm.Func.Domain)))

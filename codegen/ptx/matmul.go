@@ -62,7 +62,8 @@ func (k *kernel) matMulNest() int {
 		k.below(a.first.Add(row).Add(down.Times(side)), m, func(row index.Index) {
 			k.below(b.first.Add(column).Add(across.Times(side)), n, func(column index.Index) {
 				sum := k.Load(k.thread().Add(i.Times(blockThreads)).In(k.Builder, finished), 1)
-				k.Epilogue(sum, matrix(row, column, m, n))
+				k.Provide(product, func(index.Index) *loop.Value { return sum })
+				k.Point(matrix(row, column, m, n))
 			})
 		})
 	})

@@ -29,11 +29,11 @@ type Lowerer struct {
 	Func *ir.Func
 	Team Team
 
-	buffers map[*ir.Value]*loop.Buffer
-	results []*loop.Buffer
-	known   map[place]*loop.Value
-	product *loop.Value                // the matmul's element, while its epilogue is built
-	observe func(address loop.Address) // sees every load of an argument
+	buffers  map[*ir.Value]*loop.Buffer
+	results  []*loop.Buffer
+	known    map[place]*loop.Value
+	provided map[*ir.Value]func(at index.Index) *loop.Value
+	observe  func(address loop.Address) // sees every load of an argument
 }
 
 type place struct {
@@ -44,7 +44,8 @@ type place struct {
 // New starts the code of a kernel and declares its buffers: arguments, then results.
 func New(kernel *ir.Func) *Lowerer {
 	l := &Lowerer{Builder: loop.NewBuilder(kernel.Name), Func: kernel,
-		buffers: map[*ir.Value]*loop.Buffer{}, known: map[place]*loop.Value{}}
+		buffers: map[*ir.Value]*loop.Buffer{}, known: map[place]*loop.Value{},
+		provided: map[*ir.Value]func(index.Index) *loop.Value{}}
 	for _, arg := range kernel.Args() {
 		l.buffers[arg] = l.Buffer(loop.Argument, memoryKind(arg.DType), arg.Size())
 	}
@@ -64,7 +65,16 @@ func (l *Lowerer) At(v *ir.Value, at index.Index) *loop.Value {
 	return l.known[key]
 }
 
+// Provide makes fetch the source of v's elements, or with nil, makes them be computed again.
+// It is the only source of a matmul's product.
+func (l *Lowerer) Provide(v *ir.Value, fetch func(at index.Index) *loop.Value) { l.provided[v] = fetch }
+
 func (l *Lowerer) compute(v *ir.Value, at index.Index) *loop.Value {
+	if fetch := l.provided[v]; fetch != nil && v.Triangle == ir.LowerResult {
+		return l.triangle(fetch(at), v, at, 1)
+	} else if fetch != nil {
+		return fetch(at)
+	}
 	switch v.Op {
 	case ir.OpArg:
 		address := at.In(l.Builder, l.buffers[v])
@@ -79,11 +89,6 @@ func (l *Lowerer) compute(v *ir.Value, at index.Index) *loop.Value {
 		return l.Int(registerKind(v.DType), v.Data.Int(0))
 	case ir.OpIota:
 		return at.Unflatten(l.Builder, v.Shape)[v.Axis].Value(l.Builder, registerKind(v.DType))
-	case ir.OpMatMul:
-		if v.Triangle == ir.LowerResult {
-			return l.triangle(l.product, v, at, 1)
-		}
-		return l.product
 	}
 	switch v.Op.Class() {
 	case ir.View:
@@ -154,12 +159,6 @@ func (l *Lowerer) Results(size int, at index.Index) (store func()) {
 // Point computes and stores the results at one point of the kernel's domain.
 func (l *Lowerer) Point(at index.Index) { l.Results(l.Func.Domain.Size(), at)() }
 
-// Epilogue is Point for a matmul kernel, given the product's element there.
-func (l *Lowerer) Epilogue(product *loop.Value, at index.Index) {
-	l.product = product
-	l.Point(at)
-}
-
 // Operand computes an element of one of the matmul's operands, as the product sees it.
 func (l *Lowerer) Operand(side int, at index.Index) *loop.Value {
 	product := l.Anchor()
@@ -209,7 +208,8 @@ func (l *Lowerer) Scatter(columns func(visit func(column index.Index))) {
 // is dead, and is never printed.
 func (l *Lowerer) Reads(v *ir.Value, at index.Index) (addresses []loop.Address) {
 	probe := *l
-	probe.known, probe.product = map[place]*loop.Value{}, l.Float(0)
+	probe.known = map[place]*loop.Value{}
+	probe.provided = map[*ir.Value]func(index.Index) *loop.Value{l.Anchor(): func(index.Index) *loop.Value { return l.Float(0) }}
 	probe.observe = func(address loop.Address) { addresses = append(addresses, address) }
 	probe.At(v, at)
 	return addresses
@@ -237,23 +237,4 @@ func (l *Lowerer) Touches(at index.Index) (addresses []loop.Address) {
 		}
 	}
 	return addresses
-}
-
-// Work estimates the arithmetic operations of a kernel.
-func Work(kernel *ir.Func) int {
-	work := kernel.Domain.Size()
-	if kernel.Nest == ir.NestScatter {
-		work = 0
-	}
-	for _, v := range kernel.Values {
-		switch class := v.Op.Class(); {
-		case v.Op == ir.OpMatMul:
-			work += 2 * v.Size() * v.Args[0].Dim(-1)
-		case class == ir.Reduction || class == ir.Contraction:
-			work += v.Args[len(v.Args)-1].Size()
-		case class == ir.Elementwise:
-			work += v.Size()
-		}
-	}
-	return work
 }

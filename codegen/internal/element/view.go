@@ -89,21 +89,3 @@ func (l *Lowerer) pad(v *ir.Value, position []index.Index) *loop.Value {
 	}
 	return element
 }
-
-// Run is the length of the runs in a kernel's domain within which no view or broadcast jumps.
-// A vector that stays inside one run reads neighbours, or one element, from most operands.
-func Run(kernel *ir.Func) int {
-	size := kernel.Domain.Size()
-	run := size
-	for _, v := range kernel.Values {
-		jumps := v.Op == ir.OpIota || v.Op.Class() == ir.View && v.Op != ir.OpReshape && v.Args[0].Size() > 1 ||
-			slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return arg.Size() != 1 && arg.Size() != v.Size() })
-		for _, n := range slices.Backward(v.Shape) {
-			if jumps && n > 1 && v.Size() == size {
-				run = min(run, n)
-				break
-			}
-		}
-	}
-	return run
-}
