@@ -26,7 +26,6 @@ type Code struct {
 type machine interface {
 	emit.ABI
 	Lower(kernel *ir.Func) (*loop.Kernel, program.Kernel)
-	Support() []*loop.Kernel
 }
 
 // kernelsPerUnit balances the cost of starting llc against sharing its work among cores.
@@ -55,9 +54,11 @@ func Generate(m *ir.Module, t target.Target) (*Code, error) {
 			return nil, badinput.Errorf("kernel %q: %w", kernel.Name, err)
 		}
 	}
-	units[0] = append(units[0], backend.Support()...)
 	for _, unit := range units {
 		code.Units = append(code.Units, emit.Module(backend, unit))
+	}
+	if host, ok := backend.(cpu.Machine); ok {
+		code.Units = append(code.Units, host.Support())
 	}
 	return code, nil
 }

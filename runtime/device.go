@@ -10,13 +10,13 @@ import (
 type Device interface {
 	// Arena is the program's memory, which starts as zeros.
 	Arena() []byte
-	// Bind does all the work of a launch that can be done ahead, and returns the rest.
-	Bind(launch program.Instr) (Launch, error)
+	// Bind does all the work of some consecutive launches that can be done ahead, and returns the rest.
+	Bind(launches ...program.Instr) (Launch, error)
 	// Close frees the arena. No launch may run afterwards.
 	Close() error
 }
 
-// Launch runs one kernel, on the buffers that it was bound to.
+// Launch runs kernels in order, on the buffers that they were bound to.
 type Launch func() error
 
 // Bytes is the part of an arena that a span covers.

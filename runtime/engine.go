@@ -88,7 +88,7 @@ func NewEngine(p *program.Program, device Device, group collective.Group, o Opti
 	}
 	for i, r := range p.Routines {
 		var err error
-		if e.routines[r.Name], err = bind(&p.Routines[i], device); err != nil {
+		if e.routines[r.Name], err = bind(p, &p.Routines[i], device); err != nil {
 			return nil, errors.Join(err, device.Close())
 		}
 	}

@@ -16,9 +16,23 @@ type instr struct {
 	handle  *collective.Handle // shared by a collective and its wait
 }
 
-func bind(r *program.Routine, device Device) ([]instr, error) {
-	bound, handles := make([]instr, len(r.Instrs)), map[int]*collective.Handle{}
-	for i := range r.Instrs {
+// maxBatchWork bounds the launches that a device gets at once, since nothing can stop it among them.
+// It is a fraction of a second on one core.
+const maxBatchWork = 1 << 34
+
+// batch is the launches at the head of instrs that a device should get at once.
+func batch(p *program.Program, instrs []program.Instr) []program.Instr {
+	n := 0
+	for work := 0; n < len(instrs) && instrs[n].Op == program.Launch && work < maxBatchWork; n++ {
+		work += min(p.Kernels[instrs[n].Kernel].Work, maxBatchWork)
+	}
+	return instrs[:n]
+}
+
+func bind(p *program.Program, r *program.Routine, device Device) ([]instr, error) {
+	var bound []instr
+	handles := map[int]*collective.Handle{}
+	for i := 0; i < len(r.Instrs); i++ {
 		in := instr{Instr: &r.Instrs[i]}
 		for _, span := range in.Buffers {
 			in.buffers = append(in.buffers, Bytes(device.Arena(), span))
@@ -26,16 +40,18 @@ func bind(r *program.Routine, device Device) ([]instr, error) {
 		switch in.Op {
 		case program.Launch:
 			var err error
-			if in.launch, err = device.Bind(*in.Instr); err != nil {
+			launches := batch(p, r.Instrs[i:])
+			if in.launch, err = device.Bind(launches...); err != nil {
 				return nil, err
 			}
+			i += len(launches) - 1
 		case program.AllReduce:
 			in.handle = new(collective.Handle)
 			handles[in.Ticket] = in.handle
 		case program.Wait:
 			in.handle = handles[in.Ticket]
 		}
-		bound[i] = in
+		bound = append(bound, in)
 	}
 	return bound, nil
 }

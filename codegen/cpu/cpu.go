@@ -65,24 +65,6 @@ func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
 	return k.Kernel, program.Kernel{Name: f.Name, Tasks: tasks, Scratch: k.Kernel.LocalBytes, Work: element.Work(f)}
 }
 
-// Support builds the functions that the runtime needs beside a program's kernels.
-func (m Machine) Support() []*loop.Kernel {
-	b := loop.NewBuilder(program.SumKernel)
-	begin, end := b.Param(), b.Param()
-	total, addend := b.Buffer(loop.Output, loop.F32, 0), b.Buffer(loop.Argument, loop.F32, 0)
-	add := func(from, to *loop.Value, lanes int) {
-		b.For(from, to, lanes, func(i *loop.Value) {
-			at := loop.Address{Buffer: total, Base: i}
-			b.Store(at, b.Op(loop.Add, b.Load(at, lanes), b.Load(loop.Address{Buffer: addend, Base: i}, lanes)))
-		})
-	}
-	width := 2 * m.lanes
-	rest := b.Op(loop.Sub, end, b.Imm(loop.And, b.Op(loop.Sub, end, begin), int64(width-1)))
-	add(begin, rest, width)
-	add(rest, end, 1)
-	return []*loop.Kernel{b.Kernel}
-}
-
 // Triple is the LLVM triple.
 func (m Machine) Triple() string { return m.arch + "-unknown-linux-gnu" }
 

@@ -55,9 +55,6 @@ func (Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
 	return k.Kernel, program.Kernel{Name: f.Name, Tasks: blocks, Threads: blockThreads, Work: element.Work(f)}
 }
 
-// Support builds the functions that the runtime needs beside a program's kernels. A GPU needs none.
-func (Machine) Support() []*loop.Kernel { return nil }
-
 // Triple is the LLVM triple.
 func (Machine) Triple() string { return "nvptx64-nvidia-cuda" }
 

@@ -59,6 +59,10 @@ type Kernel struct {
 // signature and adds buffers[1][i] to buffers[0][i] for each float32 i in [begin, end).
 const SumKernel = "sum_f32"
 
+// ListKernel is the symbol of the CPU function that runs whole kernels one after another. It has a
+// kernel's signature, and its task i is the kernel buffers[3i], on buffers[3i+1], for buffers[3i+2] tasks.
+const ListKernel = "run_list"
+
 // Routine is a function of the final IR, as instructions.
 type Routine struct {
 	Name   string  `json:"name"`

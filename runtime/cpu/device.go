@@ -2,7 +2,6 @@ package cpu
 
 import (
 	"time"
-	"unsafe"
 
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/runtime"
@@ -55,20 +54,53 @@ func Footprint(p *program.Program, threads int) int {
 
 func (d *device) Arena() []byte { return d.arena }
 
-func (d *device) Bind(in program.Instr) (runtime.Launch, error) {
-	k := d.program.Kernels[in.Kernel]
-	kernel, err := d.library.symbol(k.Name)
+func (d *device) Bind(instrs ...program.Instr) (runtime.Launch, error) {
+	var launches []*launch
+	for _, in := range instrs {
+		k := d.program.Kernels[in.Kernel]
+		kernel, err := d.library.symbol(k.Name)
+		if err != nil {
+			return nil, err
+		}
+		l := &launch{kernel: kernel, tasks: k.Tasks, threads: min(len(d.pool.threads), k.Tasks, max(k.Work/workPerThread, 1))}
+		for _, span := range in.Buffers {
+			l.buffers = append(l.buffers, address(d.arena)+uintptr(span.Offset))
+		}
+		launches = append(launches, l)
+	}
+	launches, err := d.chain(launches)
 	if err != nil {
 		return nil, err
 	}
-	l := &launch{kernel: kernel, tasks: k.Tasks, threads: min(len(d.pool.threads), k.Tasks, max(k.Work/workPerThread, 1))}
-	for _, span := range in.Buffers {
-		l.buffers = append(l.buffers, unsafe.Add(unsafe.Pointer(unsafe.SliceData(d.arena)), span.Offset))
-	}
 	return func() error {
-		d.pool.run(l)
+		for _, l := range launches {
+			d.pool.run(l)
+		}
 		return nil
 	}, nil
+}
+
+// chain joins neighbouring launches that need one thread into one call. Each return to Go invites
+// its scheduler to wake, poll and move the goroutine, which costs a busy machine a few percent.
+func (d *device) chain(launches []*launch) (chained []*launch, err error) {
+	for len(launches) > 0 {
+		n := 1
+		for n < len(launches) && launches[0].threads == 1 && launches[n].threads == 1 {
+			n++
+		}
+		next := launches[0]
+		if n > 1 {
+			next = &launch{tasks: n, threads: 1, parts: launches[:n]}
+			if next.kernel, err = d.library.symbol(program.ListKernel); err != nil {
+				return nil, err
+			}
+			for _, l := range next.parts {
+				next.buffers = append(next.buffers, l.kernel, address(l.buffers), uintptr(l.tasks))
+			}
+		}
+		chained, launches = append(chained, next), launches[n:]
+	}
+	return chained, nil
 }
 
 func (d *device) Close() error {

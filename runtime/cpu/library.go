@@ -56,7 +56,7 @@ type frame [4]uintptr
 
 // call runs tasks [begin, end) of a kernel. Kernels keep no pointers, and the heap does not move,
 // so it is enough that buffers is on the heap and stays alive.
-func (f *frame) call(kernel uintptr, buffers []unsafe.Pointer, begin, end int, scratch []byte) {
+func (f *frame) call(kernel uintptr, buffers []uintptr, begin, end int, scratch []byte) {
 	*f = frame{address(buffers), uintptr(begin), uintptr(end), address(scratch)}
 	_, _, _ = purego.SyscallN(kernel, f[:]...)
 	runtime.KeepAlive(buffers)
@@ -66,7 +66,8 @@ func address[E any](s []E) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceD
 
 type addition struct {
 	frame
-	buffers [2]unsafe.Pointer
+	buffers  [2]uintptr
+	operands [2][]byte // keeps them on the heap, and alive
 }
 
 var additions = sync.Pool{New: func() any { return new(addition) }}
@@ -78,8 +79,9 @@ func (l *Library) Add(dtype ir.DType, dst, src []byte) {
 		return
 	}
 	a := additions.Get().(*addition)
-	a.buffers = [2]unsafe.Pointer{unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[:len(dst)][0])}
+	a.operands = [2][]byte{dst, src[:len(dst)]}
+	a.buffers = [2]uintptr{address(dst), address(src)}
 	a.call(l.sum, a.buffers[:], 0, len(dst)/dtype.Size(), nil)
-	clear(a.buffers[:])
+	clear(a.operands[:])
 	additions.Put(a)
 }

@@ -1,10 +1,10 @@
 package cpu
 
 import (
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"github.com/dscc-dev/dscc/internal/spin"
 )
@@ -12,9 +12,10 @@ import (
 // launch is a kernel with its arguments.
 type launch struct {
 	kernel  uintptr
-	buffers []unsafe.Pointer
+	buffers []uintptr // the arena is not Go's memory, and never moves
 	tasks   int
-	threads int // at most tasks, so that no thread's range is empty
+	threads int       // at most tasks, so that no thread's range is empty
+	parts   []*launch // of a chain, whose buffers point into them
 }
 
 // pool is the threads of one rank. Thread 0 is whoever calls run.
@@ -73,6 +74,7 @@ func (p *pool) serve(t *thread) {
 // runShare gives a thread the same part of every launch, so that it tends to read what it last wrote.
 func (t *thread) runShare(l *launch) {
 	t.frame.call(l.kernel, l.buffers, t.index*l.tasks/l.threads, (t.index+1)*l.tasks/l.threads, t.scratch)
+	runtime.KeepAlive(l)
 }
 
 func (p *pool) close() {

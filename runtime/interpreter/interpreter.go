@@ -27,7 +27,24 @@ func New(p *program.Program, final *ir.Module) runtime.Device {
 func (d *device) Arena() []byte { return d.arena }
 func (d *device) Close() error  { return nil }
 
-func (d *device) Bind(launch program.Instr) (runtime.Launch, error) {
+func (d *device) Bind(launches ...program.Instr) (runtime.Launch, error) {
+	runs := make([]func(), len(launches))
+	for i, launch := range launches {
+		var err error
+		if runs[i], err = d.bind(launch); err != nil {
+			return nil, err
+		}
+	}
+	return func() error {
+		return ir.Try(func() {
+			for _, run := range runs {
+				run()
+			}
+		})
+	}, nil
+}
+
+func (d *device) bind(launch program.Instr) (func(), error) {
 	name := d.program.Kernels[launch.Kernel].Name
 	index := slices.IndexFunc(d.final.Kernels, func(k *ir.Func) bool { return k.Name == name })
 	if index < 0 {
@@ -38,7 +55,7 @@ func (d *device) Bind(launch program.Instr) (runtime.Launch, error) {
 	for i, arg := range kernel.Args() {
 		args = append(args, &ir.Tensor{Type: arg.Type, Data: runtime.Bytes(d.arena, launch.Buffers[i])})
 	}
-	run := func() {
+	return func() {
 		// A result may be a view of an argument that another result overwrites, so all are read first.
 		var results [][]byte
 		for _, t := range interp.Call(kernel, args) {
@@ -47,6 +64,5 @@ func (d *device) Bind(launch program.Instr) (runtime.Launch, error) {
 		for i, span := range launch.Buffers[len(args):] {
 			copy(runtime.Bytes(d.arena, span), results[i])
 		}
-	}
-	return func() error { return ir.Try(run) }, nil
+	}, nil
 }
