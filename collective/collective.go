@@ -19,17 +19,42 @@ type Group interface {
 	// Size is the number of ranks.
 	Size() int
 
-	// StartAllReduce begins one collective that replaces each element of the segments by its sum
-	// over the ranks. It does not wait for them. The segments, and the list of them, belong to
-	// the group until Wait returns.
-	StartAllReduce(dtype ir.DType, segments [][]byte) (Handle, error)
+	// Start begins a collective, and does not wait for the other ranks. The call and its buffers
+	// belong to the group until Wait returns.
+	Start(call *Call) (Handle, error)
 	// Wait finishes a collective. If ctx ends first, the group is aborted.
 	Wait(ctx context.Context, h Handle) error
+
+	// Subgroup returns this rank's membership of a group of the listed ranks, numbered in that
+	// order. Each of them asks for it with the same list. It shares this group's fate: aborting
+	// either aborts both, and closing this one closes it.
+	Subgroup(ranks []int) (Group, error)
 
 	// Abort makes every unfinished and later collective fail, on every rank.
 	Abort(cause error)
 	// Close leaves the group. A rank that still needs this one gets [ErrAborted].
 	Close() error
+}
+
+// Kind is what a collective does, under its name in logs.
+type Kind string
+
+// The kinds. Rank r's shard of a whole buffer is the r-th run of the shard's length. The last shards
+// may reach past the end, or lie wholly beyond it.
+const (
+	AllReduce     Kind = "all_reduce"     // each In becomes its sum over the ranks
+	Broadcast     Kind = "broadcast"      // each In becomes rank 0's
+	ReduceScatter Kind = "reduce_scatter" // Out[i] becomes this rank's shard of the sum of In[i], with zeros past the end
+	AllGather     Kind = "all_gather"     // Out[i] becomes the whole of which In[i] is this rank's shard
+	Shift         Kind = "shift"          // Out[i] becomes In[i] of the rank that is Distance before this one, in a ring
+)
+
+// Call is one collective on any number of buffers. With none, it is a barrier.
+type Call struct {
+	Kind     Kind
+	DType    ir.DType
+	In, Out  [][]byte // a kind that has Out leaves In as it is, and the two do not overlap
+	Distance int
 }
 
 // Handle names a collective that has been started.
@@ -41,7 +66,7 @@ type Adder func(dtype ir.DType, dst, src []byte)
 var (
 	// ErrAborted means that a rank failed, gave up or left. The error wraps its reason too.
 	ErrAborted = errors.New("the ranks were stopped")
-	// ErrMismatch means that two ranks disagree about the type or the sizes of a collective.
+	// ErrMismatch means that two ranks disagree about the kind, the type or the sizes of a collective.
 	ErrMismatch = errors.New("the ranks started different collectives")
 )
 

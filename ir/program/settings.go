@@ -15,8 +15,9 @@ type Settings struct {
 	// IndexChecks describes each lookup whose indices can only be checked as the model runs.
 	IndexChecks []string `json:"index_checks,omitempty"`
 
-	Schedule Schedule   `json:"schedule"`
-	Betas    [2]float64 `json:"betas"`
+	Schedule  Schedule   `json:"schedule"`
+	Betas     [2]float64 `json:"betas"`
+	LossScale LossScale  `json:"loss_scale"`
 }
 
 // GlobalBatch is the number of samples in one optimizer step.
@@ -36,35 +37,4 @@ func (s *Settings) Scalars(n int) [7]Scalar {
 		{Beta1, beta1}, {Rest1, 1 - beta1}, {Correction1, 1 - math.Pow(beta1, float64(n))},
 		{Beta2, beta2}, {Rest2, 1 - beta2}, {Correction2, 1 - math.Pow(beta2, float64(n))},
 	}
-}
-
-// ScheduleKind names a learning-rate schedule as DeepSpeed does.
-type ScheduleKind string
-
-// The schedules.
-const (
-	Constant ScheduleKind = ""
-	WarmupLR ScheduleKind = "WarmupLR"
-)
-
-// Schedule gives the learning rate of each update.
-type Schedule struct {
-	Kind         ScheduleKind `json:"kind,omitempty"`
-	MaxLR        float64      `json:"max_lr"` // the rate of a constant schedule too
-	MinLR        float64      `json:"min_lr,omitempty"`
-	WarmupSteps  int          `json:"warmup_steps,omitempty"`
-	LinearWarmup bool         `json:"linear_warmup,omitempty"` // otherwise logarithmic
-}
-
-// LR is the rate of update n, which counts applied updates from 1.
-func (s Schedule) LR(n int) float64 {
-	// DeepSpeed's counter starts at -1 and moves after each update, so two updates run at MinLR.
-	k, warmup := float64(max(n-2, 0)), float64(max(s.WarmupSteps, 2))
-	switch {
-	case s.Kind == Constant || k >= warmup:
-		return s.MaxLR
-	case s.LinearWarmup:
-		return s.MinLR + (s.MaxLR-s.MinLR)*k/warmup
-	}
-	return s.MinLR + (s.MaxLR-s.MinLR)*math.Log(k+1)/math.Log(warmup)
 }

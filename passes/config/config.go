@@ -12,12 +12,49 @@ type Config struct {
 	MicroBatch   int
 	Accumulation int
 
-	Precision   ir.DType // what matmuls compute in: F32 or BF16
-	Clip        float64  // the largest gradient norm; 0 turns clipping off
-	BucketBytes int      // a bucket of gradients closes when it reaches this size
+	Precision ir.DType // what matmuls compute in: F32, BF16 or F16
+	AMP       AMP
+	LossScale program.LossScale
+	GradType  ir.DType // what gradients accumulate in
 
+	Reduction Reduction
+	Sharding  Sharding
+
+	Clip      float64 // the largest gradient norm; 0 turns clipping off
 	Optimizer Optimizer
 	Schedule  program.Schedule
+}
+
+// AMP chooses each op's precision from lists, as Paddle does.
+type AMP struct {
+	Level        Level
+	White, Black []string // the user's names of ops to run in 16 bits, and in float32
+}
+
+// Level is a way to mix precisions.
+type Level string
+
+// The levels.
+const (
+	NoLevel Level = ""   // 16-bit weights and matmuls, and float32 between them
+	O1      Level = "O1" // float32 weights, rounded at each op that runs in 16 bits
+	O2      Level = "O2" // 16-bit weights, with float32 masters
+)
+
+// Reduction says how gradients are summed over ranks.
+type Reduction struct {
+	Wire        ir.DType // the type they travel and are added in
+	Predivide   float64  // each rank's is divided by this before the sum; the rest of the averaging follows it
+	BucketBytes int      // a bucket closes on reaching this size, in the wire type
+}
+
+// Sharding says which state is cut among the ranks. Its sizes count elements.
+type Sharding struct {
+	Stage          int // ZeRO's: 1 cuts masters and moments, 2 also gradients, 3 also the weights that the model reads
+	GatherBucket   int // stages 1 and 2: the size at which a bucket of updated weights closes
+	PrefetchBucket int // stage 3: the most that is gathered ahead of its use
+	MaxLive        int // stage 3: the most that is gathered at once, in use or ahead of it
+	Persist        int // stage 3: a parameter no larger than this stays whole on every rank
 }
 
 // Algorithm is an update rule.
@@ -25,20 +62,37 @@ type Algorithm string
 
 // The update rules. DeepSpeed's "Adam" is AdamW unless its adam_w_mode is false.
 const (
-	Adam  Algorithm = "Adam"  // weight decay is added to the gradient
-	AdamW Algorithm = "AdamW" // weight decay is applied to the weight
-	SGD   Algorithm = "SGD"
+	Adam    Algorithm = "Adam"  // weight decay is added to the gradient
+	AdamW   Algorithm = "AdamW" // weight decay is applied to the weight
+	SGD     Algorithm = "SGD"
+	Lion    Algorithm = "Lion"
+	Lamb    Algorithm = "Lamb"
+	Adagrad Algorithm = "Adagrad"
 )
 
 // Optimizer holds an update rule and its constants. The learning rate is in [Config.Schedule].
 type Optimizer struct {
 	Algorithm   Algorithm
 	WeightDecay float64
+	NoDecay     bool    // parameters with fewer than two axes, which are biases and norms, do not decay
+	Groups      []Group // a parameter belongs to the first that matches it
 
-	Betas          [2]float64
-	Epsilon        float64
-	BiasCorrection bool
+	Betas          [2]float64 // Adam, AdamW, Lion, Lamb
+	Epsilon        float64    // Adam, AdamW, Lamb, Adagrad
+	BiasCorrection bool       // Adam, AdamW, Lamb
 
-	Momentum float64
+	Momentum float64 // SGD
 	Nesterov bool
+
+	MinTrust, MaxTrust float64 // Lamb: bounds on the ratio of a weight's norm to its update's
+	EpsilonInsideSqrt  bool
+
+	InitialSum float64 // Adagrad: what the sum of squares starts from
+}
+
+// Group is some parameters with their own settings.
+type Group struct {
+	Params      []string // globs over parameter names
+	WeightDecay *float64 // nil for what the parameter would have outside the group
+	LRScale     float64  // times the schedule's rate
 }
