@@ -215,12 +215,26 @@ func (b *Builder) Result(of *Value, index int) *Value {
 	return b.with(Attrs{Index: index}, OpResult, of)
 }
 
+// Await waits for a collective, and returns its results.
+func (b *Builder) Await(start *Value) []*Value {
+	done, results := b.Op(OpWait, start), make([]*Value, len(start.Args))
+	for i := range results {
+		results[i] = b.Result(done, i)
+	}
+	return results
+}
+
 // AllReduce sums each tensor over a group of ranks, in one collective that it starts and waits for.
 func (b *Builder) AllReduce(group string, tensors ...*Value) []*Value {
-	done := b.Op(OpWait, b.with(Attrs{Group: group}, OpAllReduce, tensors...))
-	sums := make([]*Value, len(tensors))
-	for i := range sums {
-		sums[i] = b.Result(done, i)
-	}
-	return sums
+	return b.Await(b.with(Attrs{Group: group}, OpAllReduce, tensors...))
+}
+
+// ReduceScatter is this rank's shard, of the given length, of the sum of x over a group.
+func (b *Builder) ReduceScatter(group string, x *Value, length int) *Value {
+	return b.Await(b.with(Attrs{Group: group, Shapes: []Shape{{length}}}, OpReduceScatter, x))[0]
+}
+
+// AllGather is the whole tensor of which each rank holds a shard.
+func (b *Builder) AllGather(of Shard, shard *Value) *Value {
+	return b.Await(b.with(Attrs{Group: of.Group, Shapes: []Shape{of.Whole}}, OpAllGather, shard))[0]
 }

@@ -247,6 +247,27 @@ func inferAllReduce(v *Value) Type {
 	return Type{}
 }
 
+func inferReduceScatter(v *Value) Type {
+	inferResharding(v)
+	require(v, !slices.ContainsFunc(v.Shapes, func(s Shape) bool { return len(s) != 1 }), "shards are flat, and %v are not", v.Shapes)
+	return Type{}
+}
+
+func inferAllGather(v *Value) Type {
+	inferResharding(v)
+	require(v, !slices.ContainsFunc(v.Args, func(arg *Value) bool { return arg.Rank() != 1 }), "shards are flat")
+	return Type{}
+}
+
+// inferResharding cannot check that the shards cover the whole: only a program knows a group's size.
+func inferResharding(v *Value) {
+	inferAllReduce(v)
+	require(v, len(v.Shapes) == len(v.Args), "needs a shape for each operand")
+	for _, s := range v.Shapes {
+		checkShape(v, s)
+	}
+}
+
 func inferWait(v *Value) Type {
 	require(v, v.Args[0].Op.Class() == Collective, "%v is not a collective", v.Args[0].Op)
 	return Type{}
@@ -276,7 +297,9 @@ func (v *Value) ResultTypes() []Type {
 	}
 	types := make([]Type, len(like))
 	for i, r := range like {
-		types[i] = r.Type
+		if types[i] = r.Type; v.Op == OpWait && v.Args[0].Shapes != nil {
+			types[i].Shape = v.Args[0].Shapes[i]
+		}
 	}
 	return types
 }

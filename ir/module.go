@@ -33,15 +33,17 @@ const (
 	Param                  // a weight; in mixed precision, its float32 master
 	Buffer                 // state of the model that no optimizer changes
 	Constant               // a table that kernels read
-	Working                // the 16-bit copy of a Param that the model computes with
+	Working                // the copy of a Param that the model computes with: in 16 bits, or whole beside a shard
 	Grad                   // the accumulated gradient of the Param with the same name
+	Pending                // this rank's own part of a gradient, whole, where the Grad is a shard of the sum
+	Cotangent              // the gradient of an Output, when the caller gives it
 	Optimizer              // moments and the like
 	Activation             // kept by forward for backward
 	Control                // scalars through which the runtime and the program talk
 )
 
 var roleNames = []string{
-	"input", "output", "param", "buffer", "constant", "working", "grad", "optimizer", "activation", "control",
+	"input", "output", "param", "buffer", "constant", "working", "grad", "pending", "cotangent", "optimizer", "activation", "control",
 }
 
 func (r Role) String() string { return roleNames[r] }
@@ -64,9 +66,31 @@ type Global struct {
 	Role Role
 	Name string
 	Type
-	Init   *Tensor // the first value; nil means zeros, except that a Param must be given one to train
+	Shard
+	Init   *Tensor // the first value, whole; nil means zeros, except that a Param must be given one to train
 	Frozen bool    // a Param that is not trained
 }
+
+// Shard says that each rank of a group holds one flat piece of a tensor: rank r the r-th run of its
+// elements, with zeros past the end. The zero value says that every rank holds all of it.
+type Shard struct {
+	Group string `json:"group,omitempty"`
+	Whole Shape  `json:"whole,omitempty"`
+}
+
+// Sharded reports whether a rank holds only a piece.
+func (s Shard) Sharded() bool { return s.Group != "" }
+
+// WholeOf is the type of the tensor of which a rank holds a piece of the given type.
+func (s Shard) WholeOf(piece Type) Type {
+	if s.Sharded() {
+		piece.Shape = s.Whole
+	}
+	return piece
+}
+
+// WholeType is g's type in the model, however it is stored.
+func (g *Global) WholeType() Type { return g.WholeOf(g.Type) }
 
 // Func is a list of ops in the order they run.
 type Func struct {
@@ -217,14 +241,15 @@ func (f *Func) Rewrite(m *Module, rule func(b *Builder, v *Value) *Value) {
 	f.Results = lookUp(f.Results)
 }
 
-// Prune removes the ops that no store, wait or result depends on.
+// Prune removes the ops that no store or result depends on. Every rank runs the same function, so
+// that may include collectives.
 func (f *Func) Prune() {
 	live := make(map[*Value]bool, len(f.Values))
 	for _, v := range f.Results {
 		live[v] = true
 	}
 	for _, v := range slices.Backward(f.Values) {
-		if live[v] || v.Op == OpStore || v.Op == OpWait || v.Op == OpArg {
+		if live[v] || v.Op == OpStore || v.Op == OpArg {
 			live[v] = true
 			for _, arg := range v.Args {
 				live[arg] = true

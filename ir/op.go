@@ -66,6 +66,8 @@ const (
 	OpAttention
 
 	OpAllReduce
+	OpReduceScatter
+	OpAllGather
 	OpWait
 	OpCall
 	OpResult
@@ -105,6 +107,7 @@ type Attrs struct {
 	Causal      bool
 	Safe        bool // a row that is all -inf gives zeros, not NaN
 	Group       string
+	Shapes      []Shape // of a collective's results
 	Triangle    Triangle
 }
 
@@ -200,10 +203,12 @@ func init() {
 		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout},
 		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream", inferAttention},
 
-		OpAllReduce: {"all_reduce", Collective, variadic, "group", inferAllReduce},
-		OpWait:      {"wait", Plumbing, 1, "", inferWait},
-		OpCall:      {"call", Plumbing, variadic, "", inferCall},
-		OpResult:    {"result", Plumbing, 1, "index", inferResult},
+		OpAllReduce:     {"all_reduce", Collective, variadic, "group", inferAllReduce},
+		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group shapes", inferReduceScatter},
+		OpAllGather:     {"all_gather", Collective, variadic, "group shapes", inferAllGather},
+		OpWait:          {"wait", Plumbing, 1, "", inferWait},
+		OpCall:          {"call", Plumbing, variadic, "", inferCall},
+		OpResult:        {"result", Plumbing, 1, "index", inferResult},
 	}
 }
 
@@ -226,6 +231,7 @@ func (a *Attrs) fields() map[string]any {
 	return map[string]any{
 		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "axis": &a.Axis, "index": &a.Index,
 		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
-		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "triangle": (*string)(&a.Triangle),
+		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "shapes": &a.Shapes,
+		"triangle": (*string)(&a.Triangle),
 	}
 }

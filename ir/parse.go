@@ -63,9 +63,15 @@ func (p *parser) global(l *line) {
 	}
 	l.expect(":")
 	g := p.module.Declare(role, name, parseType(l))
+	if l.accept("shard") {
+		l.expect("of")
+		g.Whole = parseShape(l)
+		l.expect("in")
+		g.Group = l.text()
+	}
 	g.Frozen = l.accept("frozen")
 	if l.accept("=") {
-		g.Init = parseLiteral(l, g.Type)
+		g.Init = parseLiteral(l, g.WholeType())
 	}
 }
 
@@ -165,6 +171,8 @@ func parseAttrs(l *line, v *Value) {
 		switch field := field.(type) {
 		case *[]int:
 			*field = l.integers()
+		case *[]Shape:
+			l.list(func() { *field = append(*field, parseShape(l)) })
 		case *int:
 			*field = l.integer()
 		case *float64:
@@ -186,11 +194,16 @@ func parseType(l *line) (t Type) {
 	if err := t.DType.UnmarshalText([]byte(l.text())); err != nil {
 		Fail("%.80v", err)
 	}
-	t.Shape = l.integers()
-	if err := t.Shape.Check(); err != nil {
+	t.Shape = parseShape(l)
+	return t
+}
+
+func parseShape(l *line) Shape {
+	s := Shape(l.integers())
+	if err := s.Check(); err != nil {
 		Fail("%v", err)
 	}
-	return t
+	return s
 }
 
 // parseLiteral reads a number, a flat list of numbers, or base64. It allocates only what the text spells out.

@@ -30,6 +30,9 @@ func (m *Module) text(weights bool) string {
 	}
 	for _, g := range m.Globals {
 		fmt.Fprintf(&w, "%v : %v", g, g.Type)
+		if g.Sharded() {
+			fmt.Fprintf(&w, " shard of %v in %q", g.Whole, g.Group)
+		}
 		if g.Frozen {
 			w.WriteString(" frozen")
 		}
@@ -113,6 +116,8 @@ func (v *Value) attrText() string {
 		switch field := fields[name].(type) {
 		case *[]int:
 			text += " " + name + "=" + Shape(*field).String()
+		case *[]Shape:
+			text += " " + name + "=" + strings.ReplaceAll(fmt.Sprint(*field), " ", ",")
 		case *int:
 			if name != "stream" || *field != 0 {
 				text += " " + name + "=" + strconv.Itoa(*field)

@@ -49,8 +49,11 @@ func (v *verifier) global(g *Global) {
 	if g.DType == Void {
 		Fail("%v has no element type", g)
 	}
-	if g.Init != nil && (!g.Init.Type.Equal(g.Type) || len(g.Init.Data) != g.Bytes()) {
-		Fail("%v is %v, but its first value is not", g, g.Type)
+	if g.Sharded() && (g.Rank() != 1 || g.Whole.Check() != nil) {
+		Fail("%v is a shard, so it must be flat, and part of a tensor within the limits", g)
+	}
+	if whole := g.WholeType(); g.Init != nil && (!g.Init.Type.Equal(whole) || len(g.Init.Data) != whole.Bytes()) {
+		Fail("%v is %v, but its first value is not", g, whole)
 	}
 	v.globals[g] = true
 }

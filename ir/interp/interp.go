@@ -19,10 +19,14 @@ func (s State) Get(g *ir.Global) *ir.Tensor {
 	switch {
 	case s[g] != nil:
 		return s[g]
-	case g.Init != nil:
+	case g.Init != nil && !g.Sharded():
 		return g.Init
 	}
-	return ir.NewTensor(g.Type)
+	t := ir.NewTensor(g.Type)
+	if g.Init != nil {
+		copy(t.Data, g.Init.Data)
+	}
+	return t
 }
 
 // Run calls a function of m, as the only rank of its world, and applies its stores to s.
@@ -68,6 +72,11 @@ func evaluate(f *ir.Func, state State, args []*ir.Tensor) map[*ir.Value][]*ir.Te
 			values[v] = []*ir.Tensor{state.Get(v.Global)}
 		case ir.OpStore, ir.OpAllReduce, ir.OpWait:
 			values[v] = operands
+		case ir.OpReduceScatter, ir.OpAllGather:
+			for i, t := range operands {
+				values[v] = append(values[v], ir.NewTensor(ir.Type{DType: t.DType, Shape: v.Shapes[i]}))
+				copy(values[v][i].Data, t.Data)
+			}
 		case ir.OpCall:
 			values[v] = Call(v.Kernel, operands)
 		case ir.OpResult:

@@ -20,21 +20,57 @@ type Program struct {
 	Kernels     []Kernel      `json:"kernels"`
 	Routines    []Routine     `json:"routines"`
 	Transitions []Transition  `json:"transitions"`
+
+	Groups   map[string]Group `json:"groups,omitempty"`   // those beside [ir.World]
+	Refusals map[Call]string  `json:"refusals,omitempty"` // why a call has no transition at all
+	Ops      OpCounts         `json:"ops,omitempty"`
 }
 
-// Tensor is the place of a global in the arena. Activations lie in memory that is reused once
-// backward has read them; every other role keeps its place to itself.
+// Group is a way to deal the ranks into sets of Size, whose members are Stride apart.
+type Group struct {
+	Size   int `json:"size"`
+	Stride int `json:"stride"`
+}
+
+// Members lists the set that a rank belongs to.
+func (g Group) Members(rank int) []int {
+	members := make([]int, g.Size)
+	for i := range members {
+		members[i] = rank + (i-rank/g.Stride%g.Size)*g.Stride
+	}
+	return members
+}
+
+// Group returns the group with this name. Its size is 0 if there is none.
+func (p *Program) Group(name string) Group {
+	if name == ir.World {
+		return Group{Size: p.Settings.Ranks, Stride: 1}
+	}
+	return p.Groups[name]
+}
+
+// OpCounts is how many of the model's ops, by name, run in each precision.
+type OpCounts map[string]map[ir.DType]int
+
+// Tensor is the place of a global in the arena.
 type Tensor struct {
 	Role ir.Role `json:"role"`
 	Name string  `json:"name"`
 	ir.Type
+	ir.Shard
 	Offset int `json:"offset"`
+	// Transient says that other calls reuse its memory. So it is with activations, and with the
+	// outputs that only Evaluate writes.
+	Transient bool `json:"transient,omitempty"`
 
 	// These describe an input.
 	Limit   int    `json:"limit,omitempty"`   // if positive, its elements are indices, in [0, Limit)
 	Labels  bool   `json:"labels,omitempty"`  // ir.IgnoreLabel is allowed too
 	Default string `json:"default,omitempty"` // the input whose data it takes when the data has none for it
 }
+
+// WholeType is t's type in the model, however it is stored.
+func (t *Tensor) WholeType() ir.Type { return t.WholeOf(t.Type) }
 
 // Span is a run of bytes in the arena.
 type Span struct {
@@ -56,8 +92,8 @@ type Kernel struct {
 }
 
 // SumKernel is the symbol of the CPU function that transports add with. It has a kernel's
-// signature and adds buffers[1][i] to buffers[0][i] for each float32 i in [begin, end).
-const SumKernel = "sum_f32"
+// signature and adds buffers[1][i] to buffers[0][i] for each element i in [begin, end).
+func SumKernel(dtype ir.DType) string { return "sum_" + dtype.String() }
 
 // ListKernel is the symbol of the CPU function that runs whole kernels one after another. It has a
 // kernel's signature, and its task i is the kernel buffers[3i], on buffers[3i+1], for buffers[3i+2] tasks.
@@ -74,11 +110,20 @@ type Opcode string
 
 // The opcodes. A collective's is also its kind in logs.
 const (
-	Launch    Opcode = "launch"     // run Kernel on Buffers: its arguments, then its results
-	Copy      Opcode = "copy"       // copy Buffers[0] to Buffers[1]
-	AllReduce Opcode = "all_reduce" // start summing each of Buffers over Group, in place, as one collective
-	Wait      Opcode = "wait"       // finish the collective that this routine started with the same Ticket
+	Launch Opcode = "launch" // run Kernel on Buffers: its arguments, then its results
+	Copy   Opcode = "copy"   // copy Buffers[0] to Buffers[1]
+	Wait   Opcode = "wait"   // finish the collective that this routine started with the same Ticket
+
+	// These start one collective over Group.
+	AllReduce     Opcode = "all_reduce"     // sum each of Buffers, in place
+	ReduceScatter Opcode = "reduce_scatter" // Buffers are some whole tensors, then this rank's shard of each one's sum
+	AllGather     Opcode = "all_gather"     // Buffers are some shards, then the whole of each
 )
+
+// IsCollective reports whether op starts a collective.
+func (op Opcode) IsCollective() bool {
+	return op == AllReduce || op == ReduceScatter || op == AllGather
+}
 
 // Instr is one step of a routine.
 type Instr struct {
@@ -89,6 +134,26 @@ type Instr struct {
 	Group   string   `json:"group,omitempty"`
 	Ticket  int      `json:"ticket,omitempty"` // counts a routine's collectives from 0
 	Scope   string   `json:"scope,omitempty"`  // the module path, for messages
+}
+
+// Operands parts a collective's buffers into those it reads and, unless it works in place, those it writes.
+func (in *Instr) Operands() (read, written []Span) {
+	if in.Op == AllReduce {
+		return in.Buffers, nil
+	}
+	return in.Buffers[:len(in.Buffers)/2], in.Buffers[len(in.Buffers)/2:]
+}
+
+// Payload is the size of a collective's buffers, whole.
+func (in *Instr) Payload() (bytes int) {
+	whole, written := in.Operands()
+	if in.Op == AllGather {
+		whole = written
+	}
+	for _, span := range whole {
+		bytes += span.Bytes
+	}
+	return bytes
 }
 
 // Tensor returns the tensor with this role and name, or nil.

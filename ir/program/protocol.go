@@ -7,8 +7,13 @@ type Call string
 const (
 	Load           Call = "load" // parameters were written; derive whatever follows from them
 	Forward        Call = "forward"
+	Evaluate       Call = "evaluate"         // forward, with no dropout, for its outputs and not for a backward pass
 	Backward       Call = "backward"         // accumulate gradients and reduce them
+	Accumulate     Call = "accumulate"       // likewise, but put off every reduction that can wait
 	BackwardNoSync Call = "backward_no_sync" // accumulate gradients on this rank only
+	Reduce         Call = "reduce"           // do the reductions that were put off
+	Inspect        Call = "inspect"          // compute GradFactor
+	Clear          Call = "clear"            // drop the gradients
 	Update         Call = "update"           // apply the optimizer and clear the gradients
 )
 
@@ -30,7 +35,10 @@ const (
 	// The runtime writes this before Forward.
 	Samples = "samples" // i32: how many rows of the micro-batch are real; the rest is padding
 
-	// The runtime reads these after Forward.
+	// The runtime writes this before each call.
+	Scale = "loss_scale"
+
+	// The runtime reads these after Forward and Evaluate.
 	Loss     = "loss"      // the micro-batch's own mean
 	BadIndex = "bad_index" // i32: 0, or 1 + the place in Settings.IndexChecks of a check that failed
 
@@ -47,4 +55,8 @@ const (
 	StepLoss = "step_loss" // the mean over the global batch
 	GradNorm = "grad_norm" // before clipping
 	Skipped  = "skipped"   // bool: no label counted or the gradient was not finite, so nothing changed
+	Overflow = "overflow"  // bool: the gradient was not finite
+
+	// The runtime reads this after Inspect.
+	GradFactor = "grad_factor" // what turns the stored gradients into those of the mean loss
 )
