@@ -31,7 +31,7 @@ func newGroup(t *testing.T, ranks int, o local.Options) []collective.Group {
 
 func start(t *testing.T, g collective.Group, segments ...[]byte) collective.Handle {
 	t.Helper()
-	h, err := g.StartAllReduce(ir.F32, segments)
+	h, err := g.Start(allReduce(segments...))
 	if err != nil {
 		t.Error(err)
 	}
@@ -98,13 +98,13 @@ func TestMismatchFailsEveryRank(t *testing.T) {
 		dtype    ir.DType
 		segments [][]byte
 	}{
-		"element type":       {ir.I32, [][]byte{make([]byte, 8)}},
-		"number of segments": {ir.F32, [][]byte{make([]byte, 4), make([]byte, 4)}},
-		"size of segment 0":  {ir.F32, [][]byte{make([]byte, 12)}},
+		"element type":     {ir.I32, [][]byte{make([]byte, 8)}},
+		"number of inputs": {ir.F32, [][]byte{make([]byte, 4), make([]byte, 4)}},
+		"bytes of input 0": {ir.F32, [][]byte{make([]byte, 12)}},
 	} {
 		g := newGroup(t, 2, local.Options{})
 		h := start(t, g[0], make([]byte, 8))
-		_, err := g[1].StartAllReduce(other.dtype, other.segments)
+		_, err := g[1].Start(&collective.Call{Kind: collective.AllReduce, DType: other.dtype, In: other.segments})
 		for _, err := range []error{err, g[0].Wait(t.Context(), h)} {
 			if !errors.Is(err, collective.ErrMismatch) || !strings.Contains(err.Error(), phrase) {
 				t.Errorf("want a mismatch in the %s, got %v", phrase, err)
@@ -176,9 +176,10 @@ func TestWaitingTwiceIsAnError(t *testing.T) {
 
 func TestSteadyStateAllocatesNothing(t *testing.T) {
 	g, ctx := newGroup(t, 2, local.Options{Background: true}), t.Context()
-	segments := [][][]byte{{make([]byte, 100_000), make([]byte, 4)}, {make([]byte, 100_000), make([]byte, 4)}}
+	a, b := allReduce(make([]byte, 100_000)), allReduce(make([]byte, 100_000))
 	allocs := testing.AllocsPerRun(20, func() {
-		h0, h1 := start(t, g[0], segments[0]...), start(t, g[1], segments[1]...)
+		h0, _ := g[0].Start(a)
+		h1, _ := g[1].Start(b)
 		if err := errors.Join(g[0].Wait(ctx, h0), g[1].Wait(ctx, h1)); err != nil {
 			t.Fatal(err)
 		}
@@ -194,7 +195,7 @@ func Example() {
 	var done sync.WaitGroup
 	for rank, g := range ranks {
 		done.Go(func() {
-			h, err := g.StartAllReduce(ir.F32, [][]byte{values[rank].Data})
+			h, err := g.Start(allReduce(values[rank].Data))
 			if err = errors.Join(err, g.Wait(context.Background(), h), g.Close()); err != nil {
 				fmt.Println(err)
 			}
@@ -203,4 +204,8 @@ func Example() {
 	done.Wait()
 	fmt.Println(values[0].Floats(), values[1].Floats())
 	// Output: [11 22] [11 22]
+}
+
+func allReduce(buffers ...[]byte) *collective.Call {
+	return &collective.Call{Kind: collective.AllReduce, DType: ir.F32, In: buffers}
 }

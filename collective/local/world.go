@@ -1,118 +1,109 @@
 package local
 
 import (
+	"context"
 	"slices"
 	"sync"
+	"time"
 
-	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/spin"
 )
 
-// world is what the members of a group share. Its methods need mu held, unless they say otherwise.
+// world is what a group shares with all its subgroups: the work to be done, and their fate.
+// Throughout the package, unexported methods need mu held unless they say otherwise.
 type world struct {
 	Options
-	ranks int
 
 	mu       sync.Mutex
-	inFlight []*reduction // oldest first
-	spare    []*reduction // finished ones, kept so that a steady step allocates nothing
+	queue    []*exchange // those that are ready and have unclaimed chunks, oldest first
+	members  int         // of any group, that are not closed
 	failure  error
-	reducers int       // goroutines that are inside a chunk
-	idle     sync.Cond // signalled when reducers falls to zero after a failure
-	sleepers []chan struct{}
+	workers  int       // goroutines that are inside a chunk
+	idle     sync.Cond // signalled when workers falls to zero after a failure
+	sleepers []alarm
 }
 
-// subscribe returns a channel that has a token whenever there has been news since it was last read.
-func (w *world) subscribe() <-chan struct{} {
-	wake := make(chan struct{}, 1)
-	w.sleepers = append(w.sleepers, wake)
-	return wake
+// alarm wakes one goroutine. Unlike a condition variable, it can be polled, and selected on.
+type alarm chan struct{}
+
+func newAlarm() alarm { return make(alarm, 1) }
+
+// sleep lets go of mu until there is news or ctx ends.
+func (w *world) sleep(ctx context.Context, a alarm, patience time.Duration) {
+	w.sleepers = append(w.sleepers, a)
+	w.mu.Unlock()
+	defer w.mu.Lock()
+	spin.Until(a, patience)
+	select {
+	case <-a:
+	case <-ctx.Done():
+	}
 }
 
 func (w *world) announce() {
-	for _, wake := range w.sleepers {
+	for _, a := range w.sleepers {
 		select {
-		case wake <- struct{}{}:
+		case a <- struct{}{}:
 		default:
 		}
 	}
+	w.sleepers = w.sleepers[:0]
 }
 
-func (w *world) find(h collective.Handle) *reduction {
-	for _, r := range w.inFlight {
-		if r.handle == h {
-			return r
-		}
+// offer publishes an exchange that has just become ready.
+func (w *world) offer(x *exchange) {
+	if x.unclaimed > 0 {
+		w.queue = append(w.queue, x)
 	}
-	return nil
+	w.announce()
 }
 
-func (w *world) open(h collective.Handle) *reduction {
-	if len(w.spare) == 0 {
-		w.spare = append(w.spare, &reduction{segments: make([][][]byte, w.ranks), pending: make([]bool, w.ranks)})
+// work does one chunk, and reports whether there was one. It takes it from the exchange that the
+// caller needs if it can, and otherwise from the oldest. It lets go of mu meanwhile.
+func (w *world) work(needed *exchange) bool {
+	if len(w.queue) == 0 {
+		return false
 	}
-	r := w.spare[len(w.spare)-1]
-	w.spare = w.spare[:len(w.spare)-1]
-	*r = reduction{handle: h, segments: r.segments, pending: r.pending}
-	w.inFlight = append(w.inFlight, r)
-	return r
-}
-
-// release records that a rank has seen r finish. The last rank to do so recycles it.
-func (w *world) release(r *reduction, rank int) {
-	r.pending[rank] = false
-	if !slices.Contains(r.pending, true) {
-		clear(r.segments)
-		i := slices.Index(w.inFlight, r)
-		w.inFlight, w.spare = slices.Delete(w.inFlight, i, i+1), append(w.spare, r)
+	i := max(slices.Index(w.queue, needed), 0)
+	x := w.queue[i]
+	c := x.claim()
+	if x.unclaimed == 0 {
+		w.queue = slices.Delete(w.queue, i, i+1)
 	}
-}
-
-// reduceChunk reduces one chunk of the oldest collective that has any to offer, and reports whether
-// there was one. It lets go of mu meanwhile.
-func (w *world) reduceChunk() bool {
-	for _, r := range w.inFlight {
-		c, ok := r.claim()
-		if !ok {
-			continue
-		}
-		w.reducers++
-		w.mu.Unlock()
-		r.reduce(c, w.Add)
-		w.mu.Lock()
-		w.reducers--
-		if r.remaining -= c.end - c.begin; r.finished() {
-			w.announce()
-		}
-		if w.failure != nil && w.reducers == 0 {
-			w.idle.Broadcast()
-		}
-		return true
+	w.workers++
+	w.mu.Unlock()
+	c.move(x.calls, w.Add)
+	w.mu.Lock()
+	w.workers--
+	if x.remaining -= c.end - c.begin; x.finished() {
+		w.announce()
 	}
-	return false
+	if w.failure != nil && w.workers == 0 {
+		w.idle.Broadcast()
+	}
+	return true
 }
 
-// fail ends the group, unless it has ended already, and returns the first reason. It waits out the
-// chunks in progress, so that the caller may unmap its arena.
+// fail ends every group, unless they have ended already, and returns the first reason. It waits out
+// the chunks in progress, so that the caller may unmap its arena.
 func (w *world) fail(reason error) error {
 	if w.failure == nil {
 		w.failure = reason
 		w.announce()
 	}
-	for w.reducers > 0 {
+	for w.workers > 0 {
 		w.idle.Wait()
 	}
 	return w.failure
 }
 
 // serve is the background goroutine. It takes mu itself.
-func (w *world) serve(wake <-chan struct{}) {
+func (w *world) serve() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for w.failure == nil {
-		if !w.reduceChunk() {
-			w.mu.Unlock()
-			<-wake
-			w.mu.Lock()
+	for a := newAlarm(); w.failure == nil && w.members > 0; {
+		if !w.work(nil) {
+			w.sleep(context.Background(), a, 0)
 		}
 	}
 }

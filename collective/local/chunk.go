@@ -1,0 +1,66 @@
+package local
+
+import "github.com/dscc-dev/dscc/collective"
+
+// chunkBytes keeps a partial sum in the second-level cache from its first addition to its last copy.
+const chunkBytes = 64 << 10
+
+// chunk is a unit of work: a run of bytes in one of its owner's pieces, and all that is to be done
+// with the same elements on the other ranks.
+type chunk struct{ buffer, owner, begin, end int }
+
+// pieces are the buffers that are cut into chunks: the shards, if the kind has any.
+func pieces(call *collective.Call) [][]byte {
+	if call.Kind == collective.ReduceScatter {
+		return call.Out
+	}
+	return call.In
+}
+
+// owners is the number of ranks whose pieces are cut. Rank 0's stand for all if all end up the same.
+func owners(call *collective.Call, ranks int) int {
+	if inPlace(call.Kind) {
+		return 1
+	}
+	return ranks
+}
+
+func inPlace(k collective.Kind) bool { return k == collective.AllReduce || k == collective.Broadcast }
+
+// move needs no lock: no two chunks write the same bytes, and the calls are fixed once all have joined.
+func (c chunk) move(calls []collective.Call, add collective.Adder) {
+	own := &calls[c.owner]
+	piece := c.of(pieces(own))
+	switch own.Kind {
+	case collective.AllReduce:
+		for _, other := range calls[1:] {
+			add(own.DType, piece, c.of(other.In))
+		}
+		fallthrough
+	case collective.Broadcast:
+		for _, other := range calls[1:] {
+			copy(c.of(other.In), piece)
+		}
+	case collective.ReduceScatter:
+		n := copy(piece, c.within(calls[0].In, own.Out))
+		clear(piece[n:])
+		for _, other := range calls[1:] {
+			add(own.DType, piece[:n], c.within(other.In, own.Out))
+		}
+	case collective.AllGather:
+		for _, other := range calls {
+			copy(c.within(other.Out, own.In), piece)
+		}
+	case collective.Shift:
+		n := len(calls)
+		copy(c.of(calls[(c.owner+own.Distance%n+n)%n].Out), piece)
+	}
+}
+
+func (c chunk) of(buffers [][]byte) []byte { return buffers[c.buffer][c.begin:c.end] }
+
+// within is where a chunk of a shard lies in the whole, less whatever is past the end.
+func (c chunk) within(wholes, shards [][]byte) []byte {
+	whole, base := wholes[c.buffer], c.owner*len(shards[c.buffer])
+	return whole[min(base+c.begin, len(whole)):min(base+c.end, len(whole))]
+}
