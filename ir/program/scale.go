@@ -1,5 +1,14 @@
 package program
 
+import "fmt"
+
+// The bounds of a loss scale, which keep it and its inverse well within float32.
+// Gradients that are all zero would otherwise double it to infinity.
+const (
+	MinLossScale = 0x1p-64
+	MaxLossScale = 0x1p64
+)
+
 // LossScale says what the loss is multiplied by, so that small gradients survive in float16.
 // Its zero value is no scaling.
 type LossScale struct {
@@ -41,12 +50,23 @@ func (s LossScale) Next(now Scaler, overflow bool) (next Scaler, ok bool) {
 			next.Tolerance = s.Hysteresis
 		}
 		if now.Clean > 0 && now.Clean%s.Window == 0 {
-			next.Scale, next.Tolerance = min(2*now.Scale, maxLossScale), s.Hysteresis
+			next.Scale, next.Tolerance = min(2*now.Scale, MaxLossScale), s.Hysteresis
 		}
 		next.Clean++
 	}
 	return next, true
 }
 
-// maxLossScale stops gradients that are all zero from doubling the scale to infinity.
-const maxLossScale = 0x1p64
+func (s LossScale) check() error {
+	switch {
+	case s == LossScale{}:
+	case !allWithin(MinLossScale, MaxLossScale, s.Initial):
+		return fmt.Errorf("the loss scale %g is out of range", s.Initial)
+	case !s.Dynamic:
+	case s.Window < 1:
+		return fmt.Errorf("the loss scale's window is %d", s.Window)
+	case !allWithin(MinLossScale, s.Initial, s.Min):
+		return fmt.Errorf("the loss scale %g cannot have the minimum %g", s.Initial, s.Min)
+	}
+	return nil
+}

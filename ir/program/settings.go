@@ -1,6 +1,10 @@
 package program
 
-import "math"
+import (
+	"cmp"
+	"fmt"
+	"math"
+)
 
 // Settings is what the runtime must know of the job, beyond the code.
 type Settings struct {
@@ -32,9 +36,38 @@ type Scalar struct {
 // Scalars returns the optimizer's run-time scalars for update n, which counts applied updates from 1.
 func (s *Settings) Scalars(n int) [7]Scalar {
 	beta1, beta2 := s.Betas[0], s.Betas[1]
+	if s.Schedule.Kind == OneCycle && s.Schedule.Cycle.Momentum {
+		beta1, beta2 = s.Schedule.Cycle.betas(n)
+	}
 	return [...]Scalar{
 		{LR, s.Schedule.LR(n)},
 		{Beta1, beta1}, {Rest1, 1 - beta1}, {Correction1, 1 - math.Pow(beta1, float64(n))},
 		{Beta2, beta2}, {Rest2, 1 - beta2}, {Correction2, 1 - math.Pow(beta2, float64(n))},
 	}
+}
+
+// Check refuses settings that no compiler wrote, and that would panic or give NaN.
+func (s *Settings) Check() error {
+	batch := float64(s.Ranks) * float64(s.MicroBatch) * float64(s.Accumulation) // an int could overflow
+	switch {
+	case min(s.Ranks, s.MicroBatch, s.Accumulation) < 1 || batch > math.MaxInt32:
+		return fmt.Errorf("micro-batch %d × accumulation %d × %d ranks is no batch size", s.MicroBatch, s.Accumulation, s.Ranks)
+	case s.Tokens < 0:
+		return fmt.Errorf("a sample has %d tokens", s.Tokens)
+	case !areBetas(s.Betas[:]...):
+		return fmt.Errorf("the betas %g are not both in [0, 1)", s.Betas)
+	}
+	return cmp.Or(s.Schedule.check(), s.LossScale.check())
+}
+
+func areBetas(xs ...float64) bool { return allWithin(0, math.Nextafter(1, 0), xs...) }
+
+// allWithin is false for NaN.
+func allWithin(lo, hi float64, xs ...float64) bool {
+	for _, x := range xs {
+		if !(lo <= x && x <= hi) {
+			return false
+		}
+	}
+	return true
 }

@@ -3,25 +3,13 @@ package config
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 )
 
-// values holds the settings that passed the table of keys, each converted to its kind.
-type values struct {
-	byPath map[string]any
-	autos  []string // keys that were "auto", in order; a derived one is absent from byPath until it is read
-	idle   []string // keys that have no effect
-	notes  []string
-
-	mistakes []string
-	unbuilt  []string
-}
-
 // check judges every setting, so that one message can name all that is wrong.
 func check(settings []setting) (*values, error) {
-	v := &values{byPath: map[string]any{}}
+	v := &values{byPath: map[string]any{}, read: map[string]bool{}}
 	// The meaning of params depends on the type beside it, wherever that stands.
 	types := map[string]any{keyOptimizer: string(AdamW)}
 	for _, s := range settings {
@@ -34,7 +22,7 @@ func check(settings []setting) (*values, error) {
 		owner, hasOwner := types[object+".type"]
 		switch {
 		case s.value == nil: // null says that the key is absent
-		case isParam && hasOwner && !slices.Contains(lookUp(object+".type").allows, owner):
+		case isParam && hasOwner && !lookUp(object+".type").honours(owner):
 			// The type is refused, and that says it all.
 		default:
 			v.admit(s, owner)
@@ -50,7 +38,7 @@ func (v *values) admit(s setting, owner any) {
 	case k == nil:
 		v.mistake(s, "%s", whyUnknown(s))
 	case k.owners != nil && owner != nil && !slices.Contains(k.owners, name):
-		v.mistake(s, "%s is for %s, not %s; remove it or change the type", s.path, strings.Join(k.owners, " and "), name)
+		v.mistake(s, "%s is for %s, not %s; remove it or change the type", s.path, strings.Join(k.owners, ", "), name)
 	case s.value == "auto":
 		v.admitAuto(s, k)
 	default:
@@ -61,11 +49,16 @@ func (v *values) admit(s setting, owner any) {
 func (v *values) admitAuto(s setting, k *key) {
 	switch {
 	case k.status == statusIdle:
-		v.idle = append(v.idle, s.path)
+		v.given = append(v.given, s.path)
+	case k.status == statusOffload:
+		v.offload = append(v.offload, s.path)
 	case k.auto == nil:
 		v.mistake(s, `%s is "auto", and nothing supplies it; add --set %[1]s=%s`, s.path, k.kind.example)
 	default:
 		v.autos = append(v.autos, s.path)
+		if k.status == statusBuilt {
+			v.given = append(v.given, s.path)
+		}
 		if k.auto != (derived{}) {
 			v.byPath[s.path] = k.auto
 		}
@@ -85,23 +78,35 @@ func (v *values) admitValue(s setting, k *key) {
 			v.mistake(s, "%s is %s; it must be %s", s.path, show(s.value), k.kind.want)
 		}
 	case k.status == statusIdle:
-		v.idle = append(v.idle, s.path)
-	case k.status == statusBuilt || isEmpty(value) || slices.Contains(k.allows, value):
+		v.given = append(v.given, s.path)
+	case k.status == statusBuilt:
+		v.given, v.byPath[s.path] = append(v.given, s.path), value
+	case isEmpty(value) || k.honours(value):
 		v.byPath[s.path] = value
+	case k.status == statusOffload:
+		v.offload = append(v.offload, s.path)
 	default:
 		v.unbuilt = append(v.unbuilt, fmt.Sprintf("%s = %s (%s)", s.path, show(value), k.remedy()))
 	}
 }
 
+// honours takes nil for a value that is not of k's kind.
+func (k *key) honours(value any) bool {
+	return value != nil && (k.status == statusBuilt || slices.Contains(k.allows, value))
+}
+
 func (k *key) remedy() string {
+	if k.instead != "" {
+		return k.instead
+	}
 	if len(k.allows) == 0 {
 		return "remove it"
 	}
-	var words []string
+	var choices []string
 	for _, value := range k.allows {
-		words = append(words, fmt.Sprint(value))
+		choices = append(choices, fmt.Sprint(value))
 	}
-	return "use " + strings.Join(words, " or ")
+	return "use " + strings.Join(choices, " or ")
 }
 
 func (v *values) mistake(s setting, format string, args ...any) {
@@ -134,67 +139,4 @@ func whyUnknown(s setting) string {
 		return fmt.Sprintf(`unknown key "%s"; did you mean %q?`, printable(s.path), near)
 	}
 	return fmt.Sprintf(`unknown key "%s"; remove it, or see docs/config.md for the keys`, printable(s.path))
-}
-
-// get returns the value of a key, or else the fallback, which also fills a derived "auto".
-func get[T any](v *values, path string, fallback T) T {
-	if value, ok := v.byPath[path].(T); ok {
-		return value
-	}
-	if v.isAuto(path) {
-		v.byPath[path] = fallback
-	}
-	return fallback
-}
-
-func (v *values) isAuto(path string) bool { return slices.Contains(v.autos, path) }
-
-// stated reports whether the user chose a value for a key.
-func (v *values) stated(path string) bool { return v.byPath[path] != nil && !v.isAuto(path) }
-
-// mentions reports whether any key inside an object is given.
-func (v *values) mentions(object string) bool {
-	paths := slices.AppendSeq(slices.Clone(v.autos), maps.Keys(v.byPath))
-	return slices.ContainsFunc(paths, func(path string) bool { return strings.HasPrefix(path, object+".") })
-}
-
-func (v *values) note(format string, args ...any) {
-	v.notes = append(v.notes, fmt.Sprintf(format, args...))
-}
-
-// allNotes says what became of every key that was not taken at its word.
-func (v *values) allNotes() []string {
-	var filled []string
-	for _, path := range v.autos {
-		filled = append(filled, path+" = "+show(v.byPath[path]))
-	}
-	if len(filled) > 0 {
-		v.note(`filled in "auto": %s`, strings.Join(filled, ", "))
-	}
-	if len(v.idle) > 0 {
-		v.note("no effect, as they tune or monitor something that this run does not have: %s", grouped(v.idle))
-	}
-	return v.notes
-}
-
-// grouped writes neighbours with one parent as fp16.{loss_scale, hysteresis}.
-func grouped(paths []string) string {
-	var groups []string
-	for len(paths) > 0 {
-		parent, _ := splitPath(paths[0])
-		var names []string
-		for ; len(paths) > 0; paths = paths[1:] {
-			p, name := splitPath(paths[0])
-			if p != parent {
-				break
-			}
-			names = append(names, printable(name))
-		}
-		list := strings.Join(names, ", ")
-		if parent != "" && len(names) > 1 {
-			list = "{" + list + "}"
-		}
-		groups = append(groups, parent+list)
-	}
-	return strings.Join(groups, ", ")
 }

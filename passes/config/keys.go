@@ -4,6 +4,16 @@ import (
 	"math"
 	"slices"
 	"strings"
+
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// Prefixes of keys.
+const (
+	optimizerParams = "optimizer.params."
+	schedulerParams = "scheduler.params."
+	zero            = "zero_optimization."
+	stage3          = zero + "stage3_" // these keys may leave out the "stage3_"
 )
 
 // Keys that more than one file names.
@@ -12,34 +22,47 @@ const (
 	keyMicroBatch   = "train_micro_batch_size_per_gpu"
 	keyAccumulation = "gradient_accumulation_steps"
 	keyOptimizer    = "optimizer.type"
+	keyLR           = optimizerParams + "lr"
+	keyBetas        = optimizerParams + "betas"
+	keyGroups       = "dscc.param_groups"
 	keyScheduler    = "scheduler.type"
-	keyLR           = "optimizer.params.lr"
-	keyMaxLR        = "scheduler.params.warmup_max_lr"
-	keyWarmupSteps  = "scheduler.params.warmup_num_steps"
+	keyMaxLR        = schedulerParams + "warmup_max_lr"
+	keyWarmupSteps  = schedulerParams + "warmup_num_steps"
+	keyTotalSteps   = schedulerParams + "total_num_steps"
+	keyLevel        = "dscc.amp_level"
+	keyWhiteList    = "dscc.custom_white_list"
+	keyBlackList    = "dscc.custom_black_list"
+	keyMainGrad     = "dscc.main_grad"
+	keyGradType     = "data_types.grad_accum_dtype"
+	keyWire         = "communication_data_type"
+	keyPredivide    = "gradient_predivide_factor"
 	keyBucketCap    = "dscc.bucket_cap_mb"
-	keyReduceBucket = "zero_optimization.reduce_bucket_size"
+	keyReduceBucket = zero + "reduce_bucket_size"
+	keyStage        = zero + "stage"
 )
 
 // status says what dscc does about a key.
 type status uint8
 
 const (
-	statusBuilt   status = iota // resolve reads it
+	statusBuilt   status = iota // the resolver reads it, if the other keys give it a meaning
 	statusUnbuilt               // refused, but for the values that ask for nothing new
 	statusIdle                  // it tunes or monitors something absent, and gets a note
+	statusOffload               // it moves state off a GPU, and gets a note of its own
 )
 
 // key is one row of the table.
 type key struct {
-	path   string // dotted; a last part of * stands for any name
-	kind   kind
-	status status
-	allows []any    // of an unbuilt key, the values that dscc honours
-	auto   any      // what "auto" becomes: a value, derived, or nil if nothing supplies one
-	owners []string // of a key under params, the types that take it
+	path    string // dotted; a last part of * stands for any name
+	kind    kind
+	status  status
+	allows  []any    // of an unbuilt or offload key, the values that dscc honours
+	instead string   // of an unbuilt key, the advice, if allows does not say it
+	auto    any      // what "auto" becomes: a value, derived, or nil if nothing supplies one
+	owners  []string // of a key under params, the types that take it
 }
 
-// derived marks an "auto" whose value follows from other keys.
+// derived marks an "auto" whose value the resolver supplies: it follows from other keys, or is the default.
 type derived struct{}
 
 func built(path string, k kind) key { return key{path: path, kind: k} }
@@ -52,6 +75,14 @@ func idle(prefix string, k kind, names string) []key {
 	var rows []key
 	for name := range strings.FieldsSeq(names) {
 		rows = append(rows, key{path: prefix + name, kind: k, status: statusIdle})
+	}
+	return rows
+}
+
+func offload(prefix string, k kind, names string, allows ...any) []key {
+	rows := idle(prefix, k, names)
+	for i := range rows {
+		rows[i].status, rows[i].allows = statusOffload, allows
 	}
 	return rows
 }
@@ -71,6 +102,11 @@ func (k key) orAuto(value any) key {
 	return k
 }
 
+func (k key) advise(instead string) key {
+	k.instead = instead
+	return k
+}
+
 func (k key) of(owners ...string) key {
 	k.owners = owners
 	return k
@@ -79,21 +115,26 @@ func (k key) of(owners ...string) key {
 var (
 	count    = integer(1, math.MaxInt32)
 	steps    = integer(0, 1<<50)
+	elements = integer(0, 1<<50)
 	quantity = number(0, math.MaxFloat32)
+	scale    = number(0, program.MaxLossScale)
 
 	optimizers = oneOf("Adam", "AdamW", "SGD", "Adagrad", "Lamb", "Lion", "OneBitAdam", "OneBitLamb", "ZeroOneAdam",
 		"MuAdam", "MuAdamW", "MuSGD", "Muon", "Adadelta", "Adafactor", "Adamax", "ASGD", "LBFGS", "NAdam", "RAdam",
-		"RMSprop", "Rprop", "SparseAdam")
+		"RMSprop", "Rprop", "SparseAdam").alias("Adam", "DeepSpeed_Adam")
 	schedulers = oneOf("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle")
 	backends   = oneOf("pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "slow_mo", "slowmo", "fully_sharded")
 	strategies = oneOf("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD")
 	devices    = oneOf("none", "cpu", "nvme")
-	dtypes     = oneOf("fp32", "fp16", "bf16", "bfp16")
+	dtypes     = oneOf("fp32", "fp16", "bf16").
+			alias("fp32", "float32", "float", "torch.float32").
+			alias("fp16", "float16", "half", "torch.float16").
+			alias("bf16", "bfloat16", "bfp16", "torch.bfloat16")
+
+	warmups = []string{"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}
 )
 
-const lossScaling = "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"
-
-// keys lists every known key. To build one, change its row and read it in resolve.go.
+// keys lists every known key. To build one, change its row and read it in the resolver.
 // The values for "auto" are the Hugging Face Trainer's defaults.
 var keys = slices.Concat(
 	[]key{
@@ -101,8 +142,6 @@ var keys = slices.Concat(
 		built(keyMicroBatch, count).orAuto(derived{}),
 		built(keyAccumulation, count).orAuto(derived{}),
 		built("gradient_clipping", quantity).orAuto(1.0),
-		unbuilt("prescale_gradients", boolean, false),
-		unbuilt("gradient_predivide_factor", quantity, 1.0),
 		unbuilt("sparse_gradients", boolean, false),
 		unbuilt("disable_allgather", boolean, false),
 		unbuilt("dataloader_drop_last", boolean, false),
@@ -112,53 +151,91 @@ var keys = slices.Concat(
 		unbuilt("weight_quantization", anything),
 		unbuilt("tensor_parallel", anything),
 
-		unbuilt(keyOptimizer, optimizers, "Adam", "AdamW", "SGD"),
+		unbuilt(keyOptimizer, optimizers, "Adam", "AdamW", "SGD", "Lion", "Lamb", "Adagrad"),
 		built(keyLR, quantity).orAuto(5e-5),
-		built("optimizer.params.weight_decay", quantity).orAuto(0.0),
-		built("optimizer.params.betas", betas).orAuto([2]float64{0.9, 0.999}).of("Adam", "AdamW"),
-		built("optimizer.params.eps", quantity).orAuto(1e-8).of("Adam", "AdamW"),
-		built("optimizer.params.bias_correction", boolean).of("Adam", "AdamW"),
-		built("optimizer.params.adam_w_mode", boolean).of("Adam", "AdamW"),
-		unbuilt("optimizer.params.amsgrad", boolean, false).of("Adam", "AdamW"),
-		built("optimizer.params.momentum", number(0, 1)).of("SGD"),
-		built("optimizer.params.nesterov", boolean).of("SGD"),
-		unbuilt("optimizer.params.dampening", quantity, 0.0).of("SGD"),
-		unbuilt("optimizer.params.maximize", boolean, false),
+		built(optimizerParams+"weight_decay", quantity).orAuto(0.0),
+		built(keyBetas, betas).orAuto([2]float64{0.9, 0.999}).of("Adam", "AdamW", "Lion", "Lamb"),
+		built(optimizerParams+"eps", quantity).orAuto(1e-8).of("Adam", "AdamW", "Lamb", "Adagrad"),
+		built(optimizerParams+"bias_correction", boolean).of("Adam", "AdamW", "Lamb"),
+		built(optimizerParams+"adam_w_mode", boolean).of("Adam", "AdamW"),
+		unbuilt(optimizerParams+"amsgrad", boolean, false).of("Adam", "AdamW", "Lamb", "Adagrad"),
+		built(optimizerParams+"momentum", number(0, 1)).of("SGD"),
+		built(optimizerParams+"nesterov", boolean).of("SGD"),
+		unbuilt(optimizerParams+"dampening", quantity, 0.0).of("SGD"),
+		built(optimizerParams+"min_coeff", quantity).of("Lamb"),
+		built(optimizerParams+"max_coeff", quantity).of("Lamb"),
+		built(optimizerParams+"eps_inside_sqrt", boolean).of("Lamb"),
+		built(optimizerParams+"initial_accumulator_value", quantity).of("Adagrad"),
+		unbuilt(optimizerParams+"lr_decay", quantity, 0.0).of("Adagrad"),
+		unbuilt(optimizerParams+"maximize", boolean, false),
+		built("dscc.no_decay", boolean),
+		built(keyGroups, anything),
 
-		unbuilt(keyScheduler, schedulers, "WarmupLR"),
-		built("scheduler.params.warmup_min_lr", quantity).orAuto(0.0),
-		built(keyMaxLR, quantity).orAuto(derived{}),
-		built(keyWarmupSteps, steps).orAuto(0),
-		built("scheduler.params.warmup_type", oneOf("log", "linear")),
-		unbuilt("scheduler.params.last_batch_iteration", integer(-1, 1<<50), -1),
-		unbuilt("scheduler.params.total_num_steps", steps).of("WarmupDecayLR", "WarmupCosineLR"),
-		unbuilt("scheduler.params.warmup_min_ratio", quantity).of("WarmupCosineLR"),
-		unbuilt("scheduler.params.cos_min_ratio", quantity).of("WarmupCosineLR"),
+		built(keyScheduler, schedulers),
+		built(schedulerParams+"warmup_min_lr", quantity).orAuto(0.0).of("WarmupLR", "WarmupDecayLR"),
+		built(keyMaxLR, quantity).orAuto(derived{}).of("WarmupLR", "WarmupDecayLR"),
+		built(keyWarmupSteps, steps).orAuto(0).of(warmups...),
+		built(schedulerParams+"warmup_type", oneOf("log", "linear")).of(warmups...),
+		built(keyTotalSteps, integer(1, 1<<50)).orAuto(derived{}).of("WarmupDecayLR", "WarmupCosineLR"),
+		built(schedulerParams+"warmup_min_ratio", quantity).orAuto(derived{}).of("WarmupCosineLR"),
+		built(schedulerParams+"cos_min_ratio", quantity).orAuto(derived{}).of("WarmupCosineLR"),
+		built(schedulerParams+"lr_range_test_min_lr", quantity).of("LRRangeTest"),
+		built(schedulerParams+"lr_range_test_step_size", count).of("LRRangeTest"),
+		built(schedulerParams+"lr_range_test_step_rate", quantity).of("LRRangeTest"),
+		built(schedulerParams+"lr_range_test_staircase", boolean).of("LRRangeTest"),
+		built(schedulerParams+"cycle_min_lr", quantity).of("OneCycle"),
+		built(schedulerParams+"cycle_max_lr", quantity).of("OneCycle"),
+		built(schedulerParams+"cycle_first_step_size", count).of("OneCycle"),
+		built(schedulerParams+"cycle_second_step_size", steps).of("OneCycle"),
+		built(schedulerParams+"cycle_first_stair_count", steps).of("OneCycle"),
+		built(schedulerParams+"cycle_second_stair_count", steps).of("OneCycle"),
+		built(schedulerParams+"decay_step_size", steps).of("OneCycle"),
+		built(schedulerParams+"decay_lr_rate", quantity).of("OneCycle"),
+		built(schedulerParams+"cycle_momentum", boolean).of("OneCycle"),
+		built(schedulerParams+"cycle_min_mom", beta).of("OneCycle"),
+		built(schedulerParams+"cycle_max_mom", beta).of("OneCycle"),
+		built(schedulerParams+"decay_mom_rate", quantity).of("OneCycle"),
+		unbuilt(schedulerParams+"last_batch_iteration", integer(-1, 1<<50), -1),
 
 		built("bf16.enabled", boolean).orAuto(false),
 		unbuilt("bf16.bf16_master_weights_and_grads", boolean, false),
 		unbuilt("bf16.bf16_optimizer_states", boolean, false),
-		unbuilt("fp16.enabled", boolean, false).orAuto(false),
-		unbuilt("amp.enabled", boolean, false).orAuto(false),
+		built("fp16.enabled", boolean).orAuto(false),
+		built("fp16.loss_scale", scale).orAuto(derived{}),
+		built("fp16.initial_scale_power", integer(0, 64)).orAuto(derived{}),
+		built("fp16.loss_scale_window", steps).orAuto(derived{}),
+		built("fp16.hysteresis", steps).orAuto(derived{}),
+		built("fp16.consecutive_hysteresis", boolean).orAuto(derived{}),
+		built("fp16.min_loss_scale", scale).orAuto(derived{}),
+		unbuilt("fp16.fp16_master_weights_and_grads", boolean, false),
+		unbuilt("amp.enabled", boolean, false).orAuto(false).advise("this is Apex; set " + keyLevel + " to O1 or O2 instead"),
 		unbuilt("msamp.enabled", boolean, false),
-		unbuilt("communication_data_type", dtypes, "fp32"),
-		unbuilt("data_types.grad_accum_dtype", dtypes, "fp32"),
+		built(keyLevel, oneOf("O1", "O2")),
+		built(keyWhiteList, words),
+		built(keyBlackList, words),
+		built(keyMainGrad, boolean),
+		built(keyGradType, dtypes).orAuto(derived{}),
 
-		unbuilt("zero_optimization.stage", integer(0, 3), 0),
-		built(keyReduceBucket, integer(0, 1<<50)).orAuto(defaultBucketBytes / 4),
-		unbuilt("zero_optimization.offload_optimizer.device", devices, "none"),
-		unbuilt("zero_optimization.offload_param.device", devices, "none"),
-		unbuilt("zero_optimization.cpu_offload", boolean, false),
-		unbuilt("zero_optimization.cpu_offload_param", boolean, false),
-		unbuilt("zero_optimization.zero_quantized_weights", boolean, false),
-		unbuilt("zero_optimization.zero_quantized_nontrainable_weights", boolean, false),
-		unbuilt("zero_optimization.zero_quantized_gradients", boolean, false),
-		unbuilt("zero_optimization.zero_hpz_partition_size", count, 1),
-		unbuilt("zero_optimization.mics_shard_size", integer(-1, maxRanks), -1),
+		built(keyWire, dtypes).orAuto(derived{}),
+		built("prescale_gradients", boolean),
+		built(keyPredivide, number(1e-9, 1e9)),
+		built(keyBucketCap, number(0, 1<<32)).orAuto(derived{}),
+		built(keyReduceBucket, elements).orAuto(derived{}),
+
+		built(keyStage, integer(0, 3)),
+		built(zero+"allgather_bucket_size", elements).orAuto(derived{}),
+		built(stage3+"prefetch_bucket_size", elements).orAuto(derived{}),
+		built(stage3+"max_live_parameters", elements).orAuto(derived{}),
+		built(stage3+"param_persistence_threshold", elements).orAuto(derived{}),
+		unbuilt(zero+"zenflow", anything),
+		unbuilt(zero+"zero_quantized_weights", boolean, false),
+		unbuilt(zero+"zero_quantized_nontrainable_weights", boolean, false),
+		unbuilt(zero+"zero_quantized_gradients", boolean, false),
+		unbuilt(zero+"zero_hpz_partition_size", count, 1),
+		unbuilt(zero+"mics_shard_size", integer(-1, maxRanks), -1),
 
 		unbuilt("pipeline.stages", integer(1, maxRanks), 1),
 
-		built(keyBucketCap, number(0, 1<<32)).orAuto(float64(defaultBucketBytes) / mebibyte),
 		unbuilt("dscc.ddp_backend", backends, "pytorch_ddp", "c10d"),
 		unbuilt("dscc.ddp_comm_hook", oneOf("none", "fp16"), "none"),
 		unbuilt("dscc.tpu", boolean, false),
@@ -176,10 +253,6 @@ var keys = slices.Concat(
 		unbuilt("dscc.wrap", anything),
 		unbuilt("dscc.ignored_modules", anything),
 		unbuilt("dscc.check_order", boolean, false),
-		unbuilt("dscc.amp_level", oneOf("O1", "O2")),
-		unbuilt("dscc.main_grad", boolean, true),
-		unbuilt("dscc.custom_white_list", anything),
-		unbuilt("dscc.custom_black_list", anything),
 		unbuilt("dscc.recompute", anything),
 		unbuilt("dscc.reproducible", boolean, false),
 		unbuilt("dscc.collective_timeout", number(0, math.MaxInt32)),
@@ -193,29 +266,29 @@ var keys = slices.Concat(
 	idle("", anything, `activation_checkpointing aio checkpoint comet comms_logger csv_monitor flops_profiler tensorboard
 		timers wandb seq_parallel_communication_data_type amp.*`),
 	idle("optimizer.", boolean, "legacy_fusion params.torch_adam params.fused params.foreach params.set_grad_none params.fp32_optimizer_states"),
-	idle("fp16.", quantity, lossScaling),
-	idle("fp16.", boolean, "consecutive_hysteresis auto_cast fp16_master_weights_and_grads"),
+	idle("fp16.", boolean, "auto_cast"),
 	idle("fp16.", anything, "opt_level fp16_opt_level"),
-	idle("bf16.", quantity, lossScaling),
+	idle("bf16.", quantity, "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"),
 	idle("bf16.", boolean, "consecutive_hysteresis auto_cast immediate_grad_update check_grad_overflow"),
 	idle("msamp.", oneOf("O1", "O2", "O3"), "opt_level"),
 	idle("msamp.", boolean, "use_te"),
-	idle("zero_optimization.", boolean, `reduce_scatter contiguous_gradients allgather_partitions overlap_comm
-		round_robin_gradients use_multi_rank_bucket_allreduce load_from_fp32_weights elastic_checkpoint legacy_stage1
-		ignore_unused_parameters cpu_offload_use_pin_memory mics_hierarchical_params_gather memory_efficient_linear
-		pipeline_loading_checkpoint override_module_apply log_trace_cache_warnings
-		gather_16bit_weights_on_model_save stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save
-		use_all_reduce_for_fetch_params stage3_use_all_reduce_for_fetch_params`),
-	idle("zero_optimization.", quantity, `allgather_bucket_size sub_group_size
-		prefetch_bucket_size stage3_prefetch_bucket_size
-		param_persistence_threshold stage3_param_persistence_threshold
-		model_persistence_threshold stage3_model_persistence_threshold
-		module_granularity_threshold stage3_module_granularity_threshold
-		max_live_parameters stage3_max_live_parameters max_reuse_distance stage3_max_reuse_distance`),
-	idle("zero_optimization.offload_optimizer.", anything, "nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio"),
-	idle("zero_optimization.offload_param.", anything, "nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
+	idle(zero, boolean, `reduce_scatter contiguous_gradients allgather_partitions overlap_comm round_robin_gradients
+		use_multi_rank_bucket_allreduce load_from_fp32_weights elastic_checkpoint legacy_stage1 ignore_unused_parameters
+		mics_hierarchical_params_gather memory_efficient_linear pipeline_loading_checkpoint override_module_apply
+		log_trace_cache_warnings enable_sanity_checks parameter_alignment compute_grad_norm`),
+	idle(zero, quantity, "sub_group_size"),
+	idle(zero, anything, "leaf_module"),
+	idle(stage3, boolean, `gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save
+		use_all_reduce_for_fetch_params allgather_sequential`),
+	idle(stage3, quantity, "model_persistence_threshold module_granularity_threshold max_reuse_distance"),
 	idle("pipeline.", anything, "partition seed_layers activation_checkpoint_interval pipe_partitioned grad_partitioned use_reentrant"),
 	idle("dscc.", boolean, "find_unused_parameters gradient_as_bucket_view"),
+
+	offload(zero, devices, "offload_optimizer.device offload_param.device", "none"),
+	offload(zero, boolean, "cpu_offload cpu_offload_param cpu_offload_params cpu_offload_use_pin_memory", false),
+	offload(zero+"offload_optimizer.", anything, `nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init
+		ratio super_offload cpuadam_cores_perc`),
+	offload(zero+"offload_param.", anything, "nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
 )
 
 // elsewhere gives the right key for a name that other trainers use, or that DeepSpeed refuses.

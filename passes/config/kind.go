@@ -6,6 +6,7 @@ import (
 	"math"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/hjson/hjson-go/v4"
 )
@@ -15,8 +16,8 @@ type kind struct {
 	want    string // completes "it must be"
 	example string
 	choices []string
-	// convert returns a bool, int, float64, string or [2]float64. It takes numbers and booleans
-	// as text too, which is how --set gives them.
+	// convert returns a bool, int, float64, string, [2]float64 or []string. It takes numbers and
+	// booleans as text too, which is how --set gives them.
 	convert func(value any) (any, bool)
 }
 
@@ -29,6 +30,8 @@ var boolean = kind{want: "true or false", example: "true", convert: func(value a
 	b, ok := value.(bool)
 	return b, ok
 }}
+
+var beta = kind{want: "a number that is at least 0 and below 1", example: "0.9", convert: number(0, math.Nextafter(1, 0)).convert}
 
 var betas = kind{want: "two numbers, each at least 0 and below 1", example: "[0.9,0.999]", convert: func(value any) (any, bool) {
 	var pair [2]float64
@@ -44,8 +47,25 @@ var betas = kind{want: "two numbers, each at least 0 and below 1", example: "[0.
 	return pair, true
 }}
 
+// words is a list of names or globs. One alone needs no brackets.
+var words = kind{want: `a list of names, such as ["a", "b"]`, example: `'["NAME"]'`, convert: func(value any) (any, bool) {
+	list, ok := value.([]any)
+	if !ok {
+		list = []any{value}
+	}
+	var names []string
+	for _, item := range list {
+		name, _ := item.(string)
+		if name == "" || !utf8.ValidString(name) || strings.ContainsFunc(name, func(r rune) bool { return !strconv.IsPrint(r) }) {
+			return nil, false
+		}
+		names = append(names, name)
+	}
+	return names, true
+}}
+
 func number(lo, hi float64) kind {
-	return kind{want: fmt.Sprintf("a number from %g to %.3g", lo, hi), example: "NUMBER", convert: func(value any) (any, bool) {
+	return kind{want: fmt.Sprintf("a number from %.3g to %.3g", lo, hi), example: "NUMBER", convert: func(value any) (any, bool) {
 		x := asNumber(value)
 		return x, within(x, lo, hi)
 	}}
@@ -69,6 +89,18 @@ func oneOf(choices ...string) kind {
 		}
 		return nil, false
 	}}
+}
+
+// alias lets other spellings, in any case, stand for one of k's choices.
+func (k kind) alias(choice string, spellings ...string) kind {
+	convert, others := k.convert, oneOf(spellings...)
+	k.convert = func(value any) (any, bool) {
+		if _, ok := others.convert(value); ok {
+			return choice, true
+		}
+		return convert(value)
+	}
+	return k
 }
 
 // asNumber returns NaN, which is within no range, for what is not a number.

@@ -2,6 +2,7 @@ package config
 
 import (
 	"encoding/json"
+	"math"
 
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
@@ -11,34 +12,141 @@ type object = map[string]any
 
 // MarshalJSON writes c under DeepSpeed's keys. Given the same ranks, [Parse] reads it back as c.
 func (c Config) MarshalJSON() ([]byte, error) {
+	own := object{"bucket_cap_mb": float64(c.Reduction.BucketBytes) / mebibyte, "no_decay": c.Optimizer.NoDecay}
 	root := object{
 		keyBatch:            c.MicroBatch * c.Accumulation * c.Ranks,
 		keyMicroBatch:       c.MicroBatch,
 		keyAccumulation:     c.Accumulation,
 		"gradient_clipping": c.Clip,
 		"bf16":              object{"enabled": c.Precision == ir.BF16},
-		"optimizer":         object{"type": c.Optimizer.Algorithm, "params": c.Optimizer.params(c.Schedule.MaxLR)},
-		"dscc":              object{"bucket_cap_mb": float64(c.BucketBytes) / mebibyte},
+		"fp16":              fp16Object(c.Precision, c.LossScale),
+		"data_types":        object{"grad_accum_dtype": dtypeNames[c.GradType]},
+		keyWire:             dtypeNames[c.Reduction.Wire],
+		"zero_optimization": c.Sharding.object(),
+		"optimizer":         object{"type": c.Optimizer.Algorithm, "params": c.Optimizer.params(c.Schedule)},
+		"dscc":              own,
 	}
-	if s := c.Schedule; s.Kind != program.Constant {
-		params := object{"warmup_min_lr": s.MinLR, "warmup_max_lr": s.MaxLR, "warmup_num_steps": s.WarmupSteps, "warmup_type": "log"}
-		if s.LinearWarmup {
-			params["warmup_type"] = "linear"
-		}
-		root["scheduler"] = object{"type": s.Kind, "params": params}
+	if c.Reduction.Predivide != 1 {
+		root[keyPredivide] = c.Reduction.Predivide
+	}
+	if c.Schedule.Kind != program.Constant {
+		root["scheduler"] = object{"type": c.Schedule.Kind, "params": scheduleParams(c.Schedule, c.Optimizer.Algorithm)}
+	}
+	if a := c.AMP; a.Level != NoLevel {
+		own["amp_level"] = a.Level
+		own["custom_white_list"], own["custom_black_list"] = append([]string{}, a.White...), append([]string{}, a.Black...)
+	}
+	var groups []object
+	for _, g := range c.Optimizer.Groups {
+		groups = append(groups, g.object())
+	}
+	if groups != nil {
+		own["param_groups"] = groups
 	}
 	return json.Marshal(root)
 }
 
-func (o Optimizer) params(lr float64) object {
-	params := object{"lr": lr, "weight_decay": o.WeightDecay}
-	if o.Algorithm == SGD {
-		params["momentum"], params["nesterov"] = o.Momentum, o.Nesterov
-		return params
+func fp16Object(precision ir.DType, s program.LossScale) object {
+	switch {
+	case precision != ir.F16:
+		return object{"enabled": false}
+	case !s.Dynamic:
+		return object{"enabled": true, "loss_scale": s.Initial}
 	}
-	params["betas"], params["eps"], params["bias_correction"] = o.Betas, o.Epsilon, o.BiasCorrection
-	if o.Algorithm == Adam {
-		params["adam_w_mode"] = false
+	return object{
+		"enabled": true, "loss_scale": 0, "initial_scale_power": math.Ilogb(s.Initial), "loss_scale_window": s.Window,
+		"hysteresis": s.Hysteresis, "consecutive_hysteresis": s.Consecutive, "min_loss_scale": s.Min,
 	}
-	return params
+}
+
+func (s Sharding) object() object {
+	o := object{"stage": s.Stage}
+	switch s.Stage {
+	case 1, 2:
+		o["allgather_bucket_size"] = s.GatherBucket
+	case 3:
+		o["stage3_prefetch_bucket_size"] = s.PrefetchBucket
+		o["stage3_max_live_parameters"] = s.MaxLive
+		o["stage3_param_persistence_threshold"] = s.Persist
+	}
+	return o
+}
+
+func (g Group) object() object {
+	o := object{"params": g.Params, "lr_scale": g.LRScale}
+	if g.WeightDecay != nil {
+		o["weight_decay"] = *g.WeightDecay
+	}
+	return o
+}
+
+func (o Optimizer) params(s program.Schedule) object {
+	p := object{"weight_decay": o.WeightDecay}
+	if s.Kind != program.LRRangeTest && s.Kind != program.OneCycle {
+		p["lr"] = s.MaxLR
+	}
+	if o.Algorithm.hasBetas() {
+		p["betas"] = o.Betas
+	}
+	switch o.Algorithm {
+	case Adam:
+		p["eps"], p["bias_correction"], p["adam_w_mode"] = o.Epsilon, o.BiasCorrection, false
+	case AdamW:
+		p["eps"], p["bias_correction"] = o.Epsilon, o.BiasCorrection
+	case SGD:
+		p["momentum"], p["nesterov"] = o.Momentum, o.Nesterov
+	case Lamb:
+		p["eps"], p["eps_inside_sqrt"], p["bias_correction"] = o.Epsilon, o.EpsilonInsideSqrt, o.BiasCorrection
+		p["min_coeff"], p["max_coeff"] = o.MinTrust, o.MaxTrust
+	case Adagrad:
+		p["eps"], p["initial_accumulator_value"] = o.Epsilon, o.InitialSum
+	}
+	return p
+}
+
+func scheduleParams(s program.Schedule, a Algorithm) object {
+	switch s.Kind {
+	case program.LRRangeTest:
+		return object{
+			"lr_range_test_min_lr": s.MinLR, "lr_range_test_step_size": s.Ramp.Steps,
+			"lr_range_test_step_rate": s.Ramp.Rate, "lr_range_test_staircase": s.Ramp.Staircase,
+		}
+	case program.OneCycle:
+		return cycleParams(s, a)
+	}
+	p := object{"warmup_num_steps": s.WarmupSteps, "warmup_type": "log"}
+	if s.LinearWarmup {
+		p["warmup_type"] = "linear"
+	}
+	if s.Kind != program.WarmupLR {
+		p["total_num_steps"] = s.TotalSteps
+	}
+	if s.Kind == program.WarmupCosineLR {
+		p["warmup_min_ratio"], p["cos_min_ratio"] = s.StartRatio, s.EndRatio
+	} else {
+		p["warmup_min_lr"], p["warmup_max_lr"] = s.MinLR, s.MaxLR
+	}
+	return p
+}
+
+func cycleParams(s program.Schedule, a Algorithm) object {
+	c := s.Cycle
+	p := object{
+		"cycle_min_lr": s.MinLR, "cycle_max_lr": s.MaxLR, "decay_step_size": c.DecaySteps,
+		"cycle_first_step_size": c.Up.Steps, "cycle_first_stair_count": c.Up.Stairs,
+		"cycle_second_step_size": c.Down.Steps, "cycle_second_stair_count": c.Down.Stairs,
+	}
+	if c.DecaySteps > 0 {
+		p["decay_lr_rate"] = c.LRDecay
+	}
+	if a.hasBetas() {
+		p["cycle_momentum"] = c.Momentum
+	}
+	if c.Momentum {
+		p["cycle_min_mom"], p["cycle_max_mom"] = c.MinBeta, c.MaxBeta
+	}
+	if c.Momentum && c.DecaySteps > 0 {
+		p["decay_mom_rate"] = c.BetaGrowth
+	}
+	return p
 }

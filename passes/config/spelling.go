@@ -16,6 +16,9 @@ func nearestKey(path string) string {
 			all = append(all, known)
 			if knownParent == parent {
 				siblings = append(siblings, knownName)
+				if short, ok := strings.CutPrefix(known, stage3); ok {
+					siblings = append(siblings, short)
+				}
 			}
 			if knownName == name && misplaced == "" {
 				misplaced = known

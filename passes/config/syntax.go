@@ -91,8 +91,11 @@ func flatten(path string, value any) []setting {
 	if rest, ok := strings.CutPrefix(path+".", "bfloat16."); ok {
 		path = strings.TrimSuffix("bf16."+rest, ".")
 	}
+	if name, ok := strings.CutPrefix(path, zero); ok && lookUp(stage3+name) != nil {
+		path = stage3 + name
+	}
 	if on, ok := boolean.convert(value); ok && path == "zero_optimization" {
-		path, value = "zero_optimization.stage", 0.0
+		path, value = keyStage, 0.0
 		if on == true {
 			value = 1.0
 		}

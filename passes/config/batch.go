@@ -1,0 +1,55 @@
+package config
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+)
+
+const defaultMicroBatch = 8
+
+// batch completes the triple: batch = micro × accumulation × ranks.
+func (r resolver) batch() (micro, accumulation int, err error) {
+	batch, micro, accumulation := get(r.values, keyBatch, 0), get(r.values, keyMicroBatch, 0), get(r.values, keyAccumulation, 0)
+	free := !r.hasFile || r.isAuto(keyMicroBatch) || r.isAuto(keyBatch)
+	switch {
+	case micro > 0:
+	case batch == 0 && !free:
+		return 0, 0, fmt.Errorf("there is no batch size; set %s or %s", keyMicroBatch, keyBatch)
+	case batch == 0:
+		micro = cmp.Or(r.DefaultMicroBatch, defaultMicroBatch)
+	case free && accumulation == 0 && r.DefaultMicroBatch > 0:
+		micro = r.DefaultMicroBatch
+	default:
+		accumulation = cmp.Or(accumulation, 1)
+		if unit := accumulation * r.Ranks; batch%unit != 0 {
+			return 0, 0, indivisible(batch, keyAccumulation, accumulation, r.Ranks)
+		}
+		micro = batch / (accumulation * r.Ranks)
+	}
+	if accumulation == 0 && batch%(micro*r.Ranks) != 0 {
+		return 0, 0, indivisible(batch, keyMicroBatch, micro, r.Ranks)
+	}
+	accumulation = cmp.Or(accumulation, batch/(micro*r.Ranks), 1)
+
+	product := float64(micro) * float64(accumulation) * float64(r.Ranks) // an int could overflow
+	sum := fmt.Sprintf("%s %d × %s %d × %d ranks = %.0f", keyMicroBatch, micro, keyAccumulation, accumulation, r.Ranks, product)
+	switch {
+	case batch > 0 && float64(batch) != product:
+		return 0, 0, fmt.Errorf("%s is %d, but %s; change one, or leave one out to have it derived", keyBatch, batch, sum)
+	case !within(product, 1, math.MaxInt32):
+		return 0, 0, fmt.Errorf("%s samples a step, and the limit is %d; lower one", sum, math.MaxInt32)
+	}
+	r.byPath[keyBatch], r.byPath[keyMicroBatch], r.byPath[keyAccumulation] = int(product), micro, accumulation
+	return micro, accumulation, nil
+}
+
+func indivisible(batch int, path string, factor, ranks int) error {
+	unit := factor * ranks
+	below := batch / unit * unit
+	choices := fmt.Sprint(below + unit)
+	if below > 0 {
+		choices = fmt.Sprint(below, " or ", choices)
+	}
+	return fmt.Errorf("%s %d is not a multiple of %s %d × %d ranks = %d; make it %s", keyBatch, batch, path, factor, ranks, unit, choices)
+}
