@@ -29,13 +29,47 @@ func newGroup(t *testing.T, ranks int, o local.Options) []collective.Group {
 	return members
 }
 
-func start(t *testing.T, g collective.Group, segments ...[]byte) collective.Handle {
+func allReduce(buffers ...[]byte) *collective.Call {
+	return &collective.Call{Kind: collective.AllReduce, DType: ir.F32, In: buffers}
+}
+
+func start(t *testing.T, g collective.Group, call *collective.Call) collective.Handle {
 	t.Helper()
-	h, err := g.Start(allReduce(segments...))
+	h, err := g.Start(call)
 	if err != nil {
 		t.Error(err)
 	}
 	return h
+}
+
+func wait(t *testing.T, g collective.Group, h collective.Handle) {
+	t.Helper()
+	if err := g.Wait(t.Context(), h); err != nil {
+		t.Error(err)
+	}
+}
+
+func subgroup(t *testing.T, g collective.Group, ranks ...int) collective.Group {
+	t.Helper()
+	sub, err := g.Subgroup(ranks)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return sub
+}
+
+func wantError(t *testing.T, err, kind error, phrase string) {
+	t.Helper()
+	if err == nil || kind != nil && !errors.Is(err, kind) || !strings.Contains(err.Error(), phrase) {
+		t.Errorf("want an error (%v) that says %q, got %v", kind, phrase, err)
+	}
+}
+
+func wantFloats(t *testing.T, got *ir.Tensor, want ...float32) {
+	t.Helper()
+	if !got.Equal(floats(want...)) {
+		t.Errorf("got %v, want %v", got.Floats(), want)
+	}
 }
 
 func floats(values ...float32) *ir.Tensor {
@@ -61,15 +95,13 @@ func TestSumsInRankOrderWhateverTheBuckets(t *testing.T) {
 					mine := floats(terms[rank]...)
 					var handles []collective.Handle
 					for part := range slices.Chunk(mine.Data, 4*bucket) {
-						handles = append(handles, start(t, g, part[:4], nil, part[4:]))
+						handles = append(handles, start(t, g, allReduce(part[:4], nil, part[4:])))
 					}
 					if rank%2 == 1 {
 						slices.Reverse(handles)
 					}
 					for _, h := range handles {
-						if err := g.Wait(t.Context(), h); err != nil {
-							t.Error(err)
-						}
+						wait(t, g, h)
 					}
 					if !mine.Equal(floats(want...)) {
 						t.Errorf("buckets of %d, %+v: rank %d does not have the sum in rank order", bucket, o, rank)
@@ -84,8 +116,8 @@ func TestSumsInRankOrderWhateverTheBuckets(t *testing.T) {
 func TestBackgroundReducesBeforeAnyoneWaits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g, a, b := newGroup(t, 2, local.Options{Background: true}), floats(1, 2), floats(10, 20)
-		start(t, g[0], a.Data)
-		start(t, g[1], b.Data)
+		start(t, g[0], allReduce(a.Data))
+		start(t, g[1], allReduce(b.Data))
 		synctest.Wait()
 		if want := floats(11, 22); !a.Equal(want) || !b.Equal(want) {
 			t.Errorf("got %v and %v", a.Floats(), b.Floats())
@@ -93,29 +125,9 @@ func TestBackgroundReducesBeforeAnyoneWaits(t *testing.T) {
 	})
 }
 
-func TestMismatchFailsEveryRank(t *testing.T) {
-	for phrase, other := range map[string]struct {
-		dtype    ir.DType
-		segments [][]byte
-	}{
-		"element type":     {ir.I32, [][]byte{make([]byte, 8)}},
-		"number of inputs": {ir.F32, [][]byte{make([]byte, 4), make([]byte, 4)}},
-		"bytes of input 0": {ir.F32, [][]byte{make([]byte, 12)}},
-	} {
-		g := newGroup(t, 2, local.Options{})
-		h := start(t, g[0], make([]byte, 8))
-		_, err := g[1].Start(&collective.Call{Kind: collective.AllReduce, DType: other.dtype, In: other.segments})
-		for _, err := range []error{err, g[0].Wait(t.Context(), h)} {
-			if !errors.Is(err, collective.ErrMismatch) || !strings.Contains(err.Error(), phrase) {
-				t.Errorf("want a mismatch in the %s, got %v", phrase, err)
-			}
-		}
-	}
-}
-
 func TestOneRankFreesTheOthers(t *testing.T) {
 	for phrase, stop := range map[string]func(collective.Group, context.CancelFunc){
-		"by rank 2: disk full":            func(g collective.Group, _ context.CancelFunc) { g.Abort(errors.New("disk full")) },
+		"by rank 2: disk full":            func(g collective.Group, _ context.CancelFunc) { g.Abort(errFull) },
 		"by rank 2: it has left":          func(g collective.Group, _ context.CancelFunc) { _ = g.Close() },
 		"which ranks [2] had not started": func(_ collective.Group, cancel context.CancelFunc) { cancel() },
 	} {
@@ -125,14 +137,12 @@ func TestOneRankFreesTheOthers(t *testing.T) {
 			defer cancel()
 			errs := make(chan error)
 			for rank, ctx := range []context.Context{impatient, t.Context()} {
-				go func() { errs <- g[rank].Wait(ctx, start(t, g[rank], floats(1).Data)) }()
+				go func() { errs <- g[rank].Wait(ctx, start(t, g[rank], allReduce(floats(1).Data))) }()
 			}
 			synctest.Wait()
 			stop(g[2], cancel)
 			for range 2 {
-				if err := <-errs; !errors.Is(err, collective.ErrAborted) || !strings.Contains(err.Error(), phrase) {
-					t.Errorf("want an abort that says %q, got %v", phrase, err)
-				}
+				wantError(t, <-errs, collective.ErrAborted, phrase)
 			}
 		})
 	}
@@ -147,8 +157,8 @@ func TestAbortOutlastsTheChunkInProgress(t *testing.T) {
 			chunks.Add(1)
 			<-proceed
 		}})
-		start(t, g[0], make([]byte, 1<<20))
-		start(t, g[1], make([]byte, 1<<20))
+		start(t, g[0], allReduce(make([]byte, 1<<20)))
+		start(t, g[1], allReduce(make([]byte, 1<<20)))
 		synctest.Wait()
 		go func() {
 			g[1].Abort(errors.New("stop"))
@@ -168,24 +178,47 @@ func TestAbortOutlastsTheChunkInProgress(t *testing.T) {
 
 func TestWaitingTwiceIsAnError(t *testing.T) {
 	g := newGroup(t, 1, local.Options{})[0]
-	h := start(t, g, floats(1).Data)
+	h := start(t, g, allReduce(floats(1).Data))
 	if first, second := g.Wait(t.Context(), h), g.Wait(t.Context(), h); first != nil || second == nil {
 		t.Errorf("got %v, then %v", first, second)
 	}
 }
 
-func TestSteadyStateAllocatesNothing(t *testing.T) {
-	g, ctx := newGroup(t, 2, local.Options{Background: true}), t.Context()
-	a, b := allReduce(make([]byte, 100_000)), allReduce(make([]byte, 100_000))
-	allocs := testing.AllocsPerRun(20, func() {
-		h0, _ := g[0].Start(a)
-		h1, _ := g[1].Start(b)
-		if err := errors.Join(g[0].Wait(ctx, h0), g[1].Wait(ctx, h1)); err != nil {
-			t.Fatal(err)
+func TestBarrierWaitsForEveryRank(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := newGroup(t, 3, local.Options{})
+		var passed atomic.Int32
+		for rank, want := range []int32{0, 0, 3} {
+			go func() {
+				wait(t, g[rank], start(t, g[rank], &collective.Call{}))
+				passed.Add(1)
+			}()
+			synctest.Wait()
+			if got := passed.Load(); got != want {
+				t.Errorf("%d ranks passed when %d had arrived", got, rank+1)
+			}
 		}
 	})
-	if allocs != 0 {
-		t.Errorf("an all-reduce allocates %v times", allocs)
+}
+
+func TestSteadyStateAllocatesNothing(t *testing.T) {
+	g, random := newGroup(t, 3, local.Options{Background: true}), rand.New(rand.NewPCG(5, 6))
+	pair := []collective.Group{subgroup(t, g[2], 2, 0), subgroup(t, g[0], 2, 0)}
+	for _, members := range [][]collective.Group{g, pair} {
+		for _, kind := range kinds {
+			calls, handles := randomCalls(random, kind, ir.F32, len(members), 20_000, 1), make([]collective.Handle, len(members))
+			allocs := testing.AllocsPerRun(10, func() {
+				for rank, m := range members {
+					handles[rank] = start(t, m, &calls[rank])
+				}
+				for rank, m := range members {
+					wait(t, m, handles[rank])
+				}
+			})
+			if allocs != 0 {
+				t.Errorf("%s among %d allocates %v times", kind, len(members), allocs)
+			}
+		}
 	}
 }
 
@@ -204,8 +237,4 @@ func Example() {
 	done.Wait()
 	fmt.Println(values[0].Floats(), values[1].Floats())
 	// Output: [11 22] [11 22]
-}
-
-func allReduce(buffers ...[]byte) *collective.Call {
-	return &collective.Call{Kind: collective.AllReduce, DType: ir.F32, In: buffers}
 }
