@@ -1,30 +1,37 @@
 package cpu
 
 import (
+	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/emit"
+	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // Support is the LLVM module of the functions that the runtime needs beside a program's kernels.
-func (m Machine) Support() string { return emit.Module(m, []*loop.Kernel{m.sum()}) + runList }
+func (m Machine) Support() string {
+	return emit.Module(m, []*loop.Kernel{m.sum(ir.F32), m.sum(ir.BF16), m.sum(ir.F16)}) + runList
+}
 
-// sum builds [program.SumKernel].
-func (m Machine) sum() *loop.Kernel {
-	b := loop.NewBuilder(program.SumKernel)
-	begin, end := b.Param(), b.Param()
-	total, addend := b.Buffer(loop.Output, loop.F32, 0), b.Buffer(loop.Argument, loop.F32, 0)
+// sum builds [program.SumKernel]. It is lowered from IR, so it rounds as every other addition does.
+func (m Machine) sum(dtype ir.DType) *loop.Kernel {
+	const longest = ir.MaxElements // the real length is known only at run time
+	b, operand := new(ir.Module).NewFunc(program.SumKernel(dtype)), ir.Value{Op: ir.OpArg, Type: ir.TypeOf(dtype, longest)}
+	b.Func.Results = []*ir.Value{b.Add(b.Emit(operand), b.Emit(operand))}
+
+	l := element.New(b.Func)
+	l.Kernel.Buffers[2].Slot = 0 // the result lies over the first operand
 	add := func(from, to *loop.Value, lanes int) {
-		b.For(from, to, lanes, func(i *loop.Value) {
-			at := loop.Address{Buffer: total, Base: i}
-			b.Store(at, b.Op(loop.Add, b.Load(at, lanes), b.Load(loop.Address{Buffer: addend, Base: i}, lanes)))
+		l.For(from, to, lanes, func(i *loop.Value) {
+			l.Results(longest, index.Of(i, longest).Add(index.Lanes(l.Builder, lanes)))()
 		})
 	}
-	width := 2 * m.lanes
-	rest := b.Op(loop.Sub, end, b.Imm(loop.And, b.Op(loop.Sub, end, begin), int64(width-1)))
+	begin, end, width := l.Param(), l.Param(), 2*m.lanes
+	rest := l.Op(loop.Sub, end, l.Imm(loop.And, l.Op(loop.Sub, end, begin), int64(width-1)))
 	add(begin, rest, width)
 	add(rest, end, 1)
-	return b.Kernel
+	return l.Kernel
 }
 
 // runList is [program.ListKernel]. The loop IR has no need of indirect calls but this one.

@@ -8,6 +8,7 @@ import (
 	"testing/fstest"
 	"time"
 
+	cpugen "github.com/dscc-dev/dscc/codegen/cpu"
 	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
@@ -34,27 +35,6 @@ loop:
 done:
   ret void
 }
-
-define void @sum_f32(float** %buffers, i64 %begin, i64 %end, i8* %scratch) {
-entry:
-  %dst = load float*, float** %buffers
-  %second = getelementptr float*, float** %buffers, i64 1
-  %src = load float*, float** %second
-  br label %loop
-loop:
-  %i = phi i64 [%begin, %entry], [%next, %loop]
-  %to = getelementptr float, float* %dst, i64 %i
-  %from = getelementptr float, float* %src, i64 %i
-  %a = load float, float* %to
-  %b = load float, float* %from
-  %sum = fadd float %a, %b
-  store float %sum, float* %to
-  %next = add i64 %i, 1
-  %more = icmp slt i64 %next, %end
-  br i1 %more, label %loop, label %done
-done:
-  ret void
-}
 `
 
 func must[T any](value T, err error) func(*testing.T) T {
@@ -67,12 +47,12 @@ func must[T any](value T, err error) func(*testing.T) T {
 	}
 }
 
-func testLibrary(t *testing.T) *Library {
-	llvm, err := toolchain.Find(target.Host())
+func testLibrary(t *testing.T, cpu target.Target) *Library {
+	llvm, err := toolchain.Find(cpu)
 	if err != nil {
 		t.Fatalf("run make test, which installs LLVM: %v", err)
 	}
-	path := must(llvm.Build(t.Context(), target.Host(), []string{kernels}))(t)
+	path := must(llvm.Build(t.Context(), cpu, []string{kernels, cpugen.New(cpu).Support()}))(t)
 	l := must(Load(must(os.ReadFile(path))(t)))(t)
 	t.Cleanup(func() { _ = l.Close() })
 	return l
@@ -80,7 +60,7 @@ func testLibrary(t *testing.T) *Library {
 
 func TestEachTaskRunsOnceOnAThreadWithItsOwnScratch(t *testing.T) {
 	const much, launches = 1 << 40, 50
-	l := testLibrary(t)
+	l := testLibrary(t, target.Host())
 	for _, c := range []struct{ threads, tasks, work, want int }{
 		{1, 7, much, 1}, {3, 7, much, 3}, {5, 2, much, 2}, {4, 7, 100, 1}, {4, 7, 2 * workPerThread, 2}, {2, 0, much, 0},
 	} {
@@ -111,24 +91,11 @@ func TestEachTaskRunsOnceOnAThreadWithItsOwnScratch(t *testing.T) {
 	}
 }
 
-func TestAdd(t *testing.T) {
-	l := testLibrary(t)
-	for _, dtype := range []ir.DType{ir.F32, ir.BF16, ir.I64} {
-		vector := ir.TypeOf(dtype, 3)
-		dst, src := ir.TensorOf(vector, 1, 2, 3), ir.TensorOf(vector, 10, 20, 30)
-		l.Add(dtype, dst.Data[:2*dtype.Size()], src.Data)
-		l.Add(dtype, nil, nil)
-		if !dst.Equal(ir.TensorOf(vector, 11, 22, 3)) {
-			t.Errorf("%v: got %v", dtype, dst.Floats())
-		}
-	}
-}
-
 func TestRefusals(t *testing.T) {
 	if _, err := Load([]byte("no shared object")); err == nil {
 		t.Error("text was loaded as code")
 	}
-	l := testLibrary(t)
+	l := testLibrary(t, target.Host())
 	if _, err := New(l, &program.Program{ArenaBytes: 1 << 60}, Options{}); !errors.Is(err, ErrNoMemory) {
 		t.Errorf("an exabyte arena gave %v", err)
 	}

@@ -18,7 +18,7 @@ import (
 // Library is a shared object of kernels, loaded into this process. All ranks can share one.
 type Library struct {
 	handle  uintptr
-	sum     uintptr
+	sums    map[ir.DType]uintptr
 	release func() error
 }
 
@@ -33,9 +33,11 @@ func Load(code []byte) (*Library, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("loading the compiled code: %w", err), release())
 	}
-	l := &Library{handle: handle, release: release}
-	if l.sum, err = l.symbol(program.SumKernel); err != nil {
-		return nil, errors.Join(err, l.Close())
+	l := &Library{handle: handle, sums: map[ir.DType]uintptr{}, release: release}
+	for _, dtype := range []ir.DType{ir.F32, ir.BF16, ir.F16} {
+		if l.sums[dtype], err = l.symbol(program.SumKernel(dtype)); err != nil {
+			return nil, errors.Join(err, l.Close())
+		}
 	}
 	return l, nil
 }
@@ -72,16 +74,17 @@ type addition struct {
 
 var additions = sync.Pool{New: func() any { return new(addition) }}
 
-// Add is a [collective.Adder] that uses the generated vector loop.
+// Add is a [collective.Adder] that uses generated vector loops for the types that gradients have.
 func (l *Library) Add(dtype ir.DType, dst, src []byte) {
-	if dtype != ir.F32 || len(dst) == 0 {
+	sum, generated := l.sums[dtype]
+	if !generated {
 		collective.Add(dtype, dst, src)
 		return
 	}
 	a := additions.Get().(*addition)
 	a.operands = [2][]byte{dst, src[:len(dst)]}
 	a.buffers = [2]uintptr{address(dst), address(src)}
-	a.call(l.sum, a.buffers[:], 0, len(dst)/dtype.Size(), nil)
+	a.call(sum, a.buffers[:], 0, len(dst)/dtype.Size(), nil)
 	clear(a.operands[:])
 	additions.Put(a)
 }
