@@ -61,7 +61,7 @@ func (r resolver) totalSteps(kind program.ScheduleKind) (int, error) {
 		}
 		return 0, fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add --set %[2]s=N, or train with --steps N", kind, keyTotalSteps, state)
 	case total < r.TotalSteps:
-		r.note("the run goes on to step %d, after the rate has reached its floor: %s is %d", r.TotalSteps, keyTotalSteps, total)
+		r.note("the run goes on to step %d, past the end of the schedule: %s is %d", r.TotalSteps, keyTotalSteps, total)
 	case !r.stated(keyTotalSteps) && !r.isAuto(keyTotalSteps):
 		r.note("there is no %s, so it is the length of the run, %d", keyTotalSteps, total)
 	}
