@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes/config"
 )
 
@@ -24,6 +25,11 @@ func (p *Program) checkAgreement(job Job) error {
 	}
 	if len(job.Freeze) > 0 && !slices.Equal(asSet(job.Freeze), asSet(p.job.Freeze)) {
 		differ("--freeze", fmt.Sprintf("%q", p.job.Freeze), fmt.Sprintf("%q", job.Freeze))
+	}
+	for _, name := range job.Outputs {
+		if t := p.layout.Tensor(ir.Output, name); t == nil || t.Transient {
+			differ(fmt.Sprintf("output %q", name), "not kept", "kept")
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(job.Dims)) {
 		if compiled, ok := p.job.Dims[name]; !ok {

@@ -34,9 +34,13 @@ type Job struct {
 	Freeze []string    // globs of the parameters not to train
 	Target string      // a name that [target.Parse] reads
 
+	// Outputs names the outputs that Forward computes in training too, for the engine's Output to read.
+	Outputs []string
+
 	Dims        map[string]int      // the values of an ONNX model's symbolic dimensions
 	InputShapes map[string]ir.Shape // the data's shapes, which give the dimensions that Dims does not
 	TotalSteps  int                 // for a config with "auto" step counts; 0 if unknown
+	Epochs      int                 // likewise, with the number of samples that InputShapes gives
 	MemoryLimit int                 // the most bytes that a rank may use; 0 for no limit
 
 	Warn      func(message string)            // receives warnings and notices, now and when the program runs
@@ -50,9 +54,15 @@ func (j *Job) warn(message string) {
 }
 
 func (j *Job) configOptions(microBatch int) config.Options {
-	return config.Options{
-		Ranks: max(j.Ranks, 1), Set: j.Set, DefaultMicroBatch: microBatch, TotalSteps: j.TotalSteps, Note: j.warn,
+	o := config.Options{
+		Ranks: max(j.Ranks, 1), Set: j.Set, DefaultMicroBatch: microBatch, TotalSteps: j.TotalSteps, Epochs: j.Epochs, Note: j.warn,
 	}
+	for _, shape := range j.InputShapes {
+		if len(shape) > 0 {
+			o.Samples = max(o.Samples, shape[0])
+		}
+	}
+	return o
 }
 
 func (j *Job) target() (target.Target, error) {
@@ -107,7 +117,9 @@ func compile(source string, m *ir.Module, c config.Config, job Job) (*Program, e
 	if err := checkNames(m); err != nil {
 		return nil, badinput.Errorf("%s: %w", source, err)
 	}
-	layout, err := passes.Run(m, passes.Job{Config: c, Loss: job.Loss, Freeze: job.Freeze, Warn: job.warn, After: job.AfterPass})
+	layout, err := passes.Run(m, passes.Job{
+		Config: c, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
+	})
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
 	}

@@ -15,7 +15,6 @@ import (
 	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
-	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes"
@@ -61,9 +60,9 @@ type recorder struct {
 	sizes []int
 }
 
-func (r *recorder) StartAllReduce(dtype ir.DType, segments [][]byte) (collective.Handle, error) {
-	r.sizes = append(r.sizes, len(slices.Concat(segments...)))
-	return r.Group.StartAllReduce(dtype, segments)
+func (r *recorder) Start(call *collective.Call) (collective.Handle, error) {
+	r.sizes = append(r.sizes, len(slices.Concat(call.In...)))
+	return r.Group.Start(call)
 }
 
 func (r *recorder) take() (sizes []int) {
@@ -94,6 +93,7 @@ func TestOnlyTheLastMicroBatchReducesGradients(t *testing.T) {
 				return err
 			}
 			defer engine.Close()
+			group.take() // loading broadcasts the weights
 			loader, err := set.Loader(p.Settings(), g.Rank(), data.Order{})
 			for i := 0; i < 8 && err == nil; i++ {
 				_, forwardErr := engine.Forward(ctx, &cursor{loader, i / 4, i % 4})

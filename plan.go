@@ -2,6 +2,7 @@ package dscc
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -15,18 +16,20 @@ import (
 
 // Plan is what a program will use on each rank, known before it runs.
 type Plan struct {
-	Target           string          `json:"target"`
-	Ranks            int             `json:"ranks"`
-	Parameters       int             `json:"parameters"` // trainable elements
-	FrozenParameters int             `json:"frozen_parameters"`
-	PeakBytes        int             `json:"peak_bytes"` // the arena, and the scratch of one thread
-	ArenaBytes       int             `json:"arena_bytes"`
-	Memory           []MemoryUse     `json:"memory"`  // adds up to PeakBytes
-	Kernels          int             `json:"kernels"` // distinct ones
-	Launches         int             `json:"launches"`
-	Collectives      runtime.Traffic `json:"collectives"` // of a steady step
-	Buckets          []Bucket        `json:"buckets"`     // in the order they start
-	Config           config.Config   `json:"config"`
+	Target           string           `json:"target"`
+	Ranks            int              `json:"ranks"`
+	Parameters       int              `json:"parameters"` // trainable elements
+	FrozenParameters int              `json:"frozen_parameters"`
+	PeakBytes        int              `json:"peak_bytes"` // the arena, and the scratch of one thread
+	ArenaBytes       int              `json:"arena_bytes"`
+	StateBytes       int              `json:"model_state_bytes"` // weights, gradients and optimizer state
+	Memory           []MemoryUse      `json:"memory"`            // adds up to PeakBytes
+	Kernels          int              `json:"kernels"`           // distinct ones
+	Launches         int              `json:"launches"`
+	Collectives      runtime.Traffic  `json:"collectives"` // of a steady step
+	Buckets          []Bucket         `json:"buckets"`     // in the order they start
+	Ops              program.OpCounts `json:"ops"`         // the model's own, by the type they compute in
+	Config           config.Config    `json:"config"`
 }
 
 // MemoryUse is the memory that goes to one purpose.
@@ -35,7 +38,7 @@ type MemoryUse struct {
 	Bytes   int    `json:"bytes"`
 }
 
-// Bucket is one collective of the backward pass.
+// Bucket is one reduction of the backward pass.
 type Bucket struct {
 	Tensors int `json:"tensors"`
 	Bytes   int `json:"bytes"`
@@ -48,15 +51,20 @@ func (p *Program) Plan() (*Plan, error) {
 		return nil, err
 	}
 	plan := &Plan{
-		Target: p.Target().String(), Ranks: p.config.Ranks, Config: p.config,
+		Target: p.Target().String(), Ranks: p.config.Ranks, Config: p.config, Ops: p.layout.Ops,
 		PeakBytes: cpu.Footprint(p.layout, 1), ArenaBytes: p.layout.ArenaBytes, Memory: p.memoryUses(),
 		Kernels: len(p.layout.Kernels), Launches: cost.Launches, Collectives: cost.Traffic, Buckets: p.buckets(),
 	}
 	for _, g := range p.final.WithRole(ir.Param) {
 		if g.Frozen {
-			plan.FrozenParameters += g.Size()
+			plan.FrozenParameters += g.WholeType().Size()
 		} else {
-			plan.Parameters += g.Size()
+			plan.Parameters += g.WholeType().Size()
+		}
+	}
+	for _, t := range p.layout.Tensors {
+		if slices.Contains([]ir.Role{ir.Param, ir.Working, ir.Grad, ir.Pending, ir.Optimizer}, t.Role) {
+			plan.StateBytes += t.Bytes()
 		}
 	}
 	return plan, nil
@@ -65,15 +73,17 @@ func (p *Program) Plan() (*Plan, error) {
 func (p *Program) memoryUses() []MemoryUse {
 	bytes := map[ir.Role]int{}
 	for _, t := range p.layout.Tensors {
-		bytes[t.Role] += t.Bytes()
+		if !t.Transient {
+			bytes[t.Role] += t.Bytes()
+		}
 	}
 	uses := []MemoryUse{
 		{"parameters", bytes[ir.Param]},
-		{"16-bit copies", bytes[ir.Working]},
-		{"gradients", bytes[ir.Grad]},
+		{"working copies", bytes[ir.Working]},
+		{"gradients", bytes[ir.Grad] + bytes[ir.Pending]},
 		{"optimizer state", bytes[ir.Optimizer]},
 		{"buffers and constants", bytes[ir.Buffer] + bytes[ir.Constant]},
-		{"inputs and outputs", bytes[ir.Input] + bytes[ir.Output] + bytes[ir.Control]},
+		{"inputs and outputs", bytes[ir.Input] + bytes[ir.Output] + bytes[ir.Cotangent] + bytes[ir.Control]},
 		{"scratch of a thread", cpu.ScratchBytes(p.layout)},
 	}
 	// Activations share their memory with one another and with temporaries, so sizes do not add up to it.
@@ -92,22 +102,14 @@ func (p *Program) buckets() []Bucket {
 		}
 		for _, name := range t.Run {
 			for _, in := range p.layout.Routine(name).Instrs {
-				if in.Op == program.AllReduce {
-					buckets = append(buckets, bucketOf(in.Buffers))
+				if gradients, _ := in.Operands(); in.Op == program.AllReduce || in.Op == program.ReduceScatter {
+					buckets = append(buckets, Bucket{len(gradients), in.Payload()})
 				}
 			}
 		}
 		break // every variant of the call reduces the same gradients
 	}
 	return buckets
-}
-
-func bucketOf(tensors []program.Span) Bucket {
-	b := Bucket{Tensors: len(tensors)}
-	for _, span := range tensors {
-		b.Bytes += span.Bytes
-	}
-	return b
 }
 
 func (p *Program) checkMemoryLimit() error {
@@ -118,7 +120,7 @@ func (p *Program) checkMemoryLimit() error {
 	return nil
 }
 
-const lessMemory = "use a smaller micro-batch with more accumulation steps"
+const lessMemory = "use a smaller micro-batch with more accumulation steps, or a higher ZeRO stage"
 
 func (p *Program) describeMemory() string {
 	var parts []string

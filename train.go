@@ -10,6 +10,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -60,7 +61,7 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	if unused := set.Unused(); len(unused) > 0 {
 		p.job.warn("no input of the model reads the data's " + someOf(unused))
 	}
-	t := &trainer{TrainOptions: o, settings: p.Settings(), set: set}
+	t := &trainer{TrainOptions: o, settings: p.Settings(), set: set, summary: Summary{Weights: Weights{}}}
 	loader, err := t.loader(0)
 	if err != nil {
 		return nil, err
@@ -130,10 +131,23 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
 			return err
 		}
 	}
-	if leads {
-		t.summary.Weights, err = engine.Weights(ctx)
+	return t.collectWeights(ctx, engine)
+}
+
+// collectWeights has every rank help to gather the weights, and only rank 0 keep them.
+func (t *trainer) collectWeights(ctx context.Context, engine *runtime.Engine) error {
+	for _, role := range []ir.Role{ir.Param, ir.Buffer} {
+		for _, name := range engine.Names(role) {
+			weight, err := engine.Tensor(ctx, role, name)
+			if err != nil {
+				return err
+			}
+			if engine.Rank() == 0 {
+				t.summary.Weights[name] = weight
+			}
+		}
 	}
-	return err
+	return nil
 }
 
 func (t *trainer) stopping() bool {

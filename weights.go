@@ -47,8 +47,8 @@ func (p *Program) setWeights(source string, w Weights) error {
 			missing = append(missing, g.Name)
 		case t == nil:
 			kept = append(kept, g.Name)
-		case !t.Shape.Equal(g.Shape) || t.DType.IsFloat() != g.DType.IsFloat() || len(t.Data) != t.Bytes():
-			return badinput.Errorf("%s: %q is %v, and the model's is %v; use weights saved from this model", source, g.Name, t.Type, g.Type)
+		case !t.Shape.Equal(g.WholeType().Shape) || t.DType.IsFloat() != g.DType.IsFloat() || len(t.Data) != t.Bytes():
+			return badinput.Errorf("%s: %q is %v, and the model's is %v; use weights saved from this model", source, g.Name, t.Type, g.WholeType())
 		}
 	}
 	extra := slices.Sorted(maps.Keys(unused))
@@ -66,7 +66,7 @@ func (p *Program) setWeights(source string, w Weights) error {
 	}
 	for _, g := range p.weightGlobals() {
 		if t := w[g.Name]; t != nil {
-			g.Init = &ir.Tensor{Type: g.Type, Data: bytes.Clone(t.Convert(g.DType).Data)}
+			g.Init = &ir.Tensor{Type: g.WholeType(), Data: bytes.Clone(t.Convert(g.DType).Data)}
 		}
 	}
 	return nil

@@ -32,7 +32,7 @@ type Group interface {
 
 	// Abort makes every unfinished and later collective fail, on every rank.
 	Abort(cause error)
-	// Close leaves the group. A rank that still needs this one gets [ErrAborted].
+	// Close leaves the group. A collective that this rank never started then fails with [ErrAborted].
 	Close() error
 }
 

@@ -20,7 +20,7 @@ func differentiate(c *compilation) {
 	}
 	loss := c.takeStore(b.Func, goal)
 	forward := slices.Clone(b.Func.Values)
-	t := tape{Builder: b, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
+	t := tape{Builder: b, gradType: c.Config.GradType, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
 		cotangents: map[*ir.Value]*ir.Value{}, sums: map[*ir.Global]*ir.Value{}}
 	t.findActive(forward)
 	t.contribute(loss, b.Full(loss.Type, 1))
@@ -28,11 +28,12 @@ func differentiate(c *compilation) {
 		t.propagate(v)
 	}
 
-	b.Scope = ""
 	var unused []string
 	for _, p := range c.WithRole(ir.Param) {
 		if sum := t.sums[p]; sum != nil {
-			b.Store(c.Global(ir.Grad, p.Name), sum)
+			// Whatever later passes put before the store then runs as soon as the gradient is whole.
+			store := &ir.Value{Op: ir.OpStore, Args: []*ir.Value{sum}, Attrs: ir.Attrs{Global: c.Global(ir.Grad, p.Name)}}
+			b.Func.Values = slices.Insert(b.Func.Values, slices.Index(b.Func.Values, sum)+1, store)
 		} else if !p.Frozen {
 			p.Frozen = true
 			unused = append(unused, p.Name)
@@ -49,6 +50,7 @@ func differentiate(c *compilation) {
 
 type tape struct {
 	*ir.Builder
+	gradType   ir.DType
 	active     map[*ir.Value]bool       // the floats that depend on a trained parameter
 	owner      map[*ir.Value]*ir.Global // the trained parameter that a load reads
 	cotangents map[*ir.Value]*ir.Value
@@ -93,7 +95,7 @@ func (t *tape) contribute(v, term *ir.Value) {
 	term = unbroadcast(t.Builder, term, v.Shape)
 	if p := t.owner[v]; p != nil {
 		if t.sums[p] == nil {
-			t.sums[p] = t.Load(t.Module.Declare(ir.Grad, p.Name, p.Type))
+			t.sums[p] = t.Load(t.Module.Declare(ir.Grad, p.Name, ir.Type{DType: t.gradType, Shape: p.Shape}))
 		}
 		t.sums[p] = t.accumulate(t.sums[p], term)
 	} else if sum := t.cotangents[v]; sum != nil {

@@ -56,19 +56,24 @@ func bufferise(f *ir.Func, kernels map[*ir.Func]int) ([]*buffer, []instr) {
 // updated returns the operand that a result overwrites, and the op that does so, or nil.
 func updated(result *ir.Value) (operand, by *ir.Value) {
 	if result.Op == ir.OpResult {
-		if of := result.Args[0]; of.Op == ir.OpWait {
-			return of.Args[0].Args[result.Index], of.Args[0]
-		} else if of.Kernel.Nest == ir.NestScatter {
-			return of.Args[0], of
+		if start := startOf(result); start != nil && inPlace(start) {
+			return start.Args[result.Index], start
+		} else if call := result.Args[0]; start == nil && call.Kernel.Nest == ir.NestScatter {
+			return call.Args[0], call
 		}
 	}
 	return nil, nil
 }
 
+// inPlace reports whether a collective overwrites its operands.
+func inPlace(start *ir.Value) bool { return start.Op == ir.OpAllReduce }
+
 func (z *bufferiser) analyse() {
 	for at, v := range z.f.Values {
 		if v.Op == ir.OpStore {
 			at, z.dest[v.Args[0]] = len(z.f.Values), v.Global
+		} else if v.Op.Class() == ir.Collective && !inPlace(v) {
+			at = z.at[z.users[v][0]] // it reads them until its wait
 		}
 		for _, arg := range v.Args {
 			z.lastUse[arg] = max(z.lastUse[arg], at)
@@ -181,18 +186,28 @@ func (z *bufferiser) lower(v *ir.Value) {
 			z.bind(pick, out, z.at[v])
 			next.buffers = append(next.buffers, out)
 		}
-	case ir.OpAllReduce:
-		wait := z.users[v][0]
-		next.Op, next.Group, next.DType, next.Ticket = program.AllReduce, v.Group, v.Args[0].DType, len(z.tickets)
-		z.tickets[v] = next.Ticket
-		for i, pick := range z.results(wait) {
-			next.buffers = append(next.buffers, z.writable(v.Args[i], v, z.dest[pick]))
-			z.bind(pick, next.buffers[i], z.at[wait])
-		}
+	case ir.OpAllReduce, ir.OpReduceScatter, ir.OpAllGather:
+		next.Op, next.Group, next.DType, next.Ticket = program.Opcode(v.Op.String()), v.Group, v.Args[0].DType, len(z.tickets)
+		next.buffers, z.tickets[v] = z.collectiveBuffers(v), next.Ticket
 	case ir.OpWait:
 		next.Op, next.Ticket = program.Wait, z.tickets[v.Args[0]]
 	default:
 		ir.Fail("%v is not in a kernel", v.Op)
 	}
 	z.instrs = append(z.instrs, next)
+}
+
+func (z *bufferiser) collectiveBuffers(start *ir.Value) []*buffer {
+	var read, written []*buffer
+	wait := z.users[start][0]
+	types := wait.ResultTypes()
+	for i, pick := range z.results(wait) {
+		if inPlace(start) {
+			written = append(written, z.writable(start.Args[i], start, z.dest[pick]))
+		} else {
+			read, written = append(read, z.of[start.Args[i]]), append(written, z.fresh(z.dest[pick], types[i], start))
+		}
+		z.bind(pick, written[i], z.at[wait])
+	}
+	return append(read, written...)
 }

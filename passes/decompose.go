@@ -3,28 +3,11 @@ package passes
 import "github.com/dscc-dev/dscc/ir"
 
 // decompose leaves only ops that kernels can hold. It expands each composite, whose parts fusion
-// then gathers into one loop nest, and does a long reduction with few results in two rounds, so
-// that the first can be shared among threads and rounding errors stay small.
+// then gathers into one loop nest.
 //
-//	reduce_sum(f32[1000000])  →  reduce_sum(reduce_sum(f32[125,8000]))
+//	softmax(x)  →  e = exp(sub(x, reduce_max(x))); mul(e, div(1, reduce_sum(e)))
 func decompose(c *compilation) {
 	for _, f := range c.Funcs {
 		f.Expand(c.Module, func(ir.Op) bool { return true })
-		f.Rewrite(c.Module, splitLongReduction)
 	}
-}
-
-func splitLongReduction(b *ir.Builder, v *ir.Value) *ir.Value {
-	const fewRows, shortestRun, longestRun = 8, 64, 8192
-	length := v.RowLength()
-	if v.Size() >= fewRows || length < 4*longestRun {
-		return nil
-	}
-	for run := longestRun; run >= shortestRun; run-- {
-		if length%run == 0 {
-			partial := b.Reduce(v.Op, b.Reshape(v.Args[0], v.Size(), length/run, run), 2)
-			return b.Reshape(b.Reduce(v.Op, partial, 1), v.Shape...)
-		}
-	}
-	return nil
 }

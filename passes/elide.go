@@ -1,45 +1,55 @@
 package passes
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// elideSync adds @backward.no_sync, for every micro-batch but the last. A sum over ranks whose
-// result only goes back to an accumulator can wait: the last micro-batch reduces the whole local
-// sum at once. The variant is @backward without those reductions, so both share every kernel.
+// elideSync finds the reductions that can wait: those of a local sum over the whole step, which the
+// last micro-batch can reduce at once. It cuts @backward at those sums, into two more functions.
 //
-//	store grad w, result(wait(all_reduce(g)))  →  store grad w, g
+//	@backward          store grad w, all_reduce(s)
+//	@backward.no_sync  store grad w, s
+//	@reduce            store grad w, all_reduce(load grad w)
+//
+// A sum that is reduced in place would count once for each rank if another pass added to it and
+// reduced it again. So @reopen first turns it back into a local sum.
 func elideSync(c *compilation) {
-	variant := c.Func(backwardFunc).Clone(noSyncFunc)
-	elided := detachGradientReductions(variant)
-	if len(elided) > 0 {
-		c.Funcs = slices.Insert(c.Funcs, slices.Index(c.Funcs, c.Func(backwardFunc))+1, variant)
-	}
-}
-
-// detachGradientReductions removes each all-reduce whose sums are only stored to gradients. It
-// makes those stores take the unreduced values, and returns them.
-func detachGradientReductions(f *ir.Func) (stores []*ir.Value) {
-	users, removed := f.Users(), map[*ir.Value]bool{}
-	elsewhere := func(sum *ir.Value) bool {
-		return slices.ContainsFunc(users[sum], func(u *ir.Value) bool { return u.Op != ir.OpStore || u.Global.Role != ir.Grad })
-	}
-	for _, wait := range f.Values {
-		if wait.Op != ir.OpWait || wait.Args[0].Op != ir.OpAllReduce || slices.ContainsFunc(users[wait], elsewhere) {
+	backward := c.Func(backwardFunc)
+	noSync, reduce := backward.Clone(noSyncFunc), backward.Clone(reduceFunc)
+	reopen := &ir.Builder{Module: c.Module, Func: &ir.Func{Name: reopenFunc}}
+	deferred := map[*ir.Global]bool{}
+	for i, store := range backward.Values {
+		if store.Op != ir.OpStore || store.Global.Role != ir.Grad || startOf(store.Args[0]) == nil {
 			continue
 		}
-		start := wait.Args[0]
-		removed[start], removed[wait] = true, true
-		for _, sum := range users[wait] {
-			removed[sum] = true
-			for _, store := range users[sum] {
-				store.Args[0] = start.Args[sum.Index]
-				stores = append(stores, store)
-			}
+		grad := store.Global
+		local := cmp.Or(c.Global(ir.Pending, grad.Name), grad)
+		deferred[grad] = true
+		*beforeReduction(reduce.Values[i].Args[0]) = ir.Value{Op: ir.OpLoad, Type: local.Type, Attrs: ir.Attrs{Global: local}}
+		if local == grad {
+			noSync.Values[i].Args[0] = beforeReduction(noSync.Values[i].Args[0])
+			reopen.Store(grad, scaleInFloat32(reopen, reopen.Load(grad), c.predivisor()/float64(c.Config.Ranks), grad.DType))
 		}
 	}
-	f.Values = slices.DeleteFunc(f.Values, func(v *ir.Value) bool { return removed[v] })
-	return stores
+	if len(deferred) == 0 {
+		return
+	}
+	dropStores(noSync, func(g *ir.Global) bool { return deferred[g] && g.Sharded() })
+	dropStores(reduce, func(g *ir.Global) bool { return !deferred[g] })
+	variants := []*ir.Func{noSync, reduce}
+	if len(reopen.Func.Values) > 0 {
+		variants = append(variants, reopen.Func)
+	}
+	c.Funcs = slices.Insert(c.Funcs, slices.Index(c.Funcs, backward)+1, variants...)
+}
+
+// beforeReduction returns the local value that collectives turned into v.
+func beforeReduction(v *ir.Value) *ir.Value {
+	for startOf(v) != nil {
+		v = startOf(v).Args[v.Index]
+	}
+	return v
 }

@@ -9,25 +9,31 @@ import (
 
 // freeze marks the parameters that the job's globs name. Autodiff and the optimizer leave those alone.
 func freeze(c *compilation) {
-	var names []string
-	params := c.WithRole(ir.Param)
-	for _, p := range params {
+	for _, p := range c.WithRole(ir.Param) {
 		if p.DType != ir.F32 {
 			refuse("%v is %v; declare parameters as f32, and choose the precision in the config", p, p.DType)
 		}
-		names = append(names, p.Name)
 	}
 	for _, glob := range c.Freeze {
-		pattern, matched := compileGlob(glob), false
-		for _, p := range params {
-			if pattern.MatchString(p.Name) {
-				p.Frozen, matched = true, true
-			}
-		}
-		if !matched {
-			refuse("--freeze %q matches no parameter; it must match a whole name, such as %s", glob, some(names))
+		for _, p := range c.matchParams("--freeze", glob) {
+			p.Frozen = true
 		}
 	}
+}
+
+// matchParams lists the parameters that a setting's glob names. There must be one.
+func (c *compilation) matchParams(setting, glob string) (matches []*ir.Global) {
+	var names []string
+	pattern := compileGlob(glob)
+	for _, p := range c.WithRole(ir.Param) {
+		if names = append(names, p.Name); pattern.MatchString(p.Name) {
+			matches = append(matches, p)
+		}
+	}
+	if matches == nil {
+		refuse("%s %q matches no parameter; it must match a whole name, such as %s", setting, glob, some(names))
+	}
+	return matches
 }
 
 // compileGlob reads * as any text, dots included, and ? as any one character.

@@ -206,8 +206,8 @@ func freeOps(f *ir.Func) map[*ir.Value]bool {
 			}
 		}
 		switch class := v.Op.Class(); {
-		case v.Op == ir.OpLoad:
-			total.streams = 1
+		case v.Op == ir.OpLoad || v.Op == ir.OpResult:
+			total = cost{streams: 1}
 		case class == ir.Leaf || class == ir.View:
 		case class == ir.Elementwise && (v.Size() == 1 || slices.Contains(cheap, v.Op)) && total.steps < budget && total.streams <= 1:
 			free[v] = true

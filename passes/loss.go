@@ -16,6 +16,8 @@ const (
 	CrossEntropy Loss = "cross_entropy" // over the last axis
 	CausalLM     Loss = "causal_lm"     // position t predicts the label at t+1
 	MSE          Loss = "mse"
+	// OutputGradient leaves the loss to the caller, who gives each backward pass the first output's gradient.
+	OutputGradient Loss = "output_gradient"
 )
 
 // Globals that carry the loss from this pass to autodiff and the optimizer.
@@ -27,11 +29,12 @@ const (
 	capacity    = "label_capacity" // constant: the count if every label of the global batch counted
 )
 
-// attachLoss replaces the model's outputs by its loss.
+// attachLoss adds the loss, and the objective that autodiff starts from: this rank's mean over a
+// step, times the loss scale if there is one.
 //
-// The mean is over the counted labels of the global batch, a number that no micro-batch knows.
-// So the objective divides by the batch's capacity for labels, the real count is accumulated
-// beside the gradients, and the optimizer corrects by the ratio of the two.
+// An attached loss is the mean over the counted labels of the global batch, a number that no
+// micro-batch knows. So the objective divides by the capacity for labels, the real count is
+// accumulated beside the gradients, and the optimizer corrects by the ratio of the two.
 func attachLoss(c *compilation) {
 	b := c.extend(ir.Model)
 	outputs := c.WithRole(ir.Output)
@@ -45,22 +48,26 @@ func attachLoss(c *compilation) {
 		}
 	}
 	l := lossBuilder{c, b, outputs[0]}
-	prediction := c.takeStore(b.Func, outputs[0])
-	for _, unused := range outputs[1:] {
-		c.takeStore(b.Func, unused)
-	}
-	sum, count, slots := l.build(prediction)
+	sum, count, slots := l.build(b.Func.Values[storeTo(b.Func, outputs[0])].Args[0])
 
-	total := float64(slots * c.Config.Ranks * c.Config.Accumulation)
-	c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32)).Init = ir.TensorOf(ir.TypeOf(ir.F32), total)
-	b.Store(c.control(objective, ir.F32), b.Scale(sum, 1/total))
+	slots *= c.Config.Accumulation
+	goal := b.Scale(sum, 1/float64(slots))
+	if c.Config.LossScale.Initial != 0 {
+		goal = b.Mul(goal, b.Load(c.control(program.Scale, ir.F32)))
+	}
+	b.Store(c.control(objective, ir.F32), goal)
+	if c.Loss == OutputGradient {
+		sum = b.Like(sum, 0) // it has no meaning, and no value until the gradient is given
+	} else if c.Loss != LossInGraph {
+		c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32)).Init = ir.TensorOf(ir.TypeOf(ir.F32), slots*c.Config.Ranks)
+		c.program.Settings.Padding = true
+	}
 	b.Store(c.control(program.Loss, ir.F32), b.Div(sum, b.Op(ir.OpMax, count, b.Like(count, 1))))
 	for i, name := range []string{lossSum, labelCount} {
 		tally := c.control(name, ir.F32)
 		b.Store(tally, b.Add(b.Load(tally), []*ir.Value{sum, count}[i]))
 	}
 	b.Func.Prune()
-	c.program.Settings.Padding = c.Loss != LossInGraph
 }
 
 // isTally reports whether g accumulates over a step without being a gradient.
@@ -87,6 +94,8 @@ func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
 				l.output.Name, y.Type, CrossEntropy, CausalLM, MSE)
 		}
 		return l.Reshape(y), l.Like(y, 1), 1
+	case OutputGradient:
+		return l.Total(l.Mul(y, l.Load(l.c.Declare(ir.Cotangent, l.output.Name, y.Type)))), l.Like(y, 1), 1
 	case CrossEntropy:
 		l.requireShape(y, y.Rank() >= 2, "[batch, ..., classes]")
 		return l.crossEntropy(y, l.classLabels(y))

@@ -13,23 +13,32 @@ const maxArenaBytes = 1 << 56
 
 // planMemory gives every buffer an offset in one arena, and writes the program. The IR is unchanged.
 //
-// State comes first, each global in a place of its own. Activations follow. Temporaries take the
-// lowest gap that is free for as long as they live, which includes the activations that forward has
-// not written yet and those that backward has finished with.
+// State comes first, each global in a place of its own. Activations follow, and the outputs that only
+// @evaluate writes lie over them. Temporaries take the lowest gap that is free for as long as they
+// live, which includes the activations that forward has not written yet and those that backward has
+// finished with.
 func planMemory(c *compilation) {
-	p, offsets := &c.program, map[*ir.Global]int{}
-	globals := slices.Clone(c.Globals)
-	slices.SortStableFunc(globals, func(a, b *ir.Global) int { return cmp.Compare(layoutOrder(a), layoutOrder(b)) })
-	stateEnd := 0
-	for _, g := range globals {
-		t := *c.input(g)
-		t.Role, t.Name, t.Type, t.Offset = g.Role, g.Name, g.Type, p.ArenaBytes
-		p.Tensors, offsets[g] = append(p.Tensors, t), t.Offset
-		c.reserve(t.Offset + footprint(g.Bytes()))
-		if g.Role != ir.Activation {
-			stateEnd = p.ArenaBytes
-		}
+	p, places, trains := &c.program, map[*ir.Global]program.Tensor{}, map[*ir.Global]bool{}
+	for _, v := range c.extend(forwardFunc).Func.Values {
+		trains[v.Global] = true
 	}
+	evaluates := func(g *ir.Global) bool { return g.Role == ir.Output && !trains[g] }
+	globals := slices.Clone(c.Globals)
+	slices.SortStableFunc(globals, func(a, b *ir.Global) int { return cmp.Compare(a.Role, b.Role) })
+	lay := func(at int, transient bool, pick func(*ir.Global) bool) (end int) {
+		for _, g := range globals {
+			if pick(g) {
+				t := *c.input(g)
+				t.Role, t.Name, t.Type, t.Shard, t.Offset, t.Transient = g.Role, g.Name, g.Type, g.Shard, at, transient
+				p.Tensors, places[g], at = append(p.Tensors, t), t, at+footprint(g.Bytes())
+				c.reserve(at)
+			}
+		}
+		return at
+	}
+	stateEnd := lay(0, false, func(g *ir.Global) bool { return g.Role != ir.Activation && !evaluates(g) })
+	activationsEnd := lay(stateEnd, true, func(g *ir.Global) bool { return g.Role == ir.Activation })
+	lay(stateEnd, true, evaluates)
 
 	kernels := map[*ir.Func]int{}
 	for i, k := range c.Kernels {
@@ -37,7 +46,11 @@ func planMemory(c *compilation) {
 	}
 	for _, f := range c.Funcs {
 		buffers, instrs := bufferise(f, kernels)
-		c.place(buffers, offsets, stateEnd)
+		if slices.Contains(sparesActivations, f.Name) {
+			c.place(buffers, places, activationsEnd)
+		} else {
+			c.place(buffers, places, stateEnd)
+		}
 		routine := program.Routine{Name: f.Name}
 		for _, in := range instrs {
 			for _, b := range in.buffers {
@@ -50,16 +63,12 @@ func planMemory(c *compilation) {
 
 	s, cfg := &p.Settings, c.Config
 	s.Ranks, s.MicroBatch, s.Accumulation = cfg.Ranks, cfg.MicroBatch, cfg.Accumulation
-	s.Schedule, s.Betas = cfg.Schedule, cfg.Optimizer.Betas
-	p.Transitions = transitions(c.Module)
+	s.Schedule, s.Betas, s.LossScale = cfg.Schedule, cfg.Optimizer.Betas, cfg.LossScale
+	writeTransitions(c)
 }
 
-func layoutOrder(g *ir.Global) int {
-	if g.Role == ir.Activation {
-		return int(ir.Control) + 1
-	}
-	return int(g.Role)
-}
+// sparesActivations lists the functions that may run between a forward pass and its backward pass.
+var sparesActivations = []string{reduceFunc, reopenFunc, clearFunc, inspectFunc}
 
 // footprint rounds a size up to the alignment. A multiple of the page size gets a little more, or
 // the tensors that one loop walks together would all compete for the same cache sets.
@@ -80,13 +89,13 @@ func (c *compilation) reserve(end int) {
 }
 
 // place sets the offsets of one function's buffers. Large temporaries choose first.
-func (c *compilation) place(buffers []*buffer, globals map[*ir.Global]int, base int) {
+func (c *compilation) place(buffers []*buffer, globals map[*ir.Global]program.Tensor, base int) {
 	var placed, temporaries []*buffer // placed is in order of offset
 	byOffset := func(a, b *buffer) int { return cmp.Compare(a.offset, b.offset) }
 	for _, b := range buffers {
 		if b.global == nil {
 			temporaries = append(temporaries, b)
-		} else if b.offset = globals[b.global]; b.global.Role == ir.Activation {
+		} else if b.offset = globals[b.global].Offset; globals[b.global].Transient {
 			placed = append(placed, b)
 		}
 	}

@@ -2,54 +2,113 @@ package passes
 
 import (
 	"math"
+	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
-// addOptimizer adds @update, which assumes that the gradients are summed over the global batch.
-// It takes their norm, clips them, applies the update rule, refreshes any working copies, and clears
-// the accumulators. If no label counted or the norm is not finite, it only clears.
+// addOptimizer adds @update, which assumes that the gradients are summed over the ranks. It takes
+// their norm, clips them, applies the update rule to whatever this rank holds of each parameter,
+// refreshes any working copies, and clears the accumulators. If no label counted or the norm is not
+// finite, it only clears.
+//
+// Three of its parts are also functions of their own: @load refreshes, @clear clears, and @inspect
+// finds the factor that turns the stored gradients into the true ones.
 func addOptimizer(c *compilation) {
-	u := updater{Builder: c.NewFunc(updateFunc), c: c, Optimizer: c.Config.Optimizer}
-	var params []*ir.Global
-	squares := u.Scalar(ir.F32, 0)
+	newUpdater(c, updateFunc).update()
+
+	u := newUpdater(c, loadFunc)
 	for _, p := range c.WithRole(ir.Param) {
-		if grad := c.Global(ir.Grad, p.Name); grad != nil {
-			params = append(params, p)
-			g := u.Load(grad)
-			squares = u.Add(squares, u.Total(u.Mul(g, g)))
+		u.refresh(p, u.Load(p))
+	}
+
+	u = newUpdater(c, clearFunc)
+	for _, g := range slices.Clone(c.Globals) {
+		if accumulates(g) {
+			u.clear(g)
 		}
 	}
 
-	count := u.scalar(labelCount)
-	factor := u.Div(u.Load(c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32))), count)
+	u = newUpdater(c, inspectFunc)
+	count := u.sumOver(c.world(), u.scalar(labelCount))[0]
+	u.Store(c.control(program.GradFactor, ir.F32), u.gradFactor(u.Op(ir.OpMax, count, u.Like(count, 1))))
+}
+
+type updater struct {
+	*ir.Builder
+	c       *compilation
+	skipped *ir.Value
+}
+
+func newUpdater(c *compilation, function string) *updater {
+	return &updater{Builder: c.NewFunc(function), c: c}
+}
+
+func (u *updater) update() {
+	c, weights := u.c, u.c.trainedWeights()
+	var shards string
+	whole, pieces := u.Scalar(ir.F32, 0), u.Scalar(ir.F32, 0)
+	for _, w := range weights {
+		if squares := u.squares(u.gradient(w)); w.Sharded() {
+			shards, pieces = w.Group, u.Add(pieces, squares)
+		} else {
+			whole = u.Add(whole, squares)
+		}
+	}
+	totals := []*ir.Value{u.scalar(lossSum), u.scalar(labelCount)}
+	if shards == c.world() { // one collective serves both
+		totals = u.sumOver(shards, append(totals, pieces)...)
+	} else {
+		totals = append(u.sumOver(c.world(), totals...), u.sumOver(shards, pieces)...)
+	}
+	loss, count, squares := totals[0], totals[1], u.Add(whole, totals[2])
+
+	finite := func(x *ir.Value) *ir.Value { return u.Op(ir.OpLt, x, u.Like(x, math.Inf(1))) }
+	factor := u.gradFactor(count)
 	norm := u.Mul(u.Op(ir.OpSqrt, squares), factor)
 	if clip := c.Config.Clip; clip > 0 {
 		shrink := u.Div(u.Like(norm, clip), u.Add(norm, u.Like(norm, 1e-6)))
 		factor = u.Mul(factor, u.Op(ir.OpMin, shrink, u.Like(norm, 1)))
 	}
-	// A count of zero makes the norm infinite or NaN too.
-	u.skipped = u.Op(ir.OpNot, u.Op(ir.OpLt, norm, u.Like(norm, math.Inf(1))))
+	u.skipped = u.Op(ir.OpNot, finite(norm)) // a count of zero makes it infinite or NaN too
 	u.Store(c.control(program.GradNorm, ir.F32), norm)
-	u.Store(c.control(program.StepLoss, ir.F32), u.Div(u.scalar(lossSum), count))
+	u.Store(c.control(program.StepLoss, ir.F32), u.Div(loss, count))
 	u.Store(c.control(program.Skipped, ir.Bool), u.skipped)
+	u.Store(c.control(program.Overflow, ir.Bool), u.Op(ir.OpNot, finite(squares)))
 	u.clear(c.control(lossSum, ir.F32))
 	u.clear(c.control(labelCount, ir.F32))
-	for _, p := range params {
-		u.update(p, factor)
-	}
+	u.apply(weights, factor)
 }
 
-type updater struct {
-	*ir.Builder
-	config.Optimizer
-	c       *compilation
-	skipped *ir.Value
+// gradFactor undoes the loss scale and finishes the averaging, given the count of the global batch.
+func (u *updater) gradFactor(count *ir.Value) *ir.Value {
+	factor := u.Like(count, u.c.predivisor()/float64(u.c.Config.Ranks))
+	if slots := u.c.Global(ir.Constant, capacity); slots != nil {
+		factor = u.Mul(factor, u.Div(u.Load(slots), count))
+	}
+	if scale := u.c.Global(ir.Control, program.Scale); scale != nil {
+		factor = u.Div(factor, u.Load(scale))
+	}
+	return factor
+}
+
+// sumOver sums scalars over a group, if one is named.
+func (u *updater) sumOver(group string, values ...*ir.Value) []*ir.Value {
+	if group == "" || len(values) == 0 {
+		return values
+	}
+	u.Scope = ""
+	return u.AllReduce(group, values...)
 }
 
 func (u *updater) scalar(name string) *ir.Value { return u.Load(u.c.control(name, ir.F32)) }
+
+func (u *updater) squares(x *ir.Value) *ir.Value { return u.Total(u.Mul(x, x)) }
+
+func (u *updater) gradient(w weight) *ir.Value {
+	return u.Cast(u.Load(u.c.Global(ir.Grad, w.Name)), ir.F32)
+}
 
 func (u *updater) clear(g *ir.Global) { u.Store(g, u.Full(g.Type, 0)) }
 
@@ -60,58 +119,28 @@ func (u *updater) commit(old, next *ir.Value) *ir.Value {
 	return kept
 }
 
-func (u *updater) update(p *ir.Global, factor *ir.Value) {
-	u.Scope = p.Name
-	grad := u.c.Global(ir.Grad, p.Name)
-	weight, g := u.Load(p), u.Mul(u.Load(grad), factor)
-	decayed := func(x *ir.Value) *ir.Value {
-		if u.WeightDecay == 0 {
-			return x
+// descend moves a weight against a direction, and finishes its step.
+func (u *updater) descend(w weight, direction *ir.Value) {
+	u.Scope = w.Name
+	old, rate := u.Load(w.Global), u.Scale(u.scalar(program.LR), w.lrScale)
+	u.refresh(w.Global, u.commit(old, u.Sub(old, u.Mul(rate, direction))))
+	for _, role := range []ir.Role{ir.Grad, ir.Pending} {
+		if g := u.c.Global(role, w.Name); g != nil {
+			u.clear(g)
 		}
-		return u.Add(x, u.Scale(weight, u.WeightDecay))
 	}
-	var direction *ir.Value
-	switch u.Algorithm {
-	case config.AdamW:
-		direction = decayed(u.adam(p, g))
-	case config.Adam:
-		direction = u.adam(p, decayed(g))
-	case config.SGD:
-		direction = u.momentum(p, decayed(g))
-	default:
-		ir.Fail("unknown optimizer %q", u.Algorithm)
-	}
-	weight = u.commit(weight, u.Sub(weight, u.Mul(u.scalar(program.LR), direction)))
-	if working := u.c.Global(ir.Working, p.Name); working != nil {
-		u.Store(working, u.Cast(weight, working.DType))
-	}
-	u.clear(grad)
 }
 
-// advance steps one piece of a parameter's optimizer state: state = keep·state + fresh.
-func (u *updater) advance(name string, p *ir.Global, keep, fresh *ir.Value) *ir.Value {
-	old := u.Load(u.c.Declare(ir.Optimizer, name+"/"+p.Name, p.Type))
-	return u.commit(old, u.Add(u.Mul(keep, old), fresh))
-}
-
-// adam is m̂ / (√v̂ + ε).
-func (u *updater) adam(p *ir.Global, g *ir.Value) *ir.Value {
-	m := u.advance("exp_avg", p, u.scalar(program.Beta1), u.Mul(u.scalar(program.Rest1), g))
-	v := u.advance("exp_avg_sq", p, u.scalar(program.Beta2), u.Mul(u.scalar(program.Rest2), u.Mul(g, g)))
-	if u.BiasCorrection {
-		one := u.Like(g, 1)
-		m, v = u.Mul(m, u.Div(one, u.scalar(program.Correction1))), u.Mul(v, u.Div(one, u.scalar(program.Correction2)))
+// refresh derives a parameter's working copy, if it has one, from the value of its master.
+func (u *updater) refresh(p *ir.Global, master *ir.Value) {
+	working := u.c.Global(ir.Working, p.Name)
+	if working == nil {
+		return
 	}
-	return u.Div(m, u.Add(u.Op(ir.OpSqrt, v), u.Like(v, u.Epsilon)))
-}
-
-func (u *updater) momentum(p *ir.Global, g *ir.Value) *ir.Value {
-	if u.Momentum == 0 {
-		return g
+	u.Scope = p.Name
+	fresh := u.Cast(master, working.DType)
+	if p.Sharded() && !working.Sharded() {
+		fresh = u.AllGather(p.Shard, fresh)
 	}
-	velocity := u.advance("momentum_buffer", p, u.Like(g, u.Momentum), g)
-	if u.Nesterov {
-		return u.Add(g, u.Scale(velocity, u.Momentum))
-	}
-	return velocity
+	u.Store(working, fresh)
 }

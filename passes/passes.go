@@ -25,17 +25,22 @@ var pipeline = []pass{
 	{"fold", fold},
 	{"composites", findComposites}, // after fold, which turns masks and scales into constants
 	{"indices", checkIndices},      // before loss, which states the range of its own labels
+	{"precision", lowerPrecision},  // before loss, which stays float32, and autodiff, so that gradients round where values do
 	{"loss", attachLoss},
-	{"precision", lowerPrecision}, // before autodiff, so that gradients round where values do
+	{"evaluate", addEvaluation},
 	{"autodiff", differentiate},
-	{"optimizer", addOptimizer},
 	{"decompose", decompose},
 	{"simplify", simplify}, // merges what gradient rules rebuilt with the forward pass's own
 	{"split", split},
+	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them
 	{"reduce", insertReductions},
+	{"optimizer", addOptimizer},
 	{"elide", elideSync},
-	{"bucket", bucket},
+	{"wire", castForWire}, // after elide, which looks for bare reductions
+	{"chunk", chunkReductions},
+	{"tidy", simplify},
 	{"fuse", fuse},
+	{"bucket", bucket}, // after fuse, which settles the order of kernels
 	{"schedule", schedule},
 	{"memory", planMemory},
 }
@@ -44,16 +49,22 @@ var pipeline = []pass{
 const (
 	loadFunc     = "load"
 	forwardFunc  = "forward"
+	evaluateFunc = "evaluate"
 	backwardFunc = "backward"
 	noSyncFunc   = "backward.no_sync"
+	reduceFunc   = "reduce"
+	reopenFunc   = "reopen"
 	updateFunc   = "update"
+	clearFunc    = "clear"
+	inspectFunc  = "inspect"
 )
 
 // Job says how to train a model.
 type Job struct {
-	Config config.Config
-	Loss   Loss
-	Freeze []string // globs over parameter names; * also matches dots
+	Config  config.Config
+	Loss    Loss
+	Freeze  []string // globs over parameter names; * also matches dots
+	Outputs []string // those that training computes too, and not only evaluation
 
 	Warn  func(message string)            // may be nil
 	After func(pass string, m *ir.Module) // may be nil; if set, the IR is also verified after every pass
@@ -139,16 +150,28 @@ func (c *compilation) control(name string, dtype ir.DType) *ir.Global {
 	return c.Declare(ir.Control, name, ir.TypeOf(dtype))
 }
 
-// takeStore removes g from the module, and its store from f, and returns the value that was stored.
-func (c *compilation) takeStore(f *ir.Func, g *ir.Global) *ir.Value {
+// storeTo finds the place of f's store to g.
+func storeTo(f *ir.Func, g *ir.Global) int {
 	i := slices.IndexFunc(f.Values, func(v *ir.Value) bool { return v.Op == ir.OpStore && v.Global == g })
 	if i < 0 {
 		refuse("nothing is stored to %v; store a value to it", g)
 	}
+	return i
+}
+
+// takeStore removes g from the module, and its store from f, and returns the value that was stored.
+func (c *compilation) takeStore(f *ir.Func, g *ir.Global) *ir.Value {
+	i := storeTo(f, g)
 	stored := f.Values[i].Args[0]
 	f.Values = slices.Delete(f.Values, i, i+1)
 	c.Globals = slices.DeleteFunc(c.Globals, func(other *ir.Global) bool { return other == g })
 	return stored
+}
+
+// dropStores removes some stores from f, and whatever only they needed.
+func dropStores(f *ir.Func, unwanted func(*ir.Global) bool) {
+	f.Values = slices.DeleteFunc(f.Values, func(v *ir.Value) bool { return v.Op == ir.OpStore && unwanted(v.Global) })
+	f.Prune()
 }
 
 // positions maps each op of f to its place.

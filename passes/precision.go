@@ -1,39 +1,53 @@
 package passes
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"slices"
 
-// lowerPrecision makes the model compute with 16-bit weights and matmuls. Each parameter stays as
-// a float32 master and gains a working copy, which @load derives and the optimizer keeps fresh.
-// A matmul's operands are rounded, and so is its result, after its bias. All else stays float32:
-// in a fused kernel that costs nothing.
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// lowerPrecision makes the model compute in 16 bits. A matmul takes 16-bit operands. Any other op
+// stays float32, which in a fused kernel costs nothing, and "runs in 16 bits" by rounding what goes
+// in and what comes out. Unless the level is O1, each parameter becomes a float32 master and gains a
+// 16-bit working copy, which the optimizer keeps fresh.
 //
 //	add(matmul(x, load param w), b)  →  widen(round(add(matmul(round(x), load working w), b)))
 func lowerPrecision(c *compilation) {
-	half := c.Config.Precision
+	f, half := c.Func(ir.Model), c.Config.Precision
+	var plan precisionPlan
+	switch {
+	case half == ir.F32:
+	case c.Config.AMP.Level == config.NoLevel:
+		plan = planMatMuls(f)
+	default:
+		plan = planFromLists(f, c.Config.AMP)
+	}
+	c.program.Ops = countOps(f, plan, half)
 	if half == ir.F32 {
 		return
 	}
-	load := c.NewFunc(loadFunc)
+	copies := c.Config.AMP.Level != config.O1
 	for _, p := range c.WithRole(ir.Param) {
-		load.Store(c.Declare(ir.Working, p.Name, ir.Type{DType: half, Shape: p.Shape}), load.Cast(load.Load(p), half))
+		if copies {
+			c.Declare(ir.Working, p.Name, ir.Type{DType: half, Shape: p.Shape})
+		}
 	}
 
-	f := c.Func(ir.Model)
-	rounds, next := roundedResults(f), 0
+	originals := slices.Clone(f.Values)
 	f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-		rounded := rounds[next]
-		next++
+		choice := plan[originals[0]]
+		originals = originals[1:]
 		switch {
-		case v.Op == ir.OpLoad && v.Global.Role == ir.Param:
+		case v.Op == ir.OpLoad && v.Global.Role == ir.Param && copies:
 			return b.Cast(b.Load(c.Global(ir.Working, v.Global.Name)), v.DType)
 		case v.Op == ir.OpGather && isWidening(v.Args[0]): // widen a few rows, not the table
 			return b.Cast(b.Gather(v.Args[0].Args[0], v.Args[1]), v.DType)
-		case multiplies(v):
-			for i := range min(len(v.Args), 3) {
-				v.Args[i] = narrow(b, v.Args[i], half)
-			}
+		case choice.roundsOperands:
+			roundOperands(b, v, half)
 		}
-		if rounded {
+		if choice.roundsResult {
 			return b.Cast(b.Cast(b.Emit(*v), half), ir.F32)
 		}
 		return nil
@@ -41,28 +55,54 @@ func lowerPrecision(c *compilation) {
 	f.Prune()
 }
 
-func multiplies(v *ir.Value) bool {
-	return (v.Op == ir.OpMatMul || v.Op == ir.OpAttention) && v.Args[0].DType == ir.F32
+// precision is how one op runs.
+type precision struct {
+	half           bool // in 16 bits; its result may be left for a later op to round
+	roundsOperands bool
+	roundsResult   bool
 }
 
-// roundedResults marks, by position, each product, or the bias add that alone uses it.
-func roundedResults(f *ir.Func) map[int]bool {
-	users, at, rounds := f.Users(), positions(f), map[int]bool{}
+// precisionPlan leaves out the ops that are plain float32.
+type precisionPlan map[*ir.Value]precision
+
+// planMatMuls rounds the operands of each product, and its result, after a bias add that alone uses it.
+func planMatMuls(f *ir.Func) precisionPlan {
+	users, plan := f.Users(), precisionPlan{}
 	for _, v := range f.Values {
 		if !multiplies(v) {
 			continue
 		}
+		plan[v] = precision{half: true, roundsOperands: true, roundsResult: true}
 		last := v
 		for len(users[last]) == 1 && users[last][0].Op == ir.OpReshape {
 			last = users[last][0]
 		}
 		if u := users[last]; len(u) == 1 && u[0].Op == ir.OpAdd && min(u[0].Args[0].Size(), u[0].Args[1].Size()) < v.Size() {
-			v = u[0]
+			plan[v], plan[u[0]] = precision{half: true, roundsOperands: true}, precision{half: true, roundsResult: true}
 		}
-		rounds[at[v]] = true
 	}
-	return rounds
+	return plan
 }
+
+func multiplies(v *ir.Value) bool {
+	return (v.Op == ir.OpMatMul || v.Op == ir.OpAttention) && v.Args[0].DType == ir.F32
+}
+
+func roundOperands(b *ir.Builder, v *ir.Value, half ir.DType) {
+	for i, arg := range v.Args {
+		switch {
+		case v.Op == ir.OpMatMul || v.Op == ir.OpAttention:
+			if i < 3 && arg.DType == ir.F32 { // attention's bias stays float32
+				v.Args[i] = narrow(b, arg, half)
+			}
+		case isVariable(arg) && v.Op != ir.OpGather:
+			v.Args[i] = b.Cast(narrow(b, arg, half), ir.F32)
+		}
+	}
+}
+
+// isVariable reports whether v is float32 and no constant. Constants are never rounded: masks would overflow.
+func isVariable(v *ir.Value) bool { return v.DType == ir.F32 && beneathViews(v).Op != ir.OpConst }
 
 // narrow rounds v beneath its views, where the rounding can cancel a widening or be shared.
 func narrow(b *ir.Builder, v *ir.Value, half ir.DType) *ir.Value {
@@ -75,4 +115,23 @@ func narrow(b *ir.Builder, v *ir.Value, half ir.DType) *ir.Value {
 		v = v.Args[0]
 	}
 	return b.Cast(v, half)
+}
+
+// countOps tallies the ops that compute floats.
+func countOps(f *ir.Func, plan precisionPlan, half ir.DType) program.OpCounts {
+	counts := program.OpCounts{}
+	for _, v := range f.Values {
+		if class := v.Op.Class(); !v.DType.IsFloat() || v.Op == ir.OpCast || class == ir.Leaf || class == ir.View || class == ir.Plumbing {
+			continue
+		}
+		name, dtype := opName(v), v.DType
+		if plan[v].half {
+			dtype = half
+		}
+		if counts[name] == nil {
+			counts[name] = map[ir.DType]int{}
+		}
+		counts[name][dtype]++
+	}
+	return counts
 }

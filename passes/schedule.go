@@ -6,47 +6,113 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// schedule overlaps communication with compute: each collective starts as soon as its operands
-// exist, and is waited for only when a result is needed. Kernels keep their order, and so do
-// collectives among themselves.
+// schedule overlaps communication with compute, while few buffers are in flight.
+//   - A collective starts as soon as its operands exist. Kernels that need its results step aside for
+//     those that do not, until the next collective has started.
+//   - A gather of weights could start at any time. It starts when the one before it has arrived, and
+//     is waited for by the first kernel that needs it.
+//
+// Otherwise kernels keep their order.
 //
 //	a = call; b = call; wait(all_reduce(a))  →  a = call; t = all_reduce(a); b = call; wait(t)
 func schedule(c *compilation) {
 	for _, f := range c.Funcs {
-		old, users, placed := f.Values, f.Users(), map[*ir.Value]bool{}
-		starts := slices.DeleteFunc(slices.Clone(old), func(v *ir.Value) bool { return v.Op.Class() != ir.Collective })
+		old := f.Values
+		s := scheduler{f: f, users: f.Users(), placed: map[*ir.Value]bool{}}
+		for _, v := range old {
+			if v.Op == ir.OpWait && fetches(v.Args[0]) {
+				s.fetches = append(s.fetches, v)
+			} else if v.Op == ir.OpCall || v.Op.Class() == ir.Collective && !fetches(v) {
+				s.todo = append(s.todo, v)
+			}
+		}
+		at := positions(f)
+		slices.SortStableFunc(s.fetches, func(x, y *ir.Value) int { return s.firstUse(x, at) - s.firstUse(y, at) })
 		f.Values = nil
+		s.run()
+		for _, v := range old {
+			s.place(v)
+		}
+	}
+}
 
-		var place func(v *ir.Value)
-		place = func(v *ir.Value) {
-			for _, arg := range v.Args {
-				if !placed[arg] {
-					place(arg)
-				}
-			}
-			if placed[v] {
-				return
-			}
-			placed[v], f.Values = true, append(f.Values, v)
-			for _, user := range users[v] {
-				if user.Op == ir.OpResult {
-					place(user)
-				}
-			}
+type scheduler struct {
+	f       *ir.Func
+	users   map[*ir.Value][]*ir.Value
+	placed  map[*ir.Value]bool
+	todo    []*ir.Value // calls, and the collectives that are not fetches
+	fetches []*ir.Value // their waits, in the order they are needed
+}
+
+func (s *scheduler) run() {
+	s.prefetch()
+	var previous *ir.Value // the wait of the last collective whose results kernels need
+	for len(s.todo) > 0 {
+		i := slices.IndexFunc(s.todo, func(v *ir.Value) bool { return v.Op != ir.OpCall && s.ready(v) })
+		if i < 0 {
+			i = max(slices.IndexFunc(s.todo, s.ready), 0)
 		}
-		missing := func(v *ir.Value) bool { return !placed[v] && v.Op != ir.OpLoad }
-		startReady := func() {
-			for ; len(starts) > 0 && !slices.ContainsFunc(starts[0].Args, missing); starts = starts[1:] {
-				place(starts[0])
+		v := s.todo[i]
+		s.todo = slices.Delete(s.todo, i, i+1)
+		s.place(v)
+		if v.Op != ir.OpCall && s.feedsWork(s.users[v][0]) {
+			if previous != nil {
+				s.place(previous)
 			}
+			previous = s.users[v][0]
 		}
-		for _, v := range old {
-			if startReady(); v.Op == ir.OpCall || v.Op.Class() == ir.Collective {
-				place(v)
-			}
+	}
+}
+
+// ready reports whether v would wait for nothing but weights.
+func (s *scheduler) ready(v *ir.Value) bool {
+	return !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool {
+		return !s.placed[arg] && arg.Op != ir.OpLoad && (startOf(arg) == nil || !fetches(startOf(arg)))
+	})
+}
+
+// feedsWork reports whether anything but a store needs a result of a wait.
+func (s *scheduler) feedsWork(wait *ir.Value) bool {
+	return slices.ContainsFunc(s.users[wait], func(result *ir.Value) bool {
+		return slices.ContainsFunc(s.users[result], func(u *ir.Value) bool { return u.Op != ir.OpStore })
+	})
+}
+
+func (s *scheduler) firstUse(wait *ir.Value, at map[*ir.Value]int) int {
+	first := len(at)
+	for _, result := range s.users[wait] {
+		for _, user := range s.users[result] {
+			first = min(first, at[user])
 		}
-		for _, v := range old {
-			place(v)
+	}
+	return first
+}
+
+// prefetch starts the next gather that will be needed.
+func (s *scheduler) prefetch() {
+	s.fetches = slices.DeleteFunc(s.fetches, func(wait *ir.Value) bool { return s.placed[wait] })
+	if len(s.fetches) > 0 {
+		s.place(s.fetches[0].Args[0])
+	}
+}
+
+// place appends v, after whatever it needs, and then the ops that pick its results.
+func (s *scheduler) place(v *ir.Value) {
+	for _, arg := range v.Args {
+		if !s.placed[arg] {
+			s.place(arg)
 		}
+	}
+	if s.placed[v] {
+		return
+	}
+	s.placed[v], s.f.Values = true, append(s.f.Values, v)
+	for _, user := range s.users[v] {
+		if user.Op == ir.OpResult {
+			s.place(user)
+		}
+	}
+	if v.Op == ir.OpWait {
+		s.prefetch()
 	}
 }

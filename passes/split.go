@@ -14,20 +14,22 @@ import (
 //	h = matmul(x, w); y = tanh(h); … mul(g, y)  →  forward keeps h, and backward repeats tanh
 func split(c *compilation) {
 	joint := c.Func(ir.Model)
-	forward := subgraph(joint, func(store *ir.Value) bool { return !accumulates(store.Global) })
+	forward := &ir.Func{Name: forwardFunc, Values: slices.Clone(joint.Values)}
+	dropStores(forward, accumulates)
 	kept := keptValues(forward)
 
 	backward := joint.Clone(backwardFunc)
-	twins := map[*ir.Value]*ir.Value{}
+	twins, early, ahead := map[*ir.Value]*ir.Value{}, map[*ir.Value]bool{}, positions(forward)
 	for i, v := range backward.Values {
+		_, early[v] = ahead[joint.Values[i]]
 		if old := joint.Values[i]; kept[old] {
 			*v = ir.Value{Op: ir.OpLoad, Type: v.Type, Scope: v.Scope}
 			twins[v] = old
 		}
 	}
-	backward = subgraph(backward, func(store *ir.Value) bool { return accumulates(store.Global) })
+	dropStores(backward, func(g *ir.Global) bool { return !accumulates(g) })
+	sink(backward, early)
 
-	forward.Name = forwardFunc
 	b, number := &ir.Builder{Module: c.Module, Func: forward}, 0
 	for _, v := range backward.Values {
 		if old := twins[v]; old != nil {
@@ -40,14 +42,27 @@ func split(c *compilation) {
 	c.Funcs = slices.Replace(c.Funcs, i, i+1, forward, backward)
 }
 
-func accumulates(g *ir.Global) bool { return g.Role == ir.Grad || isTally(g) }
+func accumulates(g *ir.Global) bool { return g.Role == ir.Grad || g.Role == ir.Pending || isTally(g) }
 
-// subgraph is the part of f that some of its stores need. It shares f's ops.
-func subgraph(f *ir.Func, wanted func(store *ir.Value) bool) *ir.Func {
-	part := &ir.Func{Name: f.Name, Values: slices.Clone(f.Values)}
-	part.Values = slices.DeleteFunc(part.Values, func(v *ir.Value) bool { return v.Op == ir.OpStore && !wanted(v) })
-	part.Prune()
-	return part
+// sink moves some ops down to their first users, so that their results live no longer than they must.
+func sink(f *ir.Func, sinks map[*ir.Value]bool) {
+	old, placed := f.Values, map[*ir.Value]bool{}
+	f.Values = nil
+	var place func(v *ir.Value)
+	place = func(v *ir.Value) {
+		if !placed[v] {
+			placed[v] = true
+			for _, arg := range v.Args {
+				place(arg)
+			}
+			f.Values = append(f.Values, v)
+		}
+	}
+	for _, v := range old {
+		if !sinks[v] {
+			place(v)
+		}
+	}
 }
 
 // keptValues chooses the values of forward that backward will load and not compute again.

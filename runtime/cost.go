@@ -17,11 +17,7 @@ type Count struct {
 
 func (t Traffic) count(in *program.Instr) {
 	total := t[in.Op]
-	total.Calls++
-	for _, span := range in.Buffers {
-		total.Bytes += span.Bytes
-	}
-	t[in.Op] = total
+	t[in.Op] = Count{total.Calls + 1, total.Bytes + in.Payload()}
 }
 
 // Cost is what one rank does in one optimizer step.
@@ -34,10 +30,10 @@ type Cost struct {
 // StepCost counts a steady step of a valid program, without running it.
 func StepCost(p *program.Program) (Cost, error) {
 	calls := []program.Call{program.Load}
-	for micro := range p.Settings.Accumulation {
-		calls = append(calls, program.Forward, backwardCall(&p.Settings, micro))
+	for range p.Settings.Accumulation - 1 {
+		calls = append(calls, program.Forward, program.Accumulate)
 	}
-	calls = append(calls, program.Update)
+	calls = append(calls, program.Forward, program.Backward, program.Update)
 
 	// The first step may differ from the rest, so the second is the one that counts.
 	var cost Cost
@@ -60,11 +56,11 @@ func StepCost(p *program.Program) (Cost, error) {
 
 func (c *Cost) add(p *program.Program, r *program.Routine) {
 	for i := range r.Instrs {
-		switch in := &r.Instrs[i]; in.Op {
-		case program.Launch:
+		switch in := &r.Instrs[i]; {
+		case in.Op == program.Launch:
 			c.Launches++
 			c.Work += float64(p.Kernels[in.Kernel].Work)
-		case program.AllReduce:
+		case in.Op.IsCollective():
 			c.Traffic.count(in)
 		}
 	}

@@ -13,7 +13,14 @@ type instr struct {
 	*program.Instr
 	launch  Launch
 	buffers [][]byte
-	handle  *collective.Handle // shared by a collective and its wait
+	flight  *flight // shared by a collective and its wait
+}
+
+// flight is a collective, and its handle while it runs.
+type flight struct {
+	group  collective.Group
+	call   collective.Call
+	handle collective.Handle
 }
 
 // maxBatchWork bounds the launches that a device gets at once, since nothing can stop it among them.
@@ -29,31 +36,39 @@ func batch(p *program.Program, instrs []program.Instr) []program.Instr {
 	return instrs[:n]
 }
 
-func bind(p *program.Program, r *program.Routine, device Device) ([]instr, error) {
+func (e *Engine) bind(r *program.Routine) ([]instr, error) {
 	var bound []instr
-	handles := map[int]*collective.Handle{}
+	flights := map[int]*flight{}
 	for i := 0; i < len(r.Instrs); i++ {
 		in := instr{Instr: &r.Instrs[i]}
-		for _, span := range in.Buffers {
-			in.buffers = append(in.buffers, Bytes(device.Arena(), span))
-		}
-		switch in.Op {
-		case program.Launch:
+		switch {
+		case in.Op == program.Launch:
 			var err error
-			launches := batch(p, r.Instrs[i:])
-			if in.launch, err = device.Bind(launches...); err != nil {
+			launches := batch(e.program, r.Instrs[i:])
+			if in.launch, err = e.device.Bind(launches...); err != nil {
 				return nil, err
 			}
 			i += len(launches) - 1
-		case program.AllReduce:
-			in.handle = new(collective.Handle)
-			handles[in.Ticket] = in.handle
-		case program.Wait:
-			in.handle = handles[in.Ticket]
+		case in.Op == program.Copy:
+			in.buffers = e.resolve(in.Buffers)
+		case in.Op.IsCollective():
+			read, written := in.Operands()
+			call := collective.Call{Kind: collective.Kind(in.Op), DType: in.DType, In: e.resolve(read), Out: e.resolve(written)}
+			in.flight = &flight{group: e.groups[in.Group], call: call}
+			flights[in.Ticket] = in.flight
+		case in.Op == program.Wait:
+			in.flight = flights[in.Ticket]
 		}
 		bound = append(bound, in)
 	}
 	return bound, nil
+}
+
+func (e *Engine) resolve(spans []program.Span) (buffers [][]byte) {
+	for _, span := range spans {
+		buffers = append(buffers, Bytes(e.device.Arena(), span))
+	}
+	return buffers
 }
 
 // run executes a routine. After an error its collectives may still be in flight.
@@ -68,11 +83,11 @@ func (e *Engine) run(ctx context.Context, routine string) error {
 			err = in.launch()
 		case program.Copy:
 			copy(in.buffers[1], in.buffers[0])
-		case program.AllReduce:
-			*in.handle, err = e.group.StartAllReduce(in.DType, in.buffers)
-			e.traffic.count(in.Instr)
 		case program.Wait:
-			err = e.group.Wait(ctx, *in.handle)
+			err = in.flight.group.Wait(ctx, in.flight.handle)
+		default:
+			in.flight.handle, err = in.flight.group.Start(&in.flight.call)
+			e.traffic.count(in.Instr)
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", routine, err)
@@ -89,12 +104,4 @@ func transition(p *program.Program, state string, call program.Call) *program.Tr
 		}
 	}
 	return nil
-}
-
-// backwardCall is the backward pass for a micro-batch: only a step's last one reduces gradients.
-func backwardCall(s *program.Settings, micro int) program.Call {
-	if micro == s.Accumulation-1 {
-		return program.Backward
-	}
-	return program.BackwardNoSync
 }

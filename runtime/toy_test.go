@@ -99,7 +99,7 @@ func toy(t *testing.T, ranks, accumulation int) (*program.Program, *ir.Module) {
 		{From: program.Start, Call: program.Load, To: "ready"},
 		{From: "ready", Call: program.Load, To: "ready"},
 		{From: "ready", Call: program.Forward, Run: []string{"forward"}, To: "forwarded"},
-		{From: "forwarded", Call: program.BackwardNoSync, Run: []string{"backward"}, To: "ready"},
+		{From: "forwarded", Call: program.Accumulate, Run: []string{"backward"}, To: "ready"},
 		{From: "forwarded", Call: program.Backward, Run: []string{"backward", "reduce"}, To: "reduced"},
 		{From: "reduced", Call: program.Update, Run: []string{"update"}, To: "ready"},
 	}

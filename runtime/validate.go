@@ -25,6 +25,14 @@ func Validate(p *program.Program, final *ir.Module) error {
 	if p.ArenaBytes < 0 || p.ArenaBytes > maxBytes {
 		return fmt.Errorf("the arena has %d bytes; the limit is %d", p.ArenaBytes, maxBytes)
 	}
+	if err := s.Check(); err != nil {
+		return err
+	}
+	for name, g := range p.Groups {
+		if name == ir.World || min(g.Size, g.Stride) < 1 || max(g.Size, g.Stride) > s.Ranks || s.Ranks%(g.Size*g.Stride) != 0 {
+			return fmt.Errorf("%d ranks cannot form group %q, of %d that are %d apart", s.Ranks, name, g.Size, g.Stride)
+		}
+	}
 	v := validator{program: p}
 	for _, check := range []func(*ir.Module) error{v.tensors, v.kernels} {
 		if err := check(final); err != nil {
@@ -64,16 +72,19 @@ func (v *validator) span(s program.Span) error {
 }
 
 func (v *validator) tensors(final *ir.Module) error {
-	unplaced := map[Key]ir.Type{}
+	unplaced := map[Key]*ir.Global{}
 	for _, g := range final.Globals {
-		unplaced[Key{g.Role, g.Name}] = g.Type
+		unplaced[Key{g.Role, g.Name}] = g
 	}
 	for _, t := range v.program.Tensors {
 		key := Key{t.Role, t.Name}
-		if declared, ok := unplaced[key]; !ok || !declared.Equal(t.Type) {
+		if g := unplaced[key]; g == nil || !g.Equal(t.Type) || g.Group != t.Group || !g.Whole.Equal(t.Whole) {
 			return fmt.Errorf("%v is placed twice, or the IR does not declare it as %v", key, t.Type)
 		}
 		delete(unplaced, key)
+		if t.Sharded() && !covers(t.Bytes(), v.program.Group(t.Group), t.WholeType().Bytes()) {
+			return fmt.Errorf("%v: shards of %v in group %q do not cover %v", key, t.Type, t.Group, t.Whole)
+		}
 		if t.Role == ir.Control && t.Size() == 0 {
 			return fmt.Errorf("%v is empty", key)
 		}
@@ -139,23 +150,42 @@ func (v *validator) instr(in program.Instr, inFlight map[int]bool) error {
 		if len(sizes) != 2 || sizes[0] != sizes[1] {
 			return fmt.Errorf("a copy needs two buffers of one size, and is given %v", sizes)
 		}
-	case program.AllReduce:
-		switch {
-		case in.Group != ir.World:
-			return fmt.Errorf("there is no group %q", in.Group)
-		case in.DType == ir.Void || slices.ContainsFunc(sizes, func(n int) bool { return n%in.DType.Size() != 0 }):
-			return fmt.Errorf("buffers of %v bytes cannot hold %v", sizes, in.DType)
-		case inFlight[in.Ticket]:
-			return fmt.Errorf("ticket %d is in use", in.Ticket)
-		}
-		inFlight[in.Ticket] = true
 	case program.Wait:
 		if !inFlight[in.Ticket] {
 			return fmt.Errorf("no collective has ticket %d", in.Ticket)
 		}
 		delete(inFlight, in.Ticket)
 	default:
-		return fmt.Errorf("unknown opcode %q", in.Op)
+		if inFlight[in.Ticket] {
+			return fmt.Errorf("ticket %d is in use", in.Ticket)
+		}
+		inFlight[in.Ticket] = true
+		return v.collective(in, sizes)
 	}
 	return nil
+}
+
+func (v *validator) collective(in program.Instr, sizes []int) error {
+	group := v.program.Group(in.Group)
+	switch {
+	case !in.Op.IsCollective():
+		return fmt.Errorf("unknown opcode %q", in.Op)
+	case group.Size == 0:
+		return fmt.Errorf("there is no group %q", in.Group)
+	case in.DType == ir.Void || slices.ContainsFunc(sizes, func(n int) bool { return n%in.DType.Size() != 0 }):
+		return fmt.Errorf("buffers of %v bytes cannot hold %v", sizes, in.DType)
+	}
+	wholes, shards := in.Operands()
+	if in.Op == program.AllGather {
+		wholes, shards = shards, wholes
+	}
+	fits := func(whole, shard program.Span) bool { return covers(shard.Bytes, group, whole.Bytes) }
+	if shards != nil && !slices.EqualFunc(wholes, shards, fits) {
+		return fmt.Errorf("buffers of %v bytes are not tensors and their shards among %d ranks", sizes, group.Size)
+	}
+	return nil
+}
+
+func covers(shard int, among program.Group, whole int) bool {
+	return among.Size > 0 && shard >= (whole+among.Size-1)/among.Size
 }

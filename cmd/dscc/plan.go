@@ -7,11 +7,13 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -48,7 +50,7 @@ func planCommand(c console) *cobra.Command {
 func writePlan(out io.Writer, plan *dscc.Plan) error {
 	w, c := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), plan.Config
 	fmt.Fprintf(w, "Target\t%s\n", progress.Printable(plan.Target))
-	fmt.Fprintf(w, "Training\t%s in %v\n", c.Optimizer.Algorithm, c.Precision)
+	fmt.Fprintf(w, "Training\t%s in %s, ZeRO stage %d\n", c.Optimizer.Algorithm, strings.TrimSpace(c.Precision.String()+" "+string(c.AMP.Level)), c.Sharding.Stage)
 	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.Ranks*c.Accumulation*c.MicroBatch,
 		count(c.Ranks, "rank", "ranks"), count(c.Accumulation, "micro-batch", "micro-batches"), count(c.MicroBatch, "sample", "samples"))
 	fmt.Fprintf(w, "Parameters\t%s trainable, %s frozen\n", grouped(plan.Parameters), grouped(plan.FrozenParameters))
@@ -60,6 +62,13 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 			fmt.Fprintf(w, "  %s\t%10s\t%3.0f%%\n", use.Purpose, progress.Bytes(use.Bytes), 100*float64(use.Bytes)/float64(plan.PeakBytes))
 		}
 	}
+	fmt.Fprintf(w, "Model state among that\t%10s\n", progress.Bytes(plan.StateBytes))
+	if c.Precision != ir.F32 {
+		fmt.Fprintf(w, "\nOps of the model\t%10v\t%v\n", c.Precision, ir.F32)
+		for _, name := range slices.Sorted(maps.Keys(plan.Ops)) {
+			fmt.Fprintf(w, "  %s\t%10d\t%3d\n", progress.Printable(name), plan.Ops[name][c.Precision], plan.Ops[name][ir.F32])
+		}
+	}
 	if len(plan.Collectives) > 0 {
 		fmt.Fprintln(w, "\nCollectives in a step")
 	}
@@ -68,7 +77,7 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 		fmt.Fprintf(w, "  %s\t%10s\t%s\n", kind, progress.Bytes(total.Bytes), count(total.Calls, "call", "calls"))
 	}
 	if len(plan.Buckets) > 0 {
-		fmt.Fprintf(w, "\nGradient buckets, which close at %s\n", progress.Bytes(c.BucketBytes))
+		fmt.Fprintf(w, "\nGradient buckets, which close at %s\n", progress.Bytes(c.Reduction.BucketBytes))
 	}
 	const listed = 20
 	for i, b := range plan.Buckets[:min(len(plan.Buckets), listed)] {

@@ -66,8 +66,8 @@ func (t *training) run(ctx context.Context, model string) error {
 		return err
 	}
 	defer source.Close()
-	if t.options.Epochs == 0 {
-		t.job.TotalSteps = t.options.Steps
+	if t.job.TotalSteps, t.job.Epochs = t.options.Steps, t.options.Epochs; t.options.Steps == 0 {
+		t.job.Epochs = max(t.job.Epochs, 1)
 	}
 	p, err := t.job.load(model, source)
 	if err != nil {
@@ -109,8 +109,13 @@ func (t *training) start(steps int) error {
 
 func (t *training) step(s dscc.Step) error {
 	t.lastLoss, t.elapsed = s.Loss, t.elapsed+s.Duration
-	if s.Skipped {
-		t.say("step %d was skipped: its gradient was not finite, or it had no label to count", s.Step)
+	switch {
+	case s.Overflow && s.LossScale != 1:
+		t.say("step %d was skipped: its gradient overflowed at a loss scale of %g", s.Step, s.LossScale)
+	case s.Overflow:
+		t.say("step %d was skipped: its gradient was not finite", s.Step)
+	case s.Skipped:
+		t.say("step %d was skipped: it had no label to count", s.Step)
 	}
 	t.display.Step(s.Step, s.Loss, s.Samples*max(t.tokens, 1), s.Duration)
 	if err := t.log.write(s); err != nil {

@@ -46,19 +46,19 @@ func TestCompiledStepAgreesWithInterpreter(t *testing.T) {
 			t.Log(m.Outline())
 			original := m.Clone()
 
-			var whole *ir.Module // after autodiff and the optimizer, and before all that must change no value
-			p, err := passes.Run(m, passes.Job{
-				Config: config.Config{Ranks: 2, MicroBatch: 1, Accumulation: 1, Precision: ir.F32, Clip: 1, BucketBytes: 1000,
-					Optimizer: config.Optimizer{Algorithm: config.SGD, Momentum: 0.5}},
-				After: func(pass string, m *ir.Module) {
-					if pass == "optimizer" {
-						whole = m.Clone()
-					}
-					parsed, err := ir.Parse(m.String())
-					if check(t, err); parsed.String() != m.String() {
-						t.Fatalf("after %s, the text does not round-trip", pass)
-					}
-				}})
+			job := passes.Job{Config: config.Config{Ranks: 2, MicroBatch: 1, Accumulation: 1, Precision: ir.F32, GradType: ir.F32, Clip: 1,
+				Reduction: config.Reduction{Wire: ir.F32, Predivide: 1, BucketBytes: 1000},
+				Optimizer: config.Optimizer{Algorithm: config.SGD, Momentum: 0.5}}}
+			whole := m.Clone() // with none of the passes that must change no value
+			_, err := passes.RunOnly(whole, job, "loss", "autodiff", "optimizer")
+			check(t, err)
+			job.After = func(pass string, m *ir.Module) {
+				parsed, err := ir.Parse(m.String())
+				if check(t, err); parsed.String() != m.String() {
+					t.Fatalf("after %s, the text does not round-trip", pass)
+				}
+			}
+			p, err := passes.Run(m, job)
 			check(t, err)
 			x := newMachine(t, m, p, to)
 			compare := func(m *ir.Module, state interp.State, role ir.Role, tolerance float64) {
@@ -102,7 +102,7 @@ func checkGradients(t *rapid.T) {
 	objective := model.Declare(ir.Control, "objective", loss.Type)
 	g.Store(objective, loss)
 	derived := model.Clone()
-	_, err := passes.RunOnly(derived, passes.Job{}, "autodiff")
+	_, err := passes.RunOnly(derived, passes.Job{Config: config.Config{GradType: ir.F64}}, "autodiff")
 	check(t, err)
 	gradients := interpret(t, derived, interp.State{}, ir.Model)
 

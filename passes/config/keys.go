@@ -176,7 +176,7 @@ var keys = slices.Concat(
 		built(keyMaxLR, quantity).orAuto(derived{}).of("WarmupLR", "WarmupDecayLR"),
 		built(keyWarmupSteps, steps).orAuto(0).of(warmups...),
 		built(schedulerParams+"warmup_type", oneOf("log", "linear")).of(warmups...),
-		built(keyTotalSteps, integer(1, 1<<50)).orAuto(derived{}).of("WarmupDecayLR", "WarmupCosineLR"),
+		built(keyTotalSteps, integer(1, maxSteps)).orAuto(derived{}).of("WarmupDecayLR", "WarmupCosineLR"),
 		built(schedulerParams+"warmup_min_ratio", quantity).orAuto(derived{}).of("WarmupCosineLR"),
 		built(schedulerParams+"cos_min_ratio", quantity).orAuto(derived{}).of("WarmupCosineLR"),
 		built(schedulerParams+"lr_range_test_min_lr", quantity).of("LRRangeTest"),

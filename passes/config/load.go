@@ -7,7 +7,10 @@ import (
 	"github.com/dscc-dev/dscc/internal/mapfile"
 )
 
-const maxRanks = 1 << 16
+const (
+	maxRanks = 1 << 16
+	maxSteps = 1 << 50
+)
 
 // Options is what a config depends on beyond its file.
 type Options struct {
@@ -15,6 +18,7 @@ type Options struct {
 	Set               []string // KEY=VALUE with dotted keys, applied in order; null removes a key
 	DefaultMicroBatch int      // the model's fixed batch, or 0
 	TotalSteps        int      // 0 if unknown
+	Epochs, Samples   int      // if both are known, the run also ends after so many passes over so many samples
 
 	// Note, if not nil, hears of each value that was filled in and each key that has no effect.
 	Note func(string)

@@ -13,6 +13,12 @@ func (r resolver) resolve() (c Config, err error) {
 	if c.MicroBatch, c.Accumulation, err = r.batch(); err != nil {
 		return c, err
 	}
+	if r.Epochs > 0 && r.Samples > 0 {
+		perEpoch := 1 + (r.Samples-1)/(c.Ranks*c.MicroBatch*c.Accumulation)
+		if steps := min(r.Epochs, maxSteps/perEpoch) * perEpoch; r.TotalSteps == 0 || steps < r.TotalSteps {
+			r.TotalSteps = steps
+		}
+	}
 	if c.AMP, err = r.amp(); err != nil {
 		return c, err
 	}

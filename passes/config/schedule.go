@@ -33,9 +33,6 @@ func (r resolver) warmup(kind program.ScheduleKind, lr float64) (s program.Sched
 		s.StartRatio = get(r.values, schedulerParams+"warmup_min_ratio", 0.0)
 		s.EndRatio = get(r.values, schedulerParams+"cos_min_ratio", 1e-4)
 	} else {
-		if kind == program.WarmupDecayLR && !r.isAuto(keyMaxLR) {
-			s.MaxLR = 1e-3 // in DeepSpeed, only WarmupLR defaults to the optimizer's rate
-		}
 		s.MinLR, s.MaxLR = get(r.values, schedulerParams+"warmup_min_lr", 0.0), get(r.values, keyMaxLR, s.MaxLR)
 	}
 	if s.MaxLR != lr {

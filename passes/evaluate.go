@@ -1,0 +1,43 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// addEvaluation adds @evaluate: the model without dropout, which stores the outputs and the loss and
+// changes no state. From then on @model is for training alone, and stores only the outputs that the
+// job keeps.
+//
+//	store output y, dropout(x)  →  @evaluate: store output y, x
+func addEvaluation(c *compilation) {
+	model := c.Func(ir.Model)
+	evaluate := model.Clone(evaluateFunc)
+	evaluate.Rewrite(c.Module, func(_ *ir.Builder, v *ir.Value) *ir.Value {
+		if v.Op == ir.OpDropout {
+			return v.Args[0]
+		}
+		if v.Op == ir.OpAttention {
+			v.Rate, v.Stream = 0, 0
+		}
+		return nil
+	})
+	dropStores(evaluate, func(g *ir.Global) bool {
+		return g.Role == ir.Buffer || isTally(g) || g == c.Global(ir.Control, objective)
+	})
+	c.Funcs = append(c.Funcs, evaluate)
+
+	var outputs []string
+	for _, g := range c.WithRole(ir.Output) {
+		outputs = append(outputs, g.Name)
+	}
+	for _, name := range c.Outputs {
+		if !slices.Contains(outputs, name) {
+			refuse("the model has no output %q to keep; it has %s", name, some(outputs))
+		}
+	}
+	dropStores(model, func(g *ir.Global) bool {
+		return g.Role == ir.Output && !slices.Contains(c.Outputs, g.Name) && c.Global(ir.Cotangent, g.Name) == nil
+	})
+}

@@ -1,0 +1,140 @@
+package passes
+
+import (
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// updateRules give the direction that a weight moves against, from its gradient.
+var updateRules = map[config.Algorithm]func(u *updater, w weight, g *ir.Value) *ir.Value{
+	config.Adam:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.adam(w, u.decayed(w, g)) },
+	config.AdamW:   func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.adam(w, g)) },
+	config.SGD:     func(u *updater, w weight, g *ir.Value) *ir.Value { return u.momentum(w, u.decayed(w, g)) },
+	config.Adagrad: func(u *updater, w weight, g *ir.Value) *ir.Value { return u.adagrad(w, u.decayed(w, g)) },
+	config.Lion:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.lion(w, g)) },
+	config.Lamb:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.lamb(w, g)) },
+}
+
+// apply steps every weight. Their stored gradients are to be multiplied by factor.
+func (u *updater) apply(weights []weight, factor *ir.Value) {
+	algorithm := u.c.Config.Optimizer.Algorithm
+	rule := updateRules[algorithm]
+	if rule == nil {
+		ir.Fail("unknown optimizer %q", algorithm)
+	}
+	direction := func(w weight) *ir.Value {
+		u.Scope = w.Name
+		return rule(u, w, u.Mul(u.gradient(w), factor))
+	}
+	if algorithm == config.Lamb {
+		u.descendByTrust(weights, direction)
+		return
+	}
+	for _, w := range weights {
+		u.descend(w, direction(w))
+	}
+}
+
+func (u *updater) decayed(w weight, x *ir.Value) *ir.Value {
+	if w.decay == 0 {
+		return x
+	}
+	return u.Add(x, u.Scale(u.Load(w.Global), w.decay))
+}
+
+// state loads one piece of a weight's optimizer state, which is placed as the weight is.
+func (u *updater) state(name string, w weight) *ir.Value {
+	g := u.c.Declare(ir.Optimizer, name+"/"+w.Name, w.Type)
+	g.Shard = w.Shard
+	return u.Load(g)
+}
+
+// advance steps a piece of state: state = keep·state + fresh.
+func (u *updater) advance(old, keep, fresh *ir.Value) *ir.Value {
+	return u.commit(old, u.Add(u.Mul(keep, old), fresh))
+}
+
+func (u *updater) moments(w weight, g *ir.Value) (m, v *ir.Value) {
+	m = u.advance(u.state("exp_avg", w), u.scalar(program.Beta1), u.Mul(u.scalar(program.Rest1), g))
+	v = u.advance(u.state("exp_avg_sq", w), u.scalar(program.Beta2), u.Mul(u.scalar(program.Rest2), u.Mul(g, g)))
+	return m, v
+}
+
+// overRoot is x / (√squares + ε).
+func (u *updater) overRoot(x, squares *ir.Value) *ir.Value {
+	o := u.c.Config.Optimizer
+	if o.EpsilonInsideSqrt {
+		return u.Div(x, u.Op(ir.OpSqrt, u.Add(squares, u.Like(x, o.Epsilon))))
+	}
+	return u.Div(x, u.Add(u.Op(ir.OpSqrt, squares), u.Like(x, o.Epsilon)))
+}
+
+// adam is m̂ / (√v̂ + ε).
+func (u *updater) adam(w weight, g *ir.Value) *ir.Value {
+	m, v := u.moments(w, g)
+	if u.c.Config.Optimizer.BiasCorrection {
+		one := u.Like(g, 1)
+		m, v = u.Mul(m, u.Div(one, u.scalar(program.Correction1))), u.Mul(v, u.Div(one, u.scalar(program.Correction2)))
+	}
+	return u.overRoot(m, v)
+}
+
+func (u *updater) momentum(w weight, g *ir.Value) *ir.Value {
+	o := u.c.Config.Optimizer
+	if o.Momentum == 0 {
+		return g
+	}
+	velocity := u.advance(u.state("momentum_buffer", w), u.Like(g, o.Momentum), g)
+	if o.Nesterov {
+		return u.Add(g, u.Scale(velocity, o.Momentum))
+	}
+	return velocity
+}
+
+// adagrad keeps the sum of squares without its starting value, so that all state starts at zero.
+func (u *updater) adagrad(w weight, g *ir.Value) *ir.Value {
+	sum := u.advance(u.state("sum", w), u.Like(g, 1), u.Mul(g, g))
+	return u.overRoot(g, u.Add(sum, u.Like(g, u.c.Config.Optimizer.InitialSum)))
+}
+
+// lion is sign(β₁m + (1-β₁)g). The moment then moves by β₂.
+func (u *updater) lion(w weight, g *ir.Value) *ir.Value {
+	m, zero := u.state("exp_avg", w), u.Like(g, 0)
+	mix := u.Add(u.Mul(u.scalar(program.Beta1), m), u.Mul(u.scalar(program.Rest1), g))
+	u.advance(m, u.scalar(program.Beta2), u.Mul(u.scalar(program.Rest2), g))
+	return u.Select(u.Op(ir.OpLt, mix, zero), u.Like(g, -1), u.Where(u.Op(ir.OpLt, zero, mix), u.Like(g, 1)))
+}
+
+// lamb is m / (√v + ε). As in DeepSpeed, its bias correction goes into the rate.
+func (u *updater) lamb(w weight, g *ir.Value) *ir.Value { return u.overRoot(u.moments(w, g)) }
+
+// descendByTrust scales each direction by its weight's norm over its own, within bounds. Both norms
+// are of the whole parameter, however it is sharded.
+func (u *updater) descendByTrust(weights []weight, direction func(weight) *ir.Value) {
+	var shards string
+	var directions, pieces []*ir.Value
+	squares := make([][]*ir.Value, len(weights))
+	for i, w := range weights {
+		directions = append(directions, direction(w))
+		if squares[i] = []*ir.Value{u.squares(u.Load(w.Global)), u.squares(directions[i])}; w.Sharded() {
+			shards, pieces = w.Group, append(pieces, squares[i]...)
+		}
+	}
+	pieces = u.sumOver(shards, pieces...)
+
+	o, one := u.c.Config.Optimizer, u.Scalar(ir.F32, 1)
+	correction := one
+	if o.BiasCorrection {
+		correction = u.Div(u.Op(ir.OpSqrt, u.scalar(program.Correction2)), u.scalar(program.Correction1))
+	}
+	for i, w := range weights {
+		if u.Scope = w.Name; w.Sharded() {
+			squares[i], pieces = pieces[:2], pieces[2:]
+		}
+		ratio := u.Div(u.Op(ir.OpSqrt, squares[i][0]), u.Op(ir.OpSqrt, squares[i][1]))
+		trust := u.Op(ir.OpMin, u.Op(ir.OpMax, ratio, u.Like(one, o.MinTrust)), u.Like(one, o.MaxTrust))
+		undefined := u.Op(ir.OpEq, u.Op(ir.OpMin, squares[i]...), u.Like(one, 0))
+		u.descend(w, u.Mul(u.Mul(u.Select(undefined, one, trust), correction), directions[i]))
+	}
+}
