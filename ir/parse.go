@@ -3,6 +3,7 @@ package ir
 import (
 	"encoding/base64"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 )
@@ -202,10 +203,18 @@ func parseLiteral(l *line, t Type) *Tensor {
 	element := func() {
 		i := len(out.Data) / t.DType.Size()
 		out.Data = append(out.Data, make([]byte, t.DType.Size())...)
+		word, fits := l.peek(), false
 		if t.DType.IsFloat() {
-			out.SetFloat(i, l.float(max(32, 8*t.DType.Size())))
+			x := l.float(max(32, 8*t.DType.Size()))
+			out.SetFloat(i, x)
+			fits = math.IsInf(x, 0) || !math.IsInf(out.Float(i), 0)
 		} else {
-			out.SetInt(i, int64(l.integer()))
+			n := int64(l.integer())
+			out.SetInt(i, n)
+			fits = out.Int(i) == n
+		}
+		if !fits {
+			Fail("%.40s is out of the range of %v", word, t.DType)
 		}
 	}
 	switch token := l.peek(); {
@@ -215,6 +224,8 @@ func parseLiteral(l *line, t Type) *Tensor {
 		var err error
 		if out.Data, err = base64.StdEncoding.DecodeString(l.text()); err != nil {
 			Fail("%v", err)
+		} else if len(out.Data) != t.Bytes() {
+			Fail("%v has %d bytes, and %d are given", t, t.Bytes(), len(out.Data))
 		}
 	default:
 		element()

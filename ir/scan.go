@@ -1,6 +1,7 @@
 package ir
 
 import (
+	"errors"
 	"strconv"
 	"strings"
 )
@@ -91,7 +92,9 @@ func (l *line) integer() int {
 
 func (l *line) float(bits int) float64 {
 	x, err := strconv.ParseFloat(l.peek(), bits)
-	if err != nil {
+	if errors.Is(err, strconv.ErrRange) {
+		Fail("%.40s is out of the range of f%d", l.peek(), bits)
+	} else if err != nil {
 		l.unexpected("a number")
 	}
 	l.next()

@@ -103,6 +103,9 @@ func (v *verifier) value(f *Func, value *Value) {
 	if inKernel && (value.Global != nil || class >= Composite) {
 		Fail("%v cannot be inside a kernel", value.Op)
 	}
+	if inKernel && value.Op == OpConst && value.Size() != 1 {
+		Fail("a constant inside a kernel has one element; pass %v as an argument", value.Type)
+	}
 	if !inKernel && value.Op == OpArg {
 		Fail("only a kernel has arguments")
 	}
