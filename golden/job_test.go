@@ -1,0 +1,70 @@
+package golden
+
+import (
+	"cmp"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// job is the inputs of an archive of passes. The package's comment gives their form.
+type job struct {
+	passes.Job
+	module *ir.Module
+	run    []string
+	show   []string
+}
+
+func (a *archive) readJob() job {
+	var j job
+	var options config.Options
+	var source string
+	for line := range strings.Lines(a.input("job")) {
+		key, value, _ := strings.Cut(line, ":")
+		switch value = strings.TrimSpace(value); key {
+		case "run":
+			j.run = strings.Fields(value)
+		case "through":
+			j.run = passes.Names()[:slices.Index(passes.Names(), value)+1]
+		case "model":
+			source = a.readFile(filepath.Join("models", value))
+		case "show":
+			j.show = strings.Fields(value)
+		case "ranks":
+			var err error
+			options.Ranks, err = strconv.Atoi(value)
+			a.check(err)
+		case "loss":
+			j.Loss = passes.Loss(value)
+		case "freeze":
+			j.Freeze = strings.Fields(value)
+		default:
+			a.Fatalf("job has the unknown key %q", key)
+		}
+	}
+	if folder := filepath.Base(filepath.Dir(a.path)); len(j.run) == 0 || j.last() != folder {
+		a.Fatalf("job runs %q, and in this folder must end with %s", j.run, folder)
+	}
+
+	settings := a.input("config.json")
+	if source == "" {
+		source = a.input("before.ir")
+	}
+	j.module = a.parse(source)
+	if inputs := j.module.WithRole(ir.Input); len(inputs) > 0 && inputs[0].Rank() > 0 {
+		options.DefaultMicroBatch = inputs[0].Shape[0]
+	}
+	var err error
+	j.Config, err = config.Parse("config.json", []byte(cmp.Or(settings, `{"train_micro_batch_size_per_gpu": "auto"}`)), options)
+	a.check(err)
+	return j
+}
+
+func (j job) last() string { return j.run[len(j.run)-1] }
+
+func (j job) shows(function string) bool { return j.show == nil || slices.Contains(j.show, function) }
