@@ -1,0 +1,55 @@
+package target
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
+
+func TestParse(t *testing.T) {
+	_, refusal := Parse("sm_75")
+	if refusal == nil || !strings.Contains(refusal.Error(), `unknown target "sm_75"`) {
+		t.Fatalf("an old GPU gave %v", refusal)
+	}
+	for name, want := range map[string]string{
+		"cpu":        Host().String(),
+		"sse4":       "x86_64 (sse4.2)",
+		"avx2":       "x86_64 (sse4.2 avx2 fma)",
+		"avx512":     "x86_64 (sse4.2 avx2 fma avx512f avx512bw avx512dq avx512vl)",
+		"avx512bf16": "x86_64 (sse4.2 avx2 fma avx512f avx512bw avx512dq avx512vl avx512bf16)",
+		"neon":       "aarch64 (neon)",
+		"sm_80":      "sm_80",
+		"sm_89":      "sm_89",
+		"sm_90a":     "sm_90a",
+	} {
+		if got, err := Parse(name); err != nil || got.String() != want || got.IsGPU() != strings.HasPrefix(name, "sm_") {
+			t.Errorf("%s: got %#v, %v; want %s", name, got, err, want)
+		}
+		if !strings.Contains(refusal.Error(), name) {
+			t.Errorf("%q does not offer %s", refusal, name)
+		}
+	}
+}
+
+func TestEachX86TargetRunsOnTheRicherOnes(t *testing.T) {
+	ladder := []Target{SSE4, AVX2, AVX512, AVX512BF16}
+	for i, code := range ladder {
+		for j, host := range ladder {
+			if err := code.RunsOn(host); (err == nil) != (i <= j) {
+				t.Errorf("%v on %v: %v", code, host, err)
+			}
+		}
+	}
+}
+
+func TestRunsOnSaysWhatIsMissing(t *testing.T) {
+	for want, err := range map[string]error{
+		"the code needs avx2, fma, which this CPU lacks":             AVX2.RunsOn(SSE4),
+		"the code is for aarch64 (neon), and this machine is x86_64": NEON.RunsOn(AVX512),
+		"the code is for sm_80, and this machine is aarch64":         Target{Arch: PTX, SM: "sm_80"}.RunsOn(NEON),
+	} {
+		if fmt.Sprint(err) != want {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+}
