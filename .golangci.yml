@@ -15,6 +15,9 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
+    staticcheck:
+      # QF1008 would shorten v.Type.Equal(t) to v.Equal(t), which reads as a comparison of values.
+      checks: [all, -ST1000, -ST1003, -ST1016, -ST1020, -ST1021, -ST1022, -QF1008]
     revive:
       rules:
         - name: exported

@@ -140,10 +140,10 @@ func (g *group) admit(v *ir.Value, u use, shared bool) bool {
 		if !plain || v.Op == ir.OpScatterAdd && v != g.root {
 			return false
 		}
-		g.anchor = v
-		if v.Op == ir.OpMatMul {
+		switch g.anchor = v; v.Op {
+		case ir.OpMatMul:
 			g.nest = ir.NestMatMul
-		} else if v.Op == ir.OpScatterAdd {
+		case ir.OpScatterAdd:
 			g.nest = ir.NestScatter
 		}
 	}

@@ -19,8 +19,10 @@ const maxArenaBytes = 1 << 56
 // finished with.
 func planMemory(c *compilation) {
 	p, places, trains := &c.program, map[*ir.Global]program.Tensor{}, map[*ir.Global]bool{}
-	for _, v := range c.extend(forwardFunc).Func.Values {
-		trains[v.Global] = true
+	for _, f := range c.Funcs {
+		for _, v := range f.Values {
+			trains[v.Global] = trains[v.Global] || f.Name != evaluateFunc
+		}
 	}
 	evaluates := func(g *ir.Global) bool { return g.Role == ir.Output && !trains[g] }
 	globals := slices.Clone(c.Globals)

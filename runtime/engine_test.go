@@ -98,8 +98,8 @@ func TestIllegalCallsChangeNothing(t *testing.T) {
 		check(t, forward())
 		wantError(t, step(), runtime.ErrOrder, "needs a Backward")
 		check(t, e.Backward(ctx))
-		wantError(t, forward(), runtime.ErrOrder, "Step")
 		check(t, step())
+		wantError(t, step(), runtime.ErrOrder, "needs a Backward")
 	}
 	if w := read(t, e, ir.Param, "w").Float(0); w != 94 {
 		t.Errorf("w is %v, want 94", w)

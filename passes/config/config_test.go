@@ -144,12 +144,12 @@ var accepted = []struct {
 			c.Schedule = program.Schedule{Kind: program.WarmupDecayLR, MaxLR: 0.5, WarmupSteps: 9, TotalSteps: 100}
 		},
 		notes: []string{"total_num_steps = 100"}},
-	{name: "decay has its own default rate", set: "optimizer.params.lr=0.5",
+	{name: "decay starts from the optimizer's rate", set: "optimizer.params.lr=0.5",
 		text: with(`"scheduler": {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 9, "total_num_steps": 50}}`),
 		change: func(c *Config) {
 			c.Schedule = program.Schedule{Kind: program.WarmupDecayLR, MaxLR: 0.5, WarmupSteps: 9, TotalSteps: 50}
 		},
-		notes: []string{"lr = 0.5 has no effect", "past the end of the schedule"}},
+		notes: []string{"past the end of the schedule"}},
 	{name: "cosine", text: with(`"scheduler": {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 9, "warmup_min_ratio": 0.25}}`),
 		change: func(c *Config) {
 			c.Schedule = program.Schedule{Kind: program.WarmupCosineLR, MaxLR: 1e-3, WarmupSteps: 9, TotalSteps: 100, StartRatio: 0.25, EndRatio: 1e-4}
