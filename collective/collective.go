@@ -43,7 +43,8 @@ type Kind string
 // may reach past the end, or lie wholly beyond it.
 const (
 	AllReduce     Kind = "all_reduce"     // each In becomes its sum over the ranks
-	Broadcast     Kind = "broadcast"      // each In becomes rank 0's
+	AllMax        Kind = "all_max"        // each In becomes its largest value on any rank, element by element
+	Broadcast     Kind = "broadcast"      // each In becomes that of rank Root
 	ReduceScatter Kind = "reduce_scatter" // Out[i] becomes this rank's shard of the sum of In[i], with zeros past the end
 	AllGather     Kind = "all_gather"     // Out[i] becomes the whole of which In[i] is this rank's shard
 	Shift         Kind = "shift"          // Out[i] becomes In[i] of the rank that is Distance before this one, in a ring
@@ -55,6 +56,7 @@ type Call struct {
 	DType    ir.DType
 	In, Out  [][]byte // a kind that has Out leaves In as it is, and the two do not overlap
 	Distance int
+	Root     int
 }
 
 // Handle names a collective that has been started.

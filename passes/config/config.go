@@ -8,7 +8,7 @@ import (
 
 // Config is a resolved config: every default is filled in and every rule between keys holds.
 type Config struct {
-	Ranks        int
+	Ranks        int // the world: Pipeline.Stages times Replicas
 	MicroBatch   int
 	Accumulation int
 
@@ -17,13 +17,26 @@ type Config struct {
 	LossScale program.LossScale
 	GradType  ir.DType // what gradients accumulate in
 
-	Reduction Reduction
-	Sharding  Sharding
+	FP8 FP8Level
+
+	Backend          Backend
+	Reduction        Reduction
+	Sharding         Sharding
+	FSDP             FSDP   // under the backend FullySharded
+	SlowMo           SlowMo // under the backend SlowMomentum
+	NodeRanks        int    // the consecutive ranks that form a node, for SlowMo and HybridShard; otherwise 0
+	BroadcastBuffers bool
+	Pipeline         Pipeline
+	Recompute        Recompute
+	Heartbeat        float64 // the most seconds between forward passes; 0 for no limit
 
 	Clip      float64 // the largest gradient norm; 0 turns clipping off
 	Optimizer Optimizer
 	Schedule  program.Schedule
 }
+
+// Replicas is the number of copies of the model, which share out each batch.
+func (c Config) Replicas() int { return c.Ranks / max(c.Pipeline.Stages, 1) }
 
 // AMP chooses each op's precision from lists, as Paddle does.
 type AMP struct {
@@ -40,6 +53,74 @@ const (
 	O1      Level = "O1" // float32 weights, rounded at each op that runs in 16 bits
 	O2      Level = "O2" // 16-bit weights, with float32 masters
 )
+
+// FP8Level is MS-AMP's level, from 1 to 3, or 0 for no FP8. It is unrelated to Paddle's.
+type FP8Level int
+
+// Backend is one of fairseq's ways to keep replicas together.
+type Backend string
+
+// The backends.
+const (
+	DDP          Backend = ""           // pytorch_ddp and c10d: buckets in the order backward fills them; ZeRO's too
+	LegacyDDP    Backend = "legacy_ddp" // and no_c10d: buckets in the order of the parameters, closed before they overflow
+	TPU          Backend = "tpu"        // one reduction of all gradients
+	SlowMomentum Backend = "slow_mo"
+	FullySharded Backend = "fully_sharded"
+)
+
+// FSDP says how the model is cut into units, and what each unit shards.
+type FSDP struct {
+	Strategy   Strategy
+	Wrap       []string // globs over module paths; each outermost match of one is a unit
+	Ignored    []string // likewise; their parameters stay as under DDP
+	CheckOrder bool
+	NoSync     bool // compile the backward pass that keeps whole gradients
+}
+
+// Strategy is FSDP's sharding strategy.
+type Strategy string
+
+// The strategies.
+const (
+	FullShard   Strategy = "FULL_SHARD"
+	ShardGradOp Strategy = "SHARD_GRAD_OP"
+	NoShard     Strategy = "NO_SHARD"
+	HybridShard Strategy = "HYBRID_SHARD"
+)
+
+// SlowMo says how nodes, which each train their own weights, are kept together.
+type SlowMo struct {
+	Gossip    bool // SGP, and otherwise LocalSGD
+	Frequency int  // LocalSGD averages after every so many updates
+	Momentum  float64
+	Rate      float64
+	Period    int // updates between slow steps
+}
+
+// Pipeline says how the model is cut into stages.
+type Pipeline struct {
+	Stages    int // 1 for no pipeline
+	Partition Partition
+	Pattern   string // for ByType: a regular expression, matched in any case
+}
+
+// Partition is what stages are balanced by.
+type Partition string
+
+// The partitions.
+const (
+	ByParameters Partition = "parameters"
+	Uniform      Partition = "uniform"
+	ByType       Partition = "type"
+	ByCost       Partition = "cost"
+)
+
+// Recompute names the modules whose activations backward computes again.
+type Recompute struct {
+	Modules []string // globs, as in FSDP.Wrap
+	Blocks  bool     // every outermost numbered module, such as transformer.h.3
+}
 
 // Reduction says how gradients are summed over ranks.
 type Reduction struct {
