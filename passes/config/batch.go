@@ -8,8 +8,8 @@ import (
 
 const defaultMicroBatch = 8
 
-// batch completes the triple: batch = micro × accumulation × ranks.
-func (r resolver) batch() (micro, accumulation int, err error) {
+// batch completes the triple: batch = micro × accumulation × replicas.
+func (r resolver) batch(replicas int) (micro, accumulation int, err error) {
 	batch, micro, accumulation := get(r.values, keyBatch, 0), get(r.values, keyMicroBatch, 0), get(r.values, keyAccumulation, 0)
 	free := !r.hasFile || r.isAuto(keyMicroBatch) || r.isAuto(keyBatch)
 	switch {
@@ -22,18 +22,18 @@ func (r resolver) batch() (micro, accumulation int, err error) {
 		micro = r.DefaultMicroBatch
 	default:
 		accumulation = cmp.Or(accumulation, 1)
-		if unit := accumulation * r.Ranks; batch%unit != 0 {
-			return 0, 0, indivisible(batch, keyAccumulation, accumulation, r.Ranks)
+		if unit := accumulation * replicas; batch%unit != 0 {
+			return 0, 0, r.indivisible(batch, keyAccumulation, accumulation, replicas)
 		}
-		micro = batch / (accumulation * r.Ranks)
+		micro = batch / (accumulation * replicas)
 	}
-	if accumulation == 0 && batch%(micro*r.Ranks) != 0 {
-		return 0, 0, indivisible(batch, keyMicroBatch, micro, r.Ranks)
+	if accumulation == 0 && batch%(micro*replicas) != 0 {
+		return 0, 0, r.indivisible(batch, keyMicroBatch, micro, replicas)
 	}
-	accumulation = cmp.Or(accumulation, batch/(micro*r.Ranks), 1)
+	accumulation = cmp.Or(accumulation, batch/(micro*replicas), 1)
 
-	product := float64(micro) * float64(accumulation) * float64(r.Ranks) // an int could overflow
-	sum := fmt.Sprintf("%s %d × %s %d × %d ranks = %.0f", keyMicroBatch, micro, keyAccumulation, accumulation, r.Ranks, product)
+	product := float64(micro) * float64(accumulation) * float64(replicas) // an int could overflow
+	sum := fmt.Sprintf("%s %d × %s %d × %s = %.0f", keyMicroBatch, micro, keyAccumulation, accumulation, r.sharers(replicas), product)
 	switch {
 	case batch > 0 && float64(batch) != product:
 		return 0, 0, fmt.Errorf("%s is %d, but %s; change one, or leave one out to have it derived", keyBatch, batch, sum)
@@ -44,12 +44,20 @@ func (r resolver) batch() (micro, accumulation int, err error) {
 	return micro, accumulation, nil
 }
 
-func indivisible(batch int, path string, factor, ranks int) error {
-	unit := factor * ranks
+func (r resolver) indivisible(batch int, path string, factor, replicas int) error {
+	unit := factor * replicas
 	below := batch / unit * unit
 	choices := fmt.Sprint(below + unit)
 	if below > 0 {
 		choices = fmt.Sprint(below, " or ", choices)
 	}
-	return fmt.Errorf("%s %d is not a multiple of %s %d × %d ranks = %d; make it %s", keyBatch, batch, path, factor, ranks, unit, choices)
+	return fmt.Errorf("%s %d is not a multiple of %s %d × %s = %d; make it %s", keyBatch, batch, path, factor, r.sharers(replicas), unit, choices)
+}
+
+// sharers names those who share out a batch.
+func (r resolver) sharers(replicas int) string {
+	if replicas == r.Ranks {
+		return fmt.Sprintf("%d ranks", r.Ranks)
+	}
+	return fmt.Sprintf("%d replicas (%d ranks / %s %d)", replicas, r.Ranks, keyStages, r.Ranks/replicas)
 }

@@ -77,9 +77,7 @@ func (v *values) admitValue(s setting, k *key) {
 		} else {
 			v.mistake(s, "%s is %s; it must be %s", s.path, show(s.value), k.kind.want)
 		}
-	case k.status == statusIdle:
-		v.given = append(v.given, s.path)
-	case k.status == statusBuilt:
+	case k.status == statusBuilt || k.status == statusIdle:
 		v.given, v.byPath[s.path] = append(v.given, s.path), value
 	case isEmpty(value) || k.honours(value):
 		v.byPath[s.path] = value

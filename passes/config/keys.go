@@ -18,27 +18,48 @@ const (
 
 // Keys that more than one file names.
 const (
-	keyBatch        = "train_batch_size"
-	keyMicroBatch   = "train_micro_batch_size_per_gpu"
-	keyAccumulation = "gradient_accumulation_steps"
-	keyOptimizer    = "optimizer.type"
-	keyLR           = optimizerParams + "lr"
-	keyBetas        = optimizerParams + "betas"
-	keyGroups       = "dscc.param_groups"
-	keyScheduler    = "scheduler.type"
-	keyMaxLR        = schedulerParams + "warmup_max_lr"
-	keyWarmupSteps  = schedulerParams + "warmup_num_steps"
-	keyTotalSteps   = schedulerParams + "total_num_steps"
-	keyLevel        = "dscc.amp_level"
-	keyWhiteList    = "dscc.custom_white_list"
-	keyBlackList    = "dscc.custom_black_list"
-	keyMainGrad     = "dscc.main_grad"
-	keyGradType     = "data_types.grad_accum_dtype"
-	keyWire         = "communication_data_type"
-	keyPredivide    = "gradient_predivide_factor"
-	keyBucketCap    = "dscc.bucket_cap_mb"
-	keyReduceBucket = zero + "reduce_bucket_size"
-	keyStage        = zero + "stage"
+	keyBatch         = "train_batch_size"
+	keyMicroBatch    = "train_micro_batch_size_per_gpu"
+	keyAccumulation  = "gradient_accumulation_steps"
+	keyOptimizer     = "optimizer.type"
+	keyLR            = optimizerParams + "lr"
+	keyBetas         = optimizerParams + "betas"
+	keyGroups        = "dscc.param_groups"
+	keyScheduler     = "scheduler.type"
+	keyMaxLR         = schedulerParams + "warmup_max_lr"
+	keyWarmupSteps   = schedulerParams + "warmup_num_steps"
+	keyTotalSteps    = schedulerParams + "total_num_steps"
+	keyLevel         = "dscc.amp_level"
+	keyWhiteList     = "dscc.custom_white_list"
+	keyBlackList     = "dscc.custom_black_list"
+	keyMainGrad      = "dscc.main_grad"
+	keyGradType      = "data_types.grad_accum_dtype"
+	keyWire          = "communication_data_type"
+	keyPredivide     = "gradient_predivide_factor"
+	keyBucketCap     = "dscc.bucket_cap_mb"
+	keyReduceBucket  = zero + "reduce_bucket_size"
+	keyStage         = zero + "stage"
+	keyFP8           = "msamp.enabled"
+	keyFP8Level      = "msamp.opt_level"
+	keyLeanFP16      = "dscc.memory_efficient_fp16"
+	keyBackend       = "dscc.ddp_backend"
+	keyTPU           = "dscc.tpu"
+	keyHook          = "dscc.ddp_comm_hook"
+	keyBroadcast     = "dscc.broadcast_buffers"
+	keyUnused        = "dscc.find_unused_parameters"
+	keyBucketView    = "dscc.gradient_as_bucket_view"
+	keyNodeRanks     = "dscc.nprocs_per_node"
+	keySlowBase      = "dscc.slowmo_algorithm"
+	keySlowPeriod    = "dscc.slowmo_frequency"
+	keyStrategy      = "dscc.sharding_strategy"
+	keyWrap          = "dscc.wrap"
+	keyNoReshard     = "dscc.no_reshard_after_forward"
+	keyWideScatter   = "dscc.fp32_reduce_scatter"
+	keyStages        = "pipeline.stages"
+	keyPartition     = "pipeline.partition"
+	keyInterval      = "pipeline.activation_checkpoint_interval"
+	keyCheckpointing = "activation_checkpointing"
+	keyRecompute     = "dscc.recompute"
 )
 
 // status says what dscc does about a key.
@@ -123,7 +144,6 @@ var (
 		"MuAdam", "MuAdamW", "MuSGD", "Muon", "Adadelta", "Adafactor", "Adamax", "ASGD", "LBFGS", "NAdam", "RAdam",
 		"RMSprop", "Rprop", "SparseAdam").alias("Adam", "DeepSpeed_Adam")
 	schedulers = oneOf("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle")
-	backends   = oneOf("pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "slow_mo", "slowmo", "fully_sharded")
 	strategies = oneOf("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD")
 	devices    = oneOf("none", "cpu", "nvme")
 	dtypes     = oneOf("fp32", "fp16", "bf16").
@@ -209,7 +229,9 @@ var keys = slices.Concat(
 		built("fp16.min_loss_scale", scale).orAuto(derived{}),
 		unbuilt("fp16.fp16_master_weights_and_grads", boolean, false),
 		unbuilt("amp.enabled", boolean, false).orAuto(false).advise("this is Apex; set " + keyLevel + " to O1 or O2 instead"),
-		unbuilt("msamp.enabled", boolean, false),
+		built(keyFP8, boolean).orAuto(false),
+		built(keyFP8Level, oneOf(fp8Levels...)).orAuto(derived{}),
+		built(keyLeanFP16, boolean),
 		built(keyLevel, oneOf("O1", "O2")),
 		built(keyWhiteList, words),
 		built(keyBlackList, words),
@@ -234,26 +256,32 @@ var keys = slices.Concat(
 		unbuilt(zero+"zero_hpz_partition_size", count, 1),
 		unbuilt(zero+"mics_shard_size", integer(-1, maxRanks), -1),
 
-		unbuilt("pipeline.stages", integer(1, maxRanks), 1),
+		built(keyStages, integer(1, maxRanks)).orAuto(1),
+		built(keyPartition, word).orAuto(derived{}),
+		built(keyInterval, steps).orAuto(derived{}),
+		built(keyRecompute, switchOrWords),
 
-		unbuilt("dscc.ddp_backend", backends, "pytorch_ddp", "c10d"),
-		unbuilt("dscc.ddp_comm_hook", oneOf("none", "fp16"), "none"),
-		unbuilt("dscc.tpu", boolean, false),
-		unbuilt("dscc.broadcast_buffers", boolean, false),
-		unbuilt("dscc.heartbeat_timeout", number(-1, math.MaxInt32), -1.0, 0.0),
-		unbuilt("dscc.slowmo_momentum", number(0, 1)),
-		unbuilt("dscc.slowmo_algorithm", anything),
-		unbuilt("dscc.localsgd_frequency", count),
-		unbuilt("dscc.nprocs_per_node", integer(1, maxRanks)),
-		unbuilt("dscc.memory_efficient_fp16", boolean, false),
-		unbuilt("dscc.cpu_offload", boolean, false),
-		unbuilt("dscc.no_reshard_after_forward", boolean, false),
-		unbuilt("dscc.fp32_reduce_scatter", boolean, false),
-		unbuilt("dscc.sharding_strategy", strategies, "NO_SHARD"),
-		unbuilt("dscc.wrap", anything),
-		unbuilt("dscc.ignored_modules", anything),
-		unbuilt("dscc.check_order", boolean, false),
-		unbuilt("dscc.recompute", anything),
+		built(keyBackend, word),
+		built(keyTPU, boolean),
+		built(keyHook, oneOf("none", "fp16", "bf16")),
+		built(keyBroadcast, boolean),
+		built("dscc.heartbeat_timeout", number(-math.MaxInt32, math.MaxInt32)),
+		built(keyNodeRanks, integer(1, maxRanks)),
+
+		built("dscc.slowmo_momentum", number(0, 1)),
+		built(keySlowBase, word),
+		built("dscc.localsgd_frequency", count),
+		built(keySlowPeriod, count),
+		built("dscc.slowmo_lr", number(1e-9, 1e9)),
+
+		built(keyStrategy, strategies),
+		built(keyWrap, words),
+		built("dscc.ignored_modules", words),
+		built(keyNoReshard, boolean),
+		built(keyWideScatter, boolean),
+		built("dscc.check_order", boolean),
+		built("dscc.no_sync", boolean),
+
 		unbuilt("dscc.reproducible", boolean, false),
 		unbuilt("dscc.collective_timeout", number(0, math.MaxInt32)),
 	},
@@ -263,14 +291,13 @@ var keys = slices.Concat(
 	idle("", steps, "steps_per_print"),
 	idle("", boolean, `wall_clock_breakdown memory_breakdown dump_state zero_allow_untested_optimizer
 		zero_force_ds_cpu_optimizer graph_harvesting use_data_before_expert_parallel_`),
-	idle("", anything, `activation_checkpointing aio checkpoint comet comms_logger csv_monitor flops_profiler tensorboard
+	idle("", anything, `aio checkpoint comet comms_logger csv_monitor flops_profiler tensorboard
 		timers wandb seq_parallel_communication_data_type amp.*`),
 	idle("optimizer.", boolean, "legacy_fusion params.torch_adam params.fused params.foreach params.set_grad_none params.fp32_optimizer_states"),
 	idle("fp16.", boolean, "auto_cast"),
 	idle("fp16.", anything, "opt_level fp16_opt_level"),
 	idle("bf16.", quantity, "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"),
 	idle("bf16.", boolean, "consecutive_hysteresis auto_cast immediate_grad_update check_grad_overflow"),
-	idle("msamp.", oneOf("O1", "O2", "O3"), "opt_level"),
 	idle("msamp.", boolean, "use_te"),
 	idle(zero, boolean, `reduce_scatter contiguous_gradients allgather_partitions overlap_comm round_robin_gradients
 		use_multi_rank_bucket_allreduce load_from_fp32_weights elastic_checkpoint legacy_stage1 ignore_unused_parameters
@@ -281,11 +308,14 @@ var keys = slices.Concat(
 	idle(stage3, boolean, `gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save
 		use_all_reduce_for_fetch_params allgather_sequential`),
 	idle(stage3, quantity, "model_persistence_threshold module_granularity_threshold max_reuse_distance"),
-	idle("pipeline.", anything, "partition seed_layers activation_checkpoint_interval pipe_partitioned grad_partitioned use_reentrant"),
-	idle("dscc.", boolean, "find_unused_parameters gradient_as_bucket_view"),
+	idle("pipeline.", anything, "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
+	idle("", boolean, keyCheckpointing),
+	idle(keyCheckpointing+".", anything, "*"),
+	idle("", boolean, keyUnused+" "+keyBucketView),
 
 	offload(zero, devices, "offload_optimizer.device offload_param.device", "none"),
 	offload(zero, boolean, "cpu_offload cpu_offload_param cpu_offload_params cpu_offload_use_pin_memory", false),
+	offload("dscc.", boolean, "cpu_offload", false),
 	offload(zero+"offload_optimizer.", anything, `nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init
 		ratio super_offload cpuadam_cores_perc`),
 	offload(zero+"offload_param.", anything, "nvme_path buffer_count buffer_size max_in_cpu pin_memory"),

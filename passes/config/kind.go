@@ -47,6 +47,12 @@ var betas = kind{want: "two numbers, each at least 0 and below 1", example: "[0.
 	return pair, true
 }}
 
+// word is a name that the resolver judges.
+var word = kind{want: "a name", example: "NAME", convert: func(value any) (any, bool) {
+	name, _ := value.(string)
+	return name, isName(name)
+}}
+
 // words is a list of names or globs. One alone needs no brackets.
 var words = kind{want: `a list of names, such as ["a", "b"]`, example: `'["NAME"]'`, convert: func(value any) (any, bool) {
 	list, ok := value.([]any)
@@ -56,13 +62,24 @@ var words = kind{want: `a list of names, such as ["a", "b"]`, example: `'["NAME"
 	var names []string
 	for _, item := range list {
 		name, _ := item.(string)
-		if name == "" || !utf8.ValidString(name) || strings.ContainsFunc(name, func(r rune) bool { return !strconv.IsPrint(r) }) {
+		if !isName(name) {
 			return nil, false
 		}
 		names = append(names, name)
 	}
 	return names, true
 }}
+
+var switchOrWords = kind{want: "true, false or " + words.want, example: "true", convert: func(value any) (any, bool) {
+	if on, ok := boolean.convert(value); ok {
+		return on, true
+	}
+	return words.convert(value)
+}}
+
+func isName(text string) bool {
+	return text != "" && utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) })
+}
 
 func number(lo, hi float64) kind {
 	return kind{want: fmt.Sprintf("a number from %.3g to %.3g", lo, hi), example: "NUMBER", convert: func(value any) (any, bool) {

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"encoding/json"
 	"math"
 
@@ -12,9 +13,10 @@ type object = map[string]any
 
 // MarshalJSON writes c under DeepSpeed's keys. Given the same ranks, [Parse] reads it back as c.
 func (c Config) MarshalJSON() ([]byte, error) {
-	own := object{"bucket_cap_mb": float64(c.Reduction.BucketBytes) / mebibyte, "no_decay": c.Optimizer.NoDecay}
+	own := c.backendKeys()
+	own["no_decay"] = c.Optimizer.NoDecay
 	root := object{
-		keyBatch:            c.MicroBatch * c.Accumulation * c.Ranks,
+		keyBatch:            c.MicroBatch * c.Accumulation * c.Replicas(),
 		keyMicroBatch:       c.MicroBatch,
 		keyAccumulation:     c.Accumulation,
 		"gradient_clipping": c.Clip,
@@ -36,6 +38,17 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		own["amp_level"] = a.Level
 		own["custom_white_list"], own["custom_black_list"] = append([]string{}, a.White...), append([]string{}, a.Black...)
 	}
+	if c.FP8 > 0 {
+		root["msamp"] = object{"enabled": true, "opt_level": fp8Levels[c.FP8-1]}
+	}
+	if c.Pipeline.Stages > 1 {
+		root["pipeline"] = c.Pipeline.object()
+	}
+	if c.Recompute.Blocks {
+		own["recompute"] = true
+	} else if len(c.Recompute.Modules) > 0 {
+		own["recompute"] = c.Recompute.Modules
+	}
 	var groups []object
 	for _, g := range c.Optimizer.Groups {
 		groups = append(groups, g.object())
@@ -44,6 +57,46 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		own["param_groups"] = groups
 	}
 	return json.Marshal(root)
+}
+
+// backendKeys gives the keys of the dscc object that say how replicas are kept together.
+func (c Config) backendKeys() object {
+	o := object{}
+	if c.Heartbeat > 0 {
+		o["heartbeat_timeout"] = c.Heartbeat
+	}
+	if c.Backend == TPU {
+		o["tpu"] = true
+		return o
+	}
+	o["ddp_backend"], o["bucket_cap_mb"] = cmp.Or(c.Backend, pytorchDDP), float64(c.Reduction.BucketBytes)/mebibyte
+	if c.BroadcastBuffers {
+		o["broadcast_buffers"] = true
+	}
+	if c.NodeRanks > 0 {
+		o["nprocs_per_node"] = c.NodeRanks
+	}
+	switch f, s := c.FSDP, c.SlowMo; c.Backend {
+	case FullySharded:
+		o["sharding_strategy"], o["check_order"], o["no_sync"] = f.Strategy, f.CheckOrder, f.NoSync
+		o["wrap"], o["ignored_modules"] = append([]string{}, f.Wrap...), append([]string{}, f.Ignored...)
+	case SlowMomentum:
+		o["slowmo_momentum"], o["slowmo_lr"], o["slowmo_frequency"] = s.Momentum, s.Rate, s.Period
+		if s.Gossip {
+			o["slowmo_algorithm"] = sgp
+		} else {
+			o["slowmo_algorithm"], o["localsgd_frequency"] = localSGD, s.Frequency
+		}
+	}
+	return o
+}
+
+func (p Pipeline) object() object {
+	partition := string(p.Partition)
+	if p.Partition == ByType {
+		partition += ":" + p.Pattern
+	}
+	return object{"stages": p.Stages, "partition": partition}
 }
 
 func fp16Object(precision ir.DType, s program.LossScale) object {

@@ -41,9 +41,15 @@ func (r resolver) amp() (AMP, error) {
 }
 
 func (r resolver) precision(level Level) (ir.DType, error) {
+	lean := get(r.values, keyLeanFP16, false)
 	switch bf16, fp16 := get(r.values, "bf16.enabled", false), get(r.values, "fp16.enabled", false); {
 	case bf16 && fp16:
 		return ir.Void, errors.New("bf16.enabled and fp16.enabled are both true; turn one off")
+	case bf16 && lean:
+		return ir.Void, r.conflict(keyLeanFP16, "bf16.enabled", "it means fp16")
+	case lean:
+		r.note("%s means fp16 with gradients accumulated in fp16; the master weights stay float32", keyLeanFP16)
+		return ir.F16, nil
 	case bf16:
 		return ir.BF16, nil
 	case fp16:
@@ -85,8 +91,18 @@ func (r resolver) lossScale(precision ir.DType) (s program.LossScale, err error)
 	return s, err
 }
 
-// gradType reconciles DeepSpeed's key with Paddle's.
+// gradType reconciles DeepSpeed's key with Paddle's and fairseq's.
 func (r resolver) gradType(precision ir.DType, level Level) (ir.DType, error) {
+	if get(r.values, keyLeanFP16, false) {
+		const why = "it accumulates gradients in fp16"
+		switch {
+		case r.dtype(keyGradType, ir.F16) != ir.F16:
+			return ir.Void, r.conflict(keyLeanFP16, keyGradType, why)
+		case get(r.values, keyMainGrad, false):
+			return ir.Void, r.conflict(keyLeanFP16, keyMainGrad, why)
+		}
+		return ir.F16, nil
+	}
 	mainGrad, implied := get(r.values, keyMainGrad, true), ir.F32
 	switch {
 	case mainGrad:

@@ -10,11 +10,18 @@ type resolver struct {
 
 func (r resolver) resolve() (c Config, err error) {
 	c = Config{Ranks: r.Ranks, Clip: get(r.values, "gradient_clipping", 0.0), Sharding: r.sharding()}
-	if c.MicroBatch, c.Accumulation, err = r.batch(); err != nil {
+	if c.Pipeline, err = r.pipeline(); err != nil {
+		return c, err
+	}
+	if err = r.dataParallel(&c); err != nil {
+		return c, err
+	}
+	c.Recompute = r.recompute()
+	if c.MicroBatch, c.Accumulation, err = r.batch(c.Replicas()); err != nil {
 		return c, err
 	}
 	if r.Epochs > 0 && r.Samples > 0 {
-		perEpoch := 1 + (r.Samples-1)/(c.Ranks*c.MicroBatch*c.Accumulation)
+		perEpoch := 1 + (r.Samples-1)/(c.Replicas()*c.MicroBatch*c.Accumulation)
 		if steps := min(r.Epochs, maxSteps/perEpoch) * perEpoch; r.TotalSteps == 0 || steps < r.TotalSteps {
 			r.TotalSteps = steps
 		}
@@ -31,8 +38,16 @@ func (r resolver) resolve() (c Config, err error) {
 	if c.GradType, err = r.gradType(c.Precision, c.AMP.Level); err != nil {
 		return c, err
 	}
-	c.Reduction = r.reduction(c.GradType, c.Sharding.Stage)
+	if err = r.checkPipeline(c); err != nil {
+		return c, err
+	}
 	if c.Optimizer, err = r.optimizer(); err != nil {
+		return c, err
+	}
+	if c.FP8, err = r.fp8(c); err != nil {
+		return c, err
+	}
+	if c.Reduction, err = r.reduction(c); err != nil {
 		return c, err
 	}
 	c.Schedule, err = r.schedule(c.Optimizer.Algorithm)

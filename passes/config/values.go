@@ -37,6 +37,14 @@ func (v *values) isAuto(path string) bool { return slices.Contains(v.autos, path
 // stated reports whether the user chose a value for a key.
 func (v *values) stated(path string) bool { return v.byPath[path] != nil && !v.isAuto(path) }
 
+// quote gives a key with its value, as a message names it.
+func (v *values) quote(path string) string { return path + " = " + show(v.byPath[path]) }
+
+// conflict is the error for two keys that cannot both hold.
+func (v *values) conflict(a, b, why string) error {
+	return fmt.Errorf("%s does not go with %s, as %s; remove one", v.quote(a), v.quote(b), why)
+}
+
 // mentions reports whether any key inside an object is given.
 func (v *values) mentions(object string) bool {
 	paths := slices.AppendSeq(slices.Clone(v.autos), maps.Keys(v.byPath))
@@ -51,7 +59,7 @@ func (v *values) note(format string, args ...any) {
 func (v *values) overrule(path, format string, args ...any) {
 	if v.stated(path) {
 		v.read[path] = true
-		v.note("%s = %s has no effect, as %s", path, show(v.byPath[path]), fmt.Sprintf(format, args...))
+		v.note("%s has no effect, as %s", v.quote(path), fmt.Sprintf(format, args...))
 	}
 }
 
@@ -61,7 +69,7 @@ func (v *values) allNotes() []string {
 	var filled []string
 	for _, path := range v.autos {
 		if !slices.Contains(idle, path) {
-			filled = append(filled, path+" = "+show(v.byPath[path]))
+			filled = append(filled, v.quote(path))
 		}
 	}
 	if len(filled) > 0 {

@@ -1,0 +1,51 @@
+package config
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// partitions leaves out ByType, which comes with a pattern.
+var partitions = oneOf(string(ByParameters), string(Uniform), string(ByCost)).alias(string(ByParameters), "best")
+
+func (r resolver) pipeline() (p Pipeline, err error) {
+	p.Stages = get(r.values, keyStages, 1)
+	if p.Partition, p.Pattern, err = r.partition(); err != nil {
+		return p, err
+	}
+	if p.Stages == 1 && p.Partition != ByParameters {
+		r.overrule(keyPartition, "%s is 1", keyStages)
+		p.Partition, p.Pattern = ByParameters, ""
+	}
+	return p, r.dividesRanks(keyStages, p.Stages)
+}
+
+func (r resolver) partition() (p Partition, pattern string, err error) {
+	written := get(r.values, keyPartition, string(ByParameters))
+	if name, ok := partitions.convert(written); ok {
+		return Partition(name.(string)), "", nil
+	}
+	method, pattern, _ := strings.Cut(written, ":")
+	if !strings.EqualFold(method, string(ByType)) || pattern == "" {
+		return "", "", fmt.Errorf("%s is %s; it must be %s, or type:REGEX", keyPartition, show(written), partitions.want)
+	}
+	if _, err := regexp.Compile(pattern); err != nil {
+		return "", "", fmt.Errorf("%s is %s; after type: it needs a regular expression in Go's syntax: %s", keyPartition, show(written), printable(err.Error()))
+	}
+	return ByType, pattern, nil
+}
+
+// checkPipeline refuses the ZeRO stages that a pipeline cannot run.
+func (r resolver) checkPipeline(c Config) error {
+	switch {
+	case c.Pipeline.Stages == 1:
+	case c.Sharding.Stage >= 2 && c.Precision == ir.BF16:
+		return fmt.Errorf("PP+BF16 only work for ZeRO Stage 1, but %s and %s; use stage 0 or 1", r.quote(keyStages), r.quote(keyStage))
+	case c.Sharding.Stage == 3:
+		return fmt.Errorf("%s does not go with %s, as a pipeline stage keeps its weights whole; use stage 0, 1 or 2", r.quote(keyStages), r.quote(keyStage))
+	}
+	return nil
+}
