@@ -79,6 +79,7 @@ func (v *values) admitValue(s setting, k *key) {
 		}
 	case k.status == statusBuilt || k.status == statusIdle:
 		v.given, v.byPath[s.path] = append(v.given, s.path), value
+		v.read[s.path] = k.status == statusBuilt && isEmpty(s.value) // an empty list needs no note
 	case isEmpty(value) || k.honours(value):
 		v.byPath[s.path] = value
 	case k.status == statusOffload:

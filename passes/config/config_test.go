@@ -27,6 +27,7 @@ func defaults() Config {
 	return Config{
 		Ranks: 2, MicroBatch: 4, Accumulation: 1, Precision: ir.F32, GradType: ir.F32,
 		Reduction: Reduction{Wire: ir.F32, Predivide: 1, BucketBytes: 25 << 20},
+		Pipeline:  Pipeline{Stages: 1, Partition: ByParameters},
 		Optimizer: Optimizer{Algorithm: AdamW, Betas: [2]float64{0.9, 0.999}, Epsilon: 1e-8, BiasCorrection: true},
 		Schedule:  program.Schedule{MaxLR: 1e-3},
 	}
@@ -316,8 +317,8 @@ var refused = []struct{ text, set, want string }{
 	{`{"train_batch_size": 1}`, "", "× 2 ranks = 2; make it 2"},
 	{with(`"train_batch_size": 32, "gradient_accumulation_steps": 2`), "", "is 32, but train_micro_batch_size_per_gpu 4 × gradient_accumulation_steps 2 × 2 ranks = 16"},
 	{`{"gradient_accumulation_steps": 2}`, "", "there is no batch size"},
-	{with(`"pipeline": {"stages": 2}, "dscc": {"wrap": ["h.*"]}`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
-		`ds.json: not built yet: pipeline.stages = 2 (use 1), dscc.wrap = ["h.*"] (remove it), optimizer.type = "OneBitLamb" (use Adam or`},
+	{with(`"sequence_parallel_size": 2, "dscc": {"reproducible": true, "collective_timeout": 60}`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
+		`ds.json: not built yet: sequence_parallel_size = 2 (use 1), dscc.reproducible = true (use false), dscc.collective_timeout = 60 (remove it), optimizer.type = "OneBitLamb" (use Adam or`},
 	{with(`"amp": {"enabled": true, "opt_level": "O1"}`), "", "amp.enabled = true (this is Apex; set dscc.amp_level"},
 
 	{with(""), "fp16.enabled=true bf16.enabled=true", "both true"},
@@ -376,19 +377,33 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 	for _, kind := range append(warmups, "LRRangeTest") {
 		needs[kind] = "scheduler.type=" + kind
 	}
-	values := strings.Fields(`null 0.5 3 32 true false linear bf16 O1 WarmupLR [0.1,0.2] [{"params":"a"}]`)
+	for base, paths := range map[string]string{
+		"":                   "bf16.enabled msamp.enabled pipeline.stages dscc.ddp_backend dscc.tpu dscc.sharding_strategy dscc.wrap",
+		"msamp.enabled=true": "msamp.opt_level",
+		"pipeline.stages=2":  "pipeline.partition",
+		"dscc.ddp_backend=slow_mo": `dscc.nprocs_per_node dscc.slowmo_momentum dscc.slowmo_algorithm dscc.localsgd_frequency
+			dscc.slowmo_frequency dscc.slowmo_lr`,
+		"dscc.ddp_backend=fully_sharded dscc.memory_efficient_fp16=true": `dscc.ignored_modules dscc.no_reshard_after_forward
+			dscc.fp32_reduce_scatter dscc.check_order dscc.no_sync`,
+	} {
+		for path := range strings.FieldsSeq(paths) {
+			needs[path] = base
+		}
+	}
+	values := strings.Fields(`null 0.5 2 3 32 true false linear bf16 O1 O2 WarmupLR slowmo NO_SHARD uniform [0.1,0.2] [{"params":"a"}]`)
 	for _, k := range keys {
 		if k.status != statusBuilt {
 			continue
 		}
-		base := "fp16.enabled=true dscc.amp_level=O2 zero_optimization.stage=1"
+		base, listed := needs[k.path]
 		switch {
+		case listed:
 		case k.owners != nil:
 			base = needs[k.owners[0]]
-		case k.path == "bf16.enabled":
-			base = ""
 		case strings.HasPrefix(k.path, stage3):
 			base = "zero_optimization.stage=3"
+		default:
+			base = "fp16.enabled=true dscc.amp_level=O2 zero_optimization.stage=1"
 		}
 		var results []Config
 		for _, value := range values {

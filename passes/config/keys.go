@@ -259,6 +259,7 @@ var keys = slices.Concat(
 		built(keyStages, integer(1, maxRanks)).orAuto(1),
 		built(keyPartition, word).orAuto(derived{}),
 		built(keyInterval, steps).orAuto(derived{}),
+		built(keyCheckpointing, boolean), // or DeepSpeed's object
 		built(keyRecompute, switchOrWords),
 
 		built(keyBackend, word),
@@ -309,9 +310,8 @@ var keys = slices.Concat(
 		use_all_reduce_for_fetch_params allgather_sequential`),
 	idle(stage3, quantity, "model_persistence_threshold module_granularity_threshold max_reuse_distance"),
 	idle("pipeline.", anything, "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
-	idle("", boolean, keyCheckpointing),
-	idle(keyCheckpointing+".", anything, "*"),
-	idle("", boolean, keyUnused+" "+keyBucketView),
+	idle("", boolean, keyUnused+" "+keyBucketView), // always true
+	idle(keyCheckpointing+".", anything, "*"),      // they only tune, but one that is on asks for recomputation
 
 	offload(zero, devices, "offload_optimizer.device offload_param.device", "none"),
 	offload(zero, boolean, "cpu_offload cpu_offload_param cpu_offload_params cpu_offload_use_pin_memory", false),

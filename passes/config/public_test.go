@@ -29,7 +29,6 @@ func TestPublicConfigs(t *testing.T) {
 	refusals := map[string]string{
 		"dsexamples-bert-lamb-sparse-attention.json": "not built yet: sparse_attention = {...} (remove it)",
 		"dsexamples-zero3-nvme-misspelt-key.json":    `did you mean "zero_optimization.stage3_param_persistence_threshold"?`,
-		"msamp-zero2-fp8-o3.json":                    "not built yet: msamp.enabled = true (use false)",
 	}
 	options := Options{Ranks: 2, TotalSteps: 12, Set: []string{keyBatch + "=16", keyMicroBatch + "=4", keyAccumulation + "=2"}}
 	for _, path := range shared(t, "configs/*.json") {
