@@ -33,6 +33,10 @@ const (
 type RunOptions struct {
 	Seed    uint64 // of random numbers, and of the order of the data
 	Threads int    // for each rank; 0 shares out the machine's cores. The bits do not depend on it
+
+	// OnStuck, if not nil, hears at once that the config's heartbeat_timeout has passed. Run stops the
+	// ranks itself, but cannot return while one is blocked in code that ignores its context.
+	OnStuck func(error)
 }
 
 // Run opens an engine for each of the program's ranks, all in this process, and calls rank with each
@@ -64,19 +68,34 @@ func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Conte
 	if library != nil {
 		transport.Add = library.Add
 	}
-	return runtime.RunRanks(ctx, local.New(p.config.Ranks, transport), func(ctx context.Context, group collective.Group) error {
-		engine, err := p.OpenEngine(ctx, group, o)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	watchdog := &runtime.Watchdog{OnStuck: func(err error) {
+		if cancel(err); o.OnStuck != nil {
+			o.OnStuck(err)
+		}
+	}}
+	err = runtime.RunRanks(ctx, local.New(p.config.Ranks, transport), func(ctx context.Context, group collective.Group) error {
+		engine, err := p.openEngine(ctx, group, o, watchdog)
 		if err != nil {
 			return err
 		}
 		defer engine.Close()
 		return rank(ctx, engine)
 	})
+	if stuck := context.Cause(ctx); errors.Is(stuck, runtime.ErrStuck) {
+		return stuck
+	}
+	return err
 }
 
 // OpenEngine returns an engine, with its weights loaded, for one member of a group that has as many
-// ranks as the program. Close it before the program.
+// ranks as the program. Every member must call it at the same time. Close the engine before the program.
 func (p *Program) OpenEngine(ctx context.Context, group collective.Group, o RunOptions) (*runtime.Engine, error) {
+	return p.openEngine(ctx, group, o, &runtime.Watchdog{OnStuck: o.OnStuck})
+}
+
+func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunOptions, watchdog *runtime.Watchdog) (*runtime.Engine, error) {
 	state, err := p.initialState()
 	if err != nil {
 		return nil, err
@@ -85,7 +104,7 @@ func (p *Program) OpenEngine(ctx context.Context, group collective.Group, o RunO
 	if err != nil {
 		return nil, err
 	}
-	engine, err := runtime.NewEngine(p.layout, device, group, runtime.Options{Seed: o.Seed})
+	engine, err := runtime.NewEngine(p.layout, device, group, runtime.Options{Seed: o.Seed, Watchdog: watchdog})
 	if err != nil {
 		return nil, err
 	}

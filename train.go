@@ -138,7 +138,7 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
 func (t *trainer) collectWeights(ctx context.Context, engine *runtime.Engine) error {
 	for _, role := range []ir.Role{ir.Param, ir.Buffer} {
 		for _, name := range engine.Names(role) {
-			weight, err := engine.Tensor(ctx, role, name)
+			weight, err := engine.Saved(ctx, role, name)
 			if err != nil {
 				return err
 			}

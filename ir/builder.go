@@ -215,6 +215,11 @@ func (b *Builder) Result(of *Value, index int) *Value {
 	return b.with(Attrs{Index: index}, OpResult, of)
 }
 
+// Start begins a collective that has no attribute but its group. It runs until [Builder.Await].
+func (b *Builder) Start(op Op, group string, tensors ...*Value) *Value {
+	return b.with(Attrs{Group: group}, op, tensors...)
+}
+
 // Await waits for a collective, and returns its results.
 func (b *Builder) Await(start *Value) []*Value {
 	done, results := b.Op(OpWait, start), make([]*Value, len(start.Args))
@@ -226,7 +231,7 @@ func (b *Builder) Await(start *Value) []*Value {
 
 // AllReduce sums each tensor over a group of ranks, in one collective that it starts and waits for.
 func (b *Builder) AllReduce(group string, tensors ...*Value) []*Value {
-	return b.Await(b.with(Attrs{Group: group}, OpAllReduce, tensors...))
+	return b.Await(b.Start(OpAllReduce, group, tensors...))
 }
 
 // ReduceScatter is this rank's shard, of the given length, of the sum of x over a group.

@@ -241,13 +241,19 @@ func inferAttention(v *Value) Type {
 	return Type{dtype, q.With(r-1, val[r-1])}
 }
 
-func inferAllReduce(v *Value) Type {
-	common(v, floats, v.Args...)
+func inferTransfer(v *Value) Type {
+	common(v, anything, v.Args...)
 	require(v, v.Group != "", "needs a group")
 	return Type{}
 }
 
+func inferAllReduce(v *Value) Type {
+	common(v, floats, v.Args...)
+	return inferTransfer(v)
+}
+
 func inferReduceScatter(v *Value) Type {
+	inferAllReduce(v)
 	inferResharding(v)
 	require(v, !slices.ContainsFunc(v.Shapes, func(s Shape) bool { return len(s) != 1 }), "shards are flat, and %v are not", v.Shapes)
 	return Type{}
@@ -261,7 +267,7 @@ func inferAllGather(v *Value) Type {
 
 // inferResharding cannot check that the shards cover the whole: only a program knows a group's size.
 func inferResharding(v *Value) {
-	inferAllReduce(v)
+	inferTransfer(v)
 	require(v, len(v.Shapes) == len(v.Args), "needs a shape for each operand")
 	for _, s := range v.Shapes {
 		checkShape(v, s)

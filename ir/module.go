@@ -69,6 +69,7 @@ type Global struct {
 	Shard
 	Init   *Tensor // the first value, whole; nil means zeros, except that a Param must be given one to train
 	Frozen bool    // a Param that is not trained
+	Unit   string  // the FSDP unit that a Param is gathered and reduced with, if any
 }
 
 // Shard says that each rank of a group holds one flat piece of a tensor: rank r the r-th run of its
@@ -249,7 +250,7 @@ func (f *Func) Prune() {
 		live[v] = true
 	}
 	for _, v := range slices.Backward(f.Values) {
-		if live[v] || v.Op == OpStore || v.Op == OpArg {
+		if live[v] || v.Op == OpStore || v.Op == OpArg || v.Op == OpUnshard {
 			live[v] = true
 			for _, arg := range v.Args {
 				live[arg] = true

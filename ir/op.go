@@ -68,6 +68,9 @@ const (
 	OpAllReduce
 	OpReduceScatter
 	OpAllGather
+	OpReplicate
+	OpShift
+	OpUnshard
 	OpWait
 	OpCall
 	OpResult
@@ -88,7 +91,7 @@ const (
 	Contraction                  // matmul and scatter_add, which each need their own loop nest
 	Composite                    // defined by its decomposition into other ops
 	Collective                   // starts communication, which OpWait ends
-	Plumbing                     // ops with several results, and the op that picks one
+	Plumbing                     // ops with several results or none, and the op that picks one
 )
 
 // Attrs holds what an op knows at compile time. An op uses only the fields its definition lists.
@@ -108,6 +111,8 @@ type Attrs struct {
 	Safe        bool // a row that is all -inf gives zeros, not NaN
 	Group       string
 	Shapes      []Shape // of a collective's results
+	Distance    int
+	Untracked   bool // the gradient passes as if nothing had been summed
 	Triangle    Triangle
 }
 
@@ -203,9 +208,12 @@ func init() {
 		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout},
 		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream", inferAttention},
 
-		OpAllReduce:     {"all_reduce", Collective, variadic, "group", inferAllReduce},
+		OpAllReduce:     {"all_reduce", Collective, variadic, "group untracked", inferAllReduce},
 		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group shapes", inferReduceScatter},
 		OpAllGather:     {"all_gather", Collective, variadic, "group shapes", inferAllGather},
+		OpReplicate:     {"replicate", Collective, variadic, "group", inferTransfer},
+		OpShift:         {"shift", Collective, variadic, "group distance", inferTransfer},
+		OpUnshard:       {"unshard", Plumbing, 0, "", func(*Value) Type { return Type{} }},
 		OpWait:          {"wait", Plumbing, 1, "", inferWait},
 		OpCall:          {"call", Plumbing, variadic, "", inferCall},
 		OpResult:        {"result", Plumbing, 1, "index", inferResult},
@@ -232,6 +240,6 @@ func (a *Attrs) fields() map[string]any {
 		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "axis": &a.Axis, "index": &a.Index,
 		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
 		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "shapes": &a.Shapes,
-		"triangle": (*string)(&a.Triangle),
+		"distance": &a.Distance, "untracked": &a.Untracked, "triangle": (*string)(&a.Triangle),
 	}
 }

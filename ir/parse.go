@@ -70,6 +70,9 @@ func (p *parser) global(l *line) {
 		l.expect("in")
 		g.Group = l.text()
 	}
+	if l.accept("unit") {
+		g.Unit = l.text()
+	}
 	g.Frozen = l.accept("frozen")
 	if l.accept("=") {
 		g.Init = parseLiteral(l, g.WholeType())

@@ -33,6 +33,9 @@ func (m *Module) text(weights bool) string {
 		if g.Sharded() {
 			fmt.Fprintf(&w, " shard of %v in %q", g.Whole, g.Group)
 		}
+		if g.Unit != "" {
+			fmt.Fprintf(&w, " unit %q", g.Unit)
+		}
 		if g.Frozen {
 			w.WriteString(" frozen")
 		}
@@ -67,7 +70,7 @@ func (f *Func) String() string {
 	for i, v := range f.Values {
 		numbers[v] = i
 		w.WriteString("  ")
-		if v.Op != OpStore {
+		if v.Op != OpStore && v.Op != OpUnshard {
 			fmt.Fprintf(&w, "%%%d = ", i)
 		}
 		w.WriteString(v.Op.String() + v.subject() + list(v.Args) + v.attrText())

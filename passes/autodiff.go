@@ -63,6 +63,8 @@ func (t *tape) findActive(forward []*ir.Value) {
 			if p := t.Module.Global(ir.Param, v.Global.Name); !p.Frozen {
 				t.owner[v], t.active[v] = p, true
 			}
+		} else if start := startOf(v); start != nil {
+			t.active[v] = t.active[start.Args[v.Index]]
 		} else if v.DType.IsFloat() {
 			t.active[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return t.active[arg] })
 		}
@@ -76,6 +78,13 @@ func (t *tape) propagate(v *ir.Value) {
 	}
 	t.Scope = v.Scope
 	rule, g := gradients[v.Op], t.Cast(t.cotangents[v], v.DType)
+	if start := startOf(v); start != nil { // every rank's result depends on this rank's operand
+		if !start.Untracked {
+			g = t.AllReduce(start.Group, g)[0]
+		}
+		t.contribute(start.Args[v.Index], g)
+		return
+	}
 	if rule == nil {
 		refuse("%v has no gradient; keep it off the path from the parameters to the loss", v.Op)
 	}

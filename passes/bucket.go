@@ -2,14 +2,17 @@ package passes
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // bucket merges the collectives of single parameters, since each collective has a fixed cost. They
 // fill buckets in the order that kernels finish their operands or need their results, and a bucket
-// closes on reaching its cap, as in PyTorch. Nothing is copied: a collective takes a list of tensors.
+// closes on reaching its cap, as in PyTorch. An FSDP unit is a bucket whatever its size.
+// Nothing is copied: a collective takes a list of tensors.
 //
 //	all_reduce(a), all_reduce(b), all_reduce(c)  →  all_reduce(a, b), all_reduce(c)
 func bucket(c *compilation) {
@@ -44,12 +47,17 @@ func (c *compilation) queues(f *ir.Func, users map[*ir.Value][]*ir.Value) (queue
 		if c.carried(v) == nil {
 			continue
 		}
-		if due[v] = at[v.Args[0]]; fetches(v) {
+		switch {
+		case fetches(v):
 			result := users[users[v][0]][0]
 			due[v] = at[users[result][0]]
+		case c.Config.Backend == config.LegacyDDP:
+			due[v] = slices.Index(c.Globals, c.carried(v))
+		default:
+			due[v] = at[v.Args[0]]
 		}
 		i := slices.IndexFunc(queues, func(q []*ir.Value) bool {
-			return q[0].Op == v.Op && q[0].Group == v.Group && q[0].Args[0].DType == v.Args[0].DType
+			return q[0].Op == v.Op && q[0].Group == v.Group && q[0].Args[0].DType == v.Args[0].DType && c.carried(q[0]).Unit == c.carried(v).Unit
 		})
 		if i < 0 {
 			i, queues = len(queues), append(queues, nil)
@@ -64,11 +72,13 @@ func (c *compilation) queues(f *ir.Func, users map[*ir.Value][]*ir.Value) (queue
 
 // fill cuts a queue into buckets.
 func (c *compilation) fill(queue []*ir.Value) (buckets [][]*ir.Value) {
-	limit := c.bucketCap(queue[0])
+	limit, size := c.bucketCap(queue[0]), func(i int) int { return c.carried(queue[i]).WholeType().Size() }
 	for len(queue) > 0 {
-		n := 0
-		for size := 0; n < len(queue) && (n == 0 || size < limit); n++ {
-			size += c.carried(queue[n]).WholeType().Size()
+		n := 1
+		for total := size(0); n < len(queue) && total < limit; n++ {
+			if total += size(n); total > limit && c.Config.Backend == config.LegacyDDP {
+				break // fairseq's buffer is flushed before it overflows
+			}
 		}
 		buckets, queue = append(buckets, queue[:n]), queue[n:]
 	}
@@ -79,9 +89,11 @@ func (c *compilation) fill(queue []*ir.Value) (buckets [][]*ir.Value) {
 func (c *compilation) bucketCap(v *ir.Value) int {
 	zero, size := c.Config.Sharding, v.Args[0].DType.Size()
 	switch {
+	case c.carried(v).Unit != "" || c.Config.Backend == config.TPU:
+		return math.MaxInt
 	case v.Op != ir.OpAllGather:
 		return (c.Config.Reduction.BucketBytes + size - 1) / size
-	case !c.placementOf(c.carried(v)).weights:
+	case c.placementOf(c.carried(v)).gather == afterUpdate:
 		return zero.GatherBucket
 	}
 	// One bucket is in use while the next arrives. DeepSpeed's default sizes would hold all of a small

@@ -65,8 +65,14 @@ func updated(result *ir.Value) (operand, by *ir.Value) {
 	return nil, nil
 }
 
+// opcodes has the instruction that starts each collective.
+var opcodes = map[ir.Op]program.Opcode{
+	ir.OpAllReduce: program.AllReduce, ir.OpReduceScatter: program.ReduceScatter, ir.OpAllGather: program.AllGather,
+	ir.OpReplicate: program.Broadcast, ir.OpShift: program.Shift,
+}
+
 // inPlace reports whether a collective overwrites its operands.
-func inPlace(start *ir.Value) bool { return start.Op == ir.OpAllReduce }
+func inPlace(start *ir.Value) bool { return opcodes[start.Op].InPlace() }
 
 func (z *bufferiser) analyse() {
 	for at, v := range z.f.Values {
@@ -186,13 +192,14 @@ func (z *bufferiser) lower(v *ir.Value) {
 			z.bind(pick, out, z.at[v])
 			next.buffers = append(next.buffers, out)
 		}
-	case ir.OpAllReduce, ir.OpReduceScatter, ir.OpAllGather:
-		next.Op, next.Group, next.DType, next.Ticket = program.Opcode(v.Op.String()), v.Group, v.Args[0].DType, len(z.tickets)
-		next.buffers, z.tickets[v] = z.collectiveBuffers(v), next.Ticket
 	case ir.OpWait:
 		next.Op, next.Ticket = program.Wait, z.tickets[v.Args[0]]
 	default:
-		ir.Fail("%v is not in a kernel", v.Op)
+		if next.Op = opcodes[v.Op]; next.Op == "" {
+			ir.Fail("%v is not in a kernel", v.Op)
+		}
+		next.Group, next.DType, next.Distance, next.Ticket = v.Group, v.Args[0].DType, v.Distance, len(z.tickets)
+		next.buffers, z.tickets[v] = z.collectiveBuffers(v), next.Ticket
 	}
 	z.instrs = append(z.instrs, next)
 }

@@ -59,7 +59,7 @@ func attachLoss(c *compilation) {
 	if c.Loss == OutputGradient {
 		sum = b.Like(sum, 0) // it has no meaning, and no value until the gradient is given
 	} else if c.Loss != LossInGraph {
-		c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32)).Init = ir.TensorOf(ir.TypeOf(ir.F32), slots*c.Config.Ranks)
+		c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32)).Init = ir.TensorOf(ir.TypeOf(ir.F32), slots*c.Config.Replicas())
 		c.program.Settings.Padding = true
 	}
 	b.Store(c.control(program.Loss, ir.F32), b.Div(sum, b.Op(ir.OpMax, count, b.Like(count, 1))))

@@ -32,6 +32,7 @@ func planMemory(c *compilation) {
 			if pick(g) {
 				t := *c.input(g)
 				t.Role, t.Name, t.Type, t.Shard, t.Offset, t.Transient = g.Role, g.Name, g.Type, g.Shard, at, transient
+				t.Drifts = g.Role == ir.Param && !g.Frozen && c.drifts()
 				p.Tensors, places[g], at = append(p.Tensors, t), t, at+footprint(g.Bytes())
 				c.reserve(at)
 			}
@@ -54,6 +55,11 @@ func planMemory(c *compilation) {
 			c.place(buffers, places, stateEnd)
 		}
 		routine := program.Routine{Name: f.Name}
+		for _, v := range f.Values {
+			if f.Name == checkOrderFunc && v.Op == ir.OpStore {
+				routine.Agree = append(routine.Agree, v.Global.Name)
+			}
+		}
 		for _, in := range instrs {
 			for _, b := range in.buffers {
 				in.Buffers = append(in.Buffers, program.Span{Offset: b.offset, Bytes: b.bytes})
@@ -66,7 +72,9 @@ func planMemory(c *compilation) {
 	s, cfg := &p.Settings, c.Config
 	s.Ranks, s.MicroBatch, s.Accumulation = cfg.Ranks, cfg.MicroBatch, cfg.Accumulation
 	s.Schedule, s.Betas, s.LossScale = cfg.Schedule, cfg.Optimizer.Betas, cfg.LossScale
+	s.Heartbeat = cfg.Heartbeat
 	writeTransitions(c)
+	p.Groups = c.groups
 }
 
 // sparesActivations lists the functions that may run between a forward pass and its backward pass.

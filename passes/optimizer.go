@@ -47,6 +47,28 @@ func newUpdater(c *compilation, function string) *updater {
 
 func (u *updater) update() {
 	c, weights := u.c, u.c.trainedWeights()
+	loss, count, squares, anywhere := u.totals(weights)
+	finite := func(x *ir.Value) *ir.Value { return u.Op(ir.OpLt, x, u.Like(x, math.Inf(1))) }
+	factor := u.gradFactor(count)
+	norm := u.Mul(u.Op(ir.OpSqrt, squares), factor)
+	if clip := c.Config.Clip; clip > 0 {
+		shrink := u.Div(u.Like(norm, clip), u.Add(norm, u.Like(norm, 1e-6)))
+		factor = u.Mul(factor, u.Op(ir.OpMin, shrink, u.Like(norm, 1)))
+	}
+	overflow := u.Op(ir.OpNot, finite(anywhere))
+	u.skipped = u.Op(ir.OpOr, overflow, u.Op(ir.OpNot, finite(norm))) // a count of zero makes the norm infinite or NaN
+	u.Store(c.control(program.GradNorm, ir.F32), norm)
+	u.Store(c.control(program.StepLoss, ir.F32), u.Div(loss, count))
+	u.Store(c.control(program.Skipped, ir.Bool), u.skipped)
+	u.Store(c.control(program.Overflow, ir.Bool), overflow)
+	u.clear(c.control(lossSum, ir.F32))
+	u.clear(c.control(labelCount, ir.F32))
+	u.apply(weights, factor)
+}
+
+// totals returns the global batch's loss and count, and the sum of the squares of this replica's
+// gradients. The last result is finite only if that sum is so on every rank.
+func (u *updater) totals(weights []weight) (loss, count, squares, anywhere *ir.Value) {
 	var shards string
 	whole, pieces := u.Scalar(ir.F32, 0), u.Scalar(ir.F32, 0)
 	for _, w := range weights {
@@ -56,34 +78,25 @@ func (u *updater) update() {
 			whole = u.Add(whole, squares)
 		}
 	}
-	totals := []*ir.Value{u.scalar(lossSum), u.scalar(labelCount)}
-	if shards == c.world() { // one collective serves both
-		totals = u.sumOver(shards, append(totals, pieces)...)
-	} else {
-		totals = append(u.sumOver(c.world(), totals...), u.sumOver(shards, pieces)...)
+	loss, count = u.scalar(lossSum), u.scalar(labelCount)
+	switch world := u.c.world(); {
+	case u.c.drifts():
+		sums := u.sumOver(world, loss, count, whole)
+		return sums[0], sums[1], whole, sums[2]
+	case shards == world: // one collective serves both
+		sums := u.sumOver(world, loss, count, pieces)
+		loss, count, pieces = sums[0], sums[1], sums[2]
+	default:
+		sums := u.sumOver(world, loss, count)
+		loss, count, pieces = sums[0], sums[1], u.sumOver(shards, pieces)[0]
 	}
-	loss, count, squares := totals[0], totals[1], u.Add(whole, totals[2])
-
-	finite := func(x *ir.Value) *ir.Value { return u.Op(ir.OpLt, x, u.Like(x, math.Inf(1))) }
-	factor := u.gradFactor(count)
-	norm := u.Mul(u.Op(ir.OpSqrt, squares), factor)
-	if clip := c.Config.Clip; clip > 0 {
-		shrink := u.Div(u.Like(norm, clip), u.Add(norm, u.Like(norm, 1e-6)))
-		factor = u.Mul(factor, u.Op(ir.OpMin, shrink, u.Like(norm, 1)))
-	}
-	u.skipped = u.Op(ir.OpNot, finite(norm)) // a count of zero makes it infinite or NaN too
-	u.Store(c.control(program.GradNorm, ir.F32), norm)
-	u.Store(c.control(program.StepLoss, ir.F32), u.Div(loss, count))
-	u.Store(c.control(program.Skipped, ir.Bool), u.skipped)
-	u.Store(c.control(program.Overflow, ir.Bool), u.Op(ir.OpNot, finite(squares)))
-	u.clear(c.control(lossSum, ir.F32))
-	u.clear(c.control(labelCount, ir.F32))
-	u.apply(weights, factor)
+	squares = u.Add(whole, pieces)
+	return loss, count, squares, squares
 }
 
 // gradFactor undoes the loss scale and finishes the averaging, given the count of the global batch.
 func (u *updater) gradFactor(count *ir.Value) *ir.Value {
-	factor := u.Like(count, u.c.predivisor()/float64(u.c.Config.Ranks))
+	factor := u.Like(count, u.c.meanOfReduced())
 	if slots := u.c.Global(ir.Constant, capacity); slots != nil {
 		factor = u.Mul(factor, u.Div(u.Load(slots), count))
 	}
@@ -134,7 +147,7 @@ func (u *updater) descend(w weight, direction *ir.Value) {
 // refresh derives a parameter's working copy, if it has one, from the value of its master.
 func (u *updater) refresh(p *ir.Global, master *ir.Value) {
 	working := u.c.Global(ir.Working, p.Name)
-	if working == nil {
+	if working == nil || p.Sharded() && u.c.placementOf(p).gather == inForward {
 		return
 	}
 	u.Scope = p.Name

@@ -25,7 +25,8 @@ var pipeline = []pass{
 	{"fold", fold},
 	{"composites", findComposites}, // after fold, which turns masks and scales into constants
 	{"indices", checkIndices},      // before loss, which states the range of its own labels
-	{"precision", lowerPrecision},  // before loss, which stays float32, and autodiff, so that gradients round where values do
+	{"units", assignUnits},
+	{"precision", lowerPrecision}, // before loss, which stays float32, and autodiff, so that gradients round where values do
 	{"loss", attachLoss},
 	{"evaluate", addEvaluation},
 	{"autodiff", differentiate},
@@ -34,9 +35,12 @@ var pipeline = []pass{
 	{"split", split},
 	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them
 	{"reduce", insertReductions},
+	{"order", addOrderCheck},
+	{"replicate", replicateBuffers},
 	{"optimizer", addOptimizer},
 	{"elide", elideSync},
 	{"wire", castForWire}, // after elide, which looks for bare reductions
+	{"slowmo", addSlowMo}, // after wire, which would take its weights for gradients
 	{"chunk", chunkReductions},
 	{"tidy", simplify},
 	{"fuse", fuse},
@@ -47,16 +51,19 @@ var pipeline = []pass{
 
 // The functions of a compiled module.
 const (
-	loadFunc     = "load"
-	forwardFunc  = "forward"
-	evaluateFunc = "evaluate"
-	backwardFunc = "backward"
-	noSyncFunc   = "backward.no_sync"
-	reduceFunc   = "reduce"
-	reopenFunc   = "reopen"
-	updateFunc   = "update"
-	clearFunc    = "clear"
-	inspectFunc  = "inspect"
+	loadFunc       = "load"
+	forwardFunc    = "forward"
+	gatheredFunc   = "forward.gathered"
+	checkOrderFunc = "check_order"
+	replicateFunc  = "replicate"
+	evaluateFunc   = "evaluate"
+	backwardFunc   = "backward"
+	noSyncFunc     = "backward.no_sync"
+	reduceFunc     = "reduce"
+	reopenFunc     = "reopen"
+	updateFunc     = "update"
+	clearFunc      = "clear"
+	inspectFunc    = "inspect"
 )
 
 // Job says how to train a model.
@@ -76,6 +83,7 @@ type compilation struct {
 	*ir.Module
 	program program.Program
 	inputs  map[*ir.Global]*program.Tensor // what is known of each input's data
+	groups  map[string]program.Group       // those that have been named
 }
 
 // Names lists the passes in the order they run.
@@ -98,6 +106,11 @@ func Run(m *ir.Module, job Job) (*program.Program, error) {
 			return nil, badinput.Errorf("%v is the compiler's to declare; give the IR from before the passes", g)
 		}
 	}
+	for _, v := range m.Func(ir.Model).Values {
+		if v.Op.Class() == ir.Collective && (v.Op != ir.OpAllReduce || v.Group != ir.World) {
+			return nil, badinput.Errorf("the model has %v in group %q; a model can only all_reduce in %q", v.Op, v.Group, ir.World)
+		}
+	}
 	return RunOnly(m, job, Names()...)
 }
 
@@ -106,7 +119,7 @@ func RunOnly(m *ir.Module, job Job, names ...string) (*program.Program, error) {
 	if err := m.Verify(); err != nil {
 		return nil, badinput.Errorf("%w", err)
 	}
-	c := &compilation{Job: job, Module: m, inputs: map[*ir.Global]*program.Tensor{}}
+	c := &compilation{Job: job, Module: m, inputs: map[*ir.Global]*program.Tensor{}, groups: map[string]program.Group{}}
 	for n, name := range names {
 		i := slices.Index(Names(), name)
 		if i < 0 {

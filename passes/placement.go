@@ -1,36 +1,60 @@
 package passes
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/config"
+)
 
-// placement says where the state of one parameter lives. Every data-parallel strategy comes down to one.
+// placement says where the state of one parameter lives, and when it is gathered and reduced.
+// ZeRO's stages and FSDP's strategies each come down to one.
 type placement struct {
-	group   string // shares out the master, its moments and its gradient; empty if every rank holds them whole
-	weights bool   // the weights that the model reads are shared out too, and gathered for each use
-	eager   bool   // each backward pass reduces its own gradient, so that no rank keeps a whole one
+	group  string   // shares out the master, its moments and its gradient; empty if every rank holds them whole
+	across []string // the groups over which a rank's part of the gradient is then summed
+	gather gatherPolicy
+	eager  bool // each backward pass reduces its own gradient, so that no rank keeps a whole one
 }
 
-func (c *compilation) placementOf(p *ir.Global) placement {
-	zero := c.Config.Sharding
-	if zero.Stage == 0 || c.Config.Ranks == 1 || p.WholeType().Size() == 0 {
-		return placement{}
+// gatherPolicy says when sharded masters become the whole weights that the model reads.
+type gatherPolicy uint8
+
+const (
+	afterUpdate gatherPolicy = iota // and kept
+	inForward                       // and kept for backward
+	atEachUse                       // by forward, and by backward again
+)
+
+func (c *compilation) placementOf(p *ir.Global) (place placement) {
+	zero, fsdp, size := c.Config.Sharding, c.Config.FSDP, p.WholeType().Size()
+	across := c.averagers()
+	switch {
+	case size == 0:
+	case zero.Stage > 0:
+		place, across = placement{group: across, eager: zero.Stage >= 2}, ""
+		if zero.Stage == 3 && size > zero.Persist {
+			place.gather = atEachUse
+		}
+	case p.Unit != "" && fsdp.Strategy != config.NoShard:
+		place, across = placement{group: across, eager: !fsdp.NoSync, gather: atEachUse}, ""
+		if fsdp.Strategy == config.HybridShard {
+			place.group, across = c.node(), c.nodes()
+		}
+		if p.Unit == rootUnit || fsdp.Strategy == config.ShardGradOp { // backward begins with the root
+			place.gather = inForward
+		}
 	}
-	return placement{group: ir.World, eager: zero.Stage >= 2, weights: zero.Stage == 3 && p.WholeType().Size() > zero.Persist}
-}
-
-// world names the group of all ranks, unless there is only one.
-func (c *compilation) world() string {
-	if c.Config.Ranks == 1 {
-		return ""
+	if place.group == "" {
+		place = placement{}
 	}
-	return ir.World
+	if across != "" {
+		place.across = []string{across}
+	}
+	return place
 }
 
-func (c *compilation) groupSize(string) int { return c.Config.Ranks }
-
-// carried returns the parameter whose weights or gradient a collective carries, or nil. Until they
-// are bucketed, such collectives have the parameter's name as their scope.
+// carried returns the parameter whose weights or gradient a collective carries, or nil. Such a
+// collective has the parameter's name as its scope; a bucket has its first parameter's.
 func (c *compilation) carried(v *ir.Value) *ir.Global {
-	if v.Op.Class() != ir.Collective || len(v.Args) != 1 {
+	if v == nil || v.Op.Class() != ir.Collective {
 		return nil
 	}
 	return c.Global(ir.Param, v.Scope)

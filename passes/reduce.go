@@ -7,14 +7,19 @@ import "github.com/dscc-dev/dscc/ir"
 //
 //	store grad w, g  →  store grad w, all_reduce(g)
 func insertReductions(c *compilation) {
-	if c.Config.Ranks == 1 {
-		return
-	}
 	c.Func(backwardFunc).Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		if v.Op == ir.OpStore && v.Global.Role == ir.Grad && !v.Global.Sharded() {
-			b.Scope = v.Global.Name
-			v.Args = b.AllReduce(ir.World, v.Args[0])
+			v.Args[0] = c.sumAcross(b, v.Global, v.Args[0])
 		}
 		return nil
 	})
+}
+
+// sumAcross sums a rank's part of a gradient over the other ranks that hold the same part.
+func (c *compilation) sumAcross(b *ir.Builder, grad *ir.Global, part *ir.Value) *ir.Value {
+	b.Scope = grad.Name
+	for _, group := range c.placementOf(c.Global(ir.Param, grad.Name)).across {
+		part = b.AllReduce(group, part)[0]
+	}
+	return part
 }

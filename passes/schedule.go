@@ -9,8 +9,8 @@ import (
 // schedule overlaps communication with compute, while few buffers are in flight.
 //   - A collective starts as soon as its operands exist. Kernels that need its results step aside for
 //     those that do not, until the next collective has started.
-//   - A gather of weights could start at any time. It starts when the one before it has arrived, and
-//     is waited for by the first kernel that needs it.
+//   - A gather of weights could start at any time. It starts when the one before it has arrived, or
+//     where the model unshards it, and is waited for by the first kernel that needs it.
 //
 // Otherwise kernels keep their order.
 //
@@ -18,11 +18,11 @@ import (
 func schedule(c *compilation) {
 	for _, f := range c.Funcs {
 		old := f.Values
-		s := scheduler{f: f, users: f.Users(), placed: map[*ir.Value]bool{}}
+		s := scheduler{f: f, old: old, users: f.Users(), placed: map[*ir.Value]bool{}}
 		for _, v := range old {
 			if v.Op == ir.OpWait && fetches(v.Args[0]) {
 				s.fetches = append(s.fetches, v)
-			} else if v.Op == ir.OpCall || v.Op.Class() == ir.Collective && !fetches(v) {
+			} else if v.Op == ir.OpCall || v.Op == ir.OpUnshard || v.Op.Class() == ir.Collective && !fetches(v) {
 				s.todo = append(s.todo, v)
 			}
 		}
@@ -38,9 +38,10 @@ func schedule(c *compilation) {
 
 type scheduler struct {
 	f       *ir.Func
+	old     []*ir.Value
 	users   map[*ir.Value][]*ir.Value
 	placed  map[*ir.Value]bool
-	todo    []*ir.Value // calls, and the collectives that are not fetches
+	todo    []*ir.Value // calls, unshards, and the collectives that are not fetches
 	fetches []*ir.Value // their waits, in the order they are needed
 }
 
@@ -48,12 +49,16 @@ func (s *scheduler) run() {
 	s.prefetch()
 	var previous *ir.Value // the wait of the last collective whose results kernels need
 	for len(s.todo) > 0 {
-		i := slices.IndexFunc(s.todo, func(v *ir.Value) bool { return v.Op != ir.OpCall && s.ready(v) })
+		i := slices.IndexFunc(s.todo, func(v *ir.Value) bool { return v.Op.Class() == ir.Collective && s.ready(v) })
 		if i < 0 {
 			i = max(slices.IndexFunc(s.todo, s.ready), 0)
 		}
 		v := s.todo[i]
 		s.todo = slices.Delete(s.todo, i, i+1)
+		if v.Op == ir.OpUnshard {
+			s.unshard(v)
+			continue
+		}
 		s.place(v)
 		if v.Op != ir.OpCall && s.feedsWork(s.users[v][0]) {
 			if previous != nil {
@@ -86,6 +91,16 @@ func (s *scheduler) firstUse(wait *ir.Value, at map[*ir.Value]int) int {
 		}
 	}
 	return first
+}
+
+// unshard replaces its op by the starts of a module's gathers.
+func (s *scheduler) unshard(op *ir.Value) {
+	s.placed[op] = true
+	for _, v := range s.old {
+		if v.Op == ir.OpAllGather && within(v.Scope, op.Scope) {
+			s.place(v)
+		}
+	}
 }
 
 // prefetch starts the next gather that will be needed.

@@ -1,73 +1,114 @@
 package passes
 
 import (
+	"slices"
+
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // shard cuts each parameter's state among the ranks, as its placement says, and adds the collectives
 // that the cut calls for. It assumes @forward and @backward. The optimizer then works on whatever a rank holds.
 //
-//	stage 1  store grad w, add(load grad w, g)  →  s = add(load pending w, g); store pending w, s
-//	                                               store grad w, reduce_scatter(s)
-//	stage 2                                     →  store grad w, add(load grad w, reduce_scatter(g))
-//	stage 3  load working w                     →  all_gather(load working w), in each function that needs w
+//	ZeRO 1  store grad w, add(load grad w, g)  →  s = add(load pending w, g); store pending w, s
+//	                                              store grad w, reduce_scatter(s)
+//	ZeRO 2                                     →  store grad w, add(load grad w, reduce_scatter(g))
+//	ZeRO 3  load working w                     →  all_gather(load working w), in each function that needs w
+//
+// If forward gathers every unit and keeps it, @forward.gathered is for when they are still there.
 func shard(c *compilation) {
-	replaced := map[*ir.Global]*ir.Global{}
+	s := sharder{c, map[*ir.Global]*ir.Global{}}
 	for _, p := range c.WithRole(ir.Param) {
-		place, grad, working := c.placementOf(p), c.Global(ir.Grad, p.Name), c.Global(ir.Working, p.Name)
-		if place.group == "" || grad == nil && working == nil && !place.weights {
-			continue
-		}
-		if working == nil && !place.weights {
-			replaced[p] = c.Declare(ir.Working, p.Name, p.Type)
-		} else if working != nil && place.weights {
-			c.cut(working, place.group)
-		}
-		if grad != nil {
-			if !place.eager {
-				replaced[grad] = c.Declare(ir.Pending, p.Name, grad.Type)
-			}
-			c.cut(grad, place.group)
-		}
-		c.cut(p, place.group)
+		s.cutState(p, c.placementOf(p))
 	}
-
+	if forward := c.Func(forwardFunc); c.Config.FSDP.Strategy == config.ShardGradOp && c.Config.Ranks > 1 {
+		c.Funcs = slices.Insert(c.Funcs, slices.Index(c.Funcs, forward)+1, forward.Clone(gatheredFunc))
+	}
 	for _, f := range c.Funcs {
-		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-			g := v.Global
-			if g == nil || !g.Sharded() {
-				return nil
-			}
-			b.Scope = g.Name
-			switch {
-			case v.Op == ir.OpStore:
-				return storeShard(b, g, replaced[g], v.Args[0])
-			case replaced[g] != nil:
-				return b.Load(replaced[g])
-			case g.Role == ir.Grad:
-				return b.Full(v.Type, 0)
-			}
-			return b.AllGather(g.Shard, b.Load(g))
-		})
+		f.Rewrite(c.Module, s.rewrite)
 	}
 }
 
-// storeShard gives a gradient its shard of a local sum. A pending sum covers the whole step so far.
-func storeShard(b *ir.Builder, grad, pending *ir.Global, sum *ir.Value) *ir.Value {
-	if pending != nil {
-		b.Store(pending, sum)
-		return b.Store(grad, b.ReduceScatter(grad.Group, sum, grad.Size()))
+type sharder struct {
+	*compilation
+	whole map[*ir.Global]*ir.Global // for a master or gradient that is now a shard, what the model uses in its place
+}
+
+func (s sharder) cutState(p *ir.Global, place placement) {
+	grad, working := s.Global(ir.Grad, p.Name), s.Global(ir.Working, p.Name)
+	keepsWhole := place.gather != atEachUse
+	if place.group == "" || grad == nil && working == nil && keepsWhole {
+		return
 	}
-	fresh := b.ReduceScatter(grad.Group, sum, grad.Size())
-	return b.Store(grad, b.Add(b.Load(grad), fresh))
+	if working == nil && keepsWhole {
+		s.whole[p] = s.Declare(ir.Working, p.Name, p.Type)
+	} else if working != nil && !keepsWhole {
+		s.cut(working, place.group)
+	}
+	if grad != nil {
+		if !place.eager {
+			s.whole[grad] = s.Declare(ir.Pending, p.Name, grad.Type)
+		}
+		s.cut(grad, place.group)
+	}
+	s.cut(p, place.group)
 }
 
 // cut makes g one rank's shard of what it was.
-func (c *compilation) cut(g *ir.Global, group string) {
-	ranks := c.groupSize(group)
+func (s sharder) cut(g *ir.Global, group string) {
+	ranks := s.groupSize(group)
 	length := (g.Size() + ranks - 1) / ranks
 	if length >= longReduction { // padded, so that its norm can be summed in runs
 		length = (length + shortestRun - 1) / shortestRun * shortestRun
 	}
 	g.Shard, g.Shape = ir.Shard{Group: group, Whole: g.Shape}, ir.Shape{length}
+}
+
+func (s sharder) rewrite(b *ir.Builder, v *ir.Value) *ir.Value {
+	g := v.Global
+	if g == nil || g.Role != ir.Param && g.Role != ir.Working && g.Role != ir.Grad {
+		return nil
+	}
+	p := s.Global(ir.Param, g.Name)
+	if !p.Sharded() {
+		return nil
+	}
+	b.Scope = p.Name
+	switch {
+	case v.Op == ir.OpStore:
+		return s.storeGradient(b, g, v.Args[0])
+	case g.Role != ir.Grad:
+		return s.loadWeights(b, p, g)
+	case s.whole[g] != nil:
+		return b.Load(s.whole[g])
+	}
+	return b.Full(v.Type, 0)
+}
+
+func (s sharder) loadWeights(b *ir.Builder, p, read *ir.Global) *ir.Value {
+	policy, working := s.placementOf(p).gather, s.Global(ir.Working, p.Name)
+	switch name := b.Func.Name; {
+	case policy == atEachUse:
+		return b.AllGather(p.Shard, b.Load(read))
+	case policy == afterUpdate || name != forwardFunc && name != evaluateFunc:
+		return b.Load(working)
+	}
+	whole := b.AllGather(p.Shard, b.Cast(b.Load(p), working.DType))
+	if b.Func.Name == forwardFunc {
+		b.Store(working, whole)
+	}
+	return whole
+}
+
+// storeGradient gives a gradient its shard of a local sum. A pending sum covers the whole step so far.
+func (s sharder) storeGradient(b *ir.Builder, grad *ir.Global, sum *ir.Value) *ir.Value {
+	pending := s.whole[grad]
+	if pending != nil {
+		b.Store(pending, sum)
+	}
+	own := s.sumAcross(b, grad, b.ReduceScatter(grad.Group, sum, grad.Size()))
+	if pending == nil {
+		own = b.Add(b.Load(grad), own)
+	}
+	return b.Store(grad, own)
 }

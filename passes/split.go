@@ -9,14 +9,15 @@ import (
 
 // split cuts @model into @forward and @backward, which takes the stores that accumulate over a
 // step. A forward value that backward needs is either kept as an activation or computed again.
-// Matmuls and reductions are never repeated; cheap ops are, whenever that keeps less.
+// Cheap ops are repeated whenever that keeps less. Matmuls and reductions are only inside a module
+// that the config says to recompute, of which nothing is kept but what enters and leaves it.
 //
 //	h = matmul(x, w); y = tanh(h); … mul(g, y)  →  forward keeps h, and backward repeats tanh
 func split(c *compilation) {
 	joint := c.Func(ir.Model)
 	forward := &ir.Func{Name: forwardFunc, Values: slices.Clone(joint.Values)}
 	dropStores(forward, accumulates)
-	kept := keptValues(forward)
+	kept := keptValues(forward, c.recomputedModules())
 
 	backward := joint.Clone(backwardFunc)
 	twins, early, ahead := map[*ir.Value]*ir.Value{}, map[*ir.Value]bool{}, positions(forward)
@@ -27,6 +28,7 @@ func split(c *compilation) {
 			twins[v] = old
 		}
 	}
+	backward.Values = slices.DeleteFunc(backward.Values, func(v *ir.Value) bool { return v.Op == ir.OpUnshard })
 	dropStores(backward, func(g *ir.Global) bool { return !accumulates(g) })
 	sink(backward, early)
 
@@ -66,14 +68,19 @@ func sink(f *ir.Func, sinks map[*ir.Value]bool) {
 }
 
 // keptValues chooses the values of forward that backward will load and not compute again.
-func keptValues(forward *ir.Func) map[*ir.Value]bool {
+func keptValues(forward *ir.Func, recomputed []string) map[*ir.Value]bool {
 	overwritten, stored := map[*ir.Global]bool{}, map[*ir.Value]bool{}
+	region, crosses := map[*ir.Value]string{}, map[*ir.Value]bool{}
 	for _, v := range forward.Values {
 		if v.Op == ir.OpStore {
 			overwritten[v.Global] = true
 		}
-		// Forward must store these anyway, or they are small beside what they stretch to.
+		region[v] = innermost(recomputed, v.Scope)
 		for _, arg := range v.Args {
+			if source := beneathViews(arg); region[source] != region[v] {
+				crosses[source] = true
+			}
+			// Forward must store these anyway, or they are small beside what they stretch to.
 			if v.Op == ir.OpMatMul || v.Op.Class() == ir.Elementwise && arg.Size() < v.Size() {
 				stored[beneathViews(arg)] = true
 			}
@@ -96,8 +103,8 @@ func keptValues(forward *ir.Func) map[*ir.Value]bool {
 		switch v.Op.Class() {
 		case ir.Leaf:
 			kept[v] = overwritten[v.Global]
-		case ir.Reduction, ir.Contraction:
-			kept[v] = true
+		case ir.Reduction, ir.Contraction, ir.Plumbing:
+			kept[v] = v.DType != ir.Void
 		case ir.View:
 			kept[v] = v.Op == ir.OpGather
 		case ir.Elementwise:
@@ -106,6 +113,13 @@ func keptValues(forward *ir.Func) map[*ir.Value]bool {
 		}
 		if sources[v] = from; kept[v] {
 			sources[v] = []*ir.Value{v}
+		}
+		switch class := v.Op.Class(); {
+		case class == ir.Leaf || v.DType == ir.Void:
+		case crosses[v]:
+			kept[v] = kept[v] || computed
+		case region[v] != "" && class != ir.Plumbing:
+			kept[v] = false
 		}
 	}
 	return kept
@@ -116,4 +130,16 @@ func beneathViews(v *ir.Value) *ir.Value {
 		v = v.Args[0]
 	}
 	return v
+}
+
+// recomputedModules lists the modules whose activations the config says not to keep.
+func (c *compilation) recomputedModules() []string {
+	paths, asked := c.modulePaths(), c.Config.Recompute
+	modules := matchModules("dscc.recompute", asked.Modules, paths)
+	if asked.Blocks {
+		if modules = append(modules, outermost(paths, isNumbered)...); len(modules) == 0 {
+			c.warn("nothing is recomputed, since the model has no numbered modules; name some in dscc.recompute")
+		}
+	}
+	return modules
 }

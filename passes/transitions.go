@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 )
 
@@ -18,65 +19,98 @@ const (
 type state struct {
 	gradients string
 	held      bool // activations are waiting for a backward pass
+	gathered  bool // the weights that forward gathers and keeps are still there
+	unchecked bool // the ranks have yet to compare their programs
 }
 
 func (s state) String() string {
-	if s.held {
-		return s.gradients + ", activations held"
+	text := s.gradients
+	for i, is := range []bool{s.held, s.gathered, s.unchecked} {
+		if is {
+			text += []string{", activations held", ", weights gathered", ", order unchecked"}[i]
+		}
 	}
-	return s.gradients
+	return text
 }
 
-// writeTransitions gives the program its state machine: the calls that each state allows.
+// writeTransitions gives the program its state machine: each state that calls can reach, and what they do there.
 func writeTransitions(c *compilation) {
 	p := &c.program
-	if stage := c.Config.Sharding.Stage; stage >= 2 {
-		p.Refusals = map[program.Call]string{program.BackwardNoSync: fmt.Sprintf("no_sync context manager is incompatible with "+
-			"ZeRO stage %d, where no rank has room for a whole gradient; use stage 0 or 1, or gradient_accumulation_steps", stage)}
+	if reason := c.whyNoSyncIsRefused(); reason != "" {
+		p.Refusals = map[program.Call]string{program.BackwardNoSync: "no_sync context manager is incompatible with " + reason}
 	}
-	add := func(from string, call program.Call, to state, routines ...string) {
+	var states []state
+	from := program.Start
+	allow := func(call program.Call, to state, routines ...string) {
+		if p.Refusals[call] != "" {
+			return
+		}
 		routines = slices.DeleteFunc(routines, func(name string) bool { return c.Func(name) == nil })
-		if p.Refusals[call] == "" {
-			p.Transitions = append(p.Transitions, program.Transition{From: from, Call: call, Run: routines, To: to.String()})
+		p.Transitions = append(p.Transitions, program.Transition{From: from, Call: call, Run: routines, To: to.String()})
+		if !slices.Contains(states, to) {
+			states = append(states, to)
 		}
 	}
-	add(program.Start, program.Load, state{gradients: empty}, loadFunc)
-	for _, gradients := range []string{empty, unreduced, reduced} {
-		for _, from := range []state{{gradients, false}, {gradients, true}} {
-			c.allowCalls(from, func(call program.Call, to state, routines ...string) { add(from.String(), call, to, routines...) })
-		}
+	allow(program.Load, state{gradients: empty, unchecked: c.Func(checkOrderFunc) != nil}, loadFunc)
+	for i := 0; i < len(states); i++ {
+		from = states[i].String()
+		c.allowPasses(states[i], allow)
+		c.allowUpdates(states[i], allow)
 	}
 }
 
-// allowCalls lists what can be done in a state. A routine that the program lacks has nothing to do.
-func (c *compilation) allowCalls(from state, allow func(call program.Call, to state, routines ...string)) {
-	allow(program.Load, state{from.gradients, false}, loadFunc)
-	allow(program.Forward, state{from.gradients, true}, forwardFunc)
-	allow(program.Evaluate, state{from.gradients, false}, evaluateFunc)
-	allow(program.Clear, state{empty, from.held}, clearFunc)
-	if from.gradients == unreduced {
-		allow(program.Reduce, state{reduced, from.held}, reduceFunc)
-	} else {
-		allow(program.Reduce, from)
-		allow(program.Inspect, from, inspectFunc)
+func (c *compilation) whyNoSyncIsRefused() string {
+	if stage := c.Config.Sharding.Stage; stage >= 2 {
+		return fmt.Sprintf("ZeRO stage %d, where no rank has room for a whole gradient; use stage 0 or 1, or gradient_accumulation_steps", stage)
 	}
-	if from.gradients == reduced {
-		allow(program.Update, state{empty, false}, updateFunc)
+	if slices.ContainsFunc(c.WithRole(ir.Grad), func(g *ir.Global) bool { return g.Sharded() && c.Global(ir.Pending, g.Name) == nil }) {
+		return "this program, which has no room for whole gradients; set dscc.no_sync to true, and see the cost with dscc plan"
 	}
+	return ""
+}
+
+// allower records that a call is legal. A routine that the program lacks has nothing to do.
+type allower func(call program.Call, to state, routines ...string)
+
+// only is a routine that runs only under some condition.
+func only(condition bool, routine string) string {
+	if condition {
+		return routine
+	}
+	return ""
+}
+
+func (c *compilation) allowPasses(from state, allow allower) {
+	check, replicate := only(from.unchecked, checkOrderFunc), only(from.gradients != unreduced, replicateFunc)
+	keeps := c.Func(gatheredFunc) != nil
+	allow(program.Forward, state{from.gradients, true, keeps, false},
+		check, replicate, only(!from.gathered, forwardFunc), only(from.gathered, gatheredFunc))
+	allow(program.Evaluate, state{from.gradients, false, from.gathered, false}, check, replicate, evaluateFunc)
 	if !from.held {
 		return
 	}
-
-	reopen, local, accumulated := "", noSyncFunc, state{unreduced, false}
-	if from.gradients == reduced {
-		reopen = reopenFunc
-	}
+	reopen, local, accumulated := only(from.gradients == reduced, reopenFunc), noSyncFunc, state{gradients: unreduced, gathered: keeps}
 	if c.Func(noSyncFunc) == nil {
-		if local = backwardFunc; c.Config.Ranks > 1 { // no reduction can wait
+		if local = backwardFunc; c.averagers() != "" { // no reduction can wait
 			accumulated.gradients = reduced
 		}
 	}
-	allow(program.Backward, state{reduced, false}, reopen, backwardFunc)
+	allow(program.Backward, state{gradients: reduced}, reopen, backwardFunc)
 	allow(program.Accumulate, accumulated, reopen, local)
 	allow(program.BackwardNoSync, accumulated, reopen, local)
+}
+
+func (c *compilation) allowUpdates(from state, allow allower) {
+	with := func(gradients string) state { return state{gradients, from.held, from.gathered, from.unchecked} }
+	allow(program.Load, state{gradients: from.gradients, unchecked: from.unchecked}, loadFunc)
+	allow(program.Clear, with(empty), clearFunc)
+	if from.gradients == unreduced {
+		allow(program.Reduce, with(reduced), reduceFunc)
+		return
+	}
+	allow(program.Reduce, from)
+	allow(program.Inspect, from, inspectFunc)
+	if from.gradients == reduced {
+		allow(program.Update, state{gradients: empty}, updateFunc)
+	}
 }

@@ -2,19 +2,24 @@ package passes
 
 import "github.com/dscc-dev/dscc/ir"
 
-// castForWire prepares each gradient for its reduction: it divides it, if the config says so, and
+// castForWire prepares each gradient for its reductions: it divides it, if the config says so, and
 // converts it to the type that it travels in. The sum is converted back.
 //
 //	all_reduce(g)  →  widen(all_reduce(round(mul(g, 1/f))))
 func castForWire(c *compilation) {
-	reduces := func(v *ir.Value) bool { return v != nil && v.Op != ir.OpAllGather && c.carried(v) != nil }
+	reduces := func(v *ir.Value) bool { return c.carried(v) != nil && v.Op != ir.OpAllGather }
 	for _, f := range c.Funcs {
+		sums := map[*ir.Value]bool{} // a gradient may go on to another reduction
 		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			switch {
+			case reduces(v) && sums[v.Args[0]]:
+				v.Args[0] = b.Cast(v.Args[0], c.Config.Reduction.Wire)
 			case reduces(v):
 				v.Args[0] = scaleInFloat32(b, v.Args[0], 1/c.predivisor(), c.Config.Reduction.Wire)
 			case reduces(startOf(v)):
-				return b.Cast(b.Emit(*v), c.Config.GradType)
+				sum := b.Cast(b.Emit(*v), c.Config.GradType)
+				sums[sum] = true
+				return sum
 			}
 			return nil
 		})
@@ -23,10 +28,15 @@ func castForWire(c *compilation) {
 
 // predivisor is what a gradient has been divided by once it is reduced.
 func (c *compilation) predivisor() float64 {
-	if c.Config.Ranks == 1 {
+	if c.averagers() == "" {
 		return 1
 	}
 	return c.Config.Reduction.Predivide
+}
+
+// meanOfReduced is the factor that turns a reduced gradient into the mean over the ranks.
+func (c *compilation) meanOfReduced() float64 {
+	return c.predivisor() / float64(c.groupSize(c.averagers()))
 }
 
 // scaleInFloat32 is x times a constant, rounded once.

@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,7 +16,8 @@ import (
 
 // Options are the choices that a compiled program leaves to run time.
 type Options struct {
-	Seed uint64 // of the program's random numbers; the same on every rank
+	Seed     uint64    // of the program's random numbers; the same on every rank
+	Watchdog *Watchdog // to share with other engines; nil for one of its own
 }
 
 // Engine trains on one rank. It takes two habits. As in DeepSpeed, call Forward, Backward and Step
@@ -44,6 +46,7 @@ type Engine struct {
 	noSync   bool
 	accumulation
 	progress Progress
+	pulse    pulse
 	traffic  Traffic
 	reported Traffic
 }
@@ -65,6 +68,7 @@ func NewEngine(p *program.Program, device Device, group collective.Group, o Opti
 	if err := e.open(); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}
+	cmp.Or(o.Watchdog, new(Watchdog)).watch(e)
 	return e, nil
 }
 
@@ -109,6 +113,7 @@ func (e *Engine) Close() error {
 	if e.tensors == nil {
 		return nil
 	}
+	e.pulse.watchdog.forget(e)
 	e.failure, e.tensors = ErrClosed, nil
 	return e.device.Close()
 }
@@ -150,6 +155,7 @@ func (e *Engine) call(ctx context.Context, call program.Call) error {
 }
 
 func (e *Engine) take(ctx context.Context, t *program.Transition) error {
+	e.pulse.step.Store(int64(e.progress.Steps))
 	e.setFloat(program.Scale, e.progress.Scaler.Scale)
 	for _, routine := range t.Run {
 		if err := e.run(ctx, routine); err != nil {

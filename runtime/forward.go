@@ -26,6 +26,7 @@ func (e *Engine) Forward(ctx context.Context, batch Batch) (loss float64, err er
 	if err != nil {
 		return 0, err
 	}
+	e.beat()
 	samples, err := e.feed(batch)
 	if e.spoilt = err != nil; e.spoilt {
 		return 0, err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"strings"
 
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
@@ -21,18 +22,28 @@ func (e *Engine) Names(role ir.Role) (names []string) {
 	return names
 }
 
-// Parameter returns a parameter in float32. In mixed precision that is its master.
+// Parameter returns a parameter in float32. In mixed precision that is its master, and under SlowMo this rank's own.
 func (e *Engine) Parameter(ctx context.Context, name string) (*ir.Tensor, error) {
 	return e.Tensor(ctx, ir.Param, name)
 }
 
-// Weights returns every parameter, frozen or not, and every buffer.
+// Saved is [Engine.Tensor], except that a parameter of which each rank trains its own is their mean.
+func (e *Engine) Saved(ctx context.Context, role ir.Role, name string) (*ir.Tensor, error) {
+	t, err := e.Tensor(ctx, role, name)
+	if err != nil || !e.tensors[Key{role, name}].layout.Drifts {
+		return t, err
+	}
+	t = scaled(t, 1/float64(e.group.Size()))
+	return t, e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllReduce, DType: t.DType, In: [][]byte{t.Data}})
+}
+
+// Weights returns every parameter, frozen or not, and every buffer, as they should be saved.
 func (e *Engine) Weights(ctx context.Context) (map[string]*ir.Tensor, error) {
 	weights := map[string]*ir.Tensor{}
 	for _, t := range e.program.Tensors {
 		if t.Role == ir.Param || t.Role == ir.Buffer {
 			var err error
-			if weights[t.Name], err = e.Tensor(ctx, t.Role, t.Name); err != nil {
+			if weights[t.Name], err = e.Saved(ctx, t.Role, t.Name); err != nil {
 				return nil, err
 			}
 		}

@@ -1,16 +1,20 @@
 package runtime
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // instr is an instruction with its spans resolved, so that running it allocates nothing.
 type instr struct {
 	*program.Instr
+	routine string
+	place   int // in the routine
 	launch  Launch
 	buffers [][]byte
 	flight  *flight // shared by a collective and its wait
@@ -18,6 +22,7 @@ type instr struct {
 
 // flight is a collective, and its handle while it runs.
 type flight struct {
+	start  *program.Instr
 	group  collective.Group
 	call   collective.Call
 	handle collective.Handle
@@ -40,7 +45,7 @@ func (e *Engine) bind(r *program.Routine) ([]instr, error) {
 	var bound []instr
 	flights := map[int]*flight{}
 	for i := 0; i < len(r.Instrs); i++ {
-		in := instr{Instr: &r.Instrs[i]}
+		in := instr{Instr: &r.Instrs[i], routine: r.Name, place: i}
 		switch {
 		case in.Op == program.Launch:
 			var err error
@@ -53,8 +58,8 @@ func (e *Engine) bind(r *program.Routine) ([]instr, error) {
 			in.buffers = e.resolve(in.Buffers)
 		case in.Op.IsCollective():
 			read, written := in.Operands()
-			call := collective.Call{Kind: collective.Kind(in.Op), DType: in.DType, In: e.resolve(read), Out: e.resolve(written)}
-			in.flight = &flight{group: e.groups[in.Group], call: call}
+			call := collective.Call{Kind: collective.Kind(in.Op), DType: in.DType, In: e.resolve(read), Out: e.resolve(written), Distance: in.Distance}
+			in.flight = &flight{start: in.Instr, group: e.groups[in.Group], call: call}
 			flights[in.Ticket] = in.flight
 		case in.Op == program.Wait:
 			in.flight = flights[in.Ticket]
@@ -73,9 +78,13 @@ func (e *Engine) resolve(spans []program.Span) (buffers [][]byte) {
 
 // run executes a routine. After an error its collectives may still be in flight.
 func (e *Engine) run(ctx context.Context, routine string) error {
-	for _, in := range e.routines[routine] {
-		if ctx.Err() != nil {
+	defer e.pulse.at.Store(nil)
+	for i := range e.routines[routine] {
+		in := &e.routines[routine][i]
+		if e.pulse.at.Store(in); ctx.Err() != nil {
 			return context.Cause(ctx)
+		} else if stuck := e.pulse.verdict.Load(); stuck != nil {
+			return *stuck
 		}
 		var err error
 		switch in.Op {
@@ -93,7 +102,35 @@ func (e *Engine) run(ctx context.Context, routine string) error {
 			return fmt.Errorf("%s: %w", routine, err)
 		}
 	}
+	return e.checkAgreement(e.program.Routine(routine).Agree)
+}
+
+func (e *Engine) checkAgreement(controls []string) error {
+	for _, name := range controls {
+		rows := e.tensors[Key{ir.Control, name}].Data
+		size := len(rows) / e.group.Size()
+		for rank := range e.group.Size() {
+			if !bytes.Equal(rows[rank*size:][:size], rows[:size]) {
+				return fmt.Errorf("%w: ranks 0 and %d disagree on %s; give every rank the same model and config", collective.ErrMismatch, rank, name)
+			}
+		}
+	}
 	return nil
+}
+
+// describe says what an engine that has reached an instruction is doing.
+func (in *instr) describe(p *program.Program) string {
+	doing, scope := string(in.Op), in.Scope
+	switch in.Op {
+	case program.Launch:
+		doing = "running kernels from " + p.Kernels[in.Kernel].Name + " on"
+	case program.Wait:
+		doing, scope = "waiting for "+string(in.flight.start.Op), in.flight.start.Scope
+	}
+	if scope != "" {
+		doing += fmt.Sprintf(", for %q", scope)
+	}
+	return fmt.Sprintf("at instruction %d of %s (%s)", in.place, in.routine, doing)
 }
 
 // transition finds what a call does in a state, or returns nil.

@@ -27,7 +27,7 @@ func (e *Engine) Snapshot(ctx context.Context) (*Snapshot, error) {
 	for _, t := range e.program.Tensors {
 		if persists(t.Role) {
 			var err error
-			if s.State[Key{t.Role, t.Name}], err = e.Tensor(ctx, t.Role, t.Name); err != nil {
+			if s.State[Key{t.Role, t.Name}], err = e.Saved(ctx, t.Role, t.Name); err != nil {
 				return nil, err
 			}
 		}

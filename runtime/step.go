@@ -79,9 +79,16 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 		e.setFloat(s.Name, s.Value)
 	}
 	e.setFloat(program.LR, e.LR())
-	if err := e.take(ctx, t); err != nil {
+	if err = e.doChore(ctx, true); err == nil {
+		err = e.take(ctx, t)
+	}
+	if err == nil && e.scalar(program.Skipped) == 0 {
+		err = e.doChore(ctx, false)
+	}
+	if err != nil {
 		return StepResult{}, err
 	}
+	e.pulse.step.Add(1)
 	e.restart()
 	e.traffic, e.reported = e.reported, e.traffic
 	clear(e.traffic)
@@ -91,6 +98,19 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 		Skipped: e.scalar(program.Skipped) != 0, Overflow: e.scalar(program.Overflow) != 0,
 	}
 	return result, e.progress.advance(result, e.program.Settings.LossScale)
+}
+
+// doChore runs the routine, if any, that is due before or after the update under way.
+func (e *Engine) doChore(ctx context.Context, before bool) error {
+	for _, chore := range e.program.Chores {
+		if chore.Before == before && chore.Due(e.progress.Updates+1) {
+			if err := e.run(ctx, chore.Routine); err != nil {
+				return e.fail(err)
+			}
+			break
+		}
+	}
+	return nil
 }
 
 func (p *Progress) advance(r StepResult, scaling program.LossScale) error {

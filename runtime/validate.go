@@ -43,6 +43,9 @@ func Validate(p *program.Program, final *ir.Module) error {
 		if p.Routine(r.Name) != &p.Routines[i] {
 			return fmt.Errorf("routine %q is defined twice", r.Name)
 		}
+		if i := slices.IndexFunc(r.Agree, func(name string) bool { return p.Tensor(ir.Control, name) == nil }); i >= 0 {
+			return fmt.Errorf("routine %q compares control %q, which does not exist", r.Name, r.Agree[i])
+		}
 		if err := v.routine(r); err != nil {
 			return fmt.Errorf("routine %q: %w", r.Name, err)
 		}
@@ -50,6 +53,11 @@ func Validate(p *program.Program, final *ir.Module) error {
 	for _, t := range p.Transitions {
 		if i := slices.IndexFunc(t.Run, func(name string) bool { return p.Routine(name) == nil }); i >= 0 {
 			return fmt.Errorf("call %q runs routine %q, which does not exist", t.Call, t.Run[i])
+		}
+	}
+	for _, chore := range p.Chores {
+		if p.Routine(chore.Routine) == nil {
+			return fmt.Errorf("a chore runs routine %q, which does not exist", chore.Routine)
 		}
 	}
 	_, err := StepCost(p)
@@ -179,7 +187,9 @@ func (v *validator) collective(in program.Instr, sizes []int) error {
 	if in.Op == program.AllGather {
 		wholes, shards = shards, wholes
 	}
-	fits := func(whole, shard program.Span) bool { return covers(shard.Bytes, group, whole.Bytes) }
+	fits := func(whole, shard program.Span) bool {
+		return covers(shard.Bytes, group, whole.Bytes) && (in.Op != program.Shift || shard.Bytes == whole.Bytes)
+	}
 	if shards != nil && !slices.EqualFunc(wholes, shards, fits) {
 		return fmt.Errorf("buffers of %v bytes are not tensors and their shards among %d ranks", sizes, group.Size)
 	}

@@ -28,6 +28,7 @@ type training struct {
 	save    string
 
 	running  atomic.Bool // steps have begun, and no stop has been asked for
+	over     atomic.Bool // the ranks have returned
 	tokens   int         // in a sample, or 0
 	lastLoss float64
 	elapsed  time.Duration
@@ -87,7 +88,9 @@ func (t *training) run(ctx context.Context, model string) error {
 	defer release()
 	t.tokens = p.Settings().Tokens
 	t.options.Stop, t.options.OnStart, t.options.OnStep = stop, t.start, t.step
+	t.options.OnStuck = t.stuck
 	summary, err := p.Train(ctx, source, t.options)
+	t.over.Store(true)
 	t.display.Finish()
 	if err == nil {
 		err = t.finish(summary)
@@ -95,6 +98,17 @@ func (t *training) run(ctx context.Context, model string) error {
 		err = errInterrupted
 	}
 	return errors.Join(err, t.log.close())
+}
+
+// stuck ends the process if the ranks do not stop by themselves, as when one is blocked on a file.
+func (t *training) stuck(err error) {
+	const grace = 2 * time.Second
+	time.AfterFunc(grace, func() {
+		if !t.over.Load() {
+			fmt.Fprintln(os.Stderr, "dscc:", progress.Printable(err.Error()))
+			os.Exit(1)
+		}
+	})
 }
 
 func (t *training) start(steps int) error {

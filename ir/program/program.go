@@ -23,6 +23,7 @@ type Program struct {
 
 	Groups   map[string]Group `json:"groups,omitempty"`   // those beside [ir.World]
 	Refusals map[Call]string  `json:"refusals,omitempty"` // why a call has no transition at all
+	Chores   []Chore          `json:"chores,omitempty"`
 	Ops      OpCounts         `json:"ops,omitempty"`
 }
 
@@ -62,6 +63,9 @@ type Tensor struct {
 	// Transient says that other calls reuse its memory. So it is with activations, and with the
 	// outputs that only Evaluate writes.
 	Transient bool `json:"transient,omitempty"`
+
+	// Drifts says that each rank trains its own value of a parameter. The one to save is their mean.
+	Drifts bool `json:"drifts,omitempty"`
 
 	// These describe an input.
 	Limit   int    `json:"limit,omitempty"`   // if positive, its elements are indices, in [0, Limit)
@@ -103,6 +107,8 @@ const ListKernel = "run_list"
 type Routine struct {
 	Name   string  `json:"name"`
 	Instrs []Instr `json:"instrs"`
+	// Agree names controls that the routine fills with a row from each rank. The rows must be equal.
+	Agree []string `json:"agree,omitempty"`
 }
 
 // Opcode says what an instruction does.
@@ -118,27 +124,33 @@ const (
 	AllReduce     Opcode = "all_reduce"     // sum each of Buffers, in place
 	ReduceScatter Opcode = "reduce_scatter" // Buffers are some whole tensors, then this rank's shard of each one's sum
 	AllGather     Opcode = "all_gather"     // Buffers are some shards, then the whole of each
+	Broadcast     Opcode = "broadcast"      // give each of Buffers the first rank's value, in place
+	Shift         Opcode = "shift"          // Buffers are some tensors, then the same ones of the rank that is Distance before this one
 )
 
 // IsCollective reports whether op starts a collective.
 func (op Opcode) IsCollective() bool {
-	return op == AllReduce || op == ReduceScatter || op == AllGather
+	return op.InPlace() || op == ReduceScatter || op == AllGather || op == Shift
 }
+
+// InPlace reports whether op starts a collective that has no buffers but its operands.
+func (op Opcode) InPlace() bool { return op == AllReduce || op == Broadcast }
 
 // Instr is one step of a routine.
 type Instr struct {
-	Op      Opcode   `json:"op"`
-	Kernel  int      `json:"kernel,omitempty"` // an index into Program.Kernels
-	Buffers []Span   `json:"buffers,omitempty"`
-	DType   ir.DType `json:"dtype,omitempty"` // of a collective's buffers
-	Group   string   `json:"group,omitempty"`
-	Ticket  int      `json:"ticket,omitempty"` // counts a routine's collectives from 0
-	Scope   string   `json:"scope,omitempty"`  // the module path, for messages
+	Op       Opcode   `json:"op"`
+	Kernel   int      `json:"kernel,omitempty"` // an index into Program.Kernels
+	Buffers  []Span   `json:"buffers,omitempty"`
+	DType    ir.DType `json:"dtype,omitempty"` // of a collective's buffers
+	Group    string   `json:"group,omitempty"`
+	Distance int      `json:"distance,omitempty"`
+	Ticket   int      `json:"ticket,omitempty"` // counts a routine's collectives from 0
+	Scope    string   `json:"scope,omitempty"`  // the module path, for messages
 }
 
 // Operands parts a collective's buffers into those it reads and, unless it works in place, those it writes.
 func (in *Instr) Operands() (read, written []Span) {
-	if in.Op == AllReduce {
+	if in.Op.InPlace() {
 		return in.Buffers, nil
 	}
 	return in.Buffers[:len(in.Buffers)/2], in.Buffers[len(in.Buffers)/2:]

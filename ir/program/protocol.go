@@ -29,6 +29,20 @@ type Transition struct {
 	To   string   `json:"to"`
 }
 
+// Chore is a routine that goes with some updates, which count from 1 and leave out skipped steps.
+// Of those that are due at the same moment, only the first runs.
+type Chore struct {
+	Routine string `json:"routine"`
+	First   int    `json:"first"`
+	Every   int    `json:"every,omitempty"`  // 0 for only once
+	Before  bool   `json:"before,omitempty"` // it runs before the update, and otherwise after
+}
+
+// Due reports whether c goes with update n.
+func (c Chore) Due(n int) bool {
+	return n == c.First || n > c.First && c.Every > 0 && (n-c.First)%c.Every == 0
+}
+
 // Control scalars, which are float32 unless marked. A program has only those that it uses.
 // See also ir.RandomKey and ir.MicroBatch.
 const (

@@ -22,6 +22,9 @@ type Settings struct {
 	Schedule  Schedule   `json:"schedule"`
 	Betas     [2]float64 `json:"betas"`
 	LossScale LossScale  `json:"loss_scale"`
+
+	// Heartbeat is the most seconds that may pass between forward passes, or 0 for no limit.
+	Heartbeat float64 `json:"heartbeat,omitempty"`
 }
 
 // GlobalBatch is the number of samples in one optimizer step.

@@ -1,0 +1,70 @@
+package passes
+
+import (
+	"fmt"
+	"math/bits"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// addSlowMo keeps together nodes that each train their own weights. It adds functions that mix the
+// weights, and the chores that say after which updates they run. The first that is due is the one.
+//
+//	@slow      x̄ = mean(x); u = βu + (x₀-x̄)/lr; x = x₀ = x₀ - α·lr·u
+//	@average   x = mean(x)
+//	@gossip.j  x = (x + x of the node 2ʲ before) / 2
+func addSlowMo(c *compilation) {
+	if !c.drifts() {
+		return
+	}
+	s, nodes := c.Config.SlowMo, c.groupSize(c.nodes())
+	chore := func(when program.Chore, mix func(u *updater, w weight, x *ir.Value) *ir.Value) {
+		u := newUpdater(c, when.Routine)
+		for _, w := range c.trainedWeights() {
+			u.Scope = w.Name
+			if x := mix(u, w, u.Load(w.Global)); x != nil {
+				u.Store(w.Global, x)
+				u.refresh(w.Global, x)
+			}
+		}
+		c.program.Chores = append(c.program.Chores, when)
+	}
+	mean := func(u *updater, _ weight, x *ir.Value) *ir.Value {
+		return u.AllReduce(c.nodes(), u.Div(x, u.Like(x, float64(nodes))))[0]
+	}
+
+	if s.Momentum != 0 || s.Rate != 1 {
+		chore(program.Chore{Routine: "slow.start", First: 1, Before: true}, func(u *updater, w weight, x *ir.Value) *ir.Value {
+			u.Store(u.state("slow_weight", w).Global, x)
+			return nil
+		})
+		chore(program.Chore{Routine: "slow", First: s.Period, Every: s.Period}, func(u *updater, w weight, x *ir.Value) *ir.Value {
+			return u.slowStep(w, mean(u, w, x), s)
+		})
+	}
+	if !s.Gossip {
+		chore(program.Chore{Routine: "average", First: s.Frequency, Every: s.Frequency}, mean)
+		return
+	}
+	rounds := bits.Len(uint(nodes - 1))
+	for j := range rounds {
+		chore(program.Chore{Routine: fmt.Sprint("gossip.", j), First: j + 1, Every: rounds}, func(u *updater, _ weight, x *ir.Value) *ir.Value {
+			start := u.Emit(ir.Value{Op: ir.OpShift, Args: []*ir.Value{x}, Attrs: ir.Attrs{Group: c.nodes(), Distance: 1 << j}})
+			return u.Scale(u.Add(x, u.Await(start)[0]), 0.5)
+		})
+	}
+}
+
+// slowStep returns the new weight. At a rate of zero the formula has no value, and the mean stands.
+func (u *updater) slowStep(w weight, mean *ir.Value, s config.SlowMo) *ir.Value {
+	anchor, velocity := u.state("slow_weight", w), u.state("slow_momentum", w)
+	rate := u.Scale(u.scalar(program.LR), w.lrScale)
+	moves := u.Op(ir.OpLt, u.Like(rate, 0), rate)
+	faster := u.Add(u.Scale(velocity, s.Momentum), u.Where(moves, u.Div(u.Sub(anchor, mean), rate)))
+	next := u.Select(moves, u.Sub(anchor, u.Mul(u.Scale(rate, s.Rate), faster)), mean)
+	u.Store(velocity.Global, faster)
+	u.Store(anchor.Global, next)
+	return next
+}

@@ -1,0 +1,53 @@
+package passes
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// rootUnit names the FSDP unit of the parameters that no other unit holds.
+const rootUnit = "."
+
+// assignUnits gives each parameter to the innermost FSDP unit that holds it and all its uses, so a
+// shared one goes to a unit around its users. The parameters of a unit are gathered and reduced together.
+// Those of ignored modules get no unit, and stay as under DDP.
+//
+//	param @h.0.attn.weight  →  param @h.0.attn.weight unit "h.0"
+func assignUnits(c *compilation) {
+	params, model := c.WithRole(ir.Param), c.Func(ir.Model)
+	uses := map[*ir.Global][]string{}
+	for _, v := range model.Values {
+		for _, arg := range v.Args {
+			if arg.Op == ir.OpLoad && v.Scope != "" {
+				uses[arg.Global] = append(uses[arg.Global], v.Scope)
+			}
+		}
+		if v.Op == ir.OpUnshard && !slices.ContainsFunc(params, func(p *ir.Global) bool { return within(p.Name, v.Scope) }) {
+			refuse("the model unshards %q, which holds no parameter; give the path of a module, such as %s", v.Scope, some(c.modulesOfParams()))
+		}
+	}
+	if c.Config.Backend != config.FullySharded {
+		return
+	}
+	paths := c.modulePaths()
+	units := matchModules("dscc.wrap", c.Config.FSDP.Wrap, paths)
+	for _, p := range params {
+		paths = append(paths, p.Name) // a parameter can be ignored on its own
+	}
+	ignored := matchModules("dscc.ignored_modules", c.Config.FSDP.Ignored, paths)
+	for _, p := range params {
+		if innermost(ignored, p.Name) == "" {
+			p.Unit = cmp.Or(innermost(units, append(uses[p], p.Name)...), rootUnit)
+		}
+	}
+}
+
+func (c *compilation) modulesOfParams() (paths []string) {
+	for _, p := range c.WithRole(ir.Param) {
+		paths = append(paths, parent(p.Name))
+	}
+	return slices.Compact(paths)
+}
