@@ -24,6 +24,7 @@
 //	ranks: 2
 //	loss: cross_entropy
 //	freeze: *.bias
+//	outputs: logits
 //
 // The outputs are any warnings, and then after.ir or, after the memory pass, a listing of the
 // program. An archive whose name begins with refuse_ has an error in their place.

@@ -43,6 +43,8 @@ func (a *archive) readJob() job {
 			j.Loss = passes.Loss(value)
 		case "freeze":
 			j.Freeze = strings.Fields(value)
+		case "outputs":
+			j.Outputs = strings.Fields(value)
 		default:
 			a.Fatalf("job has the unknown key %q", key)
 		}

@@ -17,9 +17,13 @@ import (
 var keepsMeaning = map[string]float64{
 	"fold":       rounding, // it simplifies too
 	"composites": rounding, // a composite's definition orders its ops in its own way
-	"decompose":  rounding, // a long sum is rounded between its two rounds
+	"decompose":  0,
 	"simplify":   rounding, // a power becomes products
+	"tidy":       rounding,
+	"chunk":      rounding, // a long sum is rounded between its two rounds
+	"units":      0,
 	"split":      0,
+	"order":      0,
 	"bucket":     0,
 	"fuse":       0,
 	"schedule":   0,
