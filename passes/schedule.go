@@ -8,7 +8,7 @@ import (
 
 // schedule overlaps communication with compute, while few buffers are in flight.
 //   - A collective starts as soon as its operands exist. Kernels that need its results step aside for
-//     those that do not, until the next collective has started.
+//     those that do not; for a parameter's collective, only until the next of those has started.
 //   - A gather of weights could start at any time. It starts when the one before it has arrived, or
 //     where the model unshards it, and is waited for by the first kernel that needs it.
 //
@@ -18,7 +18,7 @@ import (
 func schedule(c *compilation) {
 	for _, f := range c.Funcs {
 		old := f.Values
-		s := scheduler{f: f, old: old, users: f.Users(), placed: map[*ir.Value]bool{}}
+		s := scheduler{c: c, f: f, old: old, users: f.Users(), placed: map[*ir.Value]bool{}, follows: overwrites(f)}
 		for _, v := range old {
 			if v.Op == ir.OpWait && fetches(v.Args[0]) {
 				s.fetches = append(s.fetches, v)
@@ -37,17 +37,37 @@ func schedule(c *compilation) {
 }
 
 type scheduler struct {
+	c       *compilation
 	f       *ir.Func
 	old     []*ir.Value
 	users   map[*ir.Value][]*ir.Value
 	placed  map[*ir.Value]bool
-	todo    []*ir.Value // calls, unshards, and the collectives that are not fetches
-	fetches []*ir.Value // their waits, in the order they are needed
+	follows map[*ir.Value][]*ir.Value // see overwrites
+	todo    []*ir.Value               // calls, unshards, and the collectives that are not fetches
+	fetches []*ir.Value               // their waits, in the order they are needed
+}
+
+// overwrites lists, for each call whose result replaces some state, the earlier ops that read that
+// state. If the call went ahead of one, its result would need a buffer of its own and a copy.
+func overwrites(f *ir.Func) map[*ir.Value][]*ir.Value {
+	at, readers, follows := positions(f), map[*ir.Global][]*ir.Value{}, map[*ir.Value][]*ir.Value{}
+	for _, v := range f.Values {
+		for _, arg := range v.Args {
+			if arg.Op == ir.OpLoad && v.Op == ir.OpCall {
+				readers[arg.Global] = append(readers[arg.Global], v)
+			} else if arg.Op == ir.OpResult && v.Op == ir.OpStore {
+				call := arg.Args[0]
+				follows[call] = append(follows[call], readers[v.Global]...)
+				follows[call] = slices.DeleteFunc(follows[call], func(reader *ir.Value) bool { return at[reader] >= at[call] })
+			}
+		}
+	}
+	return follows
 }
 
 func (s *scheduler) run() {
 	s.prefetch()
-	var previous *ir.Value // the wait of the last collective whose results kernels need
+	var previous *ir.Value // the wait of the last collective of parameters whose results kernels need
 	for len(s.todo) > 0 {
 		i := slices.IndexFunc(s.todo, func(v *ir.Value) bool { return v.Op.Class() == ir.Collective && s.ready(v) })
 		if i < 0 {
@@ -60,7 +80,7 @@ func (s *scheduler) run() {
 			continue
 		}
 		s.place(v)
-		if v.Op != ir.OpCall && s.feedsWork(s.users[v][0]) {
+		if s.c.carried(v) != nil && s.feedsWork(s.users[v][0]) {
 			if previous != nil {
 				s.place(previous)
 			}
@@ -69,8 +89,11 @@ func (s *scheduler) run() {
 	}
 }
 
-// ready reports whether v would wait for nothing but weights.
+// ready reports whether v would wait for nothing but weights, and overwrite nothing that is yet to be read.
 func (s *scheduler) ready(v *ir.Value) bool {
+	if slices.ContainsFunc(s.follows[v], func(reader *ir.Value) bool { return !s.placed[reader] }) {
+		return false
+	}
 	return !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool {
 		return !s.placed[arg] && arg.Op != ir.OpLoad && (startOf(arg) == nil || !fetches(startOf(arg)))
 	})

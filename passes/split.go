@@ -20,9 +20,12 @@ func split(c *compilation) {
 	kept := keptValues(forward, c.recomputedModules())
 
 	backward := joint.Clone(backwardFunc)
-	twins, early, ahead := map[*ir.Value]*ir.Value{}, map[*ir.Value]bool{}, positions(forward)
+	twins, early, end := map[*ir.Value]*ir.Value{}, map[*ir.Value]bool{}, 0
+	for _, v := range forward.Values {
+		end += slices.Index(joint.Values[end:], v) + 1
+	}
 	for i, v := range backward.Values {
-		_, early[v] = ahead[joint.Values[i]]
+		early[v] = i < end && v.Op != ir.OpStore // by place, since simplify leaves ops there that only backward uses
 		if old := joint.Values[i]; kept[old] {
 			*v = ir.Value{Op: ir.OpLoad, Type: v.Type, Scope: v.Scope}
 			twins[v] = old
