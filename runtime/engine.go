@@ -171,6 +171,8 @@ func (e *Engine) communicate(ctx context.Context, group string, call *collective
 	if e.failure != nil {
 		return e.failure
 	}
+	e.pulse.aside.Store(call)
+	defer e.pulse.aside.Store(nil)
 	handle, err := e.groups[group].Start(call)
 	if err == nil {
 		err = e.groups[group].Wait(ctx, handle)

@@ -24,7 +24,7 @@ type State map[Key]*ir.Tensor
 
 // Load writes parameters, buffers, constants or optimizer state, and then derives what follows from
 // them, such as 16-bit copies. An engine's first Load must give every parameter and constant.
-// Every rank gives the same tensors, and rank 0's values count. If any is refused, none is written.
+// Every rank gives the same tensors, and but for constants rank 0's values count. If any is refused, none is written.
 func (e *Engine) Load(ctx context.Context, state State) error {
 	t, err := e.next(program.Load)
 	if err != nil {
@@ -73,8 +73,13 @@ func (e *Engine) checkState(state State, needed func(ir.Role) bool) error {
 	return nil
 }
 
-// write gives a tensor this rank's part of rank 0's value.
+// write gives a tensor this rank's part of rank 0's value. A constant is part of this rank's program
+// and stays its own, or ranks that compare their programs would all compare rank 0's.
 func (e *Engine) write(ctx context.Context, place view, value []byte) error {
+	if place.layout.Role == ir.Constant {
+		copy(place.Data, value)
+		return nil
+	}
 	whole := place.Data
 	if place.layout.Sharded() {
 		whole = make([]byte, len(value))

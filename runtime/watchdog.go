@@ -8,6 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/dscc-dev/dscc/collective"
 )
 
 // ErrStuck means that a rank ran no forward pass within the config's heartbeat_timeout.
@@ -30,7 +32,8 @@ type pulse struct {
 	watchdog *Watchdog
 	timer    *time.Timer
 	step     atomic.Int64
-	at       atomic.Pointer[instr] // nil between calls
+	at       atomic.Pointer[instr]           // nil between calls
+	aside    atomic.Pointer[collective.Call] // one that is no part of the program, while it runs
 	verdict  atomic.Pointer[error]
 }
 
@@ -74,6 +77,8 @@ func (w *Watchdog) fire(late *Engine, timeout time.Duration) {
 		where := "outside the engine"
 		if in := e.pulse.at.Load(); in != nil {
 			where = in.describe(e.program)
+		} else if call := e.pulse.aside.Load(); call != nil {
+			where = fmt.Sprintf("waiting for %s, outside the program (in Barrier, or reading or loading state)", call.Kind)
 		}
 		places = append(places, fmt.Sprintf("rank %d is in step %d, %s", e.Rank(), e.pulse.step.Load()+1, where))
 	}
