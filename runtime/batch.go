@@ -21,11 +21,12 @@ func Inputs(p *program.Program) []program.Tensor {
 }
 
 // Tensors is a [Batch] that holds a tensor for each input, by name. It may have fewer rows than
-// the micro-batch, if the program allows padding.
+// the micro-batch, or none, if the program allows padding.
 type Tensors map[string]*ir.Tensor
 
 // Fill implements [Batch].
 func (b Tensors) Fill(inputs []program.Tensor, dst [][]byte) (samples int, err error) {
+	samples = -1
 	for i, in := range inputs {
 		t := b[in.Name]
 		if t == nil && in.Default != "" {
@@ -36,16 +37,25 @@ func (b Tensors) Fill(inputs []program.Tensor, dst [][]byte) (samples int, err e
 			return 0, badinput.Errorf("the batch has no tensor for input %q, which is %v", in.Name, in.Type)
 		case !fits(t, in.Type):
 			return 0, badinput.Errorf("input %q is %v, and the batch has %v", in.Name, in.Type, t.Type)
-		case in.Rank() > 0 && samples != 0 && t.Shape[0] != samples:
+		case in.Rank() > 0 && samples >= 0 && t.Shape[0] != samples:
 			return 0, badinput.Errorf("the batch has %d rows of %q, and %d of the inputs before it", t.Shape[0], in.Name, samples)
 		case in.Rank() > 0:
 			samples = t.Shape[0]
 		}
-		for filled := 0; filled < len(dst[i]); {
-			filled += copy(dst[i][filled:], t.Data)
-		}
+		repeat(dst[i], t.Data)
 	}
-	return samples, nil
+	return max(samples, 0), nil
+}
+
+// repeat fills dst with copies of rows, or with zeros if there are none.
+func repeat(dst, rows []byte) {
+	if len(rows) == 0 {
+		clear(dst)
+		return
+	}
+	for len(dst) > 0 {
+		dst = dst[copy(dst, rows):]
+	}
 }
 
 // fits reports whether t has the given type, but for rows missing at the end.
@@ -53,7 +63,7 @@ func fits(t *ir.Tensor, want ir.Type) bool {
 	if t.DType != want.DType || t.Rank() != want.Rank() || len(t.Data) != t.Bytes() {
 		return false
 	}
-	return t.Rank() == 0 || 0 < t.Shape[0] && t.Shape[0] <= want.Shape[0] && t.Shape[1:].Equal(want.Shape[1:])
+	return t.Rank() == 0 || t.Shape[0] <= want.Shape[0] && t.Shape[1:].Equal(want.Shape[1:])
 }
 
 // feed writes a micro-batch to the arena and checks it.

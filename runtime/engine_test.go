@@ -123,7 +123,6 @@ func TestBadBatchesAndWeightsAreRefused(t *testing.T) {
 	for phrase, b := range map[string]runtime.Tensors{
 		`no tensor for input "x"`:     {},
 		"the batch has i32[3]":        batch(1, 2, 3),
-		"the batch has i32[0]":        batch(),
 		"the batch has f32[2]":        {"x": ir.NewTensor(ir.TypeOf(ir.F32, 2))},
 		`row 1 of input "x" holds 10`: batch(1, 10),
 		"holds -100":                  batch(ir.IgnoreLabel, 1),
