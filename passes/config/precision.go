@@ -76,7 +76,7 @@ func (r resolver) lossScale(precision ir.DType) (s program.LossScale, err error)
 		Initial:     math.Ldexp(1, power),
 		Dynamic:     true,
 		Window:      get(r.values, "fp16.loss_scale_window", 1000),
-		Hysteresis:  get(r.values, "fp16.hysteresis", 2),
+		Hysteresis:  max(get(r.values, "fp16.hysteresis", 2), 1), // 0 acts as 1, and marks a scale that is static
 		Consecutive: get(r.values, "fp16.consecutive_hysteresis", false),
 		Min:         get(r.values, "fp16.min_loss_scale", 1.0),
 	}
