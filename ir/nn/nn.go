@@ -25,14 +25,18 @@ type Builder struct {
 // it was made. The seed and a parameter's name decide that parameter's first value.
 func Build(seed uint64, define func(b *Builder)) (*ir.Module, error) {
 	m := &ir.Module{}
-	b := &Builder{m.NewFunc(ir.Model), seed}
+	return (&Builder{m.NewFunc(ir.Model), seed}).build(define)
+}
+
+func (b *Builder) build(define func(b *Builder)) (*ir.Module, error) {
+	outputs := len(b.Module.WithRole(ir.Output))
 	err := ir.Try(func() {
 		define(b)
-		require(len(m.WithRole(ir.Output)) > 0, "the model has no output; call Output with its prediction or its loss")
+		require(len(b.Module.WithRole(ir.Output)) > outputs, "no output was declared; call Output with the model's prediction or its loss")
 	})
 	switch {
 	case err == nil:
-		return m, nil
+		return b.Module, nil
 	case b.Scope != "":
 		return nil, badinput.Errorf("in %q: %w", b.Scope, err)
 	}
