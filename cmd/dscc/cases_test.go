@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -21,6 +22,7 @@ type referenceCase struct {
 	dir               string
 	Model, Data, Loss string
 	Ranks             int
+	Freeze            []string
 	Tolerance         map[string]float64
 	Rounds            bool
 	UpdateNorm        float64 `json:"update_norm"`
@@ -35,7 +37,11 @@ func loadCase(t *testing.T, name string) *referenceCase {
 }
 
 func (c *referenceCase) job() []string {
-	return []string{"--config", filepath.Join(c.dir, "config.json"), "--ranks", strconv.Itoa(c.Ranks), "--loss", c.Loss, "--data", c.Data}
+	flags := []string{"--config", filepath.Join(c.dir, "config.json"), "--ranks", strconv.Itoa(c.Ranks), "--loss", c.Loss, "--data", c.Data}
+	for _, glob := range c.Freeze {
+		flags = append(flags, "--freeze", glob)
+	}
+	return flags
 }
 
 // train returns the command that trains the case from a model, and the log and weights that it will write.
@@ -51,7 +57,7 @@ func (c *referenceCase) compare(t *testing.T, log, weights string) {
 		t.Fatalf("%d steps are logged, want %d", len(steps), len(c.Steps))
 	}
 	for i, got := range steps {
-		if got.Step != i+1 || got.Skipped || got.LossScale != 1 || got.Seconds <= 0 || got.Loss == nil || got.GradNorm == nil {
+		if got.Step != i+1 || got.Skipped || got.LossScale != max(c.Steps[i].LossScale, 1) || got.Seconds <= 0 || got.Loss == nil || got.GradNorm == nil {
 			t.Fatalf("step %d is logged as %+v", i+1, got)
 		}
 		near := func(what string, got, want, tolerance float64) {
@@ -73,7 +79,7 @@ func (c *referenceCase) compare(t *testing.T, log, weights string) {
 		}
 	}
 	if off := math.Sqrt(squares) / c.UpdateNorm; !(off <= c.Tolerance["update"]) || c.Rounds && off < 2e-5 {
-		t.Errorf("the weights are off by %.1e of the update; the limit is %v, and bf16 must show its rounding", off, c.Tolerance["update"])
+		t.Errorf("the weights are off by %.1e of the update; the limit is %v, and 16 bits must show their rounding", off, c.Tolerance["update"])
 	}
 }
 
@@ -118,6 +124,31 @@ func TestReferenceCases(t *testing.T) {
 			}
 			if plan.Parameters != parameters || plan.PeakBytes < 12*parameters || plan.Kernels == 0 || plan.Config["optimizer"] == nil {
 				t.Errorf("for %d parameters, the plan is %+v", parameters, plan)
+			}
+		})
+	}
+}
+
+func TestShardedAndUnevenCases(t *testing.T) {
+	for _, name := range []string{"gpt2-zero1", "gpt2-zero2", "gpt2-zero3", "gpt2-fp16", "gpt2-ragged", "gpt2-frozen", "llama-zero3"} {
+		t.Run(name, func(t *testing.T) {
+			c := loadCase(t, name)
+			train, log, weights := c.train(t, c.Model)
+			expect(t, train, exitOK)
+			c.compare(t, log, weights)
+			if !strings.HasSuffix(name, "zero3") {
+				return
+			}
+
+			// Every parameter of these models is small enough to persist, so the recorded job gathers only after an update.
+			folder := t.TempDir()
+			gathering := words("--set", "zero_optimization.stage3_param_persistence_threshold=0")
+			expect(t, command(t, "compile", c.Model, c.job(), gathering, "-o", folder), exitOK)
+			train, gathered, weights := c.train(t, folder, gathering...)
+			expect(t, train, exitOK)
+			c.compare(t, gathered, weights)
+			if once, each := readLog(t, log)[0].Collectives["all_gather"], readLog(t, gathered)[0].Collectives["all_gather"]; each.Bytes < 3*once.Bytes {
+				t.Errorf("gathering for each pass moves %+v, and once a step %+v", each, once)
 			}
 		})
 	}

@@ -1,0 +1,39 @@
+package main
+
+import (
+	"math"
+	"path/filepath"
+	"testing"
+)
+
+// The folder of public test data beside the repository holds configs from real projects, unedited.
+func TestPublicConfigsTrainGPT2(t *testing.T) {
+	paths, err := filepath.Glob("../../../shared/configs/*.json")
+	check(t, err)
+	if len(paths) == 0 {
+		t.Skip("there is no ../shared/configs")
+	}
+	refusals := map[string]string{
+		"dsexamples-bert-lamb-sparse-attention.json": "sparse_attention",
+		"dsexamples-zero3-nvme-misspelt-key.json":    `did you mean "zero_optimization.stage3_param_persistence_threshold"?`,
+	}
+	// The gpt2-zero1 case's sizes, so that most kernels are in the cache.
+	batch := words("--set", "train_batch_size=16", "--set", "train_micro_batch_size_per_gpu=4", "--set", "gradient_accumulation_steps=2")
+	firstLoss := *loadCase(t, "gpt2-zero1").Steps[0].Loss
+	for _, path := range paths {
+		t.Run(filepath.Base(path), func(t *testing.T) {
+			log := filepath.Join(t.TempDir(), "log")
+			train := command(t, "train", gpt2, "--config", path, batch, "--ranks", "2", "--loss", "causal_lm",
+				"--data", opticks, "--no-shuffle", "--steps", "4", "--log", log)
+			if phrase, refused := refusals[filepath.Base(path)]; refused {
+				expect(t, train, exitBadInput, phrase)
+				return
+			}
+			expect(t, train, exitOK)
+			steps := readLog(t, log)
+			if first, last := steps[0], steps[3]; math.Abs(*first.Loss/firstLoss-1) > 2e-3 || last.Skipped || last.LR == 0 {
+				t.Errorf("want a first loss of %v and a last step that updates; the log is:\n%s", firstLoss, readFile(t, log))
+			}
+		})
+	}
+}
