@@ -184,7 +184,7 @@ func (b *Builder) Mean(x *Value, axes ...int) *Value {
 func (b *Builder) Total(x *Value) *Value { return b.Reshape(b.Sum(x, AxisRange(0, x.Rank())...)) }
 
 // MatMul multiplies as NumPy's matmul does: vectors count as matrices, and batch axes broadcast.
-// The product of 16-bit floats is float32.
+// The product of 8-bit or 16-bit floats is float32.
 func (b *Builder) MatMul(x, y *Value) *Value {
 	switch {
 	case x.Rank() == 0 || y.Rank() == 0:

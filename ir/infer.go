@@ -47,7 +47,7 @@ var (
 	floats   = family{"floats", DType.IsFloat}
 	integers = family{"integers", DType.IsInt}
 	bools    = family{"booleans", func(d DType) bool { return d == Bool }}
-	// Sums are never kept in 16 bits.
+	// Sums are never kept in 8 or 16 bits.
 	summable = family{"integers or floats of 32 bits or more", func(d DType) bool { return numbers.has(d) && d.Size() >= 4 }}
 )
 
@@ -197,7 +197,10 @@ func inferReduce(v *Value) Type {
 }
 
 func inferMatMul(v *Value) Type {
-	dtype, a, b := common(v, floats, v.Args...), v.Args[0].Shape, v.Args[1].Shape
+	dtype, a, b := v.Args[0].DType, v.Args[0].Shape, v.Args[1].Shape
+	if !dtype.IsFP8() || !v.Args[1].DType.IsFP8() { // those two may be mixed
+		common(v, floats, v.Args...)
+	}
 	r := len(a)
 	require(v, r >= 2 && len(b) == r && a[:r-2].Equal(b[:r-2]) && a[r-1] == b[r-2], "needs [...,m,k] and [...,k,n]")
 	require(v, slices.Contains([]Triangle{Whole, LowerResult, LowerLeft, UpperLeft}, v.Triangle), "unknown triangle %q", v.Triangle)

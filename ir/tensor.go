@@ -33,6 +33,8 @@ var le = binary.LittleEndian
 // Float returns element i as a float64.
 func (t *Tensor) Float(i int) float64 {
 	switch t.DType {
+	case E4M3, E5M2:
+		return fp8Value(t.DType, t.Data[i])
 	case BF16:
 		return float64(math.Float32frombits(uint32(le.Uint16(t.Data[2*i:])) << 16))
 	case F16:
@@ -61,6 +63,8 @@ func (t *Tensor) Int(i int) int64 {
 // SetFloat converts x as [OpCast] does and stores it in element i.
 func (t *Tensor) SetFloat(i int, x float64) {
 	switch t.DType {
+	case E4M3, E5M2:
+		t.Data[i] = fp8Bits(t.DType, float32(x))
 	case BF16:
 		le.PutUint16(t.Data[2*i:], bf16Bits(float32(x)))
 	case F16:

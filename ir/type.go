@@ -2,6 +2,7 @@ package ir
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,6 +17,8 @@ const (
 	Bool
 	I32
 	I64
+	E4M3 // 8 bits, with no infinity
+	E5M2 // 8 bits: the high byte of an F16
 	BF16
 	F16
 	F32
@@ -27,7 +30,7 @@ var dtypes = [...]struct {
 	size int
 }{
 	Void: {"void", 0}, Bool: {"bool", 1}, I32: {"i32", 4}, I64: {"i64", 8},
-	BF16: {"bf16", 2}, F16: {"f16", 2}, F32: {"f32", 4}, F64: {"f64", 8},
+	E4M3: {"e4m3", 1}, E5M2: {"e5m2", 1}, BF16: {"bf16", 2}, F16: {"f16", 2}, F32: {"f32", 4}, F64: {"f64", 8},
 }
 
 func (d DType) String() string { return dtypes[d].name }
@@ -36,17 +39,25 @@ func (d DType) String() string { return dtypes[d].name }
 func (d DType) Size() int { return dtypes[d].size }
 
 // IsFloat reports whether d is a floating-point type.
-func (d DType) IsFloat() bool { return d >= BF16 }
+func (d DType) IsFloat() bool { return d >= E4M3 }
+
+// IsFP8 reports whether d is one of the 8-bit floats. A cast to one saturates.
+func (d DType) IsFP8() bool { return d == E4M3 || d == E5M2 }
 
 // IsInt reports whether d is an integer type. Bool is not one.
 func (d DType) IsInt() bool { return d == I32 || d == I64 }
 
 // Accumulator is the type that sums of d are kept in.
 func (d DType) Accumulator() DType {
-	if d == BF16 || d == F16 {
+	if d.IsFloat() && d.Size() < F32.Size() {
 		return F32
 	}
 	return d
+}
+
+// Max is the largest finite value of a float type, and 0 for any other.
+func (d DType) Max() float64 {
+	return [...]float64{E4M3: 448, E5M2: 57344, BF16: 0x1.fep127, F16: 65504, F32: math.MaxFloat32, F64: math.MaxFloat64}[d]
 }
 
 // MarshalText gives the name that IR text uses.
