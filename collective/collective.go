@@ -4,6 +4,8 @@ package collective
 import (
 	"context"
 	"errors"
+	"math"
+	"math/bits"
 
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -40,7 +42,7 @@ type Group interface {
 type Kind string
 
 // The kinds. Rank r's shard of a whole buffer is the r-th run of the shard's length. The last shards
-// may reach past the end, or lie wholly beyond it.
+// may reach past the end, or lie wholly beyond it. A sum of 8-bit floats is divided by [Headroom].
 const (
 	AllReduce     Kind = "all_reduce"     // each In becomes its sum over the ranks
 	AllMax        Kind = "all_max"        // each In becomes its largest value on any rank, element by element
@@ -49,6 +51,13 @@ const (
 	AllGather     Kind = "all_gather"     // Out[i] becomes the whole of which In[i] is this rank's shard
 	Shift         Kind = "shift"          // Out[i] becomes In[i] of the rank that is Distance before this one, in a ring
 )
+
+// Headroom is the least power of two that is not below a group's size.
+//
+// In [AllReduce] and [ReduceScatter] of an 8-bit float, the receiver adds the ranks' values in float32,
+// in rank order, multiplies by 1/Headroom, and rounds once, as a cast does. So no sum of finite values
+// saturates. The caller makes up for the factor in the tensor's scale.
+func Headroom(size int) int { return 1 << bits.Len(uint(size-1)) }
 
 // Call is one collective on any number of buffers. With none, it is a barrier.
 type Call struct {
@@ -63,12 +72,13 @@ type Call struct {
 type Handle uint64
 
 // Adder adds src to dst, element by element. It may be called from several goroutines at once.
+// It is not given 8-bit floats, which go to [SumFP8].
 type Adder func(dtype ir.DType, dst, src []byte)
 
 var (
 	// ErrAborted means that a rank failed, gave up or left. The error wraps its reason too.
 	ErrAborted = errors.New("the ranks were stopped")
-	// ErrMismatch means that two ranks disagree about the kind, the type or the sizes of a collective.
+	// ErrMismatch means that two ranks disagree about the kind, the type, the root or the sizes of a collective.
 	ErrMismatch = errors.New("the ranks started different collectives")
 )
 
@@ -80,6 +90,18 @@ func Add(dtype ir.DType, dst, src []byte) {
 			sum.SetFloat(i, sum.Float(i)+term.Float(i))
 		} else {
 			sum.SetInt(i, sum.Int(i)+term.Int(i))
+		}
+	}
+}
+
+// Max raises each element of dst to that of src, for any element type. A NaN beats every number.
+func Max(dtype ir.DType, dst, src []byte) {
+	best, other := ir.Tensor{Type: ir.Type{DType: dtype}, Data: dst}, ir.Tensor{Type: ir.Type{DType: dtype}, Data: src}
+	for i := range len(dst) / dtype.Size() {
+		if !dtype.IsFloat() {
+			best.SetInt(i, max(best.Int(i), other.Int(i)))
+		} else if x := other.Float(i); x > best.Float(i) || math.IsNaN(x) {
+			copy(best.Element(i), other.Element(i)) // SetFloat would saturate an 8-bit infinity
 		}
 	}
 }

@@ -16,6 +16,9 @@ func check(call *collective.Call, ranks int) error {
 	if len(call.Out) != outputs {
 		return fmt.Errorf("%s of %d inputs needs %d outputs, not %d", call.Kind, len(call.In), outputs, len(call.Out))
 	}
+	if call.Root < 0 || call.Root >= ranks {
+		return fmt.Errorf("a group of %d has no rank %d to be the root of %s", ranks, call.Root, call.Kind)
+	}
 	for _, buffers := range [...][][]byte{call.In, call.Out} {
 		for _, b := range buffers {
 			if call.DType == ir.Void || len(b)%call.DType.Size() != 0 {
@@ -26,7 +29,7 @@ func check(call *collective.Call, ranks int) error {
 	for i, in := range call.In {
 		var err error
 		switch call.Kind {
-		case collective.AllReduce, collective.Broadcast:
+		case collective.AllReduce, collective.AllMax, collective.Broadcast:
 		case collective.ReduceScatter:
 			err = cover(ranks, call.Out[i], in)
 		case collective.AllGather:
@@ -61,6 +64,8 @@ func difference(a, b *collective.Call) (what string, inA, inB any) {
 		return "the element type", a.DType, b.DType
 	case a.Distance != b.Distance:
 		return "the distance", a.Distance, b.Distance
+	case a.Root != b.Root:
+		return "the root", a.Root, b.Root
 	}
 	if what, inA, inB = sizeDifference("input", a.In, b.In); what != "" {
 		return what, inA, inB

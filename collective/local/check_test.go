@@ -20,6 +20,7 @@ func TestMismatchFailsEveryRank(t *testing.T) {
 		"the kind is reduce_scatter on rank 2 and shift":     func(c *collective.Call) { c.Kind = collective.Shift },
 		"the element type is f32 on rank 2 and i32":          func(c *collective.Call) { c.DType = ir.I32 },
 		"the distance is 0 on rank 2 and 1":                  func(c *collective.Call) { c.Distance = 1 },
+		"the root is 0 on rank 2 and 1":                      func(c *collective.Call) { c.Root = 1 },
 		"the number of inputs is 1 on rank 2 and 0":          func(c *collective.Call) { c.In = nil },
 		"the number of outputs is 1 on rank 2 and 2":         func(c *collective.Call) { c.Out = buffers(8, 8) },
 		"the size in bytes of input 0 is 16 on rank 2 and 4": func(c *collective.Call) { c.In = buffers(4) },
@@ -60,6 +61,13 @@ func TestMalformedCallFailsEveryRank(t *testing.T) {
 			_, err := m.Start(&collective.Call{Kind: c.kind, DType: c.dtype, In: c.in, Out: c.out})
 			wantError(t, err, c.err, c.phrase)
 		}
+	}
+}
+
+func TestRootMustBeInTheGroup(t *testing.T) {
+	for phrase, root := range map[string]int{"has no rank 2 to be the root": 2, "has no rank -1 to be the root": -1} {
+		_, err := newGroup(t, 2, local.Options{})[0].Start(&collective.Call{Kind: collective.Broadcast, DType: ir.F32, In: buffers(4), Root: root})
+		wantError(t, err, nil, phrase)
 	}
 }
 

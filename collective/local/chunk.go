@@ -1,6 +1,9 @@
 package local
 
-import "github.com/dscc-dev/dscc/collective"
+import (
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/ir"
+)
 
 // chunkBytes keeps a partial sum in the second-level cache from its first addition to its last copy.
 const chunkBytes = 64 << 10
@@ -25,7 +28,9 @@ func owners(call *collective.Call, ranks int) int {
 	return ranks
 }
 
-func inPlace(k collective.Kind) bool { return k == collective.AllReduce || k == collective.Broadcast }
+func inPlace(k collective.Kind) bool {
+	return k == collective.AllReduce || k == collective.AllMax || k == collective.Broadcast
+}
 
 // move needs no lock: no two chunks write the same bytes, and the calls are fixed once all have joined.
 func (c chunk) move(calls []collective.Call, add collective.Adder) {
@@ -33,20 +38,20 @@ func (c chunk) move(calls []collective.Call, add collective.Adder) {
 	piece := c.of(pieces(own))
 	switch own.Kind {
 	case collective.AllReduce:
+		sum(own.DType, piece, len(calls), func(rank int) []byte { return c.of(calls[rank].In) }, add)
+		c.spread(calls, 0)
+	case collective.AllMax:
 		for _, other := range calls[1:] {
-			add(own.DType, piece, c.of(other.In))
+			collective.Max(own.DType, piece, c.of(other.In))
 		}
-		fallthrough
+		c.spread(calls, 0)
 	case collective.Broadcast:
-		for _, other := range calls[1:] {
-			copy(c.of(other.In), piece)
-		}
+		c.spread(calls, own.Root)
 	case collective.ReduceScatter:
-		n := copy(piece, c.within(calls[0].In, own.Out))
+		term := func(rank int) []byte { return c.within(calls[rank].In, own.Out) }
+		n := copy(piece, term(0))
 		clear(piece[n:])
-		for _, other := range calls[1:] {
-			add(own.DType, piece[:n], c.within(other.In, own.Out))
-		}
+		sum(own.DType, piece[:n], len(calls), term, add)
 	case collective.AllGather:
 		for _, other := range calls {
 			copy(c.within(other.Out, own.In), piece)
@@ -54,6 +59,26 @@ func (c chunk) move(calls []collective.Call, add collective.Adder) {
 	case collective.Shift:
 		n := len(calls)
 		copy(c.of(calls[(c.owner+own.Distance%n+n)%n].Out), piece)
+	}
+}
+
+// sum adds the other ranks' terms to total, which holds rank 0's.
+func sum(dtype ir.DType, total []byte, ranks int, term func(rank int) []byte, add collective.Adder) {
+	if dtype.IsFP8() {
+		collective.SumFP8(dtype, total, ranks, term)
+		return
+	}
+	for rank := 1; rank < ranks; rank++ {
+		add(dtype, total, term(rank))
+	}
+}
+
+// spread copies a chunk of one rank's input to every other's.
+func (c chunk) spread(calls []collective.Call, from int) {
+	for rank := range calls {
+		if rank != from {
+			copy(c.of(calls[rank].In), c.of(calls[from].In))
+		}
 	}
 }
 

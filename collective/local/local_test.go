@@ -204,9 +204,9 @@ func TestBarrierWaitsForEveryRank(t *testing.T) {
 func TestSteadyStateAllocatesNothing(t *testing.T) {
 	g, random := newGroup(t, 3, local.Options{Background: true}), rand.New(rand.NewPCG(5, 6))
 	pair := []collective.Group{subgroup(t, g[2], 2, 0), subgroup(t, g[0], 2, 0)}
-	for _, members := range [][]collective.Group{g, pair} {
+	for dtype, members := range map[ir.DType][]collective.Group{ir.F32: g, ir.BF16: pair, ir.E4M3: g} {
 		for _, kind := range kinds {
-			calls, handles := randomCalls(random, kind, ir.F32, len(members), 20_000, 1), make([]collective.Handle, len(members))
+			calls, handles := randomCalls(random, kind, dtype, len(members), 20_000, 1), make([]collective.Handle, len(members))
 			allocs := testing.AllocsPerRun(10, func() {
 				for rank, m := range members {
 					handles[rank] = start(t, m, &calls[rank])
@@ -216,7 +216,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 				}
 			})
 			if allocs != 0 {
-				t.Errorf("%s among %d allocates %v times", kind, len(members), allocs)
+				t.Errorf("%s of %v among %d allocates %v times", kind, dtype, len(members), allocs)
 			}
 		}
 	}

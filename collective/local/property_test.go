@@ -15,7 +15,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-var kinds = []collective.Kind{collective.AllReduce, collective.Broadcast, collective.ReduceScatter, collective.AllGather, collective.Shift}
+var kinds = []collective.Kind{collective.AllReduce, collective.AllMax, collective.Broadcast, collective.ReduceScatter, collective.AllGather, collective.Shift}
 
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
@@ -29,8 +29,11 @@ func randomCalls(random *rand.Rand, kind collective.Kind, dtype ir.DType, ranks 
 		return x.Data
 	}
 	call := collective.Call{Kind: kind, DType: dtype}
-	if kind == collective.Shift {
+	switch kind {
+	case collective.Shift:
 		call.Distance = random.IntN(4*ranks) - 2*ranks
+	case collective.Broadcast:
+		call.Root = random.IntN(ranks)
 	}
 	calls := slices.Repeat([]collective.Call{call}, ranks)
 	for _, whole := range wholes {
@@ -43,12 +46,27 @@ func randomCalls(random *rand.Rand, kind collective.Kind, dtype ir.DType, ranks 
 		}
 		for rank := range calls {
 			c := &calls[rank]
-			if c.In = append(c.In, noise(in)); kind != collective.AllReduce && kind != collective.Broadcast {
+			if c.In = append(c.In, noise(in)); kind != collective.AllReduce && kind != collective.AllMax && kind != collective.Broadcast {
 				c.Out = append(c.Out, noise(out))
 			}
 		}
 	}
 	return calls
+}
+
+// combine folds one input over the ranks, divides, and only then rounds to the element type.
+func combine(calls []collective.Call, input int, f func(x, y float64) float64, divisor int) []byte {
+	t := ir.TypeOf(calls[0].DType, len(calls[0].In[input])/calls[0].DType.Size())
+	totals := (&ir.Tensor{Type: t, Data: calls[0].In[input]}).Floats()
+	for _, c := range calls[1:] {
+		for i, x := range (&ir.Tensor{Type: t, Data: c.In[input]}).Floats() {
+			totals[i] = f(totals[i], x)
+		}
+	}
+	for i := range totals {
+		totals[i] /= float64(divisor)
+	}
+	return ir.TensorOf(t, totals...).Data
 }
 
 // reference is what a rank's inputs and then its outputs should become.
@@ -61,11 +79,16 @@ func reference(calls []collective.Call, rank int) [][]byte {
 			collective.Add(own.DType, sum, c.In[i])
 			joined = append(joined, c.In[i]...)
 		}
+		if own.DType.IsFP8() {
+			sum = combine(calls, i, func(x, y float64) float64 { return float64(float32(x + y)) }, collective.Headroom(ranks))
+		}
 		switch own.Kind {
 		case collective.AllReduce:
 			in = sum
+		case collective.AllMax:
+			in = combine(calls, i, math.Max, 1)
 		case collective.Broadcast:
-			in = calls[0].In[i]
+			in = calls[own.Root].In[i]
 		case collective.ReduceScatter:
 			shard := len(own.Out[i])
 			outs = append(outs, append(sum, make([]byte, ranks*shard)...)[rank*shard:][:shard])
@@ -96,10 +119,10 @@ func randomPlan(random *rand.Rand, ranks int) (groups [][]int, steps [][]step) {
 		group, wholes := random.IntN(len(groups)), make([]int, random.IntN(4))
 		for i := range wholes {
 			if wholes[i] = random.IntN(pick(random, 2, 8, 200)); random.IntN(50) == 0 {
-				wholes[i] += 35_000 // several chunks
+				wholes[i] += 70_000 // several chunks
 			}
 		}
-		dtype := pick(random, ir.F32, ir.BF16, ir.F16, ir.F64, ir.I32, ir.I64)
+		dtype := pick(random, ir.F32, ir.BF16, ir.F16, ir.E4M3, ir.E5M2, ir.F64, ir.I32, ir.I64)
 		calls := randomCalls(random, pick(random, kinds...), dtype, len(groups[group]), wholes...)
 		for i, rank := range groups[group] {
 			steps[rank] = append(steps[rank], step{group, &calls[i], reference(calls, i)})
