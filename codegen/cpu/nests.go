@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"math/bits"
+	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
@@ -53,22 +54,31 @@ func (k *kernel) scatterNest() int {
 	})
 }
 
-// Reduce keeps a partial result in each lane, then folds the vector in halves.
+// Reduce gives term i to partial result i mod width, then folds those in halves. The width is not the
+// kernel's, which depends on what was fused: a kernel with narrow vectors keeps several of them.
 func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Value) *loop.Value {
-	width := min(k.width, 1<<bits.Len(uint(n-1)))
-	add := func(partial *loop.Value, start index.Index, lanes int) *loop.Value {
-		terms := k.Splat(term(start.Add(index.Lanes(k.Builder, lanes))), lanes)
-		return m.Combine(partial, k.Extend(terms, m.Identity, width))
+	width := min(2*k.lanes, 1<<bits.Len(uint(n-1)))
+	lanes := min(k.width, width)
+	add := func(partials []*loop.Value, start index.Index, count int) []*loop.Value {
+		partials = slices.Clone(partials)
+		for first := 0; first < count; first += lanes {
+			used := min(lanes, count-first)
+			terms := k.Splat(term(start.Plus(first).Add(index.Lanes(k.Builder, used))), used)
+			partials[first/lanes] = m.Combine(partials[first/lanes], k.Extend(terms, m.Identity, lanes))
+		}
+		return partials
 	}
-	partial := index.Fold(k.Builder, n/width, []*loop.Value{k.Splat(m.Identity, width)},
-		func(i index.Index, partial []*loop.Value) []*loop.Value {
-			return []*loop.Value{add(partial[0], i.Times(width), width)}
-		})[0]
-	if rest := n % width; rest > 0 {
-		partial = add(partial, index.Const(n-rest), rest)
+	partials := index.Fold(k.Builder, n/width, slices.Repeat([]*loop.Value{k.Splat(m.Identity, lanes)}, width/lanes),
+		func(i index.Index, partials []*loop.Value) []*loop.Value { return add(partials, i.Times(width), width) })
+	partials = add(partials, index.Const(n-n%width), n%width)
+	for half := len(partials) / 2; half > 0; half /= 2 {
+		for i := range half {
+			partials[i] = m.Combine(partials[i], partials[i+half])
+		}
 	}
-	for half := width / 2; half > 0; half /= 2 {
-		partial = m.Combine(k.Window(partial, partial, 0, half), k.Window(partial, partial, half, half))
+	total := partials[0]
+	for half := lanes / 2; half > 0; half /= 2 {
+		total = m.Combine(k.Window(total, total, 0, half), k.Window(total, total, half, half))
 	}
-	return partial
+	return total
 }
