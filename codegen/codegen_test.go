@@ -72,7 +72,7 @@ func parse(t *testing.T, text string) *ir.Module {
 
 func everyNestAndType(t *testing.T) *ir.Module {
 	text := ""
-	for _, dtype := range []ir.DType{ir.Bool, ir.I32, ir.I64, ir.BF16, ir.F16, ir.F32} {
+	for _, dtype := range []ir.DType{ir.Bool, ir.I32, ir.I64, ir.E4M3, ir.E5M2, ir.BF16, ir.F16, ir.F32} {
 		kernels, sum := mapKernel+rowsKernel+scatterKernel, dtype.Accumulator()
 		if dtype == ir.Bool {
 			sum = ir.I32
@@ -84,6 +84,18 @@ func everyNestAndType(t *testing.T) *ir.Module {
 	return parse(t, text)
 }
 
+func generate(t *testing.T, m *ir.Module, targetName string) (target.Target, *Code) {
+	to, err := target.Parse(targetName)
+	if err != nil {
+		t.Fatal(err)
+	}
+	code, err := Generate(m, to)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return to, code
+}
+
 // Other tests run these targets' code only after translating it for the host. Here each llc selects
 // their own instructions.
 func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
@@ -92,16 +104,13 @@ func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
 	if len(installed) == 0 {
 		t.Fatal("run make test, which installs LLVM")
 	}
-	for machine, to := range map[elf.Machine]target.Target{elf.EM_X86_64: target.AVX512BF16, elf.EM_AARCH64: target.NEON} {
-		code, err := Generate(m, to)
-		if err != nil {
-			t.Fatal(err)
-		}
+	for name, machine := range map[string]elf.Machine{"avx2": elf.EM_X86_64, "avx512bf16": elf.EM_X86_64, "neon": elf.EM_AARCH64} {
+		to, code := generate(t, m, name)
 		if dots := strings.Contains(strings.Join(code.Units, ""), "dpbf16ps"); dots != to.Has("avx512bf16") {
 			t.Errorf("%v: use of the bf16 dot product is %v", to, dots)
 		}
 		for _, llvm := range installed {
-			t.Run(fmt.Sprint(to.Arch, "/", llvm.Release), func(t *testing.T) {
+			t.Run(fmt.Sprint(name, "/", llvm.Release), func(t *testing.T) {
 				if !llvm.Supports(to) {
 					t.Skipf("%v cannot compile for %v", llvm, to)
 				}
@@ -109,7 +118,7 @@ func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
 				if err != nil {
 					t.Fatal(err)
 				}
-				want := []string{program.SumKernel, program.ListKernel}
+				want := []string{program.SumKernel(ir.F32), program.SumKernel(ir.BF16), program.SumKernel(ir.F16), program.ListKernel}
 				for _, k := range m.Kernels {
 					want = append(want, k.Name)
 				}
@@ -119,6 +128,46 @@ func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestNarrowFloatsUseTheTargetsInstructions(t *testing.T) {
+	const halves, dots, narrows, widens = "fptrunc", "dpbf16ps", "cvt.rn.satfinite.Tx2.f32", "cvt.rn.f16x2.Tx2"
+	for name, want := range map[string][]string{"sse4": nil, "avx2": {halves}, "avx512bf16": {halves, dots}, "neon": {halves},
+		"sm_80": {halves}, "sm_89": {narrows, widens}, "sm_90a": {narrows, widens}} {
+		for _, dtype := range []string{"e4m3", "e5m2"} {
+			_, code := generate(t, parse(t, strings.ReplaceAll(matMulKernel, "T", dtype)), name)
+			got := slices.DeleteFunc([]string{halves, dots, narrows, widens}, func(instruction string) bool {
+				return !strings.Contains(code.Units[0], strings.ReplaceAll(instruction, "T", dtype))
+			})
+			if !slices.Equal(got, want) {
+				t.Errorf("a matmul of %s on %s uses %q, want %q", dtype, name, got, want)
+			}
+		}
+	}
+}
+
+func TestEveryTypeAssemblesForEveryGPU(t *testing.T) {
+	t.Setenv("DSCC_CACHE", t.TempDir())
+	ptxas, err := toolchain.FindPtxas()
+	if err != nil {
+		t.Skip(err)
+	}
+	for _, name := range []string{"sm_80", "sm_89", "sm_90a"} {
+		t.Run(name, func(t *testing.T) {
+			to, code := generate(t, everyNestAndType(t), name)
+			llvm, err := toolchain.Find(to)
+			if err != nil {
+				t.Skip(err)
+			}
+			path, err := llvm.Build(t.Context(), to, code.Units)
+			if err != nil {
+				t.Fatal(err)
+			}
+			if err := ptxas.Assemble(t.Context(), name, path); err != nil {
+				t.Error(err)
+			}
+		})
 	}
 }
 

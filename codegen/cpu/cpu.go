@@ -28,21 +28,25 @@ type Machine struct {
 	blockWords  int // 32-bit words of a matmul's right operand that stay in the second-level cache
 	lacksFMA    bool
 	dotsBF16    bool // multiplies pairs of bfloat16s
+	conversions element.Conversions
 }
 
 // New describes a CPU target.
 func New(t target.Target) Machine {
+	m := Machine{arch: t.Arch, dotsBF16: t.Has("avx512bf16"), conversions: element.ConversionsOf(t)}
 	// A tile is tileRows × tileVectors accumulators, a row of the right operand and one element of
 	// the left: 15 of 16 registers, or 29 of 32.
 	switch {
 	case t.Arch == target.ARM64:
-		return Machine{arch: t.Arch, lanes: 4, tileVectors: 4, blockWords: 64 << 10}
+		m.lanes, m.tileVectors, m.blockWords = 4, 4, 64<<10
 	case t.Has("avx512f"):
-		return Machine{arch: t.Arch, lanes: 16, tileVectors: 4, blockWords: 128 << 10, dotsBF16: t.Has("avx512bf16")}
+		m.lanes, m.tileVectors, m.blockWords = 16, 4, 128<<10
 	case t.Has("avx2"):
-		return Machine{arch: t.Arch, lanes: 8, tileVectors: 2, blockWords: 64 << 10}
+		m.lanes, m.tileVectors, m.blockWords = 8, 2, 64<<10
+	default:
+		m.lanes, m.tileVectors, m.blockWords, m.lacksFMA = 4, 2, 32<<10, true
 	}
-	return Machine{arch: t.Arch, lanes: 4, tileVectors: 2, blockWords: 32 << 10, lacksFMA: true}
+	return m
 }
 
 // kernel is one kernel being built.
@@ -57,7 +61,7 @@ type kernel struct {
 // Lower builds the loops of a kernel.
 func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
 	// Two registers a step give the processor two chains of work to overlap.
-	k := &kernel{Lowerer: element.New(f), Machine: m, width: 2 * m.lanes}
+	k := &kernel{Lowerer: element.New(f, m.conversions), Machine: m, width: 2 * m.lanes}
 	k.Team, k.LacksFMA, k.begin, k.end = k, m.lacksFMA, k.Param(), k.Param()
 	tasks := map[ir.Nest]func() int{
 		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,

@@ -22,6 +22,7 @@ import (
 // Packing computes the operands, so views and casts on them cost no pass of their own. It also
 // makes every tile a full one: rows and columns past an edge hold stale numbers, and their sums are
 // never read. A word is 32 bits: one float32, or two bfloat16s that are neighbours in k.
+// An 8-bit float is widened to one or the other, which is exact.
 const (
 	tileRows     = 6
 	shortStrip   = 2 * tileRows // so that what is prefetched for a strip is soon used
@@ -51,7 +52,7 @@ func evenly(n, limit, unit int) int {
 func (k *kernel) matMulNest() int {
 	product, domain := k.Anchor(), k.Func.Domain
 	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: product.Args[0].Dim(-1), perWord: 1}
-	if k.dotsBF16 && product.Args[0].DType == ir.BF16 {
+	if dtype := product.Args[0].DType; k.dotsBF16 && (dtype == ir.BF16 || dtype.IsFP8()) {
 		mm.perWord = 2
 	}
 	mm.words = index.CeilDiv(mm.k, mm.perWord)

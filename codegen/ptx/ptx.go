@@ -17,6 +17,7 @@ import (
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/ir/target"
 )
 
 const (
@@ -29,7 +30,7 @@ const (
 )
 
 // Machine is a GPU from sm_80 on.
-type Machine struct{}
+type Machine struct{ Target target.Target }
 
 // kernel is one kernel being built.
 type kernel struct {
@@ -40,8 +41,8 @@ type kernel struct {
 }
 
 // Lower builds the loops of a kernel.
-func (Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
-	k := &kernel{Lowerer: element.New(f)}
+func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
+	k := &kernel{Lowerer: element.New(f, element.ConversionsOf(m.Target))}
 	const thread = "llvm.nvvm.read.ptx.sreg.tid.x"
 	k.Team, k.block = k, k.Register("llvm.nvvm.read.ptx.sreg.ctaid.x", false)
 	k.warp = index.Of(k.Imm(loop.DivUnsigned, k.Register(thread, false), warpSize), blockThreads/warpSize)

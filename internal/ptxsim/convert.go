@@ -3,6 +3,7 @@ package ptxsim
 import (
 	"math"
 	"math/bits"
+	"strings"
 )
 
 // toIntegral holds the roundings of a float to a whole number.
@@ -11,6 +12,13 @@ var toIntegral = map[string]func(float64) float64{
 }
 
 func convert(s *statement) {
+	if n := len(s.modifiers) - 2; n >= 0 {
+		if decode := narrowConversions[strings.Join(s.modifiers[n:], ".")]; decode != nil {
+			s.modifiers = s.modifiers[:n]
+			decode(s)
+			return
+		}
+	}
 	to, from := s.dtype(), s.dtype()
 	var f func(uint64) uint64
 	switch {
@@ -126,4 +134,71 @@ func roundOff(magnitude uint64, n int, mode string, negative bool) uint64 {
 		kept++
 	}
 	return kept
+}
+
+// narrowConversions holds those from and to halves and 8-bit floats, by their two types.
+var narrowConversions = map[string]func(*statement){
+	"f16.f32": func(s *statement) {
+		s.require("rn")
+		s.computes(func(a, _, _, _ uint64) uint64 { return binary16.encode(toFloat(a), binary16.infinity) }, f32)
+	},
+	"f32.f16": func(s *statement) {
+		s.computes(func(a, _, _, _ uint64) uint64 { return fromFloat(binary16.decode(a)) }, dtype{'b', 16})
+	},
+	"e4m3x2.f32": e4m3.narrowPair, "f16x2.e4m3x2": e4m3.widenPair,
+	"e5m2x2.f32": e5m2.narrowPair, "f16x2.e5m2x2": e5m2.widenPair,
+}
+
+// minifloat is a float with fewer exponents than a float32. Any code above largest but infinity is a NaN.
+type minifloat struct {
+	bits, mantissaBits, minExponent int
+	largest, infinity               uint64 // codes; infinity is 0 if there is none
+}
+
+var (
+	binary16 = minifloat{16, 10, -14, 0x7BFF, 0x7C00}
+	e5m2     = minifloat{8, 2, -14, 0x7B, 0x7C}
+	e4m3     = minifloat{8, 3, -6, 0x7E, 0}
+)
+
+func (m minifloat) sign() uint64 { return 1 << (m.bits - 1) }
+
+func (m minifloat) decode(a uint64) float32 {
+	code, size := a&(m.sign()-1), math.NaN()
+	if code <= m.largest {
+		binade := max(code>>m.mantissaBits, 1) - 1
+		size = math.Ldexp(float64(code-binade<<m.mantissaBits), int(binade)+m.minExponent-m.mantissaBits)
+	} else if code == m.infinity {
+		size = math.Inf(1)
+	}
+	if a&m.sign() != 0 {
+		size = -size
+	}
+	return float32(size)
+}
+
+// encode rounds to nearest, ties to even, and gives no code above limit but that of a NaN.
+func (m minifloat) encode(x float32, limit uint64) uint64 {
+	if isNaN(x) {
+		return m.sign() - 1
+	}
+	size := min(math.Abs(float64(x)), math.MaxFloat32)
+	exponent := max(math.Ilogb(size), m.minExponent)
+	steps := math.RoundToEven(math.Ldexp(size, m.mantissaBits-exponent))
+	return fromFloat(x)>>31*m.sign() | min(uint64(exponent-m.minExponent)<<m.mantissaBits+uint64(steps), limit)
+}
+
+// narrowPair puts its first operand in the high byte.
+func (m minifloat) narrowPair(s *statement) {
+	s.require("rn")
+	s.require("satfinite")
+	s.computes(func(a, b, _, _ uint64) uint64 {
+		return m.encode(toFloat(a), m.largest)<<8 | m.encode(toFloat(b), m.largest)
+	}, f32, f32)
+}
+
+func (m minifloat) widenPair(s *statement) {
+	s.require("rn")
+	widen := func(a uint64) uint64 { return binary16.encode(m.decode(a), binary16.infinity) }
+	s.computes(func(a, _, _, _ uint64) uint64 { return widen(a>>8)<<16 | widen(a) }, dtype{'b', 16})
 }

@@ -27,7 +27,7 @@ type Target struct {
 // Fixed CPU targets, for output that must not depend on the host.
 var (
 	SSE4       = Target{Arch: X86, Features: []string{"sse4.2"}}
-	AVX2       = SSE4.with("avx2", "fma")
+	AVX2       = SSE4.with("avx2", "fma", "f16c")
 	AVX512     = AVX2.with("avx512f", "avx512bw", "avx512dq", "avx512vl")
 	AVX512BF16 = AVX512.with("avx512bf16")
 	NEON       = Target{Arch: ARM64, Features: []string{"neon"}}
@@ -50,7 +50,7 @@ func Host() Target {
 		return AVX512BF16
 	case avx512:
 		return AVX512
-	case x.HasAVX2 && x.HasFMA:
+	case x.HasAVX2 && x.HasFMA: // every such CPU has F16C
 		return AVX2
 	}
 	return SSE4

@@ -14,9 +14,9 @@ func TestParse(t *testing.T) {
 	for name, want := range map[string]string{
 		"cpu":        Host().String(),
 		"sse4":       "x86_64 (sse4.2)",
-		"avx2":       "x86_64 (sse4.2 avx2 fma)",
-		"avx512":     "x86_64 (sse4.2 avx2 fma avx512f avx512bw avx512dq avx512vl)",
-		"avx512bf16": "x86_64 (sse4.2 avx2 fma avx512f avx512bw avx512dq avx512vl avx512bf16)",
+		"avx2":       "x86_64 (sse4.2 avx2 fma f16c)",
+		"avx512":     "x86_64 (sse4.2 avx2 fma f16c avx512f avx512bw avx512dq avx512vl)",
+		"avx512bf16": "x86_64 (sse4.2 avx2 fma f16c avx512f avx512bw avx512dq avx512vl avx512bf16)",
 		"neon":       "aarch64 (neon)",
 		"sm_80":      "sm_80",
 		"sm_89":      "sm_89",
@@ -44,7 +44,7 @@ func TestEachX86TargetRunsOnTheRicherOnes(t *testing.T) {
 
 func TestRunsOnSaysWhatIsMissing(t *testing.T) {
 	for want, err := range map[string]error{
-		"the code needs avx2, fma, which this CPU lacks":             AVX2.RunsOn(SSE4),
+		"the code needs avx2, fma, f16c, which this CPU lacks":       AVX2.RunsOn(SSE4),
 		"the code is for aarch64 (neon), and this machine is x86_64": NEON.RunsOn(AVX512),
 		"the code is for sm_80, and this machine is aarch64":         Target{Arch: PTX, SM: "sm_80"}.RunsOn(NEON),
 	} {

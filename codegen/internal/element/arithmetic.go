@@ -26,6 +26,8 @@ func (l *Lowerer) elementwise(v *ir.Value, args []*loop.Value) *loop.Value {
 	switch {
 	case v.Op == ir.OpSelect:
 		return l.Select(x, args[1], y)
+	case v.Op == ir.OpCast && v.DType == v.Args[0].DType:
+		return x
 	case v.Op == ir.OpCast:
 		return l.cast(x, v.DType)
 	case v.Op == ir.OpRandom:
@@ -33,9 +35,9 @@ func (l *Lowerer) elementwise(v *ir.Value, args []*loop.Value) *loop.Value {
 	case v.Op == ir.OpNot:
 		return l.Imm(loop.Xor, x, 1)
 	case v.Op == ir.OpMax:
-		return l.keepNaN(l.Max(x, y), y)
+		return l.extreme(l.Max(x, y), y, v.DType)
 	case v.Op == ir.OpMin:
-		return l.keepNaN(l.Min(x, y), y)
+		return l.extreme(l.Min(x, y), y, v.DType)
 	case v.DType.IsInt():
 		return l.integer(v.Op, x, y)
 	case v.Op == ir.OpPow:
@@ -46,6 +48,14 @@ func (l *Lowerer) elementwise(v *ir.Value, args []*loop.Value) *loop.Value {
 		return l.round(l.Call(intrinsics[v.Op], x), v.DType)
 	}
 	return l.round(l.Op(direct[v.Op], x, y), v.DType)
+}
+
+// extreme finishes a max or a min. Only an infinite E5M2 is changed by rounding to its own type.
+func (l *Lowerer) extreme(chosen, y *loop.Value, dtype ir.DType) *loop.Value {
+	if dtype == ir.E5M2 {
+		chosen = l.round(chosen, dtype)
+	}
+	return l.keepNaN(chosen, y)
 }
 
 // keepNaN is result, unless y is NaN.

@@ -7,11 +7,12 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// In a register, a 16-bit float is the float32 with the same value.
+// In a register, a float of 8 or 16 bits is the float32 with the same value.
 
 const (
 	signBit      = 0x80000000
 	exponentBits = 0x7f800000
+	mantissaBits = 23
 )
 
 func registerKind(dtype ir.DType) loop.Kind {
@@ -22,7 +23,7 @@ func registerKind(dtype ir.DType) loop.Kind {
 		return loop.I32
 	case ir.I64:
 		return loop.I64
-	case ir.BF16, ir.F16, ir.F32:
+	case ir.E4M3, ir.E5M2, ir.BF16, ir.F16, ir.F32:
 		return loop.F32
 	}
 	ir.Fail("no target computes in %v; use f32", dtype)
@@ -39,44 +40,53 @@ func memoryKind(dtype ir.DType) loop.Kind {
 	return registerKind(dtype)
 }
 
-func (l *Lowerer) fromMemory(v *loop.Value, dtype ir.DType) *loop.Value {
-	m := maths{l.Builder}
+// widened is a register that was made from the bits of a narrow float.
+type widened struct {
+	value *loop.Value
+	from  ir.DType
+}
+
+func (l *Lowerer) fromMemory(bits *loop.Value, dtype ir.DType) (v *loop.Value) {
 	switch dtype {
 	case ir.Bool:
-		return l.Imm(loop.Ne, v, 0)
+		return l.Imm(loop.Ne, bits, 0)
 	case ir.BF16:
-		return m.float(l.Imm(loop.ShiftLeft, l.ZeroExtend(v, loop.I32), 16))
+		v = l.Bitcast(l.Imm(loop.ShiftLeft, l.ZeroExtend(bits, loop.I32), 16), loop.F32)
 	case ir.F16:
-		// With its fields in place, a half is its value times 2⁻¹¹², subnormals included.
-		h := l.ZeroExtend(v, loop.I32)
-		size := m.scale(m.float(l.Imm(loop.ShiftLeft, l.Imm(loop.And, h, 0x7fff), 13)), 0x1p112)
-		size = l.Select(m.below(size, 65536), size, m.float(l.Imm(loop.Or, m.bits(size), exponentBits)))
-		return m.withSignOf(size, m.float(l.Imm(loop.ShiftLeft, h, 16)))
+		v = l.fromHalf(bits)
+	case ir.E4M3, ir.E5M2:
+		v = l.fromFP8(bits, dtype)
+	default:
+		return bits
 	}
+	l.bitsOf[widened{v, dtype}] = bits
 	return v
 }
 
+// toMemory does not round: v is a value of the type already.
 func (l *Lowerer) toMemory(v *loop.Value, dtype ir.DType) *loop.Value {
-	m := maths{l.Builder}
+	if bits := l.bitsOf[widened{v, dtype}]; bits != nil {
+		return bits
+	}
 	switch dtype {
 	case ir.Bool:
 		return l.ZeroExtend(v, loop.I8)
 	case ir.BF16:
 		return l.BF16Bits(v)
 	case ir.F16:
-		size := l.Imm(loop.And, l.Imm(loop.ShiftRight, m.bits(m.scale(v, 0x1p-112)), 13), 0x7fff)
-		sign := l.Imm(loop.ShiftRight, l.Imm(loop.And, m.bits(v), signBit), 16)
-		return l.Convert(l.Op(loop.Or, size, sign), loop.I16)
+		return l.toHalf(v)
+	case ir.E4M3, ir.E5M2:
+		return l.toFP8(v, dtype)
 	}
 	return v
 }
 
-// BF16Bits returns the 16 bits of a bfloat16 in a register.
+// BF16Bits returns the 16 bits of a bfloat16 in a register. Every 8-bit float is one too.
 func (l *Lowerer) BF16Bits(v *loop.Value) *loop.Value {
 	return l.Convert(l.Imm(loop.ShiftRight, l.Bitcast(v, loop.I32), 16), loop.I16)
 }
 
-// round rounds a float32 to the nearest value of a 16-bit type, ties to even.
+// round rounds a float32 to the nearest value of a type, ties to even.
 func (l *Lowerer) round(x *loop.Value, dtype ir.DType) *loop.Value {
 	m := maths{l.Builder}
 	switch dtype {
@@ -86,11 +96,9 @@ func (l *Lowerer) round(x *loop.Value, dtype ir.DType) *loop.Value {
 		rounded := l.Imm(loop.And, l.Op(loop.Add, l.Imm(loop.Add, bits, 0x7fff), odd), 0xffff0000)
 		return l.Select(l.Op(loop.Ne, x, x), l.Float(math.NaN()), m.float(rounded))
 	case ir.F16:
-		// Adding 2¹³ times its power of two pushes the 13 unwanted bits off the end.
-		size := m.abs(x)
-		big := m.scale(m.float(l.Imm(loop.And, m.bits(l.Max(size, l.Float(0x1p-14))), exponentBits)), 0x1p13)
-		rounded := l.Op(loop.Sub, l.Op(loop.Add, size, big), big)
-		return m.withSignOf(l.Select(l.Op(loop.Le, l.Float(65520), size), l.Float(math.Inf(1)), rounded), x)
+		return l.roundToHalf(x)
+	case ir.E4M3, ir.E5M2:
+		return l.roundToFP8(x, dtype)
 	}
 	return x
 }

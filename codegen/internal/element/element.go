@@ -18,20 +18,22 @@ type Monoid struct {
 
 // Team is those who share the work on one row: the lanes of a vector or the threads of a warp.
 type Team interface {
-	// Reduce combines term(i) for i in [0, n), in an order that depends on n alone, and gives the
-	// whole team the result.
+	// Reduce combines term(i) for i in [0, n), in an order that depends on n and the target alone,
+	// and gives the whole team the result.
 	Reduce(n int, m Monoid, term func(i index.Index) *loop.Value) *loop.Value
 }
 
 // Lowerer builds the code for the values of one kernel.
 type Lowerer struct {
 	*loop.Builder
-	Func *ir.Func
-	Team Team
+	Func   *ir.Func
+	Team   Team
+	Native Conversions
 
 	buffers  map[*ir.Value]*loop.Buffer
 	results  []*loop.Buffer
 	known    map[place]*loop.Value
+	bitsOf   map[widened]*loop.Value // spares narrowing again what was only widened
 	provided map[*ir.Value]func(at index.Index) *loop.Value
 	observe  func(address loop.Address) // sees every load of an argument
 }
@@ -42,9 +44,9 @@ type place struct {
 }
 
 // New starts the code of a kernel and declares its buffers: arguments, then results.
-func New(kernel *ir.Func) *Lowerer {
-	l := &Lowerer{Builder: loop.NewBuilder(kernel.Name), Func: kernel,
-		buffers: map[*ir.Value]*loop.Buffer{}, known: map[place]*loop.Value{},
+func New(kernel *ir.Func, native Conversions) *Lowerer {
+	l := &Lowerer{Builder: loop.NewBuilder(kernel.Name), Func: kernel, Native: native,
+		buffers: map[*ir.Value]*loop.Buffer{}, known: map[place]*loop.Value{}, bitsOf: map[widened]*loop.Value{},
 		provided: map[*ir.Value]func(index.Index) *loop.Value{}}
 	for _, arg := range kernel.Args() {
 		l.buffers[arg] = l.Buffer(loop.Argument, memoryKind(arg.DType), arg.Size())
@@ -127,11 +129,12 @@ func (l *Lowerer) reduce(v *ir.Value, at index.Index) (total *loop.Value) {
 		return l.At(x, index.Flatten(position, x.Shape))
 	}
 	l.Hoist(at.Values(), func() {
-		if !at.Varies() {
+		if v.RowLength() > 0 && !at.Varies() {
 			total = l.Team.Reduce(extents.Size(), m, term)
 			return
 		}
-		// Each of the team has a sum of its own to do.
+		// Each of the team has a sum of its own to do. A column is summed in order even when it is
+		// the only one in its vector, for which one that is depends on what else the kernel holds.
 		total = index.Fold(l.Builder, extents.Size(), []*loop.Value{l.Splat(m.Identity, at.Lanes())},
 			func(i index.Index, sum []*loop.Value) []*loop.Value { return []*loop.Value{m.Combine(sum[0], term(i))} })[0]
 	})

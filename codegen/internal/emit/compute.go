@@ -14,7 +14,7 @@ import (
 )
 
 func laneType(kind loop.Kind) types.Type {
-	return [...]types.Type{types.Void, types.I1, types.I8, types.I16, types.I32, types.I64, types.Float}[kind]
+	return [...]types.Type{types.Void, types.I1, types.I8, types.I16, types.I32, types.I64, types.Float, types.Half}[kind]
 }
 
 func llvmType(t loop.Type) types.Type {
@@ -76,6 +76,9 @@ func (p *printer) compute(v *loop.Value, args []value.Value) value.Value {
 	case loop.Ramp:
 		return vector(v.Type, func(i int) int64 { return int64(i) })
 	case loop.Call:
+		if v.Constraints != "" {
+			return p.instruction(v, args)
+		}
 		return p.intrinsic(v, args)
 	case loop.Select:
 		return p.at.NewSelect(args[0], args[1], args[2])
@@ -139,6 +142,10 @@ func (p *printer) intOp(op loop.Op, x, y value.Value) value.Value {
 func (p *printer) convert(v *loop.Value, x value.Value) value.Value {
 	from, to := v.Args[0].Kind, llvmType(v.Type)
 	switch {
+	case from == loop.F16:
+		return p.at.NewFPExt(x, to)
+	case v.Kind == loop.F16:
+		return p.at.NewFPTrunc(x, to)
 	case from == loop.F32:
 		return p.at.NewFPToSI(x, to)
 	case v.Kind == loop.F32:

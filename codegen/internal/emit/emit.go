@@ -244,6 +244,14 @@ func (p *printer) intrinsic(v *loop.Value, args []value.Value) value.Value {
 	return call
 }
 
+func (p *printer) instruction(v *loop.Value, args []value.Value) value.Value {
+	signature := types.NewFunc(llvmType(v.Type))
+	for _, arg := range args {
+		signature.Params = append(signature.Params, arg.Type())
+	}
+	return p.at.NewCall(ir.NewInlineAsm(types.NewPointer(signature), v.Name, v.Constraints), args...)
+}
+
 func (p *printer) call(name string, result types.Type, args ...value.Value) *ir.InstCall {
 	if p.declared[name] == nil {
 		params := make([]*ir.Param, len(args))

@@ -224,6 +224,11 @@ func (b *Builder) Call(name string, args ...*Value) *Value {
 	return b.intern(Value{Op: Call, Type: args[0].Type, Args: args, Name: name})
 }
 
+// Instruction applies one pure instruction to scalars, as inline assembly.
+func (b *Builder) Instruction(text, constraints string, result Kind, args ...*Value) *Value {
+	return b.intern(Value{Op: Call, Type: Type{result, 1}, Args: args, Name: text, Constraints: constraints})
+}
+
 // MulAdd is x·y + z, rounded once if the target can.
 func (b *Builder) MulAdd(x, y, z *Value) *Value {
 	if b.LacksFMA {

@@ -8,7 +8,7 @@ package loop
 // Kind is the type of one lane.
 type Kind uint8
 
-// The kinds. 16-bit floats are I16 in memory and F32 in registers.
+// The kinds. Narrow floats are I8 or I16 in memory and F32 in registers.
 const (
 	None Kind = iota
 	I1
@@ -17,10 +17,11 @@ const (
 	I32
 	I64
 	F32
+	F16 // only on the way between I16 and F32
 )
 
 // Bits is the width of one lane.
-func (k Kind) Bits() int { return [...]int{0, 1, 8, 16, 32, 64, 32}[k] }
+func (k Kind) Bits() int { return [...]int{0, 1, 8, 16, 32, 64, 32, 16}[k] }
 
 // Type is a scalar if it has one lane, and otherwise a vector.
 type Type struct {
@@ -53,7 +54,7 @@ const (
 	Lt
 	Le
 	Select
-	Convert // keeps the value; a float is cut toward zero and must fit
+	Convert // keeps the value; a float is rounded to a narrower one, or cut toward zero to an integer that it must fit
 	ZeroExtend
 	Bitcast
 	Shuffle // lane i is lane Mask[i] of the two operands laid end to end
@@ -79,6 +80,9 @@ type Value struct {
 	Name       string
 	Buffer     *Buffer
 	Body, Else *Block
+
+	// Constraints, if there are any, make a call's Name a line of inline assembly.
+	Constraints string
 
 	// Collective marks a call that the threads of a warp or block make together.
 	Collective bool
