@@ -10,6 +10,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/passes/config"
 )
 
@@ -27,7 +28,8 @@ func (p *Program) checkAgreement(job Job) error {
 		differ("--freeze", fmt.Sprintf("%q", p.job.Freeze), fmt.Sprintf("%q", job.Freeze))
 	}
 	for _, name := range job.Outputs {
-		if t := p.layout.Tensor(ir.Output, name); t == nil || t.Transient {
+		keeps := func(part *program.Program) bool { t := part.Tensor(ir.Output, name); return t != nil && !t.Transient }
+		if !slices.ContainsFunc(p.layout.Parts(), keeps) {
 			differ(fmt.Sprintf("output %q", name), "not kept", "kept")
 		}
 	}

@@ -151,7 +151,7 @@ func checkNames(m *ir.Module) error {
 func (p *Program) Settings() program.Settings { return p.layout.Settings }
 
 // Inputs lists the tensors of one micro-batch.
-func (p *Program) Inputs() []program.Tensor { return runtime.Inputs(p.layout) }
+func (p *Program) Inputs() []program.Tensor { return runtime.Inputs(p.layout.PartOf(0)) }
 
 // Target is the machine that p is compiled for.
 func (p *Program) Target() target.Target { return p.layout.Target }

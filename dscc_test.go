@@ -141,7 +141,7 @@ func TestStepAllocatesNothing(t *testing.T) {
 	turn, done := make(chan struct{}), make(chan error, 1)
 	go func() {
 		_, err := p.Train(t.Context(), source, TrainOptions{
-			RunOptions: RunOptions{Threads: 2}, Steps: warm + 1 + measured + 1,
+			RunOptions: RunOptions{Threads: 2}, Steps: warm + 1 + measured + 2,
 			OnStep: func(Step) error { turn <- struct{}{}; return nil },
 		})
 		close(turn)
@@ -152,6 +152,7 @@ func TestStepAllocatesNothing(t *testing.T) {
 	}
 	allocs := testing.AllocsPerRun(measured, func() { <-turn })
 	<-turn
+	<-turn // so no rank was already collecting the weights
 	if check(t, <-done); allocs != 0 {
 		t.Errorf("a step allocates %v times", allocs)
 	}

@@ -29,6 +29,7 @@ type Plan struct {
 	Collectives      runtime.Traffic  `json:"collectives"` // of a steady step
 	Buckets          []Bucket         `json:"buckets"`     // in the order they start
 	Ops              program.OpCounts `json:"ops"`         // the model's own, by the type they compute in
+	Stages           []Stage          `json:"stages,omitempty"`
 	Config           config.Config    `json:"config"`
 }
 
@@ -44,25 +45,40 @@ type Bucket struct {
 	Bytes   int `json:"bytes"`
 }
 
-// Plan describes p. It needs no LLVM.
+// Stage is one stage of a pipeline.
+type Stage struct {
+	Modules     []string        `json:"modules"`
+	PeakBytes   int             `json:"peak_bytes"`
+	Slots       int             `json:"live_micro_batches"`
+	Bubble      float64         `json:"bubble"` // the share of a step in which it idles, estimated from arithmetic alone
+	Collectives runtime.Traffic `json:"collectives"`
+}
+
+// Plan describes p. It needs no LLVM. For a pipeline, the memory is that of the largest stage, and the
+// launches and collectives are those of the first.
 func (p *Program) Plan() (*Plan, error) {
-	cost, err := runtime.StepCost(p.layout)
-	if err != nil {
-		return nil, err
+	var costs []runtime.Cost
+	for _, part := range p.layout.Parts() {
+		cost, err := runtime.StepCost(part)
+		if err != nil {
+			return nil, err
+		}
+		costs = append(costs, cost)
 	}
+	largest := p.largest()
 	plan := &Plan{
-		Target: p.Target().String(), Ranks: p.config.Ranks, Config: p.config, Ops: p.layout.Ops,
-		PeakBytes: cpu.Footprint(p.layout, 1), ArenaBytes: p.layout.ArenaBytes, Memory: p.memoryUses(),
-		Kernels: len(p.layout.Kernels), Launches: cost.Launches, Collectives: cost.Traffic, Buckets: p.buckets(),
+		Target: p.Target().String(), Ranks: p.config.Ranks, Config: p.config, Ops: p.layout.Ops, Stages: p.stages(costs),
+		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, Memory: memoryUses(largest),
+		Kernels: len(p.layout.Kernels), Launches: costs[0].Launches, Collectives: costs[0].Traffic, Buckets: buckets(p.layout.PartOf(0)),
 	}
-	for _, g := range p.final.WithRole(ir.Param) {
+	for _, g := range p.weightGlobals() {
 		if g.Frozen {
 			plan.FrozenParameters += g.WholeType().Size()
-		} else {
+		} else if g.Role == ir.Param {
 			plan.Parameters += g.WholeType().Size()
 		}
 	}
-	for _, t := range p.layout.Tensors {
+	for _, t := range largest.Tensors {
 		if slices.Contains([]ir.Role{ir.Param, ir.Working, ir.Grad, ir.Pending, ir.Optimizer}, t.Role) {
 			plan.StateBytes += t.Bytes()
 		}
@@ -70,9 +86,30 @@ func (p *Program) Plan() (*Plan, error) {
 	return plan, nil
 }
 
-func (p *Program) memoryUses() []MemoryUse {
+// largest is the part of p that needs the most memory.
+func (p *Program) largest() *program.Program {
+	return slices.MaxFunc(p.layout.Parts(), func(a, b *program.Program) int { return a.ArenaBytes - b.ArenaBytes })
+}
+
+// stages reckons that one micro-batch goes through every stage, and the slowest stage paces the rest.
+func (p *Program) stages(costs []runtime.Cost) (stages []Stage) {
+	if len(costs) == 1 {
+		return nil
+	}
+	var all, slowest float64
+	for _, cost := range costs {
+		all, slowest = all+cost.Work, max(slowest, cost.Work)
+	}
+	step := slowest + (all-slowest)/float64(p.config.Accumulation)
+	for i, part := range p.layout.Parts() {
+		stages = append(stages, Stage{part.Modules, cpu.Footprint(part, 1), part.Slots.Count, 1 - costs[i].Work/step, costs[i].Traffic})
+	}
+	return stages
+}
+
+func memoryUses(part *program.Program) []MemoryUse {
 	bytes := map[ir.Role]int{}
-	for _, t := range p.layout.Tensors {
+	for _, t := range part.Tensors {
 		if !t.Transient {
 			bytes[t.Role] += t.Bytes()
 		}
@@ -82,26 +119,29 @@ func (p *Program) memoryUses() []MemoryUse {
 		{"working copies", bytes[ir.Working]},
 		{"gradients", bytes[ir.Grad] + bytes[ir.Pending]},
 		{"optimizer state", bytes[ir.Optimizer]},
-		{"buffers and constants", bytes[ir.Buffer] + bytes[ir.Constant]},
-		{"inputs and outputs", bytes[ir.Input] + bytes[ir.Output] + bytes[ir.Cotangent] + bytes[ir.Control]},
-		{"scratch of a thread", cpu.ScratchBytes(p.layout)},
+		{"buffers and constants", bytes[ir.Buffer] + bytes[ir.Constant] + bytes[ir.Scaling]},
+		{"inputs and outputs", bytes[ir.Input] + bytes[ir.Output] + bytes[ir.Cotangent] + bytes[ir.Boundary] + bytes[ir.Control]},
+		{"scratch of a thread", cpu.ScratchBytes(part)},
 	}
 	// Activations share their memory with one another and with temporaries, so sizes do not add up to it.
-	rest := cpu.Footprint(p.layout, 1)
+	rest := cpu.Footprint(part, 1)
 	for _, use := range uses {
 		rest -= use.Bytes
 	}
 	return append(uses, MemoryUse{"activations and temporaries", rest})
 }
 
-func (p *Program) buckets() []Bucket {
-	buckets := []Bucket{}
-	for _, t := range p.layout.Transitions {
-		if t.Call != program.Backward {
+func buckets(part *program.Program) []Bucket {
+	buckets, reduces := []Bucket{}, program.Backward
+	if part.Timetables != nil {
+		reduces = program.Reduce
+	}
+	for _, t := range part.Transitions {
+		if t.Call != reduces || len(t.Run) == 0 {
 			continue
 		}
 		for _, name := range t.Run {
-			for _, in := range p.layout.Routine(name).Instrs {
+			for _, in := range part.Routine(name).Instrs {
 				if gradients, _ := in.Operands(); in.Op == program.AllReduce || in.Op == program.ReduceScatter {
 					buckets = append(buckets, Bucket{len(gradients), in.Payload()})
 				}
@@ -113,7 +153,7 @@ func (p *Program) buckets() []Bucket {
 }
 
 func (p *Program) checkMemoryLimit() error {
-	if peak, limit := cpu.Footprint(p.layout, 1), p.job.MemoryLimit; limit > 0 && peak > limit {
+	if peak, limit := cpu.Footprint(p.largest(), 1), p.job.MemoryLimit; limit > 0 && peak > limit {
 		return badinput.Errorf("%s needs %d bytes on each rank, and --memory-limit is %d (%s); raise the limit, or %s",
 			p.source, peak, limit, p.describeMemory(), lessMemory)
 	}
@@ -124,7 +164,7 @@ const lessMemory = "use a smaller micro-batch with more accumulation steps, or a
 
 func (p *Program) describeMemory() string {
 	var parts []string
-	for _, use := range p.memoryUses() {
+	for _, use := range memoryUses(p.largest()) {
 		if use.Bytes > 0 {
 			parts = append(parts, fmt.Sprintf("%s %s", use.Purpose, progress.Bytes(use.Bytes)))
 		}

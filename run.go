@@ -13,6 +13,7 @@ import (
 	"github.com/dscc-dev/dscc/collective/local"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/spin"
+	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/cpu"
@@ -100,7 +101,10 @@ func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunO
 	if err != nil {
 		return nil, err
 	}
-	device, err := p.openDevice(ctx, o)
+	if err := runtime.CheckGroup(p.layout, group); err != nil {
+		return nil, err
+	}
+	device, err := p.openDevice(ctx, p.layout.PartOf(group.Rank()), o)
 	if err != nil {
 		return nil, err
 	}
@@ -114,7 +118,7 @@ func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunO
 	return engine, nil
 }
 
-func (p *Program) openDevice(ctx context.Context, o RunOptions) (runtime.Device, error) {
+func (p *Program) openDevice(ctx context.Context, part *program.Program, o RunOptions) (runtime.Device, error) {
 	threads, err := p.threads(o.Threads)
 	if err != nil {
 		return nil, err
@@ -124,13 +128,13 @@ func (p *Program) openDevice(ctx context.Context, o RunOptions) (runtime.Device,
 		return nil, err
 	}
 	if library == nil {
-		return interpreter.New(p.layout, p.final), nil
+		return interpreter.New(part, p.final), nil
 	}
 	options := cpu.Options{Threads: threads}
 	if p.spareCores(threads) >= 0 {
 		options.Spin = spin.Brief
 	}
-	return cpu.New(library, p.layout, options)
+	return cpu.New(library, part, options)
 }
 
 // Close unloads the program's code. Its engines must be closed first.
@@ -165,7 +169,7 @@ func (p *Program) threads(asked int) (int, error) {
 	if asked == 0 {
 		asked = max(cores()/p.config.Ranks, 1)
 	}
-	for limit := p.job.MemoryLimit; limit > 0 && asked > 1 && cpu.Footprint(p.layout, asked) > limit; {
+	for limit := p.job.MemoryLimit; limit > 0 && asked > 1 && cpu.Footprint(p.largest(), asked) > limit; {
 		asked--
 	}
 	return asked, nil
@@ -173,7 +177,10 @@ func (p *Program) threads(asked int) (int, error) {
 
 // checkMemory refuses now what the system would otherwise kill later.
 func (p *Program) checkMemory(threads int) error {
-	each, ranks := cpu.Footprint(p.layout, threads), p.config.Ranks
+	each, ranks := 0, p.config.Ranks
+	for _, part := range p.layout.Parts() {
+		each += cpu.Footprint(part, threads) / len(p.layout.Parts())
+	}
 	if free, known := cpu.AvailableMemory(); known && each+cpu.Overhead > free/ranks {
 		return badinput.Errorf("%w: %d ranks need %s each (%s), and this machine has %s available; use fewer ranks, or %s",
 			cpu.ErrNoMemory, ranks, progress.Bytes(each+cpu.Overhead), p.describeMemory(), progress.Bytes(free), lessMemory)
@@ -222,11 +229,11 @@ func (p *Program) build(ctx context.Context) error {
 }
 
 func (p *Program) interpret(noLLVM error) error {
-	cost, err := runtime.StepCost(p.layout)
+	cost, err := runtime.StepCost(p.largest())
 	if err != nil {
 		return err
 	}
-	if ranks := p.config.Ranks; cost.Work*float64(ranks) > maxInterpretedWork || p.layout.ArenaBytes > maxInterpretedBytes/ranks {
+	if ranks := p.config.Ranks; cost.Work*float64(ranks) > maxInterpretedWork || p.largest().ArenaBytes > maxInterpretedBytes/ranks {
 		return fmt.Errorf("%s is too large to run without generated code: %w", p.source, noLLVM)
 	}
 	p.job.warn(fmt.Sprintf("RUNNING IN THE INTERPRETER, which is hundreds of times slower than generated code: %v", noLLVM))

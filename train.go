@@ -22,6 +22,7 @@ type TrainOptions struct {
 	Steps     int // training ends at the earlier of Steps and Epochs; with neither, after one epoch
 	Epochs    int
 	NoShuffle bool
+	DropLast  bool // leave out the samples that do not fill an epoch's last batch
 
 	// Stop, once closed, ends training at the end of a step, with the weights intact.
 	// Cancelling the context ends it at once, and they are lost.
@@ -69,7 +70,7 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	t.perEpoch = loader.StepsPerEpoch()
 	t.total = t.totalSteps()
 	t.end.Store(int64(t.total))
-	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !t.settings.Padding && t.total >= t.perEpoch {
+	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !o.DropLast && !t.settings.Padding && t.total >= t.perEpoch {
 		p.job.warn(fmt.Sprintf("each epoch drops %d of the %d samples: they do not fill a batch of %d, and a loss inside the model cannot ignore padding",
 			left, set.Len(), t.settings.GlobalBatch()))
 	}
@@ -95,7 +96,7 @@ type trainer struct {
 }
 
 func (t *trainer) loader(rank int) (*data.Loader, error) {
-	return t.set.Loader(t.settings, rank, data.Order{Shuffle: !t.NoShuffle, Seed: t.Seed, DropLast: !t.settings.Padding})
+	return t.set.Loader(t.settings, rank, data.Order{Shuffle: !t.NoShuffle, Seed: t.Seed, DropLast: t.DropLast || !t.settings.Padding})
 }
 
 func (t *trainer) totalSteps() int {
@@ -107,11 +108,12 @@ func (t *trainer) totalSteps() int {
 }
 
 func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
-	loader, err := t.loader(engine.Rank())
+	loader, err := t.loader(engine.Replica())
 	if err != nil {
 		return err
 	}
 	leads, batch := engine.Rank() == 0, &cursor{loader: loader}
+	batches := batch.at
 	if leads && t.OnStart != nil {
 		if err := t.OnStart(t.total); err != nil {
 			return err
@@ -123,7 +125,8 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
 			t.end.Store(int64(batch.step + 1))
 		}
 		start := time.Now()
-		result, err := t.step(ctx, engine, batch)
+		result, err := engine.TrainBatch(ctx, batches)
+		err = t.locate(err, engine.Replica(), batch)
 		if leads && result.Boundary {
 			err = errors.Join(err, t.report(Step{result, t.samples(batch.step), time.Since(start)}))
 		}
@@ -157,18 +160,6 @@ func (t *trainer) stopping() bool {
 	default:
 		return false
 	}
-}
-
-func (t *trainer) step(ctx context.Context, engine *runtime.Engine, batch *cursor) (result runtime.StepResult, err error) {
-	for batch.micro = 0; err == nil && !result.Boundary; batch.micro++ {
-		if _, err := engine.Forward(ctx, batch); err != nil {
-			return result, t.locate(err, engine.Rank(), batch)
-		}
-		if err = engine.Backward(ctx); err == nil {
-			result, err = engine.Step(ctx)
-		}
-	}
-	return result, err
 }
 
 // locate adds the place in the data to an error that this rank's data caused.
@@ -205,6 +196,11 @@ func (t *trainer) report(s Step) error {
 type cursor struct {
 	loader      *data.Loader
 	step, micro int
+}
+
+func (c *cursor) at(micro int) runtime.Batch {
+	c.micro = micro
+	return c
 }
 
 func (c *cursor) Fill(_ []program.Tensor, dst [][]byte) (int, error) {

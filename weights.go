@@ -66,28 +66,41 @@ func (p *Program) setWeights(source string, w Weights) error {
 	}
 	for _, g := range p.weightGlobals() {
 		if t := w[g.Name]; t != nil {
-			g.Init = &ir.Tensor{Type: g.WholeType(), Data: bytes.Clone(t.Convert(g.DType).Data)}
+			g.Init = &ir.Tensor{Type: g.WholeType(), Data: bytes.Clone(t.Convert(g.WholeType().DType).Data)}
 		}
 	}
 	return nil
 }
 
 func (p *Program) weightGlobals() []*ir.Global {
-	return slices.Concat(p.final.WithRole(ir.Param), p.final.WithRole(ir.Buffer))
+	return slices.DeleteFunc(p.globals(), func(g *ir.Global) bool { return g.Role != ir.Param && g.Role != ir.Buffer })
+}
+
+// globals lists those of every stage. Of several copies of one, only the first is there.
+func (p *Program) globals() (all []*ir.Global) {
+	seen := map[runtime.Key]bool{}
+	for _, part := range p.final.Parts() {
+		for _, g := range part.Globals {
+			if key := (runtime.Key{Role: g.Role, Name: g.Name}); !seen[key] {
+				all, seen[key] = append(all, g), true
+			}
+		}
+	}
+	return all
 }
 
 // initialState is what a new engine loads.
 func (p *Program) initialState() (runtime.State, error) {
 	state := runtime.State{}
 	var missing []string
-	for _, t := range p.layout.Tensors {
-		switch g := p.final.Global(t.Role, t.Name); {
-		case g.Init != nil:
-			state[runtime.Key{Role: t.Role, Name: t.Name}] = g.Init
-		case t.Role == ir.Constant:
-			state[runtime.Key{Role: t.Role, Name: t.Name}] = ir.NewTensor(t.Type)
-		case t.Role == ir.Param:
-			missing = append(missing, t.Name)
+	for _, g := range p.globals() {
+		switch key := (runtime.Key{Role: g.Role, Name: g.Name}); {
+		case g.Init != nil && g.Role != ir.Input && g.Role != ir.Output:
+			state[key] = g.Init
+		case g.Role == ir.Constant:
+			state[key] = ir.NewTensor(g.Type)
+		case g.Role == ir.Param:
+			missing = append(missing, g.Name)
 		}
 	}
 	if len(missing) > 0 {

@@ -9,6 +9,7 @@ package ir
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 )
 
@@ -20,6 +21,12 @@ type Module struct {
 	Globals []*Global
 	Kernels []*Func // the fused groups that OpCall runs
 	Funcs   []*Func
+
+	Classes map[string]string // of the model's modules, by path, where the front end knows them
+
+	// A pipeline has no globals or functions but those of its stages, which call its kernels.
+	Stages    []*Module
+	Schedules []Schedule // of a stage
 }
 
 // Role says what a global is for. Each role is its own name space, so no name in a model can
@@ -36,14 +43,17 @@ const (
 	Working                // the copy of a Param that the model computes with: in 16 bits, or whole beside a shard
 	Grad                   // the accumulated gradient of the Param with the same name
 	Pending                // this rank's own part of a gradient, whole, where the Grad is a shard of the sum
-	Cotangent              // the gradient of an Output, when the caller gives it
+	Cotangent              // the gradient of an Output that the caller gives, or of a value that crosses between stages
 	Optimizer              // moments and the like
 	Activation             // kept by forward for backward
+	Boundary               // what a stage of a pipeline hands to the next
+	Scaling                // the factors of scaled tensors, and the histories they follow from
 	Control                // scalars through which the runtime and the program talk
 )
 
 var roleNames = []string{
-	"input", "output", "param", "buffer", "constant", "working", "grad", "pending", "cotangent", "optimizer", "activation", "control",
+	"input", "output", "param", "buffer", "constant", "working", "grad", "pending", "cotangent", "optimizer", "activation",
+	"boundary", "scaling", "control",
 }
 
 func (r Role) String() string { return roleNames[r] }
@@ -68,6 +78,7 @@ type Global struct {
 	Type
 	Shard
 	Init   *Tensor // the first value, whole; nil means zeros, except that a Param must be given one to train
+	Scaled bool    // its value is what it holds times the Scaling that [FactorName] names
 	Frozen bool    // a Param that is not trained
 	Unit   string  // the FSDP unit that a Param is gathered and reduced with, if any
 }
@@ -91,7 +102,16 @@ func (s Shard) WholeOf(piece Type) Type {
 }
 
 // WholeType is g's type in the model, however it is stored.
-func (g *Global) WholeType() Type { return g.WholeOf(g.Type) }
+func (g *Global) WholeType() Type {
+	t := g.WholeOf(g.Type)
+	if g.Scaled {
+		t.DType = F32
+	}
+	return t
+}
+
+// FactorName names the [Scaling] that a scaled global is multiplied by. Each shard has its own.
+func FactorName(role Role, name string) string { return role.String() + "/" + name }
 
 // Func is a list of ops in the order they run.
 type Func struct {
@@ -172,26 +192,42 @@ func (m *Module) Func(name string) *Func {
 
 // Clone returns a copy of m that passes may change. Tensor data is shared, since nothing writes to it.
 func (m *Module) Clone() *Module {
-	out := &Module{}
-	globals, kernels := map[*Global]*Global{}, map[*Func]*Func{}
+	kernels := map[*Func]*Func{}
+	for _, k := range m.Kernels {
+		kernels[k] = k.Clone(k.Name)
+	}
+	return m.clone(kernels)
+}
+
+func (m *Module) clone(kernels map[*Func]*Func) *Module {
+	out, globals := &Module{Classes: maps.Clone(m.Classes), Schedules: slices.Clone(m.Schedules)}, map[*Global]*Global{}
 	for _, g := range m.Globals {
 		twin := *g
 		globals[g] = &twin
 		out.Globals = append(out.Globals, &twin)
 	}
-	for _, f := range slices.Concat(m.Kernels, m.Funcs) {
+	for _, k := range m.Kernels {
+		out.Kernels = append(out.Kernels, kernels[k])
+	}
+	for _, f := range m.Funcs {
 		twin := f.Clone(f.Name)
 		for _, v := range twin.Values {
 			v.Global, v.Kernel = globals[v.Global], kernels[v.Kernel]
 		}
-		if f.Nest == NestNone {
-			out.Funcs = append(out.Funcs, twin)
-		} else {
-			kernels[f] = twin
-			out.Kernels = append(out.Kernels, twin)
-		}
+		out.Funcs = append(out.Funcs, twin)
+	}
+	for _, stage := range m.Stages {
+		out.Stages = append(out.Stages, stage.clone(kernels))
 	}
 	return out
+}
+
+// SetClass records the class of the module at a path.
+func (m *Module) SetClass(path, class string) {
+	if m.Classes == nil {
+		m.Classes = map[string]string{}
+	}
+	m.Classes[path] = class
 }
 
 // Clone returns a copy of f under a new name.
@@ -242,7 +278,7 @@ func (f *Func) Rewrite(m *Module, rule func(b *Builder, v *Value) *Value) {
 	f.Results = lookUp(f.Results)
 }
 
-// Prune removes the ops that no store or result depends on. Every rank runs the same function, so
+// Prune removes the ops that no store, send or result depends on. Every rank runs the same function, so
 // that may include collectives.
 func (f *Func) Prune() {
 	live := make(map[*Value]bool, len(f.Values))
@@ -250,7 +286,7 @@ func (f *Func) Prune() {
 		live[v] = true
 	}
 	for _, v := range slices.Backward(f.Values) {
-		if live[v] || v.Op == OpStore || v.Op == OpArg || v.Op == OpUnshard {
+		if live[v] || v.Op == OpStore || v.Op == OpArg || v.Op == OpUnshard || v.Op == OpWait && v.Args[0].Op == OpSend {
 			live[v] = true
 			for _, arg := range v.Args {
 				live[arg] = true

@@ -70,6 +70,9 @@ const (
 	OpAllGather
 	OpReplicate
 	OpShift
+	OpAllMax
+	OpSend
+	OpRecv
 	OpUnshard
 	OpWait
 	OpCall
@@ -114,6 +117,7 @@ type Attrs struct {
 	Distance    int
 	Untracked   bool // the gradient passes as if nothing had been summed
 	Triangle    Triangle
+	FP8         bool // a matmul, or a gradient of one, that is to get 8-bit operands
 }
 
 // Triangle says which half of which matrix a matmul treats as zero, and so need not compute.
@@ -197,7 +201,7 @@ func init() {
 
 		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
 		OpReduceMax:  {"reduce_max", Reduction, 1, "axes", inferReduce},
-		OpMatMul:     {"matmul", Contraction, 2, "triangle", inferMatMul},
+		OpMatMul:     {"matmul", Contraction, 2, "triangle fp8", inferMatMul},
 		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
 
 		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
@@ -213,6 +217,9 @@ func init() {
 		OpAllGather:     {"all_gather", Collective, variadic, "group shapes", inferAllGather},
 		OpReplicate:     {"replicate", Collective, variadic, "group", inferTransfer},
 		OpShift:         {"shift", Collective, variadic, "group distance", inferTransfer},
+		OpAllMax:        {"all_max", Collective, variadic, "group", inferAllReduce},
+		OpSend:          {"send", Collective, variadic, "group", inferTransfer},
+		OpRecv:          {"recv", Collective, variadic, "group", inferTransfer},
 		OpUnshard:       {"unshard", Plumbing, 0, "", func(*Value) Type { return Type{} }},
 		OpWait:          {"wait", Plumbing, 1, "", inferWait},
 		OpCall:          {"call", Plumbing, variadic, "", inferCall},
@@ -240,6 +247,6 @@ func (a *Attrs) fields() map[string]any {
 		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "axis": &a.Axis, "index": &a.Index,
 		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
 		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "shapes": &a.Shapes,
-		"distance": &a.Distance, "untracked": &a.Untracked, "triangle": (*string)(&a.Triangle),
+		"distance": &a.Distance, "untracked": &a.Untracked, "fp8": &a.FP8, "triangle": (*string)(&a.Triangle),
 	}
 }

@@ -10,7 +10,8 @@ import (
 
 // Parse reads the text form and verifies it. An error gives the line at fault.
 func Parse(text string) (*Module, error) {
-	p := parser{module: &Module{}}
+	p := parser{root: &Module{}}
+	p.module = p.root
 	number := 0
 	for source := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
 		number++
@@ -23,12 +24,16 @@ func Parse(text string) (*Module, error) {
 		return nil, fmt.Errorf("IR text begins with the line \"dscc %d\"", TextVersion)
 	case p.open != nil:
 		return nil, fmt.Errorf("line %d: %s has no closing brace", number, symbol(p.open.Func.Name))
+	case p.schedule != nil:
+		return nil, fmt.Errorf("line %d: schedule %s has no closing brace", number, symbol(p.schedule.Name))
 	}
-	return p.module, p.module.Verify()
+	return p.root, p.root.Verify()
 }
 
 type parser struct {
-	module    *Module
+	root      *Module
+	module    *Module   // the root, or the stage being read
+	schedule  *Schedule // the one being read
 	versioned bool
 	open      *Builder // the function being read
 	values    map[string]*Value
@@ -43,10 +48,10 @@ func (p *parser) statement(l *line) {
 			Fail("this is version %d of the IR, and this dscc reads up to %d; use a newer dscc", version, TextVersion)
 		}
 		p.versioned = true
-	case p.open == nil && (l.peek() == "func" || l.peek() == "kernel"):
-		p.function(l)
+	case p.schedule != nil:
+		p.loop(l)
 	case p.open == nil:
-		p.global(l)
+		p.declaration(l)
 	case l.accept("}"):
 		p.open = nil
 	case p.open.Func.Nest != NestNone && l.accept("yield"):
@@ -55,6 +60,42 @@ func (p *parser) statement(l *line) {
 		p.op(l)
 	}
 	l.expect("")
+}
+
+func (p *parser) declaration(l *line) {
+	switch {
+	case l.peek() == "func" || l.peek() == "kernel":
+		p.function(l)
+	case l.accept("class"):
+		path := l.symbol()
+		l.expect(":")
+		p.module.SetClass(path, l.text())
+	case l.accept("stage"):
+		if n := l.integer(); n != len(p.root.Stages) {
+			Fail("stage %d must be stage %d", n, len(p.root.Stages))
+		}
+		p.module = &Module{}
+		p.root.Stages = append(p.root.Stages, p.module)
+	case l.accept("schedule"):
+		p.schedule = &Schedule{Name: l.symbol()}
+		l.expect("{")
+	default:
+		p.global(l)
+	}
+}
+
+func (p *parser) loop(l *line) {
+	if l.accept("}") {
+		p.module.Schedules, p.schedule = append(p.module.Schedules, *p.schedule), nil
+		return
+	}
+	l.expect("repeat")
+	loop := Loop{Times: l.integer()}
+	l.expect(":")
+	for more := true; more; more = l.accept(",") {
+		loop.Funcs = append(loop.Funcs, l.symbol())
+	}
+	p.schedule.Loops = append(p.schedule.Loops, loop)
 }
 
 func (p *parser) global(l *line) {
@@ -73,6 +114,7 @@ func (p *parser) global(l *line) {
 	if l.accept("unit") {
 		g.Unit = l.text()
 	}
+	g.Scaled = l.accept("scaled")
 	g.Frozen = l.accept("frozen")
 	if l.accept("=") {
 		g.Init = parseLiteral(l, g.WholeType())
@@ -91,7 +133,7 @@ func (p *parser) function(l *line) {
 		}
 		l.next()
 		k.Nest, k.Domain = Nest(nest), l.integers()
-		p.module.Kernels = append(p.module.Kernels, k)
+		p.root.Kernels = append(p.root.Kernels, k)
 		p.open = &Builder{Module: p.module, Func: k}
 	}
 	l.expect("{")
@@ -143,11 +185,11 @@ func (p *parser) subject(l *line, v *Value) {
 		}
 	case OpCall:
 		name := l.symbol()
-		i := slices.IndexFunc(p.module.Kernels, func(k *Func) bool { return k.Name == name })
+		i := slices.IndexFunc(p.root.Kernels, func(k *Func) bool { return k.Name == name })
 		if i < 0 {
 			Fail("kernel %s is not defined", symbol(name))
 		}
-		v.Kernel = p.module.Kernels[i]
+		v.Kernel = p.root.Kernels[i]
 	}
 }
 

@@ -3,6 +3,7 @@ package ir
 import (
 	"encoding/base64"
 	"fmt"
+	"maps"
 	"math"
 	"regexp"
 	"slices"
@@ -25,16 +26,31 @@ func (m *Module) Outline() string { return m.text(false) }
 func (m *Module) text(weights bool) string {
 	var w strings.Builder
 	fmt.Fprintf(&w, "dscc %d\n", TextVersion)
-	if len(m.Globals) > 0 {
+	m.write(&w, weights)
+	for i, stage := range m.Stages {
+		fmt.Fprintf(&w, "\nstage %d\n", i)
+		stage.write(&w, weights)
+	}
+	return w.String()
+}
+
+func (m *Module) write(w *strings.Builder, weights bool) {
+	if len(m.Globals)+len(m.Classes) > 0 {
 		w.WriteByte('\n')
 	}
+	for _, path := range slices.Sorted(maps.Keys(m.Classes)) {
+		fmt.Fprintf(w, "class %s : %q\n", symbol(path), m.Classes[path])
+	}
 	for _, g := range m.Globals {
-		fmt.Fprintf(&w, "%v : %v", g, g.Type)
+		fmt.Fprintf(w, "%v : %v", g, g.Type)
 		if g.Sharded() {
-			fmt.Fprintf(&w, " shard of %v in %q", g.Whole, g.Group)
+			fmt.Fprintf(w, " shard of %v in %q", g.Whole, g.Group)
 		}
 		if g.Unit != "" {
-			fmt.Fprintf(&w, " unit %q", g.Unit)
+			fmt.Fprintf(w, " unit %q", g.Unit)
+		}
+		if g.Scaled {
+			w.WriteString(" scaled")
 		}
 		if g.Frozen {
 			w.WriteString(" frozen")
@@ -47,7 +63,21 @@ func (m *Module) text(weights bool) string {
 	for _, f := range slices.Concat(m.Kernels, m.Funcs) {
 		w.WriteString("\n" + f.String())
 	}
-	return w.String()
+	for _, s := range m.Schedules {
+		w.WriteString("\n" + s.String())
+	}
+}
+
+func (s Schedule) String() string {
+	text := "schedule " + symbol(s.Name) + " {\n"
+	for _, loop := range s.Loops {
+		names := make([]string, len(loop.Funcs))
+		for i, name := range loop.Funcs {
+			names[i] = symbol(name)
+		}
+		text += fmt.Sprintf("  repeat %d: %s\n", loop.Times, strings.Join(names, ", "))
+	}
+	return text + "}\n"
 }
 
 func (g *Global) String() string { return g.Role.String() + " " + symbol(g.Name) }

@@ -9,23 +9,49 @@ import (
 // gives it and follows its operands, a function stores to a global at most once, and every
 // collective has exactly one wait.
 //
-// Functions have no branches and all ranks run the same ones, so ranks meet the same collectives
-// in the same order by construction.
+// Functions have no branches, and all ranks of a stage run the same ones, so those meet the same
+// collectives in the same order by construction. Between stages, that is proved.
 func (m *Module) Verify() error {
 	return Try(func() {
-		v := verifier{globals: map[*Global]bool{}, kernels: map[*Func]bool{}, names: map[string]bool{}}
-		for _, g := range m.Globals {
-			v.global(g)
+		kernels := map[*Func]bool{}
+		verifyPart(m, kernels)
+		if len(m.Stages) > 0 && len(m.Globals)+len(m.Funcs) > 0 {
+			Fail("a pipeline's globals and functions belong in its stages")
 		}
-		for _, k := range m.Kernels {
-			v.function(k)
-			verifyKernel(k)
-			v.kernels[k] = true
+		for i, stage := range m.Stages {
+			if len(stage.Kernels)+len(stage.Stages) > 0 {
+				Fail("stage %d has kernels or stages of its own", i)
+			}
+			if err := Try(func() { verifyPart(stage, kernels) }); err != nil {
+				Fail("stage %d: %v", i, err)
+			}
 		}
-		for _, f := range m.Funcs {
-			v.function(f)
-		}
+		verifyPipeline(m.Stages)
 	})
+}
+
+func verifyPart(m *Module, kernels map[*Func]bool) {
+	v := verifier{globals: map[*Global]bool{}, kernels: kernels, names: map[string]bool{}}
+	for _, g := range m.Globals {
+		v.global(g)
+	}
+	for _, k := range m.Kernels {
+		v.function(k)
+		verifyKernel(k)
+		v.kernels[k] = true
+	}
+	for _, f := range m.Funcs {
+		v.function(f)
+	}
+	for _, s := range m.Schedules {
+		v.declare("schedule " + symbol(s.Name))
+		for _, loop := range s.Loops {
+			missing := slices.ContainsFunc(loop.Funcs, func(name string) bool { return m.Func(name) == nil })
+			if missing || len(loop.Funcs) == 0 || loop.Times < 1 || loop.Times > MaxRepeats {
+				Fail("schedule %s: a loop must call functions of its own stage, from 1 to %d times", symbol(s.Name), MaxRepeats)
+			}
+		}
+	}
 }
 
 type verifier struct {

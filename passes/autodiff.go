@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -15,37 +16,59 @@ func differentiate(c *compilation) {
 	b := c.extend(ir.Model)
 	b.Func.Expand(c.Module, func(op ir.Op) bool { return gradients[op] == nil })
 	goal := c.Global(ir.Control, objective)
-	if goal == nil {
+	if goal == nil && !c.staged() {
 		ir.Fail("there is no control @%s to differentiate", objective)
 	}
-	loss := c.takeStore(b.Func, goal)
 	forward := slices.Clone(b.Func.Values)
 	t := tape{Builder: b, gradType: c.Config.GradType, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
 		cotangents: map[*ir.Value]*ir.Value{}, sums: map[*ir.Global]*ir.Value{}}
 	t.findActive(forward)
-	t.contribute(loss, b.Full(loss.Type, 1))
+	if goal != nil {
+		loss := c.takeStore(b.Func, goal)
+		t.contribute(loss, b.Full(loss.Type, 1))
+	}
+	for _, v := range forward {
+		if v.Op == ir.OpStore && t.handedBack(v) != nil {
+			t.contribute(v.Args[0], b.Load(t.handedBack(v)))
+		}
+	}
 	for _, v := range slices.Backward(forward) {
 		t.propagate(v)
 	}
 
-	var unused []string
+	b.Scope = ""
+	t.handBack(forward)
 	for _, p := range c.WithRole(ir.Param) {
+		if c.staged() && !p.Frozen && t.sums[p] == nil { // another stage may have a gradient for it
+			t.sums[p] = t.accumulator(p)
+		}
 		if sum := t.sums[p]; sum != nil {
 			// Whatever later passes put before the store then runs as soon as the gradient is whole.
 			store := &ir.Value{Op: ir.OpStore, Args: []*ir.Value{sum}, Attrs: ir.Attrs{Global: c.Global(ir.Grad, p.Name)}}
 			b.Func.Values = slices.Insert(b.Func.Values, slices.Index(b.Func.Values, sum)+1, store)
-		} else if !p.Frozen {
-			p.Frozen = true
-			unused = append(unused, p.Name)
 		}
 	}
-	if len(t.sums) == 0 {
+	if !c.staged() {
+		c.freezeUnused(func(p *ir.Global) bool { return t.sums[p] != nil })
+	}
+	b.Func.Prune()
+}
+
+// freezeUnused freezes the parameters that have no gradient, and says so.
+func (c *compilation) freezeUnused(hasGradient func(p *ir.Global) bool) {
+	var unused []string
+	params := c.WithRole(ir.Param)
+	if !slices.ContainsFunc(params, hasGradient) {
 		refuse("no parameter that is trained reaches the loss; freeze fewer, or export the model with its parameters")
+	}
+	for _, p := range params {
+		if !p.Frozen && !hasGradient(p) {
+			p.Frozen, unused = true, append(unused, p.Name)
+		}
 	}
 	if len(unused) > 0 {
 		c.warn("the loss does not depend on %s, so training leaves them as they are", some(unused))
 	}
-	b.Func.Prune()
 }
 
 type tape struct {
@@ -63,6 +86,8 @@ func (t *tape) findActive(forward []*ir.Value) {
 			if p := t.Module.Global(ir.Param, v.Global.Name); !p.Frozen {
 				t.owner[v], t.active[v] = p, true
 			}
+		} else if t.handedBack(v) != nil {
+			t.active[v] = true
 		} else if start := startOf(v); start != nil {
 			t.active[v] = t.active[start.Args[v.Index]]
 		} else if v.DType.IsFloat() {
@@ -71,9 +96,30 @@ func (t *tape) findActive(forward []*ir.Value) {
 	}
 }
 
+// handedBack returns the gradient that goes with a load or store of a value that crosses between stages, or nil.
+func (t *tape) handedBack(v *ir.Value) *ir.Global {
+	if v.Global == nil || v.Global.Role != ir.Activation && v.Global.Role != ir.Boundary {
+		return nil
+	}
+	return t.Module.Global(ir.Cotangent, v.Global.Name)
+}
+
+// handBack stores the gradients of the values that the stage before handed on.
+func (t *tape) handBack(forward []*ir.Value) {
+	for _, v := range forward {
+		if g := t.handedBack(v); g != nil && v.Op == ir.OpLoad {
+			t.Store(g, t.Cast(cmp.Or(t.cotangents[v], t.Full(g.Type, 0)), g.DType))
+		}
+	}
+}
+
+func (t *tape) accumulator(p *ir.Global) *ir.Value {
+	return t.Load(t.Module.Declare(ir.Grad, p.Name, ir.Type{DType: t.gradType, Shape: p.Shape}))
+}
+
 // propagate sends the finished cotangent of v to its operands.
 func (t *tape) propagate(v *ir.Value) {
-	if t.cotangents[v] == nil {
+	if t.cotangents[v] == nil || v.Op == ir.OpLoad {
 		return
 	}
 	t.Scope = v.Scope
@@ -104,7 +150,7 @@ func (t *tape) contribute(v, term *ir.Value) {
 	term = unbroadcast(t.Builder, term, v.Shape)
 	if p := t.owner[v]; p != nil {
 		if t.sums[p] == nil {
-			t.sums[p] = t.Load(t.Module.Declare(ir.Grad, p.Name, ir.Type{DType: t.gradType, Shape: p.Shape}))
+			t.sums[p] = t.accumulator(p)
 		}
 		t.sums[p] = t.accumulate(t.sums[p], term)
 	} else if sum := t.cotangents[v]; sum != nil {

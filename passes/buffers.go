@@ -68,7 +68,8 @@ func updated(result *ir.Value) (operand, by *ir.Value) {
 // opcodes has the instruction that starts each collective.
 var opcodes = map[ir.Op]program.Opcode{
 	ir.OpAllReduce: program.AllReduce, ir.OpReduceScatter: program.ReduceScatter, ir.OpAllGather: program.AllGather,
-	ir.OpReplicate: program.Broadcast, ir.OpShift: program.Shift,
+	ir.OpReplicate: program.Broadcast, ir.OpShift: program.Shift, ir.OpAllMax: program.AllMax,
+	ir.OpSend: program.Send, ir.OpRecv: program.Recv,
 }
 
 // inPlace reports whether a collective overwrites its operands.
@@ -209,9 +210,12 @@ func (z *bufferiser) collectiveBuffers(start *ir.Value) []*buffer {
 	wait := z.users[start][0]
 	types := wait.ResultTypes()
 	for i, pick := range z.results(wait) {
-		if inPlace(start) {
+		switch {
+		case start.Op == ir.OpSend:
+			written = append(written, z.of[start.Args[i]])
+		case inPlace(start):
 			written = append(written, z.writable(start.Args[i], start, z.dest[pick]))
-		} else {
+		default:
 			read, written = append(read, z.of[start.Args[i]]), append(written, z.fresh(z.dest[pick], types[i], start))
 		}
 		z.bind(pick, written[i], z.at[wait])

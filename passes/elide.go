@@ -31,7 +31,7 @@ func elideSync(c *compilation) {
 		*beforeReduction(reduce.Values[i].Args[0]) = ir.Value{Op: ir.OpLoad, Type: local.Type, Attrs: ir.Attrs{Global: local}}
 		if local == grad {
 			noSync.Values[i].Args[0] = beforeReduction(noSync.Values[i].Args[0])
-			reopen.Store(grad, scaleInFloat32(reopen, reopen.Load(grad), c.meanOfReduced(), grad.DType))
+			reopen.Store(grad, scaleInFloat32(reopen, reopen.Load(grad), c.meanOfReduced()/float64(max(len(c.ties[grad.Name]), 1)), grad.DType))
 		}
 	}
 	if len(deferred) == 0 {

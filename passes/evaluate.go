@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // addEvaluation adds @evaluate: the model without dropout, which stores the outputs and the loss and
@@ -28,16 +29,8 @@ func addEvaluation(c *compilation) {
 	})
 	c.Funcs = append(c.Funcs, evaluate)
 
-	var outputs []string
-	for _, g := range c.WithRole(ir.Output) {
-		outputs = append(outputs, g.Name)
-	}
-	for _, name := range c.Outputs {
-		if !slices.Contains(outputs, name) {
-			refuse("the model has no output %q to keep; it has %s", name, some(outputs))
-		}
-	}
 	dropStores(model, func(g *ir.Global) bool {
-		return g.Role == ir.Output && !slices.Contains(c.Outputs, g.Name) && c.Global(ir.Cotangent, g.Name) == nil
+		kept := slices.Contains(c.Outputs, g.Name) || c.Loss == OutputGradient && c.Global(ir.Cotangent, g.Name) != nil
+		return g.Role == ir.Output && !kept || g == c.Global(ir.Control, program.Count)
 	})
 }

@@ -25,7 +25,13 @@ func freeze(c *compilation) {
 func (c *compilation) matchParams(setting, glob string) (matches []*ir.Global) {
 	var names []string
 	pattern := compileGlob(glob)
-	for _, p := range c.WithRole(ir.Param) {
+	params := c.WithRole(ir.Param)
+	for _, stage := range c.stages { // a glob need not match in every stage
+		if stage != c {
+			params = append(params, stage.WithRole(ir.Param)...)
+		}
+	}
+	for _, p := range params {
 		if names = append(names, p.Name); pattern.MatchString(p.Name) {
 			matches = append(matches, p)
 		}

@@ -18,11 +18,10 @@ import (
 // An op only ever moves later, to its first user, so kernels cannot depend on each other in a cycle.
 // No value changes: a kernel computes each op, casts included, as it stands.
 func fuse(c *compilation) {
-	kernels := kernelSet{module: c.Module, byText: map[string]*ir.Func{}}
 	constants := map[string]*ir.Global{}
 	for _, f := range c.Funcs {
-		poolConstants(c.Module, f, constants)
-		kernels.outline(f, groupOps(f, materialise(c.Module, f)))
+		poolConstants(c.Module, f, constants, c.tablePrefix())
+		c.kernels.outline(f, groupOps(f, materialise(c.Module, f)))
 	}
 }
 

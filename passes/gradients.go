@@ -167,10 +167,15 @@ func matMulGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
 	if v.Triangle != ir.Whole {
 		form = triangleGradients[v.Triangle][i]
 	}
-	if form.flipped {
-		return flip(b.Cast(b.Triangular(form.triangle, flip(right), flip(left)), operand.DType))
+	multiply := func(x, y *ir.Value) *ir.Value {
+		product := b.Triangular(form.triangle, x, y)
+		product.FP8 = v.FP8
+		return b.Cast(product, operand.DType)
 	}
-	return b.Cast(b.Triangular(form.triangle, left, right), operand.DType)
+	if form.flipped {
+		return flip(multiply(flip(right), flip(left)))
+	}
+	return multiply(left, right)
 }
 
 // productForm is a way to compute l·r: as it stands, or flipped, as (rᵀ·lᵀ)ᵀ.

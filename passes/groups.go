@@ -1,6 +1,8 @@
 package passes
 
 import (
+	"fmt"
+
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/passes/config"
@@ -12,7 +14,29 @@ import (
 func (c *compilation) world() string { return c.group(ir.World, c.Config.Ranks, 1) }
 
 // replicas is the ranks that run the same part of the model.
-func (c *compilation) replicas() string { return c.group("replicas", c.Config.Replicas(), 1) }
+func (c *compilation) replicas() string {
+	return c.group(fmt.Sprint("stage.", c.stage), c.Config.Replicas(), 1)
+}
+
+// allStages is this replica's ranks.
+func (c *compilation) allStages() string {
+	if !c.staged() {
+		return ""
+	}
+	c.groups[program.Pipeline] = program.Group{Size: len(c.stages), Stages: ir.AxisRange(0, len(c.stages))}
+	return program.Pipeline
+}
+
+// acrossStages is this replica's ranks in some stages. Each purpose has a group of its own, so that
+// the collectives of one keep no order with those of another.
+func (c *compilation) acrossStages(purpose string, stages ...int) string {
+	name := purpose
+	for _, stage := range stages {
+		name += fmt.Sprint(".", stage)
+	}
+	c.groups[name] = program.Group{Size: len(stages), Stages: stages}
+	return name
+}
 
 // node is the consecutive ranks that form a node.
 func (c *compilation) node() string { return c.group("node", c.Config.NodeRanks, 1) }

@@ -61,10 +61,11 @@ func sourceInput(v *ir.Value) *ir.Global {
 }
 
 func (c *compilation) input(g *ir.Global) *program.Tensor {
-	if c.inputs[g] == nil {
-		c.inputs[g] = &program.Tensor{}
+	name := g.String()
+	if c.inputs[name] == nil {
+		c.inputs[name] = &program.Tensor{}
 	}
-	return c.inputs[g]
+	return c.inputs[name]
 }
 
 // limitInput narrows what the data loader accepts for an input.

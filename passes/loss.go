@@ -47,6 +47,7 @@ func attachLoss(c *compilation) {
 				in, in.Type, c.Config.MicroBatch)
 		}
 	}
+	c.checkKeptOutputs(outputs)
 	l := lossBuilder{c, b, outputs[0]}
 	sum, count, slots := l.build(b.Func.Values[storeTo(b.Func, outputs[0])].Args[0])
 
@@ -63,11 +64,24 @@ func attachLoss(c *compilation) {
 		c.program.Settings.Padding = true
 	}
 	b.Store(c.control(program.Loss, ir.F32), b.Div(sum, b.Op(ir.OpMax, count, b.Like(count, 1))))
+	b.Store(c.control(program.Count, ir.F32), count)
 	for i, name := range []string{lossSum, labelCount} {
 		tally := c.control(name, ir.F32)
 		b.Store(tally, b.Add(b.Load(tally), []*ir.Value{sum, count}[i]))
 	}
 	b.Func.Prune()
+}
+
+func (c *compilation) checkKeptOutputs(outputs []*ir.Global) {
+	var names []string
+	for _, g := range outputs {
+		names = append(names, g.Name)
+	}
+	for _, name := range c.Outputs {
+		if !slices.Contains(names, name) {
+			refuse("the model has no output %q to keep; it has %s", name, some(names))
+		}
+	}
 }
 
 // isTally reports whether g accumulates over a step without being a gradient.

@@ -32,7 +32,7 @@ func planMemory(c *compilation) {
 			if pick(g) {
 				t := *c.input(g)
 				t.Role, t.Name, t.Type, t.Shard, t.Offset, t.Transient = g.Role, g.Name, g.Type, g.Shard, at, transient
-				t.Drifts = g.Role == ir.Param && !g.Frozen && c.drifts()
+				t.Scaled, t.Drifts = g.Scaled, g.Role == ir.Param && !g.Frozen && c.drifts()
 				p.Tensors, places[g], at = append(p.Tensors, t), t, at+footprint(g.Bytes())
 				c.reserve(at)
 			}
@@ -41,15 +41,27 @@ func planMemory(c *compilation) {
 	}
 	stateEnd := lay(0, false, func(g *ir.Global) bool { return g.Role != ir.Activation && !evaluates(g) })
 	activationsEnd := lay(stateEnd, true, func(g *ir.Global) bool { return g.Role == ir.Activation })
-	lay(stateEnd, true, evaluates)
+	if c.staged() { // evaluation too is handed values as activations
+		lay(activationsEnd, true, evaluates)
+		p.Slots = program.Slots{Span: program.Span{Offset: stateEnd, Bytes: activationsEnd - stateEnd}, Count: c.slots()}
+		activationsEnd = stateEnd + min(p.Slots.Bytes, maxArenaBytes/c.slots()+1)*c.slots()
+		c.reserve(activationsEnd)
+	} else {
+		lay(stateEnd, true, evaluates)
+	}
 
 	kernels := map[*ir.Func]int{}
-	for i, k := range c.Kernels {
+	for i, k := range c.kernels.module.Kernels {
 		kernels[k] = i
 	}
 	for _, f := range c.Funcs {
 		buffers, instrs := bufferise(f, kernels)
-		if slices.Contains(sparesActivations, f.Name) {
+		for _, b := range buffers {
+			if f.Name == forwardFunc && b.global != nil { // backward also reads what a stage was handed
+				b.last = len(f.Values)
+			}
+		}
+		if slices.Contains(sparesActivations, f.Name) || c.slots() > 1 && (f.Name == forwardFunc || f.Name == backwardFunc) {
 			c.place(buffers, places, activationsEnd)
 		} else {
 			c.place(buffers, places, stateEnd)
@@ -72,7 +84,10 @@ func planMemory(c *compilation) {
 	s, cfg := &p.Settings, c.Config
 	s.Ranks, s.MicroBatch, s.Accumulation = cfg.Ranks, cfg.MicroBatch, cfg.Accumulation
 	s.Schedule, s.Betas, s.LossScale = cfg.Schedule, cfg.Optimizer.Betas, cfg.LossScale
-	s.Heartbeat = cfg.Heartbeat
+	s.Heartbeat, s.Stages = cfg.Heartbeat, len(c.stages)
+	for i, schedule := range c.Schedules {
+		p.Timetables = append(p.Timetables, program.Timetable{Schedule: schedule, Feeds: []string{forwardFunc, evaluateFunc}[i]})
+	}
 	writeTransitions(c)
 	p.Groups = c.groups
 }

@@ -80,3 +80,18 @@ func innermost(modules []string, paths ...string) (found string) {
 	}
 	return found
 }
+
+// recomputed lists the modules whose activations the config says not to keep.
+func (c *compilation) recomputed() []string {
+	if c.staged() {
+		return c.recomputedInStages
+	}
+	paths, asked := c.modulePaths(), c.Config.Recompute
+	modules := matchModules("dscc.recompute", asked.Modules, paths)
+	if asked.Blocks {
+		if modules = append(modules, outermost(paths, isNumbered)...); len(modules) == 0 {
+			c.warn("nothing is recomputed, since the model has no numbered modules; name some in dscc.recompute")
+		}
+	}
+	return modules
+}

@@ -1,7 +1,6 @@
 package passes
 
 import (
-	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -20,7 +19,7 @@ func addOptimizer(c *compilation) {
 
 	u := newUpdater(c, loadFunc)
 	for _, p := range c.WithRole(ir.Param) {
-		u.refresh(p, u.Load(p))
+		u.refresh(p, loadValue(u.Builder, p))
 	}
 
 	u = newUpdater(c, clearFunc)
@@ -48,15 +47,14 @@ func newUpdater(c *compilation, function string) *updater {
 func (u *updater) update() {
 	c, weights := u.c, u.c.trainedWeights()
 	loss, count, squares, anywhere := u.totals(weights)
-	finite := func(x *ir.Value) *ir.Value { return u.Op(ir.OpLt, x, u.Like(x, math.Inf(1))) }
 	factor := u.gradFactor(count)
 	norm := u.Mul(u.Op(ir.OpSqrt, squares), factor)
 	if clip := c.Config.Clip; clip > 0 {
 		shrink := u.Div(u.Like(norm, clip), u.Add(norm, u.Like(norm, 1e-6)))
 		factor = u.Mul(factor, u.Op(ir.OpMin, shrink, u.Like(norm, 1)))
 	}
-	overflow := u.Op(ir.OpNot, finite(anywhere))
-	u.skipped = u.Op(ir.OpOr, overflow, u.Op(ir.OpNot, finite(norm))) // a count of zero makes the norm infinite or NaN
+	overflow := u.Op(ir.OpNot, isFinite(u.Builder, anywhere))
+	u.skipped = u.Op(ir.OpOr, overflow, u.Op(ir.OpNot, isFinite(u.Builder, norm))) // a count of zero makes the norm infinite or NaN
 	u.Store(c.control(program.GradNorm, ir.F32), norm)
 	u.Store(c.control(program.StepLoss, ir.F32), u.Div(loss, count))
 	u.Store(c.control(program.Skipped, ir.Bool), u.skipped)
@@ -72,10 +70,12 @@ func (u *updater) totals(weights []weight) (loss, count, squares, anywhere *ir.V
 	var shards string
 	whole, pieces := u.Scalar(ir.F32, 0), u.Scalar(ir.F32, 0)
 	for _, w := range weights {
-		if squares := u.squares(u.gradient(w)); w.Sharded() {
-			shards, pieces = w.Group, u.Add(pieces, squares)
-		} else {
-			whole = u.Add(whole, squares)
+		switch holders := u.c.ties[w.Name]; {
+		case holders != nil && holders[0] != u.c.stage: // it counts once
+		case w.Sharded():
+			shards, pieces = w.Group, u.Add(pieces, u.squares(u.gradient(w)))
+		default:
+			whole = u.Add(whole, u.squares(u.gradient(w)))
 		}
 	}
 	loss, count = u.scalar(lossSum), u.scalar(labelCount)
@@ -90,7 +90,7 @@ func (u *updater) totals(weights []weight) (loss, count, squares, anywhere *ir.V
 		sums := u.sumOver(world, loss, count)
 		loss, count, pieces = sums[0], sums[1], u.sumOver(shards, pieces)[0]
 	}
-	squares = u.Add(whole, pieces)
+	squares = u.sumOver(u.c.allStages(), u.Add(whole, pieces))[0]
 	return loss, count, squares, squares
 }
 
@@ -100,8 +100,8 @@ func (u *updater) gradFactor(count *ir.Value) *ir.Value {
 	if slots := u.c.Global(ir.Constant, capacity); slots != nil {
 		factor = u.Mul(factor, u.Div(u.Load(slots), count))
 	}
-	if scale := u.c.Global(ir.Control, program.Scale); scale != nil {
-		factor = u.Div(factor, u.Load(scale))
+	if u.c.Config.LossScale.Initial != 0 {
+		factor = u.Div(factor, u.scalar(program.Scale))
 	}
 	return factor
 }
@@ -125,18 +125,26 @@ func (u *updater) gradient(w weight) *ir.Value {
 
 func (u *updater) clear(g *ir.Global) { u.Store(g, u.Full(g.Type, 0)) }
 
-// commit stores a new value, unless the step is skipped, and returns what was stored.
-func (u *updater) commit(old, next *ir.Value) *ir.Value {
-	kept := u.Select(u.skipped, old, next)
-	u.Store(old.Global, kept)
-	return kept
+// stored is a global and its value on entry.
+type stored struct {
+	*ir.Global
+	old *ir.Value
+}
+
+func (u *updater) read(g *ir.Global) stored { return stored{g, loadValue(u.Builder, g)} }
+
+// commit stores a new value, unless the step is skipped. It returns the value before and after storage rounds it.
+func (u *updater) commit(s stored, next *ir.Value) (exact, rounded *ir.Value) {
+	exact = u.Select(u.skipped, s.old, next)
+	return exact, storeValue(u.Builder, s.Global, exact)
 }
 
 // descend moves a weight against a direction, and finishes its step.
 func (u *updater) descend(w weight, direction *ir.Value) {
 	u.Scope = w.Name
-	old, rate := u.Load(w.Global), u.Scale(u.scalar(program.LR), w.lrScale)
-	u.refresh(w.Global, u.commit(old, u.Sub(old, u.Mul(rate, direction))))
+	master, rate := u.read(w.Global), u.Scale(u.scalar(program.LR), w.lrScale)
+	_, next := u.commit(master, u.Sub(master.old, u.Mul(rate, direction)))
+	u.refresh(w.Global, next)
 	for _, role := range []ir.Role{ir.Grad, ir.Pending} {
 		if g := u.c.Global(role, w.Name); g != nil {
 			u.clear(g)
@@ -152,6 +160,11 @@ func (u *updater) refresh(p *ir.Global, master *ir.Value) {
 	}
 	u.Scope = p.Name
 	fresh := u.Cast(master, working.DType)
+	if working.Scaled {
+		s := quantizeShared(u.Builder, master, working.DType, p.Group)
+		fresh = s.data
+		u.Store(factorOf(u.Module, working), s.factor)
+	}
 	if p.Sharded() && !working.Sharded() {
 		fresh = u.AllGather(p.Shard, fresh)
 	}

@@ -9,20 +9,28 @@ import (
 
 // poolConstants moves each constant of more than one element to a global, so that kernels which
 // differ only in such tables are equal.
-func poolConstants(m *ir.Module, f *ir.Func, pool map[string]*ir.Global) {
+func poolConstants(m *ir.Module, f *ir.Func, pool map[string]*ir.Global, prefix string) {
 	f.Rewrite(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		if v.Op != ir.OpConst || v.Size() == 1 {
 			return nil
 		}
 		key := v.Signature()
 		for n := len(pool); pool[key] == nil; n++ {
-			if name := "table." + strconv.Itoa(n); m.Global(ir.Constant, name) == nil {
+			if name := prefix + strconv.Itoa(n); m.Global(ir.Constant, name) == nil {
 				pool[key] = m.Declare(ir.Constant, name, v.Type)
 				pool[key].Init = v.Data
 			}
 		}
 		return b.Load(pool[key])
 	})
+}
+
+// tablePrefix keeps the tables of different stages apart.
+func (c *compilation) tablePrefix() string {
+	if c.staged() {
+		return "table." + strconv.Itoa(c.stage) + "."
+	}
+	return "table."
 }
 
 // materialise gives a buffer to each operand that must be in memory and would not be: it puts a

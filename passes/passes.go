@@ -28,10 +28,12 @@ var pipeline = []pass{
 	{"units", assignUnits},
 	{"precision", lowerPrecision}, // before loss, which stays float32, and autodiff, so that gradients round where values do
 	{"loss", attachLoss},
+	{"stages", cutStages}, // from here on, each stage of a pipeline is compiled alone
 	{"evaluate", addEvaluation},
 	{"autodiff", differentiate},
 	{"decompose", decompose},
 	{"simplify", simplify}, // merges what gradient rules rebuilt with the forward pass's own
+	{"fp8", lowerToFP8},    // after simplify, so that all matmuls of a tensor share its 8-bit form
 	{"split", split},
 	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them
 	{"reduce", insertReductions},
@@ -41,6 +43,7 @@ var pipeline = []pass{
 	{"elide", elideSync},
 	{"wire", castForWire}, // after elide, which looks for bare reductions
 	{"slowmo", addSlowMo}, // after wire, which would take its weights for gradients
+	{"timetable", addTimetable},
 	{"chunk", chunkReductions},
 	{"tidy", simplify},
 	{"fuse", fuse},
@@ -77,15 +80,6 @@ type Job struct {
 	After func(pass string, m *ir.Module) // may be nil; if set, the IR is also verified after every pass
 }
 
-// compilation is what passes share.
-type compilation struct {
-	Job
-	*ir.Module
-	program program.Program
-	inputs  map[*ir.Global]*program.Tensor // what is known of each input's data
-	groups  map[string]program.Group       // those that have been named
-}
-
 // Names lists the passes in the order they run.
 func Names() []string {
 	names := make([]string, len(pipeline))
@@ -98,11 +92,11 @@ func Names() []string {
 // Run turns m, in place, from a front end's model into the final IR, and returns its program.
 // The program's target and kernels are for code generation to fill in.
 func Run(m *ir.Module, job Job) (*program.Program, error) {
-	if m.Func(ir.Model) == nil || len(m.Funcs) > 1 || len(m.Kernels) > 0 {
+	if m.Func(ir.Model) == nil || len(m.Funcs) > 1 || len(m.Kernels)+len(m.Schedules) > 0 {
 		return nil, badinput.Errorf("a model has one function, @%s, and no kernels; give the IR from before the passes", ir.Model)
 	}
 	for _, g := range m.Globals {
-		if g.Role > ir.Constant && g.Name != ir.RandomKey && g.Name != ir.MicroBatch {
+		if g.Role > ir.Constant && g.Name != ir.RandomKey && g.Name != ir.MicroBatch || g.Sharded() || g.Scaled || g.Unit != "" {
 			return nil, badinput.Errorf("%v is the compiler's to declare; give the IR from before the passes", g)
 		}
 	}
@@ -119,13 +113,16 @@ func RunOnly(m *ir.Module, job Job, names ...string) (*program.Program, error) {
 	if err := m.Verify(); err != nil {
 		return nil, badinput.Errorf("%w", err)
 	}
-	c := &compilation{Job: job, Module: m, inputs: map[*ir.Global]*program.Tensor{}, groups: map[string]program.Group{}}
+	if len(m.Stages) > 0 {
+		return nil, badinput.Errorf("the IR is already cut into stages; give the IR from before the passes")
+	}
+	c := newCompilation(m, job)
 	for n, name := range names {
 		i := slices.Index(Names(), name)
 		if i < 0 {
 			return nil, badinput.Errorf("there is no pass %q; the passes are %s", name, strings.Join(Names(), ", "))
 		}
-		err := ir.Try(func() { pipeline[i].run(c) })
+		err := ir.Try(func() { c.run(pipeline[i]) })
 		if err == nil && (job.After != nil || n == len(names)-1) {
 			err = m.Verify()
 		}
@@ -138,7 +135,7 @@ func RunOnly(m *ir.Module, job Job, names ...string) (*program.Program, error) {
 			job.After(name, m)
 		}
 	}
-	return &c.program, nil
+	return c.result(), nil
 }
 
 // refuse ends the compilation for a reason that the user can fix.

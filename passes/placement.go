@@ -48,6 +48,9 @@ func (c *compilation) placementOf(p *ir.Global) (place placement) {
 	if across != "" {
 		place.across = []string{across}
 	}
+	if holders := c.ties[p.Name]; holders != nil { // the stages can only meet after their last passes
+		place.across, place.eager = append(place.across, c.acrossStages("tie", holders...)), false
+	}
 	return place
 }
 

@@ -16,6 +16,7 @@ import (
 //	add(matmul(x, load param w), b)  →  widen(round(add(matmul(round(x), load working w), b)))
 func lowerPrecision(c *compilation) {
 	f, half := c.Func(ir.Model), c.Config.Precision
+	c.markFP8(f)
 	var plan precisionPlan
 	switch {
 	case half == ir.F32:
@@ -125,7 +126,9 @@ func countOps(f *ir.Func, plan precisionPlan, half ir.DType) program.OpCounts {
 			continue
 		}
 		name, dtype := opName(v), v.DType
-		if plan[v].half {
+		if v.FP8 {
+			dtype = ir.E4M3
+		} else if plan[v].half {
 			dtype = half
 		}
 		if counts[name] == nil {

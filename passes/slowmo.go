@@ -62,8 +62,8 @@ func (u *updater) slowStep(w weight, mean *ir.Value, s config.SlowMo) *ir.Value 
 	anchor, velocity := u.state("slow_weight", w), u.state("slow_momentum", w)
 	rate := u.Scale(u.scalar(program.LR), w.lrScale)
 	moves := u.Op(ir.OpLt, u.Like(rate, 0), rate)
-	faster := u.Add(u.Scale(velocity, s.Momentum), u.Where(moves, u.Div(u.Sub(anchor, mean), rate)))
-	next := u.Select(moves, u.Sub(anchor, u.Mul(u.Scale(rate, s.Rate), faster)), mean)
+	faster := u.Add(u.Scale(velocity.old, s.Momentum), u.Where(moves, u.Div(u.Sub(anchor.old, mean), rate)))
+	next := u.Select(moves, u.Sub(anchor.old, u.Mul(u.Scale(rate, s.Rate), faster)), mean)
 	u.Store(velocity.Global, faster)
 	u.Store(anchor.Global, next)
 	return next

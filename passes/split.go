@@ -3,6 +3,7 @@ package passes
 import (
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -16,8 +17,8 @@ import (
 func split(c *compilation) {
 	joint := c.Func(ir.Model)
 	forward := &ir.Func{Name: forwardFunc, Values: slices.Clone(joint.Values)}
-	dropStores(forward, accumulates)
-	kept := keptValues(forward, c.recomputedModules())
+	dropStores(forward, storedByBackward)
+	kept := keptValues(forward, c.recomputed(), c.slots() > 1)
 
 	backward := joint.Clone(backwardFunc)
 	twins, early, end := map[*ir.Value]*ir.Value{}, map[*ir.Value]bool{}, 0
@@ -32,7 +33,7 @@ func split(c *compilation) {
 		}
 	}
 	backward.Values = slices.DeleteFunc(backward.Values, func(v *ir.Value) bool { return v.Op == ir.OpUnshard })
-	dropStores(backward, func(g *ir.Global) bool { return !accumulates(g) })
+	dropStores(backward, func(g *ir.Global) bool { return !storedByBackward(g) })
 	sink(backward, early)
 
 	b, number := &ir.Builder{Module: c.Module, Func: forward}, 0
@@ -48,6 +49,10 @@ func split(c *compilation) {
 }
 
 func accumulates(g *ir.Global) bool { return g.Role == ir.Grad || g.Role == ir.Pending || isTally(g) }
+
+func storedByBackward(g *ir.Global) bool {
+	return accumulates(g) || g.Role == ir.Cotangent || g.Role == ir.Scaling && strings.HasPrefix(g.Name, gradientHistory)
+}
 
 // sink moves some ops down to their first users, so that their results live no longer than they must.
 func sink(f *ir.Func, sinks map[*ir.Value]bool) {
@@ -71,11 +76,12 @@ func sink(f *ir.Func, sinks map[*ir.Value]bool) {
 }
 
 // keptValues chooses the values of forward that backward will load and not compute again.
-func keptValues(forward *ir.Func, recomputed []string) map[*ir.Value]bool {
+// If other forward passes come between the two, the data is among them.
+func keptValues(forward *ir.Func, recomputed []string, interleaved bool) map[*ir.Value]bool {
 	overwritten, stored := map[*ir.Global]bool{}, map[*ir.Value]bool{}
 	region, crosses := map[*ir.Value]string{}, map[*ir.Value]bool{}
 	for _, v := range forward.Values {
-		if v.Op == ir.OpStore {
+		if v.Op == ir.OpStore || interleaved && v.Op == ir.OpLoad && (v.Global.Role == ir.Input || v.Global.Role == ir.Control) {
 			overwritten[v.Global] = true
 		}
 		region[v] = innermost(recomputed, v.Scope)
@@ -133,16 +139,4 @@ func beneathViews(v *ir.Value) *ir.Value {
 		v = v.Args[0]
 	}
 	return v
-}
-
-// recomputedModules lists the modules whose activations the config says not to keep.
-func (c *compilation) recomputedModules() []string {
-	paths, asked := c.modulePaths(), c.Config.Recompute
-	modules := matchModules("dscc.recompute", asked.Modules, paths)
-	if asked.Blocks {
-		if modules = append(modules, outermost(paths, isNumbered)...); len(modules) == 0 {
-			c.warn("nothing is recomputed, since the model has no numbered modules; name some in dscc.recompute")
-		}
-	}
-	return modules
 }

@@ -39,6 +39,12 @@ func writeTransitions(c *compilation) {
 	if reason := c.whyNoSyncIsRefused(); reason != "" {
 		p.Refusals = map[program.Call]string{program.BackwardNoSync: "no_sync context manager is incompatible with " + reason}
 	}
+	if c.staged() {
+		const reason = "a pipeline orders its own passes; call TrainBatch or EvalBatch"
+		p.Refusals = map[program.Call]string{
+			program.Forward: reason, program.Evaluate: reason, program.Backward: reason, program.Accumulate: reason, program.BackwardNoSync: reason,
+		}
+	}
 	var states []state
 	from := program.Start
 	allow := func(call program.Call, to state, routines ...string) {
@@ -82,6 +88,11 @@ func only(condition bool, routine string) string {
 
 func (c *compilation) allowPasses(from state, allow allower) {
 	check, replicate := only(from.unchecked, checkOrderFunc), only(from.gradients != unreduced, replicateFunc)
+	if c.staged() {
+		allow(program.TrainBatch, state{gradients: unreduced}, only(from.gradients == reduced, reopenFunc), replicate)
+		allow(program.EvalBatch, from, replicate)
+		return
+	}
 	keeps := c.Func(gatheredFunc) != nil
 	allow(program.Forward, state{from.gradients, true, keeps, false},
 		check, replicate, only(!from.gathered, forwardFunc), only(from.gathered, gatheredFunc))

@@ -40,19 +40,27 @@ func (u *updater) decayed(w weight, x *ir.Value) *ir.Value {
 	if w.decay == 0 {
 		return x
 	}
-	return u.Add(x, u.Scale(u.Load(w.Global), w.decay))
+	return u.Add(x, u.Scale(u.read(w.Global).old, w.decay))
 }
 
-// state loads one piece of a weight's optimizer state, which is placed as the weight is.
-func (u *updater) state(name string, w weight) *ir.Value {
-	g := u.c.Declare(ir.Optimizer, name+"/"+w.Name, w.Type)
-	g.Shard = w.Shard
-	return u.Load(g)
+// fp8States has the types in which MS-AMP keeps the moments of an FP8 weight, from O2 on.
+var fp8States = map[string]ir.DType{"exp_avg": ir.E4M3, "exp_avg_sq": ir.F16}
+
+// state reads one piece of a weight's optimizer state, which is placed as the weight is.
+func (u *updater) state(name string, w weight) stored {
+	t, scaled := ir.Type{DType: ir.F32, Shape: w.Shape}, w.Scaled && u.c.Config.FP8 >= 2
+	if scaled {
+		t.DType = fp8States[name]
+	}
+	g := u.c.Declare(ir.Optimizer, name+"/"+w.Name, t)
+	g.Shard, g.Scaled = w.Shard, scaled
+	return u.read(g)
 }
 
 // advance steps a piece of state: state = keep·state + fresh.
-func (u *updater) advance(old, keep, fresh *ir.Value) *ir.Value {
-	return u.commit(old, u.Add(u.Mul(keep, old), fresh))
+func (u *updater) advance(s stored, keep, fresh *ir.Value) *ir.Value {
+	next, _ := u.commit(s, u.Add(u.Mul(keep, s.old), fresh))
+	return next
 }
 
 func (u *updater) moments(w weight, g *ir.Value) (m, v *ir.Value) {
@@ -101,7 +109,7 @@ func (u *updater) adagrad(w weight, g *ir.Value) *ir.Value {
 // lion is sign(β₁m + (1-β₁)g). The moment then moves by β₂.
 func (u *updater) lion(w weight, g *ir.Value) *ir.Value {
 	m, zero := u.state("exp_avg", w), u.Like(g, 0)
-	mix := u.Add(u.Mul(u.scalar(program.Beta1), m), u.Mul(u.scalar(program.Rest1), g))
+	mix := u.Add(u.Mul(u.scalar(program.Beta1), m.old), u.Mul(u.scalar(program.Rest1), g))
 	u.advance(m, u.scalar(program.Beta2), u.Mul(u.scalar(program.Rest2), g))
 	return u.Select(u.Op(ir.OpLt, mix, zero), u.Like(g, -1), u.Where(u.Op(ir.OpLt, zero, mix), u.Like(g, 1)))
 }

@@ -1,23 +1,39 @@
 package passes
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"math/bits"
+
+	"github.com/dscc-dev/dscc/ir"
+)
 
 // castForWire prepares each gradient for its reductions: it divides it, if the config says so, and
-// converts it to the type that it travels in. The sum is converted back.
+// converts it to the type that it travels in. The sum is converted back. The gradient of an FP8 weight
+// travels as E4M3, under a scale that the ranks first agree on.
 //
 //	all_reduce(g)  →  widen(all_reduce(round(mul(g, 1/f))))
 func castForWire(c *compilation) {
-	reduces := func(v *ir.Value) bool { return c.carried(v) != nil && v.Op != ir.OpAllGather }
+	reduces := func(v *ir.Value) bool {
+		return c.carried(v) != nil && (v.Op == ir.OpAllReduce || v.Op == ir.OpReduceScatter)
+	}
 	for _, f := range c.Funcs {
-		sums := map[*ir.Value]bool{} // a gradient may go on to another reduction
+		sums := map[*ir.Value]bool{}         // a gradient may go on to another reduction
+		factors := map[*ir.Value]*ir.Value{} // of the 8-bit reductions' results
 		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			switch {
 			case reduces(v) && sums[v.Args[0]]:
 				v.Args[0] = b.Cast(v.Args[0], c.Config.Reduction.Wire)
+			case reduces(v) && c.fp8[v.Scope]:
+				s := quantizeShared(b, v.Args[0], ir.E4M3, v.Group)
+				headroom := 1 << bits.Len(uint(c.groupSize(v.Group)-1)) // what an 8-bit sum is divided by
+				v.Args[0], factors[v] = s.data, b.Scale(s.factor, float64(headroom)/c.predivisor())
 			case reduces(v):
 				v.Args[0] = scaleInFloat32(b, v.Args[0], 1/c.predivisor(), c.Config.Reduction.Wire)
 			case reduces(startOf(v)):
-				sum := b.Cast(b.Emit(*v), c.Config.GradType)
+				sum := b.Emit(*v)
+				if factor := factors[startOf(v)]; factor != nil {
+					sum = scaledValue{sum, factor}.value(b)
+				}
+				sum = b.Cast(sum, c.Config.GradType)
 				sums[sum] = true
 				return sum
 			}

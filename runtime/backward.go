@@ -52,6 +52,10 @@ func (e *Engine) BackwardFrom(ctx context.Context, gradient *ir.Tensor) error {
 	} else if e.ends(e.passes()+1, e.program.Settings.Accumulation) {
 		call = program.Backward
 	}
+	return e.backward(ctx, call, gradient)
+}
+
+func (e *Engine) backward(ctx context.Context, call program.Call, gradient *ir.Tensor) error {
 	t, err := e.next(call)
 	if err != nil {
 		return err

@@ -27,13 +27,16 @@ type Cost struct {
 	Traffic  Traffic
 }
 
-// StepCost counts a steady step of a valid program, without running it.
+// StepCost counts a steady step of one part of a valid program, without running it.
 func StepCost(p *program.Program) (Cost, error) {
 	calls := []program.Call{program.Load}
 	for range p.Settings.Accumulation - 1 {
 		calls = append(calls, program.Forward, program.Accumulate)
 	}
 	calls = append(calls, program.Forward, program.Backward, program.Update)
+	if len(p.Timetables) > 0 {
+		calls = []program.Call{program.Load, program.TrainBatch, program.Reduce, program.Update}
+	}
 
 	// The first step may differ from the rest, so the second is the one that counts.
 	var cost Cost
@@ -46,6 +49,9 @@ func StepCost(p *program.Program) (Cost, error) {
 				return Cost{}, fmt.Errorf("the program cannot train: it has no %s call in state %q", call, state)
 			}
 			for _, name := range t.Run {
+				cost.add(p, p.Routine(name))
+			}
+			for name := range timetable(p, call).Calls() {
 				cost.add(p, p.Routine(name))
 			}
 			state = t.To

@@ -22,28 +22,32 @@ type Options struct {
 
 // Engine trains on one rank. It takes two habits. As in DeepSpeed, call Forward, Backward and Step
 // for each micro-batch. Or, as in Paddle, run the micro-batches inside NoSync, and then call
-// AllReduceGradients and one Step. A step allocates nothing.
+// AllReduceGradients and one Step. TrainBatch does a whole step in one call. A step allocates nothing.
 //
 // Every rank must make the calls that take a context, in the same order, since they may communicate.
 // An error from the middle of one aborts the engine's group, and later calls repeat it.
 // An Engine is not safe for concurrent use.
 type Engine struct {
-	program  *program.Program
+	program  *program.Program // this rank's stage
 	device   Device
 	group    collective.Group
 	groups   map[string]collective.Group // by the program's names, the world included
 	seed     uint64
-	routines map[string][]instr
+	routines map[string][][]instr // bound once for each slot that they run in
+	calls    map[string]int       // of each routine, in the timetable under way
+	entries  []entry
+	named    map[Key]entry
 	tensors  map[Key]view // nil once the arena is gone
 	inputs   []program.Tensor
 	batch    [][]byte // the bytes of each input
 
-	state    string       // in the program's transitions
-	last     program.Call // the last call that ran
-	spoilt   bool         // a refused batch overwrote the one whose activations are held
-	failure  error
-	evaluate bool
-	noSync   bool
+	state     string       // in the program's transitions
+	last      program.Call // the last call that ran
+	spoilt    bool         // a refused batch overwrote the one whose activations are held
+	failure   error
+	evaluate  bool
+	noSync    bool
+	holdsBack bool // see SetBackwardAllReduce
 	accumulation
 	progress Progress
 	pulse    pulse
@@ -51,20 +55,19 @@ type Engine struct {
 	reported Traffic
 }
 
-// view is a tensor in the arena.
-type view struct {
-	ir.Tensor
-	layout *program.Tensor
-}
-
 // NewEngine binds a program to a device, which the engine then owns, even if there is an error.
-// The program must have passed [Validate].
-func NewEngine(p *program.Program, device Device, group collective.Group, o Options) (*Engine, error) {
+// The program must have passed [Validate], and the device must be made for this rank's part of it.
+func NewEngine(whole *program.Program, device Device, group collective.Group, o Options) (*Engine, error) {
+	if err := CheckGroup(whole, group); err != nil {
+		return nil, errors.Join(err, device.Close())
+	}
+	p := whole.PartOf(group.Rank())
 	e := &Engine{
 		program: p, device: device, group: group, seed: o.Seed, state: program.Start,
-		groups: map[string]collective.Group{ir.World: group}, routines: map[string][]instr{}, tensors: map[Key]view{},
+		groups: map[string]collective.Group{ir.World: group}, routines: map[string][][]instr{}, calls: map[string]int{}, tensors: map[Key]view{},
 		inputs: Inputs(p), traffic: Traffic{}, reported: Traffic{}, progress: Progress{Scaler: p.Settings.LossScale.Start()},
 	}
+	e.entries, e.named = catalogue(whole.Parts(), e.Stage())
 	if err := e.open(); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}
@@ -72,13 +75,18 @@ func NewEngine(p *program.Program, device Device, group collective.Group, o Opti
 	return e, nil
 }
 
+// CheckGroup refuses a group that has not as many ranks as a program.
+func CheckGroup(p *program.Program, group collective.Group) error {
+	if group.Size() != p.Settings.Ranks {
+		return fmt.Errorf("the program is compiled for %d ranks, and the group has %d", p.Settings.Ranks, group.Size())
+	}
+	return nil
+}
+
 func (e *Engine) open() (err error) {
 	p := e.program
-	if e.group.Size() != p.Settings.Ranks {
-		return fmt.Errorf("the program is compiled for %d ranks, and the group has %d", p.Settings.Ranks, e.group.Size())
-	}
 	for _, name := range slices.Sorted(maps.Keys(p.Groups)) {
-		if e.groups[name], err = e.group.Subgroup(p.Groups[name].Members(e.Rank())); err != nil {
+		if e.groups[name], err = e.group.Subgroup(p.Groups[name].Members(e.Rank(), p.Settings.Replicas())); err != nil {
 			return err
 		}
 	}
@@ -90,8 +98,11 @@ func (e *Engine) open() (err error) {
 		}
 	}
 	for i, r := range p.Routines {
-		if e.routines[r.Name], err = e.bind(&p.Routines[i]); err != nil {
-			return err
+		e.routines[r.Name] = make([][]instr, slotsOf(p, r.Name))
+		for slot := range e.routines[r.Name] {
+			if e.routines[r.Name][slot], err = e.bind(inSlot(&p.Routines[i], p.Slots, slot)); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
@@ -99,6 +110,13 @@ func (e *Engine) open() (err error) {
 
 // Rank is this engine's place in its group.
 func (e *Engine) Rank() int { return e.group.Rank() }
+
+// Replica is which copy of the model this rank belongs to, and so which share of the data it takes.
+// Without a pipeline it is the rank.
+func (e *Engine) Replica() int { return e.Rank() % e.program.Settings.Replicas() }
+
+// Stage is this rank's stage of the pipeline, or 0 if there is none.
+func (e *Engine) Stage() int { return e.Rank() / e.program.Settings.Replicas() }
 
 // Settings gives the number of ranks, the batch sizes and the schedule.
 func (e *Engine) Settings() program.Settings { return e.program.Settings }
@@ -126,6 +144,9 @@ func (e *Engine) next(call program.Call) (*program.Transition, error) {
 	if t := transition(e.program, e.state, call); t != nil {
 		return t, nil
 	}
+	if reason := e.program.Refusals[call]; reason != "" {
+		return nil, fmt.Errorf("%w: %s: %s", ErrOrder, methods[call], reason)
+	}
 	if t := transition(e.program, e.state, program.Reduce); t != nil && transition(e.program, t.To, call) != nil {
 		return nil, fmt.Errorf("%w, and %s needs them to be; call AllReduceGradients first", ErrUnreduced, methods[call])
 	}
@@ -143,6 +164,7 @@ var methods = map[program.Call]string{
 	program.Load: "Load", program.Forward: "Forward", program.Evaluate: "Forward",
 	program.Backward: "Backward", program.Accumulate: "Backward", program.BackwardNoSync: "Backward",
 	program.Reduce: "AllReduceGradients", program.Inspect: "Gradient", program.Clear: "ZeroGrad", program.Update: "Step",
+	program.TrainBatch: "TrainBatch", program.EvalBatch: "EvalBatch",
 }
 
 // call makes a call, if it is legal.

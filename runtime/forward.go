@@ -22,36 +22,54 @@ func (e *Engine) Forward(ctx context.Context, batch Batch) (loss float64, err er
 	if e.evaluate {
 		call = program.Evaluate
 	}
-	t, err := e.next(call)
-	if err != nil {
+	if err := e.forward(ctx, call, batch); err != nil {
 		return 0, err
-	}
-	e.beat()
-	samples, err := e.feed(batch)
-	if e.spoilt = err != nil; e.spoilt {
-		return 0, err
-	}
-	// Passes beyond a step's usual number go round its places again, under another key.
-	steps := e.program.Settings.Accumulation
-	round, place := e.passes()/steps, e.passes()%steps
-	e.setInt(program.Samples, int64(samples))
-	e.setInt(ir.RandomKey, int64(mix(mix(e.seed+uint64(round)<<32)+uint64(e.progress.Steps))))
-	e.setInt(ir.MicroBatch, int64(e.Rank()*steps+place))
-	if err := e.take(ctx, t); err != nil {
-		return 0, err
-	}
-	if check := int(e.scalar(program.BadIndex)); check != 0 {
-		return 0, e.fail(e.badIndex(check))
 	}
 	return e.scalar(program.Loss), nil
 }
 
-func (e *Engine) badIndex(check int) error {
+func (e *Engine) forward(ctx context.Context, call program.Call, batch Batch) error {
+	t, err := e.next(call)
+	if err != nil {
+		return err
+	}
+	err = e.prepare(batch, e.passes())
+	if e.spoilt = err != nil; e.spoilt {
+		return err
+	}
+	if err := e.take(ctx, t); err != nil {
+		return err
+	}
+	return e.checkLookups()
+}
+
+// prepare writes all that a step's n-th forward pass reads from outside.
+func (e *Engine) prepare(batch Batch, n int) error {
+	e.beat()
+	samples, err := e.feed(batch)
+	if err != nil {
+		return err
+	}
+	// Passes beyond a step's usual number go round its places again, under another key.
+	steps := e.program.Settings.Accumulation
+	round, place := n/steps, n%steps
+	e.setInt(program.Samples, int64(samples))
+	e.setInt(ir.RandomKey, int64(mix(mix(e.seed+uint64(round)<<32)+uint64(e.progress.Steps))))
+	e.setInt(ir.MicroBatch, int64(e.Replica()*steps+place))
+	return nil
+}
+
+// checkLookups fails the engine if the forward pass found an index out of range.
+func (e *Engine) checkLookups() error {
+	check := int(e.scalar(program.BadIndex))
+	if check == 0 {
+		return nil
+	}
 	lookup := "a lookup"
 	if checks := e.program.Settings.IndexChecks; 0 < check && check <= len(checks) {
 		lookup = checks[check-1]
 	}
-	return badinput.Errorf("an index that the model computes from the data is out of range: %s; correct the data, or use a model with a larger table", lookup)
+	return e.fail(badinput.Errorf("an index that the model computes from the data is out of range: %s; correct the data, or use a model with a larger table", lookup))
 }
 
 // mix is a step of SplitMix64.

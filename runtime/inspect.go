@@ -14,7 +14,7 @@ import (
 
 // Names lists the program's tensors that have a role. Those of [ir.Grad] are the parameters that are trained.
 func (e *Engine) Names(role ir.Role) (names []string) {
-	for _, t := range e.program.Tensors {
+	for _, t := range e.entries {
 		if t.Role == role {
 			names = append(names, t.Name)
 		}
@@ -30,7 +30,7 @@ func (e *Engine) Parameter(ctx context.Context, name string) (*ir.Tensor, error)
 // Saved is [Engine.Tensor], except that a parameter of which each rank trains its own is their mean.
 func (e *Engine) Saved(ctx context.Context, role ir.Role, name string) (*ir.Tensor, error) {
 	t, err := e.Tensor(ctx, role, name)
-	if err != nil || !e.tensors[Key{role, name}].layout.Drifts {
+	if err != nil || !e.named[Key{role, name}].Drifts {
 		return t, err
 	}
 	t = scaled(t, 1/float64(e.group.Size()))
@@ -40,7 +40,7 @@ func (e *Engine) Saved(ctx context.Context, role ir.Role, name string) (*ir.Tens
 // Weights returns every parameter, frozen or not, and every buffer, as they should be saved.
 func (e *Engine) Weights(ctx context.Context) (map[string]*ir.Tensor, error) {
 	weights := map[string]*ir.Tensor{}
-	for _, t := range e.program.Tensors {
+	for _, t := range e.entries {
 		if t.Role == ir.Param || t.Role == ir.Buffer {
 			var err error
 			if weights[t.Name], err = e.Saved(ctx, t.Role, t.Name); err != nil {
@@ -54,11 +54,11 @@ func (e *Engine) Weights(ctx context.Context) (map[string]*ir.Tensor, error) {
 // Output returns one of the model's outputs for this rank's last micro-batch. In evaluation mode all are
 // there, until the next call. Training keeps only those that the job names.
 func (e *Engine) Output(name string) (*ir.Tensor, error) {
-	place, err := e.find(Key{ir.Output, name})
+	t, err := e.find(Key{ir.Output, name})
 	if err != nil {
 		return nil, err
 	}
-	return place.clone(), nil
+	return e.tensors[t.key()].clone(), nil
 }
 
 // Gradient returns a parameter's gradient as Step would now find it: in float32, averaged over the
@@ -86,6 +86,9 @@ func (e *Engine) LocalGradient(name string) (*ir.Tensor, error) {
 	place, pending := e.tensors[Key{ir.Pending, name}]
 	if !pending {
 		place = e.tensors[Key{ir.Grad, name}]
+	}
+	if place.layout == nil {
+		return nil, badinput.Errorf("parameter %q is not in stage %d; call Gradient", name, e.Stage())
 	}
 	reduced := transition(e.program, e.state, program.Update) != nil
 	if place.layout.Sharded() || reduced && !pending && e.group.Size() > 1 {
@@ -115,7 +118,7 @@ func (e *Engine) checkTrained(name string) error {
 	if _, err := e.find(Key{ir.Param, name}); err != nil {
 		return err
 	}
-	if _, trained := e.tensors[Key{ir.Grad, name}]; !trained {
+	if _, trained := e.named[Key{ir.Grad, name}]; !trained {
 		return badinput.Errorf("parameter %q is not trained: it is frozen, or the loss does not depend on it", name)
 	}
 	return nil

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/ir"
@@ -41,6 +42,30 @@ func batch(p *program.Program, instrs []program.Instr) []program.Instr {
 	return instrs[:n]
 }
 
+// slotsOf is the number of slots that a routine runs in.
+func slotsOf(p *program.Program, routine string) int {
+	calls := func(loop ir.Loop) bool { return slices.Contains(loop.Funcs, routine) }
+	if slices.ContainsFunc(timetable(p, program.TrainBatch).Loops, calls) {
+		return p.Slots.Count
+	}
+	return 1
+}
+
+// inSlot is a copy of a routine that uses another slot than the first.
+func inSlot(r *program.Routine, slots program.Slots, slot int) *program.Routine {
+	if slot == 0 {
+		return r
+	}
+	moved := &program.Routine{Name: r.Name, Instrs: slices.Clone(r.Instrs)}
+	for i, in := range r.Instrs {
+		moved.Instrs[i].Buffers = nil
+		for _, span := range in.Buffers {
+			moved.Instrs[i].Buffers = append(moved.Instrs[i].Buffers, slots.In(slot, span))
+		}
+	}
+	return moved
+}
+
 func (e *Engine) bind(r *program.Routine) ([]instr, error) {
 	var bound []instr
 	flights := map[int]*flight{}
@@ -59,6 +84,12 @@ func (e *Engine) bind(r *program.Routine) ([]instr, error) {
 		case in.Op.IsCollective():
 			read, written := in.Operands()
 			call := collective.Call{Kind: collective.Kind(in.Op), DType: in.DType, In: e.resolve(read), Out: e.resolve(written), Distance: in.Distance}
+			switch own := e.groups[in.Group].Rank(); in.Op { // between two ranks, a broadcast is a send
+			case program.Send:
+				call.Kind, call.Root = collective.Broadcast, own
+			case program.Recv:
+				call.Kind, call.Root = collective.Broadcast, 1-own
+			}
 			in.flight = &flight{start: in.Instr, group: e.groups[in.Group], call: call}
 			flights[in.Ticket] = in.flight
 		case in.Op == program.Wait:
@@ -77,10 +108,12 @@ func (e *Engine) resolve(spans []program.Span) (buffers [][]byte) {
 }
 
 // run executes a routine. After an error its collectives may still be in flight.
-func (e *Engine) run(ctx context.Context, routine string) error {
+func (e *Engine) run(ctx context.Context, routine string) error { return e.runIn(ctx, routine, 0) }
+
+func (e *Engine) runIn(ctx context.Context, routine string, slot int) error {
 	defer e.pulse.at.Store(nil)
-	for i := range e.routines[routine] {
-		in := &e.routines[routine][i]
+	for i := range e.routines[routine][slot] {
+		in := &e.routines[routine][slot][i]
 		if e.pulse.at.Store(in); ctx.Err() != nil {
 			return context.Cause(ctx)
 		} else if stuck := e.pulse.verdict.Load(); stuck != nil {

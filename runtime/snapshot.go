@@ -24,7 +24,7 @@ type Snapshot struct {
 // Snapshot returns a copy of the engine's state. Gradients are no part of it.
 func (e *Engine) Snapshot(ctx context.Context) (*Snapshot, error) {
 	s := &Snapshot{State: State{}, Progress: e.progress}
-	for _, t := range e.program.Tensors {
+	for _, t := range e.entries {
 		if persists(t.Role) {
 			var err error
 			if s.State[Key{t.Role, t.Name}], err = e.Saved(ctx, t.Role, t.Name); err != nil {

@@ -1,11 +1,9 @@
 package runtime
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 
-	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
@@ -33,9 +31,9 @@ func (e *Engine) Load(ctx context.Context, state State) error {
 	if err := e.checkState(state, func(r ir.Role) bool { return e.state == program.Start && (r == ir.Param || r == ir.Constant) }); err != nil {
 		return err
 	}
-	for _, t := range e.program.Tensors {
-		if key := (Key{t.Role, t.Name}); state[key] != nil {
-			if err := e.write(ctx, e.tensors[key], state[key].Data); err != nil {
+	for _, t := range e.entries {
+		if value := state[t.key()]; value != nil {
+			if err := e.write(ctx, t, value); err != nil {
 				return err
 			}
 		}
@@ -54,81 +52,51 @@ func persists(role ir.Role) bool {
 
 func (e *Engine) checkState(state State, needed func(ir.Role) bool) error {
 	for key, value := range state {
-		switch place, ok := e.tensors[key]; {
+		switch place, ok := e.named[key]; {
 		case !ok:
 			return badinput.Errorf("the program has no %v", key)
 		case !persists(key.Role) && key.Role != ir.Constant:
 			return badinput.Errorf("%v is the program's to write; give parameters, buffers and optimizer state", key)
 		case value == nil || len(value.Data) != value.Bytes():
 			return badinput.Errorf("the value given for %v is incomplete", key)
-		case !place.layout.WholeType().Equal(value.Type):
-			return badinput.Errorf("%v is %v, and the value given is %v", key, place.layout.WholeType(), value.Type)
+		case !place.WholeType().Equal(value.Type):
+			return badinput.Errorf("%v is %v, and the value given is %v", key, place.WholeType(), value.Type)
 		}
 	}
-	for _, t := range e.program.Tensors {
-		if key := (Key{t.Role, t.Name}); needed(t.Role) && state[key] == nil {
+	for _, t := range e.entries {
+		if key := t.key(); needed(t.Role) && state[key] == nil {
 			return badinput.Errorf("%v has no first value", key)
 		}
 	}
 	return nil
 }
 
-// write gives a tensor this rank's part of rank 0's value. A constant is part of this rank's program
-// and stays its own, or ranks that compare their programs would all compare rank 0's.
-func (e *Engine) write(ctx context.Context, place view, value []byte) error {
-	if place.layout.Role == ir.Constant {
-		copy(place.Data, value)
-		return nil
-	}
-	whole := place.Data
-	if place.layout.Sharded() {
-		whole = make([]byte, len(value))
-	}
-	if e.Rank() == 0 {
-		copy(whole, value)
-	}
-	err := e.communicate(ctx, ir.World, &collective.Call{Kind: collective.Broadcast, DType: place.DType, In: [][]byte{whole}})
-	if err == nil && place.layout.Sharded() {
-		first := e.groups[place.layout.Group].Rank() * len(place.Data)
-		clear(place.Data[copy(place.Data, whole[min(first, len(whole)):]):])
-	}
-	return err
-}
-
-// Tensor returns a copy of a tensor as the program stores it, but whole: if it is sharded, the ranks
-// gather it. Activations are not available, since their memory is reused.
+// Tensor returns a copy of a tensor, whole: if it is sharded, the ranks gather it, and a scaled one
+// comes in float32. Activations are not available, since their memory is reused.
 func (e *Engine) Tensor(ctx context.Context, role ir.Role, name string) (*ir.Tensor, error) {
-	place, err := e.find(Key{role, name})
+	t, err := e.find(Key{role, name})
 	switch {
 	case err != nil:
 		return nil, err
 	case ctx.Err() != nil:
 		return nil, context.Cause(ctx)
-	case !place.layout.Sharded():
-		return place.clone(), nil
+	case role == ir.Constant && e.tensors[t.key()].layout != nil:
+		return e.tensors[t.key()].clone(), nil
+	case t.stage != e.Stage() && !isModelState(role):
+		return nil, badinput.Errorf("%v belongs to stage %d", t.key(), t.stage)
 	}
-	whole := ir.NewTensor(ownType(place.layout.WholeType()))
-	gather := &collective.Call{Kind: collective.AllGather, DType: place.DType, In: [][]byte{place.Data}, Out: [][]byte{whole.Data}}
-	if err := e.communicate(ctx, place.layout.Group, gather); err != nil {
-		return nil, err
-	}
-	return whole, nil
+	return e.read(ctx, t)
 }
 
-func (e *Engine) find(key Key) (view, error) {
-	place, ok := e.tensors[key]
+func (e *Engine) find(key Key) (entry, error) {
+	t, ok := e.named[key]
 	switch {
 	case e.tensors == nil:
-		return view{}, ErrClosed
+		return t, ErrClosed
 	case !ok || key.Role == ir.Activation:
-		return view{}, badinput.Errorf("the program keeps no %v", key)
-	case place.layout.Transient && e.last != program.Evaluate:
-		return view{}, fmt.Errorf("%w: %v is there only just after a Forward in evaluation mode; for training to keep it, name it in the job's Outputs", ErrOrder, key)
+		return t, badinput.Errorf("the program keeps no %v on this rank", key)
+	case t.Transient && e.last != program.Evaluate && e.last != program.EvalBatch:
+		return t, fmt.Errorf("%w: %v is there only just after a Forward in evaluation mode; for training to keep it, name it in the job's Outputs", ErrOrder, key)
 	}
-	return place, nil
+	return t, nil
 }
-
-func (v view) clone() *ir.Tensor { return &ir.Tensor{Type: ownType(v.Type), Data: bytes.Clone(v.Data)} }
-
-// ownType is a copy of t that a caller may change.
-func ownType(t ir.Type) ir.Type { return ir.TypeOf(t.DType, append([]int(nil), t.Shape...)...) }

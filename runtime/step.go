@@ -61,6 +61,8 @@ func (e *Engine) Step(ctx context.Context) (StepResult, error) {
 		return StepResult{}, e.failure
 	case e.noSync:
 		return StepResult{}, ErrStepInNoSync
+	case e.pipelined() && !e.closed:
+		return StepResult{}, fmt.Errorf("%w: Step: %s", ErrOrder, e.program.Refusals[program.Backward])
 	case e.fresh == 0 && (e.stepped == 0 || !e.ends(0, 1)): // only a boundary that is set by hand can end the passes before
 		return StepResult{}, fmt.Errorf("%w: Step needs a Backward before it", ErrOrder)
 	case e.ends(e.passes(), e.program.Settings.Accumulation) || e.closed && !e.overridden:

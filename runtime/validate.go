@@ -22,16 +22,35 @@ func Validate(p *program.Program, final *ir.Module) error {
 	if n := []int{s.Ranks, s.MicroBatch, s.Accumulation}; slices.Min(n) < 1 || slices.Max(n) > maxCount {
 		return fmt.Errorf("ranks, micro-batch and accumulation are %v; each must be from 1 to %d", n, maxCount)
 	}
-	if p.ArenaBytes < 0 || p.ArenaBytes > maxBytes {
-		return fmt.Errorf("the arena has %d bytes; the limit is %d", p.ArenaBytes, maxBytes)
-	}
 	if err := s.Check(); err != nil {
 		return err
 	}
-	for name, g := range p.Groups {
-		if name == ir.World || min(g.Size, g.Stride) < 1 || max(g.Size, g.Stride) > s.Ranks || s.Ranks%(g.Size*g.Stride) != 0 {
-			return fmt.Errorf("%d ranks cannot form group %q, of %d that are %d apart", s.Ranks, name, g.Size, g.Stride)
+	if n := len(p.Stages); n != s.Stages || n != len(final.Stages) || s.Ranks%max(n, 1) != 0 || slices.Contains(p.Stages, nil) {
+		return fmt.Errorf("%d ranks, %d stages, and %d in the IR, do not make a pipeline", s.Ranks, n, len(final.Stages))
+	}
+	for stage, part := range p.Parts() {
+		if err := validatePart(part, stage, &ir.Module{Globals: final.Parts()[stage].Globals, Kernels: final.Kernels}); err != nil {
+			return err
 		}
+		sameSchedule := func(t program.Timetable, s ir.Schedule) bool { return t.String() == s.String() }
+		if !slices.EqualFunc(part.Timetables, final.Parts()[stage].Schedules, sameSchedule) {
+			return fmt.Errorf("the timetables of stage %d are not the schedules that the IR proves", stage)
+		}
+	}
+	return nil
+}
+
+func validatePart(p *program.Program, stage int, final *ir.Module) error {
+	if p.ArenaBytes < 0 || p.ArenaBytes > maxBytes {
+		return fmt.Errorf("the arena has %d bytes; the limit is %d", p.ArenaBytes, maxBytes)
+	}
+	for name, g := range p.Groups {
+		if name == ir.World || !formsGroup(&p.Settings, stage, g) {
+			return fmt.Errorf("%d ranks cannot form group %q: %+v", p.Settings.Ranks, name, g)
+		}
+	}
+	if err := validateTimetables(p); err != nil {
+		return err
 	}
 	v := validator{program: p}
 	for _, check := range []func(*ir.Module) error{v.tensors, v.kernels} {
@@ -64,13 +83,37 @@ func Validate(p *program.Program, final *ir.Module) error {
 	return err
 }
 
+func formsGroup(s *program.Settings, stage int, g program.Group) bool {
+	if g.Stages != nil {
+		return len(g.Stages) == g.Size && slices.Contains(g.Stages, stage) && slices.Min(g.Stages) >= 0 && slices.Max(g.Stages) < s.Stages
+	}
+	return min(g.Size, g.Stride) >= 1 && max(g.Size, g.Stride) <= s.Ranks && s.Ranks%(g.Size*g.Stride) == 0
+}
+
+func validateTimetables(p *program.Program) error {
+	for _, t := range p.Timetables {
+		for _, loop := range t.Loops {
+			if slices.ContainsFunc(loop.Funcs, func(name string) bool { return p.Routine(name) == nil }) {
+				return fmt.Errorf("timetable %q runs a routine that does not exist", t.Name)
+			}
+		}
+		if s := p.Slots; s.Count < 1 || s.Count > maxCount || s.Offset < 0 || s.Bytes < 0 || s.Bytes > (p.ArenaBytes-s.Offset)/s.Count {
+			return fmt.Errorf("slots %+v are not inside the arena of %d", s, p.ArenaBytes)
+		}
+		if p.Group(program.Pipeline).Size != p.Settings.Stages {
+			return fmt.Errorf("a stage needs the group %q", program.Pipeline)
+		}
+	}
+	return nil
+}
+
 type validator struct {
 	program    *program.Program
 	signatures [][]int // for each kernel, the size of each buffer
 }
 
 func (v *validator) span(s program.Span) error {
-	if s.Offset < 0 || s.Bytes < 0 || s.Bytes > v.program.ArenaBytes-s.Offset {
+	if last := v.program.Slots.In(max(v.program.Slots.Count-1, 0), s); s.Offset < 0 || s.Bytes < 0 || s.Bytes > v.program.ArenaBytes-last.Offset {
 		return fmt.Errorf("%d bytes at %d are not inside the arena of %d", s.Bytes, s.Offset, v.program.ArenaBytes)
 	}
 	if s.Offset%program.Alignment != 0 {
@@ -90,8 +133,11 @@ func (v *validator) tensors(final *ir.Module) error {
 			return fmt.Errorf("%v is placed twice, or the IR does not declare it as %v", key, t.Type)
 		}
 		delete(unplaced, key)
-		if t.Sharded() && !covers(t.Bytes(), v.program.Group(t.Group), t.WholeType().Bytes()) {
+		if t.Sharded() && !covers(t.Bytes(), v.program.Group(t.Group), t.WholeOf(t.Type).Bytes()) {
 			return fmt.Errorf("%v: shards of %v in group %q do not cover %v", key, t.Type, t.Group, t.Whole)
+		}
+		if t.Scaled && !v.hasFactor(t) {
+			return fmt.Errorf("%v is scaled, and has no factor", key)
 		}
 		if t.Role == ir.Control && t.Size() == 0 {
 			return fmt.Errorf("%v is empty", key)
@@ -101,6 +147,11 @@ func (v *validator) tensors(final *ir.Module) error {
 		}
 	}
 	return nil
+}
+
+func (v *validator) hasFactor(t program.Tensor) bool {
+	factor := v.program.Tensor(ir.Scaling, ir.FactorName(t.Role, t.Name))
+	return factor != nil && factor.Size() == 1 && t.DType.IsFloat()
 }
 
 func (v *validator) kernels(final *ir.Module) error {
@@ -178,6 +229,8 @@ func (v *validator) collective(in program.Instr, sizes []int) error {
 	switch {
 	case !in.Op.IsCollective():
 		return fmt.Errorf("unknown opcode %q", in.Op)
+	case (in.Op == program.Send || in.Op == program.Recv) && group.Size != 2:
+		return fmt.Errorf("%s needs a group of two, and %q is not one", in.Op, in.Group)
 	case group.Size == 0:
 		return fmt.Errorf("there is no group %q", in.Group)
 	case in.DType == ir.Void || slices.ContainsFunc(sizes, func(n int) bool { return n%in.DType.Size() != 0 }):

@@ -14,6 +14,7 @@ import (
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/config"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -50,9 +51,9 @@ func planCommand(c console) *cobra.Command {
 func writePlan(out io.Writer, plan *dscc.Plan) error {
 	w, c := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), plan.Config
 	fmt.Fprintf(w, "Target\t%s\n", progress.Printable(plan.Target))
-	fmt.Fprintf(w, "Training\t%s in %s, ZeRO stage %d\n", c.Optimizer.Algorithm, strings.TrimSpace(c.Precision.String()+" "+string(c.AMP.Level)), c.Sharding.Stage)
-	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.Ranks*c.Accumulation*c.MicroBatch,
-		count(c.Ranks, "rank", "ranks"), count(c.Accumulation, "micro-batch", "micro-batches"), count(c.MicroBatch, "sample", "samples"))
+	fmt.Fprintf(w, "Training\t%s in %s, %s\n", c.Optimizer.Algorithm, precisionOf(c), strategyOf(c))
+	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.Replicas()*c.Accumulation*c.MicroBatch,
+		count(c.Replicas(), "replica", "replicas"), count(c.Accumulation, "micro-batch", "micro-batches"), count(c.MicroBatch, "sample", "samples"))
 	fmt.Fprintf(w, "Parameters\t%s trainable, %s frozen\n", grouped(plan.Parameters), grouped(plan.FrozenParameters))
 	fmt.Fprintf(w, "Kernels\t%d distinct, %s in a step\n", plan.Kernels, count(plan.Launches, "launch", "launches"))
 
@@ -63,12 +64,8 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 		}
 	}
 	fmt.Fprintf(w, "Model state among that\t%10s\n", progress.Bytes(plan.StateBytes))
-	if c.Precision != ir.F32 {
-		fmt.Fprintf(w, "\nOps of the model\t%10v\t%v\n", c.Precision, ir.F32)
-		for _, name := range slices.Sorted(maps.Keys(plan.Ops)) {
-			fmt.Fprintf(w, "  %s\t%10d\t%3d\n", progress.Printable(name), plan.Ops[name][c.Precision], plan.Ops[name][ir.F32])
-		}
-	}
+	writeStages(w, plan.Stages)
+	writeOps(w, plan)
 	if len(plan.Collectives) > 0 {
 		fmt.Fprintln(w, "\nCollectives in a step")
 	}
@@ -87,6 +84,56 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 		fmt.Fprintf(w, "  and %d more, which --json lists\n", more)
 	}
 	return w.Flush()
+}
+
+func precisionOf(c config.Config) string {
+	if c.FP8 > 0 {
+		return fmt.Sprintf("%v with FP8 O%d", c.Precision, c.FP8)
+	}
+	return strings.TrimSpace(c.Precision.String() + " " + string(c.AMP.Level))
+}
+
+func strategyOf(c config.Config) string {
+	switch {
+	case c.Backend == config.FullySharded:
+		return "FSDP " + string(c.FSDP.Strategy)
+	case c.Backend != config.DDP:
+		return string(c.Backend)
+	}
+	return fmt.Sprint("ZeRO stage ", c.Sharding.Stage)
+}
+
+func writeStages(w io.Writer, stages []dscc.Stage) {
+	if len(stages) > 0 {
+		fmt.Fprintf(w, "\nPipeline stages\t%10s\tbubble (estimated)\tlive micro-batches\tmodules\n", "memory")
+	}
+	for i, s := range stages {
+		fmt.Fprintf(w, "  %d\t%10s\t%3.0f%%\t%d\t%s\n", i, progress.Bytes(s.PeakBytes), 100*s.Bubble, s.Slots, progress.Printable(strings.Join(s.Modules, " ")))
+	}
+}
+
+// writeOps counts the model's ops by precision, if there is more than one.
+func writeOps(w io.Writer, plan *dscc.Plan) {
+	used := map[ir.DType]int{}
+	for _, counts := range plan.Ops {
+		maps.Copy(used, counts)
+	}
+	delete(used, ir.F32)
+	if len(used) == 0 {
+		return
+	}
+	dtypes := append(slices.Sorted(maps.Keys(used)), ir.F32)
+	fmt.Fprint(w, "\nOps of the model")
+	for _, dtype := range dtypes {
+		fmt.Fprintf(w, "\t%10v", dtype)
+	}
+	for _, name := range slices.Sorted(maps.Keys(plan.Ops)) {
+		fmt.Fprint(w, "\n  ", progress.Printable(name))
+		for _, dtype := range dtypes {
+			fmt.Fprintf(w, "\t%10d", plan.Ops[name][dtype])
+		}
+	}
+	fmt.Fprintln(w)
 }
 
 func count(n int, one, many string) string {

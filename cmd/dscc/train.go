@@ -47,6 +47,7 @@ func trainCommand(c console) *cobra.Command {
 	flags.Var(positive(&t.options.Steps), "steps", "stop after this many optimizer steps")
 	flags.Var(positive(&t.options.Epochs), "epochs", "stop after this many passes over the data (default: 1, unless --steps is given)")
 	flags.BoolVar(&t.options.NoShuffle, "no-shuffle", false, "take the samples in the file's order")
+	flags.BoolVar(&t.options.DropLast, "drop-last", false, "leave out the samples that do not fill an epoch's last batch")
 	flags.Uint64Var(&t.options.Seed, "seed", 0, "seed `N` for the order of the data and for dropout")
 	flags.Var(positive(&t.options.Threads), "threads", "threads for each rank (default: share out the cores)")
 	flags.Var(oneOf(new(string), "cpu"), "device", "where to compute: cpu")

@@ -15,7 +15,7 @@ func features(x *ir.Value) int {
 
 // Linear is x·Wᵀ + bias, with a weight of [out, in]. It takes WeightInit, BiasInit, NoBias and Tie.
 func (b *Builder) Linear(name string, x *ir.Value, out int, opts ...Option) *ir.Value {
-	return b.layer(name, func() *ir.Value {
+	return b.layer("Linear", name, func() *ir.Value {
 		return b.linear("", x, out, options{}.with(opts, "WeightInit", "BiasInit", "NoBias", "Tie"))
 	})
 }
@@ -29,7 +29,7 @@ func (b *Builder) linear(prefix string, x *ir.Value, out int, o options) *ir.Val
 
 // Embedding looks each id up in a weight of [rows, width]. It takes WeightInit and Tie.
 func (b *Builder) Embedding(name string, ids *ir.Value, rows, width int, opts ...Option) *ir.Value {
-	return b.layer(name, func() *ir.Value {
+	return b.layer("Embedding", name, func() *ir.Value {
 		require(ids != nil && ids.DType.IsInt(), "the ids must be i64 or i32")
 		return b.Gather(b.weight("weight", options{}.with(opts, "WeightInit", "Tie"), Normal(1), rows, width), ids)
 	})
@@ -38,7 +38,7 @@ func (b *Builder) Embedding(name string, ids *ir.Value, rows, width int, opts ..
 // LayerNorm normalises the last axis, then scales and shifts it. It takes Epsilon (1e-5 by
 // default), WeightInit, BiasInit and NoBias.
 func (b *Builder) LayerNorm(name string, x *ir.Value, opts ...Option) *ir.Value {
-	return b.layer(name, func() *ir.Value {
+	return b.layer("LayerNorm", name, func() *ir.Value {
 		o := options{epsilon: 1e-5}.with(opts, "Epsilon", "WeightInit", "BiasInit", "NoBias")
 		w := b.weight("weight", o, Constant(1), features(x))
 		return b.addBias("bias", o, Constant(0), b.Mul(b.Builder.LayerNorm(x, o.epsilon), w))
@@ -48,7 +48,7 @@ func (b *Builder) LayerNorm(name string, x *ir.Value, opts ...Option) *ir.Value 
 // RMSNorm divides the last axis by its root mean square, then scales it. It takes Epsilon
 // (float32's own, 2⁻²³, by default) and WeightInit.
 func (b *Builder) RMSNorm(name string, x *ir.Value, opts ...Option) *ir.Value {
-	return b.layer(name, func() *ir.Value {
+	return b.layer("RMSNorm", name, func() *ir.Value {
 		o := options{epsilon: 0x1p-23}.with(opts, "Epsilon", "WeightInit")
 		w := b.weight("weight", o, Constant(1), features(x))
 		return b.Mul(b.Builder.RMSNorm(x, o.epsilon), w)
@@ -58,7 +58,7 @@ func (b *Builder) RMSNorm(name string, x *ir.Value, opts ...Option) *ir.Value {
 // SelfAttention is torch.nn.MultiheadAttention on x of [batch, positions, width] as query, key and
 // value. It takes Causal, AttentionDropout, WeightInit, BiasInit and NoBias.
 func (b *Builder) SelfAttention(name string, x *ir.Value, heads int, opts ...Option) *ir.Value {
-	return b.layer(name, func() *ir.Value {
+	return b.layer("SelfAttention", name, func() *ir.Value {
 		o := options{bias: Constant(0)}.with(opts, "Causal", "AttentionDropout", "WeightInit", "BiasInit", "NoBias")
 		width := features(x)
 		require(x.Rank() == 3, "the input is %v; it must be [batch, positions, width]", x.Type)
@@ -72,7 +72,7 @@ func (b *Builder) SelfAttention(name string, x *ir.Value, heads int, opts ...Opt
 		}
 		attrs := ir.Attrs{Scale: 1 / math.Sqrt(float64(width/heads)), Causal: o.causal, Rate: o.dropout}
 		joined := b.Reshape(b.SwapAxes(b.Attention(part(0), part(1), part(2), nil, attrs), 1, 2), x.Shape...)
-		return b.layer("out_proj", func() *ir.Value { return b.linear("", joined, width, o) })
+		return b.layer("Linear", "out_proj", func() *ir.Value { return b.linear("", joined, width, o) })
 	})
 }
 

@@ -52,7 +52,7 @@ func GPT(c GPTConfig) (*ir.Module, error) {
 			x = b.Embedding("wte", x, c.Vocab, c.Width, WeightInit(gptWeights))
 			x = b.Dropout(b.Add(x, b.Param("wpe.weight", gptWeights, c.Context, c.Width)), c.Dropout)
 			for i := range c.Layers {
-				b.In(fmt.Sprint("h.", i), func() { x = c.block(b, x) })
+				x = b.layer("Block", fmt.Sprint("h.", i), func() *ir.Value { return c.block(b, x) })
 			}
 			x = b.LayerNorm("ln_f", x)
 		})

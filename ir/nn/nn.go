@@ -57,8 +57,9 @@ func (b *Builder) In(name string, define func()) {
 	b.Scope = outer // not deferred: after a mistake, Build reports the scope that was left open
 }
 
-// layer is In for a submodule with a result.
-func (b *Builder) layer(name string, define func() *ir.Value) (y *ir.Value) {
+// layer is In for a submodule with a class and a result.
+func (b *Builder) layer(class, name string, define func() *ir.Value) (y *ir.Value) {
+	b.Module.SetClass(b.path(name), class)
 	b.In(name, func() { y = define() })
 	return y
 }

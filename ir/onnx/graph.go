@@ -130,6 +130,9 @@ func (im *importer) run(f *frame, nodes []*node) {
 		if im.Scope = n.scope(); im.Scope == "" {
 			im.Scope = f.scope
 		}
+		if _, known := im.Module.Classes[im.Scope]; !known {
+			n.noteClasses(im.Module)
+		}
 		within(n, func() { newCall(im, f, n).convert() })
 	}
 }

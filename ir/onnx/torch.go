@@ -3,6 +3,8 @@ package onnx
 import (
 	"regexp"
 	"strings"
+
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // This file reads the notes that PyTorch's two exporters leave in a model.
@@ -11,6 +13,7 @@ const (
 	keySignature  = "pkg.torch.export.ExportedProgram.graph_signature"
 	keyKind       = "pkg.torch.export.graph_signature.InputSpec.kind"
 	keyScopes     = "pkg.torch.onnx.name_scopes"
+	keyClasses    = "pkg.torch.onnx.class_hierarchy"
 	keyCall       = "pkg.torch.onnx.fx_node"
 	keyFoldedFrom = "pkg.onnxscript.optimizer.folded_from"
 )
@@ -51,6 +54,14 @@ func (n *node) scope() string {
 		}
 	}
 	return strings.Join(path, ".")
+}
+
+// noteClasses records the classes of the modules around n. Only torch.export gives them.
+func (n *node) noteClasses(m *ir.Module) {
+	scopes, classes := pythonStrings(n.metadata.get(keyScopes)), pythonStrings(n.metadata.get(keyClasses))
+	for i := 1; i < len(scopes)-1 && len(classes) == len(scopes); i++ {
+		m.SetClass(scopes[i], classes[i][strings.LastIndexByte(classes[i], '.')+1:])
+	}
 }
 
 // signature lists the parameters that a module had when torch.export traced it.

@@ -4,6 +4,8 @@
 package program
 
 import (
+	"slices"
+
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/target"
 )
@@ -11,43 +13,28 @@ import (
 // Alignment is the byte boundary on which every buffer in the arena starts.
 const Alignment = 64
 
-// Program is one compiled training step. Every rank runs the same one, in an arena of its own.
+// Program is one compiled training step. Every rank of a stage runs the same one, in an arena of its own.
 type Program struct {
-	Target      target.Target `json:"target"`
-	Settings    Settings      `json:"settings"`
-	ArenaBytes  int           `json:"arena_bytes"`
-	Tensors     []Tensor      `json:"tensors"`
-	Kernels     []Kernel      `json:"kernels"`
-	Routines    []Routine     `json:"routines"`
-	Transitions []Transition  `json:"transitions"`
+	Target   target.Target `json:"target,omitzero"`
+	Settings Settings      `json:"settings,omitzero"`
+	Kernels  []Kernel      `json:"kernels,omitempty"`
+	Ops      OpCounts      `json:"ops,omitempty"`
 
-	Groups   map[string]Group `json:"groups,omitempty"`   // those beside [ir.World]
-	Refusals map[Call]string  `json:"refusals,omitempty"` // why a call has no transition at all
-	Chores   []Chore          `json:"chores,omitempty"`
-	Ops      OpCounts         `json:"ops,omitempty"`
-}
+	// A pipeline has the fields above, and a program for each stage that has the rest. See [Program.Parts].
+	Stages []*Program `json:"stages,omitempty"`
 
-// Group is a way to deal the ranks into sets of Size, whose members are Stride apart.
-type Group struct {
-	Size   int `json:"size"`
-	Stride int `json:"stride"`
-}
+	ArenaBytes  int              `json:"arena_bytes"`
+	Tensors     []Tensor         `json:"tensors"`
+	Routines    []Routine        `json:"routines"`
+	Transitions []Transition     `json:"transitions"`
+	Groups      map[string]Group `json:"groups,omitempty"`   // those beside [ir.World]
+	Refusals    map[Call]string  `json:"refusals,omitempty"` // why a call has no transition at all
+	Chores      []Chore          `json:"chores,omitempty"`
 
-// Members lists the set that a rank belongs to.
-func (g Group) Members(rank int) []int {
-	members := make([]int, g.Size)
-	for i := range members {
-		members[i] = rank + (i-rank/g.Stride%g.Size)*g.Stride
-	}
-	return members
-}
-
-// Group returns the group with this name. Its size is 0 if there is none.
-func (p *Program) Group(name string) Group {
-	if name == ir.World {
-		return Group{Size: p.Settings.Ranks, Stride: 1}
-	}
-	return p.Groups[name]
+	// These describe a stage.
+	Modules    []string    `json:"modules,omitempty"`
+	Timetables []Timetable `json:"timetables,omitempty"`
+	Slots      Slots       `json:"slots,omitzero"`
 }
 
 // OpCounts is how many of the model's ops, by name, run in each precision.
@@ -64,6 +51,8 @@ type Tensor struct {
 	// outputs that only Evaluate writes.
 	Transient bool `json:"transient,omitempty"`
 
+	// Scaled says that the value is what is stored times the scaling that [ir.FactorName] names.
+	Scaled bool `json:"scaled,omitempty"`
 	// Drifts says that each rank trains its own value of a parameter. The one to save is their mean.
 	Drifts bool `json:"drifts,omitempty"`
 
@@ -74,7 +63,9 @@ type Tensor struct {
 }
 
 // WholeType is t's type in the model, however it is stored.
-func (t *Tensor) WholeType() ir.Type { return t.WholeOf(t.Type) }
+func (t *Tensor) WholeType() ir.Type {
+	return (&ir.Global{Type: t.Type, Shard: t.Shard, Scaled: t.Scaled}).WholeType()
+}
 
 // Span is a run of bytes in the arena.
 type Span struct {
@@ -126,6 +117,9 @@ const (
 	AllGather     Opcode = "all_gather"     // Buffers are some shards, then the whole of each
 	Broadcast     Opcode = "broadcast"      // give each of Buffers the first rank's value, in place
 	Shift         Opcode = "shift"          // Buffers are some tensors, then the same ones of the rank that is Distance before this one
+	AllMax        Opcode = "all_max"        // take the largest of each of Buffers, in place
+	Send          Opcode = "send"           // give Buffers to the other rank of a group of two
+	Recv          Opcode = "recv"           // and take them
 )
 
 // IsCollective reports whether op starts a collective.
@@ -134,7 +128,9 @@ func (op Opcode) IsCollective() bool {
 }
 
 // InPlace reports whether op starts a collective that has no buffers but its operands.
-func (op Opcode) InPlace() bool { return op == AllReduce || op == Broadcast }
+func (op Opcode) InPlace() bool {
+	return slices.Contains([]Opcode{AllReduce, AllMax, Broadcast, Send, Recv}, op)
+}
 
 // Instr is one step of a routine.
 type Instr struct {

@@ -1,5 +1,7 @@
 package program
 
+import "github.com/dscc-dev/dscc/ir"
+
 // Call is something that a user of the engine asks for.
 type Call string
 
@@ -15,6 +17,10 @@ const (
 	Inspect        Call = "inspect"          // compute GradFactor
 	Clear          Call = "clear"            // drop the gradients
 	Update         Call = "update"           // apply the optimizer and clear the gradients
+
+	// A pipeline has these in place of single passes. Each runs its routines and then its [Timetable].
+	TrainBatch Call = "train_batch" // forward and backward for a step's micro-batches, putting off every reduction that can wait
+	EvalBatch  Call = "eval_batch"
 )
 
 // Start is the state of a new engine.
@@ -27,6 +33,12 @@ type Transition struct {
 	Call Call     `json:"call"`
 	Run  []string `json:"run"` // names of routines
 	To   string   `json:"to"`
+}
+
+// Timetable is a stage's schedule for the call of the same name.
+type Timetable struct {
+	ir.Schedule
+	Feeds string `json:"feeds"` // the routine that reads the data
 }
 
 // Chore is a routine that goes with some updates, which count from 1 and leave out skipped steps.
@@ -54,6 +66,7 @@ const (
 
 	// The runtime reads these after Forward and Evaluate.
 	Loss     = "loss"      // the micro-batch's own mean
+	Count    = "count"     // after Evaluate: how many terms that mean has
 	BadIndex = "bad_index" // i32: 0, or 1 + the place in Settings.IndexChecks of a check that failed
 
 	// The runtime writes these before Update; see Settings.Scalars.

@@ -9,6 +9,7 @@ import (
 // Settings is what the runtime must know of the job, beyond the code.
 type Settings struct {
 	Ranks        int `json:"ranks"`
+	Stages       int `json:"stages,omitempty"` // of a pipeline; rank = stage·replicas + replica
 	MicroBatch   int `json:"micro_batch"`
 	Accumulation int `json:"accumulation"`
 
@@ -27,8 +28,11 @@ type Settings struct {
 	Heartbeat float64 `json:"heartbeat,omitempty"`
 }
 
+// Replicas is the number of copies of the model, which share out each batch.
+func (s *Settings) Replicas() int { return s.Ranks / max(s.Stages, 1) }
+
 // GlobalBatch is the number of samples in one optimizer step.
-func (s *Settings) GlobalBatch() int { return s.Ranks * s.MicroBatch * s.Accumulation }
+func (s *Settings) GlobalBatch() int { return s.Replicas() * s.MicroBatch * s.Accumulation }
 
 // Scalar is the value of one control scalar.
 type Scalar struct {

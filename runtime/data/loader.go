@@ -23,11 +23,11 @@ type Loader struct {
 	steps    int
 }
 
-// Loader returns the loader of one data-parallel rank.
+// Loader returns the loader of one data-parallel rank, which in a pipeline is a replica.
 func (s *Set) Loader(settings program.Settings, rank int, o Order) (*Loader, error) {
 	batch := settings.GlobalBatch()
-	if rank < 0 || rank >= settings.Ranks || settings.MicroBatch < 1 || settings.Accumulation < 1 {
-		return nil, fmt.Errorf("no data for rank %d of %d, with %d micro-batches of %d", rank, settings.Ranks, settings.Accumulation, settings.MicroBatch)
+	if rank < 0 || rank >= settings.Replicas() || settings.MicroBatch < 1 || settings.Accumulation < 1 {
+		return nil, fmt.Errorf("no data for rank %d of %d, with %d micro-batches of %d", rank, settings.Replicas(), settings.Accumulation, settings.MicroBatch)
 	}
 	steps := s.samples / batch
 	switch short := s.samples%batch > 0; {

@@ -1,0 +1,125 @@
+package passes
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// markFP8 chooses, as MS-AMP does, the matmuls that have a parameter for an operand, and those
+// parameters. Autodiff passes the mark on to their gradients.
+func (c *compilation) markFP8(f *ir.Func) {
+	for _, v := range f.Values {
+		for _, arg := range v.Args {
+			if p := weightBeneath(arg); p != nil && v.Op == ir.OpMatMul && c.Config.FP8 > 0 {
+				v.FP8, c.fp8[p.Name] = true, true
+			}
+		}
+	}
+}
+
+// lowerToFP8 gives the marked matmuls scaled 8-bit operands: E4M3 for inputs and weights, and E5M2 for
+// gradients. Each of their parameters gets an E4M3 working copy, and a master in scaled float16.
+//
+//	matmul(x, load working w) fp8  →  mul(matmul(round(mul(x, s)), load working w), mul(1/s, w's factor))
+func lowerToFP8(c *compilation) {
+	if c.Config.FP8 == 0 {
+		return
+	}
+	for _, p := range c.WithRole(ir.Param) {
+		if !c.fp8[p.Name] {
+			continue
+		}
+		working := c.Global(ir.Working, p.Name)
+		if working == nil {
+			working = c.Declare(ir.Working, p.Name, p.Type)
+		}
+		working.DType, working.Scaled = ir.E4M3, true
+		if !p.Frozen {
+			p.DType, p.Scaled = ir.F16, true
+		}
+	}
+	for _, f := range c.Funcs {
+		q := quantizer{compilation: c, done: map[*ir.Value]scaledValue{}}
+		q.run(f)
+	}
+}
+
+type quantizer struct {
+	*compilation
+	done      map[*ir.Value]scaledValue // the tensors that have an 8-bit form
+	histories int
+}
+
+func (q *quantizer) run(f *ir.Func) {
+	forward := &ir.Func{Values: slices.Clone(f.Values)}
+	dropStores(forward, storedByBackward)
+	originals, inForward := slices.Clone(f.Values), positions(forward)
+	f.Rewrite(q.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
+		original := originals[0]
+		originals = originals[1:]
+		if v.Op == ir.OpLoad && weightBeneath(v) != nil && q.fp8[v.Global.Name] {
+			return q.loadWeight(b, v)
+		}
+		if !v.FP8 {
+			return nil
+		}
+		var operands [2]scaledValue
+		for i, arg := range v.Args {
+			_, isInput := inForward[beneathViews(original.Args[i])]
+			operands[i] = q.operand(b, arg, !isInput)
+		}
+		product := b.Triangular(v.Triangle, operands[0].data, operands[1].data)
+		return b.Mul(product, b.Mul(operands[0].factor, operands[1].factor))
+	})
+	f.Prune()
+}
+
+// loadWeight returns a weight for the ops that are no matmuls. Below O3 they read the master, if it is whole.
+func (q *quantizer) loadWeight(b *ir.Builder, load *ir.Value) *ir.Value {
+	p, working := q.Global(ir.Param, load.Global.Name), loadScaled(b, q.Global(ir.Working, load.Global.Name))
+	value := working.value(b)
+	if q.Config.FP8 < 3 && q.placementOf(p).group == "" {
+		value = loadValue(b, p)
+	}
+	value = b.Cast(value, load.DType)
+	q.done[value] = working
+	return value
+}
+
+// operand quantizes v beneath its views, once for all the matmuls that use it.
+func (q *quantizer) operand(b *ir.Builder, v *ir.Value, isGradient bool) scaledValue {
+	if v.Op.Class() == ir.View && len(v.Args) == 1 {
+		s, view := q.operand(b, v.Args[0], isGradient), *v
+		view.Args = []*ir.Value{s.data}
+		return scaledValue{b.Emit(view), s.factor}
+	}
+	if _, ok := q.done[v]; !ok {
+		dtype, kind, amax := ir.E4M3, "input", amaxOf(b, v)
+		if isGradient {
+			dtype, kind = ir.E5M2, gradientHistory
+		}
+		q.done[v] = quantize(b, v, dtype, q.delayed(b, kind, amax), amax)
+	}
+	return q.done[v]
+}
+
+// gradientHistory begins the names of the histories that backward keeps.
+const gradientHistory = "gradient"
+
+// delayed returns the largest of the last 16 amaxes, or the current one until there are so many, and
+// records the current one. Evaluation always uses the current one, and records nothing.
+func (q *quantizer) delayed(b *ir.Builder, kind string, amax *ir.Value) *ir.Value {
+	const length = 16
+	if b.Func.Name == evaluateFunc {
+		return amax
+	}
+	g := q.Declare(ir.Scaling, fmt.Sprint(kind, ".", q.histories), ir.TypeOf(ir.F32, length))
+	q.histories++
+	positive := func(x *ir.Value) *ir.Value { return b.Op(ir.OpLt, b.Like(x, 0), x) }
+	history := b.Load(g)
+	longer := b.Concat(0, b.Reshape(amax, 1), b.Narrow(history, 0, 0, length-1))
+	b.Store(g, b.Select(b.Op(ir.OpAnd, positive(amax), isFinite(b, amax)), longer, history))
+	return b.Select(positive(b.Reshape(b.Narrow(history, 0, length-1, 1))), amaxOf(b, history), amax)
+}

@@ -1,0 +1,252 @@
+package passes
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// cutStages cuts @model into the stages of a pipeline, between layers. Each stage is then a model of
+// its own, which the later passes compile alone.
+//
+// A value that a later stage needs is handed on from stage to stage, and its gradient is handed back.
+// What follows cheaply from the data, such as masks and rotary tables, is computed wherever it is
+// needed, and a tied parameter gets a copy in each stage that uses it.
+//
+//	y = f(x); z = g(y)  →  stage 0: store boundary out.0, f(x)    stage 1: g(load activation in.0)
+func cutStages(c *compilation) {
+	n, f := c.Config.Pipeline.Stages, c.Func(ir.Model)
+	if n <= 1 {
+		return
+	}
+	if c.Loss == OutputGradient {
+		refuse("a pipeline runs its own backward passes, so it needs a loss; attach one, or write it in the model")
+	}
+	k := &cutter{compilation: c, model: f, roams: roamingOps(f), stageOf: map[*ir.Value]int{}, lastUse: map[*ir.Value]int{}, lastGradient: map[*ir.Value]int{}}
+	layers := c.findLayers(f, k.roams, n)
+	if len(layers) < n {
+		refuse("pipeline.stages is %d, and the model has %d modules with parameters to share out; use fewer stages", n, len(layers))
+	}
+	firsts := c.partition(layers)
+	c.recomputedInStages = c.recomputed()
+	k.assign(layers, firsts)
+	k.trace()
+	for s := range n {
+		c.stages = append(c.stages, k.build(s))
+		c.Stages = append(c.Stages, c.stages[s].Module)
+		for _, l := range layers[firsts[s]:append(firsts, len(layers))[s+1]] {
+			c.stages[s].program.Modules = append(c.stages[s].program.Modules, l.path)
+		}
+	}
+	k.shareOutGlobals()
+	c.Globals, c.Funcs, c.Classes = nil, nil, nil
+}
+
+type cutter struct {
+	*compilation
+	model        *ir.Func
+	roams        map[*ir.Value]bool // computed in each stage that needs it
+	stageOf      map[*ir.Value]int  // of the rest
+	lastUse      map[*ir.Value]int  // the last stage that needs a value
+	lastGradient map[*ir.Value]int  // and the last that has a gradient for it
+}
+
+// roamingOps finds the ops that belong to no stage: loads, the cheap ops that no parameter or changing
+// buffer feeds, and whatever is no smaller than the value it is made from.
+func roamingOps(f *ir.Func) map[*ir.Value]bool {
+	written, fixed, roams := map[*ir.Global]bool{}, map[*ir.Value]bool{}, map[*ir.Value]bool{}
+	for _, v := range f.Values {
+		written[v.Global] = written[v.Global] || v.Op == ir.OpStore
+	}
+	for _, v := range f.Values {
+		switch class := v.Op.Class(); {
+		case class == ir.Leaf:
+			roams[v] = v.Op != ir.OpLoad || !written[v.Global] || isTally(v.Global)
+			fixed[v] = roams[v] && weightBeneath(v) == nil
+		case class == ir.Elementwise || class == ir.View || class == ir.Reduction:
+			fixed[v] = !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return !fixed[arg] })
+			grows := isWidening(v) || class == ir.View && len(v.Args) == 1 && v.Size() >= v.Args[0].Size()
+			roams[v] = fixed[v] || grows || weightBeneath(v) != nil
+		}
+	}
+	return roams
+}
+
+// assign gives each op that does not roam its stage.
+func (k *cutter) assign(layers []layer, firsts []int) {
+	stage, last, homes := 0, len(firsts)-1, map[*ir.Global]int{}
+	for at, v := range k.model.Values {
+		if stage < last && at >= layers[firsts[stage+1]].first {
+			stage++
+		}
+		switch k.stageOf[v] = stage; {
+		case v.Op == ir.OpWait || v.Op == ir.OpResult:
+			k.stageOf[v] = k.stageOf[v.Args[0]]
+		case v.Op == ir.OpStore && v.Global.Role == ir.Output:
+			k.stageOf[v] = k.newest(v, last)
+		case v.Op == ir.OpStore:
+			homes[v.Global] = stage
+		}
+	}
+	for _, v := range k.model.Values { // a buffer that changes is read where it is written
+		if v.Op == ir.OpLoad && !k.roams[v] {
+			k.stageOf[v] = homes[v.Global]
+		}
+	}
+}
+
+// newest is the last stage that computes something v needs, or else the fallback.
+func (k *cutter) newest(v *ir.Value, fallback int) int {
+	stage := -1
+	k.eachSource(v, func(source *ir.Value) { stage = max(stage, k.stageOf[source]) })
+	if stage < 0 {
+		return fallback
+	}
+	return stage
+}
+
+// eachSource visits the ops with a stage that v needs, directly or through an op that grows them.
+func (k *cutter) eachSource(v *ir.Value, visit func(*ir.Value)) {
+	for _, arg := range v.Args {
+		for k.roams[arg] && len(arg.Args) == 1 {
+			arg = arg.Args[0]
+		}
+		if !k.roams[arg] {
+			visit(arg)
+		}
+	}
+}
+
+// trace finds how far each value and its gradient travel, and freezes the parameters that get none.
+func (k *cutter) trace() {
+	t := tape{Builder: &ir.Builder{Module: k.Module}, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{}}
+	t.findActive(k.model.Values)
+	reaches := map[*ir.Value]bool{k.model.Values[storeTo(k.model, k.Global(ir.Control, objective))]: true}
+	trained := map[*ir.Global]bool{}
+	for _, v := range slices.Backward(k.model.Values) {
+		for _, arg := range v.Args {
+			reaches[arg] = reaches[arg] || reaches[v] && (t.active[arg] || arg.DType == ir.Void)
+		}
+		if reaches[v] && t.owner[v] != nil {
+			trained[t.owner[v]] = true
+		}
+		if k.roams[v] {
+			continue
+		}
+		k.eachSource(v, func(source *ir.Value) {
+			if k.stageOf[source] > k.stageOf[v] {
+				refuse("%v is read in stage %d and written in stage %d; choose another pipeline.partition", source.Global, k.stageOf[v], k.stageOf[source])
+			}
+			k.lastUse[source] = max(k.lastUse[source], k.stageOf[v])
+			if reaches[v] && t.active[source] {
+				k.lastGradient[source] = max(k.lastGradient[source], k.stageOf[v])
+			}
+		})
+	}
+	k.freezeUnused(func(p *ir.Global) bool { return trained[p] })
+}
+
+// crossing lists the values that go from a stage to the next.
+func (k *cutter) crossing(stage int) []*ir.Value {
+	return slices.DeleteFunc(slices.Clone(k.model.Values), func(v *ir.Value) bool {
+		return k.roams[v] || k.stageOf[v] > stage || k.lastUse[v] <= stage
+	})
+}
+
+// The names of the values that a stage is handed, and of those it hands on, begin with these.
+const (
+	inbound  = "in."
+	outbound = "out."
+)
+
+func (k *cutter) build(stage int) *compilation {
+	c := &compilation{Job: k.Job, Module: &ir.Module{}, shared: k.shared, stage: stage, groups: map[string]program.Group{}}
+	c.program.Settings = k.program.Settings
+	b, copies := c.NewFunc(ir.Model), map[*ir.Value]*ir.Value{}
+	edge := func(role ir.Role, name string, v *ir.Value, differentiated bool) *ir.Global {
+		if differentiated {
+			c.Declare(ir.Cotangent, name, ir.Type{DType: v.DType.Accumulator(), Shape: v.Shape})
+		}
+		return c.Declare(role, name, v.Type)
+	}
+	var copyOf func(v *ir.Value) *ir.Value
+	copyOf = func(v *ir.Value) *ir.Value {
+		if copies[v] == nil {
+			twin := *v
+			twin.Args, twin.Global = nil, c.adopt(v.Global)
+			for _, arg := range v.Args {
+				twin.Args = append(twin.Args, copyOf(arg))
+			}
+			if v.Op.Class() == ir.Collective {
+				twin.Group = c.ownRanks()
+			}
+			copies[v] = b.Emit(twin)
+		}
+		return copies[v]
+	}
+
+	for i, v := range k.crossing(stage - 1) {
+		b.Scope = v.Scope
+		copies[v] = b.Load(edge(ir.Activation, inbound+strconv.Itoa(i), v, k.lastGradient[v] >= stage))
+	}
+	b.Scope = ""
+	for _, v := range k.model.Values {
+		if !k.roams[v] && k.stageOf[v] == stage {
+			copyOf(v)
+		}
+	}
+	for i, v := range k.crossing(stage) {
+		b.Store(edge(ir.Boundary, outbound+strconv.Itoa(i), v, k.lastGradient[v] > stage), copies[v])
+	}
+	return c
+}
+
+// adopt returns this stage's own copy of a global.
+func (c *compilation) adopt(g *ir.Global) *ir.Global {
+	if g == nil {
+		return nil
+	}
+	own := c.Declare(g.Role, g.Name, g.Type)
+	*own = *g
+	return own
+}
+
+// shareOutGlobals completes each stage's state. All get the data, and the first gets what no op reads.
+func (k *cutter) shareOutGlobals() {
+	for _, g := range k.Globals {
+		var holders []int
+		for s, c := range k.stages {
+			used := c.Global(g.Role, g.Name) != nil || g.Role == ir.Param && c.Global(ir.Working, g.Name) != nil
+			if used || g.Role == ir.Input || g == k.Global(ir.Constant, capacity) {
+				holders = append(holders, s)
+			}
+		}
+		if holders == nil && (g.Role == ir.Param || g.Role == ir.Buffer) {
+			holders = []int{0}
+		}
+		for _, s := range holders {
+			k.stages[s].adopt(g)
+		}
+		if g.Role == ir.Param && len(holders) > 1 {
+			k.ties[g.Name] = holders
+		}
+	}
+	for _, c := range k.stages { // in the model's order, which is that of the data
+		place := func(g *ir.Global) int { return slices.Index(k.Globals, k.Global(g.Role, g.Name)) }
+		places := map[*ir.Global]int{}
+		for _, g := range c.Globals {
+			places[g] = place(g)
+		}
+		slices.SortStableFunc(c.Globals, func(a, b *ir.Global) int { return places[a] - places[b] })
+	}
+}
+
+// ownRanks names the group of this stage's replicas, even if there is only one.
+func (c *compilation) ownRanks() string {
+	name := fmt.Sprint("stage.", c.stage)
+	c.groups[name] = program.Group{Size: c.Config.Replicas(), Stride: 1}
+	return name
+}

@@ -1,0 +1,125 @@
+package runtime
+
+import (
+	"context"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// Batches gives a replica's micro-batches of one step, which count from 0. In a pipeline, every stage
+// of a replica gives the same ones.
+type Batches func(micro int) Batch
+
+// TrainBatch runs one whole optimizer step: every micro-batch forward and backward, the reduction, and
+// the update. That is a step's end whatever SetAccumulationBoundary says. A pipeline trains only this way.
+func (e *Engine) TrainBatch(ctx context.Context, batches Batches) (StepResult, error) {
+	if e.noSync {
+		return StepResult{}, ErrStepInNoSync
+	}
+	if err := e.passAll(ctx, batches); err != nil {
+		return StepResult{}, err
+	}
+	if e.unsynced, e.closed = e.holdsBack, false; e.holdsBack {
+		return StepResult{}, nil
+	}
+	if err := e.call(ctx, program.Reduce); err != nil {
+		return StepResult{}, err
+	}
+	return e.update(ctx)
+}
+
+// SetBackwardAllReduce is DeepSpeed's pipeline_enable_backward_allreduce. While it is off, TrainBatch
+// stops before the reduction, and so before the update. The gradients then wait for a later TrainBatch,
+// or for AllReduceGradients and Step.
+func (e *Engine) SetBackwardAllReduce(on bool) { e.holdsBack = !on }
+
+func (e *Engine) passAll(ctx context.Context, batches Batches) error {
+	steps := e.program.Settings.Accumulation
+	if e.pipelined() {
+		err := e.follow(ctx, program.TrainBatch, batches, nil)
+		e.fresh += steps
+		return err
+	}
+	for micro := range steps {
+		call := program.Accumulate
+		if micro == steps-1 && !e.holdsBack {
+			call = program.Backward
+		}
+		if err := e.forward(ctx, program.Forward, batches(micro)); err != nil {
+			return err
+		}
+		if err := e.backward(ctx, call, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// EvalBatch runs a step's micro-batches in evaluation mode, and returns their mean loss over all
+// replicas, on every rank. It changes no state.
+func (e *Engine) EvalBatch(ctx context.Context, batches Batches) (loss float64, err error) {
+	var sum, count float64
+	tally := func() {
+		n := e.scalar(program.Count)
+		sum, count = sum+n*e.scalar(program.Loss), count+n
+	}
+	if e.pipelined() {
+		err = e.follow(ctx, program.EvalBatch, batches, tally)
+	} else {
+		for micro := 0; err == nil && micro < e.program.Settings.Accumulation; micro++ {
+			err = e.forward(ctx, program.Evaluate, batches(micro))
+			tally()
+		}
+	}
+	if err != nil {
+		return 0, err
+	}
+	totals := ir.TensorOf(ir.TypeOf(ir.F64, 2), sum, count)
+	err = e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllReduce, DType: ir.F64, In: [][]byte{totals.Data}})
+	return totals.Float(0) / max(totals.Float(1), 1), err
+}
+
+func (e *Engine) pipelined() bool { return len(e.program.Timetables) > 0 }
+
+func timetable(p *program.Program, call program.Call) *program.Timetable {
+	for i := range p.Timetables {
+		if t := &p.Timetables[i]; t.Name == string(call) {
+			return t
+		}
+	}
+	return &program.Timetable{}
+}
+
+// follow makes a call that has a timetable. The other stages are in the middle of theirs, so any error is final.
+func (e *Engine) follow(ctx context.Context, call program.Call, batches Batches, fed func()) error {
+	if err := e.call(ctx, call); err != nil {
+		return err
+	}
+	table, slots := timetable(e.program, call), e.program.Slots.Count
+	if call == program.EvalBatch {
+		slots = 1
+	}
+	clear(e.calls)
+	for routine := range table.Calls() {
+		micro := e.calls[routine]
+		e.calls[routine]++
+		if routine == table.Feeds {
+			if err := e.prepare(batches(micro), e.passes()+micro); err != nil {
+				return e.fail(err)
+			}
+		}
+		if err := e.runIn(ctx, routine, micro%slots); err != nil {
+			return e.fail(err)
+		}
+		if routine == table.Feeds {
+			if err := e.checkLookups(); err != nil {
+				return err
+			} else if fed != nil {
+				fed()
+			}
+		}
+	}
+	return nil
+}
