@@ -28,7 +28,7 @@ func exit(t *thread) { t.state = exited }
 func barrier(s *statement) {
 	s.require("sync")
 	if s.flag("warp") {
-		s.warp = &warpOp{mask: s.source(s.operand(), u32), run: func(*[warpSize]*thread) {}}
+		s.warp = &warpOp{mask: s.source(s.operand(), u32), orders: true, run: func(*[warpSize]*thread) {}}
 		return
 	}
 	s.flag("cta")
@@ -58,7 +58,7 @@ func shuffle(s *statement) {
 	}
 	dst := s.destination(result)
 	value, b, c := s.source(s.operand(), u32), s.source(s.operand(), u32), s.source(s.operand(), u32)
-	s.warp = &warpOp{mask: s.source(s.operand(), u32), run: func(lanes *[warpSize]*thread) {
+	s.warp = &warpOp{mask: s.source(s.operand(), u32), orders: true, run: func(lanes *[warpSize]*thread) {
 		var values, valid [warpSize]uint64
 		for lane, t := range lanes {
 			if t == nil {

@@ -46,12 +46,18 @@ var decoders = map[string]func(*statement){
 
 	"setp": byType(integerCompare, floatCompare),
 	"selp": choose,
-	"cvt":  convert,
+	"cvt":  convertMinifloat(convert),
 	"mov":  move,
 
 	"ld":   load,
 	"st":   store,
 	"cvta": convertAddress,
+	"cp":   asyncCopy,
+
+	"ldmatrix": loadMatrices,
+	"mma":      matrixMultiply,
+	"wgmma":    warpGroup,
+	"fence":    proxyFence,
 
 	"bra":     branch,
 	"ret":     stop(exit),
@@ -211,7 +217,43 @@ func (s *statement) plainRegister(o operand) slot {
 	if o.value != 0 {
 		failf("a register has an offset, or a number stands for one")
 	}
-	return s.parser.register(o.name).slot
+	s.registers = append(s.registers, s.parser.register(o.name).slot)
+	return s.registers[len(s.registers)-1]
+}
+
+// immediate takes an operand that must be a number.
+func (s *statement) immediate() int {
+	o := s.operand()
+	if o.mustBeScalar(); o.name != "" {
+		failf("%s is not a number", o.name)
+	}
+	return int(o.value)
+}
+
+// vector takes an operand of n elements.
+func (s *statement) vector(n int) []operand {
+	o := s.operand()
+	if max(len(o.elements), 1) != n {
+		failf("it needs %d values", n)
+	}
+	if n == 1 {
+		return []operand{o}
+	}
+	return o.elements
+}
+
+func (s *statement) destinations(n int) (slots []slot) {
+	for _, o := range s.vector(n) {
+		slots = append(slots, s.destination(o))
+	}
+	return slots
+}
+
+func (s *statement) sources(n int, t dtype) (slots []slot) {
+	for _, o := range s.vector(n) {
+		slots = append(slots, s.source(o, t))
+	}
+	return slots
 }
 
 // computes makes the instruction set its first operand to f of the others, which have the given types.

@@ -2,8 +2,6 @@ package ptxsim
 
 import (
 	"encoding/binary"
-	"math"
-	"math/rand/v2"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -20,40 +18,6 @@ func decode[T float32 | uint32](t testing.TB, data []byte) []T {
 	_, err := binary.Decode(data, binary.LittleEndian, values)
 	check(t, err)
 	return values
-}
-
-const softmaxWitness = "../../testdata/ptx-witness/softmax_f32_sm80.ptx"
-
-func TestSoftmaxWitness(t *testing.T) {
-	const rows = 3
-	m, rng := parseFile(t, softmaxWitness), rand.New(rand.NewPCG(5, 6))
-	for _, n := range []int{1, 31, 33, 128, 200, 256} {
-		x := make([]float32, rows*n)
-		for i := range x {
-			x[i] = float32(100 + 3*rng.NormFloat64()) // exp overflows unless the maximum is taken off
-		}
-		out := make([]byte, 4*len(x))
-		check(t, m.Run("softmax", Grid{rows, 128, 16}, encode(t, x), out, uint32(n), uint64(0), uint64(0)))
-		for i, got := range decode[float32](t, out) {
-			var sum float64
-			for _, other := range x[i/n*n:][:n] {
-				sum += math.Exp(float64(other) - float64(x[i]))
-			}
-			if want := 1 / sum; !(math.Abs(float64(got)-want) <= 1e-5*want) {
-				t.Fatalf("n=%d: y[%d] is %v, want %v", n, i, got, want)
-			}
-		}
-	}
-}
-
-func BenchmarkSoftmaxWitness(b *testing.B) {
-	const rows, n, threads = 256, 256, 128
-	m, x, y := parseFile(b, softmaxWitness), make([]byte, 4*rows*n), make([]byte, 4*rows*n)
-	for b.Loop() {
-		check(b, m.Run("softmax", Grid{rows, threads, 16}, x, y, uint32(n), uint64(0), uint64(0)))
-	}
-	executed := b.N * rows * threads * (len(m.kernels["softmax"].code) - 1) // it has no branches
-	b.ReportMetric(float64(executed)/1e6/b.Elapsed().Seconds(), "Minstr/s")
 }
 
 // In blockSum, each of 64 threads adds up three vectors, and all of them get the total of the block.

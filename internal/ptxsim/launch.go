@@ -65,7 +65,7 @@ type launch struct {
 	buffers, variables []array
 
 	threads []thread
-	warps   []group
+	warps   []warp
 	block   group
 	clock   uint32
 	current *thread // the one to blame for an error

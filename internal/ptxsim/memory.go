@@ -62,7 +62,7 @@ type array struct {
 }
 
 // locate finds the size bytes that an instruction accesses in a state space.
-func (t *thread) locate(in space, address uint64, size int) (a *array, offset int) {
+func (t *thread) locate(in space, address uint64, size, align int) (a *array, offset int) {
 	arrays, window := t.launch.variables, address>>variableWindow-1
 	if address>>32 != 0 {
 		arrays, window = t.launch.buffers, address>>bufferWindow-1
@@ -77,7 +77,7 @@ func (t *thread) locate(in space, address uint64, size int) (a *array, offset in
 		failf("out of bounds: %d bytes at offset %d of %s, which has %d", size, offset, a.name, a.size)
 	case in != genericSpace && in != a.space:
 		failf("wrong state space: %s is in %s memory", a.name, a.space)
-	case address&uint64(size-1) != 0:
+	case address&uint64(align-1) != 0:
 		failf("misaligned: %d bytes at offset %d of %s", size, offset, a.name)
 	case a.space == localSpace:
 		offset += t.index * a.size
@@ -90,10 +90,7 @@ type access struct {
 	space   space
 	element dtype
 	count   int
-
-	base    slot
-	pointer dtype // of base
-	offset  uint64
+	address address
 }
 
 func decodeAccess(s *statement) *access {
@@ -108,43 +105,39 @@ func decodeAccess(s *statement) *access {
 	return a
 }
 
-func (a *access) decodeAddress(s *statement) {
+// address is an operand in brackets.
+type address struct {
+	base    slot
+	pointer dtype // of base
+	offset  uint64
+}
+
+func (s *statement) address() address {
 	o := s.operand()
 	if !o.isMemory {
 		failf("the address is not in brackets")
 	}
-	a.pointer, a.offset = u64, o.value
-	if address, ok := s.parser.addressOf(o.name); ok {
-		a.offset += address
+	a := address{pointer: u64, offset: o.value}
+	if variable, ok := s.parser.addressOf(o.name); ok {
+		a.offset += variable
 	} else if o.name != "" {
 		r := s.parser.register(o.name)
 		a.base, a.pointer.bits = r.slot, r.bits
 	}
+	return a
 }
 
-// values returns the operand for each element.
-func (a *access) values(s *statement) []operand {
-	o := s.operand()
-	if max(len(o.elements), 1) != a.count {
-		failf("it needs %d values", a.count)
-	}
-	if a.count == 1 {
-		return []operand{o}
-	}
-	return o.elements
-}
+func (a address) of(t *thread) uint64 { return a.pointer.extend(t.registers[a.base] + a.offset) }
 
 func (a *access) locate(t *thread) (*array, int) {
-	return t.locate(a.space, a.pointer.extend(t.registers[a.base]+a.offset), a.count*a.element.bytes())
+	size := a.count * a.element.bytes()
+	return t.locate(a.space, a.address.of(t), size, size)
 }
 
 func load(s *statement) {
 	a, coherent := decodeAccess(s), !s.flag("nc")
-	var dst []slot
-	for _, o := range a.values(s) {
-		dst = append(dst, s.destination(o))
-	}
-	a.decodeAddress(s)
+	dst := s.destinations(a.count)
+	a.address = s.address()
 	size := a.element.bytes()
 	s.act = func(t *thread) {
 		from, offset := a.locate(t)
@@ -159,11 +152,8 @@ func load(s *statement) {
 
 func store(s *statement) {
 	a := decodeAccess(s)
-	a.decodeAddress(s)
-	var src []slot
-	for _, o := range a.values(s) {
-		src = append(src, s.source(o, a.element))
-	}
+	a.address = s.address()
+	src := s.sources(a.count, a.element)
 	size := a.element.bytes()
 	s.act = func(t *thread) {
 		to, offset := a.locate(t)

@@ -5,10 +5,12 @@
 //   - a race on shared or global memory, whatever order the threads happened to run in;
 //   - a read of shared memory that the block has not written;
 //   - a non-coherent load (ld.global.nc) of what the launch has written;
-//   - a barrier or a shuffle that some of its threads do not reach;
+//   - a barrier, a shuffle or a tensor-core instruction that some of its threads do not reach;
+//   - a use of what cp.async or wgmma writes, or a change to what wgmma reads, before the wait for it;
+//   - a wgmma without its fence, or that reads what a store wrote with no fence.proxy.async after it;
 //   - an integer division by zero, or a loop that does not end.
 //
-// Approximate instructions, such as ex2.approx, return the nearest float32, which hardware need not.
+// Approximate instructions, such as ex2.approx, and tensor-core sums return the nearest float32, which hardware need not.
 package ptxsim
 
 import "fmt"
@@ -71,14 +73,17 @@ type instruction struct {
 	guard  slot
 	skipIf uint64 // the value of the guard that turns the instruction off
 
+	registers []slot // those that it reads or writes as values
+
 	line   int
 	opcode string
 }
 
 // warpOp is an instruction that waits for the lanes that a mask names and then runs once for them all.
 type warpOp struct {
-	mask slot
-	run  func(lanes *[warpSize]*thread) // a lane that takes no part is nil
+	mask   slot
+	orders bool                           // the lanes' accesses before it come before their accesses after it
+	run    func(lanes *[warpSize]*thread) // a lane that takes no part is nil
 }
 
 // failure carries an error up from the depths of the parser or of a thread.

@@ -7,7 +7,7 @@ import (
 )
 
 // Two accesses race if different threads make them, one is a write, and nothing orders them. A barrier orders the
-// accesses of a block. A warp-wide instruction orders those of a warp, if every lane takes part. Nothing orders blocks.
+// accesses of a block. A shuffle or a warp barrier orders those of a warp, if every lane takes part. Nothing orders blocks.
 // Writes of the same value do not race with each other.
 
 // visit sums up the latest reads, or writes, of one place: those that nothing orders among themselves.
@@ -56,7 +56,12 @@ type page struct {
 	shift int // log2 of the bytes in a cell
 }
 
-type cell struct{ read, write visit }
+type cell struct {
+	read, write visit
+	arriving    bool   // a cp.async to it has not been waited for
+	stored      bool   // its last write was not a cp.async
+	readers     uint16 // wgmma instructions that read it and have not been waited for
+}
 
 func newHistory(size int) *history {
 	return &history{make([]page, (size+pageSize-1)/pageSize)}
@@ -78,10 +83,20 @@ func (h *history) cell(offset, size int) (*cell, int) {
 	return &p.cells[offset%pageSize>>p.shift], 1 << p.shift
 }
 
+func (a *array) eachCell(offset, size int, visit func(*cell)) {
+	for end := offset + size; offset < end; {
+		c, n := a.history.cell(a.offset+offset, end-offset)
+		visit(c)
+		offset += n
+	}
+}
+
 func (a *array) checkRead(t *thread, offset, size int, coherent bool) {
 	for end := offset + size; offset < end; {
 		c, n := a.history.cell(a.offset+offset, end-offset)
 		switch written := c.write.first != 0; {
+		case c.arriving:
+			failf("not waited for: a cp.async is still writing offset %d of %s", offset, a.name)
 		case !c.write.before(t):
 			a.race(t, offset, "reads what %s writes", c.write)
 		case !written && a.space == sharedSpace:
@@ -98,12 +113,15 @@ func (a *array) checkWrite(t *thread, offset int, value []byte) {
 	for len(value) > 0 {
 		c, n := a.history.cell(a.offset+offset, len(value))
 		switch {
+		case c.arriving || c.readers > 0:
+			failf("not waited for: a cp.async or a wgmma is still using offset %d of %s", offset, a.name)
 		case !c.read.before(t):
 			a.race(t, offset, "writes what %s reads", c.read)
 		case !c.write.before(t) && !bytes.Equal(value[:n], a.data[offset:offset+n]):
 			a.race(t, offset, "and %s write different values", c.write)
 		}
 		c.write.add(t)
+		c.stored = true
 		offset, value = offset+n, value[n:]
 	}
 }

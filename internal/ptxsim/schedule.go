@@ -12,11 +12,18 @@ type thread struct {
 	state     state
 	barrier   meeting // where it waits, if atBarrier
 	branches  int
+	copies    queue
+	fencedAt  uint32 // the time of its last fence.proxy.async
 
 	index  int    // in its block
 	id     uint32 // in the launch, from 1
-	warp   *group
+	warp   *warp
 	launch *launch
+}
+
+type warp struct {
+	group
+	products products
 }
 
 type state uint8
@@ -30,9 +37,12 @@ const (
 
 func (t *thread) run() {
 	code, r := t.launch.kernel.code, t.registers
+	multiplying := !t.warp.products.idle() && t.warp.products.busy != nil
 	for t.state == runnable {
 		in := &code[t.pc]
-		t.pc++
+		if t.pc++; multiplying {
+			t.warp.products.checkRegisters(in)
+		}
 		switch {
 		case r[in.guard]&1 == in.skipIf:
 		case in.compute != nil:
@@ -54,16 +64,19 @@ func (t *thread) position() string {
 
 func (l *launch) allocateThreads() {
 	l.threads = make([]thread, l.grid.Threads)
-	l.warps = make([]group, (l.grid.Threads+warpSize-1)/warpSize)
+	l.warps = make([]warp, (l.grid.Threads+warpSize-1)/warpSize)
 	for i := range l.threads {
 		l.threads[i].registers = make([]uint64, len(l.kernel.registers))
 	}
 }
 
 // lanes returns the threads of a warp. The last of a block may have fewer than warpSize.
-func (l *launch) lanes(warp int) []thread {
-	return l.threads[warp*warpSize : min((warp+1)*warpSize, len(l.threads))]
+func (l *launch) lanes(w int) []thread {
+	return l.threads[w*warpSize : min((w+1)*warpSize, len(l.threads))]
 }
+
+// thread returns a thread of the running block.
+func (l *launch) thread(id uint32) *thread { return &l.threads[id-l.block.first] }
 
 func (l *launch) startBlock(block int) {
 	for i := range l.threads {
@@ -76,7 +89,7 @@ func (l *launch) startBlock(block int) {
 	groupOf := func(threads []thread) group { return group{first: threads[0].id, last: threads[len(threads)-1].id} }
 	l.block = groupOf(l.threads)
 	for w := range l.warps {
-		l.warps[w] = groupOf(l.lanes(w))
+		l.warps[w] = warp{group: groupOf(l.lanes(w))}
 	}
 	for _, v := range l.variables {
 		if v.space == sharedSpace {
@@ -93,6 +106,7 @@ func (l *launch) runBlock(block int) {
 		for w := range l.warps {
 			l.runWarp(l.lanes(w))
 		}
+		l.checkWarpGroups()
 		waiting := slices.IndexFunc(l.threads, func(t thread) bool { return t.state == atBarrier })
 		if waiting < 0 {
 			return
@@ -165,8 +179,8 @@ func (l *launch) tryWarpOp(lanes []thread, t *thread) (absent *thread) {
 			other.state = runnable
 		}
 	}
-	if count == len(lanes) {
-		l.meet(t.warp)
+	if op.orders && count == len(lanes) {
+		l.meet(&t.warp.group)
 	}
 	return nil
 }

@@ -45,6 +45,9 @@ func TestTraps(t *testing.T) {
 		sync, shuffle = " bar.sync 0;", " shfl.sync.bfly.b32 %r1, %t, 1, 31, -1;"
 		first, second = " @%first", " @%second"
 		block         = " setp.eq.u32 %p, %b, 0;"
+		fetch, commit = " cp.async.ca.shared.global [%cell], [%own], 4;", " cp.async.commit_group;"
+		wait0, wait1  = " cp.async.wait_group 0;", " cp.async.wait_group 1;"
+		matrix        = " ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, "
 	)
 	tests := []struct {
 		name            string
@@ -101,6 +104,22 @@ func TestTraps(t *testing.T) {
 		{"outside the mask", 1, 2, "shfl.sync.idx.b32 %r0, %t, 0, 31, 1;", "leaves this thread out"},
 		{"whole warp exits", 1, 64, "setp.ge.u32 %p, %t, 32; @%p ret;" + shuffle, ""},
 
+		{"copy, waited for", 1, 64, fetch + commit + commit + wait1 + sync + readS, ""},
+		{"copy, all waited for", 1, 1, fetch + " cp.async.wait_all;" + readS, ""},
+		{"copy, no wait", 1, 1, fetch + commit + sync + readS, "not waited for"},
+		{"copy, no commit", 1, 1, fetch + wait0 + readS, "not waited for"},
+		{"copy, latest group", 1, 1, fetch + commit + wait1 + readS, "not waited for"},
+		{"copy, overwritten", 1, 1, fetch + writeS, "not waited for"},
+		{"copy, barrier before the wait", 1, 64, fetch + commit + sync + wait0 + readS, "race on shared"},
+		{"copy, over what is read", 1, 2, "st.shared.u32 [%cell], 1;" + sync + " ld.shared.u32 %r0, [s+4];" + second + fetch, "writes what thread 0"},
+		{"copy, of nothing", 1, 1, "cp.async.ca.shared.global [s], [%d], 4, 0;", ""},
+		{"copy, past the end", 1, 1, "cp.async.ca.shared.global [s], [%x+256], 4, 2;", "out of bounds"},
+		{"copy, misaligned", 1, 1, "cp.async.ca.shared.global [s], [%x+2], 4, 2;", "misaligned"},
+		{"ldmatrix, misaligned", 1, 32, matrix + "[s];", "misaligned"},
+		{"ldmatrix, uninitialised", 1, 32, matrix + "[s+12];", "uninitialised"},
+		{"ldmatrix, no barrier", 1, 32, "st.shared.u32 [%cell], 1;" + matrix + "[s+12];", "race on shared"},
+		{"ldmatrix, part of a warp", 1, 32, second + " ret;" + matrix + "[s+12];", "lane 1 takes no part"},
+
 		{"division by zero", 1, 1, "rem.u32 %r0, 1, %t;", "division by zero"},
 		{"trap", 1, 1, "trap;", "trapped"},
 		{"endless loop", 1, 1, "again: bra.uni again;", "endless loop"},
@@ -114,6 +133,39 @@ func TestTraps(t *testing.T) {
 			check(t, err)
 			expect(t, m.Launch("k", test.blocks, test.threads, make([]byte, 256), make([]byte, 256)), test.want)
 		})
+	}
+}
+
+func TestWarpGroupTraps(t *testing.T) {
+	const (
+		// Each thread fills 64 bytes of a 64 × 128-byte matrix, which %d describes.
+		fill = `.shared .align 1024 .b8 tile[]; .reg .b32 %sum<4>; mov.u32 %r0, tile; mad.lo.u32 %r0, %t, 64, %r0;
+			st.shared.v2.u64 [%r0], {0, 0}; st.shared.v2.u64 [%r0+16], {0, 0};
+			st.shared.v2.u64 [%r0+32], {0, 0}; st.shared.v2.u64 [%r0+48], {0, 0}; mov.u64 %d, 0x4000004000000000;`
+		proxy, sync, fence = " fence.proxy.async;", " bar.sync 0;", " wgmma.fence.sync.aligned;"
+		multiply           = " wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%sum0, %sum1, %sum2, %sum3}, %d, %d, 0, 1, 1, 0, 0;"
+		commit, wait       = " wgmma.commit_group.sync.aligned;", " wgmma.wait_group.sync.aligned 0;"
+		use, overwrite     = " st.global.u32 [%own], %sum3;", " @%first st.shared.u32 [tile], 1;"
+		start              = proxy + sync + fence + multiply
+	)
+	for body, want := range map[string]string{
+		start + multiply + commit + wait + use + sync + overwrite: "",
+
+		start + commit + use:                             "not waited for: a wgmma is still writing",
+		start + wait + use:                               "not waited for: a wgmma is still writing",
+		start + commit + sync + overwrite:                "still using offset 0 of tile",
+		start + commit + wait + overwrite:                "race on shared",
+		start + commit + wait + multiply:                 "no wgmma.fence",
+		proxy + sync + multiply:                          "no wgmma.fence",
+		sync + fence + multiply:                          "no fence.proxy.async",
+		proxy + fence + multiply:                         "race on shared",
+		"add.u64 %d, %d, 64;" + start:                    "out of bounds",
+		"@%second add.u64 %d, %d, 2;" + start:            "other descriptors",
+		start + "setp.lt.u32 %p, %t, 32; @%p" + multiply: "divergent warpgroup",
+	} {
+		m, err := Parse(wrap(fill + body))
+		check(t, err)
+		expect(t, m.Run("k", Grid{1, 128, 8192}, make([]byte, 512), []byte{}), want)
 	}
 }
 

@@ -1,0 +1,126 @@
+package ptxsim
+
+import "encoding/binary"
+
+// A tensor core multiplies 16 rows of A by some columns of B, each 32 bytes long whatever their type.
+// Lane 4g+t of a warp holds word t of row g of each 8 × 16-byte piece of an operand, and
+// columns 2t and 2t+1 of row g of each 8 × 8 piece of the sums.
+const (
+	warpRows  = 16
+	lineBytes = 32
+)
+
+// line is a row of A or a column of B.
+type line [lineBytes]byte
+
+// factors are the types of A and B.
+type factors [2]*minifloat
+
+// decodeFactors reads the types .f32.A.B of a tensor-core instruction.
+func decodeFactors(s *statement) (f factors) {
+	s.require("f32")
+	for i := range f {
+		f[i] = minifloats[s.require("bf16", "f16", "e4m3", "e5m2")]
+	}
+	if f[0] != f[1] && f[0].bytes()+f[1].bytes() > 2 {
+		failf("only 8-bit types can be mixed")
+	}
+	return f
+}
+
+func (f factors) depth() int { return lineBytes / f[0].bytes() }
+
+func (f *minifloat) widen(lines []line) []float64 {
+	values, size := f.values(), f.bytes()
+	wide := make([]float64, 0, len(lines)*lineBytes/size)
+	for i := range lines {
+		for at := 0; at < lineBytes; at += size {
+			wide = append(wide, float64(values[getBits(lines[i][at:at+size])]))
+		}
+	}
+	return wide
+}
+
+// multiply sets each lane's registers d to a·b plus its registers c. It rounds once, which hardware need not.
+func (f factors) multiply(lanes *[warpSize]*thread, a, b []line, d, c []slot) {
+	rows, columns, depth := f[0].widen(a), f[1].widen(b), f.depth()
+	sums := make([]float64, len(d))
+	for lane, t := range lanes {
+		for i := range sums {
+			row, column := rows[(lane/4+i/2%2*8)*depth:][:depth], columns[(i/4*8+lane%4*2+i%2)*depth:][:depth]
+			sum := float64(toFloat(t.registers[c[i]]))
+			for k, x := range row {
+				sum += x * column[k]
+			}
+			sums[i] = sum
+		}
+		for i, sum := range sums {
+			t.registers[d[i]] = fromFloat(float32(sum))
+		}
+	}
+}
+
+// wholeWarp makes the instruction one that all 32 lanes run together. It orders none of their accesses.
+func (s *statement) wholeWarp(run func(lanes *[warpSize]*thread)) {
+	s.require("sync")
+	s.require("aligned")
+	s.warp = &warpOp{mask: s.parser.constant(1<<warpSize - 1), run: func(lanes *[warpSize]*thread) {
+		for lane, t := range lanes {
+			if t == nil {
+				failf("divergent warp: lane %d takes no part", lane)
+			}
+		}
+		run(lanes)
+	}}
+}
+
+func matrixMultiply(s *statement) {
+	s.require("row")
+	s.require("col")
+	f := decodeFactors(s)
+	s.require("f32")
+	s.require(map[int]string{16: "m16n8k16", 32: "m16n8k32"}[f.depth()])
+	d, a, b, c := s.destinations(4), s.sources(4, u32), s.sources(2, u32), s.sources(4, f32)
+	s.wholeWarp(func(lanes *[warpSize]*thread) {
+		var rows [warpRows]line
+		var columns [8]line
+		for lane, t := range lanes {
+			for i, r := range a {
+				binary.LittleEndian.PutUint32(rows[lane/4+i%2*8][i/2*16+lane%4*4:], uint32(t.registers[r]))
+			}
+			for i, r := range b {
+				binary.LittleEndian.PutUint32(columns[lane/4][i*16+lane%4*4:], uint32(t.registers[r]))
+			}
+		}
+		f.multiply(lanes, rows[:], columns[:], d, c)
+	})
+}
+
+// loadMatrices decodes ldmatrix. Lane 8i+r gives the address of row r of the ith 8 × 8 matrix of 16-bit elements.
+func loadMatrices(s *statement) {
+	s.require("m8n8")
+	s.require("shared")
+	s.require("b16")
+	count, transposed := int(s.require("x1", "x2", "x4")[1]-'0'), s.flag("trans")
+	dst, from := s.destinations(count), s.address()
+	s.wholeWarp(func(lanes *[warpSize]*thread) {
+		var rows [warpSize][]byte
+		for lane, t := range lanes[:8*count] {
+			t.launch.current = t
+			a, offset := t.locate(sharedSpace, from.of(t), 16, 16)
+			a.checkRead(t, offset, 16, true)
+			rows[lane] = a.data[offset:]
+		}
+		for lane, t := range lanes {
+			for i, d := range dst {
+				element := func(row, column int) uint64 {
+					if transposed {
+						row, column = column, row
+					}
+					return uint64(binary.LittleEndian.Uint16(rows[8*i+row][2*column:]))
+				}
+				t.registers[d] = element(lane/4, lane%4*2) | element(lane/4, lane%4*2+1)<<16
+			}
+		}
+	})
+}

@@ -1,0 +1,167 @@
+package ptxsim
+
+import (
+	"fmt"
+	"slices"
+)
+
+// The four warps of a warpgroup multiply 64 rows together, straight from shared memory and in the background.
+// Here each warp computes its 16 rows at once, but holds its sums and both operands until it waits.
+const groupWarps = 4
+
+// products is the state of one warp's multiplies.
+type products struct {
+	queue
+	fenced bool
+	issued int
+	busy   []int32 // for each register, how many multiplies in flight write it
+}
+
+func warpGroup(s *statement) {
+	switch s.require("mma_async", "fence", "commit_group", "wait_group") {
+	case "mma_async":
+		groupMultiply(s)
+	case "fence":
+		s.wholeWarp(func(lanes *[warpSize]*thread) { lanes[0].warp.products.fenced = true })
+	case "commit_group":
+		s.wholeWarp(func(lanes *[warpSize]*thread) { lanes[0].warp.products.commit() })
+	case "wait_group":
+		latest := s.immediate()
+		s.wholeWarp(func(lanes *[warpSize]*thread) {
+			p := &lanes[0].warp.products
+			p.wait(latest)
+			p.fenced = p.fenced && !p.idle()
+		})
+	}
+}
+
+func groupMultiply(s *statement) {
+	f, columns := decodeFactors(s), 8
+	for ; !s.flag(fmt.Sprintf("m64n%dk%d", columns, f.depth())); columns += 8 {
+		if columns == 256 {
+			failf("it has no shape that is supported")
+		}
+	}
+	sums := s.destinations(columns / 2)
+	a, b, accumulate := s.source(s.operand(), u64), s.source(s.operand(), u64), s.source(s.operand(), pred)
+	if s.immediate() != 1 || s.immediate() != 1 {
+		failf("negated operands are not supported")
+	}
+	var transposed [2]bool
+	if f[0].bytes() == 2 {
+		transposed = [2]bool{s.immediate() == 1, s.immediate() == 1}
+	}
+	s.registers = nil // one multiply may follow another into the same sums
+	zeros := make([]slot, len(sums))
+	s.wholeWarp(func(lanes *[warpSize]*thread) {
+		t, addends := lanes[0], sums
+		p := &t.warp.products
+		if !p.fenced {
+			failf("no wgmma.fence comes before it")
+		}
+		for lane, other := range lanes {
+			if other.registers[a] != t.registers[a] || other.registers[b] != t.registers[b] {
+				failf("divergent warp: lane %d has other descriptors", lane)
+			}
+		}
+		if t.registers[accumulate]&1 == 0 {
+			addends = zeros
+		}
+		rows := t.readMatrix(t.registers[a], groupWarps*warpRows, transposed[0])
+		first := t.index / warpSize % groupWarps * warpRows
+		f.multiply(lanes, rows[first:][:warpRows], t.readMatrix(t.registers[b], columns, transposed[1]), sums, addends)
+		p.hold(sums, len(t.registers))
+	})
+}
+
+// hold keeps other instructions from some registers until the multiply that was just started has finished.
+func (p *products) hold(sums []slot, registers int) {
+	if p.issued++; p.busy == nil {
+		p.busy = make([]int32, registers)
+	}
+	add := func(n int32) {
+		for _, r := range sums {
+			p.busy[r] += n
+		}
+	}
+	add(1)
+	p.start(func() { add(-1) })
+}
+
+func (p *products) checkRegisters(in *instruction) {
+	if slices.ContainsFunc(in.registers, func(r slot) bool { return p.busy[r] > 0 }) {
+		failf("not waited for: a wgmma is still writing one of its registers")
+	}
+}
+
+// checkWarpGroups is for when all warps have stopped, at a barrier or at the end.
+func (l *launch) checkWarpGroups() {
+	for w := range l.warps {
+		first, issued := w/groupWarps*groupWarps, l.warps[w].products.issued
+		if issued != l.warps[first].products.issued || issued > 0 && first+groupWarps > len(l.warps) {
+			l.current = &l.lanes(w)[0]
+			failf("divergent warpgroup: not all of its %d warps have run the same wgmma instructions", groupWarps)
+		}
+	}
+}
+
+// readMatrix reads the n lines that a descriptor describes, and holds their memory until the warp waits.
+//
+// Memory is rows of 128, 64 or 32 bytes, in sets of eight that are a stride apart. The swizzle permutes the 16-byte
+// pieces of a row by the address bits above 128. A row is part of one line or, if transposed, one element of each
+// of several; then the next lines are a leading offset away.
+func (t *thread) readMatrix(descriptor uint64, n int, transposed bool) []line {
+	field := func(at int) int { return int(descriptor >> at & (1<<14 - 1) << 4) }
+	start, leading, stride, mode := field(0), field(16), field(32), descriptor>>62
+	if mode == 0 || descriptor>>49&7 != 0 {
+		failf("the descriptor %#x has no swizzle, or has a base offset; neither is supported", descriptor)
+	}
+	dynamic := t.launch.kernel.firstDynamic()
+	if dynamic < 0 {
+		failf("a descriptor is taken to point into dynamic shared memory, and the kernel has none")
+	}
+	shared, width := &t.launch.variables[dynamic], 256>>mode
+	var held []int
+	piece := func(row, at int) []byte {
+		at += start + row/8*stride + row%8*width
+		_, offset := t.locate(sharedSpace, shared.address+uint64(at^at>>3&(width-16)), 16, 16)
+		shared.checkRead(t, offset, 16, true)
+		shared.eachCell(offset, 16, func(c *cell) {
+			if c.readers++; c.stored && t.launch.thread(c.write.last).fencedAt <= c.write.time {
+				failf("no fence.proxy.async follows the store to offset %d of %s", offset, shared.name)
+			}
+		})
+		held = append(held, offset)
+		return shared.data[offset:][:16]
+	}
+	lines := make([]line, n)
+	for x := 0; x < n; x += 8 {
+		for i := range 16 {
+			if !transposed {
+				copy(lines[x+i/2][i%2*16:], piece(x+i/2, i%2*16))
+				continue
+			}
+			elements := piece(i, 2*x/width*leading+2*x%width)
+			for j := range 8 {
+				copy(lines[x+j][2*i:], elements[2*j:][:2])
+			}
+		}
+	}
+	t.warp.products.start(func() {
+		for _, offset := range held {
+			shared.eachCell(offset, 16, func(c *cell) { c.readers--; c.read.add(t) })
+		}
+	})
+	return lines
+}
+
+// proxyFence makes a thread's earlier stores to shared memory visible to wgmma.
+func proxyFence(s *statement) {
+	s.require("proxy")
+	s.require("async")
+	s.flag("shared::cta")
+	s.act = func(t *thread) {
+		t.launch.clock++
+		t.fencedAt = t.launch.clock
+	}
+}
