@@ -36,7 +36,7 @@ var symbolName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
 
 // Generate lowers every kernel of m. Its output depends on m and t alone.
 func Generate(m *ir.Module, t target.Target) (*Code, error) {
-	var backend machine = ptx.Machine{}
+	var backend machine = ptx.New(t)
 	units := make([][]*loop.Kernel, 1)
 	if !t.IsGPU() {
 		backend, units = cpu.New(t), make([][]*loop.Kernel, 1+len(m.Kernels)/kernelsPerUnit)

@@ -25,7 +25,7 @@ func TestLLVM(t *testing.T) {
 			a.check(err)
 			launches := ""
 			for _, k := range code.Kernels {
-				launches += fmt.Sprintf("; %s: tasks=%d threads=%d scratch=%d\n", k.Name, k.Tasks, k.Threads, k.Scratch)
+				launches += fmt.Sprintf("; %s: tasks=%d threads=%d scratch=%d\n", k.Name, k.Tasks, k.Threads, k.Scratch+k.Shared)
 			}
 			a.output(name+".ll", launches+code.Units[0])
 		}

@@ -48,7 +48,7 @@ func (k *kernel) scatterNest() int {
 	width := k.ScatterWidth()
 	return k.eachTask(index.CeilDiv(width, band), func(task index.Index) {
 		index.Chunk(k.Builder, task, width, band, func(start index.Index, n int) {
-			k.Scatter(func(visit func(index.Index)) { k.eachVector(start, n, k.width, visit) })
+			k.Scatter(func(_ index.Index, visit func(index.Index)) { k.eachVector(start, n, k.width, visit) })
 		})
 	})
 }

@@ -1,107 +1,209 @@
 package ptx
 
 import (
+	"fmt"
 	"slices"
 
+	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// A block computes a tile × tile square of C[m,n] = A[m,k]·B[k,n]. For each slab of k its threads
-// stage both operands in shared memory, and then each adds to its own share × share sums. Staging
-// computes the operands, and the epilogue the results, whatever multiplies in between.
-const (
-	side   = 16 // threads along each edge of the square
-	share  = 4
-	tile   = side * share
-	slab   = 16
-	stride = tile + 1 // keeps a column of a staged slab out of a single bank
-)
+// A block computes one tile of C[m,n] = A[m,k]·B[k,n], through a ring of stages in shared memory:
+//
+//	start fetching the first few slabs of k
+//	for each slab
+//	  wait until it has arrived
+//	  start fetching a later slab, to the stage that has just become free
+//	  add its product to the sums, in registers
+//	pass the sums through shared memory, and run the epilogue along the rows
+//
+// Fetching computes the operands, and the epilogue the results, whichever cores multiply in between.
+type matMul struct {
+	*kernel
+	tiling
+	cores
+	batch, m, n, k int
 
-// operand is one side of a matmul. Its axes are k and x, where x is m on the left and n on the right.
-type operand struct {
-	side   int
-	flat   func(x, k index.Index) index.Index
-	first  index.Index // the block's first x
-	extent int
-	staged *loop.Buffer
+	item   index.Index // of the batch
+	a, b   *operand
+	slab   int // elements of k
+	shared *loop.Buffer
 }
 
-func (k *kernel) matMulNest() int {
+type tiling struct{ rows, columns, warps, stages int }
+
+// cores is a way to multiply staged slabs.
+type cores interface {
+	// multiply adds the product of the slabs in a stage to a thread's sums.
+	multiply(sums []*loop.Value, stage index.Index) []*loop.Value
+	// finish waits for all but the latest few multiplies.
+	finish(sums []*loop.Value, latest int) []*loop.Value
+	// place says where in the tile a thread's ith sum belongs.
+	place(i int) (row, column index.Index)
+}
+
+// immediate is what cores have in common whose multiplies do not run in the background.
+type immediate struct{}
+
+func (immediate) finish(sums []*loop.Value, _ int) []*loop.Value { return sums }
+
+// sumPadding keeps the rows of finished sums out of each other's banks.
+const sumPadding = 8
+
+func (k *kernel) matMulNest() {
 	product, domain := k.Anchor(), k.Func.Domain
-	m, n, depth := domain[1], domain[2], product.Args[0].Dim(-1)
-	grid := ir.Shape{domain[0], index.CeilDiv(m, tile), index.CeilDiv(n, tile)}
-	at := index.Of(k.block, grid.Size()).Unflatten(k.Builder, grid)
-	matrix := func(row, column index.Index, rows, columns int) index.Index {
-		return index.Flatten([]index.Index{at[0], row, column}, []int{domain[0], rows, columns})
+	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: product.Args[0].Dim(-1)}
+	mm.a, mm.b = mm.newOperand(0, mm.m), mm.newOperand(1, mm.n)
+	mm.slab = rowBytes / mm.a.dtype.Size()
+	mm.tiling = mm.chooseTiling()
+	mm.a.tile, mm.b.tile, mm.stages = mm.rows, mm.columns, min(mm.stages, mm.slabs())
+	mm.shared = k.Buffer(loop.Local, loop.F32, max(mm.stages*(mm.rows+mm.columns)*rowWords, mm.rows*(mm.columns+sumPadding)))
+	mm.findTile()
+	switch {
+	case mm.a.dtype == ir.F32:
+		mm.cores = scalarCores{matMul: mm}
+	case mm.usesWarpGroups():
+		mm.cores = groupCores{mm}
+	default:
+		mm.cores = warpCores{matMul: mm}
 	}
-	a := operand{0, func(x, p index.Index) index.Index { return matrix(x, p, m, depth) },
-		at[1].Times(tile), m, k.Buffer(loop.Local, loop.F32, slab*stride)}
-	b := operand{1, func(x, p index.Index) index.Index { return matrix(p, x, depth, n) },
-		at[2].Times(tile), n, k.Buffer(loop.Local, loop.F32, slab*stride)}
+	mm.epilogue(mm.sum())
+}
 
-	row, column := k.thread().DivMod(k.Builder, side)
-	zeros := slices.Repeat([]*loop.Value{k.Float(0)}, share*share)
-	sums := index.Fold(k.Builder, index.CeilDiv(depth, slab), zeros, func(s index.Index, sums []*loop.Value) []*loop.Value {
-		k.stage(a, s.Times(slab), depth)
-		k.stage(b, s.Times(slab), depth)
-		k.barrier()
-		sums = k.multiply(sums, a, b, row, column)
-		k.barrier()
-		return sums
+func (mm *matMul) slabs() int           { return index.CeilDiv(mm.k, mm.slab) }
+func (mm *matMul) isFP8() bool          { return mm.a.dtype.Size() == 1 }
+func (mm *matMul) usesWarpGroups() bool { return mm.hasWarpGroups && mm.a.dtype != ir.F32 }
+
+// steps is how many multiplies of some depth a slab needs.
+func (mm *matMul) steps(depth int) int { return index.CeilDiv(min(mm.k, mm.slab), depth) }
+
+// chooseTiling takes the largest tile that the matrices fill and that leaves few processors idle.
+// Without warpgroups it keeps to 99 KB of shared memory, which every such GPU has.
+func (mm *matMul) chooseTiling() tiling {
+	small, large := tiling{64, 64, 4, 4}, []tiling{{128, 128, 8, 3}}
+	if mm.usesWarpGroups() {
+		large = []tiling{{128, 256, 8, 4}, {128, 128, 8, 4}}
+		if mm.isFP8() || !mm.a.copied || !mm.b.copied { // these need registers for more than the sums
+			large = large[1:]
+		}
+	}
+	for _, t := range large {
+		blocks := mm.batch * index.CeilDiv(mm.m, t.rows) * index.CeilDiv(mm.n, t.columns)
+		if 4*mm.m > 3*t.rows && 4*mm.n > 3*t.columns && 4*blocks >= 3*mm.processors {
+			return t
+		}
+	}
+	return small
+}
+
+// findTile numbers the tiles down a band of a few rows of them before it goes across,
+// so that the blocks that run together share their operands in the second-level cache.
+func (mm *matMul) findTile() {
+	down, band := index.CeilDiv(mm.m, mm.rows), 8
+	for down%band != 0 {
+		band--
+	}
+	grid := ir.Shape{mm.batch, down / band, index.CeilDiv(mm.n, mm.columns), band}
+	mm.launch(grid.Size(), mm.warps*warpSize)
+	at := mm.block.Unflatten(mm.Builder, grid)
+	mm.item, mm.a.first, mm.b.first = at[0], at[1].Times(band).Add(at[3]).Times(mm.rows), at[2].Times(mm.columns)
+}
+
+// depth is the slabs that the tile must sum: all of them, unless a triangle is zero. The count may be negative.
+func (mm *matMul) depth() (first index.Index, count *loop.Value) {
+	all, bottom := mm.Index(mm.slabs()), mm.a.first.Plus(mm.rows-1)
+	switch mm.Anchor().Triangle {
+	case ir.LowerResult:
+		return first, mm.Select(mm.Op(loop.Le, mm.int32(mm.b.first), mm.int32(bottom)), all, mm.Index(0))
+	case ir.LowerLeft:
+		return first, mm.Min(all, bottom.Div(mm.Builder, mm.slab).Plus(1).Value(mm.Builder, loop.I64))
+	case ir.UpperLeft:
+		first = mm.a.first.Div(mm.Builder, mm.slab)
+		return first, mm.Op(loop.Sub, all, first.Value(mm.Builder, loop.I64))
+	}
+	return first, all
+}
+
+// sum runs the pipeline.
+func (mm *matMul) sum() []*loop.Value {
+	lag := 0 // multiplies that are still running when the next begins, and so hold a stage each
+	if mm.usesWarpGroups() && !mm.isFP8() {
+		lag = 1
+	}
+	ahead, refills := mm.stages, mm.slabs() > mm.stages
+	if refills {
+		ahead = mm.stages - 1 - lag
+	}
+	first, count := mm.depth()
+	stageOf := func(i index.Index) index.Index { _, stage := i.DivMod(mm.Builder, mm.stages); return stage }
+	fetch := func(i index.Index) (finish func()) {
+		slab, _ := first.Add(i).Confine(mm.Builder, mm.slabs())
+		wanted := mm.Op(loop.Lt, mm.int32(i), mm.Convert(count, loop.I32))
+		pieces := slices.Concat(mm.a.fetch(slab, stageOf(i), wanted), mm.b.fetch(slab, stageOf(i), wanted))
+		return func() {
+			for _, p := range pieces {
+				mm.Store(p.word.In(mm.Builder, mm.shared), p.bits)
+			}
+		}
+	}
+	commit := func() { mm.asm("cp.async.commit_group;", 0) }
+	await := func(latest int) { mm.asm(fmt.Sprintf("cp.async.wait_group %d;", latest), 0) }
+
+	index.Each(mm.Builder, ahead, func(i index.Index) { fetch(i)(); commit() })
+	zeros := slices.Repeat([]*loop.Value{mm.Float(0)}, mm.rows*mm.columns/mm.threads)
+	sums := mm.Fold(mm.Index(0), count, 1, zeros, func(counter *loop.Value, sums []*loop.Value) []*loop.Value {
+		i, store := index.Of(counter, mm.slabs()), func() {}
+		await(ahead - 1)
+		if mm.usesWarpGroups() {
+			mm.asm("fence.proxy.async.shared::cta;", 0)
+		}
+		mm.barrier()
+		if refills {
+			store = fetch(i.Plus(ahead))
+		}
+		commit()
+		if !mm.isFP8() {
+			sums = mm.multiply(sums, stageOf(i))
+			store()
+			return mm.finish(sums, lag)
+		}
+		// Tensor cores keep fewer bits of a sum of 8-bit products than a float32 has, so each slab starts from zero.
+		partial := mm.multiply(zeros, stageOf(i))
+		store()
+		partial = mm.finish(partial, 0)
+		for i, sum := range sums {
+			partial[i] = mm.Op(loop.Add, sum, partial[i])
+		}
+		return partial
 	})
-
-	// The sums pass through shared memory, so that one loop holds the only copy of the epilogue.
-	finished := k.Buffer(loop.Local, loop.F32, tile*tile)
-	for i, sum := range sums {
-		k.Store(k.thread().Plus(i*blockThreads).In(k.Builder, finished), sum)
+	if lag > 0 {
+		sums = mm.finish(sums, 0)
 	}
-	index.Each(k.Builder, len(sums), func(i index.Index) {
-		down, across := i.DivMod(k.Builder, share)
-		k.below(a.first.Add(row).Add(down.Times(side)), m, func(row index.Index) {
-			k.below(b.first.Add(column).Add(across.Times(side)), n, func(column index.Index) {
-				sum := k.Load(k.thread().Add(i.Times(blockThreads)).In(k.Builder, finished), 1)
-				k.Provide(product, func(index.Index) *loop.Value { return sum })
-				k.Point(matrix(row, column, m, n))
+	await(0)
+	mm.barrier()
+	return sums
+}
+
+// epilogue lays the sums over the stages. One loop then holds the only copy of the ops, and its accesses are wide.
+func (mm *matMul) epilogue(sums []*loop.Value) {
+	sumAt := func(row, column index.Index) loop.Address {
+		return row.Times(mm.columns+sumPadding).Add(column).In(mm.Builder, mm.shared)
+	}
+	for i, sum := range sums {
+		mm.Store(sumAt(mm.place(i)), sum)
+	}
+	mm.barrier()
+	lanes := dividing(mm.lanes(), mm.n, element.Run(mm.Func))
+	index.Each(mm.Builder, len(sums)/lanes, func(turn index.Index) {
+		down, across := turn.Times(mm.threads).Add(mm.thread).DivMod(mm.Builder, mm.columns/lanes)
+		mm.below(mm.a.first.Add(down), mm.m, func(row index.Index) {
+			mm.below(mm.b.first.Div(mm.Builder, lanes).Add(across), mm.n/lanes, func(column index.Index) {
+				sum := mm.Load(sumAt(down, across.Times(lanes)), lanes)
+				mm.Provide(mm.Anchor(), func(index.Index) *loop.Value { return sum })
+				mm.Point(mm.item.Times(mm.m).Add(row).Times(mm.n).Add(mm.vector(column, lanes)))
 			})
 		})
-	})
-	return grid.Size()
-}
-
-// stage copies one slab of an operand to shared memory, with zeros past the end of k. Past the end
-// of x it repeats the edge; those sums are never stored.
-func (k *kernel) stage(o operand, firstK index.Index, depth int) {
-	index.Each(k.Builder, tile*slab/blockThreads, func(round index.Index) {
-		item := round.Times(blockThreads).Add(k.thread())
-		p, x := item.DivMod(k.Builder, tile)
-		if depth > 1 && k.Contiguous(k.Anchor().Args[o.side], func(step index.Index) index.Index { return o.flat(index.Const(0), step) }) {
-			x, p = item.DivMod(k.Builder, slab) // neighbouring threads should read neighbouring elements
-		}
-		sourceX, _ := o.first.Add(x).Confine(k.Builder, o.extent)
-		sourceK, inside := firstK.Add(p).Confine(k.Builder, depth)
-		v := k.Operand(o.side, o.flat(sourceX, sourceK))
-		if inside != nil {
-			v = k.Select(inside, v, k.Float(0))
-		}
-		k.Store(p.Times(stride).Add(x).In(k.Builder, o.staged), v)
-	})
-}
-
-// multiply adds one staged slab to a thread's sums, with fused multiply-adds.
-func (k *kernel) multiply(sums []*loop.Value, a, b operand, row, column index.Index) []*loop.Value {
-	return index.Fold(k.Builder, slab, sums, func(p index.Index, sums []*loop.Value) (next []*loop.Value) {
-		fragment := func(o operand, x index.Index) (elements [share]*loop.Value) {
-			for i := range elements {
-				elements[i] = k.Load(p.Times(stride).Add(x).Plus(i*side).In(k.Builder, o.staged), 1)
-			}
-			return elements
-		}
-		left, right := fragment(a, row), fragment(b, column)
-		for i, sum := range sums {
-			next = append(next, k.MulAdd(left[i/share], right[i%share], sum))
-		}
-		return next
 	})
 }

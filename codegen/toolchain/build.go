@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -61,10 +62,11 @@ func (l *LLVM) Objects(ctx context.Context, t target.Target, units []string) ([]
 
 // job is an llc set up for one target.
 type job struct {
-	llvm  *LLVM
-	flags []string
-	ext   string // of the files that it writes
-	cache *cache
+	llvm   *LLVM
+	flags  []string
+	ext    string // of the files that it writes
+	header string // of PTX
+	cache  *cache
 }
 
 func (l *LLVM) newJob(t target.Target) (*job, error) {
@@ -77,7 +79,7 @@ func (l *LLVM) newJob(t target.Target) (*job, error) {
 	}
 	j := &job{llvm: l, flags: flags(t), ext: ".o", cache: c}
 	if t.IsGPU() {
-		j.ext = ".ptx"
+		j.ext, j.header = ".ptx", fmt.Sprintf(".version %s\n.target %s", ptxVersions[t.SM], t.SM)
 	}
 	return j, nil
 }
@@ -108,19 +110,31 @@ func (j *job) compileAll(ctx context.Context, units []string) ([]string, error) 
 }
 
 func (j *job) compile(ctx context.Context, unit string) (string, error) {
-	key := keyOf(slices.Concat([]string{"llc", j.llvm.Release}, j.flags, []string{unit})...)
+	key := keyOf(slices.Concat([]string{"llc", j.llvm.Release, j.header}, j.flags, []string{unit})...)
 	path, _, err := j.cache.fetch(key, j.ext, func() ([]byte, error) {
 		code, warnings, err := run(ctx, unit, j.llvm.Path, j.flags...)
 		if bytes.Contains(warnings, []byte("is not a recognized")) { // llc ignores the feature and succeeds
 			return nil, fmt.Errorf("%v does not know the target:%s", j.llvm, excerpt(warnings))
+		}
+		if j.header != "" {
+			code = ptxHeader.ReplaceAllLiteral(code, []byte(j.header))
 		}
 		return code, err
 	})
 	return path, err
 }
 
+// LLVM compiles for the oldest generation, which every supported version knows, and its PTX is valid for the
+// later ones too. What only they have is inline assembly, so all that they need is another header.
+const (
+	baseGeneration = "sm_80"
+	baseVersion    = "ptx70"
+)
+
 // ptxVersions is the oldest PTX that has what each generation needs, so that old drivers load it.
-var ptxVersions = map[string]string{"sm_80": "ptx70", "sm_89": "ptx81", "sm_90a": "ptx80"}
+var ptxVersions = map[string]string{"sm_80": "7.0", "sm_89": "8.4", "sm_90a": "8.0"}
+
+var ptxHeader = regexp.MustCompile(`(?m)^\.version .*\n\.target .*$`)
 
 // wideTuning describes the cores that have AVX2. It steers the choice among instructions and enables none.
 var wideTuning = []string{
@@ -133,7 +147,7 @@ func flags(t target.Target) []string {
 	common := []string{"-O2", "-fp-contract=off", "-o", "-"}
 	if t.IsGPU() {
 		// Level 0 spells out mul.rn and add.rn, which stops ptxas from fusing them too.
-		return append(common, "-mtriple=nvptx64-nvidia-cuda", "-mcpu="+t.SM, "-mattr=+"+ptxVersions[t.SM], "-nvptx-fma-level=0")
+		return append(common, "-mtriple=nvptx64-nvidia-cuda", "-mcpu="+baseGeneration, "-mattr=+"+baseVersion, "-nvptx-fma-level=0")
 	}
 	// The processor is the architecture's baseline. Any other would bring instructions that t does not list,
 	// and t is all that a host is checked against.

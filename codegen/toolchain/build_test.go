@@ -164,10 +164,6 @@ func TestPTXAssembles(t *testing.T) {
 		for _, sm := range []string{"sm_80", "sm_89", "sm_90a"} {
 			gpu := must(target.Parse(sm))(t)
 			path, err := l.Build(t.Context(), gpu, []string{mulAdd})
-			if sm != "sm_80" && !l.Supports(gpu) {
-				wantError(t, err, "cannot compile for "+sm)
-				continue
-			}
 			if text := must(os.ReadFile(must(path, err)(t)))(t); !strings.Contains(string(text), ".target "+sm) {
 				t.Errorf("the PTX is not for %s:\n%s", sm, text)
 			}

@@ -77,7 +77,7 @@ func All() []*LLVM {
 // Supports reports whether l compiles for t. An llc that lacks a GPU generation only warns, so it is asked beforehand.
 func (l *LLVM) Supports(t target.Target) bool {
 	if t.IsGPU() {
-		return slices.Contains(l.gpuFeatures, t.SM) && slices.Contains(l.gpuFeatures, ptxVersions[t.SM])
+		return slices.Contains(l.gpuFeatures, baseGeneration) && slices.Contains(l.gpuFeatures, baseVersion)
 	}
 	return slices.Contains(l.archs, strings.ReplaceAll(t.Arch, "_", "-"))
 }

@@ -88,8 +88,13 @@ func TestFindPrefersTheNewestThatServes(t *testing.T) {
 	if l := must(Find(sm80))(t); l.Version != 18 {
 		t.Errorf("found %v for sm_80", l)
 	}
-	_, err := Find(must(target.Parse("sm_89"))(t)) // one llc lacks the generation, and one its version of PTX
-	wantNoLLVM(t, err, "LLVM 18.1.8", "cannot compile for sm_89", "llc-22: exit status 1")
+	if l := must(Find(must(target.Parse("sm_90a"))(t)))(t); l.Version != 18 {
+		t.Errorf("found %v for sm_90a, which any llc that knows sm_80 serves", l)
+	}
+	m.installLLC("llc-14", "14.0.6")
+	m.installLLC("llc-18", "18.1.8", "sm_75")
+	_, err := Find(sm80)
+	wantNoLLVM(t, err, "LLVM 18.1.8", "cannot compile for sm_80", "llc-22: exit status 1")
 }
 
 func wantNoLLVM(t *testing.T, err error, parts ...string) {

@@ -52,7 +52,7 @@ func check(t tester, err error) {
 	}
 }
 
-var targetNames = []string{"sse4", "avx2", "avx512bf16", "neon", "sm_80"}
+var targetNames = []string{"sse4", "avx2", "avx512bf16", "neon", "sm_80", "sm_89", "sm_90a"}
 
 // eachTarget runs a test for every family of loops that codegen has.
 func eachTarget(t *testing.T, test func(t *testing.T, to target.Target)) {
@@ -147,7 +147,7 @@ func (x *machine) loadPTX(path string) {
 	module, err := ptxsim.Parse(string(text))
 	check(x.t, err)
 	x.launch = func(k program.Kernel, buffers [][]byte) {
-		check(x.t, module.Launch(k.Name, k.Tasks, k.Threads, buffers...))
+		check(x.t, module.Launch(k.Name, ptxsim.Grid{Blocks: k.Tasks, Threads: k.Threads, SharedBytes: k.Shared}, buffers...))
 	}
 }
 

@@ -14,7 +14,7 @@ func evaluate(t *testing.T, body string) []uint32 {
 	m, err := Parse(wrap(body + "; st.global.u32 [%own], %r0;"))
 	check(t, err)
 	out := make([]byte, 4*warpSize)
-	check(t, m.Launch("k", 1, warpSize, out, nil))
+	check(t, m.Launch("k", Grid{1, warpSize, 0}, out, nil))
 	return decode[uint32](t, out)
 }
 

@@ -120,11 +120,11 @@ func TestCooperativeKernels(t *testing.T) {
 	}
 	eachLLVM(t, cooperative, func(t *testing.T, m *Module) {
 		y := make([]byte, 4*len(want))
-		check(t, m.Launch("blockSum", blocks, threads, encode(t, x), y))
+		check(t, m.Launch("blockSum", Grid{blocks, threads, 0}, encode(t, x), y))
 		if diff := cmp.Diff(want, decode[float32](t, y)); diff != "" {
 			t.Error(diff)
 		}
-		check(t, m.Launch("lookup", 1, 4, y))
+		check(t, m.Launch("lookup", Grid{1, 4, 0}, y))
 		if diff := cmp.Diff([]uint32{2, 3, 5, 7}, decode[uint32](t, y[:16])); diff != "" {
 			t.Error(diff)
 		}

@@ -24,12 +24,12 @@ type Grid struct {
 
 // Launch runs a kernel whose parameters are all pointers, one to each buffer.
 // Buffers may overlap. Each is taken to start at a well-aligned address.
-func (m *Module) Launch(kernel string, blocks, threads int, buffers ...[]byte) error {
+func (m *Module) Launch(kernel string, grid Grid, buffers ...[]byte) error {
 	args := make([]any, len(buffers))
 	for i, b := range buffers {
 		args[i] = b
 	}
-	return m.Run(kernel, Grid{Blocks: blocks, Threads: threads}, args...)
+	return m.Run(kernel, grid, args...)
 }
 
 // Run is the general form of [Module.Launch]. An argument is a []byte, a uint32, a uint64 or a float32.

@@ -276,7 +276,7 @@ func TestAgreesWithTheCPU(t *testing.T) {
 	eachLLVM(t, unit(snippets, true), func(t *testing.T, m *Module) {
 		for i, s := range snippets {
 			in, out := data[s.in == "float"], make([]byte, 8*samples)
-			check(t, m.Launch(fmt.Sprint("f", i), 1, samples, in, out))
+			check(t, m.Launch(fmt.Sprint("f", i), Grid{1, samples, 0}, in, out))
 			for row := range samples {
 				at := func(b []byte, i int) uint64 { return binary.LittleEndian.Uint64(b[8*i:]) }
 				got, want := at(out, row), at(wants[i], row)

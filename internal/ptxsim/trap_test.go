@@ -131,7 +131,7 @@ func TestTraps(t *testing.T) {
 		t.Run(test.name, func(t *testing.T) {
 			m, err := Parse(wrap(test.body))
 			check(t, err)
-			expect(t, m.Launch("k", test.blocks, test.threads, make([]byte, 256), make([]byte, 256)), test.want)
+			expect(t, m.Launch("k", Grid{test.blocks, test.threads, 0}, make([]byte, 256), make([]byte, 256)), test.want)
 		})
 	}
 }
@@ -174,18 +174,18 @@ func TestOverlappingBuffers(t *testing.T) {
 	check(t, err)
 	arena := make([]byte, 4096)
 	for shift, want := range map[int]string{0: "", 1: "race on global", 4: "race on global", 255: "race on global", 256: ""} {
-		expect(t, m.Launch("k", 1, 64, arena[:2048], arena[shift:]), want)
+		expect(t, m.Launch("k", Grid{1, 64, 0}, arena[:2048], arena[shift:]), want)
 	}
 }
 
 func TestBadLaunches(t *testing.T) {
 	m, err := Parse(wrap(""))
 	check(t, err)
-	expect(t, m.Launch("k", 1, 1, nil, nil), "")
-	expect(t, m.Launch("other", 1, 1), `no kernel "other"`)
-	expect(t, m.Launch("k", 1, 1, nil), "takes 2 arguments, not 1")
+	expect(t, m.Launch("k", Grid{1, 1, 0}, nil, nil), "")
+	expect(t, m.Launch("other", Grid{1, 1, 0}), `no kernel "other"`)
+	expect(t, m.Launch("k", Grid{1, 1, 0}, nil), "takes 2 arguments, not 1")
 	expect(t, m.Run("k", Grid{1, 1, 0}, uint64(0), float32(1)), "argument 1 is a float32")
-	expect(t, parseFile(t, softmaxWitness).Launch("softmax", 1, 64), "exactly 128 threads")
+	expect(t, parseFile(t, softmaxWitness).Launch("softmax", Grid{1, 64, 0}), "exactly 128 threads")
 }
 
 func TestParseErrors(t *testing.T) {

@@ -87,6 +87,7 @@ type Kernel struct {
 	Name    string `json:"name"` // also the name of its definition in the final IR
 	Tasks   int    `json:"tasks"`
 	Threads int    `json:"threads,omitempty"` // GPU: threads in a block
+	Shared  int    `json:"shared,omitempty"`  // GPU: bytes of dynamic shared memory for a block, which may be over 48 KB
 	Scratch int    `json:"scratch,omitempty"` // CPU: bytes that each thread needs for itself, aligned as buffers are
 	Work    int    `json:"work"`              // roughly how many arithmetic operations all tasks do
 }

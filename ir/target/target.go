@@ -72,6 +72,11 @@ func Parse(name string) (Target, error) {
 // IsGPU reports whether t runs PTX.
 func (t Target) IsGPU() bool { return t.Arch == PTX }
 
+// Processors is how many multiprocessors a GPU of t's generation has (an A100, an RTX 4090, an H100), or 0 for a CPU.
+func (t Target) Processors() int {
+	return map[string]int{"sm_80": 108, "sm_89": 128, "sm_90a": 132}[t.SM]
+}
+
 // Has reports whether t has a CPU feature.
 func (t Target) Has(feature string) bool { return slices.Contains(t.Features, feature) }
 

@@ -111,28 +111,33 @@ func (l *Lowerer) stretched(v *ir.Value, shape ir.Shape, at index.Index) *loop.V
 	return l.At(v, at)
 }
 
-// reduce builds a loop of its own, outside every loop that its index does not depend on. So a row's
-// sum is computed once for the row, before the loop over the row that uses it.
-func (l *Lowerer) reduce(v *ir.Value, at index.Index) (total *loop.Value) {
-	x, m := v.Args[0], l.monoid(v)
+// Terms describes an element of a reduction: it is the n terms, combined.
+func (l *Lowerer) Terms(v *ir.Value, at index.Index) (n int, m Monoid, term func(i index.Index) *loop.Value) {
+	x := v.Args[0]
 	var extents ir.Shape
 	for _, axis := range v.Axes {
 		extents = append(extents, x.Shape[axis])
 	}
-	term := func(i index.Index) *loop.Value {
+	return extents.Size(), l.monoid(v), func(i index.Index) *loop.Value {
 		position := at.Unflatten(l.Builder, v.Shape)
 		for n, along := range i.Unflatten(l.Builder, extents) {
 			position[v.Axes[n]] = along
 		}
 		return l.At(x, index.Flatten(position, x.Shape))
 	}
+}
+
+// reduce builds a loop of its own, outside every loop that its index does not depend on. So a row's
+// sum is computed once for the row, before the loop over the row that uses it.
+func (l *Lowerer) reduce(v *ir.Value, at index.Index) (total *loop.Value) {
+	n, m, term := l.Terms(v, at)
 	l.Hoist(at.Values(), func() {
 		if !at.Varies() {
-			total = l.Team.Reduce(extents.Size(), m, term)
+			total = l.Team.Reduce(n, m, term)
 			return
 		}
 		// Each of the team has a sum of its own to do.
-		total = index.Fold(l.Builder, extents.Size(), []*loop.Value{l.Splat(m.Identity, at.Lanes())},
+		total = index.Fold(l.Builder, n, []*loop.Value{l.Splat(m.Identity, at.Lanes())},
 			func(i index.Index, sum []*loop.Value) []*loop.Value { return []*loop.Value{m.Combine(sum[0], term(i))} })[0]
 	})
 	return total
@@ -169,6 +174,9 @@ func (l *Lowerer) Operand(side int, at index.Index) *loop.Value {
 	return element
 }
 
+// Bits is v, a value of some type, as memory holds it.
+func (l *Lowerer) Bits(v *loop.Value, dtype ir.DType) *loop.Value { return l.toMemory(v, dtype) }
+
 // triangle zeroes an element of a batch of matrices unless sign·column ≤ sign·row.
 func (l *Lowerer) triangle(element *loop.Value, of *ir.Value, at index.Index, sign int) *loop.Value {
 	position := at.Unflatten(l.Builder, of.Shape)[of.Rank()-2:]
@@ -191,12 +199,12 @@ func (l *Lowerer) Anchor() *ir.Value {
 func (l *Lowerer) ScatterWidth() int { return l.Anchor().Shape[1:].Size() }
 
 // Scatter adds some columns of every row of updates to the table, in order. Whoever owns those
-// columns needs no atomics.
-func (l *Lowerer) Scatter(columns func(visit func(column index.Index))) {
+// elements of the table needs no atomics.
+func (l *Lowerer) Scatter(columns func(row index.Index, visit func(column index.Index))) {
 	scatter, width := l.Anchor(), l.ScatterWidth()
 	index.Each(l.Builder, scatter.Args[1].Size(), func(i index.Index) {
 		row := l.row(scatter, i)
-		columns(func(column index.Index) {
+		columns(row, func(column index.Index) {
 			address := row.Times(width).Add(column).In(l.Builder, l.results[0])
 			update := l.At(scatter.Args[2], i.Times(width).Add(column))
 			l.Store(address, l.Op(loop.Add, l.Load(address, column.Lanes()), update))

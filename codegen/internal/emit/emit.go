@@ -91,7 +91,7 @@ type printer struct {
 	at       *ir.Block
 	live     map[*loop.Value]bool
 	values   map[*loop.Value]value.Value
-	carried  map[*loop.Value][]value.Value // what each loop leaves
+	carried  map[*loop.Value][]value.Value // what each loop or piece of assembly leaves
 	pointers map[*loop.Buffer]value.Value
 }
 
@@ -124,6 +124,10 @@ func (p *printer) block(block *loop.Block) {
 			p.loop(v, args)
 		case loop.If:
 			p.branch(v, args[0])
+		case loop.Asm:
+			p.carried[v] = p.asm(v, args)
+		case loop.Start:
+			p.values[v] = p.at.NewPtrToInt(p.pointers[v.Buffer], laneType(v.Kind))
 		case loop.Result:
 			p.values[v] = p.carried[v.Args[0]][v.Imm]
 		case loop.Load, loop.Store, loop.Prefetch:
@@ -199,7 +203,7 @@ func (p *printer) branch(v *loop.Value, cond value.Value) {
 }
 
 func (p *printer) access(v *loop.Value, args []value.Value) value.Value {
-	lane, align := laneType(v.Buffer.Kind), ir.Align(v.Buffer.Kind.Bits()/8)
+	lane, align := laneType(v.Buffer.Kind), ir.Align(v.Align)
 	address := func(t types.Type, base value.Value) value.Value {
 		pointer := p.at.NewGetElementPtr(lane, p.pointers[v.Buffer], base)
 		if v.Imm != 0 {

@@ -9,6 +9,7 @@ package index
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
@@ -137,7 +138,7 @@ func (x Index) divideRest(b *loop.Builder, n int) Index {
 	}
 	lift := max(-lo, 0) // makes the dividend non-negative, for an unsigned division
 	dividend := x.Plus(lift * n)
-	quotient := b.Imm(loop.DivUnsigned, dividend.Value(b, loop.I64), int64(n))
+	quotient := b.Convert(b.Imm(loop.DivUnsigned, dividend.Value(b, dividend.kind(b)), int64(n)), loop.I64)
 	return atom(term{value: quotient, lo: lo + lift, hi: hi + lift, dividend: &dividend, divisor: n}).Plus(-lift)
 }
 
@@ -187,15 +188,15 @@ func (x Index) Confine(b *loop.Builder, n int) (Index, *loop.Value) {
 			return q.Times(lanes).Add(r), inside
 		}
 	}
-	v := x.Value(b, loop.I64)
+	v := x.Value(b, x.kind(b))
 	clamped := v
 	if x.lo < 0 {
-		clamped = b.Max(clamped, b.Index(0))
+		clamped = b.Max(clamped, b.Int(v.Kind, 0))
 	}
 	if x.hi >= n {
-		clamped = b.Min(clamped, b.Index(n-1))
+		clamped = b.Min(clamped, b.Int(v.Kind, int64(n-1)))
 	}
-	return Of(clamped, n), b.Op(loop.Eq, v, clamped)
+	return Of(b.Convert(clamped, loop.I64), n), b.Op(loop.Eq, v, clamped)
 }
 
 // Lanes is the width of the vector that x is, or 1.
@@ -219,8 +220,19 @@ func (x Index) Values() []*loop.Value {
 // Varies reports whether x differs among a vector's lanes or a warp's threads.
 func (x Index) Varies() bool { return slices.ContainsFunc(x.Values(), (*loop.Value).Varies) }
 
+// kind is the cheapest that holds x.
+func (x Index) kind(b *loop.Builder) loop.Kind {
+	if b.IsGPU && len(x.terms) > 0 && math.MinInt32 <= x.lo && x.hi <= math.MaxInt32 {
+		return loop.I32
+	}
+	return loop.I64
+}
+
 // Value computes x as an integer of some kind.
 func (x Index) Value(b *loop.Builder, kind loop.Kind) *loop.Value {
+	if kind == loop.I64 && x.kind(b) == loop.I32 {
+		return b.Convert(x.Value(b, loop.I32), kind)
+	}
 	var total *loop.Value
 	add := func(v *loop.Value) {
 		if total != nil {
@@ -249,7 +261,11 @@ func (x Index) In(b *loop.Builder, buffer *loop.Buffer) loop.Address {
 	if sum(terms, 0).Lanes() > 1 {
 		terms = x.terms
 	}
-	return loop.Address{Buffer: buffer, Base: sum(terms, 0).Value(b, loop.I64), Offset: x.offset}
+	unit := x.offset
+	for _, t := range terms {
+		unit = gcd(unit, t.factor)
+	}
+	return loop.Address{Buffer: buffer, Base: sum(terms, 0).Value(b, loop.I64), Offset: x.offset, Unit: unit}
 }
 
 // String is equal for equal expressions with equal bounds.

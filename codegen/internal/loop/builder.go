@@ -12,9 +12,11 @@ import (
 type Builder struct {
 	Kernel   *Kernel
 	LacksFMA bool // the target has no fused multiply-add
+	IsGPU    bool // aligned accesses and 32-bit indices are much faster than others
 
 	at     *Block
 	pure   map[string]*Value
+	packed map[*Value]*Value // the words that narrow lanes were loaded as
 	nextID int
 	slots  int
 }
@@ -22,7 +24,7 @@ type Builder struct {
 // NewBuilder starts a kernel.
 func NewBuilder(name string) *Builder {
 	body := &Block{}
-	return &Builder{Kernel: &Kernel{Name: name, Body: body}, at: body, pure: map[string]*Value{}}
+	return &Builder{Kernel: &Kernel{Name: name, Body: body}, at: body, pure: map[string]*Value{}, packed: map[*Value]*Value{}}
 }
 
 // Buffer declares the next of the kernel's buffers, or a local one.
@@ -41,6 +43,9 @@ func (b *Builder) Buffer(space Space, kind Kind, length int) *Buffer {
 
 // Param declares the next of the kernel's integer parameters.
 func (b *Builder) Param() *Value { return b.param(b.Kernel.Body, Type{I64, 1}, false) }
+
+// Unknown is an integer that stands for any, to try index arithmetic on. Nothing live may depend on it.
+func (b *Builder) Unknown() *Value { return b.appendTo(b.at, Value{Op: Param, Type: Type{I64, 1}}) }
 
 func (b *Builder) param(block *Block, t Type, divergent bool) *Value {
 	b.nextID++
@@ -173,6 +178,9 @@ func (b *Builder) Convert(v *Value, kind Kind) *Value {
 	if v.Op == Const && v.Kind == I64 && kind == I32 && v.Lanes == 1 {
 		return b.Int(kind, int64(int32(v.Imm)))
 	}
+	if v.Op == Convert && v.Kind == I64 && kind == I32 && v.Args[0].Kind == I32 {
+		return v.Args[0]
+	}
 	return b.retype(Convert, v, Type{kind, v.Lanes})
 }
 
@@ -213,6 +221,19 @@ func (b *Builder) Window(x, y *Value, first, n int) *Value {
 	return b.Shuffle(x, y, mask)
 }
 
+// Lane is one lane of v.
+func (b *Builder) Lane(v *Value, i int) *Value { return b.Window(v, v, i, 1) }
+
+// Join lays values of one type end to end.
+func (b *Builder) Join(values ...*Value) *Value {
+	if len(values) == 1 {
+		return values[0]
+	}
+	half := (len(values) + 1) / 2
+	front, back := b.Join(values[:half]...), b.Join(values[half:]...)
+	return b.Window(front, b.Window(back, back, 0, front.Lanes), 0, front.Lanes+back.Lanes)
+}
+
 // Extend appends lanes that hold the scalar fill to v, until it has n.
 func (b *Builder) Extend(v, fill *Value, n int) *Value {
 	return b.Window(v, b.Splat(fill, v.Lanes), 0, n)
@@ -242,31 +263,15 @@ func (b *Builder) Together(name string, result Kind, args ...*Value) *Value {
 	return b.appendTo(b.at, Value{Op: Call, Type: Type{result, 1}, Args: args, Name: name, Collective: true})
 }
 
-// Address is the place of an element: Buffer[Base + Offset].
-type Address struct {
-	Buffer *Buffer
-	Base   *Value
-	Offset int
-}
-
-func (a Address) op(op Op, t Type, args ...*Value) Value {
-	return Value{Op: op, Type: t, Args: append([]*Value{a.Base}, args...), Imm: int64(a.Offset), Buffer: a.Buffer}
-}
-
-// Load reads lanes neighbouring elements or, if the base is a vector, one for each of its lanes.
-func (b *Builder) Load(a Address, lanes int) *Value {
-	v := a.op(Load, Type{a.Buffer.Kind, lanes})
-	if a.Buffer.Space == Argument {
-		return b.intern(v)
+// Asm is inline assembly that threads run together, with n results of one kind. It stays where it is built.
+func (b *Builder) Asm(text, constraints string, kind Kind, n int, args ...*Value) []*Value {
+	asm := b.appendTo(b.at, Value{Op: Asm, Type: Type{kind, n}, Args: args, Name: text, Constraints: constraints, Collective: true})
+	results := make([]*Value, n)
+	for i := range results {
+		results[i] = b.appendTo(b.at, Value{Op: Result, Type: Type{kind, 1}, Args: []*Value{asm}, Imm: int64(i), divergent: true})
 	}
-	return b.appendTo(b.at, v)
+	return results
 }
-
-// Store writes the lanes of v to neighbouring elements.
-func (b *Builder) Store(a Address, v *Value) { b.appendTo(b.at, a.op(Store, Type{}, v)) }
-
-// Prefetch asks for an element's cache line.
-func (b *Builder) Prefetch(a Address) { b.appendTo(b.at, a.op(Prefetch, Type{})) }
 
 func (b *Builder) inside(guarded bool, build func(*Block)) *Block {
 	block := &Block{parent: b.at, depth: b.at.depth + 1, guarded: guarded}

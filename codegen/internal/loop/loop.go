@@ -2,7 +2,7 @@
 // vectors, in SSA form. Both targets build it and one emitter prints it.
 //
 // What only one target has, such as a dot-product instruction, a warp shuffle or a tensor-core
-// multiply, is a [Call] on vectors, so the IR needs no op for it.
+// multiply, is a [Call] or an [Asm], so the IR needs no op for it.
 package loop
 
 // Kind is the type of one lane.
@@ -62,10 +62,12 @@ const (
 	Load     // Buffer[Args[0] + Imm] and the elements after it; with a vector of indices, one from each
 	Store    // Args[1] to Buffer[Args[0] + Imm] and the elements after it
 	Prefetch // the cache line of Buffer[Args[0] + Imm], which need not exist
+	Start    // the address of Buffer, as an integer
 
 	For    // from Args[0] while below Args[1] by Imm, carrying Args[2:]
 	If     // Body if Args[0], otherwise Else
-	Result // what the For in Args[0] carried last, number Imm
+	Asm    // the inline assembly Name, which has Lanes results
+	Result // what the For in Args[0] carried last, or what the Asm gave; number Imm
 )
 
 // Value is an op and what it defines.
@@ -75,10 +77,14 @@ type Value struct {
 	Type
 	Args       []*Value
 	Imm        int64
+	Align      int // of an access, in bytes
 	Mask       []int
 	Name       string
 	Buffer     *Buffer
 	Body, Else *Block
+
+	// Constraints, if there are any, make a call's Name a line of inline assembly.
+	Constraints string
 
 	// Collective marks a call that the threads of a warp or block make together.
 	Collective bool

@@ -1,0 +1,211 @@
+package ptx
+
+import (
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// A staged slab is rows of 128 bytes, each of eight pieces. Piece p of row r lies in place p xor (r mod 8), so that
+// eight neighbouring pieces are in different banks whether they are in a row or a column. This is wgmma's 128-byte swizzle.
+const (
+	rowBytes    = 128
+	rowWords    = rowBytes / 4
+	pieceBytes  = loop.MaxAccess
+	swizzleRows = rowBytes / pieceBytes
+)
+
+// operand is one side of a matmul. Its axes are k and x, where x is m on the left and n on the right.
+// A staged row runs the way that memory does: it is one x, or else one k of a square of the slab.
+type operand struct {
+	*matMul
+	side   int
+	value  *ir.Value
+	dtype  ir.DType // as it is staged
+	extent int      // in x
+	tile   int
+	first  index.Index // the tile's first x
+
+	alongK bool // its staged rows run along k
+	turned bool // they do, though memory does not: no instruction transposes 8-bit floats
+	copied bool // its pieces are in memory as they are, and need not pass through registers
+}
+
+func (mm *matMul) newOperand(side, extent int) *operand {
+	v := mm.Anchor().Args[side]
+	o := &operand{matMul: mm, side: side, value: v, dtype: v.DType, extent: extent}
+	if o.dtype.Size() == 1 && !mm.multipliesFP8 {
+		o.dtype = ir.F16 // which holds every 8-bit float
+	}
+	var zero index.Index
+	o.alongK = extent == 1 || mm.k > 1 && o.Contiguous(v, func(k index.Index) index.Index { return o.flat(zero, zero, k) })
+	if !o.alongK && o.dtype.Size() == 1 {
+		o.alongK, o.turned = true, true
+	}
+	o.copied = o.dtype == v.DType && !o.turned && o.canCopy()
+	return o
+}
+
+func (o *operand) perPiece() int { return pieceBytes / o.dtype.Size() }
+
+func (o *operand) flat(item, x, k index.Index) index.Index {
+	if o.side == 0 {
+		return index.Flatten([]index.Index{item, x, k}, []int{o.batch, o.m, o.k})
+	}
+	return index.Flatten([]index.Index{item, k, x}, []int{o.batch, o.k, o.n})
+}
+
+// triangle says which half of the operand is zero, if either is.
+func (o *operand) triangle() ir.Triangle {
+	if t := o.Anchor().Triangle; o.side == 0 && t != ir.LowerResult {
+		return t
+	}
+	return ir.Whole
+}
+
+// canCopy reports whether every piece is 16 aligned bytes of an argument. A copy can zero only the end of one.
+func (o *operand) canCopy() bool {
+	v := o.value
+	for v.Op.Class() == ir.View && len(v.Args) == 1 && v.Op != ir.OpPad {
+		v = v.Args[0]
+	}
+	along, across, zeroAtStart := o.k, o.extent, ir.UpperLeft
+	if !o.alongK {
+		along, across, zeroAtStart = o.extent, o.k, ir.LowerLeft
+	}
+	if v.Op != ir.OpArg || along%o.perPiece() != 0 || o.triangle() == zeroAtStart {
+		return false
+	}
+	unknown := func(n int) index.Index { return index.Of(o.Unknown(), n) }
+	x, k := unknown(across), o.vector(unknown(along/o.perPiece()), o.perPiece())
+	if !o.alongK {
+		x, k = k, x
+	}
+	at := o.flat(unknown(o.batch), x, k)
+	return o.At(o.value, at).Lanes > 1 && o.Alignment(o.Reads(o.value, at)[0]) == pieceBytes
+}
+
+// word is the place in shared memory of the piece that starts at (x, k) of a stage.
+func (o *operand) word(stage, x, k index.Index) index.Index {
+	row, column := x, k
+	if !o.alongK {
+		square, within := x.DivMod(o.Builder, o.slab)
+		row, column = square.Times(o.slab).Add(k), within
+	}
+	_, phase := row.DivMod(o.Builder, swizzleRows)
+	place := o.Op(loop.Xor, o.int32(column.Div(o.Builder, o.perPiece())), o.int32(phase))
+	row = stage.Times(o.rows + o.columns).Plus(o.side * o.rows).Add(row)
+	return row.Times(rowWords).Add(index.Of(o.Convert(place, loop.I64), swizzleRows).Times(pieceBytes / 4))
+}
+
+// address is [operand.word] as instructions take it.
+func (o *operand) address(stage, x, k index.Index) *loop.Value {
+	return o.Op(loop.Add, o.Start(o.shared), o.int32(o.word(stage, x, k).Times(4)))
+}
+
+// piece is some bits that are still to be stored to shared memory.
+type piece struct {
+	word index.Index
+	bits *loop.Value
+}
+
+// fetch starts this thread's share of the copies of a slab, or else computes its share and returns it.
+// If the slab is not wanted, the stage may get anything.
+func (o *operand) fetch(slab, stage index.Index, wanted *loop.Value) (pieces []piece) {
+	if o.turned {
+		return o.turn(slab, stage)
+	}
+	n, lanes := o.perPiece(), index.Lanes(o.Builder, o.perPiece())
+	for first := 0; first < o.tile*swizzleRows; first += o.threads {
+		// Neighbouring threads take neighbouring pieces.
+		x, k := o.thread.Plus(first).DivMod(o.Builder, swizzleRows)
+		k = k.Times(n)
+		sourceX, sourceK := x, k.Add(lanes)
+		if !o.alongK {
+			k, x = o.thread.Plus(first).DivMod(o.Builder, o.tile/n)
+			x = x.Times(n)
+			sourceX, sourceK = x.Add(lanes), k
+		}
+		at, inside := o.source(slab, sourceX, sourceK)
+		if o.copied {
+			o.copy(o.address(stage, x, k), at, o.length(slab, x, k), wanted, inside)
+		} else {
+			pieces = append(pieces, piece{o.word(stage, x, k), o.compute(at, inside, n)})
+		}
+	}
+	return pieces
+}
+
+// source finds (x, k) of a slab in the operand, and the condition, if any, that k is not past its end.
+// Past the end of x it repeats the edge; those sums are never stored.
+func (o *operand) source(slab, x, k index.Index) (at index.Index, inside *loop.Value) {
+	x, _ = o.first.Add(x).Confine(o.Builder, o.extent)
+	k, inside = slab.Times(o.slab).Add(k).Confine(o.Builder, o.k)
+	return o.flat(o.item, x, k), inside
+}
+
+func (o *operand) compute(at index.Index, inside *loop.Value, lanes int) *loop.Value {
+	bits := o.Splat(o.Bits(o.Operand(o.side, at), o.dtype), lanes)
+	if inside != nil {
+		bits = o.Select(inside, bits, o.Int(bits.Kind, 0))
+	}
+	return bits
+}
+
+// length is how many bytes of the piece at (x, k) come before the triangle that is zero.
+func (o *operand) length(slab, x, k index.Index) *loop.Value {
+	whole := o.Int(loop.I32, pieceBytes)
+	if o.triangle() == ir.Whole {
+		return whole
+	}
+	toDiagonal := o.first.Add(x).Add(slab.Times(o.slab).Add(k).Times(-1))
+	if !o.alongK {
+		toDiagonal = toDiagonal.Times(-1)
+	}
+	return o.Max(o.Min(o.int32(toDiagonal.Plus(1).Times(o.dtype.Size())), whole), o.Int(loop.I32, 0))
+}
+
+// copy starts filling a piece with some bytes, if all the conditions hold, and the rest of it with zeros.
+func (o *operand) copy(to *loop.Value, at index.Index, length *loop.Value, conditions ...*loop.Value) {
+	for _, cond := range conditions {
+		if cond != nil {
+			length = o.Select(cond, length, o.Int(loop.I32, 0))
+		}
+	}
+	source := o.Reads(o.value, at)[0]
+	offset := o.Imm(loop.Mul, o.Imm(loop.Add, source.Base, int64(source.Offset)), int64(o.dtype.Size()))
+	o.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", 0, to, o.Op(loop.Add, o.Start(source.Buffer), offset), length)
+}
+
+// turn makes pieces four at a time, from 16 words that each hold one k of four neighbours in x.
+func (o *operand) turn(slab, stage index.Index) (pieces []piece) {
+	const side = 4
+	for first := 0; first < o.tile*swizzleRows/side; first += o.threads {
+		k, x := o.thread.Plus(first).DivMod(o.Builder, o.tile/side)
+		k = k.Times(pieceBytes)
+		var turned [side][]*loop.Value
+		for top := 0; top < pieceBytes; top += side {
+			var square [side]*loop.Value
+			for i := range square {
+				at, inside := o.source(slab, o.vector(x, side), k.Plus(top+i))
+				square[i] = o.Pack(o.compute(at, inside, side))
+			}
+			for i, word := range o.transposeBytes(square) {
+				turned[i] = append(turned[i], word)
+			}
+		}
+		for i, words := range turned {
+			pieces = append(pieces, piece{o.word(stage, x.Times(side).Plus(i), k), o.Join(words...)})
+		}
+	}
+	return pieces
+}
+
+func (k *kernel) transposeBytes(w [4]*loop.Value) [4]*loop.Value {
+	// A digit of the selector picks one of the eight bytes of two words.
+	pick := func(x, y *loop.Value, selector int64) *loop.Value {
+		return k.Call("llvm.nvvm.prmt", x, y, k.Int(loop.I32, selector))
+	}
+	w = [4]*loop.Value{pick(w[0], w[1], 0x6240), pick(w[0], w[1], 0x7351), pick(w[2], w[3], 0x6240), pick(w[2], w[3], 0x7351)}
+	return [4]*loop.Value{pick(w[0], w[2], 0x5410), pick(w[1], w[3], 0x5410), pick(w[0], w[2], 0x7632), pick(w[1], w[3], 0x7632)}
+}

@@ -1,0 +1,131 @@
+package ptx
+
+import (
+	"github.com/dscc-dev/dscc/codegen/internal/element"
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+)
+
+// How many threads share a reduction, and so the order of its terms, depends on its length alone.
+// Whatever else is fused with it, it gives the same bits.
+const (
+	longRow     = 4096 // from here on a block shares a row, and not a warp
+	shortColumn = 64   // below this, one thread sums a column
+	longColumn  = 1024
+)
+
+func rowTeam(length int) int {
+	if length >= longRow {
+		return blockThreads
+	}
+	return warpSize
+}
+
+// rowLanes is the widest vector that fits a row and leaves no thread of a warp idle.
+func rowLanes(length int) int {
+	lanes := dividing(maxLanes, length)
+	for lanes > 1 && length/lanes < warpSize {
+		lanes /= 2
+	}
+	return lanes
+}
+
+// rowsNest gives each row to a team, whose threads take neighbouring vectors.
+func (k *kernel) rowsNest() {
+	rows, columns := k.Func.Domain[0], k.Func.Domain[1]
+	k.team = rowTeam(columns)
+	for _, v := range k.Func.Values {
+		k.team = max(k.team, rowTeam(v.RowLength()))
+	}
+	teams := min(blockThreads/k.team, rows)
+	k.launch(index.CeilDiv(rows, teams), teams*k.team)
+	team := index.Of(k.Register(threadRegister, false), k.threads).Div(k.Builder, k.team)
+	lanes := dividing(k.lanes(), rowLanes(columns), element.Run(k.Func))
+	k.below(k.block.Times(teams).Add(team), rows, func(row index.Index) {
+		store, member := k.Results(rows, row), k.member(k.team)
+		k.share(columns/lanes, member, k.team, k.Index(0), func(i index.Index, nothing *loop.Value) *loop.Value {
+			k.Point(row.Times(columns).Add(k.vector(i, lanes)))
+			return nothing
+		})
+		for _, r := range k.Func.Results {
+			if r.Size() == rows {
+				k.meet() // the result may lie over an argument that the others are still reading
+				k.below(member, 1, func(index.Index) { store() })
+				break
+			}
+		}
+	})
+}
+
+func (k *kernel) member(team int) index.Index {
+	_, member := k.thread.DivMod(k.Builder, team)
+	return member
+}
+
+func (k *kernel) meet() {
+	if k.team > warpSize {
+		k.barrier()
+	} else {
+		k.warpBarrier()
+	}
+}
+
+// Reduce keeps a partial result in each lane of each thread. It folds a thread's lanes, then a warp's threads in
+// a butterfly, and then a block's warps through shared memory.
+func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Value) *loop.Value {
+	team, lanes := min(rowTeam(n), k.team), rowLanes(n)
+	total := k.share(n/lanes, k.member(team), team, k.Splat(m.Identity, lanes), func(i index.Index, partial *loop.Value) *loop.Value {
+		return m.Combine(partial, term(k.vector(i, lanes)))
+	})
+	total = k.foldLanes(m, total)
+	for distance := min(team, warpSize) / 2; distance > 0; distance /= 2 {
+		total = m.Combine(total, k.exchange(total, distance))
+	}
+	if team <= warpSize {
+		if k.team > warpSize {
+			k.barrier() // every warp has read the whole row, which any may now overwrite
+		}
+		return total
+	}
+	totals := k.Buffer(loop.Local, total.Kind, team/warpSize)
+	warp, lane := k.thread.DivMod(k.Builder, warpSize)
+	k.below(lane, 1, func(index.Index) { k.Store(warp.In(k.Builder, totals), total) })
+	k.barrier()
+	return k.foldLanes(m, k.Load(index.Const(0).In(k.Builder, totals), totals.Length))
+}
+
+func (k *kernel) foldLanes(m element.Monoid, v *loop.Value) *loop.Value {
+	for half := v.Lanes / 2; half > 0; half /= 2 {
+		v = m.Combine(k.Window(v, v, 0, half), k.Window(v, v, half, half))
+	}
+	return v
+}
+
+// columnsNest is a map whose points each reduce a column. A block takes a narrow band of columns, so that there are
+// many blocks, and deals the rows out to its threads. The first for each column adds up their partial results.
+func (k *kernel) columnsNest(lanes int) {
+	sum, vectors, members := k.Anchor(), k.Func.Domain.Size()/lanes, 32
+	if sum.Args[0].Size()/sum.Size() >= longColumn {
+		members = 128
+	}
+	band := min(blockThreads/members, vectors)
+	k.launch(index.CeilDiv(vectors, band), members*band)
+	member, inBand := k.thread.DivMod(k.Builder, band)
+	column := k.block.Times(band).Add(inBand)
+
+	confined, _ := column.Confine(k.Builder, vectors)
+	n, m, term := k.Terms(sum, k.vector(confined, lanes))
+	identity := k.Splat(m.Identity, lanes)
+	partials := k.Buffer(loop.Local, identity.Kind, k.threads*lanes)
+	k.Store(k.thread.Times(lanes).In(k.Builder, partials), k.share(n, member, members, identity,
+		func(i index.Index, partial *loop.Value) *loop.Value { return m.Combine(partial, term(i)) }))
+	k.barrier()
+
+	k.below(member, 1, func(index.Index) {
+		total := k.share(members, index.Const(0), 1, identity, func(i index.Index, total *loop.Value) *loop.Value {
+			return m.Combine(total, k.Load(i.Times(band).Add(inBand).Times(lanes).In(k.Builder, partials), lanes))
+		})
+		k.Provide(sum, func(index.Index) *loop.Value { return total })
+		k.below(column, vectors, func(column index.Index) { k.Point(k.vector(column, lanes)) })
+	})
+}

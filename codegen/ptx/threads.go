@@ -1,0 +1,95 @@
+package ptx
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+)
+
+// below builds body for only those threads whose i is below n.
+func (k *kernel) below(i index.Index, n int, body func(i index.Index)) {
+	if confined, inside := i.Confine(k.Builder, n); inside == nil {
+		body(confined)
+	} else {
+		k.If(inside, func() { body(index.Of(i.Value(k.Builder, loop.I64), n)) }, nil)
+	}
+}
+
+// share deals [0, n) out to some threads in turn, and gives each what its own share leaves of first.
+func (k *kernel) share(n int, member index.Index, members int, first *loop.Value, body func(i index.Index, carried *loop.Value) *loop.Value) *loop.Value {
+	if n%members == 0 {
+		return index.Fold(k.Builder, n/members, []*loop.Value{first}, func(turn index.Index, carried []*loop.Value) []*loop.Value {
+			return []*loop.Value{body(turn.Times(members).Add(member), carried[0])}
+		})[0]
+	}
+	return k.Fold(member.Value(k.Builder, loop.I64), k.Index(n), members, []*loop.Value{first}, func(i *loop.Value, carried []*loop.Value) []*loop.Value {
+		return []*loop.Value{body(index.Of(i, n), carried[0])}
+	})[0]
+}
+
+// vector is the ith run of some lanes.
+func (k *kernel) vector(i index.Index, lanes int) index.Index {
+	return i.Times(lanes).Add(index.Lanes(k.Builder, lanes))
+}
+
+func (k *kernel) int32(i index.Index) *loop.Value { return i.Value(k.Builder, loop.I32) }
+
+func (k *kernel) barrier() { k.Together("llvm.nvvm.barrier0", loop.None) }
+
+func (k *kernel) warpBarrier() { k.Together("llvm.nvvm.bar.warp.sync", loop.None, k.everyLane()) }
+
+func (k *kernel) everyLane() *loop.Value { return k.Int(loop.I32, -1) }
+
+// exchange returns v as the thread has it whose lane differs from this one's by the given bits.
+func (k *kernel) exchange(v *loop.Value, bits int) *loop.Value {
+	word := func(w *loop.Value) *loop.Value {
+		return k.Together("llvm.nvvm.shfl.sync.bfly.i32", loop.I32, k.everyLane(), w, k.Int(loop.I32, int64(bits)), k.Int(loop.I32, warpSize-1))
+	}
+	if v.Kind != loop.I64 {
+		return k.Bitcast(word(k.Bitcast(v, loop.I32)), v.Kind)
+	}
+	half := func(w *loop.Value) *loop.Value { return k.ZeroExtend(word(k.Convert(w, loop.I32)), loop.I64) }
+	return k.Op(loop.Or, half(v), k.Imm(loop.ShiftLeft, half(k.Imm(loop.ShiftRight, v, 32)), 32))
+}
+
+// Instructions that LLVM lacks, or spells differently in each version, are inline assembly.
+// In its text, $0 and on are the results and then the operands.
+
+var registerClasses = map[loop.Kind]string{loop.I32: "r", loop.I64: "l", loop.F32: "f"}
+
+// asm runs an instruction that gives n words.
+func (k *kernel) asm(text string, n int, operands ...*loop.Value) []*loop.Value {
+	kind := loop.I32
+	if n == 0 {
+		kind = loop.None
+	}
+	return k.Asm(text, constrain(slices.Repeat([]string{"=r"}, n), operands), kind, n, operands...)
+}
+
+// accumulate runs an instruction that updates sums in place. In its text, the operands follow two sets of sums.
+func (k *kernel) accumulate(text string, sums []*loop.Value, operands ...*loop.Value) []*loop.Value {
+	tied := slices.Repeat([]string{"=f"}, len(sums))
+	for i := range sums {
+		tied = append(tied, fmt.Sprint(i))
+	}
+	return k.Asm(text, constrain(tied, operands), loop.F32, len(sums), slices.Concat(sums, operands)...)
+}
+
+func constrain(constraints []string, operands []*loop.Value) string {
+	for _, v := range operands {
+		constraints = append(constraints, registerClasses[v.Kind])
+	}
+	return strings.Join(append(constraints, "~{memory}"), ",")
+}
+
+// registers is the text of a vector operand.
+func registers(first, n int) string {
+	names := make([]string, n)
+	for i := range names {
+		names[i] = fmt.Sprint("$", first+i)
+	}
+	return "{" + strings.Join(names, ",") + "}"
+}
