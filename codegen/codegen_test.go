@@ -160,7 +160,7 @@ func TestRefusals(t *testing.T) {
 	for want, text := range map[string]string{
 		"its name must be letters, digits and underscores": fmt.Sprintf(kernel, `"k() {"`, 4, ir.F32),
 		"no target computes in f64; use f32":               fmt.Sprintf(kernel, "k", 4, ir.F64),
-		"a GPU launches at most 2147483647":                fmt.Sprintf(kernel, "k", ir.MaxElements, ir.F32),
+		"a GPU launches at most 2147483647":                strings.NewReplacer("3,37", "1099511627776,1", "T", "f32", "S", "f32").Replace(rowsKernel),
 	} {
 		_, err := Generate(parse(t, text), target.Target{Arch: target.PTX, SM: "sm_80"})
 		if !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), want) {

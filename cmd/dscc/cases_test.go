@@ -11,7 +11,6 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -28,7 +27,11 @@ type referenceCase struct {
 }
 
 func loadCase(t *testing.T, name string) *referenceCase {
-	c := &referenceCase{dir: filepath.Join(testdata, "cases", name)}
+	return loadCaseFrom(t, filepath.Join(testdata, "cases", name))
+}
+
+func loadCaseFrom(t *testing.T, dir string) *referenceCase {
+	c := &referenceCase{dir: dir}
 	check(t, json.Unmarshal(readFile(t, filepath.Join(c.dir, "case.json")), c))
 	c.Model, c.Data = filepath.Join(c.dir, c.Model), filepath.Join(c.dir, c.Data)
 	return c
@@ -132,24 +135,4 @@ func TestInterpreterStandsInForLLVMOnSmallModelsOnly(t *testing.T) {
 	large := command(t, "train", gpt2, "--data", opticks, "--loss", "causal_lm", "--set", "train_batch_size=256")
 	expect(t, withoutLLVM(t, large), exitFailed, "too large to run without generated code", "install")
 	expect(t, withoutLLVM(t, command(t, "compile", mlp, mlpJob, "-o", t.TempDir())), exitFailed, "LLVM", "install")
-}
-
-func TestPTXAssembles(t *testing.T) {
-	ptxas, err := toolchain.FindPtxas()
-	if err != nil {
-		t.Fatalf("run make test, which installs ptxas: %v", err)
-	}
-	for _, name := range []string{"gpt2-ddp", "gpt2-bf16"} {
-		c, folder := loadCase(t, name), t.TempDir()
-		expect(t, command(t, "compile", c.Model, c.job(), "--target", "sm_80", "-o", folder), exitOK)
-		ptx := filepath.Join(folder, "kernels.ptx")
-		check(t, ptxas.Assemble(t.Context(), "sm_80", ptx))
-
-		var plan struct{ Kernels int }
-		check(t, json.Unmarshal([]byte(expect(t, command(t, "plan", folder, "--json"), exitOK)), &plan))
-		if entries := bytes.Count(readFile(t, ptx), []byte(".entry ")); entries != plan.Kernels || entries == 0 {
-			t.Errorf("%s: the PTX has %d of the step's %d kernels", name, entries, plan.Kernels)
-		}
-		expect(t, command(t, "train", folder, "--data", c.Data), exitBadInput, "compiled for sm_80", "--target cpu")
-	}
 }

@@ -74,6 +74,7 @@ func (k *kernel) matMulNest() {
 
 func (mm *matMul) slabs() int           { return index.CeilDiv(mm.k, mm.slab) }
 func (mm *matMul) isFP8() bool          { return mm.a.dtype.Size() == 1 }
+func (mm *matMul) onlyCopies() bool     { return mm.a.copied && mm.b.copied }
 func (mm *matMul) usesWarpGroups() bool { return mm.hasWarpGroups && mm.a.dtype != ir.F32 }
 
 // steps is how many multiplies of some depth a slab needs.
@@ -85,7 +86,7 @@ func (mm *matMul) chooseTiling() tiling {
 	small, large := tiling{64, 64, 4, 4}, []tiling{{128, 128, 8, 3}}
 	if mm.usesWarpGroups() {
 		large = []tiling{{128, 256, 8, 4}, {128, 128, 8, 4}}
-		if mm.isFP8() || !mm.a.copied || !mm.b.copied { // these need registers for more than the sums
+		if mm.isFP8() || !mm.onlyCopies() { // these need registers for more than the sums
 			large = large[1:]
 		}
 	}
@@ -156,8 +157,8 @@ func (mm *matMul) sum() []*loop.Value {
 	sums := mm.Fold(mm.Index(0), count, 1, zeros, func(counter *loop.Value, sums []*loop.Value) []*loop.Value {
 		i, store := index.Of(counter, mm.slabs()), func() {}
 		await(ahead - 1)
-		if mm.usesWarpGroups() {
-			mm.asm("fence.proxy.async.shared::cta;", 0)
+		if mm.usesWarpGroups() && !mm.onlyCopies() {
+			mm.asm("fence.proxy.async.shared::cta;", 0) // or wgmma might not see ordinary stores
 		}
 		mm.barrier()
 		if refills {

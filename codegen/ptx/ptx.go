@@ -37,7 +37,7 @@ type Machine struct {
 
 // New describes a GPU target.
 func New(t target.Target) Machine {
-	return Machine{processors: t.Processors(), multipliesFP8: t.SM != "sm_80", hasWarpGroups: t.SM == "sm_90a"}
+	return Machine{processors: t.Processors, multipliesFP8: t.SM != "sm_80", hasWarpGroups: t.SM == "sm_90a"}
 }
 
 // kernel is one kernel being built.

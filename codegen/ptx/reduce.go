@@ -43,31 +43,16 @@ func (k *kernel) rowsNest() {
 	lanes := dividing(k.lanes(), rowLanes(columns), element.Run(k.Func))
 	k.below(k.block.Times(teams).Add(team), rows, func(row index.Index) {
 		store, member := k.Results(rows, row), k.member(k.team)
-		k.share(columns/lanes, member, k.team, k.Index(0), func(i index.Index, nothing *loop.Value) *loop.Value {
-			k.Point(row.Times(columns).Add(k.vector(i, lanes)))
-			return nothing
+		k.For(member.Value(k.Builder, loop.I64), k.Index(columns/lanes), k.team, func(i *loop.Value) {
+			k.Point(row.Times(columns).Add(k.vector(index.Of(i, columns/lanes), lanes)))
 		})
-		for _, r := range k.Func.Results {
-			if r.Size() == rows {
-				k.meet() // the result may lie over an argument that the others are still reading
-				k.below(member, 1, func(index.Index) { store() })
-				break
-			}
-		}
+		k.below(member, 1, func(index.Index) { store() })
 	})
 }
 
 func (k *kernel) member(team int) index.Index {
 	_, member := k.thread.DivMod(k.Builder, team)
 	return member
-}
-
-func (k *kernel) meet() {
-	if k.team > warpSize {
-		k.barrier()
-	} else {
-		k.warpBarrier()
-	}
 }
 
 // Reduce keeps a partial result in each lane of each thread. It folds a thread's lanes, then a warp's threads in
@@ -82,9 +67,6 @@ func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Va
 		total = m.Combine(total, k.exchange(total, distance))
 	}
 	if team <= warpSize {
-		if k.team > warpSize {
-			k.barrier() // every warp has read the whole row, which any may now overwrite
-		}
 		return total
 	}
 	totals := k.Buffer(loop.Local, total.Kind, team/warpSize)

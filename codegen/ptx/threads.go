@@ -39,14 +39,11 @@ func (k *kernel) int32(i index.Index) *loop.Value { return i.Value(k.Builder, lo
 
 func (k *kernel) barrier() { k.Together("llvm.nvvm.barrier0", loop.None) }
 
-func (k *kernel) warpBarrier() { k.Together("llvm.nvvm.bar.warp.sync", loop.None, k.everyLane()) }
-
-func (k *kernel) everyLane() *loop.Value { return k.Int(loop.I32, -1) }
-
 // exchange returns v as the thread has it whose lane differs from this one's by the given bits.
 func (k *kernel) exchange(v *loop.Value, bits int) *loop.Value {
 	word := func(w *loop.Value) *loop.Value {
-		return k.Together("llvm.nvvm.shfl.sync.bfly.i32", loop.I32, k.everyLane(), w, k.Int(loop.I32, int64(bits)), k.Int(loop.I32, warpSize-1))
+		everyLane := k.Int(loop.I32, -1)
+		return k.Together("llvm.nvvm.shfl.sync.bfly.i32", loop.I32, everyLane, w, k.Int(loop.I32, int64(bits)), k.Int(loop.I32, warpSize-1))
 	}
 	if v.Kind != loop.I64 {
 		return k.Bitcast(word(k.Bitcast(v, loop.I32)), v.Kind)

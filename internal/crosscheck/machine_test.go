@@ -72,6 +72,8 @@ type machine struct {
 	program *program.Program
 	arena   []byte
 	launch  func(k program.Kernel, buffers [][]byte)
+
+	path, ptx string // a GPU's code
 }
 
 func newMachine(t tester, m *ir.Module, p *program.Program, to target.Target) *machine {
@@ -144,7 +146,12 @@ func buildForHost(t tester, to target.Target, units []string) string {
 func (x *machine) loadPTX(path string) {
 	text, err := os.ReadFile(path)
 	check(x.t, err)
-	module, err := ptxsim.Parse(string(text))
+	x.path, x.ptx = path, string(text)
+	x.interpret(x.ptx)
+}
+
+func (x *machine) interpret(ptx string) {
+	module, err := ptxsim.Parse(ptx)
 	check(x.t, err)
 	x.launch = func(k program.Kernel, buffers [][]byte) {
 		check(x.t, module.Launch(k.Name, ptxsim.Grid{Blocks: k.Tasks, Threads: k.Threads, SharedBytes: k.Shared}, buffers...))

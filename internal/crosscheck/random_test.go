@@ -39,7 +39,8 @@ func TestCompiledStepAgreesWithInterpreter(t *testing.T) {
 	eachTarget(t, func(t *testing.T, to target.Target) {
 		rapid.Check(t, func(t *rapid.T) {
 			// One seed serves all targets; this gives each its own graphs.
-			rapid.SliceOfN(rapid.Uint64(), len(to.String()), len(to.String())).Draw(t, "offset")
+			offset := len(to.String()) + to.Processors
+			rapid.SliceOfN(rapid.Uint64(), offset, offset).Draw(t, "offset")
 			g, loss := newGraph(t, ir.F32)
 			m := g.Module
 			g.Store(m.Declare(ir.Output, "loss", loss.Type), loss)

@@ -44,7 +44,7 @@ func groupMultiply(s *statement) {
 	}
 	sums := s.destinations(columns / 2)
 	a, b, accumulate := s.source(s.operand(), u64), s.source(s.operand(), u64), s.source(s.operand(), pred)
-	if s.immediate() != 1 || s.immediate() != 1 {
+	if signs := [2]int{s.immediate(), s.immediate()}; signs != [2]int{1, 1} {
 		failf("negated operands are not supported")
 	}
 	var transposed [2]bool

@@ -3,6 +3,7 @@ package target
 
 import (
 	"fmt"
+	"maps"
 	"runtime"
 	"slices"
 	"strings"
@@ -22,6 +23,9 @@ type Target struct {
 	Arch     string   `json:"arch"`
 	Features []string `json:"features,omitempty"` // a CPU's extensions, under LLVM's names
 	SM       string   `json:"sm,omitempty"`       // a GPU's generation, such as sm_80
+
+	// Processors is how many multiprocessors a GPU's kernels are cut up for. They run on any number.
+	Processors int `json:"processors,omitempty"`
 }
 
 // Fixed CPU targets, for output that must not depend on the host.
@@ -33,7 +37,8 @@ var (
 	NEON       = Target{Arch: ARM64, Features: []string{"neon"}}
 )
 
-var gpus = []string{"sm_80", "sm_89", "sm_90a"}
+// gpus gives each generation the processors of an A100, an RTX 4090 or an H100.
+var gpus = map[string]int{"sm_80": 108, "sm_89": 128, "sm_90a": 132}
 
 func (t Target) with(features ...string) Target {
 	t.Features = slices.Concat(t.Features, features)
@@ -62,20 +67,15 @@ func Parse(name string) (Target, error) {
 	if t, ok := cpus[name]; ok {
 		return t, nil
 	}
-	if slices.Contains(gpus, name) {
-		return Target{Arch: PTX, SM: name}, nil
+	if processors, ok := gpus[name]; ok {
+		return Target{Arch: PTX, SM: name, Processors: processors}, nil
 	}
 	return Target{}, fmt.Errorf("unknown target %q; use cpu (this machine), sse4, avx2, avx512, avx512bf16, neon, %s",
-		name, strings.Join(gpus, ", "))
+		name, strings.Join(slices.Sorted(maps.Keys(gpus)), ", "))
 }
 
 // IsGPU reports whether t runs PTX.
 func (t Target) IsGPU() bool { return t.Arch == PTX }
-
-// Processors is how many multiprocessors a GPU of t's generation has (an A100, an RTX 4090, an H100), or 0 for a CPU.
-func (t Target) Processors() int {
-	return map[string]int{"sm_80": 108, "sm_89": 128, "sm_90a": 132}[t.SM]
-}
 
 // Has reports whether t has a CPU feature.
 func (t Target) Has(feature string) bool { return slices.Contains(t.Features, feature) }

@@ -261,7 +261,7 @@ func (x Index) In(b *loop.Builder, buffer *loop.Buffer) loop.Address {
 	if sum(terms, 0).Lanes() > 1 {
 		terms = x.terms
 	}
-	unit := x.offset
+	unit := gcd(x.offset, 0)
 	for _, t := range terms {
 		unit = gcd(unit, t.factor)
 	}

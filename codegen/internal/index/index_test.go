@@ -35,7 +35,9 @@ func (m *machine) run(block *loop.Block) {
 		case loop.If:
 			m.run([]*loop.Block{v.Else, v.Body}[x])
 		default:
-			m.values[v] = m.compute(v, x, y, args[2])
+			if m.values[v] = m.compute(v, x, y, args[2]); v.Kind == loop.I32 {
+				m.values[v] = int(int32(m.values[v]))
+			}
 		}
 	}
 }
@@ -48,6 +50,8 @@ func (m *machine) compute(v *loop.Value, x, y, z int) int {
 	case loop.Ramp:
 		return m.lane
 	case loop.Shuffle: // only splats are built
+		return x
+	case loop.Convert:
 		return x
 	case loop.Add:
 		return x + y
@@ -83,6 +87,7 @@ type space struct {
 
 func newSpace(t *testing.T, seed uint64) *space {
 	s := &space{T: t, Builder: loop.NewBuilder("k"), random: rand.New(rand.NewPCG(seed, 0))}
+	s.IsGPU = seed%2 == 1
 	s.counters = [2]*loop.Value{s.Param(), s.Param()}
 	rows, columns, lanes := 1+s.random.IntN(5), 1+s.random.IntN(6), 1<<s.random.IntN(3)
 	s.made = []expression{{Index: Of(s.counters[0], rows)}, {Index: Of(s.counters[1], columns)}, {Index: Lanes(s.Builder, lanes)}}
@@ -115,6 +120,9 @@ func (s *space) add(x Index, want func(point int) int) {
 	got, bases := s.evaluate(x.Value(s.Builder, loop.I64)), s.evaluate(address.Base)
 	for n, point := range s.points {
 		element := bases[n] + address.Offset
+		if gcd(element, address.Unit) != address.Unit {
+			s.Fatalf("at %v, %v addresses %d, which is no multiple of %d", point, x, element, address.Unit)
+		}
 		if address.Base.Lanes == 1 && x.Lanes() > 1 {
 			element += point[2]
 		}
@@ -172,6 +180,19 @@ func TestAlgebraAgreesWithArithmetic(t *testing.T) {
 	}
 }
 
+func TestAGPUKeepsLargeIndicesIn64Bits(t *testing.T) {
+	for _, stride := range []int{1<<29 - 1, 1 << 29, 1 << 31, -1 << 30} {
+		s := newSpace(t, 1)
+		flat := s.made[3]
+		x := flat.Times(stride)
+		s.add(x, func(at int) int { return flat.want[at] * stride })
+		s.add(x.Div(s.Builder, 7), func(at int) int { return floorDiv(flat.want[at]*stride, 7) })
+		if s.confine(s.made[4], 1<<30); len(s.points) < 5 {
+			t.Fatalf("%d points cannot overflow", len(s.points))
+		}
+	}
+}
+
 func TestAReshapeCancels(t *testing.T) {
 	b := loop.NewBuilder("k")
 	flat := Of(b.Param(), 15).Times(8).Add(Lanes(b, 8))
@@ -203,7 +224,8 @@ func TestChunksCoverTheRangeOnce(t *testing.T) {
 			for start := 0; start < n; start += size {
 				want = append(want, [2]int{start, min(size, n-start)})
 			}
-			record := func(start Index, size int) { b.Store(start.In(b, nil), b.Index(size)) }
+			buffer := b.Buffer(loop.Output, loop.I64, n)
+			record := func(start Index, size int) { b.Store(start.In(b, buffer), b.Index(size)) }
 			Chunks(b, n, size, record)
 			Each(b, CeilDiv(n, size), func(i Index) { Chunk(b, i, n, size, record) })
 			m := machine{values: map[*loop.Value]int{}}

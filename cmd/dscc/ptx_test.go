@@ -1,0 +1,47 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"flag"
+	"path/filepath"
+	"testing"
+
+	"github.com/dscc-dev/dscc/codegen/toolchain"
+)
+
+var everyCase = flag.String("assemble", "", "a folder of reference cases, all of which TestPTXAssembles then assembles for every GPU")
+
+func TestPTXAssembles(t *testing.T) {
+	ptxas, err := toolchain.FindPtxas()
+	if err != nil {
+		t.Fatalf("run make test, which installs ptxas: %v", err)
+	}
+	targets := map[string][]string{testdata + "cases/gpt2-ddp": {"sm_89"}, testdata + "cases/gpt2-bf16": {"sm_80", "sm_90a"}}
+	if *everyCase != "" {
+		cases, err := filepath.Glob(filepath.Join(*everyCase, "*", "case.json"))
+		if clear(targets); len(cases) == 0 {
+			t.Fatalf("%s holds no cases (%v)", *everyCase, err)
+		}
+		for _, path := range cases {
+			targets[filepath.Dir(path)] = []string{"sm_80", "sm_89", "sm_90a"}
+		}
+	}
+	for dir, gpus := range targets {
+		for _, sm := range gpus {
+			t.Run(filepath.Base(dir)+"/"+sm, func(t *testing.T) {
+				c, folder := loadCaseFrom(t, dir), t.TempDir()
+				expect(t, command(t, "compile", c.Model, c.job(), "--target", sm, "-o", folder), exitOK)
+				ptx := filepath.Join(folder, "kernels.ptx")
+				check(t, ptxas.Assemble(t.Context(), sm, ptx))
+
+				var plan struct{ Kernels int }
+				check(t, json.Unmarshal([]byte(expect(t, command(t, "plan", folder, "--json"), exitOK)), &plan))
+				if entries := bytes.Count(readFile(t, ptx), []byte(".entry ")); entries != plan.Kernels || entries == 0 {
+					t.Errorf("the PTX has %d of the step's %d kernels", entries, plan.Kernels)
+				}
+				expect(t, command(t, "train", folder, "--data", c.Data), exitBadInput, "compiled for "+sm, "--target cpu")
+			})
+		}
+	}
+}
