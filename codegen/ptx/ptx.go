@@ -33,11 +33,12 @@ type Machine struct {
 	processors    int
 	multipliesFP8 bool
 	hasWarpGroups bool
+	conversions   element.Conversions
 }
 
 // New describes a GPU target.
 func New(t target.Target) Machine {
-	return Machine{processors: t.Processors, multipliesFP8: t.SM != "sm_80", hasWarpGroups: t.SM == "sm_90a"}
+	return Machine{processors: t.Processors, multipliesFP8: t.SM != "sm_80", hasWarpGroups: t.SM == "sm_90a", conversions: element.ConversionsOf(t)}
 }
 
 // kernel is one kernel being built.
@@ -51,7 +52,7 @@ type kernel struct {
 
 // Lower builds the loops of a kernel.
 func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
-	k := &kernel{Lowerer: element.New(f), Machine: m, team: 1}
+	k := &kernel{Lowerer: element.New(f, m.conversions), Machine: m, team: 1}
 	k.Team, k.IsGPU = k, true
 	map[ir.Nest]func(){
 		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,

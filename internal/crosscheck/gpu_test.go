@@ -85,9 +85,9 @@ func deep(dtype ir.DType) int { return (4*128 + 16) / dtype.Size() }
 func TestGPUMatMulInEveryLayout(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
 		types := map[string][][2]ir.DType{
-			"sm_80":  {{ir.BF16, ir.BF16}, {ir.F32, ir.F32}},
-			"sm_89":  {{ir.F16, ir.F16}},
-			"sm_90a": {{ir.BF16, ir.BF16}},
+			"sm_80":  {{ir.BF16, ir.BF16}},
+			"sm_89":  {{ir.E5M2, ir.E4M3}, {ir.F32, ir.F32}},
+			"sm_90a": {{ir.F16, ir.F16}, {ir.E4M3, ir.E5M2}},
 		}[b.to.SM]
 		for _, dtypes := range types {
 			for i, flips := range transpositions {
@@ -99,16 +99,16 @@ func TestGPUMatMulInEveryLayout(t *testing.T) {
 			}
 		}
 		b.check(map[string][]string{
-			"sm_80":  {`m16n8k16\S*bf16`, `ldmatrix\S*trans`, `cp\.async\.cg`, `fma\.rn`},
-			"sm_89":  {`m16n8k16\S*\.f16`},
-			"sm_90a": {`m64n256k16`, `m64n128k16`, `m64n64k16`},
+			"sm_80":  {`m16n8k16\S*bf16`, `ldmatrix\S*trans`, `cp\.async\.cg`},
+			"sm_89":  {`m16n8k32\S*e5m2\.e4m3`, `fma\.rn`},
+			"sm_90a": {`m64n256k16`, `m64n128k16`, `m64n64k16`, `m64n128k32\S*e4m3\.e5m2`},
 		}[b.to.SM]...)
 	})
 }
 
 func TestGPUMatMulWithTrianglesAndViews(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
-		dtype := map[string]ir.DType{"sm_80": ir.BF16, "sm_89": ir.F32, "sm_90a": ir.F16}[b.to.SM]
+		dtype := map[string]ir.DType{"sm_80": ir.F16, "sm_89": ir.E4M3, "sm_90a": ir.BF16}[b.to.SM]
 		k := deep(dtype)
 		for _, triangle := range []ir.Triangle{ir.LowerResult, ir.LowerLeft, ir.UpperLeft} {
 			for _, flip := range []bool{false, true} {

@@ -3,6 +3,7 @@ package ptxsim
 import (
 	"math"
 	"math/bits"
+	"strings"
 )
 
 // toIntegral holds the roundings of a float to a whole number.
@@ -11,6 +12,13 @@ var toIntegral = map[string]func(float64) float64{
 }
 
 func convert(s *statement) {
+	if n := len(s.modifiers) - 2; n >= 0 {
+		if decode := narrowConversions[strings.Join(s.modifiers[n:], ".")]; decode != nil {
+			s.modifiers = s.modifiers[:n]
+			decode(s)
+			return
+		}
+	}
 	to, from := s.dtype(), s.dtype()
 	var f func(uint64) uint64
 	switch {

@@ -46,7 +46,7 @@ var decoders = map[string]func(*statement){
 
 	"setp": byType(integerCompare, floatCompare),
 	"selp": choose,
-	"cvt":  convertMinifloat(convert),
+	"cvt":  convert,
 	"mov":  move,
 
 	"ld":   load,

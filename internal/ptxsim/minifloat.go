@@ -12,10 +12,12 @@ type minifloat struct {
 	values             func() []float32
 }
 
-var minifloats = map[string]*minifloat{
-	"bf16": newMinifloat(8, 7, false), "f16": newMinifloat(5, 10, false),
-	"e4m3": newMinifloat(4, 3, true), "e5m2": newMinifloat(5, 2, false),
-}
+var (
+	bfloat16, binary16 = newMinifloat(8, 7, false), newMinifloat(5, 10, false)
+	e4m3, e5m2         = newMinifloat(4, 3, true), newMinifloat(5, 2, false)
+
+	minifloats = map[string]*minifloat{"bf16": bfloat16, "f16": binary16, "e4m3": e4m3, "e5m2": e5m2}
+)
 
 func newMinifloat(exponent, mantissa int, finite bool) *minifloat {
 	f := &minifloat{exponent: exponent, mantissa: mantissa, finite: finite}
@@ -75,37 +77,31 @@ func (f *minifloat) nearest(x float32, saturating bool) uint64 {
 	return code
 }
 
-// convertMinifloat decodes a cvt to or from a minifloat, or a pair of them, and leaves any other to otherwise.
-func convertMinifloat(otherwise func(*statement)) func(*statement) {
-	return func(s *statement) {
-		if len(s.modifiers) < 2 {
-			failf("it needs two types")
-		}
-		to, from := s.modifiers[len(s.modifiers)-2], s.modifiers[len(s.modifiers)-1]
-		switch to + "." + from {
-		case "f32.f16":
-			s.computes(func(a, _, _, _ uint64) uint64 { return fromFloat(minifloats[from].value(a)) }, u32)
-		case "f16.f32":
-			s.require("rn")
-			s.computes(func(a, _, _, _ uint64) uint64 { return minifloats[to].nearest(toFloat(a), false) }, f32)
-		case "bf16x2.f32", "f16x2.f32", "e4m3x2.f32", "e5m2x2.f32":
-			s.require("rn")
-			f := minifloats[to[:len(to)-2]]
-			saturating := f.bytes() == 1 && s.require("satfinite") != ""
-			s.computes(func(high, low, _, _ uint64) uint64 {
-				return f.nearest(toFloat(high), saturating)<<f.bits() | f.nearest(toFloat(low), saturating)
-			}, f32, f32)
-		case "f16x2.e4m3x2", "f16x2.e5m2x2":
-			s.require("rn")
-			f, half := minifloats[from[:len(from)-2]], minifloats["f16"]
-			s.computes(func(a, _, _, _ uint64) uint64 {
-				return half.nearest(f.value(a>>8), false)<<16 | half.nearest(f.value(a), false)
-			}, u32)
-		default:
-			otherwise(s)
-			return
-		}
-		s.require(to)
-		s.require(from)
-	}
+// narrowConversions holds those from and to halves and pairs of minifloats, by their two types.
+var narrowConversions = map[string]func(*statement){
+	"f16.f32": func(s *statement) {
+		s.require("rn")
+		s.computes(func(a, _, _, _ uint64) uint64 { return binary16.nearest(toFloat(a), false) }, f32)
+	},
+	"f32.f16": func(s *statement) {
+		s.computes(func(a, _, _, _ uint64) uint64 { return fromFloat(binary16.value(a)) }, dtype{'b', 16})
+	},
+	"bf16x2.f32": bfloat16.narrowPair, "f16x2.f32": binary16.narrowPair,
+	"e4m3x2.f32": e4m3.narrowPair, "f16x2.e4m3x2": e4m3.widenPair,
+	"e5m2x2.f32": e5m2.narrowPair, "f16x2.e5m2x2": e5m2.widenPair,
+}
+
+// narrowPair puts its first operand in the high half.
+func (f *minifloat) narrowPair(s *statement) {
+	s.require("rn")
+	saturating := f.bytes() == 1 && s.require("satfinite") != ""
+	s.computes(func(a, b, _, _ uint64) uint64 {
+		return f.nearest(toFloat(a), saturating)<<f.bits() | f.nearest(toFloat(b), saturating)
+	}, f32, f32)
+}
+
+func (f *minifloat) widenPair(s *statement) {
+	s.require("rn")
+	widen := func(a uint64) uint64 { return binary16.nearest(f.value(a), false) }
+	s.computes(func(a, _, _, _ uint64) uint64 { return widen(a>>8)<<16 | widen(a) }, dtype{'b', 16})
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 )
 
-// asm prints inline assembly that stays where it is, and returns its results.
+// asm prints inline assembly, and returns its results.
 func (p *printer) asm(v *loop.Value, args []value.Value) (results []value.Value) {
 	result := laneType(v.Kind)
 	if v.Lanes > 1 {
@@ -24,9 +24,10 @@ func (p *printer) asm(v *loop.Value, args []value.Value) (results []value.Value)
 		signature.Params = append(signature.Params, arg.Type())
 	}
 	text := ir.NewInlineAsm(types.NewPointer(signature), v.Name, v.Constraints)
-	text.SideEffect = true
 	call := p.at.NewCall(text, args...)
-	call.FuncAttrs = append(call.FuncAttrs, enum.FuncAttrConvergent)
+	if v.Collective {
+		text.SideEffect, call.FuncAttrs = true, append(call.FuncAttrs, enum.FuncAttrConvergent)
+	}
 	if v.Lanes <= 1 {
 		return []value.Value{call}
 	}

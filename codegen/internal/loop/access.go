@@ -22,29 +22,40 @@ func (b *Builder) Alignment(a Address) int {
 }
 
 func (b *Builder) access(op Op, t Type, a Address, args ...*Value) Value {
-	v := Value{Op: op, Type: t, Args: append([]*Value{a.Base}, args...), Imm: int64(a.Offset), Buffer: a.Buffer, Align: b.Alignment(a)}
-	if op == Load && !fillsPowerOfTwo(t) { // LLVM would round it up, and read past the end of the buffer
-		v.Align = a.Buffer.Kind.Bits() / 8
-	}
-	return v
+	return Value{Op: op, Type: t, Args: append([]*Value{a.Base}, args...), Imm: int64(a.Offset), Buffer: a.Buffer, Align: b.Alignment(a)}
 }
-
-func fillsPowerOfTwo(t Type) bool { return t.Lanes&(t.Lanes-1) == 0 }
 
 // Load reads lanes neighbouring elements or, if the base is a vector, one for each of its lanes.
 func (b *Builder) Load(a Address, lanes int) *Value {
-	load := func(t Type) *Value {
-		v := b.access(Load, t, a)
-		if a.Buffer.Space == Argument {
-			return b.intern(v)
-		}
-		return b.appendTo(b.at, v)
-	}
 	t := Type{a.Buffer.Kind, lanes}
-	if b.inWords(a, t) {
-		return b.unpack(load(Type{I32, lanes * t.Kind.Bits() / 32}), t)
+	switch {
+	case !b.IsGPU || a.Base.Lanes > 1:
+		return b.load(a, t)
+	case b.inWords(a, t):
+		return b.unpack(b.loadAligned(a, Type{I32, lanes * t.Kind.Bits() / 32}), t)
 	}
-	return load(t)
+	return b.loadAligned(a, t)
+}
+
+func (b *Builder) load(a Address, t Type) *Value {
+	v := b.access(Load, t, a)
+	if a.Buffer.Space == Argument {
+		return b.intern(v)
+	}
+	return b.appendTo(b.at, v)
+}
+
+// loadAligned reads in pieces that are aligned to their size. Left to itself, LLVM reads a whole word for three
+// bytes, past the end of their buffer, and version 19 reads 16 bytes at once however they are aligned.
+func (b *Builder) loadAligned(a Address, t Type) *Value {
+	multiples := t.Lanes | b.Alignment(a)*8/t.Kind.Bits()
+	piece := Type{t.Kind, multiples & -multiples}
+	pieces, step := make([]*Value, t.Lanes/piece.Lanes), piece.Lanes*t.Kind.Bits()/a.Buffer.Kind.Bits()
+	for i := range pieces {
+		pieces[i] = b.load(a, piece)
+		a.Offset, a.Unit = a.Offset+step, step
+	}
+	return b.Join(pieces...)
 }
 
 // Store writes the lanes of v to neighbouring elements.
@@ -69,7 +80,7 @@ func (b *Builder) Start(buffer *Buffer) *Value {
 
 // inWords reports whether narrow lanes should travel as 32-bit words. LLVM would move at most four of them at once.
 func (b *Builder) inWords(a Address, t Type) bool {
-	return b.IsGPU && b.Alignment(a) >= 4 && t.Kind.Bits() < 32 && t.Lanes*t.Kind.Bits() >= 32 && fillsPowerOfTwo(t)
+	return b.IsGPU && b.Alignment(a) >= 4 && t.Kind.Bits() < 32 && t.Lanes*t.Kind.Bits()%32 == 0
 }
 
 // placesInWord is how far up its word each lane lies.

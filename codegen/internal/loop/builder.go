@@ -245,6 +245,15 @@ func (b *Builder) Call(name string, args ...*Value) *Value {
 	return b.intern(Value{Op: Call, Type: args[0].Type, Args: args, Name: name})
 }
 
+// Instruction applies one pure instruction, as inline assembly, to each lane of v.
+func (b *Builder) Instruction(text, constraints string, result Kind, v *Value) *Value {
+	lanes := make([]*Value, v.Lanes)
+	for i := range lanes {
+		lanes[i] = b.intern(Value{Op: Call, Type: Type{result, 1}, Args: []*Value{b.Lane(v, i)}, Name: text, Constraints: constraints})
+	}
+	return b.Join(lanes...)
+}
+
 // MulAdd is x·y + z, rounded once if the target can.
 func (b *Builder) MulAdd(x, y, z *Value) *Value {
 	if b.LacksFMA {
