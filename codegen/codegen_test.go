@@ -134,7 +134,7 @@ func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
 func TestNarrowFloatsUseTheTargetsInstructions(t *testing.T) {
 	const halves, dots, narrows, widens, multiplies = "fptrunc", "dpbf16ps", "cvt.rn.satfinite.Tx2.f32", "cvt.rn.f16x2.Tx2", ".f32.T.T"
 	for name, want := range map[string][]string{"sse4": nil, "avx2": {halves}, "avx512bf16": {halves, dots}, "neon": {halves},
-		"sm_80": {halves}, "sm_89": {narrows, widens, multiplies}, "sm_90a": {narrows, widens, multiplies}} {
+		"sm_80": {halves}, "sm_89": {halves, narrows, widens, multiplies}, "sm_90a": {halves, narrows, widens, multiplies}} {
 		for _, dtype := range []string{"e4m3", "e5m2"} {
 			_, code := generate(t, parse(t, strings.ReplaceAll(matMulKernel+mapKernel, "T", dtype)), name)
 			got := slices.DeleteFunc([]string{halves, dots, narrows, widens, multiplies}, func(instruction string) bool {
