@@ -95,7 +95,7 @@ func (Machine) Declare(module *llvm.Module, k *loop.Kernel) emit.Frame {
 // sharedMemory is the module's one global. It is dynamic, for static shared memory is limited to 48 KB.
 func sharedMemory(module *llvm.Module) *llvm.Global {
 	if len(module.Globals) == 0 {
-		shared := module.NewGlobal("$shared", types.NewArray(0, types.I8)) // no kernel can have this name
+		shared := module.NewGlobal("shared$memory", types.NewArray(0, types.I8)) // no kernel can have this name
 		shared.Linkage, shared.Align = enum.LinkageExternal, swizzleRows*rowBytes
 		shared.AddrSpace, shared.Typ.AddrSpace = sharedSpace, sharedSpace // llir caches the type
 	}
