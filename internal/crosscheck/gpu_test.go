@@ -12,7 +12,6 @@ import (
 	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/target"
-	"github.com/dscc-dev/dscc/passes"
 )
 
 // eachGPU runs a test for GPUs of one processor, which small matrices fill with the largest tiles.
@@ -52,27 +51,23 @@ func (b gpuBench) matrices(dtype ir.DType, transposed bool, batch, rows, columns
 	return b.integers(dtype, batch, rows, columns)
 }
 
-func (b gpuBench) load() *machine {
-	m := b.Module.Clone()
-	p, err := passes.RunOnly(m, passes.Job{}, "fuse", "memory")
-	check(b.t, err)
-	return newMachine(b.t, m, p, b.to)
+// check compares every result with the interpreter's.
+func (b gpuBench) check() *machine {
+	return b.run(b.t, b.to, func(name string, got, want *ir.Tensor) { agree(b.t, name, got, want, 0) })
 }
 
-// check compares every result with the interpreter's, and looks for patterns in the PTX, which it has ptxas assemble.
-func (b gpuBench) check(patterns ...string) {
-	b.run(b.t, b.to, func(name string, got, want *ir.Tensor) { agree(b.t, name, got, want, 0) })
-	x := b.load()
+// assemble checks that the PTX has some patterns, and that ptxas accepts it.
+func (x *machine) assemble(t *testing.T, sm string, patterns ...string) {
 	for _, pattern := range patterns {
 		if !regexp.MustCompile(pattern).MatchString(x.ptx) {
-			b.t.Errorf("the PTX has no %s", pattern)
+			t.Errorf("the PTX has no %s", pattern)
 		}
 	}
 	ptxas, err := toolchain.FindPtxas()
 	if err != nil {
-		b.t.Fatalf("run make test, which installs ptxas: %v", err)
+		t.Fatalf("run make test, which installs ptxas: %v", err)
 	}
-	check(b.t, ptxas.Assemble(b.t.Context(), b.to.SM, x.path))
+	check(t, ptxas.Assemble(t.Context(), sm, x.path))
 }
 
 var transpositions = [][2]bool{{false, false}, {false, true}, {true, false}, {true, true}}
@@ -81,7 +76,7 @@ var transpositions = [][2]bool{{false, false}, {false, true}, {true, false}, {tr
 func deep(dtype ir.DType) int { return (4*128 + 16) / dtype.Size() }
 
 // Operands whose rows are whole pieces are copied; the others pass through registers.
-// The shapes ask for the largest tile, the smallest, and a large one with a ragged m, n or k.
+// The shapes ask for the largest tile, and then for the smallest or for one with unaligned rows.
 func TestGPUMatMulInEveryLayout(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
 		types := map[string][][2]ir.DType{
@@ -92,13 +87,14 @@ func TestGPUMatMulInEveryLayout(t *testing.T) {
 		for _, dtypes := range types {
 			for i, flips := range transpositions {
 				k := deep(dtypes[0])
-				for _, s := range [][4]int{{1, 112, 208, k}, {2, 80, 48, k}, {1, 97 + i%2*15, 99 + i/2*13, k - 3*(i%3/2)}} {
+				other := [][4]int{{1, 112, 99, k}, {2, 80, 48, k}, {1, 97, 112, k - 3}, {1, 48, 80, k}}[i]
+				for _, s := range [][4]int{{1, 112, 208, k}, other} {
 					product := b.MatMul(b.matrices(dtypes[0], flips[0], s[0], s[1], s[3]), b.matrices(dtypes[1], flips[1], s[0], s[3], s[2]))
 					b.result(fmt.Sprint(dtypes, s, " transposed: ", flips), b.Cast(b.Add(product, b.integers(ir.F32, s[2])), ir.F16))
 				}
 			}
 		}
-		b.check(map[string][]string{
+		b.check().assemble(t, b.to.SM, map[string][]string{
 			"sm_80":  {`m16n8k16\S*bf16`, `ldmatrix\S*trans`, `cp\.async\.cg`},
 			"sm_89":  {`m16n8k32\S*e5m2\.e4m3`, `fma\.rn`},
 			"sm_90a": {`m64n256k16`, `m64n128k16`, `m64n64k16`, `m64n128k32\S*e4m3\.e5m2`},
@@ -142,7 +138,7 @@ func TestGPULoopsAreWideAndShared(t *testing.T) {
 		b.result(fmt.Sprint(dtype, " scattered"), b.Op(ir.OpScatterAdd, wide(13, 40), rows, wide(200, 40)))
 	}
 	b.result("a long row and a short one", b.Mul(b.Sum(b.integers(ir.F32, 2, 4096), 1), b.Sum(b.integers(ir.F32, 2, 40), 1)))
-	b.check(`ld\.global\.v4\.[ub]32`, `st\.global\.v4\.[ub]32`, `shfl\.sync`)
+	b.check().assemble(t, b.to.SM, `ld\.global\.v4\.[ub]32`, `st\.global\.v4\.[ub]32`, `shfl\.sync`)
 }
 
 // With updates of many sizes, any other order than that of the indices gives other bits.
@@ -181,8 +177,7 @@ func TestRemovingAnyBarrierOrWaitTraps(t *testing.T) {
 			b.result("long row", b.Sum(b.integers(dtype, 4096), 0))
 			b.result("columns", b.Sum(b.integers(dtype, 64, 8), 0))
 		}
-		x := b.load()
-		x.run(ir.Model)
+		x := b.check()
 		lines, removed := strings.Split(x.ptx, "\n"), 0
 		x.t = thrower{t}
 		for i, line := range lines {

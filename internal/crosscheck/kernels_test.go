@@ -27,7 +27,7 @@ func (b bench) result(name string, v *ir.Value) {
 	b.Store(b.Module.Declare(ir.Output, name, v.Type), v)
 }
 
-func (b bench) run(t *testing.T, to target.Target, compare func(name string, got, want *ir.Tensor)) {
+func (b bench) run(t *testing.T, to target.Target, compare func(name string, got, want *ir.Tensor)) *machine {
 	want, m := interpret(t, b.Module, interp.State{}, ir.Model), b.Module.Clone()
 	p, err := passes.RunOnly(m, passes.Job{}, "fuse", "memory")
 	check(t, err)
@@ -36,6 +36,7 @@ func (b bench) run(t *testing.T, to target.Target, compare func(name string, got
 	for _, g := range b.Module.WithRole(ir.Output) {
 		compare(g.Name, x.tensor(ir.Output, g.Name), want[g])
 	}
+	return x
 }
 
 // Sums of small integers are exact in any order, so these must match to the bit.

@@ -16,6 +16,9 @@ const (
 	maxStaticShared = 48 << 10
 )
 
+// maxShared is how much shared memory a block may ask for.
+var maxShared = map[string]int{"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90a": 227 << 10}
+
 // Grid is the shape of a one-dimensional launch.
 type Grid struct {
 	Blocks, Threads int
@@ -40,7 +43,7 @@ func (m *Module) Run(kernel string, grid Grid, args ...any) error {
 	}
 	l := &launch{kernel: k, grid: grid}
 	err := catch(func() {
-		l.checkGrid()
+		l.checkGrid(max(maxShared[m.target], maxStaticShared))
 		l.allocateVariables()
 		l.bind(args)
 		l.allocateThreads()
@@ -75,11 +78,11 @@ func (l *launch) describe(id uint32) string {
 	return fmt.Sprintf("thread %d of block %d", int(id-1)%l.grid.Threads, int(id-1)/l.grid.Threads)
 }
 
-func (l *launch) checkGrid() {
+func (l *launch) checkGrid(sharedLimit int) {
 	switch k, g := l.kernel, l.grid; {
 	case g.Threads < 1 || g.Threads > maxBlockSize || g.Blocks < 1 || g.Blocks > math.MaxInt32/g.Threads:
 		failf("cannot launch %d blocks of %d threads", g.Blocks, g.Threads)
-	case g.SharedBytes < 0 || g.SharedBytes > maxVariableSize:
+	case g.SharedBytes < 0 || g.SharedBytes > sharedLimit:
 		failf("cannot launch with %d bytes of dynamic shared memory", g.SharedBytes)
 	case k.maxThreads != 0 && g.Threads > k.maxThreads:
 		failf("it takes at most %d threads, not %d", k.maxThreads, g.Threads)

@@ -17,6 +17,7 @@ import "fmt"
 
 // Module is a parsed PTX file. It is safe for concurrent launches on separate buffers.
 type Module struct {
+	target  string
 	kernels map[string]*kernel
 }
 

@@ -60,7 +60,7 @@ func (p *parser) module(m *Module) {
 		case ".version":
 			p.take()
 		case ".target":
-			for p.name(); p.accept(","); {
+			for m.target = p.name(); p.accept(","); {
 				p.name()
 			}
 		case ".address_size":

@@ -182,6 +182,7 @@ func TestBadLaunches(t *testing.T) {
 	m, err := Parse(wrap(""))
 	check(t, err)
 	expect(t, m.Launch("k", Grid{1, 1, 0}, nil, nil), "")
+	expect(t, m.Launch("k", Grid{1, 1, 164 << 10}, nil, nil), "bytes of dynamic shared memory")
 	expect(t, m.Launch("other", Grid{1, 1, 0}), `no kernel "other"`)
 	expect(t, m.Launch("k", Grid{1, 1, 0}, nil), "takes 2 arguments, not 1")
 	expect(t, m.Run("k", Grid{1, 1, 0}, uint64(0), float32(1)), "argument 1 is a float32")
