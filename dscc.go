@@ -118,7 +118,7 @@ func compile(source string, m *ir.Module, c config.Config, job Job) (*Program, e
 		return nil, badinput.Errorf("%s: %w", source, err)
 	}
 	layout, err := passes.Run(m, passes.Job{
-		Config: c, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
+		Config: c, Target: t, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)

@@ -22,6 +22,7 @@
 //	model: two_layers.ir  in place of before.ir: a file in models
 //	show: backward        print only these functions, and the kernels that they call
 //	ranks: 2
+//	target: sm_80
 //	loss: cross_entropy
 //	freeze: *.bias
 //	outputs: logits

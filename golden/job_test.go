@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/passes/config"
 )
@@ -38,6 +39,10 @@ func (a *archive) readJob() job {
 		case "ranks":
 			var err error
 			options.Ranks, err = strconv.Atoi(value)
+			a.check(err)
+		case "target":
+			var err error
+			j.Target, err = target.Parse(value)
 			a.check(err)
 		case "loss":
 			j.Loss = passes.Loss(value)

@@ -21,6 +21,7 @@ var keepsMeaning = map[string]float64{
 	"simplify":   rounding, // a power becomes products
 	"tidy":       rounding,
 	"chunk":      rounding, // a long sum is rounded between its two rounds
+	"deep":       rounding, // likewise
 	"units":      0,
 	"split":      0,
 	"order":      0,

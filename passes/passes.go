@@ -11,6 +11,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes/config"
 )
 
@@ -41,6 +42,7 @@ var pipeline = []pass{
 	{"elide", elideSync},
 	{"wire", castForWire}, // after elide, which looks for bare reductions
 	{"slowmo", addSlowMo}, // after wire, which would take its weights for gradients
+	{"deep", splitDeepMatMuls},
 	{"chunk", chunkReductions},
 	{"tidy", simplify},
 	{"fuse", fuse},
@@ -69,6 +71,7 @@ const (
 // Job says how to train a model.
 type Job struct {
 	Config  config.Config
+	Target  target.Target
 	Loss    Loss
 	Freeze  []string // globs over parameter names; * also matches dots
 	Outputs []string // those that training computes too, and not only evaluation
