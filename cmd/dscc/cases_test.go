@@ -40,7 +40,10 @@ func loadCaseFrom(t *testing.T, dir string) *referenceCase {
 }
 
 func (c *referenceCase) job() []string {
-	flags := []string{"--config", filepath.Join(c.dir, "config.json"), "--ranks", strconv.Itoa(c.Ranks), "--loss", c.Loss, "--data", c.Data}
+	flags := []string{"--config", filepath.Join(c.dir, "config.json"), "--ranks", strconv.Itoa(c.Ranks), "--data", c.Data}
+	if c.Loss != "graph" { // that is, the model's first output
+		flags = append(flags, "--loss", c.Loss)
+	}
 	for _, glob := range c.Freeze {
 		flags = append(flags, "--freeze", glob)
 	}
