@@ -132,16 +132,16 @@ func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
 }
 
 func TestNarrowFloatsUseTheTargetsInstructions(t *testing.T) {
-	const halves, dots, narrows, widens = "fptrunc", "dpbf16ps", "cvt.rn.satfinite.Tx2.f32", "cvt.rn.f16x2.Tx2"
+	const halves, dots, narrows, widens, multiplies = "fptrunc", "dpbf16ps", "cvt.rn.satfinite.Tx2.f32", "cvt.rn.f16x2.Tx2", ".f32.T.T"
 	for name, want := range map[string][]string{"sse4": nil, "avx2": {halves}, "avx512bf16": {halves, dots}, "neon": {halves},
-		"sm_80": {halves}, "sm_89": {narrows, widens}, "sm_90a": {narrows, widens}} {
+		"sm_80": {halves}, "sm_89": {halves, narrows, widens, multiplies}, "sm_90a": {halves, narrows, widens, multiplies}} {
 		for _, dtype := range []string{"e4m3", "e5m2"} {
-			_, code := generate(t, parse(t, strings.ReplaceAll(matMulKernel, "T", dtype)), name)
-			got := slices.DeleteFunc([]string{halves, dots, narrows, widens}, func(instruction string) bool {
+			_, code := generate(t, parse(t, strings.ReplaceAll(matMulKernel+mapKernel, "T", dtype)), name)
+			got := slices.DeleteFunc([]string{halves, dots, narrows, widens, multiplies}, func(instruction string) bool {
 				return !strings.Contains(code.Units[0], strings.ReplaceAll(instruction, "T", dtype))
 			})
 			if !slices.Equal(got, want) {
-				t.Errorf("a matmul of %s on %s uses %q, want %q", dtype, name, got, want)
+				t.Errorf("the kernels of %s on %s use %q, want %q", dtype, name, got, want)
 			}
 		}
 	}
@@ -209,7 +209,7 @@ func TestRefusals(t *testing.T) {
 	for want, text := range map[string]string{
 		"its name must be letters, digits and underscores": fmt.Sprintf(kernel, `"k() {"`, 4, ir.F32),
 		"no target computes in f64; use f32":               fmt.Sprintf(kernel, "k", 4, ir.F64),
-		"a GPU launches at most 2147483647":                fmt.Sprintf(kernel, "k", ir.MaxElements, ir.F32),
+		"a GPU launches at most 2147483647":                strings.NewReplacer("3,37", "1099511627776,1", "T", "f32", "S", "f32").Replace(rowsKernel),
 	} {
 		_, err := Generate(parse(t, text), target.Target{Arch: target.PTX, SM: "sm_80"})
 		if !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), want) {

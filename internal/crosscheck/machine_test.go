@@ -52,7 +52,7 @@ func check(t tester, err error) {
 	}
 }
 
-var targetNames = []string{"sse4", "avx2", "avx512bf16", "neon", "sm_80"}
+var targetNames = []string{"sse4", "avx2", "avx512bf16", "neon", "sm_80", "sm_89", "sm_90a"}
 
 // eachTarget runs a test for every family of loops that codegen has.
 func eachTarget(t *testing.T, test func(t *testing.T, to target.Target)) {
@@ -72,6 +72,8 @@ type machine struct {
 	program *program.Program
 	arena   []byte
 	launch  func(k program.Kernel, buffers [][]byte)
+
+	path, ptx string // a GPU's code
 }
 
 func newMachine(t tester, m *ir.Module, p *program.Program, to target.Target) *machine {
@@ -144,10 +146,15 @@ func buildForHost(t tester, to target.Target, units []string) string {
 func (x *machine) loadPTX(path string) {
 	text, err := os.ReadFile(path)
 	check(x.t, err)
-	module, err := ptxsim.Parse(string(text))
+	x.path, x.ptx = path, string(text)
+	x.interpret(x.ptx)
+}
+
+func (x *machine) interpret(ptx string) {
+	module, err := ptxsim.Parse(ptx)
 	check(x.t, err)
 	x.launch = func(k program.Kernel, buffers [][]byte) {
-		check(x.t, module.Launch(k.Name, k.Tasks, k.Threads, buffers...))
+		check(x.t, module.Launch(k.Name, ptxsim.Grid{Blocks: k.Tasks, Threads: k.Threads, SharedBytes: k.Shared}, buffers...))
 	}
 }
 

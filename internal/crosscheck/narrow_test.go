@@ -6,25 +6,11 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/target"
 )
 
 var fp8s = []ir.DType{ir.E4M3, ir.E5M2}
-
-// eachConverter adds to eachTarget a GPU that has instructions for 8-bit floats.
-func eachConverter(t *testing.T, test func(t *testing.T, to target.Target)) {
-	eachTarget(t, test)
-	t.Run("sm_89", func(t *testing.T) {
-		t.Parallel()
-		to := target.Target{Arch: target.PTX, SM: "sm_89"}
-		if _, err := toolchain.Find(to); err != nil {
-			t.Skip(err)
-		}
-		test(t, to)
-	})
-}
 
 // identical tells the zeros apart, but not the NaNs.
 func identical(t *testing.T) func(name string, got, want *ir.Tensor) {
@@ -68,7 +54,7 @@ func nearTies(dtype ir.DType) *ir.Tensor {
 }
 
 func TestNarrowFloatsConvertExactly(t *testing.T) {
-	eachConverter(t, func(t *testing.T, to target.Target) {
+	eachTarget(t, func(t *testing.T, to target.Target) {
 		b, narrow := newBench(), []ir.DType{ir.E4M3, ir.E5M2, ir.F16}
 		for _, dtype := range narrow {
 			codes := b.given(everyCode(dtype))
@@ -86,7 +72,7 @@ func TestNarrowFloatsConvertExactly(t *testing.T) {
 }
 
 func TestFP8ArithmeticSaturates(t *testing.T) {
-	eachConverter(t, func(t *testing.T, to target.Target) {
+	eachTarget(t, func(t *testing.T, to target.Target) {
 		b := newBench()
 		for _, dtype := range fp8s {
 			x := b.given(everyCode(dtype))
@@ -102,7 +88,7 @@ func TestFP8ArithmeticSaturates(t *testing.T) {
 
 // The operands are 3-bit integers times each type's least value or a large one, so every sum is exact.
 func TestFP8MatMulInEveryTransposition(t *testing.T) {
-	eachConverter(t, func(t *testing.T, to target.Target) {
+	eachTarget(t, func(t *testing.T, to target.Target) {
 		b, numbers := newBench(), rand.New(rand.NewPCG(5, 6))
 		matrix := func(dtype ir.DType, transposed bool, rows, columns int) *ir.Value {
 			x, unit := ir.NewTensor(ir.TypeOf(dtype, rows, columns)), everyCode(dtype).Float(1)

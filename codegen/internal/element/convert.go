@@ -91,6 +91,9 @@ func (l *Lowerer) round(x *loop.Value, dtype ir.DType) *loop.Value {
 	m := maths{l.Builder}
 	switch dtype {
 	case ir.BF16:
+		if l.Native.bf16 { // a pair whose low half is zero is the float32 with the value of its high half
+			return m.float(l.Instruction("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", loop.I32, x))
+		}
 		bits := m.bits(x)
 		odd := l.Imm(loop.And, l.Imm(loop.ShiftRight, bits, 16), 1)
 		rounded := l.Imm(loop.And, l.Op(loop.Add, l.Imm(loop.Add, bits, 0x7fff), odd), 0xffff0000)

@@ -13,11 +13,11 @@ import (
 // No step here turns one into a subnormal float32, on which a CPU may spend a hundred cycles.
 
 // Conversions says which narrow floats a target has instructions for.
-type Conversions struct{ half, fp8 bool }
+type Conversions struct{ half, bf16, fp8 bool }
 
 // ConversionsOf describes a target.
 func ConversionsOf(t target.Target) Conversions {
-	return Conversions{half: t.Arch != target.X86 || t.Has("f16c"), fp8: t.IsGPU() && t.SM != "sm_80"}
+	return Conversions{half: t.Arch != target.X86 || t.Has("f16c"), bf16: t.IsGPU(), fp8: t.IsGPU() && t.SM != "sm_80"}
 }
 
 // grid is the spacing of a type's values.
@@ -88,13 +88,12 @@ const (
 	fp8NaN  = 0x7f
 )
 
-// convertsFP8 reports whether PTX's instructions can take v. They work on pairs, of which a thread uses one half.
-func (l *Lowerer) convertsFP8(v *loop.Value) bool { return l.Native.fp8 && v.Lanes == 1 }
+// PTX's instructions for 8-bit floats work on pairs, of which one half is used.
 
 func (l *Lowerer) fromFP8(bits *loop.Value, dtype ir.DType) *loop.Value {
 	code := l.ZeroExtend(bits, loop.I16)
 	switch {
-	case l.convertsFP8(bits):
+	case l.Native.fp8:
 		pair := l.Instruction(fmt.Sprintf("cvt.rn.f16x2.%vx2 $0, $1;", dtype), "=r,h", loop.I32, code)
 		return l.fromHalf(l.Convert(pair, loop.I16))
 	case dtype == ir.E5M2:
@@ -117,7 +116,7 @@ func (l *Lowerer) toFP8(v *loop.Value, dtype ir.DType) *loop.Value {
 
 // roundToFP8 saturates.
 func (l *Lowerer) roundToFP8(x *loop.Value, dtype ir.DType) *loop.Value {
-	if l.convertsFP8(x) {
+	if l.Native.fp8 {
 		pair := l.Instruction(fmt.Sprintf("cvt.rn.satfinite.%vx2.f32 $0, $1, $1;", dtype), "=h,f", loop.I16, x)
 		return l.fromMemory(l.Convert(pair, loop.I8), dtype)
 	}

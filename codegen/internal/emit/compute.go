@@ -77,7 +77,7 @@ func (p *printer) compute(v *loop.Value, args []value.Value) value.Value {
 		return vector(v.Type, func(i int) int64 { return int64(i) })
 	case loop.Call:
 		if v.Constraints != "" {
-			return p.instruction(v, args)
+			return p.asm(v, args)[0]
 		}
 		return p.intrinsic(v, args)
 	case loop.Select:
