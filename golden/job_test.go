@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/passes/config"
@@ -17,6 +18,7 @@ import (
 type job struct {
 	passes.Job
 	module *ir.Module
+	err    error // the config's refusal
 	run    []string
 	show   []string
 }
@@ -66,10 +68,15 @@ func (a *archive) readJob() job {
 	if inputs := j.module.WithRole(ir.Input); len(inputs) > 0 && inputs[0].Rank() > 0 {
 		options.DefaultMicroBatch = inputs[0].Shape[0]
 	}
-	var err error
-	j.Config, err = config.Parse("config.json", []byte(cmp.Or(settings, `{"train_micro_batch_size_per_gpu": "auto"}`)), options)
-	a.check(err)
+	j.Config, j.err = config.Parse("config.json", []byte(cmp.Or(settings, `{"train_micro_batch_size_per_gpu": "auto"}`)), options)
 	return j
+}
+
+func (j job) compile() (*program.Program, error) {
+	if j.err != nil {
+		return nil, j.err
+	}
+	return passes.RunOnly(j.module, j.Job, j.run...)
 }
 
 func (j job) last() string { return j.run[len(j.run)-1] }

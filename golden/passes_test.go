@@ -29,7 +29,7 @@ func TestPasses(t *testing.T) {
 			}
 			before = after.Clone()
 		}
-		p, err := passes.RunOnly(j.module, j.Job, j.run...)
+		p, err := j.compile()
 		if warnings != "" {
 			a.output("warnings", warnings)
 		}
@@ -42,7 +42,7 @@ func TestPasses(t *testing.T) {
 		}
 		a.check(err)
 		for _, name := range j.show {
-			if j.module.Func(name) == nil {
+			if !slices.ContainsFunc(j.module.Parts(), func(m *ir.Module) bool { return m.Func(name) != nil }) {
 				a.Fatalf("there is no function @%s to show", name)
 			}
 		}
@@ -56,9 +56,12 @@ func TestPasses(t *testing.T) {
 	})
 }
 
-// excerpt prints some functions of m, after the kernels that they call.
+// excerpt prints some functions of m, after the kernels that they call. Of a pipeline it prints the schedules too.
 func excerpt(m *ir.Module, shows func(function string) bool) string {
 	var texts []string
+	for i, stage := range m.Stages {
+		texts = append(texts, fmt.Sprintf("stage %d\n", i), excerpt(stage, shows))
+	}
 	shown := map[*ir.Func]bool{}
 	for _, f := range m.Funcs {
 		if shown[f] = shows(f.Name); shown[f] {
@@ -71,6 +74,9 @@ func excerpt(m *ir.Module, shows func(function string) bool) string {
 		if shown[f] {
 			texts = append(texts, f.String())
 		}
+	}
+	for _, s := range m.Schedules {
+		texts = append(texts, s.String())
 	}
 	return strings.Join(texts, "\n")
 }

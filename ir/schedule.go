@@ -67,7 +67,7 @@ func verifyPipeline(stages []*Module) {
 		}
 		runs[name][stage] = s
 	}
-	members := map[string][]int{}
+	members := map[string][]int{World: AxisRange(0, len(stages))} // any other group is the stages that use it
 	for i, stage := range stages {
 		for _, s := range stage.Schedules {
 			add("schedule "+symbol(s.Name), i, s)

@@ -136,7 +136,12 @@ func (t *Tensor) Convert(dtype DType) *Tensor {
 }
 
 // Equal reports whether t and u have the same type and the same bits.
-func (t *Tensor) Equal(u *Tensor) bool { return t.Type.Equal(u.Type) && bytes.Equal(t.Data, u.Data) }
+func (t *Tensor) Equal(u *Tensor) bool {
+	if t == nil || u == nil {
+		return t == u
+	}
+	return t.Type.Equal(u.Type) && bytes.Equal(t.Data, u.Data)
+}
 
 // saturate cuts x toward zero and clamps it to a signed integer with this many value bits. NaN is 0.
 func saturate(x float64, bits int) int64 {

@@ -127,25 +127,29 @@ func (c *compilation) partition(layers []layer) []int {
 	return balance(weights, p.Stages)
 }
 
-// matchingLayers gives a weight of 1 to each layer whose class or path matches.
+// matchingLayers gives a weight of 1 to each layer whose class matches. If none does, as when the
+// exporter left the classes out, paths stand in for them.
 func (c *compilation) matchingLayers(layers []layer, pattern *regexp.Regexp) []int {
+	var classes, paths []string
+	for _, l := range layers {
+		classes, paths = append(classes, c.Classes[l.path]), append(paths, l.path)
+	}
 	weights := make([]int, len(layers))
-	var names []string
-	for i, l := range layers {
-		class := c.Classes[l.path]
-		if pattern.MatchString(l.path) || class != "" && pattern.MatchString(class) {
-			weights[i] = 1
+	var known []string
+	for _, names := range [][]string{classes, paths} {
+		for i, name := range names {
+			if name != "" && pattern.MatchString(name) {
+				weights[i] = 1
+			} else if name != "" && !slices.Contains(known, name) {
+				known = append(known, name)
+			}
 		}
-		if class == "" {
-			names = append(names, l.path)
-		} else if !slices.Contains(names, class) {
-			names = append(names, class)
+		if slices.Contains(weights, 1) {
+			return weights
 		}
 	}
-	if !slices.Contains(weights, 1) {
-		refuse("pipeline.partition type:%s matches the class or path of no layer; the model has %s", c.Config.Pipeline.Pattern, some(names))
-	}
-	return weights
+	refuse("pipeline.partition type:%s matches the class or path of no layer; the model has %s", c.Config.Pipeline.Pattern, some(known))
+	return nil
 }
 
 // balance cuts weights into runs, none empty, so that the largest and the smallest are close. As in

@@ -41,6 +41,8 @@ type Engine struct {
 	inputs   []program.Tensor
 	batch    [][]byte // the bytes of each input
 
+	histories ir.Type // see Snapshot.Histories
+
 	state     string       // in the program's transitions
 	last      program.Call // the last call that ran
 	spoilt    bool         // a refused batch overwrote the one whose activations are held
@@ -68,6 +70,7 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 		inputs: Inputs(p), traffic: Traffic{}, reported: Traffic{}, progress: Progress{Scaler: p.Settings.LossScale.Start()},
 	}
 	e.entries, e.named = catalogue(whole.Parts(), e.Stage())
+	e.histories = historyType(whole)
 	if err := e.open(); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}

@@ -19,14 +19,20 @@ import (
 type Snapshot struct {
 	State    State
 	Progress Progress
+
+	// Histories has a row of FP8's amaxes for each rank, or is nil. A job that they do not fit starts its own.
+	Histories *ir.Tensor
 }
 
 // Snapshot returns a copy of the engine's state. Gradients are no part of it.
 func (e *Engine) Snapshot(ctx context.Context) (*Snapshot, error) {
-	s := &Snapshot{State: State{}, Progress: e.progress}
+	histories, err := e.gatherHistories(ctx)
+	if err != nil {
+		return nil, err
+	}
+	s := &Snapshot{State: State{}, Progress: e.progress, Histories: histories}
 	for _, t := range e.entries {
 		if persists(t.Role) {
-			var err error
 			if s.State[Key{t.Role, t.Name}], err = e.Saved(ctx, t.Role, t.Name); err != nil {
 				return nil, err
 			}
@@ -50,6 +56,7 @@ func (e *Engine) Restore(ctx context.Context, s *Snapshot) error {
 		return err
 	}
 	e.progress = s.Progress
+	e.restoreHistories(s.Histories)
 	// A scale that was never dynamic is the config's to say, and so is one that no longer is.
 	if scaling := e.program.Settings.LossScale; !scaling.Dynamic || s.Progress.Scaler.Tolerance == 0 {
 		e.progress.Scaler = scaling.Start()
@@ -59,7 +66,10 @@ func (e *Engine) Restore(ctx context.Context, s *Snapshot) error {
 }
 
 // A snapshot's file is safetensors, with a tensor ROLE/NAME for each of its own and a vector of its progress.
-const progressTensor = "progress/1"
+const (
+	progressTensor  = "progress/1"
+	historiesTensor = "histories/1" // only under FP8
+)
 
 // fields lists p's numbers in the order that a file holds them.
 func (p *Progress) fields() []any {
@@ -82,6 +92,9 @@ func (s *Snapshot) Save(path string) error {
 		}
 	}
 	tensors := map[string]*ir.Tensor{progressTensor: progress}
+	if s.Histories != nil {
+		tensors[historiesTensor] = s.Histories
+	}
 	for key, t := range s.State {
 		tensors[key.Role.String()+"/"+key.Name] = t
 	}
@@ -114,13 +127,18 @@ func ReadSnapshot(path string) (*Snapshot, error) {
 		if name == progressTensor {
 			continue
 		}
+		value := &ir.Tensor{Type: t.Type, Data: bytes.Clone(t.Data)}
+		if name == historiesTensor {
+			s.Histories = value
+			continue
+		}
 		var key Key
 		role, own, _ := strings.Cut(name, "/")
 		if err := key.Role.UnmarshalText([]byte(role)); err != nil {
 			return nil, badinput.Errorf("%s: tensor %q: %w", path, name, err)
 		}
 		key.Name = own
-		s.State[key] = &ir.Tensor{Type: t.Type, Data: bytes.Clone(t.Data)}
+		s.State[key] = value
 	}
 	return s, nil
 }

@@ -61,7 +61,7 @@ func (e *Engine) Step(ctx context.Context) (StepResult, error) {
 		return StepResult{}, e.failure
 	case e.noSync:
 		return StepResult{}, ErrStepInNoSync
-	case e.pipelined() && !e.closed:
+	case e.pipelined() && e.passes() == 0:
 		return StepResult{}, fmt.Errorf("%w: Step: %s", ErrOrder, e.program.Refusals[program.Backward])
 	case e.fresh == 0 && (e.stepped == 0 || !e.ends(0, 1)): // only a boundary that is set by hand can end the passes before
 		return StepResult{}, fmt.Errorf("%w: Step needs a Backward before it", ErrOrder)

@@ -65,7 +65,7 @@ func TestOutputReplacesOnlyACompiledFolder(t *testing.T) {
 	folder := compileMLP(t)
 	again := words("compile", mlp, mlpJob, "--ranks", "1", "-o", folder)
 	expect(t, command(t, again), exitOK)
-	if table := expect(t, command(t, "plan", folder), exitOK); !strings.Contains(table, "32 = 1 rank × 2 micro-batches × 16 samples") {
+	if table := expect(t, command(t, "plan", folder), exitOK); !strings.Contains(table, "32 = 1 replica × 2 micro-batches × 16 samples") {
 		t.Errorf("the folder was not replaced:\n%s", table)
 	}
 	notes := filepath.Join(folder, "notes.txt")

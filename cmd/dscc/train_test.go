@@ -129,7 +129,9 @@ func TestBadInput(t *testing.T) {
 
 func TestWhereTrainingStops(t *testing.T) {
 	data, log := edited(t, digits, firstRows(130)), filepath.Join(t.TempDir(), "log") // two batches of 64, and one of 2
-	for flags, want := range map[string]int{"": 3, "--epochs 2": 6, "--steps 7": 7, "--steps 7 --epochs 2": 6, "--steps 2 --epochs 2": 2} {
+	for flags, want := range map[string]int{
+		"": 3, "--epochs 2": 6, "--steps 7": 7, "--steps 7 --epochs 2": 6, "--steps 2 --epochs 2": 2, "--drop-last": 2, "--drop-last --epochs 2": 4,
+	} {
 		expect(t, command(t, "train", mlp, mlpJob, "--data", data, "--log", log, strings.Fields(flags)), exitOK, "samples/s")
 		if got := len(readLog(t, log)); got != want {
 			t.Errorf("%q ran %d steps, want %d", flags, got, want)

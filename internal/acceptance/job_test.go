@@ -40,6 +40,12 @@ func (j job) alone() job {
 	return j.on(1, 1, max(j.Ranks, 1)*max(j.accumulation, 1)*max(j.micro, 1))
 }
 
+// inStages is j with each of its ranks cut into the stages of a pipeline.
+func (j job) inStages(stages int) job {
+	j.Ranks = max(j.Ranks, 1) * stages
+	return j.with(fmt.Sprint("pipeline.stages=", stages))
+}
+
 // Settings that many tests use.
 const (
 	bf16 = "bf16.enabled=true"

@@ -82,7 +82,7 @@ func runThrough[G collective.Group](t *testing.T, p *dscc.Program, wrap func(col
 // batch is this rank's share of a step's samples, for one micro-batch. Both count from 0.
 func (r rank) batch(step, micro int) runtime.Tensors {
 	s := r.Settings()
-	return samples(r.inputs, step*s.GlobalBatch()+(r.Rank()*s.Accumulation+micro)*s.MicroBatch, s.MicroBatch)
+	return samples(r.inputs, step*s.GlobalBatch()+(r.Replica()*s.Accumulation+micro)*s.MicroBatch, s.MicroBatch)
 }
 
 // pass is a forward and a backward pass.
@@ -125,6 +125,14 @@ func paddleHabit(r rank) runtime.StepResult {
 	check(r.AllReduceGradients(r.ctx))
 	return must(r.Step(r.ctx))
 }
+
+// batches is this replica's share of the next step.
+func (r rank) batches() runtime.Batches {
+	step := r.Progress().Steps
+	return func(micro int) runtime.Batch { return r.batch(step, micro) }
+}
+
+func batchHabit(r rank) runtime.StepResult { return must(r.TrainBatch(r.ctx, r.batches())) }
 
 // history is what a rank saw of some steps.
 type history struct {

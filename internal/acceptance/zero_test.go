@@ -9,6 +9,7 @@ import (
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/runtime"
 )
 
 func TestStageThreeHoldsFewWeightsAtOnce(t *testing.T) {
@@ -45,12 +46,16 @@ func TestStageThreeHoldsFewWeightsAtOnce(t *testing.T) {
 	}
 }
 
-// It is not parallel, since it counts the allocations of the whole process.
-func TestAStepAllocatesNothing(t *testing.T) {
+func skipUnderRace(t *testing.T) {
 	info, _ := debug.ReadBuildInfo()
 	if slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		t.Skip("the race detector makes sync.Pool drop what it holds")
 	}
+}
+
+// It is not parallel, since it counts the allocations of the whole process.
+func TestAStepAllocatesNothing(t *testing.T) {
+	skipUnderRace(t)
 	const warm, measured = 3, 20
 	for stage := range 4 {
 		run(t, awkward.with(zero(stage)).compile(t), func(r rank) {
@@ -69,6 +74,29 @@ func TestAStepAllocatesNothing(t *testing.T) {
 			}
 			if r.Rank() == 0 {
 				wantSame(t, zero(stage)+": allocations", testing.AllocsPerRun(measured, step), 0)
+			} else {
+				for range 1 + measured {
+					step()
+				}
+			}
+			check(r.Barrier(r.ctx))
+		})
+	}
+}
+
+func TestTrainBatchAllocatesNothing(t *testing.T) {
+	skipUnderRace(t)
+	const warm, measured = 3, 20
+	for name, j := range map[string]job{"a pipeline": cutRelay, "FP8": narrowed} {
+		run(t, j.compile(t), func(r rank) {
+			var batch runtime.Batch = r.batch(0, 0)
+			batches := func(int) runtime.Batch { return batch }
+			step := func() { must(r.TrainBatch(r.ctx, batches)) }
+			for range warm {
+				step()
+			}
+			if r.Rank() == 0 {
+				wantSame(t, name+": allocations", testing.AllocsPerRun(measured, step), 0)
 			} else {
 				for range 1 + measured {
 					step()

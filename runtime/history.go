@@ -1,0 +1,59 @@
+package runtime
+
+import (
+	"context"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+)
+
+// This file saves the histories of amaxes that FP8's delayed scaling keeps. They belong to a rank, and
+// not to the model, so they only mean something to the job that wrote them.
+
+// isHistory tells a history from a factor, which is a scalar.
+func isHistory(t *program.Tensor) bool { return t.Role == ir.Scaling && t.Rank() > 0 }
+
+// historyType has a row for each rank, with room for the histories of any stage.
+func historyType(whole *program.Program) ir.Type {
+	longest := 0
+	for _, part := range whole.Parts() {
+		length := 0
+		for i := range part.Tensors {
+			if t := &part.Tensors[i]; isHistory(t) {
+				length += t.Bytes() / ir.F32.Size()
+			}
+		}
+		longest = max(longest, length)
+	}
+	return ir.TypeOf(ir.F32, whole.Settings.Ranks, longest)
+}
+
+// gatherHistories returns those of all ranks, or nil if there are none.
+func (e *Engine) gatherHistories(ctx context.Context) (*ir.Tensor, error) {
+	if e.histories.Size() == 0 {
+		return nil, nil
+	}
+	all := ir.NewTensor(ownType(e.histories))
+	row := make([]byte, len(all.Data)/e.group.Size())
+	rest := row
+	for _, t := range e.entries {
+		if isHistory(t.Tensor) {
+			rest = rest[copy(rest, e.tensors[t.key()].Data):]
+		}
+	}
+	return all, e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllGather, DType: ir.F32, In: [][]byte{row}, Out: [][]byte{all.Data}})
+}
+
+// restoreHistories takes this rank's row. If the histories do not fit this job, they start again.
+func (e *Engine) restoreHistories(all *ir.Tensor) {
+	if all == nil || !all.Type.Equal(e.histories) || len(all.Data) != all.Bytes() {
+		all = ir.NewTensor(e.histories)
+	}
+	rest := all.Data[e.Rank()*len(all.Data)/e.group.Size():]
+	for _, t := range e.entries {
+		if isHistory(t.Tensor) {
+			rest = rest[copy(e.tensors[t.key()].Data, rest):]
+		}
+	}
+}
