@@ -18,6 +18,7 @@ import (
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/cpu"
 	"github.com/dscc-dev/dscc/runtime/interpreter"
+	"github.com/dscc-dev/dscc/runtime/profile"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -38,6 +39,8 @@ type RunOptions struct {
 	// OnStuck, if not nil, hears at once that the config's heartbeat_timeout has passed. Run stops the
 	// ranks itself, but cannot return while one is blocked in code that ignores its context.
 	OnStuck func(error)
+
+	Profile *profile.Profile // if not nil, records the kernels and collectives of this process's ranks
 }
 
 // Run opens an engine for each of the program's ranks, all in this process, and calls rank with each
@@ -107,6 +110,11 @@ func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunO
 	device, err := p.openDevice(ctx, p.layout.PartOf(group.Rank()), o)
 	if err != nil {
 		return nil, err
+	}
+	if o.Profile != nil {
+		if device, group, err = p.watch(o, device, group); err != nil {
+			return nil, err
+		}
 	}
 	engine, err := runtime.NewEngine(p.layout, device, group, runtime.Options{Seed: o.Seed, Watchdog: watchdog})
 	if err != nil {

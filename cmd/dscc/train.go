@@ -26,6 +26,7 @@ type training struct {
 	options dscc.TrainOptions
 	log     stepLog
 	save    string
+	profile string
 
 	running  atomic.Bool // steps have begun, and no stop has been asked for
 	over     atomic.Bool // the ranks have returned
@@ -55,6 +56,7 @@ func trainCommand(c console) *cobra.Command {
 	flags.StringVar(&t.job.weights, "weights", "", "start from this safetensors `FILE`")
 	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")
 	flags.StringVar(&t.save, "save", "", "write the final weights to `FILE`, as safetensors")
+	flags.StringVar(&t.profile, "profile", "", "write a Chrome trace to `FILE`, and list the kernels that took longest")
 	command.RunE = func(command *cobra.Command, args []string) error { return t.run(command.Context(), args[0]) }
 	return command
 }
@@ -90,11 +92,12 @@ func (t *training) run(ctx context.Context, model string) error {
 	t.tokens = p.Settings().Tokens
 	t.options.Stop, t.options.OnStart, t.options.OnStep = stop, t.start, t.step
 	t.options.OnStuck = t.stuck
+	t.startProfile()
 	summary, err := p.Train(ctx, source, t.options)
 	t.over.Store(true)
 	t.display.Finish()
 	if err == nil {
-		err = t.finish(summary)
+		err = errors.Join(t.finish(summary), t.writeProfile())
 	} else if errors.Is(err, errInterrupted) {
 		err = errInterrupted
 	}
@@ -171,7 +174,7 @@ func isStdout(path string) bool {
 func (t *training) checkOutputs(model string) error {
 	type file struct{ flag, path string }
 	inputs := []file{{"MODEL", model}, {"--data", t.job.data}, {"--config", t.job.Config}}
-	for _, output := range []file{{"--save", t.save}, {"--log", t.log.path}} {
+	for _, output := range []file{{"--save", t.save}, {"--log", t.log.path}, {"--profile", t.profile}} {
 		if output.path != "" {
 			for _, input := range inputs {
 				if input.path != "" && overwrites(output.path, input.path) {

@@ -51,10 +51,8 @@ func evenly(n, limit, unit int) int {
 
 func (k *kernel) matMulNest() int {
 	product, domain := k.Anchor(), k.Func.Domain
-	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: product.Args[0].Dim(-1), perWord: 1}
-	if dtype := product.Args[0].DType; k.dotsBF16 && (dtype == ir.BF16 || dtype.IsFP8()) {
-		mm.perWord = 2
-	}
+	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: product.Args[0].Dim(-1)}
+	mm.perWord = k.Machine.perWord(product.Args[0].DType)
 	mm.words = index.CeilDiv(mm.k, mm.perWord)
 	mm.slab = evenly(mm.words, maxSlab, 16)
 	mm.tileColumns = k.lanes * min(k.tileVectors, index.CeilDiv(mm.n, k.lanes))
@@ -230,13 +228,27 @@ func (mm *matMul) step(sums []*loop.Value, i, j, word index.Index) {
 	for row := range tileRows {
 		left := mm.Splat(mm.Load(mm.a.packedAt(i, row, word), 1), mm.lanes)
 		for v, r := range right {
-			if sum := &sums[row*len(right)+v]; mm.perWord == 2 {
-				*sum = mm.Call("llvm.x86.avx512bf16.dpbf16ps.512", *sum, left, r)
-			} else {
-				*sum = mm.MulAdd(left, r, *sum)
-			}
+			sums[row*len(right)+v] = multiplyAdd(mm.Builder, left, r, sums[row*len(right)+v])
 		}
 	}
+}
+
+// perWord is how many elements of a type go in a word.
+func (m Machine) perWord(dtype ir.DType) int {
+	if m.dotsBF16 && (dtype == ir.BF16 || dtype.IsFP8()) {
+		return 2
+	}
+	return 1
+}
+
+func wordKind(perWord int) loop.Kind { return []loop.Kind{1: loop.F32, 2: loop.I32}[perWord] }
+
+// multiplyAdd adds the products of two vectors of words to sum.
+func multiplyAdd(b *loop.Builder, x, y, sum *loop.Value) *loop.Value {
+	if x.Kind == loop.I32 {
+		return b.Call("llvm.x86.avx512bf16.dpbf16ps.512", sum, x, y)
+	}
+	return b.MulAdd(x, y, sum)
 }
 
 func (mm *matMul) epilogue(p part) {

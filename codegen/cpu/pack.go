@@ -55,13 +55,9 @@ func (o *operand) liesAlongK() bool {
 
 func (o *operand) prepare() {
 	o.alongK = o.liesAlongK()
-	kind := loop.F32
-	if o.perWord == 2 {
-		kind = loop.I32
-	}
 	// The slack takes stores that run past a panel's last word, and staggers panels in the cache.
 	o.panelSize = o.panel*o.slab + 16
-	o.packed = o.Buffer(loop.Local, kind, o.chunk/o.panel*o.panelSize)
+	o.packed = o.Buffer(loop.Local, wordKind(o.perWord), o.chunk/o.panel*o.panelSize)
 }
 
 // packedAt is the address of a word in a panel.

@@ -11,7 +11,7 @@ import (
 
 // Support is the LLVM module of the functions that the runtime needs beside a program's kernels.
 func (m Machine) Support() string {
-	return emit.Module(m, []*loop.Kernel{m.sum(ir.F32), m.sum(ir.BF16), m.sum(ir.F16)}) + runList
+	return emit.Module(m, []*loop.Kernel{m.sum(ir.F32), m.sum(ir.BF16), m.sum(ir.F16), m.peak(ir.F32), m.peak(ir.BF16)}) + runList
 }
 
 // sum builds [program.SumKernel]. It is lowered from IR, so it rounds as every other addition does.
@@ -32,6 +32,31 @@ func (m Machine) sum(dtype ir.DType) *loop.Kernel {
 	add(begin, rest, width)
 	add(rest, end, 1)
 	return l.Kernel
+}
+
+// peak builds [program.PeakKernel]: as many independent sums as a tile has, and no memory.
+func (m Machine) peak(dtype ir.DType) *loop.Kernel {
+	b := loop.NewBuilder(program.PeakKernel(dtype))
+	b.LacksFMA = m.lacksFMA
+	begin, end, perWord := b.Param(), b.Param(), m.perWord(dtype)
+	sums := make([]*loop.Value, tileRows*m.tileVectors)
+	memory := b.Buffer(loop.Local, loop.F32, (len(sums)+1)*m.lanes)
+	at := func(i int) loop.Address { return index.Const(i*m.lanes).In(b, memory) }
+	for i := range sums {
+		sums[i] = b.Load(at(i), m.lanes)
+	}
+	factor := b.Bitcast(b.Load(at(len(sums)), m.lanes), wordKind(perWord))
+	rounds := b.Imm(loop.Mul, b.Op(loop.Sub, end, begin), int64(program.PeakWork/(2*len(sums)*m.lanes*perWord)))
+	sums = b.Fold(b.Index(0), rounds, 1, sums, func(_ *loop.Value, carried []*loop.Value) (next []*loop.Value) {
+		for _, sum := range carried {
+			next = append(next, multiplyAdd(b, factor, factor, sum))
+		}
+		return next
+	})
+	for i, sum := range sums {
+		b.Store(at(i), sum)
+	}
+	return b.Kernel
 }
 
 // runList is [program.ListKernel]. The loop IR has no need of indirect calls but this one.

@@ -91,6 +91,13 @@ type Kernel struct {
 // signature and adds buffers[1][i] to buffers[0][i] for each element i in [begin, end).
 func SumKernel(dtype ir.DType) string { return "sum_" + dtype.String() }
 
+// PeakKernel is the symbol of the CPU function that does nothing but the multiply-adds of a type's
+// matmuls. It has a kernel's signature, needs a page of scratch, and does PeakWork operations in a task.
+func PeakKernel(dtype ir.DType) string { return "peak_" + dtype.String() }
+
+// PeakWork is the operations in a task of a [PeakKernel].
+const PeakWork = 3 << 19
+
 // ListKernel is the symbol of the CPU function that runs whole kernels one after another. It has a
 // kernel's signature, and its task i is the kernel buffers[3i], on buffers[3i+1], for buffers[3i+2] tasks.
 const ListKernel = "run_list"
