@@ -1,9 +1,10 @@
 // Command gpt trains a small byte-level GPT on two ranks, on Newton's Opticks, which ships with Go.
-// It takes about half a minute on two cores.
+// It takes about half a minute on two cores. Arguments are more config keys, as in bf16.enabled=true.
 package main
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -20,7 +21,6 @@ import (
 )
 
 const (
-	steps     = 900
 	timeLimit = 45 * time.Second // a slower machine stops early
 	output    = "out/gpt.safetensors"
 )
@@ -40,14 +40,16 @@ var config = []string{
 }
 
 func main() {
+	steps := flag.Int("steps", 900, "optimizer steps")
+	flag.Parse()
 	display := progress.New(os.Stderr)
-	if err := train(display); err != nil {
+	if err := train(display, *steps, append(config, flag.Args()...)); err != nil {
 		display.Print("gpt: " + err.Error())
 		os.Exit(1)
 	}
 }
 
-func train(display *progress.Display) error {
+func train(display *progress.Display, steps int, config []string) error {
 	defer display.Finish()
 	if err := os.MkdirAll(filepath.Dir(output), 0o777); err != nil {
 		return err
