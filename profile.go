@@ -14,7 +14,7 @@ func (p *Program) watch(o RunOptions, device runtime.Device, group collective.Gr
 	if p.library == nil || p.Target().IsGPU() {
 		return nil, nil, errors.Join(badinput.Errorf("--profile times generated code on a CPU; for a GPU, use Nsight Systems"), device.Close())
 	}
-	watched, group, err := o.Profile.Watch(p.final, p.library, threads, device, group)
+	watched, group, err := o.Profile.Watch(p.final, p.library, threads, device.(runtime.HostDevice), group)
 	if err != nil {
 		return nil, nil, errors.Join(err, device.Close())
 	}

@@ -61,16 +61,19 @@ func (e *Engine) passAll(ctx context.Context, batches Batches) error {
 // replicas, on every rank. It changes no state.
 func (e *Engine) EvalBatch(ctx context.Context, batches Batches) (loss float64, err error) {
 	var sum, count float64
-	tally := func() {
+	tally := func() error {
+		err := e.fetch(ctx, program.Count, program.Loss)
 		n := e.scalar(program.Count)
 		sum, count = sum+n*e.scalar(program.Loss), count+n
+		return err
 	}
 	if e.pipelined() {
 		err = e.follow(ctx, program.EvalBatch, batches, tally)
 	} else {
 		for micro := 0; err == nil && micro < e.program.Settings.Accumulation; micro++ {
-			err = e.forward(ctx, program.Evaluate, batches(micro))
-			tally()
+			if err = e.forward(ctx, program.Evaluate, batches(micro)); err == nil {
+				err = tally()
+			}
 		}
 	}
 	if err != nil {
@@ -93,7 +96,7 @@ func timetable(p *program.Program, call program.Call) *program.Timetable {
 }
 
 // follow makes a call that has a timetable. The other stages are in the middle of theirs, so any error is final.
-func (e *Engine) follow(ctx context.Context, call program.Call, batches Batches, fed func()) error {
+func (e *Engine) follow(ctx context.Context, call program.Call, batches Batches, fed func() error) error {
 	if err := e.call(ctx, call); err != nil {
 		return err
 	}
@@ -114,10 +117,12 @@ func (e *Engine) follow(ctx context.Context, call program.Call, batches Batches,
 			return e.fail(err)
 		}
 		if routine == table.Feeds {
-			if err := e.checkLookups(); err != nil {
+			err := e.checkLookups(ctx)
+			if err == nil && fed != nil {
+				err = fed()
+			}
+			if err != nil {
 				return err
-			} else if fed != nil {
-				fed()
 			}
 		}
 	}

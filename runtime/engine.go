@@ -93,17 +93,31 @@ func (e *Engine) open() (err error) {
 			return err
 		}
 	}
+	if err := e.joinDevice(); err != nil {
+		return err
+	}
 	for i, t := range p.Tensors {
-		data := Bytes(e.device.Arena(), program.Span{Offset: t.Offset, Bytes: t.Bytes()})
-		e.tensors[Key{t.Role, t.Name}] = view{ir.Tensor{Type: t.Type, Data: data}, &p.Tensors[i]}
-		if t.Role == ir.Input {
-			e.batch = append(e.batch, data)
+		v := e.newView(&p.Tensors[i])
+		if e.tensors[Key{t.Role, t.Name}] = v; t.Role == ir.Input {
+			e.batch = append(e.batch, v.Data)
 		}
 	}
 	for i, r := range p.Routines {
 		e.routines[r.Name] = make([][]instr, slotsOf(p, r.Name))
 		for slot := range e.routines[r.Name] {
 			if e.routines[r.Name][slot], err = e.bind(inSlot(&p.Routines[i], p.Slots, slot)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// joinDevice gives an accelerator the groups, in an order that all ranks share.
+func (e *Engine) joinDevice() error {
+	if accelerator, ok := e.device.(Accelerator); ok {
+		for _, name := range slices.Sorted(maps.Keys(e.groups)) {
+			if err := accelerator.Join(name, e.groups[name]); err != nil {
 				return err
 			}
 		}
@@ -213,24 +227,4 @@ func (e *Engine) fail(err error) error {
 	e.failure = err
 	e.group.Abort(err)
 	return err
-}
-
-// scalar reads a control scalar. One that the program lacks is zero.
-func (e *Engine) scalar(name string) float64 {
-	if t, ok := e.tensors[Key{ir.Control, name}]; ok {
-		return t.Float(0)
-	}
-	return 0
-}
-
-func (e *Engine) setFloat(name string, value float64) {
-	if t, ok := e.tensors[Key{ir.Control, name}]; ok {
-		t.SetFloat(0, value)
-	}
-}
-
-func (e *Engine) setInt(name string, value int64) {
-	if t, ok := e.tensors[Key{ir.Control, name}]; ok {
-		t.SetInt(0, value)
-	}
 }

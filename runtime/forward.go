@@ -25,6 +25,9 @@ func (e *Engine) Forward(ctx context.Context, batch Batch) (loss float64, err er
 	if err := e.forward(ctx, call, batch); err != nil {
 		return 0, err
 	}
+	if err := e.fetch(ctx, program.Loss); err != nil {
+		return 0, err
+	}
 	return e.scalar(program.Loss), nil
 }
 
@@ -40,7 +43,7 @@ func (e *Engine) forward(ctx context.Context, call program.Call, batch Batch) er
 	if err := e.take(ctx, t); err != nil {
 		return err
 	}
-	return e.checkLookups()
+	return e.checkLookups(ctx)
 }
 
 // prepare writes all that a step's n-th forward pass reads from outside.
@@ -60,7 +63,10 @@ func (e *Engine) prepare(batch Batch, n int) error {
 }
 
 // checkLookups fails the engine if the forward pass found an index out of range.
-func (e *Engine) checkLookups() error {
+func (e *Engine) checkLookups(ctx context.Context) error {
+	if err := e.fetch(ctx, program.BadIndex); err != nil {
+		return err
+	}
 	check := int(e.scalar(program.BadIndex))
 	if check == 0 {
 		return nil

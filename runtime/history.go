@@ -39,7 +39,10 @@ func (e *Engine) gatherHistories(ctx context.Context) (*ir.Tensor, error) {
 	rest := row
 	for _, t := range e.entries {
 		if isHistory(t.Tensor) {
-			rest = rest[copy(rest, e.tensors[t.key()].Data):]
+			if err := e.device.Read(ctx, t.Offset, rest[:t.Bytes()]); err != nil {
+				return nil, e.fail(err)
+			}
+			rest = rest[t.Bytes():]
 		}
 	}
 	return all, e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllGather, DType: ir.F32, In: [][]byte{row}, Out: [][]byte{all.Data}})
@@ -53,7 +56,8 @@ func (e *Engine) restoreHistories(all *ir.Tensor) {
 	rest := all.Data[e.Rank()*len(all.Data)/e.group.Size():]
 	for _, t := range e.entries {
 		if isHistory(t.Tensor) {
-			rest = rest[copy(e.tensors[t.key()].Data, rest):]
+			e.device.Write(t.Offset, rest[:t.Bytes()])
+			rest = rest[t.Bytes():]
 		}
 	}
 }

@@ -58,7 +58,7 @@ func (e *Engine) Output(name string) (*ir.Tensor, error) {
 	if err != nil {
 		return nil, err
 	}
-	return e.tensors[t.key()].clone(), nil
+	return e.clone(context.Background(), e.tensors[t.key()])
 }
 
 // Gradient returns a parameter's gradient as Step would now find it: in float32, averaged over the
@@ -68,6 +68,9 @@ func (e *Engine) Gradient(ctx context.Context, name string) (*ir.Tensor, error) 
 		return nil, err
 	}
 	if err := e.call(ctx, program.Inspect); err != nil {
+		return nil, err
+	}
+	if err := e.fetch(ctx, program.GradFactor); err != nil {
 		return nil, err
 	}
 	stored, err := e.Tensor(ctx, ir.Grad, name)
@@ -94,7 +97,11 @@ func (e *Engine) LocalGradient(name string) (*ir.Tensor, error) {
 	if place.layout.Sharded() || reduced && !pending && e.group.Size() > 1 {
 		return nil, badinput.Errorf("this rank's own part of the gradient of %q is already summed with the others; call Gradient", name)
 	}
-	return scaled(place.clone(), 1/e.progress.Scaler.Scale), nil
+	stored, err := e.clone(context.Background(), place)
+	if err != nil {
+		return nil, err
+	}
+	return scaled(stored, 1/e.progress.Scaler.Scale), nil
 }
 
 // OptimizerState returns what the optimizer keeps for a parameter, under PyTorch's names, such as exp_avg.

@@ -3,7 +3,6 @@ package runtime
 import (
 	"context"
 	"math"
-	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/ir"
@@ -12,12 +11,6 @@ import (
 
 // This file moves tensors between the model's form, whole, and the form that a program's layout gives
 // them: in one stage or another, sharded, scaled.
-
-// view is a tensor in the arena.
-type view struct {
-	ir.Tensor
-	layout *program.Tensor
-}
 
 // entry is a tensor that every rank can name, and the first stage that holds it.
 type entry struct {
@@ -48,11 +41,11 @@ func isModelState(role ir.Role) bool { return persists(role) || role == ir.Grad 
 func (e *Engine) write(ctx context.Context, t entry, value *ir.Tensor) error {
 	place, held := e.tensors[t.key()]
 	if t.Role == ir.Constant {
-		copy(place.Data, value.Data)
+		e.store(place, value.Data)
 		return nil
 	}
 	whole := place.Data
-	if !held || t.Sharded() || t.Scaled {
+	if whole == nil || t.Sharded() || t.Scaled {
 		whole = make([]byte, len(value.Data))
 	}
 	if e.Rank() == 0 {
@@ -71,7 +64,7 @@ func (e *Engine) write(ctx context.Context, t entry, value *ir.Tensor) error {
 	if t.Scaled {
 		e.writeScaled(place, &own)
 	} else {
-		copy(place.Data, own.Data)
+		e.store(place, own.Data)
 	}
 	return nil
 }
@@ -83,15 +76,16 @@ func (e *Engine) writeScaled(place view, value *ir.Tensor) {
 		amax = max(amax, math.Abs(value.Float(i)))
 	}
 	scale := math.Ldexp(1, min(max(math.Ilogb(place.DType.Max()/amax), -100), 100))
+	stored, factor := ir.NewTensor(place.Type), e.factor(place)
 	for i := range value.Size() {
-		place.SetFloat(i, value.Float(i)*scale)
+		stored.SetFloat(i, value.Float(i)*scale)
 	}
-	e.factor(place).SetFloat(0, 1/scale)
+	e.store(place, stored.Data)
+	e.store(factor, ir.TensorOf(factor.Type, 1/scale).Data)
 }
 
-func (e *Engine) factor(place view) *ir.Tensor {
-	factor := e.tensors[Key{ir.Scaling, ir.FactorName(place.layout.Role, place.layout.Name)}]
-	return &factor.Tensor
+func (e *Engine) factor(place view) view {
+	return e.tensors[Key{ir.Scaling, ir.FactorName(place.layout.Role, place.layout.Name)}]
 }
 
 // read returns a copy of a tensor in the model's form. The ranks that hold it gather it, and hand it to other stages.
@@ -112,9 +106,16 @@ func (e *Engine) read(ctx context.Context, t entry) (whole *ir.Tensor, err error
 }
 
 func (e *Engine) gather(ctx context.Context, place view) (*ir.Tensor, error) {
-	own := place.clone()
+	own, err := e.clone(ctx, place)
+	if err != nil {
+		return nil, err
+	}
 	if place.layout.Scaled {
-		own = scaled(own, e.factor(place).Float(0))
+		factor, err := e.clone(ctx, e.factor(place))
+		if err != nil {
+			return nil, err
+		}
+		own = scaled(own, factor.Float(0))
 	}
 	if !place.layout.Sharded() {
 		return own, nil
@@ -122,10 +123,6 @@ func (e *Engine) gather(ctx context.Context, place view) (*ir.Tensor, error) {
 	whole := ir.NewTensor(ownType(place.layout.WholeType()))
 	call := &collective.Call{Kind: collective.AllGather, DType: own.DType, In: [][]byte{own.Data}, Out: [][]byte{whole.Data}}
 	return whole, e.communicate(ctx, place.layout.Group, call)
-}
-
-func (v view) clone() *ir.Tensor {
-	return &ir.Tensor{Type: ownType(v.Type), Data: slices.Clone(v.Data)}
 }
 
 // ownType is a copy of t that a caller may change.

@@ -19,6 +19,10 @@ type instr struct {
 	launch  Launch
 	buffers [][]byte
 	flight  *flight // shared by a collective and its wait
+
+	// An accelerator's routine is one instr, which has these in place of an Instr.
+	whole       func(context.Context) error
+	collectives []*program.Instr
 }
 
 // flight is a collective, and its handle while it runs.
@@ -67,6 +71,28 @@ func inSlot(r *program.Routine, slots program.Slots, slot int) *program.Routine 
 }
 
 func (e *Engine) bind(r *program.Routine) ([]instr, error) {
+	switch device := e.device.(type) {
+	case HostDevice:
+		return e.bindEach(device, r)
+	case Accelerator:
+		return bindWhole(device, r)
+	}
+	return nil, fmt.Errorf("%T is neither a host device nor an accelerator", e.device)
+}
+
+func bindWhole(device Accelerator, r *program.Routine) ([]instr, error) {
+	whole, err := device.BindRoutine(r)
+	bound := instr{routine: r.Name, whole: whole}
+	for i, in := range r.Instrs {
+		if in.Op.IsCollective() {
+			bound.collectives = append(bound.collectives, &r.Instrs[i])
+		}
+	}
+	return []instr{bound}, err
+}
+
+func (e *Engine) bindEach(device HostDevice, r *program.Routine) ([]instr, error) {
+	locate := func(span program.Span) []byte { return Bytes(device.Arena(), span) }
 	var bound []instr
 	flights := map[int]*flight{}
 	for i := 0; i < len(r.Instrs); i++ {
@@ -75,22 +101,15 @@ func (e *Engine) bind(r *program.Routine) ([]instr, error) {
 		case in.Op == program.Launch:
 			var err error
 			launches := batch(e.program, r.Instrs[i:])
-			if in.launch, err = e.device.Bind(launches...); err != nil {
+			if in.launch, err = device.Bind(launches...); err != nil {
 				return nil, err
 			}
 			i += len(launches) - 1
 		case in.Op == program.Copy:
-			in.buffers = e.resolve(in.Buffers)
+			in.buffers = [][]byte{locate(in.Buffers[0]), locate(in.Buffers[1])}
 		case in.Op.IsCollective():
-			read, written := in.Operands()
-			call := collective.Call{Kind: collective.Kind(in.Op), DType: in.DType, In: e.resolve(read), Out: e.resolve(written), Distance: in.Distance}
-			switch own := e.groups[in.Group].Rank(); in.Op { // between two ranks, a broadcast is a send
-			case program.Send:
-				call.Kind, call.Root = collective.Broadcast, own
-			case program.Recv:
-				call.Kind, call.Root = collective.Broadcast, 1-own
-			}
-			in.flight = &flight{start: in.Instr, group: e.groups[in.Group], call: call}
+			group := e.groups[in.Group]
+			in.flight = &flight{start: in.Instr, group: group, call: CallOf(in.Instr, group.Rank(), locate)}
 			flights[in.Ticket] = in.flight
 		case in.Op == program.Wait:
 			in.flight = flights[in.Ticket]
@@ -98,13 +117,6 @@ func (e *Engine) bind(r *program.Routine) ([]instr, error) {
 		bound = append(bound, in)
 	}
 	return bound, nil
-}
-
-func (e *Engine) resolve(spans []program.Span) (buffers [][]byte) {
-	for _, span := range spans {
-		buffers = append(buffers, Bytes(e.device.Arena(), span))
-	}
-	return buffers
 }
 
 // run executes a routine. After an error its collectives may still be in flight.
@@ -120,12 +132,17 @@ func (e *Engine) runIn(ctx context.Context, routine string, slot int) error {
 			return *stuck
 		}
 		var err error
-		switch in.Op {
-		case program.Launch:
+		switch {
+		case in.whole != nil:
+			err = in.whole(ctx)
+			for _, start := range in.collectives {
+				e.traffic.count(start)
+			}
+		case in.Op == program.Launch:
 			err = in.launch()
-		case program.Copy:
+		case in.Op == program.Copy:
 			copy(in.buffers[1], in.buffers[0])
-		case program.Wait:
+		case in.Op == program.Wait:
 			err = in.flight.group.Wait(ctx, in.flight.handle)
 		default:
 			in.flight.handle, err = in.flight.group.Start(&in.flight.call)
@@ -135,10 +152,13 @@ func (e *Engine) runIn(ctx context.Context, routine string, slot int) error {
 			return fmt.Errorf("%s: %w", routine, err)
 		}
 	}
-	return e.checkAgreement(e.program.Routine(routine).Agree)
+	return e.checkAgreement(ctx, e.program.Routine(routine).Agree)
 }
 
-func (e *Engine) checkAgreement(controls []string) error {
+func (e *Engine) checkAgreement(ctx context.Context, controls []string) error {
+	if err := e.fetch(ctx, controls...); err != nil {
+		return err
+	}
 	for _, name := range controls {
 		rows := e.tensors[Key{ir.Control, name}].Data
 		size := len(rows) / e.group.Size()
@@ -153,6 +173,9 @@ func (e *Engine) checkAgreement(controls []string) error {
 
 // describe says what an engine that has reached an instruction is doing.
 func (in *instr) describe(p *program.Program) string {
+	if in.whole != nil {
+		return "in " + in.routine
+	}
 	doing, scope := string(in.Op), in.Scope
 	switch in.Op {
 	case program.Launch:

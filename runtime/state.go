@@ -81,7 +81,7 @@ func (e *Engine) Tensor(ctx context.Context, role ir.Role, name string) (*ir.Ten
 	case ctx.Err() != nil:
 		return nil, context.Cause(ctx)
 	case role == ir.Constant && e.tensors[t.key()].layout != nil:
-		return e.tensors[t.key()].clone(), nil
+		return e.clone(ctx, e.tensors[t.key()])
 	case t.stage != e.Stage() && !isModelState(role):
 		return nil, badinput.Errorf("%v belongs to stage %d", t.key(), t.stage)
 	}

@@ -84,6 +84,9 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 	if err = e.doChore(ctx, true); err == nil {
 		err = e.take(ctx, t)
 	}
+	if err == nil {
+		err = e.fetch(ctx, program.Skipped, program.Overflow, program.StepLoss, program.GradNorm)
+	}
 	if err == nil && e.scalar(program.Skipped) == 0 {
 		err = e.doChore(ctx, false)
 	}

@@ -66,7 +66,7 @@ func TestPlanEqualsWhatARunUses(t *testing.T) {
 
 // gauge is a device that notes how far into the arena its kernels reach.
 type gauge struct {
-	runtime.Device
+	runtime.HostDevice
 	reached int
 }
 
@@ -77,7 +77,7 @@ func (g *gauge) Bind(instrs ...program.Instr) (runtime.Launch, error) {
 			end = max(end, span.Offset+span.Bytes)
 		}
 	}
-	launch, err := g.Device.Bind(instrs...)
+	launch, err := g.HostDevice.Bind(instrs...)
 	return func() error {
 		g.reached = max(g.reached, end)
 		return launch()
@@ -104,7 +104,7 @@ func runMeasured(t *testing.T, j job, body func(r rank, g *wiretap, arena *gauge
 		return state
 	})
 	err := runtime.RunRanks(t.Context(), local.New(j.Ranks, local.Options{Add: library.Add}), func(ctx context.Context, member collective.Group) error {
-		group, device := tap(member), &gauge{Device: must(cpu.New(library, layout, cpu.Options{}))}
+		group, device := tap(member), &gauge{HostDevice: must(cpu.New(library, layout, cpu.Options{}))}
 		e := must(runtime.NewEngine(layout, device, group, runtime.Options{}))
 		defer e.Close()
 		return drive(ctx, e, p.Inputs(), func(r rank) {

@@ -17,15 +17,15 @@ type Options struct {
 }
 
 type device struct {
+	runtime.HostMemory
 	library *Library
 	program *program.Program
 	memory  *mapping
-	arena   []byte
 	pool    *pool
 }
 
 // New returns a device for one rank of a valid program, whose kernels are in l.
-func New(l *Library, p *program.Program, o Options) (runtime.Device, error) {
+func New(l *Library, p *program.Program, o Options) (runtime.HostDevice, error) {
 	threads := max(o.Threads, 1)
 	memory, err := allocate(Footprint(p, threads))
 	if err != nil {
@@ -35,7 +35,7 @@ func New(l *Library, p *program.Program, o Options) (runtime.Device, error) {
 	for i := range scratch {
 		scratch[i] = memory.bytes[roundUp(p.ArenaBytes, program.Alignment)+i*size:][:size]
 	}
-	return &device{l, p, memory, memory.bytes[:p.ArenaBytes], newPool(scratch, o.Spin)}, nil
+	return &device{memory.bytes[:p.ArenaBytes], l, p, memory, newPool(scratch, o.Spin)}, nil
 }
 
 // ScratchBytes is the memory that each thread needs for itself.
@@ -52,8 +52,6 @@ func Footprint(p *program.Program, threads int) int {
 	return roundUp(p.ArenaBytes, program.Alignment) + threads*ScratchBytes(p)
 }
 
-func (d *device) Arena() []byte { return d.arena }
-
 func (d *device) Bind(instrs ...program.Instr) (runtime.Launch, error) {
 	var launches []*launch
 	for _, in := range instrs {
@@ -64,7 +62,7 @@ func (d *device) Bind(instrs ...program.Instr) (runtime.Launch, error) {
 		}
 		l := &launch{kernel: kernel, tasks: k.Tasks, threads: min(len(d.pool.threads), k.Tasks, max(k.Work/workPerThread, 1))}
 		for _, span := range in.Buffers {
-			l.buffers = append(l.buffers, address(d.arena)+uintptr(span.Offset))
+			l.buffers = append(l.buffers, address(d.Arena())+uintptr(span.Offset))
 		}
 		launches = append(launches, l)
 	}

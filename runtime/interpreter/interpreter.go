@@ -14,18 +14,17 @@ import (
 )
 
 type device struct {
+	runtime.HostMemory
 	program *program.Program
 	final   *ir.Module
-	arena   []byte
 }
 
 // New returns a device for one rank of a valid program, whose kernels are defined in final.
-func New(p *program.Program, final *ir.Module) runtime.Device {
-	return &device{p, final, make([]byte, p.ArenaBytes)}
+func New(p *program.Program, final *ir.Module) runtime.HostDevice {
+	return &device{make([]byte, p.ArenaBytes), p, final}
 }
 
-func (d *device) Arena() []byte { return d.arena }
-func (d *device) Close() error  { return nil }
+func (d *device) Close() error { return nil }
 
 func (d *device) Bind(launches ...program.Instr) (runtime.Launch, error) {
 	runs := make([]func(), len(launches))
@@ -53,7 +52,7 @@ func (d *device) bind(launch program.Instr) (func(), error) {
 	kernel := d.final.Kernels[index]
 	var args []*ir.Tensor
 	for i, arg := range kernel.Args() {
-		args = append(args, &ir.Tensor{Type: arg.Type, Data: runtime.Bytes(d.arena, launch.Buffers[i])})
+		args = append(args, &ir.Tensor{Type: arg.Type, Data: runtime.Bytes(d.Arena(), launch.Buffers[i])})
 	}
 	return func() {
 		// A result may be a view of an argument that another result overwrites, so all are read first.
@@ -62,7 +61,7 @@ func (d *device) bind(launch program.Instr) (func(), error) {
 			results = append(results, bytes.Clone(t.Data))
 		}
 		for i, span := range launch.Buffers[len(args):] {
-			copy(runtime.Bytes(d.arena, span), results[i])
+			copy(runtime.Bytes(d.Arena(), span), results[i])
 		}
 	}, nil
 }

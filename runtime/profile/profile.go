@@ -69,7 +69,7 @@ func (t *track) record(e event) tally {
 
 // Watch returns stand-ins for a rank's device and group, which record what they do. The first rank
 // to call it measures the peak rates of library's code, while the others wait.
-func (p *Profile) Watch(final *ir.Module, library *cpu.Library, threads int, d runtime.Device, g collective.Group) (runtime.Device, collective.Group, error) {
+func (p *Profile) Watch(final *ir.Module, library *cpu.Library, threads int, d runtime.HostDevice, g collective.Group) (runtime.Device, collective.Group, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.tracks == nil {
@@ -86,7 +86,7 @@ func (p *Profile) Watch(final *ir.Module, library *cpu.Library, threads int, d r
 }
 
 type device struct {
-	runtime.Device
+	runtime.HostDevice
 	track   *track
 	kernels []*ir.Func
 }
@@ -95,7 +95,7 @@ func (d device) Bind(instrs ...program.Instr) (runtime.Launch, error) {
 	launches := make([]runtime.Launch, len(instrs))
 	for i, in := range instrs {
 		var err error
-		if launches[i], err = d.Device.Bind(in); err != nil {
+		if launches[i], err = d.HostDevice.Bind(in); err != nil {
 			return nil, err
 		}
 	}
