@@ -29,7 +29,7 @@ var ErrBadInput = badinput.Err
 type Job struct {
 	Config string      // the path of a DeepSpeed config
 	Set    []string    // KEY=VALUE, for dotted config keys
-	Ranks  int         // the world size
+	Ranks  int         // the world size; under a launcher, its own by default
 	Loss   passes.Loss // attached to the first output
 	Freeze []string    // globs of the parameters not to train
 	Target string      // a name that [target.Parse] reads
@@ -55,7 +55,7 @@ func (j *Job) warn(message string) {
 
 func (j *Job) configOptions(microBatch int) config.Options {
 	o := config.Options{
-		Ranks: max(j.Ranks, 1), Set: j.Set, DefaultMicroBatch: microBatch, TotalSteps: j.TotalSteps, Epochs: j.Epochs, Note: j.warn,
+		Ranks: max(cmp.Or(j.Ranks, launch().Size), 1), Set: j.Set, DefaultMicroBatch: microBatch, TotalSteps: j.TotalSteps, Epochs: j.Epochs, Note: j.warn,
 	}
 	for _, shape := range j.InputShapes {
 		if len(shape) > 0 {

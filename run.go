@@ -35,6 +35,11 @@ const (
 type RunOptions struct {
 	Seed    uint64 // of random numbers, and of the order of the data
 	Threads int    // for each rank; 0 shares out the machine's cores. The bits do not depend on it
+	Backend Backend
+
+	// Same is values, by name, on which a launcher's processes must agree. Run compares them before any
+	// rank starts, along with the program, its config and the seed.
+	Same map[string]string
 
 	// OnStuck, if not nil, hears at once that the config's heartbeat_timeout has passed. Run stops the
 	// ranks itself, but cannot return while one is blocked in code that ignores its context.
@@ -48,6 +53,11 @@ type RunOptions struct {
 //
 // If the ranks' threads take every core, Run raises GOMAXPROCS by one, which makes steps faster.
 func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Context, *runtime.Engine) error) error {
+	if overMPI, err := p.overMPI(o.Backend); err != nil {
+		return err
+	} else if overMPI {
+		return errors.New("this dscc cannot load MPI")
+	}
 	threads, err := p.threads(o.Threads)
 	if err != nil {
 		return err

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"sync/atomic"
 	"time"
 
 	"github.com/dscc-dev/dscc/collective"
@@ -24,12 +23,12 @@ type TrainOptions struct {
 	NoShuffle bool
 	DropLast  bool // leave out the samples that do not fill an epoch's last batch
 
-	// Stop, once closed, ends training at the end of a step, with the weights intact.
+	// Stop, once closed in any process, ends training at the end of a step, with the weights intact.
 	// Cancelling the context ends it at once, and they are lost.
 	Stop <-chan struct{}
 
-	OnStart func(steps int) error // called when everything has been checked and compiled
-	OnStep  func(Step) error      // called after each optimizer step; an error ends training
+	OnStart func(steps int) error // called on rank 0, when everything has been checked and compiled
+	OnStep  func(Step) error      // called on rank 0, after each optimizer step; an error ends training
 }
 
 // Step describes one optimizer step, as rank 0 saw it.
@@ -47,7 +46,7 @@ type Summary struct {
 	Weights Weights
 }
 
-// Train trains on a data set, with all ranks in this process. The program's own weights stay as they were.
+// Train trains on a data set, on the ranks that [Program.Run] gives this process. The program's own weights stay as they were.
 func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions) (*Summary, error) {
 	if o.Steps < 0 || o.Epochs < 0 {
 		return nil, badinput.Errorf("the numbers of steps and epochs are %d and %d; neither may be negative", o.Steps, o.Epochs)
@@ -69,11 +68,11 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	}
 	t.perEpoch = loader.StepsPerEpoch()
 	t.total = t.totalSteps()
-	t.end.Store(int64(t.total))
 	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !o.DropLast && !t.settings.Padding && t.total >= t.perEpoch {
 		p.job.warn(fmt.Sprintf("each epoch drops %d of the %d samples: they do not fill a batch of %d, and a loss inside the model cannot ignore padding",
 			left, set.Len(), t.settings.GlobalBatch()))
 	}
+	o.Same = o.same(source)
 	if err := p.Run(ctx, o.RunOptions, t.runRank); err != nil {
 		return nil, err
 	}
@@ -91,8 +90,7 @@ type trainer struct {
 	set      *data.Set
 	perEpoch int
 	total    int
-	end      atomic.Int64 // the step after which all ranks stop
-	summary  Summary      // rank 0's alone
+	summary  Summary // written by this process's first rank alone
 }
 
 func (t *trainer) loader(rank int) (*data.Loader, error) {
@@ -112,23 +110,22 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
 	if err != nil {
 		return err
 	}
-	leads, batch := engine.Rank() == 0, &cursor{loader: loader}
+	leads, first, batch := engine.Rank() == 0, engine.Rank() == Rank(), &cursor{loader: loader}
 	batches := batch.at
 	if leads && t.OnStart != nil {
 		if err := t.OnStart(t.total); err != nil {
 			return err
 		}
 	}
-	for ; batch.step < int(t.end.Load()); batch.step++ {
-		// No rank can finish a step that rank 0 has not begun, so all of them see the new end in time.
-		if leads && t.stopping() {
-			t.end.Store(int64(batch.step + 1))
-		}
+	for stop := false; !stop && batch.step < t.total; batch.step++ {
 		start := time.Now()
 		result, err := engine.TrainBatch(ctx, batches)
 		err = t.locate(err, engine.Replica(), batch)
-		if leads && result.Boundary {
-			err = errors.Join(err, t.report(Step{result, t.samples(batch.step), time.Since(start)}))
+		if first && result.Boundary {
+			err = errors.Join(err, t.report(leads, Step{result, t.samples(batch.step), time.Since(start)}))
+		}
+		if err == nil {
+			stop, err = engine.Any(ctx, t.stopping())
 		}
 		if err != nil {
 			return err
@@ -137,7 +134,7 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
 	return t.collectWeights(ctx, engine)
 }
 
-// collectWeights has every rank help to gather the weights, and only rank 0 keep them.
+// collectWeights has every rank help to gather the weights, and one in each process keep them.
 func (t *trainer) collectWeights(ctx context.Context, engine *runtime.Engine) error {
 	for _, role := range []ir.Role{ir.Param, ir.Buffer} {
 		for _, name := range engine.Names(role) {
@@ -145,7 +142,7 @@ func (t *trainer) collectWeights(ctx context.Context, engine *runtime.Engine) er
 			if err != nil {
 				return err
 			}
-			if engine.Rank() == 0 {
+			if engine.Rank() == Rank() {
 				t.summary.Weights[name] = weight
 			}
 		}
@@ -181,12 +178,12 @@ func (t *trainer) samples(step int) int {
 	return min(size, t.set.Len()-step%t.perEpoch*size)
 }
 
-func (t *trainer) report(s Step) error {
+func (t *trainer) report(leads bool, s Step) error {
 	t.summary.Steps = s.Step
 	if s.Skipped {
 		t.summary.Skipped++
 	}
-	if t.OnStep == nil {
+	if !leads || t.OnStep == nil {
 		return nil
 	}
 	return t.OnStep(s)

@@ -53,6 +53,7 @@ type Engine struct {
 	accumulation
 	progress Progress
 	pulse    pulse
+	ballot   *collective.Call // see Any
 	traffic  Traffic
 	reported Traffic
 }

@@ -52,7 +52,7 @@ func trainCommand(c console) *cobra.Command {
 	flags.Uint64Var(&t.options.Seed, "seed", 0, "seed `N` for the order of the data and for dropout")
 	flags.Var(positive(&t.options.Threads), "threads", "threads for each rank (default: share out the cores)")
 	flags.Var(oneOf(new(string), "cpu"), "device", "where to compute: cpu")
-	flags.Var(oneOf(new(string), "local"), "backend", "how ranks communicate: local")
+	flags.Var(oneOf(&t.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
 	flags.StringVar(&t.job.weights, "weights", "", "start from this safetensors `FILE`")
 	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")
 	flags.StringVar(&t.save, "save", "", "write the final weights to `FILE`, as safetensors")
@@ -62,6 +62,10 @@ func trainCommand(c console) *cobra.Command {
 }
 
 func (t *training) run(ctx context.Context, model string) error {
+	if dscc.Rank() != 0 { // it writes neither file, and hears of no start
+		t.save, t.log.path = "", ""
+		t.running.Store(true)
+	}
 	if err := t.checkOutputs(model); err != nil {
 		return err
 	}

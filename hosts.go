@@ -1,0 +1,50 @@
+package dscc
+
+import (
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/launcher"
+)
+
+// Backend is what carries data among the ranks.
+type Backend string
+
+// The backends. With none named, a launcher's processes use MPI and all other ranks are local.
+const (
+	Local Backend = "local" // the ranks are goroutines of this process
+	MPI   Backend = "mpi"   // each rank is a process that mpirun or srun started
+	NCCL  Backend = "nccl"  // the ranks are GPUs. Under a launcher, MPI introduces them
+)
+
+// Rank is the first rank that this process runs: the one that mpirun or srun gave it, and otherwise 0.
+// A program should print, and write its logs, only where it is 0.
+func Rank() int { return launch().Rank }
+
+// launch is for callers that have no error to return. Run refuses a launcher that cannot be read.
+func launch() launcher.Launch {
+	l, _ := launcher.Detect()
+	return l
+}
+
+// overMPI decides whether a program's ranks are a launcher's processes. It never lets several of those train apart.
+func (p *Program) overMPI(backend Backend) (bool, error) {
+	l, err := launcher.Detect()
+	switch {
+	case err != nil:
+		return false, err
+	case backend != "" && backend != Local && backend != MPI && backend != NCCL:
+		return false, badinput.Errorf("there is no backend %q; use local, mpi or nccl", backend)
+	case backend == NCCL && !p.Target().IsGPU():
+		return false, badinput.Errorf("--backend nccl joins GPUs, and %s is compiled for the CPU; leave out --backend, or use --device cuda", p.source)
+	case backend == Local && l.Several():
+		return false, badinput.Errorf("%s started %d processes (%s=%d), and with --backend local each would train alone; leave out --backend, or the launcher",
+			l.Name, l.Size, l.Variable, l.Size)
+	case backend == MPI && !l.Several() && l.MPI == launcher.NoMPI:
+		return false, badinput.Errorf("--backend mpi needs a launcher; start dscc with mpirun -n %d or srun, or leave out --backend", p.config.Ranks)
+	case backend != MPI && !l.Several():
+		return false, nil
+	case l.Size != p.config.Ranks:
+		return false, badinput.Errorf("the world size of %s is %d, and that of %s is %d (%s); leave out --ranks, or make them agree",
+			p.source, p.config.Ranks, l.Name, l.Size, l.Variable)
+	}
+	return true, l.Usable()
+}

@@ -1,0 +1,21 @@
+package dscc
+
+import (
+	"fmt"
+	"maps"
+
+	"github.com/dscc-dev/dscc/runtime/data"
+)
+
+// same adds to o.Same whatever decides which samples a step takes, and which step is the last.
+func (o *TrainOptions) same(source *data.Source) map[string]string {
+	if !launch().Several() {
+		return o.Same
+	}
+	same := map[string]string{
+		"the data": source.Digest(), "--steps": fmt.Sprint(o.Steps), "--epochs": fmt.Sprint(o.Epochs),
+		"--no-shuffle": fmt.Sprint(o.NoShuffle), "--drop-last": fmt.Sprint(o.DropLast),
+	}
+	maps.Copy(same, o.Same)
+	return same
+}
