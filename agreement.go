@@ -11,6 +11,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/passes/config"
 )
 
@@ -21,7 +22,7 @@ func (p *Program) checkAgreement(job Job) error {
 	differ := func(what string, compiled, asked any) {
 		differences = append(differences, fmt.Sprintf("%s is %v there and %v here", what, compiled, asked))
 	}
-	if job.Loss != "" && job.Loss != p.job.Loss {
+	if job.Loss != "" && job.Loss != passes.NoLoss && job.Loss != p.job.Loss {
 		differ("--loss", cmp.Or(p.job.Loss, "absent"), job.Loss)
 	}
 	if len(job.Freeze) > 0 && !slices.Equal(asSet(job.Freeze), asSet(p.job.Freeze)) {

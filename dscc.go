@@ -37,6 +37,10 @@ type Job struct {
 	// Outputs names the outputs that Forward computes in training too, for the engine's Output to read.
 	Outputs []string
 
+	// Inference compiles only what Evaluate and Predict need: no gradients and no optimizer state.
+	// The loss NoLoss implies it.
+	Inference bool
+
 	Dims        map[string]int      // the values of an ONNX model's symbolic dimensions
 	InputShapes map[string]ir.Shape // the data's shapes, which give the dimensions that Dims does not
 	TotalSteps  int                 // for a config with "auto" step counts; 0 if unknown
@@ -117,8 +121,12 @@ func compile(source string, m *ir.Module, c config.Config, job Job) (*Program, e
 	if err := checkNames(m); err != nil {
 		return nil, badinput.Errorf("%s: %w", source, err)
 	}
+	if job.Inference = job.Inference || job.Loss == passes.NoLoss; job.Inference && c.Pipeline.Stages <= 1 {
+		c.Accumulation = 1 // only a pipeline gains from taking several micro-batches at once
+	}
 	layout, err := passes.Run(m, passes.Job{
 		Config: c, Target: t, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
+		Inference: job.Inference,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)

@@ -16,6 +16,19 @@ func (o *TrainOptions) same(source *data.Source) map[string]string {
 		"the data": source.Digest(), "--steps": fmt.Sprint(o.Steps), "--epochs": fmt.Sprint(o.Epochs),
 		"--no-shuffle": fmt.Sprint(o.NoShuffle), "--drop-last": fmt.Sprint(o.DropLast),
 	}
+	if o.EvalData != nil {
+		same["--eval-data"], same["--eval-every"] = o.EvalData.Digest(), fmt.Sprint(o.EvalEvery)
+	}
 	maps.Copy(same, o.Same)
 	return same
+}
+
+// same adds the data to o.Same.
+func (o *EvalOptions) same(source *data.Source) RunOptions {
+	run := o.RunOptions
+	if launch().Several() {
+		run.Same = map[string]string{"the data": source.Digest()}
+		maps.Copy(run.Same, o.Same)
+	}
+	return run
 }

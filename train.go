@@ -23,6 +23,10 @@ type TrainOptions struct {
 	NoShuffle bool
 	DropLast  bool // leave out the samples that do not fill an epoch's last batch
 
+	// EvalData, if not nil, is evaluated after every EvalEvery steps, or else each epoch, and after the last step.
+	EvalData  *data.Source
+	EvalEvery int
+
 	// Stop, once closed in any process, ends training at the end of a step, with the weights intact.
 	// Cancelling the context ends it at once, and they are lost.
 	Stop <-chan struct{}
@@ -36,6 +40,7 @@ type Step struct {
 	runtime.StepResult
 	Samples  int           // in the global batch, without padding
 	Duration time.Duration // data included
+	Eval     *Evaluation   // of TrainOptions.EvalData after this step, or nil
 }
 
 // Summary is the outcome of training.
@@ -50,6 +55,9 @@ type Summary struct {
 func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions) (*Summary, error) {
 	if o.Steps < 0 || o.Epochs < 0 {
 		return nil, badinput.Errorf("the numbers of steps and epochs are %d and %d; neither may be negative", o.Steps, o.Epochs)
+	}
+	if err := p.checkTrains(); err != nil {
+		return nil, err
 	}
 	if _, err := p.initialState(); err != nil {
 		return nil, err
@@ -68,6 +76,9 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	}
 	t.perEpoch = loader.StepsPerEpoch()
 	t.total = t.totalSteps()
+	if t.heldOut, err = p.newHeldOut(&o, t.perEpoch, t.total); err != nil {
+		return nil, err
+	}
 	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !o.DropLast && !t.settings.Padding && t.total >= t.perEpoch {
 		p.job.warn(fmt.Sprintf("each epoch drops %d of the %d samples: they do not fill a batch of %d, and a loss inside the model cannot ignore padding",
 			left, set.Len(), t.settings.GlobalBatch()))
@@ -88,6 +99,7 @@ type trainer struct {
 	TrainOptions
 	settings program.Settings
 	set      *data.Set
+	heldOut  *heldOut
 	perEpoch int
 	total    int
 	summary  Summary // written by this process's first rank alone
@@ -121,8 +133,12 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
 		start := time.Now()
 		result, err := engine.TrainBatch(ctx, batches)
 		err = t.locate(err, engine.Replica(), batch)
+		step := Step{StepResult: result, Samples: t.samples(batch.step), Duration: time.Since(start)}
+		if err == nil {
+			step.Eval, err = t.heldOut.after(ctx, engine, result.Step)
+		}
 		if first && result.Boundary {
-			err = errors.Join(err, t.report(leads, Step{result, t.samples(batch.step), time.Since(start)}))
+			err = errors.Join(err, t.report(leads, step))
 		}
 		if err == nil {
 			stop, err = engine.Any(ctx, t.stopping())

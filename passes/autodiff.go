@@ -58,7 +58,7 @@ func differentiate(c *compilation) {
 func (c *compilation) freezeUnused(hasGradient func(p *ir.Global) bool) {
 	var unused []string
 	params := c.WithRole(ir.Param)
-	if !slices.ContainsFunc(params, hasGradient) {
+	if !slices.ContainsFunc(params, hasGradient) && !c.Inference {
 		refuse("no parameter that is trained reaches the loss; freeze fewer, or export the model with its parameters")
 	}
 	for _, p := range params {

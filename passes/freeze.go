@@ -13,6 +13,7 @@ func freeze(c *compilation) {
 		if p.DType != ir.F32 {
 			refuse("%v is %v; declare parameters as f32, and choose the precision in the config", p, p.DType)
 		}
+		p.Frozen = p.Frozen || c.Inference
 	}
 	for _, glob := range c.Freeze {
 		for _, p := range c.matchParams("--freeze", glob) {

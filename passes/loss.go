@@ -18,6 +18,8 @@ const (
 	MSE          Loss = "mse"
 	// OutputGradient leaves the loss to the caller, who gives each backward pass the first output's gradient.
 	OutputGradient Loss = "output_gradient"
+	// NoLoss is for a job that only predicts, so that its data needs no labels.
+	NoLoss Loss = "none"
 )
 
 // Globals that carry the loss from this pass to autodiff and the optimizer.
@@ -97,6 +99,9 @@ type lossBuilder struct {
 
 // build returns the summed loss of a micro-batch, how many terms it has, and how many it could have.
 func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
+	if l.c.Loss == NoLoss {
+		return l.Scalar(ir.F32, 0), l.Scalar(ir.F32, 0), 1
+	}
 	if !y.DType.IsFloat() || y.Size() == 0 {
 		refuse("the first output, %q, is %v; a loss needs floats, so export the model up to its logits", l.output.Name, y.Type)
 	}
@@ -137,7 +142,8 @@ func (l lossBuilder) requireShape(y *ir.Value, ok bool, want string) {
 func (l lossBuilder) labels(t ir.Type) *ir.Global {
 	g := l.c.Global(ir.Input, labelsInput)
 	if g == nil {
-		return l.c.Declare(ir.Input, labelsInput, t)
+		g = l.c.Declare(ir.Input, labelsInput, t)
+		l.c.input(g).LossOnly = true
 	}
 	if !g.Shape.Equal(t.Shape) || g.DType != t.DType && (!g.DType.IsInt() || !t.DType.IsInt()) {
 		refuse("--loss %s needs labels of %v, but the model's own input %q is %v; rename that input, or leave --loss out",

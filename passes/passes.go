@@ -79,6 +79,9 @@ type Job struct {
 	Freeze  []string // globs over parameter names; * also matches dots
 	Outputs []string // those that training computes too, and not only evaluation
 
+	// Inference freezes every parameter, which leaves no gradient, activation or optimizer state to make room for.
+	Inference bool
+
 	Warn  func(message string)            // may be nil
 	After func(pass string, m *ir.Module) // may be nil; if set, the IR is also verified after every pass
 }

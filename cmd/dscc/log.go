@@ -27,6 +27,7 @@ type logLine struct {
 	Skipped     bool            `json:"skipped"`
 	Seconds     number          `json:"seconds"`
 	Collectives runtime.Traffic `json:"collectives"`
+	EvalLoss    *number         `json:"eval_loss,omitempty"`
 }
 
 // number is null in JSON when it is not finite.
@@ -55,8 +56,12 @@ func (l *stepLog) write(s dscc.Step) error {
 	if l.file == nil || l.failure != nil {
 		return nil
 	}
+	var heldOut *number
+	if s.Eval != nil {
+		heldOut = new(number(s.Eval.Loss))
+	}
 	l.failure = json.NewEncoder(l.file).Encode(logLine{
-		s.Step, number(s.Loss), number(s.GradNorm), number(s.LR), number(s.LossScale), s.Skipped, number(s.Duration.Seconds()), s.Traffic,
+		s.Step, number(s.Loss), number(s.GradNorm), number(s.LR), number(s.LossScale), s.Skipped, number(s.Duration.Seconds()), s.Traffic, heldOut,
 	})
 	return l.failure
 }

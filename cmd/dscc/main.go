@@ -45,7 +45,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		SilenceUsage:     true,
 		PersistentPreRun: func(*cobra.Command, []string) { understood = true },
 	}
-	root.AddCommand(trainCommand(c), compileCommand(c), planCommand(c), doctorCommand(c))
+	root.AddCommand(trainCommand(c), evalCommand(c), predictCommand(c), compileCommand(c), planCommand(c), doctorCommand(c))
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

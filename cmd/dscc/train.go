@@ -27,6 +27,7 @@ type training struct {
 	log     stepLog
 	save    string
 	profile string
+	heldOut string
 
 	running  atomic.Bool // steps have begun, and no stop has been asked for
 	over     atomic.Bool // the ranks have returned
@@ -44,11 +45,13 @@ func trainCommand(c console) *cobra.Command {
 	}
 	t := &training{console: c, job: addJobFlags(command, c)}
 	flags := command.Flags()
-	flags.StringVar(&t.job.data, "data", "", "a safetensors `FILE` with a tensor for each input, or a text file to read as bytes")
+	flags.StringVar(&t.job.data, "data", "", dataUsage)
 	flags.Var(positive(&t.options.Steps), "steps", "stop after this many optimizer steps")
 	flags.Var(positive(&t.options.Epochs), "epochs", "stop after this many passes over the data (default: 1, unless --steps is given)")
 	flags.BoolVar(&t.options.NoShuffle, "no-shuffle", false, "take the samples in the file's order")
 	flags.BoolVar(&t.options.DropLast, "drop-last", false, "leave out the samples that do not fill an epoch's last batch")
+	flags.StringVar(&t.heldOut, "eval-data", "", "report the loss on this data `FILE` as training goes")
+	flags.Var(positive(&t.options.EvalEvery), "eval-every", "steps between evaluations (default: an epoch)")
 	flags.Uint64Var(&t.options.Seed, "seed", 0, "seed `N` for the order of the data and for dropout")
 	flags.Var(positive(&t.options.Threads), "threads", "threads for each rank (default: share out the cores)")
 	flags.Var(oneOf(new(string), "cpu"), "device", "where to compute: cpu")
@@ -74,6 +77,12 @@ func (t *training) run(ctx context.Context, model string) error {
 		return err
 	}
 	defer source.Close()
+	if t.heldOut != "" {
+		if t.options.EvalData, err = data.Open(t.heldOut); err != nil {
+			return err
+		}
+		defer t.options.EvalData.Close()
+	}
 	if t.job.TotalSteps, t.job.Epochs = t.options.Steps, t.options.Epochs; t.options.Steps == 0 {
 		t.job.Epochs = max(t.job.Epochs, 1)
 	}
@@ -140,6 +149,9 @@ func (t *training) step(s dscc.Step) error {
 		t.say("step %d was skipped: it had no label to count", s.Step)
 	}
 	t.display.Step(s.Step, s.Loss, s.Samples*max(t.tokens, 1), s.Duration)
+	if s.Eval != nil {
+		t.display.Print(fmt.Sprintf("step %d: held-out %s", s.Step, describeEvaluation(s.Eval, t.tokens > 0)))
+	}
 	if err := t.log.write(s); err != nil {
 		t.say("%v; training goes on without the log", err)
 	}
@@ -177,7 +189,7 @@ func isStdout(path string) bool {
 // checkOutputs finds now what would otherwise lose a finished run, or destroy one of its inputs.
 func (t *training) checkOutputs(model string) error {
 	type file struct{ flag, path string }
-	inputs := []file{{"MODEL", model}, {"--data", t.job.data}, {"--config", t.job.Config}}
+	inputs := []file{{"MODEL", model}, {"--data", t.job.data}, {"--eval-data", t.heldOut}, {"--config", t.job.Config}}
 	for _, output := range []file{{"--save", t.save}, {"--log", t.log.path}, {"--profile", t.profile}} {
 		if output.path != "" {
 			for _, input := range inputs {

@@ -15,15 +15,14 @@ import (
 
 // Write writes tensors as one file. The same tensors always give the same bytes.
 func Write(w io.Writer, tensors map[string]*ir.Tensor) error {
-	// With the widest elements first, every tensor is aligned and no padding is needed.
-	names := slices.SortedFunc(maps.Keys(tensors), func(a, b string) int {
-		return cmp.Or(tensors[b].DType.Size()-tensors[a].DType.Size(), cmp.Compare(a, b))
-	})
-	header, err := encodeHeader(names, tensors)
-	if err != nil {
-		return err
+	types := make(map[string]ir.Type, len(tensors))
+	for name, t := range tensors {
+		if types[name] = t.Type; len(t.Data) != t.Bytes() {
+			return fmt.Errorf("tensor %q: %d bytes are not a %v", name, len(t.Data), t.Type)
+		}
 	}
-	if _, err := w.Write(append(le.AppendUint64(nil, uint64(len(header))), header...)); err != nil {
+	names, err := writeHeader(w, types)
+	if err != nil {
 		return err
 	}
 	for _, name := range names {
@@ -34,21 +33,34 @@ func Write(w io.Writer, tensors map[string]*ir.Tensor) error {
 	return nil
 }
 
-func encodeHeader(names []string, tensors map[string]*ir.Tensor) ([]byte, error) {
+// writeHeader returns the order in which the tensors must follow.
+func writeHeader(w io.Writer, types map[string]ir.Type) ([]string, error) {
+	// With the widest elements first, every tensor is aligned and no padding is needed.
+	names := slices.SortedFunc(maps.Keys(types), func(a, b string) int {
+		return cmp.Or(types[b].DType.Size()-types[a].DType.Size(), cmp.Compare(a, b))
+	})
+	header, err := encodeHeader(names, types)
+	if err == nil {
+		_, err = w.Write(append(le.AppendUint64(nil, uint64(len(header))), header...))
+	}
+	return names, err
+}
+
+func encodeHeader(names []string, types map[string]ir.Type) ([]byte, error) {
 	// Transformers looks for this mark.
 	entries, offset := map[string]any{metadataKey: map[string]string{"format": "pt"}}, 0
 	for _, name := range names {
-		t := tensors[name]
+		t := types[name]
 		if name == metadataKey || !utf8.ValidString(name) {
 			return nil, badinput.Errorf("safetensors cannot hold a tensor named %q; rename it", name)
 		}
 		dtype := typeName(t.DType)
-		if dtype == "" || len(t.Data) != t.Bytes() {
-			return nil, fmt.Errorf("tensor %q: %d bytes are not a %v", name, len(t.Data), t.Type)
+		if dtype == "" {
+			return nil, fmt.Errorf("tensor %q: safetensors has no type for %v", name, t)
 		}
 		// A scalar's shape must be [], never null.
-		entries[name] = entry{DType: dtype, Shape: append(ir.Shape{}, t.Shape...), Offsets: []int{offset, offset + len(t.Data)}}
-		offset += len(t.Data)
+		entries[name] = entry{DType: dtype, Shape: append(ir.Shape{}, t.Shape...), Offsets: []int{offset, offset + t.Bytes()}}
+		offset += t.Bytes()
 	}
 	header, err := json.Marshal(entries)
 	for len(header)%8 != 0 {

@@ -60,6 +60,8 @@ type Tensor struct {
 	Limit   int    `json:"limit,omitempty"`   // if positive, its elements are indices, in [0, Limit)
 	Labels  bool   `json:"labels,omitempty"`  // ir.IgnoreLabel is allowed too
 	Default string `json:"default,omitempty"` // the input whose data it takes when the data has none for it
+	// LossOnly says that no output depends on it.
+	LossOnly bool `json:"loss_only,omitempty"`
 }
 
 // WholeType is t's type in the model, however it is stored.

@@ -7,6 +7,7 @@ package data
 import (
 	"errors"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -41,6 +42,9 @@ func Open(path string) (*Source, error) {
 	return s, nil
 }
 
+// Name is the path that s was opened with.
+func (s *Source) Name() string { return s.path }
+
 // Close releases the file. No [Set] or [Loader] made from s may be used after it.
 func (s *Source) Close() error { return s.file.Close() }
 
@@ -74,6 +78,17 @@ func (s *Source) Bind(inputs []program.Tensor) (*Set, error) {
 	return set, nil
 }
 
+// BindWithoutLabels is [Source.Bind] for predicting. An input that only the loss reads gets zeros.
+func (s *Source) BindWithoutLabels(inputs []program.Tensor) (*Set, error) {
+	set, err := s.Bind(slices.DeleteFunc(slices.Clone(inputs), func(in program.Tensor) bool { return in.LossOnly }))
+	for i, in := range inputs {
+		if err == nil && in.LossOnly {
+			set.columns = slices.Insert(set.columns, i, column{dtype: in.DType, width: in.Shape[1:].Size()})
+		}
+	}
+	return set, err
+}
+
 // Set is samples that are known to fit a program's inputs. Ranks may share one.
 type Set struct {
 	path    string
@@ -81,6 +96,9 @@ type Set struct {
 	columns []column
 	unused  []string
 }
+
+// Name is that of the source.
+func (s *Set) Name() string { return s.path }
 
 // Len is the number of samples.
 func (s *Set) Len() int { return s.samples }
@@ -102,6 +120,8 @@ func (c *column) copySample(dst []byte, row, sample int) {
 	rowBytes, first := c.width*c.dtype.Size(), sample*c.width
 	out := ir.Tensor{Type: ir.Type{DType: c.dtype}, Data: dst[row*rowBytes:][:rowBytes]}
 	switch {
+	case c.tensor == nil && c.text == nil:
+		clear(out.Data)
 	case c.tensor == nil:
 		for i, b := range c.text[first:][:c.width] {
 			out.SetInt(i, int64(b))

@@ -1,0 +1,138 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/runtime/data"
+	"github.com/dscc-dev/dscc/runtime/progress"
+)
+
+// inference is one run of a model over a data set.
+type inference struct {
+	console
+	job     *jobFlags
+	options dscc.EvalOptions
+}
+
+func newInference(command *cobra.Command, c console) *inference {
+	n := &inference{console: c, job: addJobFlags(command, c)}
+	n.job.Inference = true
+	n.options.OnProgress = func(done, samples int) { c.display.Count(done, samples, "samples") }
+	flags := command.Flags()
+	flags.StringVar(&n.job.data, "data", "", dataUsage)
+	flags.StringVar(&n.job.weights, "weights", "", "use this safetensors `FILE` in place of the model's weights")
+	flags.Var(positive(&n.options.Threads), "threads", "threads for each rank (default: share out the cores)")
+	flags.Var(oneOf(&n.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
+	return n
+}
+
+const dataUsage = "the samples: a safetensors `FILE` with a tensor for each input, or a text file to read as bytes"
+
+func (n *inference) run(ctx context.Context, model string, body func(context.Context, *dscc.Program, *data.Source) error) error {
+	source, err := data.Open(n.job.data)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	n.job.TotalSteps = 1 // for a schedule's "auto", which nothing here reads
+	p, err := n.job.load(model, source)
+	if err != nil {
+		return err
+	}
+	defer p.Close()
+	ctx, release := interruptible(ctx, nil)
+	defer release()
+	if err = body(ctx, p, source); errors.Is(err, errInterrupted) {
+		return errInterrupted
+	}
+	return err
+}
+
+func evalCommand(c console) *cobra.Command {
+	command := &cobra.Command{
+		Use:     "eval MODEL --data FILE",
+		Short:   "Compute a model's loss on a data set",
+		Example: "  dscc eval gpt2.onnx --loss causal_lm --data held-out.safetensors --weights final.safetensors",
+		Args:    oneModel("data"),
+	}
+	n := newInference(command, c)
+	asJSON := command.Flags().Bool("json", false, "write the result as JSON")
+	command.RunE = func(command *cobra.Command, args []string) error {
+		return n.run(command.Context(), args[0], func(ctx context.Context, p *dscc.Program, source *data.Source) error {
+			result, err := p.Evaluate(ctx, source, n.options)
+			if c.display.Finish(); result == nil {
+				return err
+			}
+			if *asJSON {
+				return json.NewEncoder(c.out).Encode(struct {
+					Loss    number `json:"loss"`
+					Samples int    `json:"samples"`
+				}{number(result.Loss), result.Samples})
+			}
+			_, err = fmt.Fprintln(c.out, describeEvaluation(result, p.Settings().Tokens > 0))
+			return err
+		})
+	}
+	return command
+}
+
+func describeEvaluation(e *dscc.Evaluation, languageModel bool) string {
+	text := fmt.Sprintf("loss %.4f", e.Loss)
+	if languageModel {
+		text += fmt.Sprintf(" (perplexity %.2f)", math.Exp(e.Loss))
+	}
+	return text + " on " + count(e.Samples, "sample", "samples")
+}
+
+func predictCommand(c console) *cobra.Command {
+	command := &cobra.Command{
+		Use:     "predict MODEL --data FILE -o FILE",
+		Short:   "Write a model's outputs for a data set",
+		Example: "  dscc predict mlp.onnx --data test.safetensors --weights final.safetensors -o logits.safetensors",
+		Args:    oneModel("data", "output"),
+	}
+	n := newInference(command, c)
+	output := command.Flags().StringP("output", "o", "", "the safetensors `FILE` to write")
+	command.RunE = func(command *cobra.Command, args []string) error {
+		for _, input := range []string{args[0], n.job.data, n.job.Config, n.job.weights} {
+			if input != "" && overwrites(*output, input) {
+				return badinput.Errorf("-o %s would overwrite the input %s; choose another file", *output, input)
+			}
+		}
+		if err := atomicfile.Check(*output); err != nil && dscc.Rank() == 0 {
+			return fmt.Errorf("-o: %w", err)
+		}
+		n.job.Loss = passes.NoLoss
+		return n.run(command.Context(), args[0], func(ctx context.Context, p *dscc.Program, source *data.Source) error {
+			types, err := p.SavePredictions(ctx, source, *output, n.options)
+			if c.display.Finish(); types == nil {
+				return err
+			}
+			var tensors []string
+			for _, name := range slices.Sorted(maps.Keys(types)) {
+				tensors = append(tensors, fmt.Sprintf("%q as %v", name, types[name]))
+			}
+			result := fmt.Sprintf("wrote %s to %s", strings.Join(tensors, ", "), *output)
+			if isStdout(*output) {
+				c.say("%s", result)
+				return nil
+			}
+			_, err = fmt.Fprintln(c.out, progress.Printable(result))
+			return err
+		})
+	}
+	return command
+}

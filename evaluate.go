@@ -1,0 +1,175 @@
+package dscc
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/runtime"
+	"github.com/dscc-dev/dscc/runtime/data"
+)
+
+// EvalOptions says how to run a model over a data set, and whom to tell.
+type EvalOptions struct {
+	RunOptions
+	OnProgress func(done, samples int) // called on rank 0 after each global batch
+}
+
+// Evaluation is a model's loss on a data set.
+type Evaluation struct {
+	Loss    float64 // the mean over all counted labels
+	Samples int     // that it covers
+}
+
+// Evaluate computes the loss of p's weights on a data set, without dropout. Each sample counts once.
+// For a given micro-batch size, the result has the same bits on any number of ranks. It is nil in a
+// process that does not hold rank 0.
+func (p *Program) Evaluate(ctx context.Context, source *data.Source, o EvalOptions) (*Evaluation, error) {
+	v, err := p.newEvaluator(source)
+	if err != nil {
+		return nil, err
+	}
+	var result *Evaluation
+	v.onProgress = o.OnProgress
+	err = p.Run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {
+		evaluation, err := v.evaluate(ctx, engine)
+		if engine.Rank() == 0 {
+			result = evaluation
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return result, nil
+}
+
+// sweep is one pass over a data set, in the file's order. Ranks may share one.
+type sweep struct {
+	set        *data.Set
+	samples    int // the first so many count
+	onProgress func(done, samples int)
+}
+
+func (p *Program) newEvaluator(source *data.Source) (*sweep, error) {
+	if p.job.Loss == passes.NoLoss || p.job.Loss == passes.OutputGradient {
+		return nil, badinput.Errorf("%s is compiled without a loss, so it cannot be evaluated; compile it with one", p.source)
+	}
+	set, err := source.Bind(p.Inputs())
+	if err != nil {
+		return nil, err
+	}
+	if unused := set.Unused(); len(unused) > 0 {
+		p.job.warn(fmt.Sprintf("%s: no input of the model reads %s", source.Name(), someOf(unused)))
+	}
+	s, samples := p.Settings(), set.Len()
+	if left := samples % s.MicroBatch; left > 0 && !s.Padding {
+		reason := fmt.Sprintf("they do not fill a micro-batch of %d, and a loss inside the model cannot ignore padding", s.MicroBatch)
+		if samples -= left; samples == 0 {
+			return nil, badinput.Errorf("%s has only %d samples: %s; use a smaller train_micro_batch_size_per_gpu", source.Name(), left, reason)
+		}
+		p.job.warn(fmt.Sprintf("%s: evaluation leaves out the last %d samples: %s", source.Name(), left, reason))
+	}
+	return &sweep{set: set, samples: samples}, nil
+}
+
+func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*Evaluation, error) {
+	var total runtime.Tally
+	err := v.each(engine, func(first int, batches runtime.Batches) error {
+		tallies, err := engine.EvalTallies(ctx, batches)
+		for i, t := range tallies {
+			if first+i*engine.Settings().MicroBatch < v.samples {
+				total.Sum, total.Count = total.Sum+t.Sum, total.Count+t.Count
+			}
+		}
+		return err
+	})
+	switch {
+	case err != nil:
+		return nil, err
+	case total.Count == 0:
+		return nil, badinput.Errorf("%s has no label to count; -100 marks a label to ignore, so give some another value", v.set.Name())
+	}
+	return &Evaluation{Loss: total.Sum / total.Count, Samples: v.samples}, nil
+}
+
+// each calls run with the place of each global batch's first sample, and this replica's part of it.
+func (v *sweep) each(engine *runtime.Engine, run func(first int, batches runtime.Batches) error) error {
+	settings := engine.Settings()
+	batch := &sweepBatch{whole: !settings.Padding, size: settings.MicroBatch}
+	settings.Padding = true
+	var err error
+	if batch.loader, err = v.set.Loader(settings, engine.Replica(), data.Order{}); err != nil {
+		return err
+	}
+	for first, size := 0, settings.GlobalBatch(); first < v.samples; first += size {
+		if err := run(first, batch.at); err != nil {
+			return err
+		}
+		if batch.step++; engine.Rank() == 0 && v.onProgress != nil {
+			v.onProgress(min(first+size, v.samples), v.samples)
+		}
+	}
+	return nil
+}
+
+// sweepBatch is the micro-batch that a rank has reached in a sweep.
+type sweepBatch struct {
+	loader      *data.Loader
+	step, micro int
+	size        int
+	whole       bool // the model takes padding for samples, so the caller must leave it out
+}
+
+func (b *sweepBatch) at(micro int) runtime.Batch {
+	b.micro = micro
+	return b
+}
+
+func (b *sweepBatch) Fill(_ []program.Tensor, dst [][]byte) (int, error) {
+	if samples := b.loader.Fill(b.step, b.micro, dst); !b.whole {
+		return samples, nil
+	}
+	return b.size, nil
+}
+
+func (p *Program) checkTrains() error {
+	if !slices.ContainsFunc(p.weightGlobals(), func(g *ir.Global) bool { return g.Role == ir.Param && !g.Frozen }) {
+		return badinput.Errorf("%s is compiled for inference, and cannot train; compile it with a loss, and without Inference", p.source)
+	}
+	return nil
+}
+
+// heldOut is the data that a training run is evaluated on. A nil one is never due.
+type heldOut struct {
+	*sweep
+	every, last int // steps
+}
+
+func (p *Program) newHeldOut(o *TrainOptions, perEpoch, total int) (*heldOut, error) {
+	switch {
+	case o.EvalEvery < 0:
+		return nil, badinput.Errorf("--eval-every is %d; it must not be negative", o.EvalEvery)
+	case o.EvalData == nil && o.EvalEvery > 0:
+		return nil, badinput.Errorf("--eval-every needs data to evaluate on; give it with --eval-data FILE")
+	case o.EvalData == nil:
+		return nil, nil
+	}
+	v, err := p.newEvaluator(o.EvalData)
+	if o.EvalEvery > 0 {
+		return &heldOut{v, o.EvalEvery, total}, err
+	}
+	return &heldOut{v, perEpoch, total}, err
+}
+
+// after evaluates the weights that a step left, if that is due. Every rank calls it.
+func (h *heldOut) after(ctx context.Context, engine *runtime.Engine, step int) (*Evaluation, error) {
+	if h == nil || step%h.every != 0 && step != h.last {
+		return nil, nil
+	}
+	return h.evaluate(ctx, engine)
+}
