@@ -22,14 +22,10 @@ func pieces(call *collective.Call) [][]byte {
 
 // owners is the number of ranks whose pieces are cut. Rank 0's stand for all if all end up the same.
 func owners(call *collective.Call, ranks int) int {
-	if inPlace(call.Kind) {
+	if call.Kind.InPlace() {
 		return 1
 	}
 	return ranks
-}
-
-func inPlace(k collective.Kind) bool {
-	return k == collective.AllReduce || k == collective.AllMax || k == collective.Broadcast
 }
 
 // move needs no lock: no two chunks write the same bytes, and the calls are fixed once all have joined.

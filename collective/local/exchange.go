@@ -27,7 +27,7 @@ func (x *exchange) finished() bool { return x.ready() && x.remaining == 0 }
 func (x *exchange) join(rank int, call *collective.Call) error {
 	names := x.group.names
 	if x.joined == 0 {
-		if err := check(call, len(names)); err != nil {
+		if err := call.Check(len(names)); err != nil {
 			return fmt.Errorf("rank %d, in collective %d of ranks %v: %w", names[rank], x.handle, names, err)
 		}
 		for _, piece := range pieces(call) {

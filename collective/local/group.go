@@ -26,23 +26,17 @@ func newGroup(w *world, names []int) *group {
 	for rank := range names {
 		g.members = append(g.members, &member{group: g, rank: rank, alarm: newAlarm()})
 	}
-	w.members += len(names)
+	w.groups, w.members = append(w.groups, g), w.members+len(names)
 	return g
 }
 
-// pick checks a list of ranks, and returns their names.
-func (g *group) pick(ranks []int) ([]int, error) {
+// pick returns the names of some ranks.
+func (g *group) pick(ranks []int) []int {
 	names := make([]int, len(ranks))
 	for i, rank := range ranks {
-		if rank < 0 || rank >= len(g.names) {
-			return nil, fmt.Errorf("a group of %d has no rank %d", len(g.names), rank)
-		}
-		if slices.Contains(ranks[:i], rank) {
-			return nil, fmt.Errorf("rank %d is listed twice", rank)
-		}
 		names[i] = g.names[rank]
 	}
-	return names, nil
+	return names
 }
 
 // split makes a subgroup, and leaves a membership with each of its ranks to be asked for.

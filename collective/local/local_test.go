@@ -16,6 +16,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/internal/conformance"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -205,8 +206,8 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 	g, random := newGroup(t, 3, local.Options{Background: true}), rand.New(rand.NewPCG(5, 6))
 	pair := []collective.Group{subgroup(t, g[2], 2, 0), subgroup(t, g[0], 2, 0)}
 	for dtype, members := range map[ir.DType][]collective.Group{ir.F32: g, ir.BF16: pair, ir.E4M3: g} {
-		for _, kind := range kinds {
-			calls, handles := randomCalls(random, kind, dtype, len(members), 20_000, 1), make([]collective.Handle, len(members))
+		for _, kind := range conformance.Kinds {
+			calls, handles := conformance.RandomCalls(random, conformance.Rough, kind, dtype, len(members), 20_000, 1), make([]collective.Handle, len(members))
 			allocs := testing.AllocsPerRun(10, func() {
 				for rank, m := range members {
 					handles[rank] = start(t, m, &calls[rank])

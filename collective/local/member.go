@@ -100,13 +100,10 @@ func (m *member) Subgroup(ranks []int) (collective.Group, error) {
 	if err := m.usable(); err != nil {
 		return nil, err
 	}
-	names, err := g.pick(ranks)
-	if err == nil && !slices.Contains(ranks, m.rank) {
-		err = errors.New("it is not among them")
-	}
-	if err != nil {
+	if err := collective.CheckSubgroup(ranks, m.rank, m.Size()); err != nil {
 		return nil, w.fail(fmt.Errorf("rank %d asks for a subgroup of ranks %v, but %w", m.name(), ranks, err))
 	}
+	names := g.pick(ranks)
 	i := slices.IndexFunc(m.unasked, func(c *member) bool { return slices.Equal(c.group.names, names) })
 	if i < 0 {
 		i = len(m.unasked)
@@ -122,7 +119,7 @@ func (m *member) Abort(cause error) {
 	w := m.group.world
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	_ = w.fail(m.aborted(cause))
+	_ = w.fail(fmt.Errorf("%w%s", m.aborted(cause), w.unstarted(m.name())))
 }
 
 func (m *member) aborted(cause error) error {

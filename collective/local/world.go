@@ -2,6 +2,7 @@ package local
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -16,7 +17,8 @@ type world struct {
 
 	mu       sync.Mutex
 	queue    []*exchange // those that are ready and have unclaimed chunks, oldest first
-	members  int         // of any group, that are not closed
+	groups   []*group
+	members  int // of any group, that are not closed
 	failure  error
 	workers  int       // goroutines that are inside a chunk
 	idle     sync.Cond // signalled when workers falls to zero after a failure
@@ -95,6 +97,19 @@ func (w *world) fail(reason error) error {
 		w.idle.Wait()
 	}
 	return w.failure
+}
+
+// unstarted is a clause for an abort whose cause may be a rank that is late. It names those that the
+// aborting rank is waiting for, or will be.
+func (w *world) unstarted(name int) string {
+	for _, g := range w.groups {
+		for _, x := range g.inFlight {
+			if rank := slices.Index(g.names, name); rank >= 0 && x.pending[rank] && !x.ready() {
+				return fmt.Sprintf("; it had started %s%s", x.calls[rank].Kind, g.absentees(x.handle))
+			}
+		}
+	}
+	return ""
 }
 
 // serve is the background goroutine. It takes mu itself.
