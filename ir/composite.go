@@ -87,6 +87,12 @@ func (b *Builder) Decompose(v *Value) *Value {
 		return b.Where(kept, b.Scale(x, 1/(1-v.Rate)))
 	case OpAttention:
 		return b.decomposeAttention(v)
+	case OpConv:
+		return b.decomposeConv(v)
+	case OpConvTranspose:
+		return b.decomposeConvTranspose(v)
+	case OpIfTraining:
+		return x
 	}
 	Fail("%v is not a composite", v.Op)
 	return nil

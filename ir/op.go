@@ -43,12 +43,14 @@ const (
 	OpSelect
 	OpCast
 	OpRandom
+	OpCopy
 
 	OpReshape
 	OpTranspose
 	OpBroadcast
 	OpSlice
 	OpPad
+	OpWindow
 	OpConcat
 	OpGather
 
@@ -64,6 +66,9 @@ const (
 	OpCrossEntropy
 	OpDropout
 	OpAttention
+	OpConv
+	OpConvTranspose
+	OpIfTraining
 
 	OpAllReduce
 	OpReduceScatter
@@ -104,6 +109,7 @@ type Attrs struct {
 	Data        *Tensor
 	Axes        []int // a permutation, or the axes to reduce in rising order
 	Start, Step []int // for each axis
+	Dilation    []int
 	Axis        int
 	Index       int
 	Stream      int     // tells one random op from another
@@ -190,12 +196,14 @@ func init() {
 		OpSelect:   {"select", Elementwise, 3, "", inferSelect},
 		OpCast:     {"cast", Elementwise, 1, "", inferCast},
 		OpRandom:   {"random", Elementwise, 2, "", inferRandom},
+		OpCopy:     {"copy", Elementwise, 1, "", uniform(anything)},
 
 		OpReshape:   {"reshape", View, 1, "", inferReshape},
 		OpTranspose: {"transpose", View, 1, "axes", inferTranspose},
 		OpBroadcast: {"broadcast", View, 1, "", inferBroadcast},
 		OpSlice:     {"slice", View, 1, "start step", inferSlice},
 		OpPad:       {"pad", View, 1, "start step", inferPad},
+		OpWindow:    {"window", View, 1, "axis step", inferWindows},
 		OpConcat:    {"concat", View, variadic, "axis", inferConcat},
 		OpGather:    {"gather", View, 2, "", inferGather},
 
@@ -211,6 +219,10 @@ func init() {
 		OpCrossEntropy: {"cross_entropy", Composite, 2, "", inferCrossEntropy},
 		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout},
 		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream", inferAttention},
+
+		OpConv:          {"conv", Composite, 2, "start step dilation", inferConv},
+		OpConvTranspose: {"conv_transpose", Composite, 2, "start step dilation", inferConv},
+		OpIfTraining:    {"if_training", Composite, 2, "", inferIfTraining},
 
 		OpAllReduce:     {"all_reduce", Collective, variadic, "group untracked", inferAllReduce},
 		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group shapes", inferReduceScatter},
@@ -244,7 +256,7 @@ func Ops() []Op {
 // fields maps each attribute's name in the text form to its place in a.
 func (a *Attrs) fields() map[string]any {
 	return map[string]any{
-		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "axis": &a.Axis, "index": &a.Index,
+		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "dilation": &a.Dilation, "axis": &a.Axis, "index": &a.Index,
 		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
 		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "shapes": &a.Shapes,
 		"distance": &a.Distance, "untracked": &a.Untracked, "fp8": &a.FP8, "triangle": (*string)(&a.Triangle),

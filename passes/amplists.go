@@ -20,30 +20,32 @@ const (
 
 // defaultLists holds what the user's lists start from.
 var defaultLists = map[listing]string{
-	white: "matmul attention",
+	white: "matmul attention conv conv_transpose",
 	black: "exp log pow sin cos erf reduce_sum softmax log_sum_exp layer_norm rms_norm cross_entropy",
 }
 
 // paddleNames gives, for the ops of the IR, the Paddle ops that they stand for. Their own names work too.
 var paddleNames = map[string]string{
-	"matmul":        "matmul_v2 linear bmm einsum fused_gemm_epilogue fused_linear",
-	"attention":     "flash_attn fused_attention",
-	"gather":        "lookup_table lookup_table_v2 embedding",
-	"add":           "elementwise_add",
-	"sub":           "elementwise_sub subtract",
-	"mul":           "elementwise_mul multiply scale square",
-	"div":           "elementwise_div divide",
-	"pow":           "elementwise_pow",
-	"max":           "elementwise_max maximum",
-	"min":           "elementwise_min minimum",
-	"select":        "where",
-	"relu":          "",
-	"erf":           "gelu",
-	"tanh":          "gelu",
-	"logistic":      "sigmoid silu swish",
-	"reduce_sum":    "sum mean reduce_mean",
-	"log_sum_exp":   "log_softmax logsumexp",
-	"cross_entropy": "cross_entropy2 softmax_with_cross_entropy c_softmax_with_cross_entropy",
+	"matmul":         "matmul_v2 linear bmm einsum fused_gemm_epilogue fused_linear",
+	"attention":      "flash_attn fused_attention",
+	"conv":           "conv1d conv2d conv3d depthwise_conv2d",
+	"conv_transpose": "conv2d_transpose conv3d_transpose",
+	"gather":         "lookup_table lookup_table_v2 embedding",
+	"add":            "elementwise_add",
+	"sub":            "elementwise_sub subtract",
+	"mul":            "elementwise_mul multiply scale square",
+	"div":            "elementwise_div divide",
+	"pow":            "elementwise_pow",
+	"max":            "elementwise_max maximum",
+	"min":            "elementwise_min minimum",
+	"select":         "where",
+	"relu":           "",
+	"erf":            "gelu",
+	"tanh":           "gelu",
+	"logistic":       "sigmoid silu swish",
+	"reduce_sum":     "sum mean reduce_mean",
+	"log_sum_exp":    "log_softmax logsumexp",
+	"cross_entropy":  "cross_entropy2 softmax_with_cross_entropy c_softmax_with_cross_entropy",
 }
 
 // planFromLists follows Paddle: a listed op has its list's precision, and the rest follow their
@@ -108,7 +110,7 @@ func resolveLists(amp config.AMP) map[string]listing {
 func opMeanings() map[string][]string {
 	meanings := map[string][]string{}
 	for _, op := range ir.Ops() {
-		if class := op.Class(); class >= ir.Elementwise && class <= ir.Composite && class != ir.View && op != ir.OpCast {
+		if class := op.Class(); class >= ir.Elementwise && class <= ir.Composite && class != ir.View && op != ir.OpCast && op != ir.OpCopy && op != ir.OpIfTraining {
 			meanings[op.String()] = []string{op.String()}
 		}
 	}

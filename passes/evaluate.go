@@ -7,8 +7,8 @@ import (
 	"github.com/dscc-dev/dscc/ir/program"
 )
 
-// addEvaluation adds @evaluate: the model without dropout, which stores the outputs and the loss and
-// changes no state. From then on @model is for training alone, and stores only the outputs that the
+// addEvaluation adds @evaluate: the model without dropout and with running statistics, which stores the outputs
+// and the loss and changes no state. From then on @model is for training alone, and stores only the outputs that the
 // job keeps.
 //
 //	store output y, dropout(x)  →  @evaluate: store output y, x
@@ -18,6 +18,9 @@ func addEvaluation(c *compilation) {
 	evaluate.Rewrite(c.Module, func(_ *ir.Builder, v *ir.Value) *ir.Value {
 		if v.Op == ir.OpDropout {
 			return v.Args[0]
+		}
+		if v.Op == ir.OpIfTraining {
+			return v.Args[1]
 		}
 		if v.Op == ir.OpAttention {
 			v.Rate, v.Stream = 0, 0

@@ -60,6 +60,11 @@ var gradients = map[ir.Op]gradient{
 	ir.OpReduceMax:  reduceMaxGradient,
 	ir.OpMatMul:     matMulGradient,
 
+	ir.OpCopy:          unchanged,
+	ir.OpWindow:        windowGradient,
+	ir.OpConv:          convGradient,
+	ir.OpConvTranspose: convGradient,
+
 	ir.OpSoftmax: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 		return b.Mul(v, b.Sub(g, b.Sum(b.Mul(g, v), -1)))
 	},
@@ -138,6 +143,30 @@ func concatGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
 		first += before.Dim(v.Axis)
 	}
 	return b.Narrow(g, v.Axis, first, v.Args[i].Dim(v.Axis))
+}
+
+// windowGradient gathers what each element gave to its windows. Each tap's cotangents are spread along a row as long
+// as the axis. Reading those rows a dilation shorter shifts each to its tap's place, and only zeros wrap round.
+func windowGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
+	x, axis := v.Args[0], v.Axis
+	n, taps := x.Shape[axis], v.Shape[axis+1]
+	rows := b.Spread(b.SwapAxes(b.Cast(g, g.DType.Accumulator()), axis, axis+1), axis+1, 0, v.Step[0], n)
+	if taps == 1 {
+		return b.Reshape(rows, x.Shape...)
+	}
+	shifted := b.Windows(b.Reshape(rows, x.Shape.With(axis, taps*n)...), axis, ir.Sweep{Step: n - v.Step[1], Dilation: 1, Positions: taps, Taps: n})
+	return b.Reshape(b.Sum(shifted, axis), x.Shape...)
+}
+
+func convGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
+	x, w := v.Args[0], v.Args[1]
+	switch g = narrow(b, g, x.DType); {
+	case i == 1:
+		return b.ConvWeightGradient(v, g)
+	case v.Op == ir.OpConv:
+		return b.Cast(b.ConvTranspose(g, w, v.Sweeps(), x.Shape), x.DType)
+	}
+	return b.Cast(b.Conv(g, w, v.Sweeps()), x.DType)
 }
 
 func gatherGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {

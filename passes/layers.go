@@ -90,6 +90,10 @@ func costOf(v *ir.Value) int {
 	switch {
 	case v.Op == ir.OpMatMul:
 		return v.Size() * v.Args[0].Dim(-1)
+	case v.Op == ir.OpConv:
+		return v.Size() * v.Args[1].Shape[1:].Size()
+	case v.Op == ir.OpConvTranspose:
+		return v.Args[0].Size() * v.Args[1].Shape[1:].Size()
 	case v.Op == ir.OpAttention:
 		return (v.Args[0].Size() + v.Size()) * v.Args[1].Dim(-2)
 	case v.Op.Class() == ir.View || len(v.Args) == 0:

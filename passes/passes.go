@@ -25,7 +25,8 @@ var pipeline = []pass{
 	{"freeze", freeze},
 	{"fold", fold},
 	{"composites", findComposites}, // after fold, which turns masks and scales into constants
-	{"indices", checkIndices},      // before loss, which states the range of its own labels
+	{"layout", keepChannelsLast},
+	{"indices", checkIndices}, // before loss, which states the range of its own labels
 	{"units", assignUnits},
 	{"precision", lowerPrecision}, // before loss, which stays float32, and autodiff, so that gradients round where values do
 	{"loss", attachLoss},

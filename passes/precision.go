@@ -86,13 +86,13 @@ func planMatMuls(f *ir.Func) precisionPlan {
 }
 
 func multiplies(v *ir.Value) bool {
-	return (v.Op == ir.OpMatMul || v.Op == ir.OpAttention) && v.Args[0].DType == ir.F32
+	return (v.Op == ir.OpMatMul || v.Op == ir.OpAttention || isConv(v)) && v.Args[0].DType == ir.F32
 }
 
 func roundOperands(b *ir.Builder, v *ir.Value, half ir.DType) {
 	for i, arg := range v.Args {
 		switch {
-		case v.Op == ir.OpMatMul || v.Op == ir.OpAttention:
+		case v.Op == ir.OpMatMul || v.Op == ir.OpAttention || isConv(v):
 			if i < 3 && arg.DType == ir.F32 { // attention's bias stays float32
 				v.Args[i] = narrow(b, arg, half)
 			}

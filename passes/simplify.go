@@ -115,6 +115,9 @@ func mergeViews(b *ir.Builder, v *ir.Value) *ir.Value {
 // keepsOrder reports whether a view or reduction of one operand is only a reshape.
 func keepsOrder(v *ir.Value) bool {
 	x := v.Args[0]
+	if v.Op == ir.OpWindow {
+		return false
+	}
 	for axis, step := range v.Step {
 		if step != 1 && x.Shape[axis] > 1 {
 			return false

@@ -18,6 +18,9 @@ func elementwise(v *ir.Value, args []*ir.Tensor) *ir.Tensor {
 	if v.Op == ir.OpCast {
 		return args[0].Convert(v.DType)
 	}
+	if v.Op == ir.OpCopy {
+		return args[0]
+	}
 	out, x, y := ir.NewTensor(v.Type), stretch(args[0], v.Shape), stretch(args[len(args)-1], v.Shape)
 	var each func(i int)
 	switch unary := unaryFloat[v.Op]; {

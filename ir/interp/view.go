@@ -84,6 +84,10 @@ func view(v *ir.Value, args []*ir.Tensor) *ir.Tensor {
 		return w.read(x, v.Shape)
 	case ir.OpSlice:
 		return stepping(v, x.Shape).read(x, v.Shape)
+	case ir.OpWindow:
+		strides := x.Shape.Strides()
+		unit := strides[v.Axis]
+		return window{strides: slices.Replace(strides, v.Axis, v.Axis+1, v.Step[0]*unit, v.Step[1]*unit)}.read(x, v.Shape)
 	}
 	out := ir.NewTensor(v.Type)
 	switch v.Op {

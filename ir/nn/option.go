@@ -20,6 +20,10 @@ type options struct {
 	epsilon      float64
 	causal       bool
 	dropout      float64
+
+	stride, padding, dilation, extra []int
+	groups                           int
+	momentum                         float64
 }
 
 // WeightInit draws the layer's weights from init.

@@ -26,7 +26,9 @@ type importer struct {
 	warned    map[string]bool
 	nodes     int                // converted so far
 	isData    map[*ir.Value]bool // what fromData has found
-	sizes     map[*function]int  // what inlinedSize has found
+	fromTorch bool
+	updates   map[*ir.Value]*ir.Value // the store that follows each load of a buffer that changes
+	sizes     map[*function]int       // what inlinedSize has found
 }
 
 // object is what a name in a graph stands for: a tensor, or else a sequence of them.
@@ -73,6 +75,7 @@ func convert(m *model, files *files, o Options) *ir.Module {
 	im := &importer{
 		Builder: module.NewFunc(ir.Model), files: files, functions: m.functions, options: o,
 		warned: map[string]bool{}, isData: map[*ir.Value]bool{}, sizes: map[*function]int{},
+		updates: map[*ir.Value]*ir.Value{}, fromTorch: m.producer == "pytorch",
 	}
 	top := &frame{objects: map[string]*object{}}
 
@@ -93,12 +96,16 @@ func convert(m *model, files *files, o Options) *ir.Module {
 }
 
 func (im *importer) loadWeight(w *weight) *ir.Value {
-	if !w.parameter {
+	role := ir.Param
+	switch {
+	case w.statistic:
+		role = ir.Buffer
+	case !w.parameter:
 		im.Scope = ""
 		return im.Const(w.data)
 	}
 	// Names are known to be distinct, so there is no need for Declare's search.
-	g := &ir.Global{Role: ir.Param, Name: w.name, Type: w.data.Type, Init: w.data}
+	g := &ir.Global{Role: role, Name: w.name, Type: w.data.Type, Init: w.data}
 	im.Module.Globals, im.Scope = append(im.Module.Globals, g), owner(w.name)
 	return im.Load(g)
 }

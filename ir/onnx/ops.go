@@ -141,6 +141,16 @@ func init() {
 		"Softmax":                   alongAxis((*call).Softmax),
 		"SoftmaxCrossEntropyLoss":   softmaxCrossEntropy,
 
+		// conv.go, pool.go and batchnorm.go
+		"AveragePool":        averagePool,
+		"BatchNormalization": batchNorm,
+		"Conv":               conv,
+		"ConvTranspose":      convTranspose,
+		"GlobalAveragePool":  globalAveragePool,
+		"GlobalMaxPool":      globalMaxPool,
+		"LpPool":             lpPool,
+		"MaxPool":            maxPool,
+
 		// attention.go
 		"Attention":       attention,
 		"RotaryEmbedding": rotaryEmbedding,

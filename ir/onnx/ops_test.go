@@ -29,6 +29,8 @@ var operands = map[string]*ir.Tensor{
 	"q":      floats(shape{1, 2, 2, 1}, ln(3), ln(3), 0, 0),
 	"kv":     floats(shape{1, 1, 2, 1}, 0, 1),
 	"head":   floats(shape{1, 1, 4}, 1, 2, 3, 4),
+	"line":   floats(shape{1, 1, 4}, 1, 2, 3, 4),
+	"taps":   floats(shape{1, 1, 2}, 10, 1),
 	"cos":    floats(shape{2, 2}, 9, 9, 0, 1),
 	"sin":    floats(shape{2, 2}, 9, 9, 1, 0),
 	"pair":   vector(2, 10),
@@ -96,6 +98,14 @@ func softplus(x float64) float64 { return math.Log1p(math.Exp(x)) }
 var flat, exact = attr("keepdims", 0), attr("epsilon", 0.0)
 
 var opCases = []opCase{
+	is("Conv line taps", floats(shape{1, 1, 3}, 1, 23, 40), attr("pads", []int{1, 1}), attr("strides", []int{2})),
+	is("Conv line taps", floats(shape{1, 1, 4}, 12, 23, 34, 40), attr("auto_pad", "SAME_UPPER")),
+	is("ConvTranspose line taps", floats(shape{1, 1, 7}, 1, 20, 2, 30, 3, 40, 4), attr("pads", []int{1, 0}), attr("strides", []int{2})),
+	is("MaxPool line", floats(shape{1, 1, 2}, 3, 4), attr("kernel_shape", []int{3}), attr("strides", []int{2}), attr("ceil_mode", 1)),
+	is("AveragePool line", floats(shape{1, 1, 3}, 1, 2.5, 4), attr("kernel_shape", []int{2}), attr("strides", []int{2}), attr("pads", []int{1, 1})),
+	is("LpPool line", floats(shape{1, 1, 2}, math.Sqrt(5), 5), attr("kernel_shape", []int{2}), attr("strides", []int{2})),
+	is("GlobalAveragePool cube", floats(shape{1, 2, 1}, 2, 6)), is("GlobalMaxPool cube", floats(shape{1, 2, 1}, 3, 8)),
+	is("BatchNormalization cube pair pair pair pair", floats(shape{1, 2, 2}, 0, 4, 20, 0), attr("training_mode", 1), exact),
 	each("Abs", "x", math.Abs), each("Ceil", "x", math.Ceil), each("Floor", "x", math.Floor), each("Round", "x", math.RoundToEven),
 	each("Cos", "x", math.Cos), each("Sin", "x", math.Sin), each("Tan", "x", math.Tan), each("Erf", "x", math.Erf),
 	each("Cosh", "x", math.Cosh), each("Sinh", "x", math.Sinh), each("Tanh", "x", math.Tanh),

@@ -18,6 +18,7 @@ type weight struct {
 	name       string
 	data       *ir.Tensor
 	parameter  bool
+	statistic  bool     // of a batch norm, and so a buffer
 	kind       string   // what torch.export marked it as, if anything
 	foldedFrom []string // the values that onnxscript's optimizer computed it from, if it says
 }
@@ -47,6 +48,7 @@ func (im *importer) readWeights(m *model) []*weight {
 	} else {
 		ws.guess(m.producer == "pytorch")
 	}
+	ws.findStatistics()
 	if strings.Contains(text, "BUFFER_MUTATION") {
 		im.warn("the model's forward pass changes a buffer, which ONNX cannot express; every buffer keeps its first value")
 	}
@@ -63,6 +65,17 @@ func (ws *weights) add(w *weight) {
 		ir.Fail("initializer %q appears twice; export the model again", w.name)
 	}
 	ws.all, ws.byName[w.name] = append(ws.all, w), w
+}
+
+// findStatistics marks the means and variances that batch norms keep.
+func (ws *weights) findStatistics() {
+	for _, n := range ws.graph.nodes {
+		for _, w := range []*weight{ws.floatOperand(n, 3), ws.floatOperand(n, 4)} {
+			if w != nil && n.op.name == "BatchNormalization" {
+				w.statistic, w.parameter = true, false
+			}
+		}
+	}
 }
 
 // followSignature handles a model from torch.export, which says what its parameters were.

@@ -26,7 +26,7 @@ func (l *Lowerer) elementwise(v *ir.Value, args []*loop.Value) *loop.Value {
 	switch {
 	case v.Op == ir.OpSelect:
 		return l.Select(x, args[1], y)
-	case v.Op == ir.OpCast && v.DType == v.Args[0].DType:
+	case v.Op == ir.OpCopy, v.Op == ir.OpCast && v.DType == v.Args[0].DType:
 		return x
 	case v.Op == ir.OpCast:
 		return l.cast(x, v.DType)

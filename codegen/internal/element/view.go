@@ -31,6 +31,9 @@ func (l *Lowerer) view(v *ir.Value, at index.Index) *loop.Value {
 		for i, axis := range v.Axes {
 			source[axis] = position[i]
 		}
+	case ir.OpWindow:
+		along := position[v.Axis].Times(v.Step[0]).Add(position[v.Axis+1].Times(v.Step[1]))
+		source = slices.Replace(source, v.Axis, v.Axis+2, along)
 	case ir.OpSlice:
 		for axis, i := range position {
 			source[axis] = i.Times(v.Step[axis]).Plus(v.Start[axis])
