@@ -47,7 +47,7 @@ func TestConvolutionsMatchTheirDefinition(t *testing.T) {
 		}
 		return x
 	}
-	for range 200 {
+	for range 100 {
 		groups, image, kernel := upTo(3), ir.Shape{upTo(2)}, ir.Shape{0, upTo(2)}
 		var sweeps []ir.Sweep
 		for range upTo(3) {

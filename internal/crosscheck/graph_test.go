@@ -220,6 +220,8 @@ var steps = []func(g *graph, x *ir.Value) *ir.Value{
 		return g.Add(x, g.shrink(g.MatMul(g.Mul(left, left), right), k))
 	},
 
+	convolve, convolveChannelsFirst, pool,
+
 	func(g *graph, x *ir.Value) *ir.Value { return g.Softmax(x) },
 	func(g *graph, x *ir.Value) *ir.Value { return g.Op(ir.OpLogSumExp, x) },
 	func(g *graph, x *ir.Value) *ir.Value { return g.LayerNorm(x, 0.3) },

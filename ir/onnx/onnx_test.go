@@ -114,10 +114,10 @@ var local = text(7, "local")
 
 func TestUnsupportedOpsAreListedTogether(t *testing.T) {
 	m := slices.Concat(model(
-		node("Conv x -> a", text(3, "first")), node("Conv a -> b"), node("Relu b -> c", text(7, "vendor")), node("Block c -> d", local),
+		node("LSTM x -> a", text(3, "first")), node("LSTM a -> b"), node("Relu b -> c", text(7, "vendor")), node("Block c -> d", local),
 		node("If d -> y", attr("then_branch", node("Bad\x1b d -> e"))),
-	), function("Block", "p", "q", nested(7, nodeBody("MaxPool p -> q"))))
-	refused(t, save(t, m), single, `Conv (2 nodes, such as "first")`, `vendor::Relu (1 node: "c")`, "MaxPool (1 node", `Bad\x1b (1 node`)
+	), function("Block", "p", "q", nested(7, nodeBody("Loop p -> q"))))
+	refused(t, save(t, m), single, `LSTM (2 nodes, such as "first")`, `vendor::Relu (1 node: "c")`, "Loop (1 node", `Bad\x1b (1 node`)
 }
 
 var withFunction = slices.Concat(
