@@ -118,7 +118,7 @@ func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
 				if err != nil {
 					t.Fatal(err)
 				}
-				want := []string{program.SumKernel(ir.F32), program.SumKernel(ir.BF16), program.SumKernel(ir.F16), program.ListKernel}
+				want := []string{program.SumKernel(ir.F32), program.SumKernel(ir.BF16), program.SumKernel(ir.F16), program.SumKernel(ir.I64), program.ListKernel}
 				for _, k := range m.Kernels {
 					want = append(want, k.Name)
 				}

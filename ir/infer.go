@@ -251,7 +251,7 @@ func inferTransfer(v *Value) Type {
 }
 
 func inferAllReduce(v *Value) Type {
-	common(v, floats, v.Args...)
+	common(v, numbers, v.Args...)
 	return inferTransfer(v)
 }
 

@@ -21,6 +21,7 @@ type shared struct {
 	inputs  map[string]*program.Tensor // what is known of each input's data
 	ties    map[string][]int           // the stages that hold each parameter that several do
 	fp8     map[string]bool            // the parameters that are matmul operands in FP8
+	uses    map[string]int             // of each parameter, in a reproducible job
 	kernels kernelSet
 
 	recomputedInStages []string // found before the cut, since a glob need not match in every stage
@@ -28,7 +29,7 @@ type shared struct {
 
 func newCompilation(m *ir.Module, job Job) *compilation {
 	return &compilation{Job: job, Module: m, groups: map[string]program.Group{}, shared: &shared{
-		inputs: map[string]*program.Tensor{}, ties: map[string][]int{}, fp8: map[string]bool{},
+		inputs: map[string]*program.Tensor{}, ties: map[string][]int{}, fp8: map[string]bool{}, uses: map[string]int{},
 		kernels: kernelSet{module: m, byText: map[string]*ir.Func{}},
 	}}
 }

@@ -31,7 +31,7 @@ func elideSync(c *compilation) {
 		*beforeReduction(reduce.Values[i].Args[0]) = ir.Value{Op: ir.OpLoad, Type: local.Type, Attrs: ir.Attrs{Global: local}}
 		if local == grad {
 			noSync.Values[i].Args[0] = beforeReduction(noSync.Values[i].Args[0])
-			reopen.Store(grad, scaleInFloat32(reopen, reopen.Load(grad), c.meanOfReduced()/float64(max(len(c.ties[grad.Name]), 1)), grad.DType))
+			reopen.Store(grad, c.localShare(reopen, grad))
 		}
 	}
 	if len(deferred) == 0 {
@@ -44,6 +44,14 @@ func elideSync(c *compilation) {
 		variants = append(variants, reopen.Func)
 	}
 	c.Funcs = slices.Insert(c.Funcs, slices.Index(c.Funcs, backward)+1, variants...)
+}
+
+// localShare is a value whose sum over the ranks is the reduced gradient.
+func (c *compilation) localShare(b *ir.Builder, grad *ir.Global) *ir.Value {
+	if c.Config.Reproducible.On {
+		return c.firstShare(b, grad)
+	}
+	return scaleInFloat32(b, b.Load(grad), c.meanOfReduced()/float64(max(len(c.ties[grad.Name]), 1)), grad.DType)
 }
 
 // beforeReduction returns the local value that collectives turned into v.

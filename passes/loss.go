@@ -54,7 +54,11 @@ func attachLoss(c *compilation) {
 	sum, count, slots := l.build(b.Func.Values[storeTo(b.Func, outputs[0])].Args[0])
 
 	slots *= c.Config.Accumulation
-	goal := b.Scale(sum, 1/float64(slots))
+	divisor := slots
+	if c.Config.Reproducible.On { // the global batch's mean, which no plan changes
+		divisor *= c.Config.Replicas()
+	}
+	goal := b.Scale(sum, 1/float64(divisor))
 	if c.Config.LossScale.Initial != 0 {
 		goal = b.Mul(goal, b.Load(c.control(program.Scale, ir.F32)))
 	}
@@ -88,7 +92,7 @@ func (c *compilation) checkKeptOutputs(outputs []*ir.Global) {
 
 // isTally reports whether g accumulates over a step without being a gradient.
 func isTally(g *ir.Global) bool {
-	return g.Role == ir.Control && (g.Name == lossSum || g.Name == labelCount)
+	return g.Role == ir.Control && (g.Name == lossSum || g.Name == labelCount || g.Name == strayTerms)
 }
 
 type lossBuilder struct {

@@ -30,8 +30,8 @@ func addOptimizer(c *compilation) {
 	}
 
 	u = newUpdater(c, inspectFunc)
-	count := u.sumOver(c.world(), u.scalar(labelCount))[0]
-	u.Store(c.control(program.GradFactor, ir.F32), u.gradFactor(u.Op(ir.OpMax, count, u.Like(count, 1))))
+	count := settle(u.Builder, u.sumOver(c.world(), u.Load(u.tally(labelCount)))[0])
+	u.Store(c.control(program.GradFactor, ir.F32), u.asRead(u.gradFactor(u.Op(ir.OpMax, count, u.Like(count, 1)))))
 }
 
 type updater struct {
@@ -59,8 +59,8 @@ func (u *updater) update() {
 	u.Store(c.control(program.StepLoss, ir.F32), u.Div(loss, count))
 	u.Store(c.control(program.Skipped, ir.Bool), u.skipped)
 	u.Store(c.control(program.Overflow, ir.Bool), overflow)
-	u.clear(c.control(lossSum, ir.F32))
-	u.clear(c.control(labelCount, ir.F32))
+	u.clear(u.tally(lossSum))
+	u.clear(u.tally(labelCount))
 	u.apply(weights, factor)
 }
 
@@ -68,7 +68,7 @@ func (u *updater) update() {
 // gradients. The last result is finite only if that sum is so on every rank.
 func (u *updater) totals(weights []weight) (loss, count, squares, anywhere *ir.Value) {
 	var shards string
-	whole, pieces := u.Scalar(ir.F32, 0), u.Scalar(ir.F32, 0)
+	whole, pieces := u.Full(u.c.sumType(), 0), u.Full(u.c.sumType(), 0)
 	for _, w := range weights {
 		switch holders := u.c.ties[w.Name]; {
 		case holders != nil && holders[0] != u.c.stage: // it counts once
@@ -78,7 +78,7 @@ func (u *updater) totals(weights []weight) (loss, count, squares, anywhere *ir.V
 			whole = u.Add(whole, u.squares(u.gradient(w)))
 		}
 	}
-	loss, count = u.scalar(lossSum), u.scalar(labelCount)
+	loss, count = u.Load(u.tally(lossSum)), u.Load(u.tally(labelCount))
 	switch world := u.c.world(); {
 	case u.c.drifts():
 		sums := u.sumOver(world, loss, count, whole)
@@ -90,8 +90,8 @@ func (u *updater) totals(weights []weight) (loss, count, squares, anywhere *ir.V
 		sums := u.sumOver(world, loss, count)
 		loss, count, pieces = sums[0], sums[1], u.sumOver(shards, pieces)[0]
 	}
-	squares = u.sumOver(u.c.allStages(), u.Add(whole, pieces))[0]
-	return loss, count, squares, squares
+	squares = u.withStrays(settle(u.Builder, u.sumOver(u.c.allStages(), u.Add(whole, pieces))[0]))
+	return settle(u.Builder, loss), settle(u.Builder, count), squares, squares
 }
 
 // gradFactor undoes the loss scale and finishes the averaging, given the count of the global batch.
@@ -100,7 +100,7 @@ func (u *updater) gradFactor(count *ir.Value) *ir.Value {
 	if slots := u.c.Global(ir.Constant, capacity); slots != nil {
 		factor = u.Mul(factor, u.Div(u.Load(slots), count))
 	}
-	if u.c.Config.LossScale.Initial != 0 {
+	if u.c.Config.LossScale.Initial != 0 && !u.c.Config.Reproducible.On { // integers are stored unscaled
 		factor = u.Div(factor, u.scalar(program.Scale))
 	}
 	return factor
@@ -117,10 +117,10 @@ func (u *updater) sumOver(group string, values ...*ir.Value) []*ir.Value {
 
 func (u *updater) scalar(name string) *ir.Value { return u.Load(u.c.control(name, ir.F32)) }
 
-func (u *updater) squares(x *ir.Value) *ir.Value { return u.Total(u.Mul(x, x)) }
+func (u *updater) squares(x *ir.Value) *ir.Value { return u.total(u.Mul(x, x)) }
 
 func (u *updater) gradient(w weight) *ir.Value {
-	return u.Cast(u.Load(u.c.Global(ir.Grad, w.Name)), ir.F32)
+	return u.asRead(u.Cast(u.Load(u.c.Global(ir.Grad, w.Name)), ir.F32))
 }
 
 func (u *updater) clear(g *ir.Global) { u.Store(g, u.Full(g.Type, 0)) }

@@ -30,9 +30,11 @@ var pipeline = []pass{
 	{"units", assignUnits},
 	{"precision", lowerPrecision}, // before loss, which stays float32, and autodiff, so that gradients round where values do
 	{"loss", attachLoss},
+	{"isolate", isolateUses},
 	{"stages", cutStages}, // from here on, each stage of a pipeline is compiled alone
 	{"evaluate", addEvaluation},
 	{"autodiff", differentiate},
+	{"reproducible", accumulateExactly}, // before simplify, while each term is still added on its own
 	{"decompose", decompose},
 	{"simplify", simplify}, // merges what gradient rules rebuilt with the forward pass's own
 	{"fp8", lowerToFP8},    // after simplify, so that all matmuls of a tensor share its 8-bit form

@@ -25,7 +25,7 @@ func cutStages(c *compilation) {
 	if c.Loss == OutputGradient {
 		refuse("a pipeline runs its own backward passes, so it needs a loss; attach one, or write it in the model")
 	}
-	k := &cutter{compilation: c, model: f, roams: roamingOps(f), stageOf: map[*ir.Value]int{}, lastUse: map[*ir.Value]int{}, lastGradient: map[*ir.Value]int{}}
+	k := &cutter{compilation: c, model: f, roams: roamingOps(f, c.Config.Reproducible.On), stageOf: map[*ir.Value]int{}, lastUse: map[*ir.Value]int{}, lastGradient: map[*ir.Value]int{}}
 	layers := c.findLayers(f, k.roams, n)
 	if len(layers) < n {
 		refuse("pipeline.stages is %d, and the model has %d modules with parameters to share out; use fewer stages", n, len(layers))
@@ -55,8 +55,9 @@ type cutter struct {
 }
 
 // roamingOps finds the ops that belong to no stage: loads, the cheap ops that no parameter or changing
-// buffer feeds, and whatever is no smaller than the value it is made from.
-func roamingOps(f *ir.Func) map[*ir.Value]bool {
+// buffer feeds, and whatever is no smaller than the value it is made from. That last would change
+// the order of sums in the backward pass, so it stays if keepOrder is set.
+func roamingOps(f *ir.Func, keepOrder bool) map[*ir.Value]bool {
 	written, fixed, roams := map[*ir.Global]bool{}, map[*ir.Value]bool{}, map[*ir.Value]bool{}
 	for _, v := range f.Values {
 		written[v.Global] = written[v.Global] || v.Op == ir.OpStore
@@ -69,7 +70,7 @@ func roamingOps(f *ir.Func) map[*ir.Value]bool {
 		case class == ir.Elementwise || class == ir.View || class == ir.Reduction:
 			fixed[v] = !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return !fixed[arg] })
 			grows := isWidening(v) || class == ir.View && len(v.Args) == 1 && v.Size() >= v.Args[0].Size()
-			roams[v] = fixed[v] || grows || weightBeneath(v) != nil
+			roams[v] = fixed[v] || grows && !keepOrder || weightBeneath(v) != nil
 		}
 	}
 	return roams

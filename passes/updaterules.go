@@ -140,6 +140,7 @@ func (u *updater) descendByTrust(weights []weight, direction func(weight) *ir.Va
 		if u.Scope = w.Name; w.Sharded() {
 			squares[i], pieces = pieces[:2], pieces[2:]
 		}
+		squares[i] = []*ir.Value{settle(u.Builder, squares[i][0]), settle(u.Builder, squares[i][1])}
 		ratio := u.Div(u.Op(ir.OpSqrt, squares[i][0]), u.Op(ir.OpSqrt, squares[i][1]))
 		trust := u.Op(ir.OpMin, u.Op(ir.OpMax, ratio, u.Like(one, o.MinTrust)), u.Like(one, o.MaxTrust))
 		undefined := u.Op(ir.OpEq, u.Op(ir.OpMin, squares[i]...), u.Like(one, 0))

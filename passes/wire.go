@@ -12,6 +12,9 @@ import (
 //
 //	all_reduce(g)  →  widen(all_reduce(round(mul(g, 1/f))))
 func castForWire(c *compilation) {
+	if c.Config.Reproducible.On { // integers travel as they are
+		return
+	}
 	reduces := func(v *ir.Value) bool {
 		return c.carried(v) != nil && (v.Op == ir.OpAllReduce || v.Op == ir.OpReduceScatter)
 	}
@@ -52,6 +55,9 @@ func (c *compilation) predivisor() float64 {
 
 // meanOfReduced is the factor that turns a reduced gradient into the mean over the ranks.
 func (c *compilation) meanOfReduced() float64 {
+	if c.Config.Reproducible.On {
+		return c.meanOfIntegers()
+	}
 	return c.predivisor() / float64(c.groupSize(c.averagers()))
 }
 

@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"strings"
 
@@ -101,7 +102,7 @@ func (e *Engine) LocalGradient(name string) (*ir.Tensor, error) {
 	if err != nil {
 		return nil, err
 	}
-	return scaled(stored, 1/e.progress.Scaler.Scale), nil
+	return scaled(stored, cmp.Or(e.program.Settings.GradUnit, 1/e.progress.Scaler.Scale)), nil
 }
 
 // OptimizerState returns what the optimizer keeps for a parameter, under PyTorch's names, such as exp_avg.

@@ -11,7 +11,7 @@ import (
 
 // Support is the LLVM module of the functions that the runtime needs beside a program's kernels.
 func (m Machine) Support() string {
-	return emit.Module(m, []*loop.Kernel{m.sum(ir.F32), m.sum(ir.BF16), m.sum(ir.F16), m.peak(ir.F32), m.peak(ir.BF16)}) + runList
+	return emit.Module(m, []*loop.Kernel{m.sum(ir.F32), m.sum(ir.BF16), m.sum(ir.F16), m.sum(ir.I64), m.peak(ir.F32), m.peak(ir.BF16)}) + runList
 }
 
 // sum builds [program.SumKernel]. It is lowered from IR, so it rounds as every other addition does.

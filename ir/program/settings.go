@@ -23,6 +23,8 @@ type Settings struct {
 	Schedule  Schedule   `json:"schedule"`
 	Betas     [2]float64 `json:"betas"`
 	LossScale LossScale  `json:"loss_scale"`
+	// GradUnit is 0 unless gradients are integers, as in reproducible mode. Then a rank's own sum counts this much.
+	GradUnit float64 `json:"grad_unit,omitempty"`
 
 	// Heartbeat is the most seconds that may pass between forward passes, or 0 for no limit.
 	Heartbeat float64 `json:"heartbeat,omitempty"`

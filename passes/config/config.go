@@ -17,7 +17,8 @@ type Config struct {
 	LossScale program.LossScale
 	GradType  ir.DType // what gradients accumulate in
 
-	FP8 FP8Level
+	FP8          FP8Level
+	Reproducible Reproducible
 
 	Backend          Backend
 	Reduction        Reduction

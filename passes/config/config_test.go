@@ -317,8 +317,8 @@ var refused = []struct{ text, set, want string }{
 	{`{"train_batch_size": 1}`, "", "× 2 ranks = 2; make it 2"},
 	{with(`"train_batch_size": 32, "gradient_accumulation_steps": 2`), "", "is 32, but train_micro_batch_size_per_gpu 4 × gradient_accumulation_steps 2 × 2 ranks = 16"},
 	{`{"gradient_accumulation_steps": 2}`, "", "there is no batch size"},
-	{with(`"sequence_parallel_size": 2, "dscc": {"reproducible": true, "collective_timeout": 60}`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
-		`ds.json: not built yet: sequence_parallel_size = 2 (use 1), dscc.reproducible = true (use false), dscc.collective_timeout = 60 (remove it), optimizer.type = "OneBitLamb" (use Adam or`},
+	{with(`"sequence_parallel_size": 2, "dscc": {"collective_timeout": 60}`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
+		`ds.json: not built yet: sequence_parallel_size = 2 (use 1), dscc.collective_timeout = 60 (remove it), optimizer.type = "OneBitLamb" (use Adam or`},
 	{with(`"amp": {"enabled": true, "opt_level": "O1"}`), "", "amp.enabled = true (this is Apex; set dscc.amp_level"},
 
 	{with(""), "fp16.enabled=true bf16.enabled=true", "both true"},
@@ -381,6 +381,8 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 		"":                   "bf16.enabled msamp.enabled pipeline.stages dscc.ddp_backend dscc.tpu dscc.sharding_strategy dscc.wrap",
 		"msamp.enabled=true": "msamp.opt_level",
 		"pipeline.stages=2":  "pipeline.partition",
+
+		"dscc.reproducible=true": "dscc.reproducible_limit",
 		"dscc.ddp_backend=slow_mo": `dscc.nprocs_per_node dscc.slowmo_momentum dscc.slowmo_algorithm dscc.localsgd_frequency
 			dscc.slowmo_frequency dscc.slowmo_lr`,
 		"dscc.ddp_backend=fully_sharded dscc.memory_efficient_fp16=true": `dscc.ignored_modules dscc.no_reshard_after_forward

@@ -283,7 +283,8 @@ var keys = slices.Concat(
 		built("dscc.check_order", boolean),
 		built("dscc.no_sync", boolean),
 
-		unbuilt("dscc.reproducible", boolean, false),
+		built(keyReproducible, boolean),
+		built(keyReproducibleLimit, number(0x1p-20, 0x1p60)),
 		unbuilt("dscc.collective_timeout", number(0, math.MaxInt32)),
 	},
 	feature(`autotuning compile curriculum_learning data_efficiency eigenvalue elasticity hybrid_engine nebula

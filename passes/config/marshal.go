@@ -41,6 +41,9 @@ func (c Config) MarshalJSON() ([]byte, error) {
 	if c.FP8 > 0 {
 		root["msamp"] = object{"enabled": true, "opt_level": fp8Levels[c.FP8-1]}
 	}
+	if c.Reproducible.On {
+		own["reproducible"], own["reproducible_limit"] = true, c.Reproducible.Limit
+	}
 	if c.Pipeline.Stages > 1 {
 		root["pipeline"] = c.Pipeline.object()
 	}

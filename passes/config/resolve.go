@@ -50,6 +50,9 @@ func (r resolver) resolve() (c Config, err error) {
 	if c.Reduction, err = r.reduction(c); err != nil {
 		return c, err
 	}
+	if c.Reproducible, err = r.reproducible(c); err != nil {
+		return c, err
+	}
 	c.Schedule, err = r.schedule(c.Optimizer.Algorithm)
 	return c, err
 }

@@ -34,7 +34,7 @@ func Load(code []byte) (*Library, error) {
 		return nil, errors.Join(fmt.Errorf("loading the compiled code: %w", err), release())
 	}
 	l := &Library{handle: handle, sums: map[ir.DType]uintptr{}, release: release}
-	for _, dtype := range []ir.DType{ir.F32, ir.BF16, ir.F16} {
+	for _, dtype := range []ir.DType{ir.F32, ir.BF16, ir.F16, ir.I64} {
 		if l.sums[dtype], err = l.symbol(program.SumKernel(dtype)); err != nil {
 			return nil, errors.Join(err, l.Close())
 		}

@@ -1,0 +1,88 @@
+package acceptance
+
+// One result under every plan.
+
+import (
+	"fmt"
+	"math"
+	"testing"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/nn"
+	"github.com/dscc-dev/dscc/passes"
+)
+
+const reproducible = "dscc.reproducible=true"
+
+// tangled has what a pipeline could sum in another order: a gain that every layer shares, and a view
+// that the first layer hands to them all.
+var tangled = job{
+	Job: dscc.Job{Loss: passes.MSE},
+	define: func(b *nn.Builder, batch int) {
+		gain := b.Param("gain", nn.Constant(0.7), 6)
+		skip := b.Reshape(b.Linear("first", b.Input("x", ir.F32, batch, 1, 3), 6), batch, 6)
+		x := skip
+		for i := range 3 {
+			x = b.Add(b.Mul(b.Op(ir.OpTanh, b.Linear(fmt.Sprint("layers.", i), x, 6)), gain), b.Mul(skip, x))
+		}
+		b.Output("y", x)
+	},
+}
+
+func TestReproducibleJobsGiveOneResultUnderEveryPlan(t *testing.T) {
+	t.Parallel()
+	const hybrid = "dscc.ddp_backend=fully_sharded dscc.sharding_strategy=HYBRID_SHARD dscc.nprocs_per_node=2"
+	for name, c := range map[string]struct {
+		job
+		plans func(j job) []job
+	}{
+		"float32": {awkward, func(j job) []job {
+			return []job{j.on(4, 3, 2).with(hybrid), j.on(3, 4, 2).with(zero(3), bucketOf(1)), j.on(2, 6, 2).inStages(2)}
+		}},
+		"Lamb in fp16": {awkward.with(fp16, "optimizer.type=Lamb"), func(j job) []job { return []job{j.on(6, 2, 2).with(zero(2))} }},
+		"bf16":         {tangled.with(bf16), func(j job) []job { return []job{j.on(1, 12, 2).inStages(3).with(zero(1))} }},
+	} {
+		subtest(t, name, func(t *testing.T) {
+			j := c.with(reproducible)
+			want := train(t, j.on(1, 12, 2).compile(t), 4, batchHabit)
+			for _, plan := range c.plans(j) {
+				wantSame(t, fmt.Sprint(plan.Ranks, " ranks with ", plan.Set), train(t, plan.compile(t), 4, batchHabit), want)
+			}
+			if name == "float32" {
+				wantNear(t, "beside the ordinary mode", want, train(t, c.on(1, 12, 2).compile(t), 4, batchHabit))
+			}
+		})
+	}
+}
+
+func TestReproducibleGradientsAreExactSums(t *testing.T) {
+	t.Parallel()
+	run(t, probe.on(2, 2, 1).with(reproducible, sgd).compile(t), func(r rank) {
+		// In float32 the small terms would be lost beside the large.
+		r.passAndStep(gradient([]float64{0x1p19, -0x1p19}[r.Rank()], 1))
+		wantSame(t, "a rank's own", must(r.LocalGradient("w")).Floats()[1], 0.5)
+		r.pass(gradient(0x1p-30, 3))
+		wantSame(t, "the gradient", r.probeGradient(), []float64{0x1p-31, 2})
+		r.pass(gradient(0x1p-30, 4)) // adds to a sum that is already reduced
+		wantSame(t, "the gradient after a third pass", r.probeGradient(), []float64{0x1p-30, 4})
+		wantSame(t, "its norm", must(r.Step(r.ctx)).GradNorm, 4)
+	})
+}
+
+func TestReproducibleJobsSkipWhatIntegersCannotHold(t *testing.T) {
+	t.Parallel()
+	j := probe.on(2, 1, 1).with(reproducible, sgd, zero(2))
+	run(t, j.compile(t), func(r rank) {
+		for _, stray := range []float64{math.NaN(), math.Inf(-1), 0x1p20 + 1} {
+			result := r.passAndStep(gradient([]float64{1, stray}[r.Rank()], 1))
+			wantSame(t, fmt.Sprint("an overflow from ", stray), result.Overflow, true)
+			wantSame(t, "whether the loss is finite", math.IsNaN(result.Loss), stray != 0x1p20+1)
+		}
+		r.passAndStep(gradient(0x1p20, -8))
+		wantSame(t, "the weights after a gradient at the limit", r.probeWeights(), []float64{1 - 0x1p17, 2})
+	})
+	run(t, j.with("dscc.reproducible_limit=1e12").compile(t), func(r rank) {
+		wantSame(t, "the norm under a higher limit", r.passAndStep(gradient(3*0x1p36, -4*0x1p36)).GradNorm, 5*0x1p36)
+	})
+}

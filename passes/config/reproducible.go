@@ -1,0 +1,48 @@
+package config
+
+import (
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+const (
+	keyReproducible      = "dscc.reproducible"
+	keyReproducibleLimit = "dscc.reproducible_limit"
+)
+
+// Reproducible asks for the same weights under every plan. Its zero value does not.
+type Reproducible struct {
+	On    bool
+	Limit float64 // a power of two that bounds each element of a micro-batch's gradient; sums are exact to 2⁻⁶² of it
+}
+
+// reproducible refuses, in one message, every setting under which the weights would depend on the plan.
+func (r resolver) reproducible(c Config) (Reproducible, error) {
+	if !get(r.values, keyReproducible, false) {
+		return Reproducible{}, nil
+	}
+	var obstacles []string
+	if c.Backend == SlowMomentum {
+		obstacles = append(obstacles, fmt.Sprintf("SlowMo trains other weights on each node (choose another %s)", keyBackend))
+	}
+	if c.FP8 > 0 {
+		obstacles = append(obstacles, "FP8 takes its scales from each rank's own history (turn msamp.enabled off)")
+	}
+	if c.GradType != ir.F32 {
+		obstacles = append(obstacles, fmt.Sprintf("gradients would be rounded to %s as they accumulate (remove %s, %s or %s)",
+			dtypeNames[c.GradType], keyGradType, keyMainGrad, keyLeanFP16))
+	}
+	if wire := c.Reduction.Wire; wire != ir.F32 && wire != c.GradType {
+		obstacles = append(obstacles, fmt.Sprintf("gradients would be rounded to %s between ranks (remove %s or %s)", dtypeNames[wire], keyWire, keyHook))
+	}
+	if len(obstacles) > 0 {
+		return Reproducible{}, fmt.Errorf("%s cannot keep its promise: %s", keyReproducible, strings.Join(obstacles, "; "))
+	}
+	if c.Reduction.Predivide != 1 {
+		r.note("%s sums gradients exactly, so nothing is divided before the sum", keyReproducible)
+	}
+	return Reproducible{On: true, Limit: math.Exp2(math.Ceil(math.Log2(get(r.values, keyReproducibleLimit, 0x1p20))))}, nil
+}
