@@ -47,6 +47,9 @@ func Generate(m *ir.Module, t target.Target) (*Code, error) {
 			if !symbolName.MatchString(kernel.Name) {
 				ir.Fail("its name must be letters, digits and underscores")
 			}
+			if kernel.Nest == ir.NestChain && !t.IsGPU() {
+				ir.Fail("only a GPU has loops for a chain")
+			}
 			loops, launch := backend.Lower(kernel)
 			units[i%len(units)], code.Kernels = append(units[i%len(units)], loops), append(code.Kernels, launch)
 		})

@@ -17,6 +17,7 @@ import (
 var keepsMeaning = map[string]float64{
 	"fold":       rounding, // it simplifies too
 	"composites": rounding, // a composite's definition orders its ops in its own way
+	"attention":  rounding, // it normalises after the product
 	"decompose":  0,
 	"simplify":   rounding, // a power becomes products
 	"tidy":       rounding,
@@ -58,7 +59,7 @@ func sameMeaning(pass string, before, after *ir.Module) error {
 func trace(m *ir.Module, seed uint64) (map[string][]*ir.Tensor, error) {
 	m = m.Clone()
 	for _, f := range m.Funcs { // declares the globals that dropout reads
-		f.Expand(m, func(ir.Op) bool { return true })
+		f.Expand(m, func(*ir.Value) bool { return true })
 	}
 	state, stores := interp.State{}, map[string][]*ir.Tensor{}
 	for _, g := range m.Globals {

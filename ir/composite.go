@@ -64,12 +64,7 @@ func (b *Builder) Decompose(v *Value) *Value {
 	switch v.Op {
 	case OpSoftmax:
 		weights, _ := b.shiftedExp(x)
-		total := b.Sum(weights, -1)
-		share := b.Div(b.Like(x, 1), total)
-		if v.Safe {
-			share = b.Where(b.Op(OpLt, b.Like(x, 0), total), share)
-		}
-		return b.Mul(weights, share)
+		return b.Mul(weights, b.shareOf(weights, v.Safe))
 	case OpLogSumExp:
 		weights, shift := b.shiftedExp(x)
 		return b.Add(b.Op(OpLog, b.Sum(weights, -1)), shift)
@@ -83,9 +78,11 @@ func (b *Builder) Decompose(v *Value) *Value {
 		loss := b.Sub(b.Op(OpLog, b.Sum(weights, -1)), b.Sub(picked, shift)) // large logits cancel first
 		return b.Where(b.Counted(labels), b.Reshape(loss, labels.Shape...))
 	case OpDropout:
-		kept := b.Op(OpLe, b.Scalar(F32, v.Rate), b.uniform(x.Shape, v.Stream))
-		return b.Where(kept, b.Scale(x, 1/(1-v.Rate)))
+		return b.drop(x, b.uniform(x.Shape, v.Stream), v.Rate)
 	case OpAttention:
+		if v.Transient {
+			return b.decomposeTransientAttention(v)
+		}
 		return b.decomposeAttention(v)
 	case OpConv:
 		return b.decomposeConv(v)
@@ -98,11 +95,30 @@ func (b *Builder) Decompose(v *Value) *Value {
 	return nil
 }
 
-// shiftedExp returns exp(x - shift), where shift is each row's maximum, kept finite so that a row
-// of -inf gives zeros.
+// shiftedExp returns exp(x - shift), where shift is [Builder.finiteMax].
 func (b *Builder) shiftedExp(x *Value) (weights, shift *Value) {
-	shift = b.Op(OpMax, b.Reduce(OpReduceMax, x, -1), b.Like(x, -math.MaxFloat32))
+	shift = b.finiteMax(x)
 	return b.Op(OpExp, b.Sub(x, shift)), shift
+}
+
+// finiteMax is each row's maximum, kept finite so that a row of -inf has weights of zero.
+func (b *Builder) finiteMax(x *Value) *Value {
+	return b.Op(OpMax, b.Reduce(OpReduceMax, x, -1), b.Like(x, -math.MaxFloat32))
+}
+
+// shareOf is one over each row's total. If safe, it is zero for a row of zeros.
+func (b *Builder) shareOf(weights *Value, safe bool) *Value {
+	total := b.Sum(weights, -1)
+	share := b.Div(b.Like(total, 1), total)
+	if safe {
+		return b.Where(b.Op(OpLt, b.Like(total, 0), total), share)
+	}
+	return share
+}
+
+// drop is dropout, given a draw for each element.
+func (b *Builder) drop(x, draws *Value, rate float64) *Value {
+	return b.Where(b.Op(OpLe, b.Scalar(F32, rate), draws), b.Scale(x, 1/(1-rate)))
 }
 
 // NormParts returns the two factors of a layer or RMS norm: its input, centred if it is a layer
@@ -143,8 +159,7 @@ func (b *Builder) decomposeAttention(v *Value) *Value {
 		scores = b.Add(scores, v.Args[3])
 	}
 	if v.Causal {
-		past := b.Op(OpLe, b.Iota(TypeOf(I32, k.Dim(-2)), 0), b.Iota(TypeOf(I32, q.Dim(-2), 1), 0))
-		scores = b.Select(past, scores, b.Like(scores, math.Inf(-1)))
+		scores = b.keepLower(scores, math.Inf(-1))
 	}
 	weights := b.with(Attrs{Safe: v.Safe}, OpSoftmax, scores)
 	if v.Rate > 0 {
@@ -154,11 +169,11 @@ func (b *Builder) decomposeAttention(v *Value) *Value {
 }
 
 // Expand replaces each composite in f that pick accepts by its definition, until none is left.
-func (f *Func) Expand(m *Module, pick func(Op) bool) {
+func (f *Func) Expand(m *Module, pick func(*Value) bool) {
 	for again := true; again; {
 		again = false
 		f.Rewrite(m, func(b *Builder, v *Value) *Value {
-			if v.Op.Class() != Composite || !pick(v.Op) {
+			if v.Op.Class() != Composite || !pick(v) {
 				return nil
 			}
 			again = true

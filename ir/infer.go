@@ -204,6 +204,7 @@ func inferMatMul(v *Value) Type {
 	r := len(a)
 	require(v, r >= 2 && len(b) == r && a[:r-2].Equal(b[:r-2]) && a[r-1] == b[r-2], "needs [...,m,k] and [...,k,n]")
 	require(v, slices.Contains([]Triangle{Whole, LowerResult, LowerLeft, UpperLeft}, v.Triangle), "unknown triangle %q", v.Triangle)
+	require(v, !v.Transient || v.Triangle == Whole, "cannot be transient and have a triangle")
 	return Type{dtype.Accumulator(), a.With(r-1, b[r-1])}
 }
 

@@ -134,9 +134,10 @@ const (
 	NestRows                // [rows, columns]: rows are reduced on the way; a result may have one element a row
 	NestMatMul              // [batch, m, n]: one matmul, then an epilogue on each element of its product
 	NestScatter             // [n]: one scatter_add, in place on argument 0
+	NestChain               // [batch, m, n]: matmuls and reductions over [Transients], then an epilogue; a result may have one element a row
 )
 
-var nestNames = []string{"", "map", "rows", "matmul", "scatter"}
+var nestNames = []string{"", "map", "rows", "matmul", "scatter", "chain"}
 
 func (n Nest) String() string { return nestNames[n] }
 

@@ -124,6 +124,7 @@ type Attrs struct {
 	Untracked   bool // the gradient passes as if nothing had been summed
 	Triangle    Triangle
 	FP8         bool // a matmul, or a gradient of one, that is to get 8-bit operands
+	Transient   bool // a matmul's product, or an attention's scores, must never be stored
 }
 
 // Triangle says which half of which matrix a matmul treats as zero, and so need not compute.
@@ -209,7 +210,7 @@ func init() {
 
 		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
 		OpReduceMax:  {"reduce_max", Reduction, 1, "axes", inferReduce},
-		OpMatMul:     {"matmul", Contraction, 2, "triangle fp8", inferMatMul},
+		OpMatMul:     {"matmul", Contraction, 2, "triangle fp8 transient", inferMatMul},
 		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
 
 		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
@@ -218,7 +219,7 @@ func init() {
 		OpRMSNorm:      {"rms_norm", Composite, 1, "epsilon", inferRowwise},
 		OpCrossEntropy: {"cross_entropy", Composite, 2, "", inferCrossEntropy},
 		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout},
-		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream", inferAttention},
+		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream transient", inferAttention},
 
 		OpConv:          {"conv", Composite, 2, "start step dilation", inferConv},
 		OpConvTranspose: {"conv_transpose", Composite, 2, "start step dilation", inferConv},
@@ -260,5 +261,6 @@ func (a *Attrs) fields() map[string]any {
 		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
 		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "shapes": &a.Shapes,
 		"distance": &a.Distance, "untracked": &a.Untracked, "fp8": &a.FP8, "triangle": (*string)(&a.Triangle),
+		"transient": &a.Transient,
 	}
 }

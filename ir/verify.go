@@ -116,6 +116,7 @@ func (v *verifier) function(f *Func) {
 	if slices.ContainsFunc(f.Results, func(r *Value) bool { return !defined[r] }) {
 		Fail("%s yields a value that it does not define", symbol(f.Name))
 	}
+	f.Transients().verify(f)
 }
 
 func (v *verifier) value(f *Func, value *Value) {
@@ -141,14 +142,19 @@ func (v *verifier) value(f *Func, value *Value) {
 }
 
 func verifyKernel(k *Func) {
-	rank := map[Nest]int{NestMap: 1, NestRows: 2, NestMatMul: 3, NestScatter: 1}[k.Nest]
+	rank := map[Nest]int{NestMap: 1, NestRows: 2, NestMatMul: 3, NestScatter: 1, NestChain: 3}[k.Nest]
 	if rank == 0 || len(k.Domain) != rank || k.Domain.Check() != nil || len(k.Results) == 0 {
 		Fail("kernel %s needs a nest, a domain that suits it, and a result", k.Name)
 	}
+	hasRows := k.Nest == NestRows || k.Nest == NestChain
 	for _, r := range k.Results {
-		if r.Size() != k.Domain.Size() && (k.Nest != NestRows || r.Size() != k.Domain[0]) {
+		if r.Size() != k.Domain.Size() && (!hasRows || r.Size() != k.Domain[:rank-1].Size()) {
 			Fail("kernel %s: a result of %v does not cover %v%v", k.Name, r.Type, k.Nest, k.Domain)
 		}
+	}
+	if k.Nest == NestChain {
+		verifyChain(k)
+		return
 	}
 	var got []Op
 	for _, v := range k.Values {

@@ -14,7 +14,7 @@ import (
 //	store objective, f(load param w)  →  store grad w, add(load grad w, ∂f/∂w)
 func differentiate(c *compilation) {
 	b := c.extend(ir.Model)
-	b.Func.Expand(c.Module, func(op ir.Op) bool { return gradients[op] == nil })
+	b.Func.Expand(c.Module, func(v *ir.Value) bool { return gradientOf(v) == nil })
 	goal := c.Global(ir.Control, objective)
 	if goal == nil && !c.staged() {
 		ir.Fail("there is no control @%s to differentiate", objective)
@@ -123,7 +123,7 @@ func (t *tape) propagate(v *ir.Value) {
 		return
 	}
 	t.Scope = v.Scope
-	rule, g := gradients[v.Op], t.Cast(t.cotangents[v], v.DType)
+	rule, g := gradientOf(v), t.Cast(t.cotangents[v], v.DType)
 	if start := startOf(v); start != nil { // every rank's result depends on this rank's operand
 		if !start.Untracked {
 			g = t.AllReduce(start.Group, g)[0]

@@ -8,6 +8,6 @@ import "github.com/dscc-dev/dscc/ir"
 //	softmax(x)  →  e = exp(sub(x, reduce_max(x))); mul(e, div(1, reduce_sum(e)))
 func decompose(c *compilation) {
 	for _, f := range c.Funcs {
-		f.Expand(c.Module, func(ir.Op) bool { return true })
+		f.Expand(c.Module, func(*ir.Value) bool { return true })
 	}
 }

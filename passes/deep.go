@@ -8,8 +8,11 @@ import "github.com/dscc-dev/dscc/ir"
 //	matmul(f32[64,4096], f32[4096,64])  →  reduce_sum(matmul(f32[8,64,512], f32[8,512,64]))
 func splitDeepMatMuls(c *compilation) {
 	for _, f := range c.Funcs {
+		transients, originals := f.Transients(), f.Values
 		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-			if v.Op != ir.OpMatMul || v.Triangle != ir.Whole || v.Size() == 0 {
+			chained := v.Transient || transients.Feed(originals[0])
+			originals = originals[1:]
+			if v.Op != ir.OpMatMul || v.Triangle != ir.Whole || v.Size() == 0 || chained {
 				return nil
 			}
 			m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)

@@ -53,11 +53,14 @@ type grouping struct {
 	home   map[*ir.Value]*group // nil for what is inlined, and for what is not computed
 	shared map[*ir.Value]bool   // needed outside its home
 	uses   map[*ir.Value][]use
+
+	transients ir.Transients
 }
 
 func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 	s := &grouping{home: map[*ir.Value]*group{}, shared: map[*ir.Value]bool{}, uses: map[*ir.Value][]use{}}
-	free, epilogue := freeOps(f), epilogueOps(f)
+	s.transients = f.Transients()
+	free, epilogue, chained := freeOps(f), epilogueOps(f), chainedOps(f, s.transients)
 	for at, v := range slices.Backward(f.Values) {
 		switch class := v.Op.Class(); {
 		case class == ir.Effect:
@@ -68,6 +71,10 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 				s.addUse(arg, use{group: &group{at: at}, often: true})
 			}
 		case class == ir.Leaf || class == ir.Plumbing:
+		case chained[v]:
+			for _, u := range s.uses[v] {
+				s.passOn(v, use{group: u.group, often: true})
+			}
 		case class == ir.View && !copies[v], free[v] && !s.shared[v]:
 			for _, u := range s.uses[v] {
 				s.passOn(v, u)
@@ -76,6 +83,7 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 			s.place(v, at, epilogue[v])
 		}
 	}
+	s.joinChains(f)
 	return s
 }
 
@@ -105,9 +113,9 @@ func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 	s.shared[v] = s.shared[v] || slices.ContainsFunc(s.uses[v], func(u use) bool { return u.group != first.group })
 	// A value that is stored anyway is best stored by the matmul that it finishes.
 	prefersMatMul := ways > 0 && epilogue && s.shared[v] && first.group.nest != ir.NestMap
-	if ways != 1 || prefersMatMul || !first.group.admit(v, first, s.shared[v]) {
+	if ways != 1 || prefersMatMul || !s.admit(v, first, s.shared[v]) {
 		first = use{group: &group{root: v, at: at, nest: ir.NestMap, rows: v.Size(), columns: 1}}
-		first.group.admit(v, first, true)
+		s.admit(v, first, true)
 		s.shared[v] = true
 	}
 	s.home[v] = first.group

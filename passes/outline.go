@@ -107,7 +107,7 @@ func (s *grouping) kernelOf(g *group, results []*ir.Value) (kernel *ir.Func, arg
 	switch g.nest {
 	case ir.NestRows:
 		kernel.Domain = ir.Shape{g.rows, g.columns}
-	case ir.NestMatMul:
+	case ir.NestMatMul, ir.NestChain:
 		m, n := g.anchor.Dim(-2), g.anchor.Dim(-1)
 		kernel.Domain = ir.Shape{g.rows / (m * n), m, n}
 	}

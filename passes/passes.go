@@ -33,6 +33,7 @@ var pipeline = []pass{
 	{"isolate", isolateUses},
 	{"stages", cutStages}, // from here on, each stage of a pipeline is compiled alone
 	{"evaluate", addEvaluation},
+	{"attention", fuseAttention}, // before autodiff, which has another rule for what it marks
 	{"autodiff", differentiate},
 	{"reproducible", accumulateExactly}, // before simplify, while each term is still added on its own
 	{"decompose", decompose},
@@ -112,6 +113,9 @@ func Run(m *ir.Module, job Job) (*program.Program, error) {
 	for _, v := range m.Func(ir.Model).Values {
 		if v.Op.Class() == ir.Collective && (v.Op != ir.OpAllReduce || v.Group != ir.World) {
 			return nil, badinput.Errorf("the model has %v in group %q; a model can only all_reduce in %q", v.Op, v.Group, ir.World)
+		}
+		if v.Transient {
+			return nil, badinput.Errorf("it is for the compiler to mark %v as transient; give the IR from before the passes", v.Op)
 		}
 	}
 	return RunOnly(m, job, Names()...)

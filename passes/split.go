@@ -98,6 +98,7 @@ func keptValues(forward *ir.Func, recomputed []string, interleaved bool) map[*ir
 
 	// sources holds the large kept values that a value would be computed again from.
 	kept, sources := map[*ir.Value]bool{}, map[*ir.Value][]*ir.Value{}
+	transients := forward.Transients()
 	for _, v := range forward.Values {
 		var from []*ir.Value
 		computed := false
@@ -118,7 +119,8 @@ func keptValues(forward *ir.Func, recomputed []string, interleaved bool) map[*ir
 			kept[v] = v.Op == ir.OpGather
 		case ir.Elementwise:
 			narrows := v.Op == ir.OpCast && v.DType.Size() < v.Args[0].DType.Size()
-			kept[v] = computed && (stored[v] || narrows || len(from) > 1)
+			endsChain := slices.ContainsFunc(v.Args, transients.Feed) // and so joins its sums in one kernel
+			kept[v] = computed && (stored[v] || narrows || endsChain || len(from) > 1)
 		}
 		if sources[v] = from; kept[v] {
 			sources[v] = []*ir.Value{v}
@@ -130,6 +132,9 @@ func keptValues(forward *ir.Func, recomputed []string, interleaved bool) map[*ir
 		case region[v] != "" && class != ir.Plumbing:
 			kept[v] = false
 		}
+	}
+	for v := range transients {
+		delete(kept, v)
 	}
 	return kept
 }

@@ -10,19 +10,17 @@ import (
 type scalarCores struct {
 	*matMul
 	immediate
+	across int // threads in a row of the grid
 }
 
-const (
-	threadsAcross = 16
-	pieceFloats   = pieceBytes / 4
-)
+const pieceFloats = pieceBytes / 4
 
 // lines lists the x that this thread has of an operand. Neighbouring threads have neighbouring pieces.
 func (c scalarCores) lines(o *operand) (lines []index.Index) {
-	down, across := c.thread.DivMod(c.Builder, threadsAcross)
-	own, threads, run := down, c.threads/threadsAcross, 1
+	down, across := c.split(c.thread, c.threads/c.across, c.across)
+	own, threads, run := down, c.threads/c.across, 1
 	if o == c.b {
-		own, threads = across, threadsAcross
+		own, threads = across, c.across
 	}
 	if !o.alongK {
 		run = pieceFloats
@@ -59,8 +57,8 @@ func (c scalarCores) load(o *operand, stage, k index.Index) [][pieceFloats]*loop
 	return elements
 }
 
-func (c scalarCores) multiply(sums []*loop.Value, stage index.Index) []*loop.Value {
-	return index.Fold(c.Builder, c.steps(pieceFloats), sums, func(step index.Index, sums []*loop.Value) (next []*loop.Value) {
+func (c scalarCores) multiply(sums []*loop.Value, stage index.Index, depth int) []*loop.Value {
+	return index.Fold(c.Builder, index.CeilDiv(depth, pieceFloats), sums, func(step index.Index, sums []*loop.Value) (next []*loop.Value) {
 		left, right := c.load(c.a, stage, step.Times(pieceFloats)), c.load(c.b, stage, step.Times(pieceFloats))
 		for i, sum := range sums {
 			for p := range pieceFloats {

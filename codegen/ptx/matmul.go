@@ -1,7 +1,6 @@
 package ptx
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/element"
@@ -24,6 +23,7 @@ type matMul struct {
 	*kernel
 	tiling
 	cores
+	product        *ir.Value
 	batch, m, n, k int
 
 	item   index.Index // of the batch
@@ -36,8 +36,8 @@ type tiling struct{ rows, columns, warps, stages int }
 
 // cores is a way to multiply staged slabs.
 type cores interface {
-	// multiply adds the product of the slabs in a stage to a thread's sums.
-	multiply(sums []*loop.Value, stage index.Index) []*loop.Value
+	// multiply adds the product of the slabs in a stage to a thread's sums. Past some depth the slabs are zero.
+	multiply(sums []*loop.Value, stage index.Index, depth int) []*loop.Value
 	// finish waits for all but the latest few multiplies.
 	finish(sums []*loop.Value, latest int) []*loop.Value
 	// place says where in the tile a thread's ith sum belongs.
@@ -53,23 +53,31 @@ func (immediate) finish(sums []*loop.Value, _ int) []*loop.Value { return sums }
 const sumPadding = 8
 
 func (k *kernel) matMulNest() {
-	product, domain := k.Anchor(), k.Func.Domain
-	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: product.Args[0].Dim(-1)}
-	mm.a, mm.b = mm.newOperand(0, mm.m), mm.newOperand(1, mm.n)
-	mm.slab = rowBytes / mm.a.dtype.Size()
+	mm := k.newMatMul(k.Anchor())
+	mm.a.followMemory()
+	mm.b.followMemory()
 	mm.tiling = mm.chooseTiling()
 	mm.a.tile, mm.b.tile, mm.stages = mm.rows, mm.columns, min(mm.stages, mm.slabs())
+	mm.a.pitch, mm.b.pitch, mm.b.origin = mm.rows+mm.columns, mm.rows+mm.columns, index.Const(mm.rows)
 	mm.shared = k.Buffer(loop.Local, loop.F32, max(mm.stages*(mm.rows+mm.columns)*rowWords, mm.rows*(mm.columns+sumPadding)))
 	mm.findTile()
 	switch {
 	case mm.a.dtype == ir.F32:
-		mm.cores = scalarCores{matMul: mm}
+		mm.cores = scalarCores{matMul: mm, across: 16}
 	case mm.usesWarpGroups():
 		mm.cores = groupCores{mm}
 	default:
-		mm.cores = warpCores{matMul: mm}
+		mm.cores = warpCores{matMul: mm, height: mm.rows / 2, width: 32}
 	}
-	mm.epilogue(mm.sum())
+	mm.epilogue([]*matMul{mm}, mm.sum())
+}
+
+func (k *kernel) newMatMul(product *ir.Value) *matMul {
+	mm := &matMul{kernel: k, product: product, m: product.Dim(-2), n: product.Dim(-1), k: product.Args[0].Dim(-1)}
+	mm.batch = product.Size() / (mm.m * mm.n)
+	mm.a, mm.b = mm.newOperand(0, mm.m), mm.newOperand(1, mm.n)
+	mm.slab = rowBytes / mm.a.dtype.Size()
+	return mm
 }
 
 func (mm *matMul) slabs() int           { return index.CeilDiv(mm.k, mm.slab) }
@@ -77,8 +85,10 @@ func (mm *matMul) isFP8() bool          { return mm.a.dtype.Size() == 1 }
 func (mm *matMul) onlyCopies() bool     { return mm.a.copied && mm.b.copied }
 func (mm *matMul) usesWarpGroups() bool { return mm.hasWarpGroups && mm.a.dtype != ir.F32 }
 
-// steps is how many multiplies of some depth a slab needs.
-func (mm *matMul) steps(depth int) int { return index.CeilDiv(min(mm.k, mm.slab), depth) }
+// zeros is a thread's sums before any multiply.
+func (mm *matMul) zeros() []*loop.Value {
+	return slices.Repeat([]*loop.Value{mm.Float(0)}, mm.rows*mm.columns/mm.threads)
+}
 
 // chooseTiling takes the largest tile that the matrices fill and that leaves few processors idle.
 // Without warpgroups it keeps to 99 KB of shared memory, which every such GPU has.
@@ -115,7 +125,7 @@ func (mm *matMul) findTile() {
 // depth is the slabs that the tile must sum: all of them, unless a triangle is zero. The count may be negative.
 func (mm *matMul) depth() (first index.Index, count *loop.Value) {
 	all, bottom := mm.Index(mm.slabs()), mm.a.first.Plus(mm.rows-1)
-	switch mm.Anchor().Triangle {
+	switch mm.product.Triangle {
 	case ir.LowerResult:
 		return first, mm.Select(mm.Op(loop.Le, mm.int32(mm.b.first), mm.int32(bottom)), all, mm.Index(0))
 	case ir.LowerLeft:
@@ -143,35 +153,29 @@ func (mm *matMul) sum() []*loop.Value {
 		slab, _ := first.Add(i).Confine(mm.Builder, mm.slabs())
 		wanted := mm.Op(loop.Lt, mm.int32(i), mm.Convert(count, loop.I32))
 		pieces := slices.Concat(mm.a.fetch(slab, stageOf(i), wanted), mm.b.fetch(slab, stageOf(i), wanted))
-		return func() {
-			for _, p := range pieces {
-				mm.Store(p.word.In(mm.Builder, mm.shared), p.bits)
-			}
-		}
+		return func() { mm.store(pieces) }
 	}
-	commit := func() { mm.asm("cp.async.commit_group;", 0) }
-	await := func(latest int) { mm.asm(fmt.Sprintf("cp.async.wait_group %d;", latest), 0) }
 
-	index.Each(mm.Builder, ahead, func(i index.Index) { fetch(i)(); commit() })
-	zeros := slices.Repeat([]*loop.Value{mm.Float(0)}, mm.rows*mm.columns/mm.threads)
+	index.Each(mm.Builder, ahead, func(i index.Index) { fetch(i)(); mm.commitCopies() })
+	zeros, depth := mm.zeros(), min(mm.k, mm.slab)
 	sums := mm.Fold(mm.Index(0), count, 1, zeros, func(counter *loop.Value, sums []*loop.Value) []*loop.Value {
 		i, store := index.Of(counter, mm.slabs()), func() {}
-		await(ahead - 1)
+		mm.awaitCopies(ahead - 1)
 		if mm.usesWarpGroups() && !mm.onlyCopies() {
-			mm.asm("fence.proxy.async.shared::cta;", 0) // or wgmma might not see ordinary stores
+			mm.showStores()
 		}
 		mm.barrier()
 		if refills {
 			store = fetch(i.Plus(ahead))
 		}
-		commit()
+		mm.commitCopies()
 		if !mm.isFP8() {
-			sums = mm.multiply(sums, stageOf(i))
+			sums = mm.multiply(sums, stageOf(i), depth)
 			store()
 			return mm.finish(sums, lag)
 		}
 		// Tensor cores keep fewer bits of a sum of 8-bit products than a float32 has, so each slab starts from zero.
-		partial := mm.multiply(zeros, stageOf(i))
+		partial := mm.multiply(zeros, stageOf(i), depth)
 		store()
 		partial = mm.finish(partial, 0)
 		for i, sum := range sums {
@@ -182,27 +186,32 @@ func (mm *matMul) sum() []*loop.Value {
 	if lag > 0 {
 		sums = mm.finish(sums, 0)
 	}
-	await(0)
+	mm.awaitCopies(0)
 	mm.barrier()
 	return sums
 }
 
 // epilogue lays the sums over the stages. One loop then holds the only copy of the ops, and its accesses are wide.
-func (mm *matMul) epilogue(sums []*loop.Value) {
-	sumAt := func(row, column index.Index) loop.Address {
-		return row.Times(mm.columns+sumPadding).Add(column).In(mm.Builder, mm.shared)
+// The sums are those of one or more products, which are all tiled like mm.
+func (mm *matMul) epilogue(products []*matMul, sums []*loop.Value) {
+	sumAt := func(product int, row, column index.Index) loop.Address {
+		return row.Plus(product*mm.rows).Times(mm.columns+sumPadding).Add(column).In(mm.Builder, mm.shared)
 	}
+	each := len(sums) / len(products)
 	for i, sum := range sums {
-		mm.Store(sumAt(mm.place(i)), sum)
+		row, column := mm.place(i % each)
+		mm.Store(sumAt(i/each, row, column), sum)
 	}
 	mm.barrier()
 	lanes := dividing(mm.lanes(), mm.n, element.Run(mm.Func))
-	index.Each(mm.Builder, len(sums)/lanes, func(turn index.Index) {
+	index.Each(mm.Builder, each/lanes, func(turn index.Index) {
 		down, across := turn.Times(mm.threads).Add(mm.thread).DivMod(mm.Builder, mm.columns/lanes)
 		mm.below(mm.a.first.Add(down), mm.m, func(row index.Index) {
 			mm.below(mm.b.first.Div(mm.Builder, lanes).Add(across), mm.n/lanes, func(column index.Index) {
-				sum := mm.Load(sumAt(down, across.Times(lanes)), lanes)
-				mm.Provide(mm.Anchor(), func(index.Index) *loop.Value { return sum })
+				for i, p := range products {
+					sum := mm.Load(sumAt(i, down, across.Times(lanes)), lanes)
+					mm.Provide(p.product, func(index.Index) *loop.Value { return sum })
+				}
 				mm.Point(mm.item.Times(mm.m).Add(row).Times(mm.n).Add(mm.vector(column, lanes)))
 			})
 		})

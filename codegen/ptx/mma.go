@@ -14,50 +14,50 @@ const (
 	fragmentRows    = 16
 	fragmentColumns = 8
 	fragmentSums    = 4
+	fragmentWords   = 4 // of a left operand, which lie as two fragments of sums do
 	stepPieces      = 2
 )
 
 // placeInStrip says where a thread's ith sum lies in its warp's row of fragments.
 func (k *kernel) placeInStrip(i int) (row, column index.Index) {
-	g, t := k.member(warpSize).DivMod(k.Builder, 4)
+	g, t := k.split(k.member(warpSize), warpSize/4, 4)
 	return g.Plus(i / 2 % 2 * 8), t.Times(2).Plus(i/fragmentSums*fragmentColumns + i%2)
 }
 
-// warpCores multiplies with mma.sync, from registers that ldmatrix fills. A warp has half of the rows of the tile.
+// warpCores multiplies with mma.sync, from registers that ldmatrix fills.
 type warpCores struct {
 	*matMul
 	immediate
+	height, width int // of a warp's part of the tile
 }
-
-const warpColumns = 32
 
 // corner is where this warp's part of the tile begins.
 func (c warpCores) corner() (row, column index.Index) {
-	down, across := c.thread.Div(c.Builder, warpSize).DivMod(c.Builder, c.columns/warpColumns)
-	return down.Times(c.rows / 2), across.Times(warpColumns)
+	down, across := c.split(c.thread.Div(c.Builder, warpSize), c.rows/c.height, c.columns/c.width)
+	return down.Times(c.height), across.Times(c.width)
 }
 
 func (c warpCores) place(i int) (row, column index.Index) {
-	const perStrip = warpColumns / fragmentColumns * fragmentSums
+	perStrip := c.width / fragmentColumns * fragmentSums
 	top, left := c.corner()
 	row, column = c.placeInStrip(i % perStrip)
 	return top.Add(row).Plus(i / perStrip * fragmentRows), left.Add(column)
 }
 
-func (c warpCores) multiply(sums []*loop.Value, stage index.Index) []*loop.Value {
-	depth := stepPieces * c.a.perPiece()
+func (c warpCores) multiply(sums []*loop.Value, stage index.Index, depth int) []*loop.Value {
+	step := stepPieces * c.a.perPiece()
 	text := fmt.Sprintf("mma.sync.aligned.m16n8k%d.row.col.f32.%v.%v.f32 %s, %s, %s, %[4]s;",
-		depth, c.a.dtype, c.b.dtype, registers(0, 4), registers(8, 4), registers(12, 2))
+		step, c.a.dtype, c.b.dtype, registers(0, 4), registers(8, 4), registers(12, 2))
 	top, left := c.corner()
-	for step := range c.steps(depth) {
+	for k := 0; k < depth; k += step {
 		var right [][]*loop.Value
-		for x := 0; x < warpColumns; x += 2 * fragmentColumns {
-			w := c.b.loadFragments(stage, left.Plus(x), step*depth)
+		for x := 0; x < c.width; x += 2 * fragmentColumns {
+			w := c.b.loadFragments(stage, left.Plus(x), k)
 			right = append(right, []*loop.Value{w[0], w[2]}, []*loop.Value{w[1], w[3]})
 		}
 		var next []*loop.Value
-		for x := 0; x < c.rows/2; x += fragmentRows {
-			a := c.a.loadFragments(stage, top.Plus(x), step*depth)
+		for x := 0; x < c.height; x += fragmentRows {
+			a := c.a.loadFragments(stage, top.Plus(x), k)
 			for _, b := range right {
 				next = append(next, c.accumulate(text, sums[len(next):][:fragmentSums], slices.Concat(a, b)...)...)
 			}
@@ -69,6 +69,9 @@ func (c warpCores) multiply(sums []*loop.Value, stage index.Index) []*loop.Value
 
 // loadFragments loads 16 of x by two pieces of k, as four words: the two halves of x for one piece, then for the other.
 func (o *operand) loadFragments(stage, x index.Index, k int) []*loop.Value {
+	if o.held != nil {
+		return o.held[k/(stepPieces*o.perPiece())*fragmentWords:][:fragmentWords]
+	}
 	at := o.member(warpSize).Unflatten(o.Builder, []int{stepPieces, 2, 8}) // which row this lane points to
 	rowX, rowK, layout := x.Add(at[1].Times(8)), at[0].Times(o.perPiece()).Plus(k), ""
 	if o.alongK {

@@ -26,24 +26,35 @@ type operand struct {
 	tile   int
 	first  index.Index // the tile's first x
 
+	origin index.Index   // the row of shared memory where its first stage begins
+	pitch  int           // rows from one stage to the next
+	held   []*loop.Value // a left operand that is in registers and not staged: its words, fragment by fragment
+
 	alongK bool // its staged rows run along k
 	turned bool // they do, though memory does not: no instruction transposes 8-bit floats
 	copied bool // its pieces are in memory as they are, and need not pass through registers
 }
 
 func (mm *matMul) newOperand(side, extent int) *operand {
-	v := mm.Anchor().Args[side]
+	v := mm.product.Args[side]
 	o := &operand{matMul: mm, side: side, value: v, dtype: v.DType, extent: extent}
 	if o.dtype.Size() == 1 && !mm.multipliesFP8 {
 		o.dtype = ir.F16 // which holds every 8-bit float
 	}
-	var zero index.Index
-	o.alongK = extent == 1 || mm.k > 1 && o.Contiguous(v, func(k index.Index) index.Index { return o.flat(zero, zero, k) })
-	if !o.alongK && o.dtype.Size() == 1 {
-		o.alongK, o.turned = true, true
-	}
-	o.copied = o.dtype == v.DType && !o.turned && o.canCopy()
 	return o
+}
+
+// followMemory stages the operand the way that it lies.
+func (o *operand) followMemory() {
+	var zero index.Index
+	o.runAlong(o.extent == 1 || o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(zero, zero, k) }))
+}
+
+// runAlong makes the staged rows run along k, or else along x.
+func (o *operand) runAlong(k bool) {
+	o.turned = !k && o.dtype.Size() == 1
+	o.alongK = k || o.turned
+	o.copied = o.dtype == o.value.DType && !o.turned && o.canCopy()
 }
 
 func (o *operand) perPiece() int { return pieceBytes / o.dtype.Size() }
@@ -57,7 +68,7 @@ func (o *operand) flat(item, x, k index.Index) index.Index {
 
 // triangle says which half of the operand is zero, if either is.
 func (o *operand) triangle() ir.Triangle {
-	if t := o.Anchor().Triangle; o.side == 0 && t != ir.LowerResult {
+	if t := o.product.Triangle; o.side == 0 && t != ir.LowerResult {
 		return t
 	}
 	return ir.Whole
@@ -94,7 +105,7 @@ func (o *operand) word(stage, x, k index.Index) index.Index {
 	}
 	_, phase := row.DivMod(o.Builder, swizzleRows)
 	place := o.Op(loop.Xor, o.int32(column.Div(o.Builder, o.perPiece())), o.int32(phase))
-	row = stage.Times(o.rows + o.columns).Plus(o.side * o.rows).Add(row)
+	row = stage.Times(o.pitch).Add(o.origin).Add(row)
 	return row.Times(rowWords).Add(index.Of(o.Convert(place, loop.I64), swizzleRows).Times(pieceBytes / 4))
 }
 
@@ -107,6 +118,12 @@ func (o *operand) address(stage, x, k index.Index) *loop.Value {
 type piece struct {
 	word index.Index
 	bits *loop.Value
+}
+
+func (mm *matMul) store(pieces []piece) {
+	for _, p := range pieces {
+		mm.Store(p.word.In(mm.Builder, mm.shared), p.bits)
+	}
 }
 
 // fetch starts this thread's share of the copies of a slab, or else computes its share and returns it.
@@ -145,7 +162,7 @@ func (o *operand) source(slab, x, k index.Index) (at index.Index, inside *loop.V
 }
 
 func (o *operand) compute(at index.Index, inside *loop.Value, lanes int) *loop.Value {
-	bits := o.Splat(o.Bits(o.Operand(o.side, at), o.dtype), lanes)
+	bits := o.Splat(o.Bits(o.OperandOf(o.product, o.side, at), o.dtype), lanes)
 	if inside != nil {
 		bits = o.Select(inside, bits, o.Int(bits.Kind, 0))
 	}

@@ -56,6 +56,7 @@ func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
 	k.Team, k.IsGPU = k, true
 	map[ir.Nest]func(){
 		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,
+		ir.NestChain: k.chainNest,
 	}[f.Nest]()
 	return k.Kernel, program.Kernel{Name: f.Name, Tasks: k.blocks, Threads: k.threads, Shared: k.Kernel.LocalBytes, Work: element.Work(f)}
 }

@@ -62,10 +62,7 @@ func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Va
 	total := k.share(n/lanes, k.member(team), team, k.Splat(m.Identity, lanes), func(i index.Index, partial *loop.Value) *loop.Value {
 		return m.Combine(partial, term(k.vector(i, lanes)))
 	})
-	total = k.foldLanes(m, total)
-	for distance := min(team, warpSize) / 2; distance > 0; distance /= 2 {
-		total = m.Combine(total, k.exchange(total, distance))
-	}
+	total = k.butterfly(m, k.foldLanes(m, total), min(team, warpSize))
 	if team <= warpSize {
 		return total
 	}
@@ -74,6 +71,14 @@ func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Va
 	k.below(lane, 1, func(index.Index) { k.Store(warp.In(k.Builder, totals), total) })
 	k.barrier()
 	return k.foldLanes(m, k.Load(index.Const(0).In(k.Builder, totals), totals.Length))
+}
+
+// butterfly combines what some neighbouring threads of a warp have, and gives each of them the result.
+func (k *kernel) butterfly(m element.Monoid, v *loop.Value, team int) *loop.Value {
+	for distance := team / 2; distance > 0; distance /= 2 {
+		v = m.Combine(v, k.exchange(v, distance))
+	}
+	return v
 }
 
 func (k *kernel) foldLanes(m element.Monoid, v *loop.Value) *loop.Value {

@@ -37,7 +37,18 @@ func (k *kernel) vector(i index.Index, lanes int) index.Index {
 
 func (k *kernel) int32(i index.Index) *loop.Value { return i.Value(k.Builder, loop.I32) }
 
+// split is i / n and i mod n, for an i below count·n. It hides how they are related, so that their bounds survive any sum.
+func (k *kernel) split(i index.Index, count, n int) (q, r index.Index) {
+	q, r = i.DivMod(k.Builder, n)
+	return index.Of(q.Value(k.Builder, loop.I64), count), index.Of(r.Value(k.Builder, loop.I64), n)
+}
+
 func (k *kernel) barrier() { k.Together("llvm.nvvm.barrier0", loop.None) }
+
+func (k *kernel) commitCopies() { k.asm("cp.async.commit_group;", 0) }
+
+// awaitCopies waits for all but the latest few groups of this thread's copies.
+func (k *kernel) awaitCopies(latest int) { k.asm(fmt.Sprintf("cp.async.wait_group %d;", latest), 0) }
 
 // exchange returns v as the thread has it whose lane differs from this one's by the given bits.
 func (k *kernel) exchange(v *loop.Value, bits int) *loop.Value {

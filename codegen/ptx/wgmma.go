@@ -20,23 +20,33 @@ func (c groupCores) place(i int) (row, column index.Index) {
 }
 
 // multiply is one piece of assembly, so that LLVM cannot move the sums to other registers in the middle of it.
-func (c groupCores) multiply(sums []*loop.Value, stage index.Index) []*loop.Value {
-	depth, layouts := stepPieces*c.a.perPiece(), ""
-	if !c.isFP8() {
-		transposed := map[bool]int{false: 1}
-		layouts = fmt.Sprintf(", %d, %d", transposed[c.a.alongK], transposed[c.b.alongK])
+func (c groupCores) multiply(sums []*loop.Value, stage index.Index, depth int) []*loop.Value {
+	step, layouts := stepPieces*c.a.perPiece(), ""
+	for _, o := range []*operand{c.a, c.b} {
+		if !c.isFP8() && o.held == nil {
+			layouts += map[bool]string{true: ", 0", false: ", 1"}[o.alongK]
+		}
 	}
 	top := c.thread.Div(c.Builder, groupWarps*warpSize).Times(groupWarps * fragmentRows)
 	lines := []string{"wgmma.fence.sync.aligned;"}
-	var descriptors []*loop.Value
-	for step := range c.steps(depth) {
-		next := 2*len(sums) + len(descriptors)
-		lines = append(lines, fmt.Sprintf("wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%v.%v %s, $%d, $%d, 1, 1, 1%s;",
-			c.columns, depth, c.a.dtype, c.b.dtype, registers(0, len(sums)), next, next+1, layouts))
-		descriptors = append(descriptors, c.a.describe(stage, top, step*depth), c.b.describe(stage, index.Const(0), step*depth))
+	var operands []*loop.Value
+	for k := 0; k < depth; k += step {
+		left := fmt.Sprint("$", 2*len(sums)+len(operands))
+		if c.a.held == nil {
+			operands = append(operands, c.a.describe(stage, top, k))
+		} else {
+			left = registers(2*len(sums)+len(operands), fragmentWords)
+			operands = append(operands, c.a.loadFragments(stage, top, k)...)
+		}
+		lines = append(lines, fmt.Sprintf("wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%v.%v %s, %s, $%d, 1, 1, 1%s;",
+			c.columns, step, c.a.dtype, c.b.dtype, registers(0, len(sums)), left, 2*len(sums)+len(operands), layouts))
+		operands = append(operands, c.b.describe(stage, index.Const(0), k))
 	}
-	return c.accumulate(strings.Join(append(lines, "wgmma.commit_group.sync.aligned;"), "\n\t"), sums, descriptors...)
+	return c.accumulate(strings.Join(append(lines, "wgmma.commit_group.sync.aligned;"), "\n\t"), sums, operands...)
 }
+
+// showStores lets wgmma see what this thread has written to shared memory by ordinary stores.
+func (k *kernel) showStores() { k.asm("fence.proxy.async.shared::cta;", 0) }
 
 func (c groupCores) finish(sums []*loop.Value, latest int) []*loop.Value {
 	return c.accumulate(fmt.Sprintf("wgmma.wait_group.sync.aligned %d;", latest), sums)

@@ -82,18 +82,25 @@ func matrixMultiply(s *statement) {
 	s.require(map[int]string{16: "m16n8k16", 32: "m16n8k32"}[f.depth()])
 	d, a, b, c := s.destinations(4), s.sources(4, u32), s.sources(2, u32), s.sources(4, f32)
 	s.wholeWarp(func(lanes *[warpSize]*thread) {
-		var rows [warpRows]line
 		var columns [8]line
 		for lane, t := range lanes {
-			for i, r := range a {
-				binary.LittleEndian.PutUint32(rows[lane/4+i%2*8][i/2*16+lane%4*4:], uint32(t.registers[r]))
-			}
 			for i, r := range b {
 				binary.LittleEndian.PutUint32(columns[lane/4][i*16+lane%4*4:], uint32(t.registers[r]))
 			}
 		}
-		f.multiply(lanes, rows[:], columns[:], d, c)
+		f.multiply(lanes, rowsIn(lanes, a), columns[:], d, c)
 	})
+}
+
+// rowsIn gathers the rows of A from four registers of each lane.
+func rowsIn(lanes *[warpSize]*thread, words []slot) []line {
+	rows := make([]line, warpRows)
+	for lane, t := range lanes {
+		for i, r := range words {
+			binary.LittleEndian.PutUint32(rows[lane/4+i%2*8][i/2*16+lane%4*4:], uint32(t.registers[r]))
+		}
+	}
+	return rows
 }
 
 // loadMatrices decodes ldmatrix. Lane 8i+r gives the address of row r of the ith 8 × 8 matrix of 16-bit elements.

@@ -147,12 +147,16 @@ func TestWarpGroupTraps(t *testing.T) {
 		commit, wait       = " wgmma.commit_group.sync.aligned;", " wgmma.wait_group.sync.aligned 0;"
 		use, overwrite     = " st.global.u32 [%own], %sum3;", " @%first st.shared.u32 [tile], 1;"
 		start              = proxy + sync + fence + multiply
+		fromRegisters      = proxy + sync + fence +
+			" wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%sum0, %sum1, %sum2, %sum3}, {%r1, %r1, %r1, %r1}, %d, 0, 1, 1, 0;"
 	)
 	for body, want := range map[string]string{
 		start + multiply + commit + wait + use + sync + overwrite: "",
+		fromRegisters + commit + wait + " mov.u32 %r1, 0;":        "",
+		fromRegisters + commit + " mov.u32 %r1, 0;":               "not waited for: a wgmma is still using one",
 
-		start + commit + use:                             "not waited for: a wgmma is still writing",
-		start + wait + use:                               "not waited for: a wgmma is still writing",
+		start + commit + use:                             "not waited for: a wgmma is still using one",
+		start + wait + use:                               "not waited for: a wgmma is still using one",
 		start + commit + sync + overwrite:                "still using offset 0 of tile",
 		start + commit + wait + overwrite:                "race on shared",
 		start + commit + wait + multiply:                 "no wgmma.fence",

@@ -14,7 +14,7 @@ type products struct {
 	queue
 	fenced bool
 	issued int
-	busy   []int32 // for each register, how many multiplies in flight write it
+	busy   []int32 // for each register, how many multiplies in flight use it
 }
 
 func warpGroup(s *statement) {
@@ -43,16 +43,23 @@ func groupMultiply(s *statement) {
 		}
 	}
 	sums := s.destinations(columns / 2)
-	a, b, accumulate := s.source(s.operand(), u64), s.source(s.operand(), u64), s.source(s.operand(), pred)
+	var a slot
+	var words []slot // of A, if it is in registers
+	if len(s.operands) > 0 && s.operands[0].elements != nil {
+		words = s.sources(4, u32)
+	} else {
+		a = s.source(s.operand(), u64)
+	}
+	b, accumulate := s.source(s.operand(), u64), s.source(s.operand(), pred)
 	if signs := [2]int{s.immediate(), s.immediate()}; signs != [2]int{1, 1} {
 		failf("negated operands are not supported")
 	}
 	var transposed [2]bool
 	if f[0].bytes() == 2 {
-		transposed = [2]bool{s.immediate() == 1, s.immediate() == 1}
+		transposed = [2]bool{words == nil && s.immediate() == 1, s.immediate() == 1}
 	}
 	s.registers = nil // one multiply may follow another into the same sums
-	zeros := make([]slot, len(sums))
+	zeros, held := make([]slot, len(sums)), slices.Concat(sums, words)
 	s.wholeWarp(func(lanes *[warpSize]*thread) {
 		t, addends := lanes[0], sums
 		p := &t.warp.products
@@ -67,10 +74,14 @@ func groupMultiply(s *statement) {
 		if t.registers[accumulate]&1 == 0 {
 			addends = zeros
 		}
-		rows := t.readMatrix(t.registers[a], groupWarps*warpRows, transposed[0])
-		first := t.index / warpSize % groupWarps * warpRows
-		f.multiply(lanes, rows[first:][:warpRows], t.readMatrix(t.registers[b], columns, transposed[1]), sums, addends)
-		p.hold(sums, len(t.registers))
+		var rows []line
+		if words != nil {
+			rows = rowsIn(lanes, words)
+		} else {
+			rows = t.readMatrix(t.registers[a], groupWarps*warpRows, transposed[0])[t.index/warpSize%groupWarps*warpRows:][:warpRows]
+		}
+		f.multiply(lanes, rows, t.readMatrix(t.registers[b], columns, transposed[1]), sums, addends)
+		p.hold(held, len(t.registers))
 	})
 }
 
@@ -90,7 +101,7 @@ func (p *products) hold(sums []slot, registers int) {
 
 func (p *products) checkRegisters(in *instruction) {
 	if slices.ContainsFunc(in.registers, func(r slot) bool { return p.busy[r] > 0 }) {
-		failf("not waited for: a wgmma is still writing one of its registers")
+		failf("not waited for: a wgmma is still using one of its registers")
 	}
 }
 

@@ -39,7 +39,7 @@ func (s State) Run(m *ir.Module, name string) error {
 	}
 	f = f.Clone(name)
 	return ir.Try(func() {
-		f.Expand(m, func(ir.Op) bool { return true })
+		f.Expand(m, func(*ir.Value) bool { return true })
 		values := evaluate(f, s, nil)
 		for _, v := range f.Values {
 			if v.Op == ir.OpStore {

@@ -86,7 +86,8 @@ func (l *Lowerer) integer(op ir.Op, x, y *loop.Value) *loop.Value {
 	return l.Op(direct[op], x, y)
 }
 
-func (l *Lowerer) monoid(v *ir.Value) Monoid {
+// Monoid is that of a reduction.
+func (l *Lowerer) Monoid(v *ir.Value) Monoid {
 	kind := registerKind(v.DType)
 	if v.Op == ir.OpReduceSum {
 		return Monoid{l.Int(kind, 0), func(x, y *loop.Value) *loop.Value { return l.Op(loop.Add, x, y) }}

@@ -120,7 +120,7 @@ func (l *Lowerer) Terms(v *ir.Value, at index.Index) (n int, m Monoid, term func
 	for _, axis := range v.Axes {
 		extents = append(extents, x.Shape[axis])
 	}
-	return extents.Size(), l.monoid(v), func(i index.Index) *loop.Value {
+	return extents.Size(), l.Monoid(v), func(i index.Index) *loop.Value {
 		position := at.Unflatten(l.Builder, v.Shape)
 		for n, along := range i.Unflatten(l.Builder, extents) {
 			position[v.Axes[n]] = along
@@ -169,7 +169,11 @@ func (l *Lowerer) Point(at index.Index) { l.Results(l.Func.Domain.Size(), at)() 
 
 // Operand computes an element of one of the matmul's operands, as the product sees it.
 func (l *Lowerer) Operand(side int, at index.Index) *loop.Value {
-	product := l.Anchor()
+	return l.OperandOf(l.Anchor(), side, at)
+}
+
+// OperandOf is [Lowerer.Operand] for a kernel that has several matmuls.
+func (l *Lowerer) OperandOf(product *ir.Value, side int, at index.Index) *loop.Value {
 	element := l.At(product.Args[side], at)
 	if sign := map[ir.Triangle]int{ir.LowerLeft: 1, ir.UpperLeft: -1}[product.Triangle]; side == 0 && sign != 0 {
 		return l.triangle(element, product.Args[0], at, sign)

@@ -1,0 +1,297 @@
+package ptx
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// A chain is products A[m,k]·B[k,n], or reductions along k, or both, where each A and each term is an elementwise function
+// of shallow products X[m,d]·Y[d,k]. Attention and its gradients are such. A warp owns 16 rows, so no sum is shared:
+//
+//	fetch the block's rows of each X
+//	for each slab of k
+//	  wait until its part of each Y and B has arrived, and start fetching the next
+//	  multiply each X by its Y
+//	  compute the terms and each A from those sums, in the registers where they lie
+//	  add the terms to the totals, and each A·B to its sums
+//	run the epilogue
+//
+// Every product is a [matMul], with the operands and cores of any other.
+type chain struct {
+	*kernel
+	tiling
+	batch, m, k, slab int
+	item, top         index.Index
+	ignored           ir.Triangle // by every sum
+
+	shallow, products []*matMul
+	reductions        []*ir.Value
+	twins             map[*operand]*operand // the Y, if any, that is staged just as a B would be
+	shared            *loop.Buffer
+}
+
+const (
+	chainAcross = 8 // of [scalarCores]
+
+	// chainRows is the most rows of shared memory that a chain stages in. Every GPU has a few more.
+	chainRows = 96 << 10 / rowBytes
+)
+
+func (k *kernel) chainNest() {
+	c := &chain{kernel: k, batch: k.Func.Domain[0], m: k.Func.Domain[1], twins: map[*operand]*operand{}}
+	c.findParts()
+	c.chooseTiling()
+	c.findTile()
+	c.layOut()
+	sums, totals := c.sweep()
+	c.shareTotals(totals)
+	c.barrier()
+	if len(c.products) > 0 {
+		c.products[0].epilogue(c.products, sums)
+	}
+	if len(c.products) == 0 || k.Func.Domain[2] > 1 {
+		c.below(c.thread, c.rows, func(down index.Index) {
+			c.below(c.top.Add(down), c.m, func(row index.Index) { c.Results(c.batch*c.m, c.item.Times(c.m).Add(row))() })
+		})
+	}
+}
+
+// findParts sorts the kernel's sums. X and Y are staged along d and B along n, however they lie in memory.
+func (c *chain) findParts() {
+	transients, ignored := c.Func.Transients(), []ir.Triangle{}
+	for _, v := range c.Func.Values {
+		switch {
+		case v.Transient:
+			p := c.newMatMul(v)
+			p.a.runAlong(true)
+			p.b.runAlong(true)
+			c.shallow, c.k, c.slab = append(c.shallow, p), p.n, p.slab
+		case v.Op == ir.OpMatMul:
+			p := c.newMatMul(v)
+			p.a.alongK = true
+			p.b.runAlong(false)
+			c.products, ignored = append(c.products, p), append(ignored, v.Ignores())
+		case v.Op.Class() == ir.Reduction:
+			c.reductions, ignored = append(c.reductions, v), append(ignored, v.Ignores())
+		case v.Op == ir.OpExp && v.DType == ir.F32 && transients[v] != nil:
+			c.Provide(v, func(at index.Index) *loop.Value { return c.quickExp(c.At(v.Args[0], at)) })
+		}
+	}
+	if len(slices.Compact(ignored)) == 1 {
+		c.ignored = ignored[0]
+	}
+	for _, p := range c.matMuls() {
+		if p.slab != c.slab || p.product.Args[0].DType.IsFP8() {
+			ir.Fail("the matmuls of a chain must all take 16-bit floats, or all f32")
+		}
+	}
+	for _, p := range c.products {
+		if i := slices.IndexFunc(c.shallow, func(s *matMul) bool { return p.b.transposes(s.b) }); i >= 0 {
+			c.twins[p.b] = c.shallow[i].b
+		}
+	}
+}
+
+func (c *chain) matMuls() []*matMul { return slices.Concat(c.shallow, c.products) }
+func (c *chain) slabs() int         { return index.CeilDiv(c.k, c.slab) }
+
+// onTensorCores is false for float32s. Tensor cores leave a product in just the layout in which they take
+// a left operand; any other A passes through shared memory.
+func (c *chain) onTensorCores() bool { return c.shallow[0].a.dtype != ir.F32 }
+
+// transposes reports whether one right operand is the transpose of another.
+func (o *operand) transposes(other *operand) bool {
+	if o.k != other.extent || o.extent != other.k {
+		return false
+	}
+	item, x, k := index.Of(o.Unknown(), o.batch), index.Of(o.Unknown(), o.extent), index.Of(o.Unknown(), o.k)
+	return o.At(o.value, o.flat(item, x, k)) == o.At(other.value, other.flat(item, k, x))
+}
+
+// chooseTiling gives up the second stage, and then rows, until all fits in shared memory.
+func (c *chain) chooseTiling() {
+	for _, t := range []tiling{{warps: groupWarps, stages: 2}, {warps: groupWarps, stages: 1}, {warps: 2, stages: 1}} {
+		c.tiling = tiling{t.warps * fragmentRows, c.slab, t.warps, min(t.stages, c.slabs())}
+		if c.placeOperands() <= chainRows && (t.warps == groupWarps || !c.onTensorCores()) {
+			return
+		}
+	}
+	ir.Fail("the operands of the chain do not fit in shared memory")
+}
+
+// placeOperands gives each operand its rows of shared memory, and returns how many they are in all.
+// The slabs of a shallow product's depth are what its operands take for stages.
+func (c *chain) placeOperands() (used int) {
+	place := func(o *operand, tile, pitch, stages int) {
+		o.tile, o.pitch, o.origin = tile, pitch, index.Const(used)
+		used += stages * pitch
+	}
+	for _, p := range c.shallow {
+		place(p.a, c.rows, c.rows, p.slabs())
+		place(p.b, c.slab, c.slab, c.stages*p.slabs())
+	}
+	for _, p := range c.products {
+		width := index.CeilDiv(p.n, c.slab) * c.slab
+		if y := c.twins[p.b]; y != nil {
+			p.b.tile, p.b.pitch, p.b.origin = width, width, y.origin
+		} else {
+			place(p.b, width, width, c.stages)
+		}
+		if !c.onTensorCores() {
+			place(p.a, c.rows, 0, 0)
+			used += c.rows
+		}
+	}
+	return used
+}
+
+// findTile starts the longest sweeps first.
+func (c *chain) findTile() {
+	down := index.CeilDiv(c.m, c.rows)
+	c.launch(down*c.batch, c.warps*warpSize)
+	block := c.block
+	if c.ignored == ir.LowerLeft {
+		block = block.Times(-1).Plus(c.blocks - 1)
+	}
+	item, tile := c.split(block, c.batch, down)
+	c.item, c.top = item, tile.Times(c.rows)
+}
+
+// layOut tiles each product, and chooses its cores.
+func (c *chain) layOut() {
+	sums := 0 // which the epilogue lays over the stages
+	for _, p := range c.matMuls() {
+		p.tiling, p.item, p.a.first = c.tiling, c.item, c.top
+		p.columns = p.b.tile
+		switch {
+		case !c.onTensorCores():
+			p.cores = scalarCores{matMul: p, across: chainAcross}
+		case p.usesWarpGroups():
+			p.cores = groupCores{p}
+		default:
+			p.columns = min(p.columns, index.CeilDiv(p.n, 2*fragmentColumns)*2*fragmentColumns)
+			p.cores = warpCores{matMul: p, height: fragmentRows, width: p.columns}
+		}
+		if !p.product.Transient {
+			sums += c.rows * (p.columns + sumPadding)
+		}
+	}
+	c.shared = c.Buffer(loop.Local, loop.F32, max(c.placeOperands()*rowWords, sums))
+	for _, p := range c.matMuls() {
+		p.shared = c.shared
+	}
+}
+
+// fetchDepth starts fetching all of d, for an X or a Y.
+func (o *operand) fetchDepth(stage index.Index) {
+	for slab := range o.slabs() {
+		o.store(o.fetch(index.Const(slab), stage.Times(o.slabs()).Plus(slab), nil))
+	}
+}
+
+func (c *chain) fetch(slab, stage index.Index) {
+	for _, p := range c.shallow {
+		p.b.first = slab.Times(c.slab)
+		p.b.fetchDepth(stage)
+	}
+	for _, p := range c.products {
+		if c.twins[p.b] == nil {
+			p.store(p.b.fetch(slab, stage, nil))
+		}
+	}
+	c.commitCopies()
+}
+
+func (c *chain) onlyCopies() bool {
+	return !slices.ContainsFunc(c.matMuls(), func(p *matMul) bool { return !p.b.copied || p.product.Transient && !p.a.copied })
+}
+
+// depth is the slabs that the block must sweep. There is at least one.
+func (c *chain) depth() (first index.Index, count *loop.Value) {
+	end := index.Const(c.slabs())
+	switch c.ignored {
+	case ir.LowerLeft:
+		last, _ := c.top.Plus(c.rows-1).Div(c.Builder, c.slab).Confine(c.Builder, c.slabs())
+		end = last.Plus(1)
+	case ir.UpperLeft:
+		first, _ = c.top.Div(c.Builder, c.slab).Confine(c.Builder, c.slabs())
+	}
+	return first, end.Add(first.Times(-1)).Value(c.Builder, loop.I64)
+}
+
+// sweep returns a thread's sums of each product, and its part of each reduction for each of its rows.
+func (c *chain) sweep() (sums, totals []*loop.Value) {
+	first, count := c.depth()
+	slabAt := func(i index.Index) index.Index { return index.Of(first.Add(i).Value(c.Builder, loop.I64), c.slabs()) }
+	stageOf := func(i index.Index) index.Index { _, stage := c.split(i, c.slabs(), c.stages); return stage }
+	for _, p := range c.shallow {
+		p.a.fetchDepth(index.Const(0))
+	}
+	c.fetch(first, index.Const(0))
+
+	for _, p := range c.products {
+		sums = append(sums, p.zeros()...)
+	}
+	for _, v := range c.reductions {
+		totals = append(totals, slices.Repeat([]*loop.Value{c.Monoid(v).Identity}, len(c.ownRows()))...)
+	}
+	carried := c.Fold(c.Index(0), count, 1, slices.Concat(sums, totals), func(counter *loop.Value, carried []*loop.Value) []*loop.Value {
+		i := index.Of(counter, c.slabs())
+		refill := func(prepare func()) {
+			c.If(c.Op(loop.Lt, c.int32(i.Plus(1)), c.Convert(count, loop.I32)), func() {
+				prepare()
+				c.fetch(slabAt(i.Plus(1)), stageOf(i.Plus(1)))
+			}, nil)
+		}
+		c.awaitCopies(0)
+		if c.shallow[0].usesWarpGroups() && !c.onlyCopies() {
+			c.showStores()
+		}
+		c.barrier()
+		if c.stages > 1 {
+			refill(func() {})
+		}
+		s := c.newScores(slabAt(i), stageOf(i))
+		nextTotals := s.addTerms(carried[len(sums):])
+		nextSums := s.addProducts(carried[:len(sums)])
+		if c.stages == 1 && c.slabs() > 1 {
+			refill(c.barrier)
+		}
+		return slices.Concat(nextSums, nextTotals)
+	})
+	return carried[:len(sums)], carried[len(sums):]
+}
+
+// ownRows lists the rows of which a thread has scores.
+func (c *chain) ownRows() (rows []index.Index) {
+	for i := range c.shallow[0].zeros() {
+		if row, _ := c.shallow[0].place(i); indexOf(rows, row) < 0 {
+			rows = append(rows, row)
+		}
+	}
+	return rows
+}
+
+func indexOf(rows []index.Index, row index.Index) int {
+	return slices.IndexFunc(rows, func(other index.Index) bool { return other.String() == row.String() })
+}
+
+// shareTotals combines the parts of each row's totals, which a few neighbouring threads have, and stores them for the block.
+func (c *chain) shareTotals(parts []*loop.Value) {
+	rows := c.ownRows()
+	team := c.threads * len(rows) / c.rows
+	for i, v := range c.reductions {
+		m, totals := c.Monoid(v), c.Buffer(loop.Local, parts[i*len(rows)].Kind, c.rows)
+		for n, row := range rows {
+			total := c.butterfly(m, parts[i*len(rows)+n], team)
+			c.below(c.member(team), 1, func(index.Index) { c.Store(row.In(c.Builder, totals), total) })
+		}
+		c.Provide(v, func(at index.Index) *loop.Value {
+			row := at.Add(c.item.Times(c.m).Add(c.top).Times(-1))
+			return c.Load(row.In(c.Builder, totals), row.Lanes())
+		})
+	}
+}

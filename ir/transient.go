@@ -1,0 +1,94 @@
+package ir
+
+import (
+	"math"
+	"slices"
+)
+
+// Transients maps each value that is never stored to the matmuls, marked transient, that it is computed from.
+// Whatever is computed elementwise from a transient value is transient too. Only a chain can use one.
+type Transients map[*Value][]*Value
+
+// Transients finds those of f.
+func (f *Func) Transients() Transients {
+	t := Transients{}
+	for _, v := range f.Values {
+		if v.Op == OpMatMul && v.Transient {
+			t[v] = []*Value{v}
+		} else if v.Op.Class() == Elementwise {
+			for _, arg := range v.Args {
+				for _, source := range t[arg] {
+					if !slices.Contains(t[v], source) {
+						t[v] = append(t[v], source)
+					}
+				}
+			}
+		}
+	}
+	return t
+}
+
+// Feed reports whether v sums over a transient value, as a matmul or a reduction.
+func (t Transients) Feed(v *Value) bool {
+	return (v.Op == OpMatMul || v.Op.Class() == Reduction) && t[v.Args[0]] != nil
+}
+
+// verify checks that a transient value is used only in its own shape, or summed along its last axis.
+func (t Transients) verify(f *Func) {
+	for at, v := range f.Values {
+		for i, arg := range v.Args {
+			if t[arg] == nil || v.Op.Class() == Elementwise && v.Shape.Equal(arg.Shape) {
+				continue
+			}
+			multiplies := v.Op == OpMatMul && i == 0 && !v.Transient && v.Triangle != LowerResult
+			if !multiplies && (v.Op.Class() != Reduction || !slices.Equal(v.Axes, []int{v.Rank() - 1})) {
+				Fail("%s: %v cannot use a transient value in this way", describe(f, at), v.Op)
+			}
+		}
+	}
+}
+
+func verifyChain(k *Func) {
+	t, rows := k.Transients(), k.Domain[0]*k.Domain[1]
+	sums := slices.DeleteFunc(slices.Clone(k.Values), func(v *Value) bool {
+		return v.Transient || v.Op.Class() != Contraction && v.Op.Class() != Reduction
+	})
+	if len(sums) == 0 || slices.ContainsFunc(k.Results, func(r *Value) bool { return t[r] != nil }) {
+		Fail("kernel %s: a chain sums over its transient values, and yields none of them", k.Name)
+	}
+	for _, v := range sums {
+		columns := k.Domain[2]
+		if v.Op.Class() == Reduction {
+			columns = 1
+		}
+		if !t.Feed(v) || v.Dim(-2) != k.Domain[1] || v.Size() != rows*columns || !v.Args[0].Shape.Equal(sums[0].Args[0].Shape) {
+			Fail("kernel %s: its %v of %v is no sum over the transient values of %v%v", k.Name, v.Op, v.Type, k.Nest, k.Domain)
+		}
+	}
+}
+
+// keepLower is a batch of matrices with fill in place of what lies above their diagonals.
+func (b *Builder) keepLower(x *Value, fill float64) *Value {
+	lower := b.Op(OpLe, b.Iota(TypeOf(I32, x.Dim(-1)), 0), b.Iota(TypeOf(I32, x.Dim(-2), 1), 0))
+	return b.Select(lower, x, b.Like(x, fill))
+}
+
+// Ignores returns the triangle of its first operand that a matmul or a reduction is sure to get nothing from,
+// named as a matmul would name it. A reduction must plainly have its identity there.
+func (v *Value) Ignores() Triangle {
+	if v.Op == OpMatMul {
+		return v.Triangle
+	}
+	terms := v.Args[0]
+	if terms.Rank() < 2 || terms.Op != OpSelect || terms.Args[0].Op != OpLe {
+		return Whole
+	}
+	counts := func(x *Value, shape ...int) bool { return x.Op == OpIota && x.Axis == 0 && x.Shape.Equal(shape) }
+	column, row := terms.Args[0].Args[0], terms.Args[0].Args[1]
+	fill, constant := terms.Args[2].Splat()
+	identity := map[Op]float64{OpReduceSum: 0, OpReduceMax: math.Inf(-1)}[v.Op]
+	if constant && fill == identity && counts(column, terms.Dim(-1)) && counts(row, terms.Dim(-2), 1) {
+		return LowerLeft
+	}
+	return Whole
+}

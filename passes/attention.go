@@ -1,0 +1,39 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// fuseAttention chooses the attentions whose scores a GPU will never store. The definition and the gradients of such
+// a one mark the scores transient too, so that split does not keep them, and fuse makes chains of their users.
+//
+//	attention(q, k, v)  →  attention(q, k, v) transient
+func fuseAttention(c *compilation) {
+	for _, f := range c.Funcs {
+		for _, v := range f.Values {
+			if v.Op == ir.OpAttention && c.Target.IsGPU() {
+				v.Transient = suitsChain(v)
+			}
+		}
+	}
+}
+
+// suitsChain reports whether the sums for a row fit in registers, and whether there are enough scores to be worth it.
+func suitsChain(attention *ir.Value) bool {
+	const narrowest, shortest = 2, 16
+	return !slices.ContainsFunc(attention.Args[:3], func(x *ir.Value) bool {
+		return x.DType.IsFP8() || x.Dim(-1) < narrowest || x.Dim(-1) > chainColumns || x.Dim(-2) < shortest
+	})
+}
+
+// gradientOf returns nil if v has no rule.
+func gradientOf(v *ir.Value) gradient {
+	if v.Op != ir.OpAttention || !v.Transient {
+		return gradients[v.Op]
+	}
+	return func(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
+		return b.AttentionGradient(v, narrow(b, g, v.Args[2].DType), i)
+	}
+}
