@@ -30,6 +30,7 @@ type Plan struct {
 	Buckets          []Bucket         `json:"buckets"`     // in the order they start
 	Ops              program.OpCounts `json:"ops"`         // the model's own, by the type they compute in
 	Stages           []Stage          `json:"stages,omitempty"`
+	Estimate         *Estimate        `json:"estimate,omitempty"` // for the caller to fill in; see [Program.Estimate]
 	Config           config.Config    `json:"config"`
 }
 

@@ -29,6 +29,16 @@ type Cost struct {
 
 // StepCost counts a steady step of one part of a valid program, without running it.
 func StepCost(p *program.Program) (Cost, error) {
+	routines, err := StepRoutines(p)
+	cost := Cost{Traffic: Traffic{}}
+	for _, r := range routines {
+		cost.add(p, r)
+	}
+	return cost, err
+}
+
+// StepRoutines lists what one part of a valid program runs in a steady step, in order.
+func StepRoutines(p *program.Program) ([]*program.Routine, error) {
 	calls := []program.Call{program.Load}
 	for range p.Settings.Accumulation - 1 {
 		calls = append(calls, program.Forward, program.Accumulate)
@@ -39,25 +49,25 @@ func StepCost(p *program.Program) (Cost, error) {
 	}
 
 	// The first step may differ from the rest, so the second is the one that counts.
-	var cost Cost
+	var routines []*program.Routine
 	state := program.Start
 	for _, step := range [][]program.Call{calls, calls[1:]} {
-		cost = Cost{Traffic: Traffic{}}
+		routines = nil
 		for _, call := range step {
 			t := transition(p, state, call)
 			if t == nil {
-				return Cost{}, fmt.Errorf("the program cannot train: it has no %s call in state %q", call, state)
+				return nil, fmt.Errorf("the program cannot train: it has no %s call in state %q", call, state)
 			}
 			for _, name := range t.Run {
-				cost.add(p, p.Routine(name))
+				routines = append(routines, p.Routine(name))
 			}
 			for name := range timetable(p, call).Calls() {
-				cost.add(p, p.Routine(name))
+				routines = append(routines, p.Routine(name))
 			}
 			state = t.To
 		}
 	}
-	return cost, nil
+	return routines, nil
 }
 
 func (c *Cost) add(p *program.Program, r *program.Routine) {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -27,6 +28,7 @@ func planCommand(c console) *cobra.Command {
 	}
 	job := addJobFlags(command, c)
 	job.addOfflineFlags(command)
+	cluster := addClusterFlags(command)
 	asJSON := command.Flags().Bool("json", false, "write the plan as JSON, with the resolved config")
 
 	command.RunE = func(_ *cobra.Command, args []string) error {
@@ -38,8 +40,11 @@ func planCommand(c console) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		if plan.Estimate, err = p.Estimate(*cluster); err != nil {
+			return err
+		}
 		if !*asJSON {
-			return writePlan(c.out, plan)
+			return errors.Join(writePlan(c.out, plan), writeEstimate(c.out, plan.Estimate))
 		}
 		encoder := json.NewEncoder(c.out)
 		encoder.SetIndent("", "  ")

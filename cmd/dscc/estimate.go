@@ -1,0 +1,84 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+)
+
+func addClusterFlags(command *cobra.Command) *dscc.Cluster {
+	c, flags := new(dscc.Cluster), command.Flags()
+	flags.Var(rate(&c.FLOPS, "150T", map[string]float64{"flop": 1, "flops": 1}), "flops",
+		"for the estimate: operations that a rank sustains in a second, such as 150T")
+	flags.Var(rate(&c.Bandwidth, "25GB/s or 200Gb/s", map[string]float64{"B": 1, "b": 0.125, "bit": 0.125, "bps": 0.125}), "bandwidth",
+		"for the estimate: what a rank can send in a second, such as 25GB/s or 200Gb/s")
+	flags.Var(parsed{"TIME", func(text string) error {
+		latency, err := time.ParseDuration(text)
+		if c.Latency = latency.Seconds(); err != nil || latency <= 0 {
+			return errors.New("give a positive time with its unit, such as 10us")
+		}
+		return nil
+	}}, "latency", "for the estimate: the time of the smallest message, such as 10us")
+	return c
+}
+
+const prefixes = "kMGTP"
+
+// rate is a flag that takes a number, with or without a prefix, one of some units, and "/s".
+func rate(value *float64, example string, units map[string]float64) parsed {
+	return parsed{"RATE", func(text string) error {
+		text = strings.TrimSuffix(text, "/s")
+		digits := strings.TrimRightFunc(text, func(r rune) bool { return r < '0' || r > '9' })
+		n, err := strconv.ParseFloat(digits, 64)
+		unit := strings.TrimSpace(text[len(digits):])
+		if unit != "" {
+			if power := 1 + strings.Index(strings.ToLower(prefixes), strings.ToLower(unit[:1])); power > 0 {
+				n, unit = n*math.Pow(1000, float64(power)), unit[1:]
+			}
+		}
+		if unit != "" {
+			n *= max(units[unit], units[strings.ToLower(unit)]) // B is a byte, and b a bit
+		}
+		if *value = n; err != nil || !(1 <= n && n < math.Inf(1)) {
+			return fmt.Errorf("give a positive rate, such as %s", example)
+		}
+		return nil
+	}}
+}
+
+func writeEstimate(out io.Writer, e *dscc.Estimate) error {
+	fmt.Fprintf(out, "\nEstimate, not a measurement: at --flops %s, --bandwidth %sB/s and --latency %v for each rank\n",
+		withPrefix(e.Assumed.FLOPS), withPrefix(e.Assumed.Bandwidth), time.Duration(math.Round(e.Assumed.Latency*1e9)))
+	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', tabwriter.AlignRight)
+	fmt.Fprintln(w, "ranks\tstep\twaiting\tsamples/s\tefficiency\t")
+	for _, t := range append([]dscc.StepTime{e.StepTime}, e.Scaling...) {
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%.0f%%\t\n",
+			grouped(t.Ranks), seconds(t.Seconds), seconds(t.Seconds-t.ComputeSeconds), withPrefix(t.SamplesPerSecond), 100*t.Efficiency())
+	}
+	return w.Flush()
+}
+
+// withPrefix writes three digits of a rate.
+func withPrefix(x float64) string {
+	prefix := ""
+	for i := 0; x >= 999.5 && i < len(prefixes); i++ {
+		x, prefix = x/1000, prefixes[i:i+1]
+	}
+	return fmt.Sprintf("%.3g%s", x, prefix)
+}
+
+func seconds(s float64) string {
+	if s < 0.9995 {
+		return fmt.Sprintf("%.3g ms", math.Round(s*1e6)/1e3)
+	}
+	return fmt.Sprintf("%.2f s", s)
+}
