@@ -9,6 +9,12 @@ import (
 	"github.com/dscc-dev/dscc/passes/config"
 )
 
+// The kinds of optimizer state that the slow step keeps.
+const (
+	slowWeight   = "slow_weight"
+	slowMomentum = "slow_momentum"
+)
+
 // addSlowMo keeps together nodes that each train their own weights. It adds functions that mix the
 // weights, and the chores that say after which updates they run. The first that is due is the one.
 //
@@ -37,7 +43,7 @@ func addSlowMo(c *compilation) {
 
 	if s.Momentum != 0 || s.Rate != 1 {
 		chore(program.Chore{Routine: "slow.start", First: 1, Before: true}, func(u *updater, w weight, x *ir.Value) *ir.Value {
-			u.Store(u.state("slow_weight", w).Global, x)
+			u.Store(u.state(slowWeight, w).Global, x)
 			return nil
 		})
 		chore(program.Chore{Routine: "slow", First: s.Period, Every: s.Period}, func(u *updater, w weight, x *ir.Value) *ir.Value {
@@ -59,7 +65,7 @@ func addSlowMo(c *compilation) {
 
 // slowStep returns the new weight. At a rate of zero the formula has no value, and the mean stands.
 func (u *updater) slowStep(w weight, mean *ir.Value, s config.SlowMo) *ir.Value {
-	anchor, velocity := u.state("slow_weight", w), u.state("slow_momentum", w)
+	anchor, velocity := u.state(slowWeight, w), u.state(slowMomentum, w)
 	rate := u.Scale(u.scalar(program.LR), w.lrScale)
 	moves := u.Op(ir.OpLt, u.Like(rate, 0), rate)
 	faster := u.Add(u.Scale(velocity.old, s.Momentum), u.Where(moves, u.Div(u.Sub(anchor.old, mean), rate)))

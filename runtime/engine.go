@@ -29,6 +29,7 @@ type Options struct {
 // An Engine is not safe for concurrent use.
 type Engine struct {
 	program  *program.Program // this rank's stage
+	whole    *program.Program
 	device   Device
 	group    collective.Group
 	groups   map[string]collective.Group // by the program's names, the world included
@@ -66,7 +67,7 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 	}
 	p := whole.PartOf(group.Rank())
 	e := &Engine{
-		program: p, device: device, group: group, seed: o.Seed, state: program.Start,
+		program: p, whole: whole, device: device, group: group, seed: o.Seed, state: program.Start,
 		groups: map[string]collective.Group{ir.World: group}, routines: map[string][][]instr{}, calls: map[string]int{}, tensors: map[Key]view{},
 		inputs: Inputs(p), traffic: Traffic{}, reported: Traffic{}, progress: Progress{Scaler: p.Settings.LossScale.Start()},
 	}

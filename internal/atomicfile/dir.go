@@ -32,6 +32,38 @@ func WriteDir(path string, fill func(dir string) error) error {
 	return dst.failed(dst.commitDir(temp))
 }
 
+// MoveDir syncs a folder and renames it. A folder already at path is deleted, as by [WriteDir].
+func MoveDir(from, path string) error {
+	dst, err := locateDir(path)
+	if err != nil {
+		return err
+	}
+	if err := dst.commitDir(from); err != nil {
+		return dst.failed(err)
+	}
+	_ = os.RemoveAll(from) // after a swap, this is the old folder
+	return nil
+}
+
+// MakeDir makes a folder and its parents, durably, unless it is there.
+func MakeDir(path string) error {
+	path = filepath.Clean(path)
+	info, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) && filepath.Dir(path) != path {
+		if err := MakeDir(filepath.Dir(path)); err != nil {
+			return err
+		}
+		defer syncDir(filepath.Dir(path))
+	}
+	if err == nil && info.IsDir() {
+		return nil
+	}
+	if err := os.MkdirAll(path, 0o777); err != nil {
+		return badinput.Errorf("cannot make the folder %q: %w; choose another path", path, cause(err))
+	}
+	return nil
+}
+
 func locateDir(name string) (*destination, error) {
 	if parent, _ := filepath.Split(name); parent != "" {
 		if err := os.MkdirAll(parent, 0o777); err != nil {

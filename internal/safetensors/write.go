@@ -21,12 +21,22 @@ func Write(w io.Writer, tensors map[string]*ir.Tensor) error {
 			return fmt.Errorf("tensor %q: %d bytes are not a %v", name, len(t.Data), t.Type)
 		}
 	}
+	return WriteEach(w, types, func(name string) ([]byte, error) { return tensors[name].Data, nil })
+}
+
+// WriteEach writes the file that [Write] would, and needs only one tensor at a time. It asks for them in an
+// order that their names and types decide.
+func WriteEach(w io.Writer, types map[string]ir.Type, bytesOf func(name string) ([]byte, error)) error {
 	names, err := writeHeader(w, types)
 	if err != nil {
 		return err
 	}
 	for _, name := range names {
-		if _, err := w.Write(tensors[name].Data); err != nil {
+		data, err := bytesOf(name)
+		if err == nil {
+			_, err = w.Write(data)
+		}
+		if err != nil {
 			return err
 		}
 	}

@@ -1,0 +1,68 @@
+package runtime
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime/checkpoint"
+)
+
+// persistent is a tensor that carries training from one step to the next.
+type persistent struct {
+	stored checkpoint.Tensor // where this job's checkpoints have it
+	view   view              // where this rank has it; zero if it is another stage's
+}
+
+// shortestRun keeps a small tensor that all replicas hold from being cut among them.
+const shortestRun = 1 << 14
+
+// persistent lists those of all stages, in the same order on every rank. A shard is written by the first
+// rank that holds it, and the ranks that hold a whole tensor share out the work.
+func (e *Engine) persistent() (all []persistent) {
+	replicas, seen := e.program.Settings.Replicas(), map[Key]bool{}
+	for stage, part := range e.whole.Parts() {
+		for i := range part.Tensors {
+			t := &part.Tensors[i]
+			key, holders := Key{t.Role, t.Name}, min(cmp.Or(t.SharedBy, replicas), replicas)
+			next := persistent{view: e.tensors[key], stored: checkpoint.Tensor{
+				Role: t.Role, Name: t.Name, Type: t.WholeType(), Optional: t.Optional,
+				Run: max((t.Size()+holders-1)/holders, shortestRun), First: stage * replicas, Copies: replicas / holders, Stride: holders,
+			}}
+			switch {
+			case isHistory(t): // each stage numbers its own
+				if next.stored.Name = fmt.Sprintf("stage.%d.of.%d/%s", stage, max(len(e.whole.Stages), 1), t.Name); stage != e.Stage() {
+					next.view = view{}
+				}
+			case !persists(t.Role) || seen[key]:
+				continue
+			case t.Sharded():
+				next.stored.Run = t.Size()
+			}
+			all, seen[key] = append(all, next), true
+		}
+	}
+	return all
+}
+
+// held is the elements of the whole tensor that this rank has. A shard may reach past the end.
+func (e *Engine) held(v view) (first, end int) {
+	if v.layout.Sharded() {
+		first = e.groups[v.layout.Group].Rank() * v.Size()
+	}
+	return first, first + v.Size()
+}
+
+// sourceCopies says which of a checkpoint's copies this rank takes the mean of. That is its own, if there are
+// as many as it would write. If not, weights and moments merge, a buffer is the first rank's, and a history starts again.
+func (e *Engine) sourceCopies(own, saved *checkpoint.Tensor) []int {
+	switch {
+	case saved.Copies == own.Copies:
+		return []int{e.Replica() / own.Stride}
+	case own.Role == ir.Scaling:
+		return nil
+	case own.Role == ir.Buffer:
+		return []int{0}
+	}
+	return ir.AxisRange(0, saved.Copies)
+}

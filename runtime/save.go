@@ -1,0 +1,175 @@
+package runtime
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+
+	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/runtime/checkpoint"
+)
+
+// ErrNotSaved means that a checkpoint could not be written, as on a full disk. The engine can go on, and the
+// older checkpoints are as they were.
+var ErrNotSaved = errors.New("no checkpoint was saved")
+
+// DefaultKeep is the number of checkpoints that a folder keeps, unless it is told another.
+const DefaultKeep = 3
+
+// CheckpointOptions is what a checkpoint holds beside the engine's own state. Rank 0's count.
+type CheckpointOptions struct {
+	Keep  int                  // how many of the newest to keep, this one included; 0 for DefaultKeep
+	Data  *checkpoint.Position // the place in the data
+	Notes map[string]string    // anything else that the caller needs to go on
+}
+
+// SaveCheckpoint adds a checkpoint to a folder that all ranks can reach, and returns its path. Call it between
+// two optimizer steps. Each rank writes its own part, and the checkpoint appears whole and synced, or not at all.
+func (e *Engine) SaveCheckpoint(ctx context.Context, dir string, o CheckpointOptions) (string, error) {
+	if _, err := e.next(program.Clear); err != nil {
+		return "", err
+	} else if e.passes() > 0 {
+		return "", fmt.Errorf("%w: SaveCheckpoint in the middle of a step, whose gradients it would lose; call it after the update", ErrOrder)
+	} else if o.Keep < 0 {
+		return "", badinput.Errorf("the number of checkpoints to keep is %d; it must not be negative", o.Keep)
+	}
+	defer e.rest()()
+	path, err := e.writeCheckpoint(ctx, dir, o)
+	if err != nil && e.failure == nil {
+		return "", fmt.Errorf("%w of step %d: %s", ErrNotSaved, e.progress.Steps, err.Error())
+	}
+	return path, err
+}
+
+func (e *Engine) writeCheckpoint(ctx context.Context, dir string, o CheckpointOptions) (string, error) {
+	p := e.progress
+	m := &checkpoint.Manifest{Seed: e.seed, Data: o.Data, Notes: o.Notes, Progress: checkpoint.Progress{
+		Steps: p.Steps, Updates: p.Updates, Skips: p.Skips, LR: e.LR(), FixedLR: p.FixedLR,
+		LossScale: p.Scaler.Scale, CleanSteps: p.Scaler.Clean, Hysteresis: p.Scaler.Tolerance,
+	}}
+	own := map[string]view{}
+	for _, t := range e.persistent() {
+		m.Tensors, own[t.stored.Key()] = append(m.Tensors, t.stored), t.view
+	}
+	name, err := fromFirst(ctx, e, func() (string, error) {
+		draft, err := checkpoint.Begin(dir)
+		return filepath.Base(string(draft)), err
+	})
+	if err != nil {
+		return "", err
+	}
+	draft := checkpoint.Draft(filepath.Join(dir, name)) // hosts may mount the folder in different places
+	if e.Rank() == 0 {
+		defer draft.Discard()
+	}
+	var buffer []byte
+	part, err := draft.WritePart(e.Rank(), m.Tensors, func(t *checkpoint.Tensor, first, count int) ([]byte, error) {
+		return e.elements(ctx, own[t.Key()], first, count, &buffer)
+	})
+	if m.Parts, err = share(ctx, e, part, err); err != nil {
+		return "", err
+	}
+	name, err = fromFirst(ctx, e, func() (string, error) {
+		path, err := draft.Commit(m)
+		if err == nil {
+			checkpoint.Prune(path, cmp.Or(o.Keep, DefaultKeep))
+		}
+		return filepath.Base(path), err
+	})
+	return filepath.Join(dir, name), err
+}
+
+// elements reads some of a tensor that this rank holds, in the model's element type, through a buffer.
+func (e *Engine) elements(ctx context.Context, v view, first, count int, buffer *[]byte) ([]byte, error) {
+	if v.layout.Sharded() {
+		first = 0
+	}
+	own := resized(buffer, ir.TypeOf(v.DType, count))
+	if err := cmp.Or(context.Cause(ctx), e.device.Read(ctx, v.layout.Offset+first*v.DType.Size(), own.Data)); err != nil {
+		return nil, e.fail(err)
+	}
+	if !v.layout.Scaled {
+		return own.Data, nil
+	}
+	factor, err := e.clone(ctx, e.factor(v))
+	if err != nil {
+		return nil, err
+	}
+	return scaled(own, factor.Float(0)).Data, nil
+}
+
+// resized is a tensor that lies in a buffer, which grows if it must.
+func resized(buffer *[]byte, t ir.Type) *ir.Tensor {
+	if len(*buffer) < t.Bytes() {
+		*buffer = make([]byte, t.Bytes())
+	}
+	return &ir.Tensor{Type: t, Data: (*buffer)[:t.Bytes()]}
+}
+
+// SaveWeights has rank 0 write what [Engine.Weights] would return as a safetensors file, whole or not at all. No rank
+// holds more than one tensor at a time. It returns the file's SHA-256, and with an empty path does only that.
+func (e *Engine) SaveWeights(ctx context.Context, path string) (sha string, err error) {
+	defer e.rest()()
+	types, roles := map[string]ir.Type{}, map[string]ir.Role{}
+	for _, t := range e.entries {
+		if t.Role == ir.Param || t.Role == ir.Buffer {
+			types[t.Name], roles[t.Name] = t.WholeType(), t.Role
+		}
+	}
+	poured := false
+	pour := func(w io.Writer) error {
+		poured = true
+		out := &steadyWriter{Writer: w} // the other ranks go on gathering, whatever becomes of the file
+		err := safetensors.WriteEach(out, types, func(name string) ([]byte, error) {
+			t, err := e.Saved(ctx, roles[name], name)
+			if err != nil {
+				return nil, err
+			}
+			return t.Data, nil
+		})
+		return cmp.Or(err, out.err)
+	}
+	sum := sha256.New()
+	if e.Rank() == 0 && path != "" {
+		err = atomicfile.Write(path, func(file io.Writer) error { return pour(io.MultiWriter(file, sum)) })
+	} else if e.Rank() == 0 {
+		err = pour(sum)
+	}
+	if !poured {
+		err = cmp.Or(err, pour(io.Discard))
+	}
+	sums, err := share(ctx, e, fmt.Sprintf("%x", sum.Sum(nil)), err)
+	if err != nil {
+		return "", err
+	}
+	return sums[0], nil
+}
+
+// steadyWriter keeps its first error to itself, and drops what follows.
+type steadyWriter struct {
+	io.Writer
+	err error
+}
+
+func (w *steadyWriter) Write(data []byte) (int, error) {
+	if w.err == nil {
+		_, w.err = w.Writer.Write(data)
+	}
+	return len(data), nil
+}
+
+// rest stops the heartbeat's clock, since a slow disk is no stuck job, and returns what starts it again.
+func (e *Engine) rest() (wake func()) {
+	if timer := e.pulse.timer; timer != nil && timer.Stop() {
+		return e.beat
+	}
+	return func() {}
+}
