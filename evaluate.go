@@ -147,10 +147,10 @@ func (p *Program) checkTrains() error {
 // heldOut is the data that a training run is evaluated on. A nil one is never due.
 type heldOut struct {
 	*sweep
-	every, last int // steps
+	every int // steps
 }
 
-func (p *Program) newHeldOut(o *TrainOptions, perEpoch, total int) (*heldOut, error) {
+func (p *Program) newHeldOut(o *TrainOptions, perEpoch int) (*heldOut, error) {
 	switch {
 	case o.EvalEvery < 0:
 		return nil, badinput.Errorf("--eval-every is %d; it must not be negative", o.EvalEvery)
@@ -161,14 +161,14 @@ func (p *Program) newHeldOut(o *TrainOptions, perEpoch, total int) (*heldOut, er
 	}
 	v, err := p.newEvaluator(o.EvalData)
 	if o.EvalEvery > 0 {
-		return &heldOut{v, o.EvalEvery, total}, err
+		return &heldOut{v, o.EvalEvery}, err
 	}
-	return &heldOut{v, perEpoch, total}, err
+	return &heldOut{v, perEpoch}, err
 }
 
 // after evaluates the weights that a step left, if that is due. Every rank calls it.
-func (h *heldOut) after(ctx context.Context, engine *runtime.Engine, step int) (*Evaluation, error) {
-	if h == nil || step%h.every != 0 && step != h.last {
+func (h *heldOut) after(ctx context.Context, engine *runtime.Engine, step, last int) (*Evaluation, error) {
+	if h == nil || step%h.every != 0 && step != last {
 		return nil, nil
 	}
 	return h.evaluate(ctx, engine)

@@ -7,7 +7,6 @@ import (
 	"log"
 	"math"
 	"os"
-	"path/filepath"
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/ir"
@@ -144,14 +143,13 @@ func ExampleProgram_Run_backwardFrom() {
 	// Output: after 100 steps, y = 2.000x + 1.000
 }
 
-// Two ranks under ZeRO-2 save a snapshot, and one rank goes on from it.
-func ExampleProgram_Run_snapshot() {
+// Two ranks under ZeRO-2 save a checkpoint, and one rank goes on from it.
+func ExampleProgram_Run_checkpoint() {
 	dir, err := os.MkdirTemp("", "dscc")
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer os.RemoveAll(dir)
-	path := filepath.Join(dir, "snapshot.safetensors")
 
 	trainTo := func(ctx context.Context, engine *runtime.Engine, steps int) error {
 		for micro := engine.Rank(); engine.Progress().Steps < steps; micro++ {
@@ -171,18 +169,11 @@ func ExampleProgram_Run_snapshot() {
 		if err := trainTo(ctx, engine, 3); err != nil {
 			return err
 		}
-		snapshot, err := engine.Snapshot(ctx)
-		if err != nil || engine.Rank() != 0 {
-			return err
-		}
-		return snapshot.Save(path)
+		_, err := engine.SaveCheckpoint(ctx, dir, runtime.CheckpointOptions{})
+		return err
 	}
 	resume := func(ctx context.Context, engine *runtime.Engine) error {
-		snapshot, err := runtime.ReadSnapshot(path)
-		if err != nil {
-			return err
-		}
-		if err := engine.Restore(ctx, snapshot); err != nil {
+		if _, err := engine.Resume(ctx, dir); err != nil {
 			return err
 		}
 		return trainTo(ctx, engine, 4)

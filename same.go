@@ -15,6 +15,8 @@ func (o *TrainOptions) same(source *data.Source) map[string]string {
 	same := map[string]string{
 		"the data": source.Digest(), "--steps": fmt.Sprint(o.Steps), "--epochs": fmt.Sprint(o.Epochs),
 		"--no-shuffle": fmt.Sprint(o.NoShuffle), "--drop-last": fmt.Sprint(o.DropLast),
+		"--save": fmt.Sprint(o.Save != ""), "--checkpoint-dir": fmt.Sprint(o.Checkpoints.Dir != ""),
+		"--checkpoint-every": fmt.Sprint(o.Checkpoints.Every), "--resume": fmt.Sprint(o.Checkpoints.Resume), "DiscardWeights": fmt.Sprint(o.DiscardWeights),
 	}
 	if o.EvalData != nil {
 		same["--eval-data"], same["--eval-every"] = o.EvalData.Digest(), fmt.Sprint(o.EvalEvery)

@@ -27,12 +27,19 @@ type TrainOptions struct {
 	EvalData  *data.Source
 	EvalEvery int
 
+	Checkpoints Checkpoints
+	// Save, if not empty, is a file for rank 0 to write the final weights to, one tensor at a time.
+	Save string
+	// DiscardWeights leaves the weights out of the summary, so that no rank needs memory for them all.
+	DiscardWeights bool
+
 	// Stop, once closed in any process, ends training at the end of a step, with the weights intact.
 	// Cancelling the context ends it at once, and they are lost.
 	Stop <-chan struct{}
 
-	OnStart func(steps int) error // called on rank 0, when everything has been checked and compiled
-	OnStep  func(Step) error      // called on rank 0, after each optimizer step; an error ends training
+	OnResume func(*runtime.Resumed) error // called on rank 0 before OnStart, if there is a checkpoint to go on from
+	OnStart  func(steps int) error        // called on rank 0, when everything has been checked and compiled
+	OnStep   func(Step) error             // called on rank 0, after each optimizer step; an error ends training
 }
 
 // Step describes one optimizer step, as rank 0 saw it.
@@ -45,10 +52,13 @@ type Step struct {
 
 // Summary is the outcome of training.
 type Summary struct {
-	Steps   int  // optimizer steps taken
+	Steps   int  // optimizer steps, from the start of training
 	Skipped int  // those that changed nothing
 	Stopped bool // TrainOptions.Stop ended training early
 	Weights Weights
+
+	SHA256     string // of the weights' safetensors file; empty unless they were saved, or the job is reproducible
+	Checkpoint string // the path of the last step's, if there is one
 }
 
 // Train trains on a data set, on the ranks that [Program.Run] gives this process. The program's own weights stay as they were.
@@ -69,28 +79,28 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	if unused := set.Unused(); len(unused) > 0 {
 		p.job.warn("no input of the model reads the data's " + someOf(unused))
 	}
-	t := &trainer{TrainOptions: o, settings: p.Settings(), set: set, summary: Summary{Weights: Weights{}}}
-	loader, err := t.loader(0)
+	t := &trainer{TrainOptions: o, settings: p.Settings(), set: set, warn: p.job.warn, hashes: p.config.Reproducible.On}
+	loader, err := t.loader(0, o.Seed)
 	if err != nil {
 		return nil, err
 	}
 	t.perEpoch = loader.StepsPerEpoch()
-	t.total = t.totalSteps()
-	if t.heldOut, err = p.newHeldOut(&o, t.perEpoch, t.total); err != nil {
+	if t.heldOut, err = p.newHeldOut(&o, t.perEpoch); err != nil {
 		return nil, err
 	}
-	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !o.DropLast && !t.settings.Padding && t.total >= t.perEpoch {
+	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !o.DropLast && !t.settings.Padding && t.lastStep(0) >= t.perEpoch {
 		p.job.warn(fmt.Sprintf("each epoch drops %d of the %d samples: they do not fill a batch of %d, and a loss inside the model cannot ignore padding",
 			left, set.Len(), t.settings.GlobalBatch()))
 	}
+	release, err := o.Checkpoints.claim()
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	o.Same = o.same(source)
 	if err := p.Run(ctx, o.RunOptions, t.runRank); err != nil {
 		return nil, err
 	}
-	if t.summary.Skipped == t.summary.Steps {
-		return nil, runtime.NoProgress(t.summary.Steps)
-	}
-	t.summary.Stopped = t.summary.Steps < t.total
 	return &t.summary, nil
 }
 
@@ -101,69 +111,127 @@ type trainer struct {
 	set      *data.Set
 	heldOut  *heldOut
 	perEpoch int
-	total    int
+	warn     func(string)
+	hashes   bool
 	summary  Summary // written by this process's first rank alone
 }
 
-func (t *trainer) loader(rank int) (*data.Loader, error) {
-	return t.set.Loader(t.settings, rank, data.Order{Shuffle: !t.NoShuffle, Seed: t.Seed, DropLast: t.DropLast || !t.settings.Padding})
+func (t *trainer) loader(rank int, seed uint64) (*data.Loader, error) {
+	return t.set.Loader(t.settings, rank, data.Order{Shuffle: !t.NoShuffle, Seed: seed, DropLast: t.DropLast || !t.settings.Padding})
 }
 
-func (t *trainer) totalSteps() int {
-	byEpochs := min(max(t.Epochs, 1), math.MaxInt/t.perEpoch) * t.perEpoch
+// lastStep is where training ends. The data may be some batches ahead of the steps, if a checkpoint had another batch size.
+func (t *trainer) lastStep(ahead int) int {
+	byEpochs := min(max(t.Epochs, 1), math.MaxInt/2/t.perEpoch)*t.perEpoch - ahead
 	if t.Steps > 0 && (t.Epochs == 0 || t.Steps < byEpochs) {
 		return t.Steps
 	}
 	return byEpochs
 }
 
-func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
-	loader, err := t.loader(engine.Replica())
-	if err != nil {
+// rankTrainer is one rank's part of a run.
+type rankTrainer struct {
+	*trainer
+	engine     *runtime.Engine
+	seed       uint64
+	batch      cursor
+	last       int    // the step that training ends with
+	saved      int    // the step of the newest checkpoint
+	checkpoint string // and its path
+}
+
+func (r *rankTrainer) leads() bool { return r.engine.Rank() == 0 }
+
+func (r *rankTrainer) notify(format string, args ...any) {
+	if r.leads() {
+		r.warn(fmt.Sprintf(format, args...))
+	}
+}
+
+func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) (err error) {
+	r := &rankTrainer{trainer: t, engine: engine, seed: t.Seed}
+	if err := r.resume(ctx); err != nil {
 		return err
 	}
-	leads, first, batch := engine.Rank() == 0, engine.Rank() == Rank(), &cursor{loader: loader}
-	batches := batch.at
-	if leads && t.OnStart != nil {
-		if err := t.OnStart(t.total); err != nil {
+	if r.batch.loader, err = t.loader(engine.Replica(), r.seed); err != nil {
+		return err
+	}
+	r.last = t.lastStep(r.batch.step - engine.Progress().Steps)
+	if r.leads() && t.OnStart != nil {
+		if err := t.OnStart(r.last); err != nil {
 			return err
 		}
 	}
-	for stop := false; !stop && batch.step < t.total; batch.step++ {
-		start := time.Now()
-		result, err := engine.TrainBatch(ctx, batches)
-		err = t.locate(err, engine.Replica(), batch)
-		step := Step{StepResult: result, Samples: t.samples(batch.step), Duration: time.Since(start)}
-		if err == nil {
-			step.Eval, err = t.heldOut.after(ctx, engine, result.Step)
-		}
-		if first && result.Boundary {
-			err = errors.Join(err, t.report(leads, step))
-		}
-		if err == nil {
-			stop, err = engine.Any(ctx, t.stopping())
-		}
-		if err != nil {
+	for batches := r.batch.at; engine.Progress().Steps < r.last; {
+		if err := r.step(ctx, batches); err != nil {
 			return err
 		}
+		if stop, err := engine.Any(ctx, t.stopping()); err != nil {
+			return err
+		} else if stop {
+			break
+		}
 	}
-	return t.collectWeights(ctx, engine)
+	return r.finish(ctx)
+}
+
+// step reports before it saves, so that a log is never behind a checkpoint.
+func (r *rankTrainer) step(ctx context.Context, batches runtime.Batches) error {
+	start := time.Now()
+	result, err := r.engine.TrainBatch(ctx, batches)
+	err = r.locate(err)
+	step := Step{StepResult: result, Samples: r.samples(r.batch.step), Duration: time.Since(start)}
+	if r.batch.step++; err == nil {
+		step.Eval, err = r.heldOut.after(ctx, r.engine, result.Step, r.last)
+	}
+	if r.leads() && result.Boundary && r.OnStep != nil {
+		err = errors.Join(err, r.OnStep(step))
+	}
+	if err != nil || result.Step == r.last {
+		return err
+	}
+	return r.saveIfDue(ctx, result.Step)
+}
+
+// finish saves the checkpoint and the weights. If either cannot be written, it still tries the other.
+func (r *rankTrainer) finish(ctx context.Context) error {
+	unsaved := r.saveCheckpoint(ctx)
+	if unsaved != nil && !errors.Is(unsaved, runtime.ErrNotSaved) {
+		return unsaved
+	}
+	p := r.engine.Progress()
+	if p.Updates == 0 {
+		return errors.Join(unsaved, runtime.NoProgress(p.Steps))
+	}
+	s := Summary{Steps: p.Steps, Skipped: p.Steps - p.Updates, Stopped: p.Steps < r.last, Checkpoint: r.checkpoint}
+	var err error
+	if r.Save != "" || r.hashes {
+		s.SHA256, err = r.engine.SaveWeights(ctx, r.Save)
+	}
+	if err = errors.Join(unsaved, err); err == nil && !r.DiscardWeights {
+		s.Weights, err = r.collectWeights(ctx)
+	}
+	if r.engine.Rank() == Rank() {
+		r.summary = s
+	}
+	return err
 }
 
 // collectWeights has every rank help to gather the weights, and one in each process keep them.
-func (t *trainer) collectWeights(ctx context.Context, engine *runtime.Engine) error {
+func (r *rankTrainer) collectWeights(ctx context.Context) (Weights, error) {
+	weights := Weights{}
 	for _, role := range []ir.Role{ir.Param, ir.Buffer} {
-		for _, name := range engine.Names(role) {
-			weight, err := engine.Saved(ctx, role, name)
+		for _, name := range r.engine.Names(role) {
+			weight, err := r.engine.Saved(ctx, role, name)
 			if err != nil {
-				return err
+				return nil, err
 			}
-			if engine.Rank() == Rank() {
-				t.summary.Weights[name] = weight
+			if r.engine.Rank() == Rank() {
+				weights[name] = weight
 			}
 		}
 	}
-	return nil
+	return weights, nil
 }
 
 func (t *trainer) stopping() bool {
@@ -176,16 +244,16 @@ func (t *trainer) stopping() bool {
 }
 
 // locate adds the place in the data to an error that this rank's data caused.
-func (t *trainer) locate(err error, rank int, batch *cursor) error {
+func (r *rankTrainer) locate(err error) error {
 	if !errors.Is(err, ErrBadInput) || errors.Is(err, collective.ErrAborted) {
 		return err
 	}
-	s, order := &t.settings, ""
-	first := batch.step%t.perEpoch*s.GlobalBatch() + (rank*s.Accumulation+batch.micro)*s.MicroBatch
-	if !t.NoShuffle {
+	s, order := &r.settings, ""
+	first := r.batch.step%r.perEpoch*s.GlobalBatch() + (r.engine.Replica()*s.Accumulation+r.batch.micro)*s.MicroBatch
+	if !r.NoShuffle {
 		order = " in shuffled order (--no-shuffle gives their places in the file)"
 	}
-	return fmt.Errorf("step %d, samples %d to %d%s: %w", batch.step+1, first, first+s.MicroBatch-1, order, err)
+	return fmt.Errorf("step %d, samples %d to %d%s: %w", r.engine.Progress().Steps+1, first, first+s.MicroBatch-1, order, err)
 }
 
 // samples is the size of a step's global batch, which may be short at the end of an epoch.
@@ -194,18 +262,7 @@ func (t *trainer) samples(step int) int {
 	return min(size, t.set.Len()-step%t.perEpoch*size)
 }
 
-func (t *trainer) report(leads bool, s Step) error {
-	t.summary.Steps = s.Step
-	if s.Skipped {
-		t.summary.Skipped++
-	}
-	if !leads || t.OnStep == nil {
-		return nil
-	}
-	return t.OnStep(s)
-}
-
-// cursor is the micro-batch that a rank has reached.
+// cursor is the micro-batch that a rank has reached. Its steps count batches of the data, over all epochs.
 type cursor struct {
 	loader      *data.Loader
 	step, micro int

@@ -23,6 +23,9 @@ func (w Weights) Save(path string) error {
 	return atomicfile.Write(path, func(file io.Writer) error { return safetensors.Write(file, w) })
 }
 
+// GradientLimit is the config's dscc.reproducible_limit if the job is reproducible, and otherwise 0.
+func (p *Program) GradientLimit() float64 { return p.config.Reproducible.Limit }
+
 // LoadWeights is [Program.SetWeights] for a safetensors file.
 func (p *Program) LoadWeights(path string) error {
 	file, err := safetensors.Open(path)

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"bufio"
 	"encoding/json"
 	"fmt"
+	"io"
 	"math"
 	"os"
 
@@ -14,6 +16,7 @@ import (
 // stepLog is the file that --log names, if there is one.
 type stepLog struct {
 	path    string
+	kept    int // the last step that a resumed run does not take again
 	file    *os.File
 	failure error
 }
@@ -45,10 +48,39 @@ func (l *stepLog) open() (err error) {
 	if l.path == "" {
 		return nil
 	}
-	if l.file, err = os.OpenFile(l.path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o666); err != nil {
+	mode := os.O_TRUNC
+	if l.kept > 0 {
+		mode, err = os.O_APPEND, l.trim()
+	}
+	if err == nil {
+		l.file, err = os.OpenFile(l.path, os.O_WRONLY|os.O_CREATE|mode, 0o666)
+	}
+	if err != nil {
 		return badinput.Errorf("--log: %w", err)
 	}
 	return nil
+}
+
+// trim drops the steps that the checkpoint came too early for, and any line that a crash cut short.
+func (l *stepLog) trim() error {
+	if info, err := os.Stat(l.path); err != nil || !info.Mode().IsRegular() || isStdout(l.path) {
+		return nil //nolint:nilerr // there are no earlier lines to take back
+	}
+	file, err := os.Open(l.path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	for lines, end := bufio.NewReader(file), int64(0); ; {
+		var logged struct{ Step int }
+		line, err := lines.ReadBytes('\n')
+		if err != nil && err != io.EOF {
+			return err
+		} else if err != nil || json.Unmarshal(line, &logged) != nil || logged.Step > l.kept {
+			return os.Truncate(l.path, end)
+		}
+		end += int64(len(line))
+	}
 }
 
 // write returns an error once. A full disk is no reason to lose the run, but close reports it too.

@@ -15,6 +15,7 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
@@ -25,13 +26,14 @@ type training struct {
 	job     *jobFlags
 	options dscc.TrainOptions
 	log     stepLog
-	save    string
 	profile string
 	heldOut string
 
 	running  atomic.Bool // steps have begun, and no stop has been asked for
 	over     atomic.Bool // the ranks have returned
 	tokens   int         // in a sample, or 0
+	limit    float64     // of a gradient in reproducible mode, or 0
+	steps    int         // in this run
 	lastLoss float64
 	elapsed  time.Duration
 }
@@ -58,7 +60,12 @@ func trainCommand(c console) *cobra.Command {
 	flags.Var(oneOf(&t.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
 	flags.StringVar(&t.job.weights, "weights", "", "start from this safetensors `FILE`")
 	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")
-	flags.StringVar(&t.save, "save", "", "write the final weights to `FILE`, as safetensors")
+	flags.StringVar(&t.options.Save, "save", "", "write the final weights to `FILE`, as safetensors")
+	checkpoints := &t.options.Checkpoints
+	flags.StringVar(&checkpoints.Dir, "checkpoint-dir", "", "save all of training's state in `DIR` at the end, or when interrupted")
+	flags.Var(positive(&checkpoints.Every), "checkpoint-every", "and after every N steps")
+	flags.Var(positive(&checkpoints.Keep), "checkpoint-keep", fmt.Sprintf("keep the newest N checkpoints (default: %d)", runtime.DefaultKeep))
+	flags.BoolVar(&checkpoints.Resume, "resume", false, "go on from the newest sound checkpoint, if there is one")
 	flags.StringVar(&t.profile, "profile", "", "write a Chrome trace to `FILE`, and list the kernels that took longest")
 	command.RunE = func(command *cobra.Command, args []string) error { return t.run(command.Context(), args[0]) }
 	return command
@@ -66,10 +73,9 @@ func trainCommand(c console) *cobra.Command {
 
 func (t *training) run(ctx context.Context, model string) error {
 	if dscc.Rank() != 0 { // it writes neither file, and hears of no start
-		t.save, t.log.path = "", ""
+		t.log.path = ""
 		t.running.Store(true)
-	}
-	if err := t.checkOutputs(model); err != nil {
+	} else if err := t.checkOutputs(model); err != nil {
 		return err
 	}
 	source, err := data.Open(t.job.data)
@@ -104,7 +110,8 @@ func (t *training) run(ctx context.Context, model string) error {
 	defer release()
 	t.tokens = p.Settings().Tokens
 	t.options.Stop, t.options.OnStart, t.options.OnStep = stop, t.start, t.step
-	t.options.OnStuck = t.stuck
+	t.options.OnStuck, t.options.OnResume, t.options.DiscardWeights = t.stuck, t.resume, true
+	t.limit = p.GradientLimit()
 	t.startProfile()
 	summary, err := p.Train(ctx, source, t.options)
 	t.over.Store(true)
@@ -128,6 +135,11 @@ func (t *training) stuck(err error) {
 	})
 }
 
+func (t *training) resume(from *runtime.Resumed) error {
+	t.log.kept = from.Progress.Steps
+	return nil
+}
+
 func (t *training) start(steps int) error {
 	unit := "samples"
 	if t.tokens > 0 {
@@ -139,10 +151,12 @@ func (t *training) start(steps int) error {
 }
 
 func (t *training) step(s dscc.Step) error {
-	t.lastLoss, t.elapsed = s.Loss, t.elapsed+s.Duration
+	t.steps, t.lastLoss, t.elapsed = t.steps+1, s.Loss, t.elapsed+s.Duration
 	switch {
 	case s.Overflow && s.LossScale != 1:
 		t.say("step %d was skipped: its gradient overflowed at a loss scale of %g", s.Step, s.LossScale)
+	case s.Overflow && t.limit > 0:
+		t.say("step %d was skipped: its gradient was not finite, or passed dscc.reproducible_limit, which is %g", s.Step, t.limit)
 	case s.Overflow:
 		t.say("step %d was skipped: its gradient was not finite", s.Step)
 	case s.Skipped:
@@ -159,20 +173,31 @@ func (t *training) step(s dscc.Step) error {
 }
 
 func (t *training) finish(summary *dscc.Summary) error {
-	result := fmt.Sprintf("trained %s in %.1f s, to a loss of %.4f", count(summary.Steps, "step", "steps"), t.elapsed.Seconds(), t.lastLoss)
+	if dscc.Rank() != 0 { // the launcher passes on rank 0's words and status
+		return nil
+	}
+	result := fmt.Sprintf("trained %s in %.1f s, to a loss of %.4f", count(t.steps, "step", "steps"), t.elapsed.Seconds(), t.lastLoss)
+	if t.steps == 0 {
+		result = fmt.Sprintf("trained no further: the checkpoint is already at step %d", summary.Steps)
+	} else if t.steps < summary.Steps {
+		result += fmt.Sprintf(" at step %d", summary.Steps)
+	}
 	if summary.Skipped > 0 {
 		result += fmt.Sprintf("; %d skipped", summary.Skipped)
 	}
-	if t.save != "" {
-		if err := summary.Weights.Save(t.save); err != nil {
-			return err
-		}
-		result += "; the weights are in " + t.save
+	if summary.Checkpoint != "" && t.steps > 0 {
+		result += "; the checkpoint is " + summary.Checkpoint
+	}
+	if t.options.Save != "" {
+		result += "; the weights are in " + t.options.Save
+	}
+	if t.limit > 0 {
+		result += "; the weights' SHA-256 is " + summary.SHA256
 	}
 	if summary.Stopped {
 		return fmt.Errorf("%w: %s", errInterrupted, result)
 	}
-	if isStdout(t.save) || isStdout(t.log.path) {
+	if isStdout(t.options.Save) || isStdout(t.log.path) {
 		t.say("%s", result)
 		return nil
 	}
@@ -190,7 +215,7 @@ func isStdout(path string) bool {
 func (t *training) checkOutputs(model string) error {
 	type file struct{ flag, path string }
 	inputs := []file{{"MODEL", model}, {"--data", t.job.data}, {"--eval-data", t.heldOut}, {"--config", t.job.Config}}
-	for _, output := range []file{{"--save", t.save}, {"--log", t.log.path}, {"--profile", t.profile}} {
+	for _, output := range []file{{"--save", t.options.Save}, {"--log", t.log.path}, {"--profile", t.profile}} {
 		if output.path != "" {
 			for _, input := range inputs {
 				if input.path != "" && overwrites(output.path, input.path) {

@@ -207,7 +207,7 @@ func TestAPipelineChangesNoBitOfFP8(t *testing.T) {
 	wantSame(t, "the weights", got.Weights, want.Weights)
 }
 
-func TestFP8SnapshotsGoOnBitForBit(t *testing.T) {
+func TestFP8SnapshotsAndCheckpointsGoOnBitForBit(t *testing.T) {
 	t.Parallel()
 	const before, after = 9, 9 // past the end of the first history
 	resume := func(j job, s *runtime.Snapshot, stepsFirst int) history {
@@ -223,10 +223,14 @@ func TestFP8SnapshotsGoOnBitForBit(t *testing.T) {
 			begin(r)
 			return r.train(after, batchHabit)
 		})
-		snapshot := saved(t, j.compile(t), begin)
+		snapshot := snapshotOf(t, j.compile(t), begin)
 		wantSame(t, "the same job", resume(j, snapshot, 1), want)
+		p := j.compile(t)
+		dir := saved(t, p, begin)
+		wantSame(t, "the same job, from a checkpoint", resumed(t, p, dir, after), want)
+		wantWithin(t, "another FP8 job", resumed(t, narrowed.alone().compile(t), dir, after).Losses, want.Losses, 0.05)
 		wantWithin(t, "float32", resume(awkward.alone(), snapshot, 0).Losses, want.Losses, 0.05)
 	}
-	plain := saved(t, awkward.alone().compile(t), begin)
+	plain := snapshotOf(t, awkward.alone().compile(t), begin)
 	wantSame(t, "a used engine beside a new one, from a snapshot with no histories", resume(narrowed, plain, 20), resume(narrowed, plain, 0))
 }

@@ -305,24 +305,18 @@ func TestEveryStageNamesAllOfTheState(t *testing.T) {
 	})
 }
 
-func TestSnapshotsMoveInAndOutOfAPipeline(t *testing.T) {
+func TestCheckpointsMoveInAndOutOfAPipeline(t *testing.T) {
 	t.Parallel()
 	cut, whole := cutRelay.compile(t), relay.on(1, 1, 12).compile(t)
 	begin := func(r rank) { r.train(2, batchHabit) }
-	resume := func(p *dscc.Program, s *runtime.Snapshot) history {
-		return agreed(t, p, func(r rank) history {
-			check(r.Restore(r.ctx, s))
-			return r.train(2, batchHabit)
-		})
-	}
 	want := agreed(t, cut, func(r rank) history {
 		begin(r)
 		return r.train(2, batchHabit)
 	})
-	snapshot := saved(t, cut, begin)
-	wantSame(t, "the same job", resume(cut, snapshot), want)
-	wantNear(t, "one rank", resume(whole, snapshot), want)
-	wantNear(t, "from one rank", resume(cut, saved(t, whole, begin)), want)
+	dir := saved(t, cut, begin)
+	wantSame(t, "the same job", resumed(t, cut, dir, 2), want)
+	wantNear(t, "one rank", resumed(t, whole, dir, 2), want)
+	wantNear(t, "from one rank", resumed(t, cut, saved(t, whole, begin), 2), want)
 }
 
 func TestCompiledFoldersGiveTheSameBits(t *testing.T) {

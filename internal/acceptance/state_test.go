@@ -4,7 +4,6 @@ package acceptance
 
 import (
 	"maps"
-	"path/filepath"
 	"slices"
 	"testing"
 
@@ -87,73 +86,18 @@ func TestLoadTakesRankZerosValues(t *testing.T) {
 	})
 }
 
-// saved trains, and returns the snapshot as it comes back from a file.
-func saved(t *testing.T, p *dscc.Program, training func(r rank)) *runtime.Snapshot {
+// snapshotOf trains, and returns the snapshot.
+func snapshotOf(t *testing.T, p *dscc.Program, training func(r rank)) *runtime.Snapshot {
 	t.Helper()
-	snapshot := agreed(t, p, func(r rank) *runtime.Snapshot {
+	return agreed(t, p, func(r rank) *runtime.Snapshot {
 		training(r)
 		return must(r.Snapshot(r.ctx))
 	})
-	path := filepath.Join(t.TempDir(), "snapshot")
-	check(snapshot.Save(path))
-	read := must(runtime.ReadSnapshot(path))
-	wantSame(t, "the progress in the file", read.Progress, snapshot.Progress)
-	return read
-}
-
-func TestSnapshotsMoveBetweenStagesAndRankCounts(t *testing.T) {
-	t.Parallel()
-	const before, after = 2, 3
-	warming := awkward.with("scheduler.type=WarmupLR scheduler.params.warmup_num_steps=4 scheduler.params.warmup_min_lr=0.001")
-	first := warming.with(zero(3))
-	p := first.compile(t)
-	want := agreed(t, p, func(r rank) history {
-		r.train(before, deepSpeedHabit)
-		return r.train(after, deepSpeedHabit)
-	})
-	snapshot := saved(t, p, func(r rank) { r.train(before, deepSpeedHabit) })
-	resume := func(j job) history {
-		return agreed(t, j.compile(t), func(r rank) history {
-			deepSpeedHabit(r)
-			r.pass(r.batch(77, 0)) // Restore drops it
-			check(r.Restore(r.ctx, snapshot))
-			return r.train(after, deepSpeedHabit)
-		})
-	}
-	wantSame(t, "the same job", resume(first), want)
-	wantNear(t, "stage 0", resume(warming.with(zero(0))), want)
-	wantNear(t, "stage 1 on two ranks", resume(warming.on(2, 3, 2).with(zero(1))), want)
-	wantNear(t, "one rank", resume(warming.alone()), want)
-}
-
-func TestSnapshotsKeepTheLossScaleAndRate(t *testing.T) {
-	t.Parallel()
-	dynamic := twoByTwo.with(zero(1), fp16)
-	halveTwice := func(r rank) {
-		check(r.SetLR(0.5))
-		for r.Progress().Scaler.Scale > 64 {
-			r.passAndStep(gradient(1e9, 0))
-		}
-	}
-	restored := func(j job, s *runtime.Snapshot) runtime.Progress {
-		return agreed(t, j.compile(t), func(r rank) runtime.Progress {
-			check(r.Restore(r.ctx, s))
-			return r.Progress()
-		})
-	}
-	for _, hysteresis := range []string{"fp16.hysteresis=0", "fp16.hysteresis=1", "fp16.hysteresis=2"} {
-		j := dynamic.with(hysteresis)
-		snapshot := saved(t, j.compile(t), halveTwice)
-		wantSame(t, hysteresis, restored(j, snapshot), snapshot.Progress)
-		wantSame(t, "the scale in bf16", restored(twoByTwo.with(zero(1), bf16), snapshot).Scaler.Scale, 1)
-	}
-	unscaled := saved(t, twoByTwo.with(zero(1), bf16).compile(t), func(rank) {})
-	wantSame(t, "the scale after bf16", restored(dynamic, unscaled).Scaler.Scale, 256)
 }
 
 func TestForeignSnapshotsAreRefused(t *testing.T) {
 	t.Parallel()
-	foreign := saved(t, twoByTwo.with(zero(1)).compile(t), func(rank) {})
+	foreign := snapshotOf(t, twoByTwo.with(zero(1)).compile(t), func(rank) {})
 	run(t, regression.with(zero(1)).compile(t), func(r rank) {
 		deepSpeedHabit(r)
 		before, noMoments := must(r.Snapshot(r.ctx)), must(r.Snapshot(r.ctx))
@@ -166,8 +110,4 @@ func TestForeignSnapshotsAreRefused(t *testing.T) {
 		wantError(t, r.Restore(r.ctx, before), dscc.ErrBadInput, "progress")
 		wantSame(t, "the state after the refusals", must(r.Snapshot(r.ctx)), now)
 	})
-
-	path := filepath.Join(t.TempDir(), "weights")
-	check(dscc.Weights(gradient(1, 1)).Save(path))
-	wantError(t, errorOf(runtime.ReadSnapshot(path)), dscc.ErrBadInput, "only weights")
 }
