@@ -90,7 +90,7 @@ func (t *tape) findActive(forward []*ir.Value) {
 			t.active[v] = true
 		} else if start := startOf(v); start != nil {
 			t.active[v] = t.active[start.Args[v.Index]]
-		} else if v.DType.IsFloat() {
+		} else if v.DType.IsFloat() && v.Op != ir.OpFloor && v.Op != ir.OpRound { // these two are flat
 			t.active[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return t.active[arg] })
 		}
 	}

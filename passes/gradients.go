@@ -30,8 +30,6 @@ var gradients = map[ir.Op]gradient{
 		zero := b.Like(x, 0)
 		return b.Select(b.Op(ir.OpLt, x, zero), b.Like(x, -1), b.Where(b.Op(ir.OpLt, zero, x), b.Like(x, 1)))
 	}),
-	ir.OpFloor: flat,
-	ir.OpRound: flat,
 
 	ir.OpAdd:       unchanged,
 	ir.OpCast:      castGradient,
@@ -82,7 +80,6 @@ func slope(derivative func(b *ir.Builder, x, y *ir.Value) *ir.Value) gradient {
 	return func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Mul(g, derivative(b, v.Args[0], v)) }
 }
 
-func flat(*ir.Builder, *ir.Value, *ir.Value, int) *ir.Value    { return nil }
 func unchanged(_ *ir.Builder, _, g *ir.Value, _ int) *ir.Value { return g }
 
 func castGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Cast(g, v.Args[0].DType) }
