@@ -221,10 +221,11 @@ func TestDamageAndAFullDiskLoseNothingOlder(t *testing.T) {
 	expect(t, r.resume("--steps", "10", "--checkpoint-every", "2", "--checkpoint-keep", "4"), exitOK)
 	r.wantFolder("4", "6", "8", "10")
 
-	full := r.resume("--steps", "14", "--checkpoint-every", "2", "--checkpoint-keep", "1", "--log", os.DevNull, "--save", os.DevNull)
-	full.Path, full.Args = "/bin/sh", words("sh", "-c", `ulimit -f 1 && exec "$@"`, "sh", full.Args) // room for a part, but not for the manifest
-	full.Env = append(full.Env, "TMPDIR="+t.TempDir())
-	expectFull(t, full)
+	// The limit has room for a part, but not for a manifest. Nor has it for machine code, so this run interprets.
+	full := withoutLLVM(t, command(t, "train", tinyModel, "--loss", "mse", "--ranks", "2", "--data", tinyData(t),
+		"--steps", "14", "--checkpoint-dir", r.dir, "--resume", "--checkpoint-every", "2", "--checkpoint-keep", "1"))
+	full.Path, full.Args = "/bin/sh", words("sh", "-c", `ulimit -f 2 && exec "$@"`, "sh", full.Args)
+	expect(t, full, exitFailed, "no checkpoint was saved of step 12", "too large", "training goes on", "of step 14", "the newest is still")
 	r.wantFolder("4", "6", "8", "10")
 
 	part := readFile(t, r.file(10, "part-00001.safetensors"))
@@ -236,10 +237,6 @@ func TestDamageAndAFullDiskLoseNothingOlder(t *testing.T) {
 		"part-00001.safetensors does not match its checksum", "step-00000008 is damaged", "part-00000.safetensors is missing", "falling back", "after step 4")
 	r.wantUnbroken(12)
 	r.wantFolder("5", "6.damaged", "8.damaged", "10", "10.damaged", "12")
-}
-
-func expectFull(t *testing.T, c *exec.Cmd) {
-	expect(t, c, exitFailed, "no checkpoint was saved of step 12", "too large", "training goes on", "of step 14", "the newest is still")
 }
 
 func TestCheckpointRefusals(t *testing.T) {
