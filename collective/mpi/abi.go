@@ -1,0 +1,92 @@
+package mpi
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/ebitengine/purego"
+
+	"github.com/dscc-dev/dscc/internal/launcher"
+)
+
+// LibraryVariable is the environment variable that names the MPI library to load.
+const LibraryVariable = "DSCC_MPI_LIBRARY"
+
+// Intel MPI, MVAPICH and Cray MPICH keep MPICH's binary interface, under its name for it.
+var libraryNames = map[launcher.Family][]string{
+	launcher.OpenMPI: {"libmpi.so.40", "libmpi.40.dylib"},
+	launcher.MPICH:   {"libmpi.so.12", "libmpich.so.12", "libmpi.12.dylib"},
+	launcher.NoMPI:   {"libmpi.so.40", "libmpi.so.12", "libmpich.so.12"},
+}
+
+// abi is what mpi.h would have said. Open MPI's handles are the addresses of its globals, and MPICH's are 32-bit numbers.
+type abi struct {
+	world, bytes, errorsReturn uintptr
+	noStatus                   uintptr
+	anySource                  int
+	requestBytes               int
+}
+
+// These are the same in both.
+const (
+	anyTag         = -1
+	threadFunneled = 1
+	maxErrorString = 512
+)
+
+var mpichABI = abi{world: 0x44000000, bytes: 0x4c00010d, errorsReturn: 0x54000001, noStatus: 1, anySource: -2, requestBytes: 4}
+
+// function is one of a library's, or of the C library that it brings.
+type function struct {
+	name    string
+	address uintptr
+}
+
+// functions is all that is called.
+type functions struct {
+	initThread, commRank, commSize, setErrhandler, errorString, finalize function
+	isend, irecv, testsome, cancel, ibarrier                             function
+	usleep, schedYield                                                   function
+}
+
+// load opens the first library of a family that the dynamic linker finds.
+func load(family launcher.Family) (path string, a abi, f functions, err error) {
+	names := libraryNames[family]
+	if chosen := os.Getenv(LibraryVariable); chosen != "" {
+		names = []string{chosen}
+	}
+	var failures []string
+	for _, path := range names {
+		// Open MPI's plug-ins look for its symbols among the global ones.
+		handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_GLOBAL)
+		if err == nil {
+			a, f, err = resolve(handle)
+			return path, a, f, err
+		}
+		failures = append(failures, err.Error())
+	}
+	return "", a, f, fmt.Errorf("no %s library could be loaded (%s); install it, put its folder in LD_LIBRARY_PATH, or set %s to its path",
+		family, strings.Join(failures, "; "), LibraryVariable)
+}
+
+func resolve(handle uintptr) (a abi, f functions, err error) {
+	find := func(name string) function {
+		address, missing := purego.Dlsym(handle, name)
+		if missing != nil && err == nil {
+			err = errors.Join(missing, fmt.Errorf("set %s to the path of Open MPI's or MPICH's library", LibraryVariable))
+		}
+		return function{name, address}
+	}
+	a = mpichABI
+	if world, missing := purego.Dlsym(handle, "ompi_mpi_comm_world"); missing == nil {
+		a = abi{world: world, bytes: find("ompi_mpi_byte").address, errorsReturn: find("ompi_mpi_errors_return").address, anySource: -1, requestBytes: 8}
+	}
+	f = functions{
+		find("MPI_Init_thread"), find("MPI_Comm_rank"), find("MPI_Comm_size"), find("MPI_Comm_set_errhandler"), find("MPI_Error_string"), find("MPI_Finalize"),
+		find("MPI_Isend"), find("MPI_Irecv"), find("MPI_Testsome"), find("MPI_Cancel"), find("MPI_Ibarrier"),
+		find("usleep"), find("sched_yield"),
+	}
+	return a, f, err
+}

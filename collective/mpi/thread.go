@@ -1,0 +1,93 @@
+package mpi
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/dscc-dev/dscc/collective"
+)
+
+// link is the little that is asked of MPI. Only the thread that made one may use it.
+type link interface {
+	// exchange starts some transfers, and appends the counter of each that has ended since the last call.
+	// Messages with the same ends and tag match in the order they were started.
+	exchange(start []transfer, ended []*int) ([]*int, error)
+	// pause gives up the core for a moment, or for at least a time. Go's timers are too coarse for it.
+	pause(time.Duration)
+	// finish discards what is still under way, and returns once every process has called it.
+	finish() error
+}
+
+// MPI moves data only inside its calls, and can wait only by spinning. So the thread polls: hard
+// while the rank has nothing better to do with its core, and less often the longer nothing happens.
+const (
+	spinFor  = 500 * time.Microsecond
+	nap      = 50 * time.Microsecond
+	napFor   = 200 * time.Millisecond
+	doze     = time.Millisecond
+	idleDoze = 20 * time.Millisecond
+)
+
+// serve is the thread's whole life. It takes mu itself, and does not hold it inside MPI, which may block.
+func (w *World) serve(l link) (err error) {
+	var start []transfer
+	var ended []*int
+	timer, lastEvent := time.NewTimer(idleDoze), time.Now()
+	for {
+		w.mu.Lock()
+		for _, pending := range ended {
+			*pending--
+		}
+		moving := w.advance(err)
+		start, w.outbox = w.outbox, start[:0]
+		busy, awaited, closing := len(w.busy)+len(w.sent) > 0, w.waiters > 0, w.closing
+		w.mu.Unlock()
+		switch {
+		case err != nil:
+			return err
+		case closing && len(start) == 0:
+			return l.finish()
+		}
+		if ended, err = l.exchange(start, ended[:0]); err != nil || len(start)+len(ended) > 0 {
+			lastEvent = time.Now()
+			continue
+		}
+		switch quiet := time.Since(lastEvent); {
+		case awaited && quiet < spinFor:
+			l.pause(0)
+		case (awaited || moving) && quiet < napFor:
+			l.pause(nap)
+		default:
+			if timer.Reset(idleDoze); busy {
+				timer.Reset(doze)
+			}
+			select {
+			case <-w.wake:
+				lastEvent = time.Now()
+			case <-timer.C:
+			}
+		}
+	}
+}
+
+// advance does all that can be done without MPI, and reports whether any data is on the move.
+func (w *World) advance(linkErr error) (moving bool) {
+	if linkErr != nil {
+		w.broken = fmt.Errorf("%w: on rank %d, %w", collective.ErrAborted, w.rank, linkErr)
+		for _, m := range w.members {
+			m.root.end(w.broken)
+		}
+		ring(w.news)
+	}
+	w.readNotes()
+	w.recycle()
+	for _, m := range w.busy {
+		moving = m.advance() || moving
+	}
+	w.busy = slices.DeleteFunc(w.busy, func(m *member) bool {
+		m.listed = m.root.failure == nil && m.finished < m.next[m.rank]
+		return !m.listed
+	})
+	return moving
+}
