@@ -162,7 +162,7 @@ func TestMemoryLimitIsExact(t *testing.T) {
 	plan, err := loadMLP(t, Job{}).Plan()
 	check(t, err)
 	p := loadMLP(t, Job{MemoryLimit: plan.PeakBytes})
-	if threads, err := p.threads(8); err != nil || cpu.Footprint(p.layout, threads) != plan.PeakBytes {
+	if threads, err := p.threads(RunOptions{Threads: 8}); err != nil || cpu.Footprint(p.layout, threads) != plan.PeakBytes {
 		t.Errorf("%d threads do not fit the plan: %v", threads, err)
 	}
 	p.job.MemoryLimit--

@@ -1,8 +1,14 @@
 package dscc
 
 import (
+	"context"
+	"errors"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/collective/local"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/launcher"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // Backend is what carries data among the ranks.
@@ -47,4 +53,44 @@ func (p *Program) overMPI(backend Backend) (bool, error) {
 			p.source, p.config.Ranks, l.Name, l.Size, l.Variable)
 	}
 	return true, l.Usable()
+}
+
+// runOverMPI is Run for one of a launcher's processes, inside a Session.
+func (p *Program) runOverMPI(ctx context.Context, o RunOptions, rank rankFunc) (err error) {
+	world, err := session.join(ctx, p.layout.Settings.Patience())
+	if err != nil {
+		return err
+	}
+	add := collective.Adder(collective.Add) // until there is generated code
+	group := world.Group(func(dtype ir.DType, dst, src []byte) { add(dtype, dst, src) })
+	defer func() {
+		if err != nil {
+			group.Abort(err)
+		}
+		err = errors.Join(err, group.Close())
+	}()
+	if o.neighbours, err = p.greet(ctx, o, group); err != nil {
+		return err
+	}
+	keepProcessorsIdle(2) // the thread that serves MPI takes one
+	return p.runRanks(ctx, o, rank, func(transport local.Options) []collective.Group {
+		if transport.Add != nil {
+			add = transport.Add
+		}
+		return []collective.Group{group}
+	})
+}
+
+// greet makes sure that the processes are one job, before any of them compiles for it or takes its memory.
+func (p *Program) greet(ctx context.Context, o RunOptions, group collective.Group) (neighbours, error) {
+	facts, err := p.facts(o)
+	if err != nil {
+		return neighbours{}, err
+	}
+	ctx, cancel := withPatience(ctx, p.layout.Settings.Patience())
+	defer cancel()
+	if err := compareFacts(ctx, group, facts); err != nil {
+		return neighbours{}, err
+	}
+	return findNeighbours(ctx, group)
 }

@@ -10,7 +10,7 @@ import (
 
 // watch puts a rank's device and group under o.Profile. If it fails, it closes the device.
 func (p *Program) watch(o RunOptions, device runtime.Device, group collective.Group) (runtime.Device, collective.Group, error) {
-	threads, _ := p.threads(o.Threads) // the device was opened with as many
+	threads, _ := p.threads(o) // the device was opened with as many
 	if p.library == nil || p.Target().IsGPU() {
 		return nil, nil, errors.Join(badinput.Errorf("--profile times generated code on a CPU; for a GPU, use Nsight Systems"), device.Close())
 	}

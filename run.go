@@ -1,6 +1,7 @@
 package dscc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,43 +42,53 @@ type RunOptions struct {
 	// rank starts, along with the program, its config and the seed.
 	Same map[string]string
 
-	// OnStuck, if not nil, hears at once that the config's heartbeat_timeout has passed. Run stops the
-	// ranks itself, but cannot return while one is blocked in code that ignores its context.
+	// OnStuck, if not nil, hears at once that the config's heartbeat_timeout or collective_timeout has passed.
+	// Run stops the ranks itself, but cannot return while one is blocked in code that ignores its context.
 	OnStuck func(error)
 
 	Profile *profile.Profile // if not nil, records the kernels and collectives of this process's ranks
+
+	neighbours neighbours
 }
 
-// Run opens an engine for each of the program's ranks, all in this process, and calls rank with each
-// on a goroutine of its own. If one call fails the others are stopped, and Run returns that error.
+// Run opens an engine for each of this process's ranks, and calls rank with each on a goroutine of its own.
+// Under mpirun or srun that is one rank (see [Session]), and otherwise it is all of them.
+// If one call fails the others are stopped, and Run returns that error.
 //
-// If the ranks' threads take every core, Run raises GOMAXPROCS by one, which makes steps faster.
+// If the ranks' threads take every core, Run raises GOMAXPROCS a little, which makes steps faster.
 func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Context, *runtime.Engine) error) error {
 	if overMPI, err := p.overMPI(o.Backend); err != nil {
 		return err
 	} else if overMPI {
-		return errors.New("this dscc cannot load MPI")
+		return Session(func() error { return p.runOverMPI(ctx, o, rank) }, nil)
 	}
-	threads, err := p.threads(o.Threads)
+	return p.runRanks(ctx, o, rank, func(transport local.Options) []collective.Group { return local.New(p.config.Ranks, transport) })
+}
+
+type rankFunc = func(context.Context, *runtime.Engine) error
+
+// runRanks runs the members that connect gives it.
+func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, connect func(local.Options) []collective.Group) error {
+	threads, err := p.threads(o)
 	if err != nil {
 		return err
 	}
 	if o.Threads > threads {
 		p.job.warn(fmt.Sprintf("each rank runs %d threads, not %d: the scratch memory of more would pass --memory-limit", threads, o.Threads))
 	}
-	if err := p.checkMemory(threads); err != nil {
+	if err := p.checkMemory(cmp.Or(o.neighbours.onHost, p.config.Ranks), threads); err != nil {
 		return err
 	}
 	library, err := p.prepare(ctx)
 	if err != nil {
 		return err
 	}
-	transport := local.Options{Background: p.spareCores(threads) > 0}
-	if p.spareCores(threads) >= 0 {
+	transport := local.Options{Background: p.spareCores(o, threads) > 0}
+	if p.spareCores(o, threads) >= 0 {
 		transport.Spin = spin.Brief
 	}
-	if p.spareCores(threads) == 0 {
-		keepProcessorIdle()
+	if p.spareCores(o, threads) == 0 {
+		keepProcessorsIdle(1)
 	}
 	if library != nil {
 		transport.Add = library.Add
@@ -89,7 +100,8 @@ func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Conte
 			o.OnStuck(err)
 		}
 	}}
-	err = runtime.RunRanks(ctx, local.New(p.config.Ranks, transport), func(ctx context.Context, group collective.Group) error {
+	members := connect(transport)
+	err = runtime.RunRanks(ctx, members, func(ctx context.Context, group collective.Group) error {
 		engine, err := p.openEngine(ctx, group, o, watchdog)
 		if err != nil {
 			return err
@@ -97,7 +109,8 @@ func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Conte
 		defer engine.Close()
 		return rank(ctx, engine)
 	})
-	if stuck := context.Cause(ctx); errors.Is(stuck, runtime.ErrStuck) {
+	// The watchdog knows where each rank of this process is. Only the transport knows which others are late.
+	if stuck := context.Cause(ctx); errors.Is(stuck, runtime.ErrStuck) && (len(members) == p.config.Ranks || !errors.Is(err, stuck)) {
 		return stuck
 	}
 	return err
@@ -137,7 +150,7 @@ func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunO
 }
 
 func (p *Program) openDevice(ctx context.Context, part *program.Program, o RunOptions) (runtime.Device, error) {
-	threads, err := p.threads(o.Threads)
+	threads, err := p.threads(o)
 	if err != nil {
 		return nil, err
 	}
@@ -149,7 +162,7 @@ func (p *Program) openDevice(ctx context.Context, part *program.Program, o RunOp
 		return interpreter.New(part, p.final), nil
 	}
 	options := cpu.Options{Threads: threads}
-	if p.spareCores(threads) >= 0 {
+	if p.spareCores(o, threads) >= 0 {
 		options.Spin = spin.Brief
 	}
 	return cpu.New(library, part, options)
@@ -169,23 +182,27 @@ func (p *Program) Close() error {
 // cores is how many threads can run at once, within any limit that a container sets.
 var cores = sync.OnceValue(func() int { return min(goruntime.GOMAXPROCS(0), goruntime.NumCPU()) })
 
-// keepProcessorIdle gives Go's scheduler one processor more than there are cores. To the scheduler a
+// keepProcessorsIdle gives Go's scheduler some processors more than there are cores. To the scheduler a
 // kernel is a system call, and with no processor idle it wakes every 20 µs to take back the callers'.
-func keepProcessorIdle() {
-	if goruntime.GOMAXPROCS(0) <= cores() {
-		goruntime.GOMAXPROCS(cores() + 1)
+func keepProcessorsIdle(n int) {
+	if goruntime.GOMAXPROCS(0) < cores()+n {
+		goruntime.GOMAXPROCS(cores() + n)
 	}
 }
 
-func (p *Program) spareCores(threads int) int { return cores() - p.config.Ranks*threads }
+// sharers is the number of ranks that run on this process's cores.
+func (p *Program) sharers(o RunOptions) int { return cmp.Or(o.neighbours.onCores, p.config.Ranks) }
+
+func (p *Program) spareCores(o RunOptions, threads int) int { return cores() - p.sharers(o)*threads }
 
 // threads is the number that each rank gets: those asked for, or fewer if the memory limit is tight.
-func (p *Program) threads(asked int) (int, error) {
+func (p *Program) threads(o RunOptions) (int, error) {
+	asked := o.Threads
 	if asked < 0 || asked > MaxThreads {
 		return 0, badinput.Errorf("--threads is %d; use 1 to %d", asked, MaxThreads)
 	}
 	if asked == 0 {
-		asked = max(cores()/p.config.Ranks, 1)
+		asked = max(cores()/p.sharers(o), 1)
 	}
 	for limit := p.job.MemoryLimit; limit > 0 && asked > 1 && cpu.Footprint(p.largest(), asked) > limit; {
 		asked--
@@ -194,8 +211,8 @@ func (p *Program) threads(asked int) (int, error) {
 }
 
 // checkMemory refuses now what the system would otherwise kill later.
-func (p *Program) checkMemory(threads int) error {
-	each, ranks := 0, p.config.Ranks
+func (p *Program) checkMemory(ranks, threads int) error {
+	each := 0
 	for _, part := range p.layout.Parts() {
 		each += cpu.Footprint(part, threads) / len(p.layout.Parts())
 	}

@@ -85,7 +85,7 @@ func planMemory(c *compilation) {
 	s, cfg := &p.Settings, c.Config
 	s.Ranks, s.MicroBatch, s.Accumulation = cfg.Ranks, cfg.MicroBatch, cfg.Accumulation
 	s.Schedule, s.Betas, s.LossScale = cfg.Schedule, cfg.Optimizer.Betas, cfg.LossScale
-	s.Heartbeat, s.Stages = cfg.Heartbeat, len(c.stages)
+	s.Heartbeat, s.CollectiveTimeout, s.Stages = cfg.Heartbeat, cfg.Timeout, len(c.stages)
 	for i, schedule := range c.Schedules {
 		p.Timetables = append(p.Timetables, program.Timetable{Schedule: schedule, Feeds: []string{forwardFunc, evaluateFunc}[i]})
 	}

@@ -73,10 +73,10 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 	}
 	e.entries, e.named = catalogue(whole.Parts(), e.Stage())
 	e.histories = historyType(whole)
-	if err := e.open(); err != nil {
-		return nil, errors.Join(err, device.Close())
-	}
 	cmp.Or(o.Watchdog, new(Watchdog)).watch(e)
+	if err := e.open(); err != nil {
+		return nil, errors.Join(err, e.Close())
+	}
 	return e, nil
 }
 
@@ -118,6 +118,8 @@ func (e *Engine) open() (err error) {
 // joinDevice gives an accelerator the groups, in an order that all ranks share.
 func (e *Engine) joinDevice() error {
 	if accelerator, ok := e.device.(Accelerator); ok {
+		e.block()
+		defer e.unblock()
 		for _, name := range slices.Sorted(maps.Keys(e.groups)) {
 			if err := accelerator.Join(name, e.groups[name]); err != nil {
 				return err
@@ -216,7 +218,7 @@ func (e *Engine) communicate(ctx context.Context, group string, call *collective
 	defer e.pulse.aside.Store(nil)
 	handle, err := e.groups[group].Start(call)
 	if err == nil {
-		err = e.groups[group].Wait(ctx, handle)
+		err = e.wait(ctx, e.groups[group], handle)
 	}
 	if err != nil {
 		return e.fail(err)

@@ -39,7 +39,7 @@ func (e *Engine) gatherHistories(ctx context.Context) (*ir.Tensor, error) {
 	rest := row
 	for _, t := range e.entries {
 		if isHistory(t.Tensor) {
-			if err := e.device.Read(ctx, t.Offset, rest[:t.Bytes()]); err != nil {
+			if err := e.readDevice(ctx, t.Offset, rest[:t.Bytes()]); err != nil {
 				return nil, e.fail(err)
 			}
 			rest = rest[t.Bytes():]

@@ -22,7 +22,7 @@ func RunRanks(ctx context.Context, members []collective.Group, run func(context.
 			if err := run(ctx, group); err != nil {
 				errs[rank] = err
 				group.Abort(err)
-				cancel(fmt.Errorf("%w by rank %d: %w", collective.ErrAborted, rank, err))
+				cancel(fmt.Errorf("%w by rank %d: %w", collective.ErrAborted, group.Rank(), err))
 			}
 			errs[rank] = errors.Join(errs[rank], group.Close())
 		})

@@ -134,7 +134,9 @@ func (e *Engine) runIn(ctx context.Context, routine string, slot int) error {
 		var err error
 		switch {
 		case in.whole != nil:
+			e.block()
 			err = in.whole(ctx)
+			e.unblock()
 			for _, start := range in.collectives {
 				e.traffic.count(start)
 			}
@@ -143,7 +145,7 @@ func (e *Engine) runIn(ctx context.Context, routine string, slot int) error {
 		case in.Op == program.Copy:
 			copy(in.buffers[1], in.buffers[0])
 		case in.Op == program.Wait:
-			err = in.flight.group.Wait(ctx, in.flight.handle)
+			err = e.wait(ctx, in.flight.group, in.flight.handle)
 		default:
 			in.flight.handle, err = in.flight.group.Start(&in.flight.call)
 			e.traffic.count(in.Instr)

@@ -29,7 +29,7 @@ func (e *Engine) store(v view, data []byte) { e.device.Write(v.layout.Offset, da
 // clone returns a tensor as it is stored.
 func (e *Engine) clone(ctx context.Context, v view) (*ir.Tensor, error) {
 	t := ir.NewTensor(ownType(v.Type))
-	if err := e.device.Read(ctx, v.layout.Offset, t.Data); err != nil {
+	if err := e.readDevice(ctx, v.layout.Offset, t.Data); err != nil {
 		return nil, e.fail(err)
 	}
 	return t, nil
@@ -39,7 +39,7 @@ func (e *Engine) clone(ctx context.Context, v view) (*ir.Tensor, error) {
 func (e *Engine) fetch(ctx context.Context, controls ...string) error {
 	for _, name := range controls {
 		if t, ok := e.tensors[Key{ir.Control, name}]; ok {
-			if err := e.device.Read(ctx, t.layout.Offset, t.Data); err != nil {
+			if err := e.readDevice(ctx, t.layout.Offset, t.Data); err != nil {
 				return e.fail(err)
 			}
 		}

@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -12,12 +13,13 @@ import (
 	"github.com/dscc-dev/dscc/collective"
 )
 
-// ErrStuck means that a rank ran no forward pass within the config's heartbeat_timeout.
+// ErrStuck means that a rank waited for the others for longer than the config's collective_timeout, or ran
+// no forward pass within its heartbeat_timeout.
 var ErrStuck = errors.New("the job is stuck")
 
-// Watchdog stops engines that make no progress. An engine's first forward pass arms it, and each
-// later one resets it. Engines in one process share a Watchdog, so that its error can say where each
-// of them is: the rank that times out first is often only waiting for the one at fault.
+// Watchdog stops engines that make no progress, whatever their transport. It times each wait for other
+// ranks, and each gap between forward passes. Engines in one process share a Watchdog, so that its error
+// can say where each of them is: the rank that times out first is often only waiting for the one at fault.
 type Watchdog struct {
 	// OnStuck, if not nil, hears of the error first. It is for stopping whatever the engines cannot.
 	OnStuck func(error)
@@ -30,7 +32,8 @@ type Watchdog struct {
 // pulse is what a watchdog may read of an engine while it runs.
 type pulse struct {
 	watchdog *Watchdog
-	timer    *time.Timer
+	timer    *time.Timer // since the last forward pass
+	blocked  *time.Timer // since the wait under way began
 	step     atomic.Int64
 	at       atomic.Pointer[instr]           // nil between calls
 	aside    atomic.Pointer[collective.Call] // one that is no part of the program, while it runs
@@ -58,13 +61,46 @@ func (e *Engine) beat() {
 	switch p := &e.pulse; {
 	case timeout <= 0:
 	case p.timer == nil:
-		p.timer = time.AfterFunc(timeout, func() { p.watchdog.fire(e, timeout) })
+		p.timer = time.AfterFunc(timeout, func() { p.watchdog.fire(e, fmt.Sprintf("no forward pass for %v (dscc.heartbeat_timeout)", timeout)) })
 	default:
 		p.timer.Reset(timeout)
 	}
 }
 
-func (w *Watchdog) fire(late *Engine, timeout time.Duration) {
+// block and unblock go around whatever may wait for another rank.
+func (e *Engine) block() {
+	timeout := e.program.Settings.Patience()
+	switch p := &e.pulse; {
+	case timeout == 0 || e.group.Size() == 1:
+	case p.blocked == nil:
+		p.blocked = time.AfterFunc(timeout, func() {
+			p.watchdog.fire(e, fmt.Sprintf("a collective has not ended in %v (dscc.collective_timeout)", timeout))
+		})
+	default:
+		p.blocked.Reset(timeout)
+	}
+}
+
+func (e *Engine) unblock() {
+	if e.pulse.blocked != nil {
+		e.pulse.blocked.Stop()
+	}
+}
+
+func (e *Engine) wait(ctx context.Context, group collective.Group, h collective.Handle) error {
+	e.block()
+	defer e.unblock()
+	return group.Wait(ctx, h)
+}
+
+// readDevice is a wait too: an accelerator first finishes its routines, and their collectives.
+func (e *Engine) readDevice(ctx context.Context, offset int, data []byte) error {
+	e.block()
+	defer e.unblock()
+	return e.device.Read(ctx, offset, data)
+}
+
+func (w *Watchdog) fire(late *Engine, symptom string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.fired || !slices.Contains(w.engines, late) {
@@ -78,11 +114,11 @@ func (w *Watchdog) fire(late *Engine, timeout time.Duration) {
 		if in := e.pulse.at.Load(); in != nil {
 			where = in.describe(e.program)
 		} else if call := e.pulse.aside.Load(); call != nil {
-			where = fmt.Sprintf("waiting for %s, outside the program (in Barrier, or reading or loading state)", call.Kind)
+			where = fmt.Sprintf("waiting for %s, outside the program (in Barrier or Any, or reading or loading state)", call.Kind)
 		}
 		places = append(places, fmt.Sprintf("rank %d is in step %d, %s", e.Rank(), e.pulse.step.Load()+1, where))
 	}
-	err := fmt.Errorf("%w: no forward pass for %v (dscc.heartbeat_timeout): %s", ErrStuck, timeout, strings.Join(places, "; "))
+	err := fmt.Errorf("%w: %s: %s", ErrStuck, symptom, strings.Join(places, "; "))
 	if w.OnStuck != nil {
 		w.OnStuck(err)
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -36,7 +37,11 @@ func (c console) say(format string, args ...any) {
 }
 
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	c := console{stdout, progress.New(stderr)}
+	aloud := console{stdout, progress.New(stderr)}
+	c := aloud
+	if dscc.Rank() != 0 {
+		c = console{io.Discard, progress.New(io.Discard)}
+	}
 	understood := false
 	root := &cobra.Command{
 		Use:              "dscc",
@@ -45,22 +50,22 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		SilenceUsage:     true,
 		PersistentPreRun: func(*cobra.Command, []string) { understood = true },
 	}
-	root.AddCommand(trainCommand(c), evalCommand(c), predictCommand(c), compileCommand(c), planCommand(c), doctorCommand(c))
+	root.AddCommand(trainCommand(c), evalCommand(c), predictCommand(c), compileCommand(c), planCommand(c), doctorCommand(aloud))
 	root.SetArgs(args)
-	root.SetOut(stdout)
+	root.SetOut(c.out)
 	root.SetErr(stderr)
 
-	command, err := root.ExecuteContextC(ctx)
-	c.display.Finish()
+	err := dscc.Session(func() error {
+		command, err := root.ExecuteContextC(ctx)
+		if c.display.Finish(); err != nil && !understood {
+			return badinput.Errorf("%w\nSee '%s --help'.", err, command.CommandPath())
+		}
+		return err
+	}, func(err error) { aloud.say("%v", err) })
 	switch {
 	case err == nil:
 		return exitOK
-	case !understood:
-		c.say("%v\nSee '%s --help'.", err, command.CommandPath())
-		return exitBadInput
-	}
-	c.say("%v", err)
-	if errors.Is(err, dscc.ErrBadInput) {
+	case errors.Is(err, dscc.ErrBadInput):
 		return exitBadInput
 	}
 	return exitFailed

@@ -17,8 +17,12 @@ import (
 )
 
 // runOnFakeClock runs a job with a heartbeat of a minute, on a clock that moves only when every rank is blocked.
-func runOnFakeClock(t *testing.T, body func(r rank)) (err error) {
-	p := regression.on(2, 1, 2).with("dscc.heartbeat_timeout=60").compile(t)
+func runOnFakeClock(t *testing.T, body func(r rank)) error {
+	return regression.on(2, 1, 2).with("dscc.heartbeat_timeout=60").runOnFakeClock(t, body)
+}
+
+func (j job) runOnFakeClock(t *testing.T, body func(r rank)) (err error) {
+	p := j.compile(t)
 	run(t, p, func(rank) {}) // LLVM runs on the real one
 	synctest.Test(t, func(t *testing.T) {
 		// With more threads than cores no rank spins, which on this clock would never end.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"time"
 )
 
 // Settings is what the runtime must know of the job, beyond the code.
@@ -28,6 +29,13 @@ type Settings struct {
 
 	// Heartbeat is the most seconds that may pass between forward passes, or 0 for no limit.
 	Heartbeat float64 `json:"heartbeat,omitempty"`
+	// CollectiveTimeout is the most seconds that a rank waits for the others, or 0 for no limit.
+	CollectiveTimeout float64 `json:"collective_timeout,omitempty"`
+}
+
+// Patience is CollectiveTimeout as a duration.
+func (s *Settings) Patience() time.Duration {
+	return time.Duration(math.Ceil(min(max(s.CollectiveTimeout, 0), math.MaxInt32) * float64(time.Second)))
 }
 
 // Replicas is the number of copies of the model, which share out each batch.

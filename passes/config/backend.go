@@ -29,6 +29,7 @@ func (r resolver) dataParallel(c *Config) (err error) {
 		return r.conflict(r.backendKey(), keyStages, fmt.Sprintf("%s needs every rank to run the whole model", c.Backend))
 	}
 	c.Heartbeat = max(get(r.values, "dscc.heartbeat_timeout", 0.0), 0)
+	c.Timeout = get(r.values, "dscc.collective_timeout", 600.0)
 	for _, path := range []string{keyUnused, keyBucketView} {
 		if !get(r.values, path, true) {
 			r.overrule(path, "compilation makes it always true")

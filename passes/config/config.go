@@ -30,6 +30,7 @@ type Config struct {
 	Pipeline         Pipeline
 	Recompute        Recompute
 	Heartbeat        float64 // the most seconds between forward passes; 0 for no limit
+	Timeout          float64 // the most seconds that a rank waits for the others; 0 for no limit
 
 	Clip      float64 // the largest gradient norm; 0 turns clipping off
 	Optimizer Optimizer

@@ -25,7 +25,7 @@ func with(more string) string {
 
 func defaults() Config {
 	return Config{
-		Ranks: 2, MicroBatch: 4, Accumulation: 1, Precision: ir.F32, GradType: ir.F32,
+		Ranks: 2, MicroBatch: 4, Accumulation: 1, Precision: ir.F32, GradType: ir.F32, Timeout: 600,
 		Reduction: Reduction{Wire: ir.F32, Predivide: 1, BucketBytes: 25 << 20},
 		Pipeline:  Pipeline{Stages: 1, Partition: ByParameters},
 		Optimizer: Optimizer{Algorithm: AdamW, Betas: [2]float64{0.9, 0.999}, Epsilon: 1e-8, BiasCorrection: true},
@@ -317,8 +317,8 @@ var refused = []struct{ text, set, want string }{
 	{`{"train_batch_size": 1}`, "", "× 2 ranks = 2; make it 2"},
 	{with(`"train_batch_size": 32, "gradient_accumulation_steps": 2`), "", "is 32, but train_micro_batch_size_per_gpu 4 × gradient_accumulation_steps 2 × 2 ranks = 16"},
 	{`{"gradient_accumulation_steps": 2}`, "", "there is no batch size"},
-	{with(`"sequence_parallel_size": 2, "dscc": {"collective_timeout": 60}`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
-		`ds.json: not built yet: sequence_parallel_size = 2 (use 1), dscc.collective_timeout = 60 (remove it), optimizer.type = "OneBitLamb" (use Adam or`},
+	{with(`"sequence_parallel_size": 2`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
+		`ds.json: not built yet: sequence_parallel_size = 2 (use 1), optimizer.type = "OneBitLamb" (use Adam or`},
 	{with(`"amp": {"enabled": true, "opt_level": "O1"}`), "", "amp.enabled = true (this is Apex; set dscc.amp_level"},
 
 	{with(""), "fp16.enabled=true bf16.enabled=true", "both true"},

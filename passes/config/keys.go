@@ -285,7 +285,7 @@ var keys = slices.Concat(
 
 		built(keyReproducible, boolean),
 		built(keyReproducibleLimit, number(0x1p-20, 0x1p60)),
-		unbuilt("dscc.collective_timeout", number(0, math.MaxInt32)),
+		built("dscc.collective_timeout", number(0, math.MaxInt32)),
 	},
 	feature(`autotuning compile curriculum_learning data_efficiency eigenvalue elasticity hybrid_engine nebula
 		progressive_layer_drop quantize_training torch_autocast`),

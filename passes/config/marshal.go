@@ -64,7 +64,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 
 // backendKeys gives the keys of the dscc object that say how replicas are kept together.
 func (c Config) backendKeys() object {
-	o := object{}
+	o := object{"collective_timeout": c.Timeout}
 	if c.Heartbeat > 0 {
 		o["heartbeat_timeout"] = c.Heartbeat
 	}

@@ -56,6 +56,7 @@ func TestParallelAccepted(t *testing.T) {
 		{"dscc.ddp_backend=c10d dscc.ddp_comm_hook=none dscc.tpu=false dscc.heartbeat_timeout=-1 dscc.cpu_offload=false", nil, nil},
 		{"dscc.find_unused_parameters=true dscc.gradient_as_bucket_view=false", nil, []string{"view = false has no effect, as compilation makes it always true"}},
 		{"dscc.broadcast_buffers=true dscc.heartbeat_timeout=2.5", []change{func(c *Config) { c.BroadcastBuffers, c.Heartbeat = true, 2.5 }}, nil},
+		{"dscc.collective_timeout=0", []change{func(c *Config) { c.Timeout = 0 }}, nil},
 		{"dscc.ddp_comm_hook=fp16", []change{wire(ir.F16, 8)}, nil},
 		{"dscc.ddp_comm_hook=bf16 communication_data_type=bf16 gradient_predivide_factor=2 pipeline.stages=2",
 			[]change{wire(ir.BF16, 4), stages(2, ByParameters, "")}, []string{"factor = 2 has no effect, as dscc.ddp_comm_hook divides"}},

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package affinity
+
+func bound() (mask []byte, known bool) { return nil, false }
