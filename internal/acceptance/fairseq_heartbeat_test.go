@@ -87,7 +87,7 @@ func TestHeartbeatEndsTheTrainCommand(t *testing.T) {
 	if err := c.Run(); c.ProcessState.ExitCode() != 1 {
 		t.Errorf("want status 1, got %v", err)
 	}
-	wantMatch(t, stderr.String(), `the job is stuck: .*rank 0 is in step \d+, .*rank 1 is in step \d+, at instruction \d+ of `)
+	wantMatch(t, stderr.String(), `the job is stuck: .*rank 0 is in step \d+, .*rank 1 is in step \d+, waiting for all_max`)
 }
 
 func wantMatch(t *testing.T, text, pattern string) {
