@@ -28,6 +28,9 @@ func (p *Program) checkAgreement(job Job) error {
 	if len(job.Freeze) > 0 && !slices.Equal(asSet(job.Freeze), asSet(p.job.Freeze)) {
 		differ("--freeze", fmt.Sprintf("%q", p.job.Freeze), fmt.Sprintf("%q", job.Freeze))
 	}
+	if slices.ContainsFunc(job.Lengths, func(n int) bool { return !p.hasLength(n) }) {
+		differ("--lengths", p.Lengths(), job.Lengths)
+	}
 	for _, name := range job.Outputs {
 		keeps := func(part *program.Program) bool { t := part.Tensor(ir.Output, name); return t != nil && !t.Transient }
 		if !slices.ContainsFunc(p.layout.Parts(), keeps) {
@@ -77,6 +80,7 @@ func (p *Program) compareConfig(job Job, differ func(key string, compiled, asked
 	if err != nil {
 		return err
 	}
+	p.config.Run, asked.Run = asked.Run, p.config.Run // these keys are the job's to choose
 	there, here := map[string]string{}, map[string]string{}
 	flatten("", text, there)
 	if text, err = json.Marshal(asked); err != nil {

@@ -41,6 +41,10 @@ type Job struct {
 	// The loss NoLoss implies it.
 	Inference bool
 
+	// Lengths are shorter sequences to compile an ONNX model for too. They share one state, and Train
+	// runs each step at the shortest that holds its samples without their padding.
+	Lengths []int
+
 	Dims        map[string]int      // the values of an ONNX model's symbolic dimensions
 	InputShapes map[string]ir.Shape // the data's shapes, which give the dimensions that Dims does not
 	TotalSteps  int                 // for a config with "auto" step counts; 0 if unknown
@@ -94,26 +98,36 @@ type Program struct {
 }
 
 // Compile compiles a model: a module whose one function is [ir.Model], as package nn builds them.
-// It leaves m as it is.
-func Compile(m *ir.Module, job Job) (*Program, error) { return compileModule("the model", m, job) }
+// Any shorter models are the same one, built for shorter sequences; see [Job.Lengths]. It changes none of them.
+func Compile(m *ir.Module, job Job, shorter ...*ir.Module) (*Program, error) {
+	return compileModule("the model", m, job, shorter...)
+}
 
-func compileModule(source string, m *ir.Module, job Job) (*Program, error) {
-	if err := m.Verify(); err != nil {
-		return nil, badinput.Errorf("%s: %w", source, err)
+func compileModule(source string, m *ir.Module, job Job, shorter ...*ir.Module) (*Program, error) {
+	if len(job.Lengths) > 0 {
+		return nil, badinput.Errorf("%s has fixed shapes, and --lengths needs an ONNX model with a symbolic one; in Go, give Compile a model for each length", source)
+	}
+	models := append([]*ir.Module{m}, shorter...)
+	for i, model := range models {
+		if err := model.Verify(); err != nil {
+			return nil, badinput.Errorf("%s: %w", source, err)
+		}
+		models[i] = model.Clone()
 	}
 	microBatch := 0
 	if inputs := m.WithRole(ir.Input); len(inputs) > 0 && inputs[0].Rank() > 0 {
 		microBatch = inputs[0].Shape[0]
+		job.nameShape(inputs[0].Name, inputs[0].Shape)
 	}
 	c, err := config.Load(job.Config, job.configOptions(microBatch))
 	if err != nil {
 		return nil, err
 	}
-	return compile(source, m.Clone(), c, job)
+	return compile(source, models[0], c, job, models[1:]...)
 }
 
 // compile turns m, in place, into the final IR.
-func compile(source string, m *ir.Module, c config.Config, job Job) (*Program, error) {
+func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*ir.Module) (*Program, error) {
 	t, err := job.target()
 	if err != nil {
 		return nil, err
@@ -124,10 +138,14 @@ func compile(source string, m *ir.Module, c config.Config, job Job) (*Program, e
 	if job.Inference = job.Inference || job.Loss == passes.NoLoss; job.Inference && c.Pipeline.Stages <= 1 {
 		c.Accumulation = 1 // only a pipeline gains from taking several micro-batches at once
 	}
-	layout, err := passes.Run(m, passes.Job{
+	passJob := passes.Job{
 		Config: c, Target: t, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
 		Inference: job.Inference,
-	})
+	}
+	layout, err := passes.Run(m, passJob)
+	for i := 0; i < len(shorter) && err == nil; i++ {
+		err = passes.AddLength(m, layout, shorter[i], passJob)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
 	}

@@ -3,6 +3,7 @@ package dscc
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -99,6 +100,7 @@ func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*Evaluati
 
 // each calls run with the place of each global batch's first sample, and this replica's part of it.
 func (v *sweep) each(engine *runtime.Engine, run func(first int, batches runtime.Batches) error) error {
+	engine.SetLength(math.MaxInt) // a length that followed the global batch would depend on the ranks
 	settings := engine.Settings()
 	batch := &sweepBatch{whole: !settings.Padding, size: settings.MicroBatch}
 	settings.Padding = true
@@ -141,7 +143,7 @@ func (p *Program) checkTrains() error {
 	if !slices.ContainsFunc(p.weightGlobals(), func(g *ir.Global) bool { return g.Role == ir.Param && !g.Frozen }) {
 		return badinput.Errorf("%s is compiled for inference, and cannot train; compile it with a loss, and without Inference", p.source)
 	}
-	return nil
+	return p.checkLengths()
 }
 
 // heldOut is the data that a training run is evaluated on. A nil one is never due.

@@ -137,6 +137,9 @@ func openFolder(dir string, job Job) (*Program, error) {
 	if p.config, err = config.Parse(manifestFile, m.Config, config.Options{Ranks: m.Program.Settings.Ranks, Note: func(string) {}}); err != nil {
 		return nil, damaged(dir, "%w", err)
 	}
+	if inputs := p.Inputs(); len(inputs) > 0 {
+		job.nameShape(inputs[0].Name, inputs[0].Shape)
+	}
 	if err := p.checkAgreement(job); err != nil {
 		return nil, err
 	}

@@ -77,6 +77,7 @@ func loadONNX(path string, job Job) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
+	job.nameONNXShape(inputs)
 	c, err := config.Load(job.Config, job.configOptions(fixedBatch(inputs, job.Dims)))
 	if err != nil {
 		return nil, err
@@ -86,7 +87,11 @@ func loadONNX(path string, job Job) (*Program, error) {
 		return nil, err
 	}
 	job.Dims = resolvedDims(inputs, m, job.Dims)
-	return compile(path, m, c, job)
+	shorter, err := loadShorter(path, inputs, c.MicroBatch, job)
+	if err != nil {
+		return nil, err
+	}
+	return compile(path, m, c, job, shorter...)
 }
 
 // fixedBatch is the first dimension of the inputs, if the file or dims fixes it, and otherwise 0.

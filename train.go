@@ -46,6 +46,7 @@ type TrainOptions struct {
 type Step struct {
 	runtime.StepResult
 	Samples  int           // in the global batch, without padding
+	Length   int           // that it ran at, if the program has several
 	Duration time.Duration // data included
 	Eval     *Evaluation   // of TrainOptions.EvalData after this step, or nil
 }
@@ -79,7 +80,9 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	if unused := set.Unused(); len(unused) > 0 {
 		p.job.warn("no input of the model reads the data's " + someOf(unused))
 	}
-	t := &trainer{TrainOptions: o, settings: p.Settings(), set: set, warn: p.job.warn, hashes: p.config.Reproducible.On}
+	o.DropLast = o.DropLast || p.config.DropLast
+	defer p.monitor(&o)()
+	t := &trainer{TrainOptions: o, metadata: metadataOf(source), settings: p.Settings(), set: set, warn: p.job.warn, hashes: p.config.Reproducible.On}
 	loader, err := t.loader(0, o.Seed)
 	if err != nil {
 		return nil, err
@@ -113,7 +116,8 @@ type trainer struct {
 	perEpoch int
 	warn     func(string)
 	hashes   bool
-	summary  Summary // written by this process's first rank alone
+	metadata map[string]string // of the saved weights
+	summary  Summary           // written by this process's first rank alone
 }
 
 func (t *trainer) loader(rank int, seed uint64) (*data.Loader, error) {
@@ -178,9 +182,10 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) (err erro
 // step reports before it saves, so that a log is never behind a checkpoint.
 func (r *rankTrainer) step(ctx context.Context, batches runtime.Batches) error {
 	start := time.Now()
+	length := fitLength(r.engine, r.batch.loader, r.batch.step)
 	result, err := r.engine.TrainBatch(ctx, batches)
 	err = r.locate(err)
-	step := Step{StepResult: result, Samples: r.samples(r.batch.step), Duration: time.Since(start)}
+	step := Step{StepResult: result, Samples: r.samples(r.batch.step), Length: length, Duration: time.Since(start)}
 	if r.batch.step++; err == nil {
 		step.Eval, err = r.heldOut.after(ctx, r.engine, result.Step, r.last)
 	}
@@ -206,7 +211,7 @@ func (r *rankTrainer) finish(ctx context.Context) error {
 	s := Summary{Steps: p.Steps, Skipped: p.Steps - p.Updates, Stopped: p.Steps < r.last, Checkpoint: r.checkpoint}
 	var err error
 	if r.Save != "" || r.hashes {
-		s.SHA256, err = r.engine.SaveWeights(ctx, r.Save)
+		s.SHA256, err = r.engine.SaveWeightsWith(ctx, r.Save, r.metadata)
 	}
 	if err = errors.Join(unsaved, err); err == nil && !r.DiscardWeights {
 		s.Weights, err = r.collectWeights(ctx)

@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -53,7 +54,7 @@ func attachLoss(c *compilation) {
 	l := lossBuilder{c, b, outputs[0]}
 	sum, count, slots := l.build(b.Func.Values[storeTo(b.Func, outputs[0])].Args[0])
 
-	slots *= c.Config.Accumulation
+	slots = cmp.Or(c.labelSlots, slots*c.Config.Accumulation)
 	divisor := slots
 	if c.Config.Reproducible.On { // the global batch's mean, which no plan changes
 		divisor *= c.Config.Replicas()

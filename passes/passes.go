@@ -88,6 +88,8 @@ type Job struct {
 
 	Warn  func(message string)            // may be nil
 	After func(pass string, m *ir.Module) // may be nil; if set, the IR is also verified after every pass
+
+	labelSlots int // in a replica's step at the full length, if this is a shorter one
 }
 
 // Names lists the passes in the order they run.

@@ -78,7 +78,7 @@ func (e *Engine) feedGradient(gradient *ir.Tensor) error {
 	case i < 0:
 		return badinput.Errorf("this program computes its own loss; call Backward, or compile it with the loss OutputGradient")
 	}
-	want := &e.program.Tensors[i]
+	want := e.tensors[Key{ir.Cotangent, e.program.Tensors[i].Name}].layout // at the current length
 	switch {
 	case gradient == nil:
 		return badinput.Errorf("this program has no loss of its own; call BackwardFrom with the gradient of output %q", want.Name)

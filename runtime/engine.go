@@ -41,6 +41,7 @@ type Engine struct {
 	tensors  map[Key]view // nil once the arena is gone
 	inputs   []program.Tensor
 	batch    [][]byte // the bytes of each input
+	lengths  []length // see SetLength
 
 	histories ir.Type // see Snapshot.Histories
 

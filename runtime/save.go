@@ -117,6 +117,11 @@ func resized(buffer *[]byte, t ir.Type) *ir.Tensor {
 // SaveWeights has rank 0 write what [Engine.Weights] would return as a safetensors file, whole or not at all. No rank
 // holds more than one tensor at a time. It returns the file's SHA-256, and with an empty path does only that.
 func (e *Engine) SaveWeights(ctx context.Context, path string) (sha string, err error) {
+	return e.SaveWeightsWith(ctx, path, nil)
+}
+
+// SaveWeightsWith is [Engine.SaveWeights] with some entries for the file's metadata.
+func (e *Engine) SaveWeightsWith(ctx context.Context, path string, metadata map[string]string) (sha string, err error) {
 	defer e.rest()()
 	types, roles := map[string]ir.Type{}, map[string]ir.Role{}
 	for _, t := range e.entries {
@@ -128,7 +133,7 @@ func (e *Engine) SaveWeights(ctx context.Context, path string) (sha string, err 
 	pour := func(w io.Writer) error {
 		poured = true
 		out := &steadyWriter{Writer: w} // the other ranks go on gathering, whatever becomes of the file
-		err := safetensors.WriteEach(out, types, func(name string) ([]byte, error) {
+		err := safetensors.WriteEachWith(out, types, metadata, func(name string) ([]byte, error) {
 			t, err := e.Saved(ctx, roles[name], name)
 			if err != nil {
 				return nil, err

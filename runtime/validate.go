@@ -53,7 +53,7 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 		return err
 	}
 	v := validator{program: p}
-	for _, check := range []func(*ir.Module) error{v.tensors, v.kernels} {
+	for _, check := range []func(*ir.Module) error{v.tensors, v.kernels, v.lengths} {
 		if err := check(final); err != nil {
 			return err
 		}

@@ -39,10 +39,8 @@ func newInference(command *cobra.Command, c console) *inference {
 	return n
 }
 
-const dataUsage = "the samples: a safetensors `FILE` with a tensor for each input, or a text file to read as bytes"
-
 func (n *inference) run(ctx context.Context, model string, body func(context.Context, *dscc.Program, *data.Source) error) error {
-	source, err := data.Open(n.job.data)
+	source, err := n.job.openData()
 	if err != nil {
 		return err
 	}

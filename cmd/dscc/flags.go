@@ -19,6 +19,7 @@ import (
 type jobFlags struct {
 	dscc.Job
 	data    string
+	reading data.Options
 	weights string
 }
 
@@ -33,7 +34,9 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 		"attach cross_entropy, causal_lm or mse to the first output (default: that output is the loss)")
 	flags.StringArrayVar(&j.Freeze, "freeze", nil, "do not train the parameters that match `GLOB`; repeatable")
 	flags.Var(parsed{"NAME=N", j.setDim}, "dim", "fix a symbolic dimension; repeatable")
+	flags.IntSliceVar(&j.Lengths, "lengths", nil, "also compile for these shorter sequences, as `N,N`, and run each step at the shortest that holds it")
 	flags.Var(parsed{"BYTES", j.setMemoryLimit}, "memory-limit", "refuse a plan that needs more on any rank, such as 8e9 or 8GiB")
+	j.addDataFlags(command)
 	return j
 }
 
@@ -93,7 +96,7 @@ func (j *jobFlags) loadOffline(model string) (*dscc.Program, error) {
 	if j.data == "" {
 		return j.load(model, nil)
 	}
-	source, err := data.Open(j.data)
+	source, err := j.openData()
 	if err != nil {
 		return nil, err
 	}

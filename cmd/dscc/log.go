@@ -30,6 +30,7 @@ type logLine struct {
 	Skipped     bool            `json:"skipped"`
 	Seconds     number          `json:"seconds"`
 	Collectives runtime.Traffic `json:"collectives"`
+	Length      int             `json:"length,omitempty"`
 	EvalLoss    *number         `json:"eval_loss,omitempty"`
 }
 
@@ -93,7 +94,7 @@ func (l *stepLog) write(s dscc.Step) error {
 		heldOut = new(number(s.Eval.Loss))
 	}
 	l.failure = json.NewEncoder(l.file).Encode(logLine{
-		s.Step, number(s.Loss), number(s.GradNorm), number(s.LR), number(s.LossScale), s.Skipped, number(s.Duration.Seconds()), s.Traffic, heldOut,
+		s.Step, number(s.Loss), number(s.GradNorm), number(s.LR), number(s.LossScale), s.Skipped, number(s.Duration.Seconds()), s.Traffic, s.Length, heldOut,
 	})
 	return l.failure
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,7 +17,6 @@ import (
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/runtime"
-	"github.com/dscc-dev/dscc/runtime/data"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -78,19 +78,22 @@ func (t *training) run(ctx context.Context, model string) error {
 	} else if err := t.checkOutputs(model); err != nil {
 		return err
 	}
-	source, err := data.Open(t.job.data)
+	source, err := t.job.openData()
 	if err != nil {
 		return err
 	}
 	defer source.Close()
 	if t.heldOut != "" {
-		if t.options.EvalData, err = data.Open(t.heldOut); err != nil {
+		if t.options.EvalData, err = t.job.openLike(t.heldOut, source.Layout()); err != nil {
 			return err
 		}
 		defer t.options.EvalData.Close()
 	}
 	if t.job.TotalSteps, t.job.Epochs = t.options.Steps, t.options.Epochs; t.options.Steps == 0 {
 		t.job.Epochs = max(t.job.Epochs, 1)
+	}
+	if t.options.DropLast { // so that the schedule has the right length
+		t.job.Set = append(t.job.Set, "dataloader_drop_last=true")
 	}
 	p, err := t.job.load(model, source)
 	if err != nil {
@@ -162,7 +165,7 @@ func (t *training) step(s dscc.Step) error {
 	case s.Skipped:
 		t.say("step %d was skipped: it had no label to count", s.Step)
 	}
-	t.display.Step(s.Step, s.Loss, s.Samples*max(t.tokens, 1), s.Duration)
+	t.display.Step(s.Step, s.Loss, s.Samples*max(min(t.tokens, cmp.Or(s.Length, t.tokens)), 1), s.Duration)
 	if s.Eval != nil {
 		t.display.Print(fmt.Sprintf("step %d: held-out %s", s.Step, describeEvaluation(s.Eval, t.tokens > 0)))
 	}

@@ -93,9 +93,11 @@ func TestBadInput(t *testing.T) {
 		"missing data":   {trainMLP("--data", "absent.safetensors"), words("absent.safetensors")},
 		"truncated data": {trainMLP("--data", tempFile(t, "cut.safetensors", string(readFile(t, digits)[:5000]))), words("cut.safetensors")},
 		"no labels":      {withData(func(d map[string]*ir.Tensor) { delete(d, "labels") }), words("edited.safetensors", "labels")},
-		"data type":      {withData(func(d map[string]*ir.Tensor) { d["labels"] = d["labels"].Convert(ir.F32) }), words("labels", "f32")},
-		"data shape":     {withData(func(d map[string]*ir.Tensor) { d["x"].Shape = ir.Shape{2 * d["x"].Shape[0], 32} }), words(`"x"`, "64")},
-		"label range":    {withData(func(d map[string]*ir.Tensor) { d["labels"].SetInt(77, 10) }), words("labels", "sample 77")},
+		"data type": {withData(func(d map[string]*ir.Tensor) {
+			d["labels"] = ir.TensorOf(ir.Type{DType: ir.F32, Shape: d["labels"].Shape}, 0.5)
+		}), words("labels", "whole numbers")},
+		"data shape":  {withData(func(d map[string]*ir.Tensor) { d["x"].Shape = ir.Shape{2 * d["x"].Shape[0], 32} }), words(`"x"`, "64")},
+		"label range": {withData(func(d map[string]*ir.Tensor) { d["labels"].SetInt(77, 10) }), words("labels", "sample 77")},
 		"token range": {
 			words("train", gpt2, "--loss", "causal_lm", "--data", edited(t, opticks, func(d map[string]*ir.Tensor) { d["input_ids"].SetInt(0, 256) })),
 			words("input_ids", "sample 0", "256"),

@@ -12,7 +12,7 @@ import (
 // WriteRows writes the file that [Write] would, for tensors that arrive a few rows at a time: fill
 // calls add with the next rows of every tensor. All but the file's first tensor wait in temporary files.
 func WriteRows(w io.Writer, types map[string]ir.Type, fill func(add func(rows map[string]*ir.Tensor) error) error) error {
-	names, err := writeHeader(w, types)
+	names, err := writeHeader(w, types, nil)
 	if err != nil {
 		return err
 	}

@@ -27,7 +27,12 @@ func Write(w io.Writer, tensors map[string]*ir.Tensor) error {
 // WriteEach writes the file that [Write] would, and needs only one tensor at a time. It asks for them in an
 // order that their names and types decide.
 func WriteEach(w io.Writer, types map[string]ir.Type, bytesOf func(name string) ([]byte, error)) error {
-	names, err := writeHeader(w, types)
+	return WriteEachWith(w, types, nil, bytesOf)
+}
+
+// WriteEachWith is [WriteEach] with some entries for the file's metadata.
+func WriteEachWith(w io.Writer, types map[string]ir.Type, metadata map[string]string, bytesOf func(name string) ([]byte, error)) error {
+	names, err := writeHeader(w, types, metadata)
 	if err != nil {
 		return err
 	}
@@ -44,21 +49,22 @@ func WriteEach(w io.Writer, types map[string]ir.Type, bytesOf func(name string) 
 }
 
 // writeHeader returns the order in which the tensors must follow.
-func writeHeader(w io.Writer, types map[string]ir.Type) ([]string, error) {
+func writeHeader(w io.Writer, types map[string]ir.Type, metadata map[string]string) ([]string, error) {
 	// With the widest elements first, every tensor is aligned and no padding is needed.
 	names := slices.SortedFunc(maps.Keys(types), func(a, b string) int {
 		return cmp.Or(types[b].DType.Size()-types[a].DType.Size(), cmp.Compare(a, b))
 	})
-	header, err := encodeHeader(names, types)
+	header, err := encodeHeader(names, types, metadata)
 	if err == nil {
 		_, err = w.Write(append(le.AppendUint64(nil, uint64(len(header))), header...))
 	}
 	return names, err
 }
 
-func encodeHeader(names []string, types map[string]ir.Type) ([]byte, error) {
-	// Transformers looks for this mark.
-	entries, offset := map[string]any{metadataKey: map[string]string{"format": "pt"}}, 0
+func encodeHeader(names []string, types map[string]ir.Type, metadata map[string]string) ([]byte, error) {
+	marked := map[string]string{"format": "pt"} // transformers looks for this
+	maps.Copy(marked, metadata)
+	entries, offset := map[string]any{metadataKey: marked}, 0
 	for _, name := range names {
 		t := types[name]
 		if name == metadataKey || !utf8.ValidString(name) {

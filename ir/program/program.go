@@ -30,6 +30,7 @@ type Program struct {
 	Groups      map[string]Group `json:"groups,omitempty"`   // those beside [ir.World]
 	Refusals    map[Call]string  `json:"refusals,omitempty"` // why a call has no transition at all
 	Chores      []Chore          `json:"chores,omitempty"`
+	Lengths     []Length         `json:"lengths,omitempty"` // from the shortest
 
 	// These describe a stage.
 	Modules    []string    `json:"modules,omitempty"`

@@ -35,6 +35,8 @@ type Config struct {
 	Clip      float64 // the largest gradient norm; 0 turns clipping off
 	Optimizer Optimizer
 	Schedule  program.Schedule
+
+	Run
 }
 
 // Replicas is the number of copies of the model, which share out each batch.

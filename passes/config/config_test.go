@@ -378,9 +378,10 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 		needs[kind] = "scheduler.type=" + kind
 	}
 	for base, paths := range map[string]string{
-		"":                   "bf16.enabled msamp.enabled pipeline.stages dscc.ddp_backend dscc.tpu dscc.sharding_strategy dscc.wrap",
-		"msamp.enabled=true": "msamp.opt_level",
-		"pipeline.stages=2":  "pipeline.partition",
+		"":                         "bf16.enabled msamp.enabled pipeline.stages dscc.ddp_backend dscc.tpu dscc.sharding_strategy dscc.wrap",
+		"msamp.enabled=true":       "msamp.opt_level",
+		"tensorboard.enabled=true": "tensorboard.output_path tensorboard.job_name",
+		"pipeline.stages=2":        "pipeline.partition",
 
 		"dscc.reproducible=true": "dscc.reproducible_limit",
 		"dscc.ddp_backend=slow_mo": `dscc.nprocs_per_node dscc.slowmo_momentum dscc.slowmo_algorithm dscc.localsgd_frequency

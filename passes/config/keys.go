@@ -164,7 +164,10 @@ var keys = slices.Concat(
 		built("gradient_clipping", quantity).orAuto(1.0),
 		unbuilt("sparse_gradients", boolean, false),
 		unbuilt("disable_allgather", boolean, false),
-		unbuilt("dataloader_drop_last", boolean, false),
+		built(keyDropLast, boolean).orAuto(false),
+		built("tensorboard.enabled", boolean),
+		built("tensorboard.output_path", filePath),
+		built("tensorboard.job_name", filePath),
 		unbuilt("sequence_parallel_size", count, 1),
 		unbuilt("sparse_attention", anything),
 		unbuilt("compression_training", anything),
@@ -293,7 +296,7 @@ var keys = slices.Concat(
 	idle("", steps, "steps_per_print"),
 	idle("", boolean, `wall_clock_breakdown memory_breakdown dump_state zero_allow_untested_optimizer
 		zero_force_ds_cpu_optimizer graph_harvesting use_data_before_expert_parallel_`),
-	idle("", anything, `aio checkpoint comet comms_logger csv_monitor flops_profiler tensorboard
+	idle("", anything, `aio checkpoint comet comms_logger csv_monitor flops_profiler
 		timers wandb seq_parallel_communication_data_type amp.*`),
 	idle("optimizer.", boolean, "legacy_fusion params.torch_adam params.fused params.foreach params.set_grad_none params.fp32_optimizer_states"),
 	idle("fp16.", boolean, "auto_cast"),

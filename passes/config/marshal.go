@@ -28,6 +28,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		"optimizer":         object{"type": c.Optimizer.Algorithm, "params": c.Optimizer.params(c.Schedule)},
 		"dscc":              own,
 	}
+	c.addTo(root)
 	if c.Reduction.Predivide != 1 {
 		root[keyPredivide] = c.Reduction.Predivide
 	}

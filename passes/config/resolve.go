@@ -9,7 +9,7 @@ type resolver struct {
 }
 
 func (r resolver) resolve() (c Config, err error) {
-	c = Config{Ranks: r.Ranks, Clip: get(r.values, "gradient_clipping", 0.0), Sharding: r.sharding()}
+	c = Config{Ranks: r.Ranks, Clip: get(r.values, "gradient_clipping", 0.0), Sharding: r.sharding(), Run: r.run()}
 	if c.Pipeline, err = r.pipeline(); err != nil {
 		return c, err
 	}
@@ -22,6 +22,9 @@ func (r resolver) resolve() (c Config, err error) {
 	}
 	if r.Epochs > 0 && r.Samples > 0 {
 		perEpoch := 1 + (r.Samples-1)/(c.Replicas()*c.MicroBatch*c.Accumulation)
+		if c.DropLast {
+			perEpoch = max(r.Samples/(c.Replicas()*c.MicroBatch*c.Accumulation), 1)
+		}
 		if steps := min(r.Epochs, maxSteps/perEpoch) * perEpoch; r.TotalSteps == 0 || steps < r.TotalSteps {
 			r.TotalSteps = steps
 		}

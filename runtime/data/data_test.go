@@ -32,11 +32,16 @@ func encode(t *testing.T, content tensors) string {
 
 func bind(t *testing.T, content string, inputs ...program.Tensor) (*Set, error) {
 	t.Helper()
-	path := filepath.Join(t.TempDir(), "samples")
+	return bindFile(t, "samples", content, Options{}, inputs...)
+}
+
+func bindFile(t *testing.T, name, content string, o Options, inputs ...program.Tensor) (*Set, error) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), name)
 	if err := os.WriteFile(path, []byte(content), 0o666); err != nil {
 		t.Fatal(err)
 	}
-	source, err := Open(path)
+	source, err := OpenWith(path, o)
 	if err != nil {
 		return nil, err
 	}
@@ -115,11 +120,12 @@ func TestRefusals(t *testing.T) {
 		{encode(t, tensors{"ids": ints(1, 2, 3, 128)}), lm, `tensor "ids", sample 1, position 1 is 128, but input "ids" takes 0 to 127`},
 		{encode(t, tensors{"ids": ints(-100, 2)}), lm, "sample 0, position 0 is -100"},
 		{encode(t, tensors{"ids": ints(1, 2), "labels": ints(1, -1)}), lm, `is -1, but input "labels" takes 0 to 127, or -100`},
-		{encode(t, tensors{"ids": ints(1, 2), "labels": ints(1, 2, 3, 4)}), lm, `"labels" has 2 samples, but "ids" has 1`},
+		{encode(t, tensors{"ids": ints(1, 2), "labels": ints(1, 2, 3, 4)}), lm, `"labels" has 2 samples, but tensor "ids" has 1`},
 		{encode(t, tensors{"ids": ints()}), lm, "no samples"},
 		{encode(t, tensors{"ids": ir.NewTensor(ir.TypeOf(ir.I64))}), lm, `is i64[], but input "ids" needs i32[samples,2]`},
 		{encode(t, tensors{"ids": ir.NewTensor(ir.TypeOf(ir.I64, 4, 2, 1))}), lm, "save it in that shape"},
-		{encode(t, tensors{"ids": ir.NewTensor(ir.TypeOf(ir.F32, 4, 2))}), lm, "save it as i32"},
+		{encode(t, tensors{"ids": ir.TensorOf(ir.TypeOf(ir.F32, 1, 2), 1, 2.5)}), lm, `is 2.5, but input "ids" takes whole numbers`},
+		{encode(t, tensors{"x": ir.TensorOf(ir.TypeOf(ir.I32, 1, 2, 2), 1<<24+1)}), image, "is 16777217, which input"},
 		{encode(t, tensors{"n": ints(1, 1<<31)}), []program.Tensor{input("n", ir.I32, 2, 2)}, "is 2147483648"},
 		{encode(t, tensors{"n": ints(1, 2)}), []program.Tensor{input("n", ir.Bool, 2, 2)}, "takes 0 to 1"},
 		{encode(t, tensors{"x": ir.TensorOf(ir.TypeOf(ir.F32, 1, 2, 2), 0, 0, math.NaN(), 0)}), image, "sample 0, position [1,0] is NaN"},
@@ -134,7 +140,7 @@ func TestRefusals(t *testing.T) {
 		{"\xff\xfea\x00", lm, "UTF-8"},
 		{"", lm, "empty"},
 		{"a", lm, "has 1 bytes, and one sample takes 2"},
-		{"ab\né!", lm, "line 2 has byte 195 (sample 1, position 1)"},
+		{"ab\né!", lm, "line 2 (sample 1, position 1) is 195"},
 		{"some text", image, `this one needs "x" as f32[samples,2,2]`},
 		{"some text", []program.Tensor{lm[0], input("labels", ir.I64, 2)}, "text can feed only"},
 	} {

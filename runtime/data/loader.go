@@ -58,8 +58,9 @@ func (l *Loader) Fill(step, micro int, dst [][]byte) (samples int) {
 		if l.order.Shuffle {
 			sample = shuffle.at(sample)
 		}
-		for i := range l.set.columns {
-			l.set.columns[i].copySample(dst[i], row, sample)
+		for i := range l.set.feeds {
+			size := len(dst[i]) / s.MicroBatch
+			l.set.feeds[i].copySample(dst[i][row*size:][:size], sample)
 		}
 	}
 	return min(max(n-first, 0), s.MicroBatch)

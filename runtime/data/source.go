@@ -1,4 +1,4 @@
-// Package data feeds a program from a safetensors file, or from text read as bytes.
+// Package data feeds a program from files: safetensors, NumPy arrays, token files, text and CSV.
 //
 // [Open] gives a [Source]. Binding it to a program's inputs checks every value once and gives a
 // [Set], from which each rank takes a [Loader].
@@ -6,72 +6,146 @@ package data
 
 import (
 	"errors"
-	"path/filepath"
+	"fmt"
+	"hash/crc32"
 	"slices"
-	"strings"
+	"sync"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/mapfile"
-	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 )
 
-// Source is an open data file.
-type Source struct {
-	path    string
-	file    *mapfile.File
-	tensors map[string]*ir.Tensor // nil for text
+// Options settles what a file leaves open. The zero value suits most files.
+type Options struct {
+	Format Format            // "" goes by the file's content and name
+	Names  map[string]string // for an input, the tensor that feeds it, if that has another name
+	Labels []string          // the tensor of labels; or a table's columns of them, by name, by number from 1, or as "last"
+
+	// These are for tables.
+	Columns []string // those that feed the model, in order; by default all the others
+	Ignore  []string // columns that do not
+	Classes []string // what the labels call class 0, class 1 and so on; by default, their names in order
+	Decimal byte     // '.' or ','; 0 goes by the numbers
+	Like    Layout   // that of an earlier table, which gives the defaults of Columns and Classes
+
+	Warn func(message string) // hears how a file was understood, where it does not say; may be nil
 }
 
-// Open maps a safetensors file, or any text file.
-func Open(path string) (*Source, error) {
+// Source is an open data set.
+type Source struct {
+	path    string
+	options Options
+	content content
+
+	mu      sync.Mutex
+	files   []*mapfile.File
+	scratch []*mapfile.File // what was unpacked from them
+}
+
+// content is what one kind of file holds.
+type content interface {
+	shapes() map[string]ir.Shape
+	// feeds finds the data for each input, and names what is left over.
+	feeds(inputs []program.Tensor) (feeds []feed, unused []string, err error)
+}
+
+// Open is [OpenWith] with no options.
+func Open(path string) (*Source, error) { return OpenWith(path, Options{}) }
+
+// OpenWith maps a data file, a folder of .npy files, or the token files that a pattern with * matches.
+func OpenWith(path string, o Options) (*Source, error) {
+	s := &Source{path: path, options: o}
+	var err error
+	if s.content, err = s.open(); err == nil {
+		err = s.checkOptions()
+	}
+	if err != nil {
+		if !errors.Is(err, badinput.Err) {
+			err = badinput.Errorf("%s: %w", path, err)
+		}
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+func (s *Source) checkOptions() error {
+	_, isTable := s.content.(*table)
+	_, isNamed := s.content.(named)
+	switch o := s.options; {
+	case !isNamed && len(o.Names) > 0:
+		return errors.New("--input chooses among named tensors, and this file has none; leave it out")
+	case !isNamed && !isTable && len(o.Labels) > 0:
+		return errors.New("--label names a tensor or a column, and this file has neither; leave it out, or if this is a table, add --data-format csv")
+	}
+	return nil
+}
+
+func (s *Source) mapFile(path string) ([]byte, error) {
 	file, err := mapfile.Open(path)
 	if err != nil {
 		return nil, err
 	}
-	s := &Source{path: path, file: file}
-	if safetensors.Sniff(file.Bytes) || strings.EqualFold(filepath.Ext(path), ".safetensors") {
-		s.tensors, err = safetensors.Parse(path, file.Bytes)
-	} else if err = checkIsText(file.Bytes); err != nil {
-		err = badinput.Errorf("%s: %w", path, err)
+	s.files = append(s.files, file)
+	return file.Bytes, nil
+}
+
+func (s *Source) warn(format string, args ...any) {
+	if s.options.Warn != nil {
+		s.options.Warn(s.path + ": " + fmt.Sprintf(format, args...))
 	}
-	if err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return s, nil
 }
 
 // Name is the path that s was opened with.
 func (s *Source) Name() string { return s.path }
 
-// Close releases the file. No [Set] or [Loader] made from s may be used after it.
-func (s *Source) Close() error { return s.file.Close() }
-
-// Shapes gives the shape of each tensor, whose first axis counts samples. It is empty for text.
-func (s *Source) Shapes() map[string]ir.Shape {
-	shapes := make(map[string]ir.Shape, len(s.tensors))
-	for name, t := range s.tensors {
-		shapes[name] = t.Shape
+// Close releases the files. No [Set] or [Loader] made from s may be used after it.
+func (s *Source) Close() (err error) {
+	for _, file := range slices.Concat(s.files, s.scratch) {
+		err = errors.Join(err, file.Close())
 	}
-	return shapes
+	return err
+}
+
+// Digest tells one data set from another, whatever their paths. It reads every file, at the speed of memory.
+func (s *Source) Digest() string {
+	size, sum, table := 0, uint32(0), crc32.MakeTable(crc32.Castagnoli)
+	for _, file := range s.files {
+		size, sum = size+len(file.Bytes), crc32.Update(sum, table, file.Bytes)
+	}
+	return fmt.Sprintf("%d bytes with checksum %08x", size, sum)
+}
+
+// Unnamed is the key in [Source.Shapes] of data that has no name. It feeds the model's first input.
+const Unnamed = ""
+
+// Shapes gives the shape of each tensor. Its first axis counts samples, or the tokens of a stream.
+func (s *Source) Shapes() map[string]ir.Shape { return s.content.shapes() }
+
+// Layout is how a table was fed to a model. Either list is nil if the table has no such names.
+type Layout struct {
+	Columns []string `json:"columns"`
+	Classes []string `json:"classes"`
+}
+
+// Layout is zero unless s is a table.
+func (s *Source) Layout() (layout Layout) {
+	if t, ok := s.content.(*table); ok {
+		layout.Classes = t.classes
+		names := t.names(t.features)
+		if t.header != nil && len(slices.Compact(slices.Sorted(slices.Values(names)))) == len(names) {
+			layout.Columns = names
+		}
+	}
+	return layout
 }
 
 // Bind finds the data for each input, and checks that all of it can be fed to that input.
 func (s *Source) Bind(inputs []program.Tensor) (*Set, error) {
-	if len(inputs) == 0 {
-		return nil, badinput.Errorf("%s: the model has no input to feed; give it one", s.path)
-	}
-	for _, in := range inputs {
-		if in.Rank() == 0 {
-			return nil, badinput.Errorf("%s: the model's input %q is a scalar; give it a first axis that counts samples", s.path, in.Name)
-		}
-	}
-	bind := s.bindTensors
-	if s.tensors == nil {
-		bind = s.bindText
-	}
-	set, err := bind(inputs)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	set, err := s.bind(inputs)
 	if err != nil {
 		return nil, badinput.Errorf("%s: %w", s.path, err)
 	}
@@ -83,17 +157,52 @@ func (s *Source) BindWithoutLabels(inputs []program.Tensor) (*Set, error) {
 	set, err := s.Bind(slices.DeleteFunc(slices.Clone(inputs), func(in program.Tensor) bool { return in.LossOnly }))
 	for i, in := range inputs {
 		if err == nil && in.LossOnly {
-			set.columns = slices.Insert(set.columns, i, column{dtype: in.DType, width: in.Shape[1:].Size()})
+			set.feeds = slices.Insert(set.feeds, i, constantFeed(in, func(int) int { return 0 }))
 		}
 	}
 	return set, err
+}
+
+func (s *Source) bind(inputs []program.Tensor) (*Set, error) {
+	if len(inputs) == 0 {
+		return nil, errors.New("the model has no input to feed; give it one")
+	}
+	for _, in := range inputs {
+		if in.Rank() == 0 {
+			return nil, fmt.Errorf("the model's input %q is a scalar; give it a first axis that counts samples", in.Name)
+		}
+	}
+	feeds, unused, err := s.content.feeds(inputs)
+	if err != nil {
+		return nil, err
+	}
+	// Values are read only once every shape is known to be right.
+	stored := slices.DeleteFunc(slices.Clone(feeds), func(f feed) bool { return f.constant })
+	for _, f := range stored {
+		if err := f.checkShape(); err != nil {
+			return nil, err
+		}
+		if first := stored[0]; f.data.shape[0] != first.data.shape[0] {
+			return nil, fmt.Errorf("%s has %d samples, but %s has %d; every tensor needs one row for each sample",
+				f.name, f.data.shape[0], first.name, first.data.shape[0])
+		}
+	}
+	for _, f := range stored {
+		if err := f.checkValues(); err != nil {
+			return nil, err
+		}
+		if f.data.kind == unsigned && f.data.size == 1 && f.in.DType.IsFloat() {
+			s.warn("%s is bytes, which input %q gets as they are, from 0 to 255", f.name, f.in.Name)
+		}
+	}
+	return &Set{path: s.path, samples: stored[0].data.shape[0], feeds: feeds, unused: unused}, nil
 }
 
 // Set is samples that are known to fit a program's inputs. Ranks may share one.
 type Set struct {
 	path    string
 	samples int
-	columns []column
+	feeds   []feed
 	unused  []string
 }
 
@@ -105,36 +214,3 @@ func (s *Set) Len() int { return s.samples }
 
 // Unused names the tensors of the file that no input reads, which the user should hear of.
 func (s *Set) Unused() []string { return s.unused }
-
-// column is the data for one input.
-type column struct {
-	dtype ir.DType // the input's
-	width int      // elements in a sample
-
-	tensor *ir.Tensor
-	text   []byte // if tensor is nil
-}
-
-// copySample converts one sample into a row of dst.
-func (c *column) copySample(dst []byte, row, sample int) {
-	rowBytes, first := c.width*c.dtype.Size(), sample*c.width
-	out := ir.Tensor{Type: ir.Type{DType: c.dtype}, Data: dst[row*rowBytes:][:rowBytes]}
-	switch {
-	case c.tensor == nil && c.text == nil:
-		clear(out.Data)
-	case c.tensor == nil:
-		for i, b := range c.text[first:][:c.width] {
-			out.SetInt(i, int64(b))
-		}
-	case c.tensor.DType == c.dtype && c.dtype != ir.Bool: // kernels need a bool to be 0 or 1
-		copy(out.Data, c.tensor.Data[sample*rowBytes:])
-	case c.dtype.IsFloat():
-		for i := range c.width {
-			out.SetFloat(i, c.tensor.Float(first+i))
-		}
-	default:
-		for i := range c.width {
-			out.SetInt(i, c.tensor.Int(first+i))
-		}
-	}
-}

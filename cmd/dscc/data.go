@@ -1,0 +1,49 @@
+package main
+
+import (
+	"errors"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/runtime/data"
+)
+
+const dataUsage = "the samples: a `FILE` of safetensors, NumPy arrays, tokens, CSV or text"
+
+// addDataFlags adds the flags that say how to read --data and --eval-data.
+func (j *jobFlags) addDataFlags(command *cobra.Command) {
+	o, flags := &j.reading, command.Flags()
+	o.Warn, o.Names = j.Warn, map[string]string{}
+	flags.Var(oneOf(&o.Format, data.Text, data.CSV, data.Uint16, data.Uint32), "data-format", "read the data as text, csv, uint16 or uint32 (default: by its content and name)")
+	flags.Var(parsed{"INPUT=TENSOR", func(text string) error {
+		input, tensor, ok := strings.Cut(text, "=")
+		if o.Names[input] = tensor; !ok {
+			return errors.New("write it as INPUT=TENSOR, such as x=arr_0")
+		}
+		return nil
+	}}, "input", "feed an input from a tensor of another name; repeatable")
+	flags.StringArrayVar(&o.Labels, "label", nil, "`NAME` of the tensor or column of labels, or the column's number; repeatable")
+	flags.StringSliceVar(&o.Columns, "columns", nil, "the `NAMES` of a table's columns that feed the model, in order (default: all but the labels)")
+	flags.StringArrayVar(&o.Ignore, "ignore-column", nil, "leave out the table's column of this `NAME`; repeatable")
+	flags.StringSliceVar(&o.Classes, "classes", nil, "the `NAMES` that a table gives class 0, 1 and so on (default: in alphabetical order)")
+	flags.Var(parsed{"MARK", func(text string) error {
+		if text != "." && text != "," {
+			return errors.New("give . or ,")
+		}
+		o.Decimal = text[0]
+		return nil
+	}}, "decimal", "a table's decimal mark, where its numbers leave that open")
+}
+
+func (j *jobFlags) openData() (*data.Source, error) {
+	return j.openLike(j.data, dscc.SavedLayout(j.weights))
+}
+
+// openLike gives a table the columns and classes of an earlier one, whatever its own order.
+func (j *jobFlags) openLike(path string, earlier data.Layout) (*data.Source, error) {
+	o := j.reading
+	o.Like = earlier
+	return data.OpenWith(path, o)
+}

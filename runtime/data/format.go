@@ -1,0 +1,111 @@
+package data
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/safetensors"
+)
+
+// Format is a kind of file that does not say what it is.
+type Format string
+
+// The formats.
+const (
+	Text   Format = "text" // each byte is a token
+	CSV    Format = "csv"
+	Uint16 Format = "uint16" // tokens, with no header
+	Uint32 Format = "uint32"
+)
+
+func (s *Source) open() (content, error) {
+	switch info, err := os.Stat(s.path); {
+	case err == nil && info.IsDir():
+		return s.openFolder()
+	case err != nil && strings.Contains(s.path, "*"):
+		return s.openShards()
+	}
+	file, err := s.mapFile(s.path)
+	if err != nil {
+		return nil, err
+	}
+	return s.parse(s.path, file)
+}
+
+func (s *Source) parse(path string, file []byte) (content, error) {
+	format, extension := s.options.Format, strings.ToLower(filepath.Ext(path))
+	switch {
+	case len(file) == 0:
+		return nil, errors.New("the file is empty")
+	case format != "" && !slices.Contains([]Format{Text, CSV, Uint16, Uint32}, format):
+		return nil, fmt.Errorf("there is no format %q; use %s, %s, %s or %s", format, Text, CSV, Uint16, Uint32)
+	case format == Text:
+		return newStream(file, 1)
+	case format == CSV:
+		return s.readTable(file)
+	case hasTokenHeader(file):
+		return readTokenHeader(file)
+	case bytes.HasPrefix(file, []byte(npyMagic)) || extension == ".npy" && !bytes.HasPrefix(file, []byte(zipMagic)):
+		return s.readNPY(file)
+	case format == Uint16:
+		return newStream(file, 2)
+	case format == Uint32:
+		return newStream(file, 4)
+	case bytes.HasPrefix(file, []byte(zipMagic)):
+		return s.readNPZ(file)
+	case extension == ".safetensors" || safetensors.Sniff(file) && (extension != ".bin" || bytes.HasPrefix(file[8:], []byte(`{"`))):
+		return s.readSafetensors(path, file)
+	}
+	for _, other := range foreign {
+		if bytes.HasPrefix(file, []byte(other.magic)) {
+			return nil, fmt.Errorf("this is %s; %s", other.what, other.fix)
+		}
+	}
+	switch {
+	case extension == ".csv" || extension == ".tsv":
+		return s.readTable(file)
+	case extension == ".bin" && !isText(file):
+		return newStream(file, tokenWidth(file))
+	case bytes.HasPrefix(file, []byte("\xff\xfe")) || bytes.HasPrefix(file, []byte("\xfe\xff")):
+		return nil, errors.New("this is UTF-16 text; save it as UTF-8, or if it is a table, add --data-format csv")
+	case !isText(file):
+		return nil, errors.New("this is neither text nor an intact file of tensors; " + convert + ", or if it holds tokens, add --data-format uint16 or uint32")
+	}
+	return newStream(file, 1)
+}
+
+const (
+	convert = "save the samples as safetensors, .npz, CSV or plain text"
+	unpack  = "unpack it first"
+)
+
+// foreign lists the files that people mistake for data that dscc reads.
+var foreign = []struct{ magic, what, fix string }{
+	{"PAR1\x15", "a Parquet file", convert},
+	{"ARROW1\x00", "an Arrow file", convert},
+	{"\x89HDF", "an HDF5 file", convert},
+	{"%PDF-", "a PDF", convert},
+	{"\x80\x02\x8a\x0a\x6c\xfc", "a file of torch.save", convert},
+	{"\xd0\xcf\x11\xe0", "an Excel workbook", "save the sheet as CSV"},
+	{"\x1f\x8b\x08", "compressed by gzip", unpack},
+	{"\x28\xb5\x2f\xfd", "compressed by zstd", unpack},
+	{"\xfd7zXZ", "compressed by xz", unpack},
+	{"version https://git-lfs", "a Git LFS pointer, not the data", "run git lfs pull"},
+}
+
+// isText is false for what would train without complaint, and teach a model nothing.
+func isText(file []byte) bool {
+	head, controls := file[:min(len(file), 8<<10)], 0
+	for _, b := range head {
+		if b < ' ' && !strings.ContainsRune("\t\n\v\f\r\x1b", rune(b)) {
+			controls++
+		}
+	}
+	// A tenth of random bytes are control characters.
+	return controls <= 1+len(head)/32 && bytes.IndexByte(head, 0) < 0
+}
