@@ -19,7 +19,6 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime/checkpoint"
 )
 
@@ -31,18 +30,10 @@ type tinyRun struct {
 	dir  string
 }
 
-const tinyModel = testdata + "formats/model.ir"
-
-func tinyData(t *testing.T) string {
-	random := rand.New(rand.NewPCG(1, 2))
-	return edited(t, digits, func(d map[string]*ir.Tensor) {
-		d["x"], d["labels"] = ir.NewTensor(ir.TypeOf(ir.F32, 42, 3)), ir.NewTensor(ir.TypeOf(ir.F32, 42, 3))
-		for i := range d["x"].Size() {
-			d["x"].SetFloat(i, random.NormFloat64())
-			d["labels"].SetFloat(i, random.NormFloat64())
-		}
-	})
-}
+const (
+	tinyModel = formats + "model.ir"
+	tinyData  = formats + "data.safetensors"
+)
 
 func newTinyRun(t *testing.T) tinyRun {
 	t.Parallel()
@@ -50,7 +41,7 @@ func newTinyRun(t *testing.T) tinyRun {
 	expect(t, command(t, "compile", tinyModel, "--loss", "mse", "--ranks", "2", "-o", folder, "--config", tempFile(t, "ds.json", `{
 		"train_batch_size": 4, "zero_optimization": {"stage": 2}, "fp16": {"enabled": true, "initial_scale_power": 17, "loss_scale_window": 3},
 		"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 15}}}`)), exitOK)
-	return tinyRun{t, words("train", folder, "--threads", "1", "--data", tinyData(t)), filepath.Join(t.TempDir(), "checkpoints")}
+	return tinyRun{t, words("train", folder, "--threads", "1", "--data", tinyData), filepath.Join(t.TempDir(), "checkpoints")}
 }
 
 // outputs is the flags that write a log and the weights under a name.
@@ -222,7 +213,7 @@ func TestDamageAndAFullDiskLoseNothingOlder(t *testing.T) {
 	r.wantFolder("4", "6", "8", "10")
 
 	// The limit has room for a part, but not for a manifest. Nor has it for machine code, so this run interprets.
-	full := withoutLLVM(t, command(t, "train", tinyModel, "--loss", "mse", "--ranks", "2", "--data", tinyData(t),
+	full := withoutLLVM(t, command(t, "train", tinyModel, "--loss", "mse", "--ranks", "2", "--data", tinyData,
 		"--steps", "14", "--checkpoint-dir", r.dir, "--resume", "--checkpoint-every", "2", "--checkpoint-keep", "1"))
 	full.Path, full.Args = "/bin/sh", words("sh", "-c", `ulimit -f 2 && exec "$@"`, "sh", full.Args)
 	expect(t, full, exitFailed, "no checkpoint was saved of step 12", "too large", "training goes on", "of step 14", "the newest is still")
@@ -260,7 +251,7 @@ func TestCheckpointRefusals(t *testing.T) {
 func TestAnotherBatchSizeKeepsThePlaceInTheData(t *testing.T) {
 	r := newTinyRun(t)
 	expect(t, r.resume("--steps", "16"), exitOK) // an epoch of 11 steps, and 20 samples
-	r.args = words("train", tinyModel, "--loss", "mse", "--set", "train_batch_size=6", "--data", tinyData(t))
+	r.args = words("train", tinyModel, "--loss", "mse", "--set", "train_batch_size=6", "--data", tinyData)
 	expect(t, r.resume("--epochs", "2"), exitOK, "stopped at sample 20 of epoch 2", "goes on at sample 18 of epoch 2", "schedule is not the checkpoint's")
 	r.wantFolder("16", "20")
 }
@@ -268,7 +259,7 @@ func TestAnotherBatchSizeKeepsThePlaceInTheData(t *testing.T) {
 func TestReproducibleRunsPrintTheHashOfTheirWeights(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	train := words("train", tinyModel, "--loss", "mse", "--data", tinyData(t), "--set", "train_batch_size=12", "--set", "dscc.reproducible=true", "--steps")
+	train := words("train", tinyModel, "--loss", "mse", "--data", tinyData, "--set", "train_batch_size=12", "--set", "dscc.reproducible=true", "--steps")
 	expect(t, command(t, train, "9", "--save", dir+"/weights"), exitOK)
 	expect(t, command(t, train, "3", "--ranks", "3", "--set", "zero_optimization.stage=2", "--checkpoint-dir", dir+"/c"), exitOK)
 	out := expect(t, command(t, train, "9", "--checkpoint-dir", dir+"/c", "--resume"), exitOK)
