@@ -1,0 +1,123 @@
+package bench
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/dscc-dev/dscc/codegen"
+	"github.com/dscc-dev/dscc/codegen/toolchain"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/ir/target"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/runtime"
+	"github.com/dscc-dev/dscc/runtime/cpu"
+)
+
+// graph is a function whose operands are random numbers in memory.
+type graph struct{ *ir.Builder }
+
+func (g graph) given(dtype ir.DType, shape ...int) *ir.Value {
+	t, numbers := ir.NewTensor(ir.TypeOf(dtype, shape...)), rand.New(rand.NewPCG(1, 2))
+	for i := range t.Size() {
+		if dtype.IsFloat() {
+			t.SetFloat(i, numbers.Float64()-0.5)
+		} else {
+			t.SetInt(i, numbers.Int64N(1000))
+		}
+	}
+	global := g.Module.Declare(ir.Buffer, fmt.Sprint(len(g.Module.Globals)), t.Type)
+	global.Init = t
+	return g.Load(global)
+}
+
+// subject is a graph, compiled for one thread.
+type subject struct {
+	*testing.B
+	library *cpu.Library
+	run     runtime.Launch
+}
+
+func compile(b *testing.B, to target.Target, build func(graph) *ir.Value) subject {
+	g := graph{new(ir.Module).NewFunc(ir.Model)}
+	result := build(g)
+	g.Store(g.Module.Declare(ir.Output, "result", result.Type), result)
+	p := must(passes.RunOnly(g.Module, passes.Job{Target: to}, "decompose", "chunk", "tidy", "fuse", "memory"))
+	code := must(codegen.Generate(g.Module, to))
+	p.Kernels = code.Kernels
+	library := must(cpu.Load(must(os.ReadFile(must(must(toolchain.Find(to)).Build(b.Context(), to, code.Units))))))
+	b.Cleanup(func() { _ = library.Close() })
+
+	s := subject{B: b, library: library}
+	device := s.open(p)
+	for _, global := range g.Module.Globals {
+		if global.Init != nil {
+			device.Write(p.Tensor(global.Role, global.Name).Offset, global.Init.Data)
+		}
+	}
+	var launches []program.Instr
+	for _, in := range p.Routine(ir.Model).Instrs {
+		if in.Op == program.Launch {
+			launches = append(launches, in)
+		}
+	}
+	s.run = must(device.Bind(launches...))
+	return s
+}
+
+func (s subject) open(p *program.Program) runtime.HostDevice {
+	device := must(cpu.New(s.library, p, cpu.Options{}))
+	s.Cleanup(func() { _ = device.Close() })
+	return device
+}
+
+// againstArithmetic alternates the subject with a bare loop of as many multiply-adds, so that
+// whatever else slows the core slows both.
+func (s subject) againstArithmetic(dtype ir.DType, operations int) {
+	tasks := max(operations/program.PeakWork, 1)
+	loop := &program.Program{Kernels: []program.Kernel{{Name: program.PeakKernel(dtype), Tasks: tasks, Scratch: 4096}}}
+	bare := must(s.open(loop).Bind(program.Instr{Op: program.Launch}))
+	var own, limit fastest
+	for s.Loop() {
+		own.time(s.run)
+		limit.time(bare)
+	}
+	rate := float64(operations) / own.Seconds()
+	s.ReportMetric(float64(own.Nanoseconds()), "ns/op")
+	s.ReportMetric(rate/1e9, "GFLOP/s")
+	s.ReportMetric(100*rate/(float64(tasks)*program.PeakWork/limit.Seconds()), "%peak")
+}
+
+// againstMemory sets the subject against a stream through main memory.
+func (s subject) againstMemory(bytes int) {
+	peak := must(s.library.Peak())
+	var own fastest
+	for s.Loop() {
+		own.time(s.run)
+	}
+	rate := float64(bytes) / own.Seconds()
+	s.ReportMetric(float64(own.Nanoseconds()), "ns/op")
+	s.ReportMetric(rate/1e9, "GB/s")
+	s.ReportMetric(100*rate/peak.Bytes, "%peak")
+}
+
+// fastest is the shortest of some runs.
+type fastest struct{ time.Duration }
+
+func (f *fastest) time(run runtime.Launch) {
+	start := time.Now()
+	must(0, run())
+	if took := time.Since(start); f.Duration == 0 || took < f.Duration {
+		f.Duration = took
+	}
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
