@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -21,13 +22,17 @@ import (
 type graph struct{ *ir.Builder }
 
 func (g graph) given(dtype ir.DType, shape ...int) *ir.Value {
+	const distinct = 4099
 	t, numbers := ir.NewTensor(ir.TypeOf(dtype, shape...)), rand.New(rand.NewPCG(1, 2))
-	for i := range t.Size() {
+	for i := range min(t.Size(), distinct) {
 		if dtype.IsFloat() {
 			t.SetFloat(i, numbers.Float64()-0.5)
 		} else {
 			t.SetInt(i, numbers.Int64N(1000))
 		}
+	}
+	for filled := distinct * dtype.Size(); filled < len(t.Data); {
+		filled += copy(t.Data[filled:], t.Data[:filled])
 	}
 	global := g.Module.Declare(ir.Buffer, fmt.Sprint(len(g.Module.Globals)), t.Type)
 	global.Init = t
@@ -80,39 +85,38 @@ func (s subject) againstArithmetic(dtype ir.DType, operations int) {
 	tasks := max(operations/program.PeakWork, 1)
 	loop := &program.Program{Kernels: []program.Kernel{{Name: program.PeakKernel(dtype), Tasks: tasks, Scratch: 4096}}}
 	bare := must(s.open(loop).Bind(program.Instr{Op: program.Launch}))
-	var own, limit fastest
+	var own, limit watch
 	for s.Loop() {
 		own.time(s.run)
 		limit.time(bare)
 	}
-	rate := float64(operations) / own.Seconds()
-	s.ReportMetric(float64(own.Nanoseconds()), "ns/op")
-	s.ReportMetric(rate/1e9, "GFLOP/s")
-	s.ReportMetric(100*rate/(float64(tasks)*program.PeakWork/limit.Seconds()), "%peak")
+	s.ReportMetric(float64(own.total.Nanoseconds())/float64(s.N), "ns/op")
+	s.ReportMetric(float64(operations)/own.best.Seconds()/1e9, "GFLOP/s")
+	share := 100 * float64(operations) / float64(tasks*program.PeakWork)
+	s.ReportMetric(share*limit.best.Seconds()/own.best.Seconds(), "%peak-best")
+	s.ReportMetric(share*limit.total.Seconds()/own.total.Seconds(), "%peak-mean")
 }
 
 // againstMemory sets the subject against a stream through main memory.
 func (s subject) againstMemory(bytes int) {
 	peak := must(s.library.Peak())
-	var own fastest
+	var own watch
 	for s.Loop() {
 		own.time(s.run)
 	}
-	rate := float64(bytes) / own.Seconds()
-	s.ReportMetric(float64(own.Nanoseconds()), "ns/op")
+	rate := float64(bytes) / own.best.Seconds()
 	s.ReportMetric(rate/1e9, "GB/s")
-	s.ReportMetric(100*rate/peak.Bytes, "%peak")
+	s.ReportMetric(100*rate/peak.Bytes, "%peak-best")
 }
 
-// fastest is the shortest of some runs.
-type fastest struct{ time.Duration }
+// watch times runs.
+type watch struct{ best, total time.Duration }
 
-func (f *fastest) time(run runtime.Launch) {
+func (w *watch) time(run runtime.Launch) {
 	start := time.Now()
 	must(0, run())
-	if took := time.Since(start); f.Duration == 0 || took < f.Duration {
-		f.Duration = took
-	}
+	took := time.Since(start)
+	w.best, w.total = min(cmp.Or(w.best, took), took), w.total+took
 }
 
 func must[T any](value T, err error) T {

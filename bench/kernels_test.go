@@ -15,7 +15,7 @@ func BenchmarkMatMul(b *testing.B) {
 	targets := map[string]target.Target{"host": target.Host(), "avx2": target.AVX2}
 	for _, name := range []string{"host", "avx2"} {
 		for _, dtype := range floats {
-			for _, size := range [][3]int{{2048, 2048, 2048}, {512, 3072, 768}, {1024, 256, 1024}, {1024, 1024, 256}, {100, 1000, 1000}} {
+			for _, size := range [][3]int{{2048, 2048, 2048}, {512, 3072, 768}, {1024, 256, 1024}, {1024, 1024, 256}, {100, 1000, 1000}, {1000, 1000, 100}} {
 				for _, form := range []string{"AB", "ABt", "AtB"} {
 					if to := targets[name]; to.RunsOn(target.Host()) == nil && (name == "host" || dtype == ir.F32) {
 						b.Run(fmt.Sprintf("%s/%v/%dx%dx%d/%s", name, dtype, size[0], size[1], size[2], form), func(b *testing.B) {

@@ -53,6 +53,7 @@ type grouping struct {
 	home   map[*ir.Value]*group // nil for what is inlined, and for what is not computed
 	shared map[*ir.Value]bool   // needed outside its home
 	uses   map[*ir.Value][]use
+	next   *group // the one whose root comes soonest after the op being placed
 
 	transients ir.Transients
 }
@@ -113,14 +114,27 @@ func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 	s.shared[v] = s.shared[v] || slices.ContainsFunc(s.uses[v], func(u use) bool { return u.group != first.group })
 	// A value that is stored anyway is best stored by the matmul that it finishes.
 	prefersMatMul := ways > 0 && epilogue && s.shared[v] && first.group.nest != ir.NestMap
+	if ways == 0 && s.next.takesSibling(v) {
+		first, ways = use{group: s.next}, 1
+	}
 	if ways != 1 || prefersMatMul || !s.admit(v, first, s.shared[v]) {
 		first = use{group: &group{root: v, at: at, nest: ir.NestMap, rows: v.Size(), columns: 1}}
 		s.admit(v, first, true)
-		s.shared[v] = true
+		s.shared[v], s.next = true, first.group
 	}
 	s.home[v] = first.group
 	first.columns = 0
 	s.passOn(v, first)
+}
+
+// takesSibling reports whether g should also compute v, which only a store needs. It should if all that g
+// does is fill state of the same module and size, as when a gradient is cleared after its weight's update.
+func (g *group) takesSibling(v *ir.Value) bool {
+	if g == nil || v.Op.Class() != ir.Elementwise || v.Scope != g.root.Scope || v.Size() != g.rows {
+		return false
+	}
+	_, fills := g.root.Splat()
+	return fills
 }
 
 // admit adds v to g, adapting g's loops, if they can compute v where u needs it.

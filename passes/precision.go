@@ -36,13 +36,15 @@ func lowerPrecision(c *compilation) {
 		}
 	}
 
-	originals := slices.Clone(f.Values)
+	originals, widened := slices.Clone(f.Values), map[*ir.Value]bool{}
 	f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		choice := plan[originals[0]]
 		originals = originals[1:]
 		switch {
 		case v.Op == ir.OpLoad && v.Global.Role == ir.Param && copies:
-			return b.Cast(b.Load(c.Global(ir.Working, v.Global.Name)), v.DType)
+			weight := b.Cast(b.Load(c.Global(ir.Working, v.Global.Name)), v.DType)
+			widened[weight] = true
+			return weight
 		case v.Op == ir.OpGather && isWidening(v.Args[0]): // widen a few rows, not the table
 			return b.Cast(b.Gather(v.Args[0].Args[0], v.Args[1]), v.DType)
 		case choice.roundsOperands:
@@ -53,6 +55,7 @@ func lowerPrecision(c *compilation) {
 		}
 		return nil
 	})
+	sink(f, widened) // at the top, their gradients would be the last, and keep their operands until then
 	f.Prune()
 }
 

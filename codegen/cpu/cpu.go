@@ -40,7 +40,7 @@ func New(t target.Target) Machine {
 	case t.Arch == target.ARM64:
 		m.lanes, m.tileVectors, m.blockWords = 4, 4, 64<<10
 	case t.Has("avx512f"):
-		m.lanes, m.tileVectors, m.blockWords = 16, 4, 128<<10
+		m.lanes, m.tileVectors, m.blockWords = 16, 4, 64<<10
 	case t.Has("avx2"):
 		m.lanes, m.tileVectors, m.blockWords = 8, 2, 64<<10
 	default:

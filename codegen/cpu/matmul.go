@@ -14,10 +14,10 @@ import (
 //	  for each slab of k                     slab words
 //	    pack that part of B                  stays in the second-level cache
 //	    for each strip of the block          stripRows rows: one task
-//	      pack that part of A
+//	      pack that part of A                unless it lies in rows already
 //	      for each tile of the strip         tileRows × tileColumns sums, in registers
 //	        sum over the slab
-//	      after the last slab, run the epilogue on the strip
+//	        after the last slab, run the epilogue
 //
 // Packing computes the operands, so views and casts on them cost no pass of their own. It also
 // makes every tile a full one: rows and columns past an edge hold stale numbers, and their sums are
@@ -30,6 +30,7 @@ const (
 	maxSlab      = 256
 	maxBlockRows = 22 * tallStrip
 	unroll       = 4
+	legWork      = 12 << 10 // multiply-adds of words between two bursts of prefetches
 )
 
 type matMul struct {
@@ -38,10 +39,14 @@ type matMul struct {
 	perWord        int // elements of k in a word
 	words          int
 
-	tileColumns, blockColumns, stripRows, blockStrips, slab int
+	tileColumns, blockColumns, stripRows, blockStrips, slab, leg int
 
 	a, b operand
 	sums *loop.Buffer
+
+	// finishesTiles runs the epilogue after each tile, so that its stores drain behind the next one.
+	// One with stages needs the longer loops of a whole row of tiles.
+	finishesTiles bool
 }
 
 // evenly is the smallest multiple of unit that cuts n into as few parts as limit does.
@@ -54,23 +59,32 @@ func (k *kernel) matMulNest() int {
 	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: product.Args[0].Dim(-1)}
 	mm.perWord = k.Machine.perWord(product.Args[0].DType)
 	mm.words = index.CeilDiv(mm.k, mm.perWord)
+	mm.a = mm.leftOperand(product.Args[0])
 	mm.slab = evenly(mm.words, maxSlab, 16)
+	if mm.a.inPlace { // narrow blocks then cost no packing, and long slabs spare passes over the sums
+		mm.slab = evenly(mm.words, 2*maxSlab, 16)
+	}
+	mm.leg = evenly(mm.slab, legWork/(tileRows*k.tileVectors*k.lanes), unroll)
 	mm.tileColumns = k.lanes * min(k.tileVectors, index.CeilDiv(mm.n, k.lanes))
 	mm.blockColumns = evenly(mm.n, k.blockWords/max(mm.slab, 64)/mm.tileColumns*mm.tileColumns, mm.tileColumns)
-	mm.a, mm.b = mm.leftOperand(product.Args[0]), mm.rightOperand(product.Args[1])
+	mm.a.prepare()
+	mm.b = mm.rightOperand(product.Args[1])
 	mm.stripRows = mm.a.chunk
 	mm.blockStrips = evenly(mm.m, maxBlockRows, mm.stripRows) / mm.stripRows
 	mm.sums = k.Buffer(loop.Local, loop.F32, mm.sumRows()*mm.sumStride())
 	k.planStages(mm.blockColumns)
+	mm.finishesTiles = len(k.stages) == 0
 	return mm.blocks()
 }
 
 func (mm *matMul) slabs() int { return index.CeilDiv(mm.words, mm.slab) }
 
+func (mm *matMul) legs() int { return index.CeilDiv(mm.slab, mm.leg) }
+
 // sumRows is how many rows of sums must be kept: a block's, unless one slab finishes them.
 func (mm *matMul) sumRows() int {
 	if mm.slabs() == 1 {
-		return mm.stripRows
+		return tileRows
 	}
 	return mm.blockStrips * mm.stripRows
 }
@@ -128,10 +142,13 @@ func (mm *matMul) partAt(place, inBlock index.Index) part {
 	return part{place, inBlock, at[0], at[1], at[2], at[3], strip}
 }
 
-// sumAt is the address of a sum of a part.
-func (mm *matMul) sumAt(p part, row, column index.Index) loop.Address {
+// sumAt is the address of a sum: in a row of a strip's tiles number i, and some columns past a first one.
+func (mm *matMul) sumAt(p part, i, row, first, column index.Index) loop.Address {
 	if mm.slabs() > 1 {
-		row = p.inBlock.Times(mm.stripRows).Add(row)
+		row = p.inBlock.Times(mm.stripRows).Add(i.Times(tileRows)).Add(row)
+	}
+	if mm.slabs() > 1 || !mm.finishesTiles {
+		column = first.Add(column)
 	}
 	return row.Times(mm.sumStride()).Add(column).In(mm.Builder, mm.sums)
 }
@@ -148,42 +165,53 @@ func (mm *matMul) onLastSlab(p part, build func()) {
 // strip does one part. This call's strips of the block end before number end.
 func (mm *matMul) strip(p part, end *loop.Value) {
 	mm.a.pack(p)
+	across := mm.blockColumns / mm.tileColumns
 	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, mm.stripRows, tileRows), 1, func(down *loop.Value) {
-		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(across *loop.Value) {
-			i, j := index.Of(down, mm.stripRows/tileRows), index.Of(across, mm.blockColumns/mm.tileColumns)
-			mm.prefetch(p, end, i, j)
-			mm.tile(p, i, j)
+		i := index.Of(down, mm.stripRows/tileRows)
+		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(along *loop.Value) {
+			j := index.Of(along, across)
+			mm.prefetchSums(p, i, j)
+			mm.tile(p, end, i, j)
+			if mm.finishesTiles {
+				mm.epilogue(p, i, p.columns.Times(across).Add(j), mm.tileColumns)
+			}
 		})
+		if !mm.finishesTiles {
+			mm.epilogue(p, i, p.columns, mm.blockColumns)
+		}
 	})
-	mm.onLastSlab(p, func() { mm.epilogue(p) })
 }
 
-// tile sums one slab for tile (i, j) of a strip, and adds that to the slabs before it.
-func (mm *matMul) tile(p part, i, j index.Index) {
+// tile sums one slab for tile (i, j) of a strip, leg by leg, and adds that to the slabs before it.
+func (mm *matMul) tile(p part, end *loop.Value, i, j index.Index) {
 	vectors := mm.tileColumns / mm.lanes
-	sums := slices.Repeat([]*loop.Value{mm.Splat(mm.Float(0), mm.lanes)}, tileRows*vectors)
-	sweep := func(from, to *loop.Value, step int) {
-		sums = mm.Fold(from, to, step, sums, func(word *loop.Value, carried []*loop.Value) []*loop.Value {
+	sweep := func(sums []*loop.Value, from, to *loop.Value, step int) []*loop.Value {
+		return mm.Fold(from, to, step, sums, func(word *loop.Value, carried []*loop.Value) []*loop.Value {
 			carried = slices.Clone(carried)
 			for u := range step {
-				mm.step(carried, i, j, index.Of(word, mm.slab).Plus(u))
+				mm.step(carried, p, i, j, index.Of(word, mm.slab).Plus(u))
 			}
 			return carried
 		})
 	}
 	from, to := mm.depth(p, i, j)
-	if mm.words%unroll == 0 {
-		sweep(from, to, unroll)
-	} else {
-		most := mm.Imm(loop.And, to, -unroll)
-		sweep(from, most, unroll)
-		sweep(mm.Max(from, most), to, 1)
+	most := to
+	if mm.words%unroll != 0 {
+		most = mm.Imm(loop.And, to, -unroll)
+	}
+	sums := slices.Repeat([]*loop.Value{mm.Splat(mm.Float(0), mm.lanes)}, tileRows*vectors)
+	sums = index.Fold(mm.Builder, mm.legs(), sums, func(leg index.Index, sums []*loop.Value) []*loop.Value {
+		mm.prefetchOperands(p, end, i, j, leg)
+		first := leg.Times(mm.leg).Value(mm.Builder, loop.I64)
+		return sweep(sums, mm.Max(from, first), mm.Min(most, mm.Imm(loop.Add, first, int64(mm.leg))), unroll)
+	})
+	if most != to {
+		sums = sweep(sums, mm.Max(from, most), to, 1)
 	}
 
 	store := func(accumulate bool) {
 		for n, sum := range sums {
-			row, column := i.Times(tileRows).Plus(n/vectors), j.Times(mm.tileColumns).Plus(n%vectors*mm.lanes)
-			address := mm.sumAt(p, row, column)
+			address := mm.sumAt(p, i, index.Const(n/vectors), j.Times(mm.tileColumns), index.Const(n%vectors*mm.lanes))
 			if accumulate {
 				sum = mm.Op(loop.Add, mm.Load(address, mm.lanes), sum)
 			}
@@ -220,13 +248,13 @@ func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
 }
 
 // step adds the outer product for one word of k to a tile's sums.
-func (mm *matMul) step(sums []*loop.Value, i, j, word index.Index) {
+func (mm *matMul) step(sums []*loop.Value, p part, i, j, word index.Index) {
 	right := make([]*loop.Value, len(sums)/tileRows)
 	for v := range right {
 		right[v] = mm.Load(mm.b.packedAt(j, v*mm.lanes, word), mm.lanes)
 	}
 	for row := range tileRows {
-		left := mm.Splat(mm.Load(mm.a.packedAt(i, row, word), 1), mm.lanes)
+		left := mm.Splat(mm.a.word(p, i, row, word), mm.lanes)
 		for v, r := range right {
 			sums[row*len(right)+v] = multiplyAdd(mm.Builder, left, r, sums[row*len(right)+v])
 		}
@@ -251,16 +279,21 @@ func multiplyAdd(b *loop.Builder, x, y, sum *loop.Value) *loop.Value {
 	return b.MulAdd(x, y, sum)
 }
 
-func (mm *matMul) epilogue(p part) {
-	index.Chunk(mm.Builder, p.columns, mm.n, mm.blockColumns, func(left index.Index, columns int) {
-		mm.For(mm.Index(0), mm.extent(p.strip, mm.m, mm.stripRows, 1), 1, func(i *loop.Value) {
-			row := index.Of(i, mm.stripRows)
-			whole := index.Of(p.strip.Times(mm.stripRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
-			start := index.Flatten([]index.Index{p.batch, whole, left}, mm.Func.Domain)
-			mm.Provide(mm.Anchor(), func(at index.Index) *loop.Value {
-				return mm.Load(mm.sumAt(p, row, at.Add(start.Times(-1))), at.Lanes())
+// epilogue finishes one chunk of the columns, for the rows of a strip's tiles number i.
+func (mm *matMul) epilogue(p part, i, chunk index.Index, width int) {
+	band := p.strip.Times(mm.stripRows / tileRows).Add(i)
+	mm.onLastSlab(p, func() {
+		index.Chunk(mm.Builder, chunk, mm.n, width, func(left index.Index, columns int) {
+			mm.For(mm.Index(0), mm.extent(band, mm.m, tileRows, 1), 1, func(down *loop.Value) {
+				row := index.Of(down, tileRows)
+				whole := index.Of(band.Times(tileRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
+				start := index.Flatten([]index.Index{p.batch, whole, left}, mm.Func.Domain)
+				first := chunk.Times(width).Add(p.columns.Times(-mm.blockColumns))
+				mm.Provide(mm.Anchor(), func(at index.Index) *loop.Value {
+					return mm.Load(mm.sumAt(p, i, row, first, at.Add(start.Times(-1))), at.Lanes())
+				})
+				mm.points(start, columns)
 			})
-			mm.points(start, columns)
 		})
 	})
 }

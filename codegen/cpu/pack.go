@@ -19,6 +19,7 @@ type operand struct {
 	panel     int  // a tile's extent in x
 	alongK    bool // neighbours in k are neighbours in memory
 	rowByRow  bool // the packed form has each x's words together, and not each word's panel
+	inPlace   bool // memory holds it in that form already
 	panelSize int
 	packed    *loop.Buffer
 }
@@ -32,10 +33,35 @@ func (mm *matMul) leftOperand(v *ir.Value) operand {
 	// A tile reads the left one word at a time, so it never needs transposing.
 	o.chunk = tallStrip
 	if o.rowByRow = o.liesAlongK(); o.rowByRow {
-		o.chunk = shortStrip
+		o.chunk, o.inPlace = shortStrip, o.isWordsInRows()
 	}
-	o.prepare()
 	return o
+}
+
+// isWordsInRows reports whether the operand is a mere view, each of whose rows is an unbroken run of words.
+func (o *operand) isWordsInRows() bool {
+	source := o.value
+	for source.Op.Class() == ir.View && source.Op != ir.OpPad && len(source.Args) == 1 {
+		source = source.Args[0]
+	}
+	triangle := o.Anchor().Triangle
+	if source.Op != ir.OpArg || source.DType.Size()*o.perWord != 4 || o.k%o.perWord != 0 || triangle == ir.LowerLeft || triangle == ir.UpperLeft {
+		return false
+	}
+	anywhere := o.flat(index.Of(o.Unknown(), o.batch), index.Of(o.Unknown(), o.extentX), index.Lanes(o.Builder, o.k))
+	return o.Reads(o.value, anywhere)[0].Base.Lanes == 1
+}
+
+// word loads one word of a part's slab, for row x of a panel.
+func (o *operand) word(p part, panel index.Index, x int, word index.Index) *loop.Value {
+	if !o.inPlace {
+		return o.Load(o.packedAt(panel, x, word), 1)
+	}
+	row, _ := o.chunkOf(p).Times(o.chunk).Add(panel.Times(o.panel)).Plus(x).Confine(o.Builder, o.extentX)
+	address := o.Reads(o.value, o.flat(p.batch, row, p.slab.Times(o.slab*o.perWord)))[0]
+	further := word.Times(o.perWord).In(o.Builder, address.Buffer)
+	address.Base, address.Offset = o.Op(loop.Add, address.Base, further.Base), address.Offset+further.Offset
+	return o.Bitcast(o.Load(address, o.perWord), wordKind(o.perWord))
 }
 
 func (mm *matMul) rightOperand(v *ir.Value) operand {
@@ -55,6 +81,9 @@ func (o *operand) liesAlongK() bool {
 
 func (o *operand) prepare() {
 	o.alongK = o.liesAlongK()
+	if o.inPlace {
+		return
+	}
 	// The slack takes stores that run past a panel's last word, and staggers panels in the cache.
 	o.panelSize = o.panel*o.slab + 16
 	o.packed = o.Buffer(loop.Local, wordKind(o.perWord), o.chunk/o.panel*o.panelSize)
@@ -77,6 +106,9 @@ type region struct {
 }
 
 func (o *operand) pack(p part) {
+	if o.inPlace {
+		return
+	}
 	index.Chunk(o.Builder, o.chunkOf(p), o.extentX, o.chunk, func(firstX index.Index, sizeX int) {
 		index.Chunk(o.Builder, p.slab, o.k, o.slab*o.perWord, func(firstK index.Index, sizeK int) {
 			r := region{o, p.batch, firstX, firstK, sizeX, sizeK}

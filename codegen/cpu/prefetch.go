@@ -3,33 +3,41 @@ package cpu
 import (
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
 )
 
-// Packing and the epilogue wait on memory, and a tile's arithmetic leaves memory idle. So each tile
-// first asks for its share of the cache lines that they will need next.
+// Packing and the epilogue wait on memory, and a tile's arithmetic leaves memory idle. So a tile stops
+// after each leg of its slab to ask for a few of the cache lines that they will need next.
 const (
-	lineWords       = 16
-	maxLinesPerTile = 16 // of the left operand; more would stall the tile
+	lineWords      = 16
+	maxLinesPerLeg = 16 // of one operand; more would stall the tile
 )
 
-// prefetch is tile (i, j)'s share. This call's strips of the block end before number end.
-func (mm *matMul) prefetch(p part, end *loop.Value, i, j index.Index) {
-	across := mm.blockColumns / mm.tileColumns
-	mm.a.prefetch(mm.after(p, end), i.Times(across).Add(j), mm.stripRows/tileRows*across)
+// prefetchOperands is the share of one leg of tile (i, j). This call's strips of the block end before number end.
+func (mm *matMul) prefetchOperands(p part, end *loop.Value, i, j, leg index.Index) {
+	shape := ir.Shape{mm.stripRows / tileRows, mm.blockColumns / mm.tileColumns, mm.legs()}
+	share, shares := index.Flatten([]index.Index{i, j, leg}, shape), shape.Size()
+	mm.a.prefetch(mm.after(p, end), share, shares)
+	if mm.grid().Size() > 1 {
+		following, _ := p.place.Plus(1).Confine(mm.Builder, mm.grid().Size())
+		mm.b.prefetch(mm.partAt(following, index.Const(0)), p.inBlock.Times(shares).Add(share), mm.blockStrips*shares)
+	}
+}
+
+// prefetchSums asks for what tile (i, j) will add to, and for what its epilogue will touch.
+func (mm *matMul) prefetchSums(p part, i, j index.Index) {
 	if mm.slabs() > 1 {
 		for row := range tileRows {
 			for line := 0; line < mm.tileColumns; line += lineWords {
-				mm.Prefetch(mm.sumAt(p, i.Times(tileRows).Plus(row), j.Times(mm.tileColumns).Plus(line)))
+				mm.Prefetch(mm.sumAt(p, i, index.Const(row), j.Times(mm.tileColumns), index.Const(line)))
 			}
 		}
 	}
 	mm.onLastSlab(p, func() {
 		index.Each(mm.Builder, tileRows, func(down index.Index) {
 			row, _ := p.strip.Times(mm.stripRows).Add(i.Times(tileRows)).Add(down).Confine(mm.Builder, mm.m)
-			for line := 0; line < mm.tileColumns; line += lineWords {
-				column, _ := p.columns.Times(mm.blockColumns).Add(j.Times(mm.tileColumns)).Plus(line).Confine(mm.Builder, mm.n)
-				mm.prefetchLarge(mm.Touches(index.Flatten([]index.Index{p.batch, row, column}, mm.Func.Domain)))
-			}
+			column, _ := p.columns.Times(mm.blockColumns).Add(j.Times(mm.tileColumns)).Confine(mm.Builder, mm.n)
+			mm.prefetchLarge(mm.Touches(index.Flatten([]index.Index{p.batch, row, column}, mm.Func.Domain)), mm.tileColumns)
 		})
 	})
 }
@@ -51,24 +59,41 @@ func (o *operand) prefetch(p part, i index.Index, n int) {
 	if o.alongK {
 		runs, length = length, runs
 	}
-	linesPerRun := index.CeilDiv(length, perLine)
-	share := min(index.CeilDiv(runs*linesPerRun, n), maxLinesPerTile)
-	index.Each(o.Builder, share, func(own index.Index) {
-		k, x := i.Times(share).Add(own).DivMod(o.Builder, linesPerRun)
-		if x = x.Times(perLine); o.alongK {
-			k, x = x, k
-		}
-		x, _ = o.chunkOf(p).Times(o.chunk).Add(x).Confine(o.Builder, o.extentX)
-		k, _ = p.slab.Times(o.slab*o.perWord).Add(k).Confine(o.Builder, o.k)
-		o.prefetchLarge(o.Reads(o.value, o.flat(p.batch, x, k)))
-	})
+	// Lines go in bursts, each of which needs one address worked out.
+	burst := evenly(index.CeilDiv(length, perLine), 4, 1)
+	burstsPerRun := index.CeilDiv(length, burst*perLine)
+	share := min(index.CeilDiv(runs*burstsPerRun, n), maxLinesPerLeg/burst)
+	// The last tiles do the asking, so that the lines are still there when they are needed.
+	first := i.Plus(min(index.CeilDiv(runs*burstsPerRun, share)-n, 0)).Times(share)
+	first, due := first.Confine(o.Builder, runs*burstsPerRun)
+	ask := func() {
+		index.Each(o.Builder, share, func(own index.Index) {
+			k, x := first.Add(own).DivMod(o.Builder, burstsPerRun)
+			if x = x.Times(burst * perLine); o.alongK {
+				k, x = x, k
+			}
+			x, _ = o.chunkOf(p).Times(o.chunk).Add(x).Confine(o.Builder, o.extentX)
+			k, _ = p.slab.Times(o.slab*o.perWord).Add(k).Confine(o.Builder, o.k)
+			o.prefetchLarge(o.Reads(o.value, o.flat(p.batch, x, k)), burst*perLine)
+		})
+	}
+	if due == nil {
+		ask()
+	} else {
+		o.If(due, ask, nil)
+	}
 }
 
-// prefetchLarge skips the tensors that are small enough to be in the cache already.
-func (mm *matMul) prefetchLarge(addresses []loop.Address) {
+// prefetchLarge asks for n elements from each address on. It skips the tensors that are small enough to be in the cache already.
+func (mm *matMul) prefetchLarge(addresses []loop.Address, n int) {
 	for _, address := range addresses {
-		if address.Buffer.Length > 16<<10 {
+		perLine, reach := lineWords*32/address.Buffer.Kind.Bits(), n
+		if address.Unit%perLine != 0 { // they may begin in the middle of a line
+			reach += perLine - 1
+		}
+		for done := 0; done < reach && address.Buffer.Length > 16<<10; done += perLine {
 			mm.Prefetch(address)
+			address.Offset += perLine
 		}
 	}
 }
