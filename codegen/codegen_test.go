@@ -118,7 +118,8 @@ func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
 				if err != nil {
 					t.Fatal(err)
 				}
-				want := []string{program.SumKernel(ir.F32), program.SumKernel(ir.BF16), program.SumKernel(ir.F16), program.SumKernel(ir.I64), program.ListKernel}
+				want := []string{program.SumKernel(ir.F32), program.SumKernel(ir.BF16), program.SumKernel(ir.F16), program.SumKernel(ir.I64),
+					program.PeakKernel(ir.F32), program.PeakKernel(ir.BF16), program.ListKernel}
 				for _, k := range m.Kernels {
 					want = append(want, k.Name)
 				}

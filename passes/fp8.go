@@ -55,7 +55,12 @@ type quantizer struct {
 func (q *quantizer) run(f *ir.Func) {
 	forward := &ir.Func{Values: slices.Clone(f.Values)}
 	dropStores(forward, storedByBackward)
-	originals, inForward := slices.Clone(f.Values), positions(forward)
+	originals, isInput := slices.Clone(f.Values), map[*ir.Value]bool{}
+	for _, v := range forward.Values {
+		if v.FP8 {
+			isInput[beneathViews(v.Args[0])], isInput[beneathViews(v.Args[1])] = true, true
+		}
+	}
 	f.Rewrite(q.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		original := originals[0]
 		originals = originals[1:]
@@ -67,8 +72,7 @@ func (q *quantizer) run(f *ir.Func) {
 		}
 		var operands [2]scaledValue
 		for i, arg := range v.Args {
-			_, isInput := inForward[beneathViews(original.Args[i])]
-			operands[i] = q.operand(b, arg, !isInput)
+			operands[i] = q.operand(b, arg, !isInput[beneathViews(original.Args[i])])
 		}
 		product := b.Triangular(v.Triangle, operands[0].data, operands[1].data)
 		return b.Mul(product, b.Mul(operands[0].factor, operands[1].factor))

@@ -41,7 +41,9 @@ func isModelState(role ir.Role) bool { return persists(role) || role == ir.Grad 
 func (e *Engine) write(ctx context.Context, t entry, value *ir.Tensor) error {
 	place, held := e.tensors[t.key()]
 	if t.Role == ir.Constant {
-		e.store(place, value.Data)
+		if held {
+			e.store(place, value.Data)
+		}
 		return nil
 	}
 	whole := place.Data
