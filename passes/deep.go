@@ -3,7 +3,7 @@ package passes
 import "github.com/dscc-dev/dscc/ir"
 
 // splitDeepMatMuls cuts k into parts where a product has too few tiles to keep a GPU's processors busy.
-// The parts become a batch, and a reduction then adds them in a fixed order.
+// The parts, of which the last may end in zeros, become a batch, and a reduction then adds them in a fixed order.
 //
 //	matmul(f32[64,4096], f32[4096,64])  →  reduce_sum(matmul(f32[8,64,512], f32[8,512,64]))
 func splitDeepMatMuls(c *compilation) {
@@ -12,17 +12,17 @@ func splitDeepMatMuls(c *compilation) {
 		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			chained := v.Transient || transients.Feed(originals[0])
 			originals = originals[1:]
-			if v.Op != ir.OpMatMul || v.Triangle != ir.Whole || v.Size() == 0 || chained {
+			if v.Op != ir.OpMatMul || v.Triangle != ir.Whole || v.Size()*v.Args[0].Size() == 0 || chained {
 				return nil
 			}
 			m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)
 			batch := v.Size() / (m * n)
-			parts := partsOfDepth(k, c.Target.Processors/(batch*tiles(m)*tiles(n)))
+			parts, depth := partsOfDepth(k, c.Target.Processors/(batch*tiles(m)*tiles(n)))
 			if parts == 1 {
 				return nil
 			}
-			left := b.SwapAxes(b.Reshape(v.Args[0], batch, m, parts, k/parts), 1, 2)
-			right := b.Reshape(v.Args[1], batch, parts, k/parts, n)
+			left := b.SwapAxes(b.Reshape(b.Frame(v.Args[0], -1, 0, parts*depth), batch, m, parts, depth), 1, 2)
+			right := b.Reshape(b.Frame(v.Args[1], -2, 0, parts*depth), batch, parts, depth, n)
 			return b.Reshape(b.Sum(b.MatMul(left, right), 1), v.Shape...)
 		})
 	}
@@ -31,13 +31,10 @@ func splitDeepMatMuls(c *compilation) {
 // tiles is how many of a GPU's smallest tiles cover an extent.
 func tiles(extent int) int { return (extent + 63) / 64 }
 
-// partsOfDepth is the most equal parts, up to a limit, that are each worth a pipeline and keep its rows aligned.
-func partsOfDepth(k, limit int) int {
-	const shallowest, alignment = 512, 16
-	for parts := min(limit, k/shallowest); parts > 1; parts-- {
-		if k%(parts*alignment) == 0 {
-			return parts
-		}
-	}
-	return 1
+// partsOfDepth cuts k into as many parts, up to a limit, as are each worth a pipeline. Their depth keeps rows aligned.
+func partsOfDepth(k, limit int) (parts, depth int) {
+	const shallowest, alignment = 512, 64
+	parts = max(min(limit, k/shallowest), 1)
+	depth = (k + parts*alignment - 1) / (parts * alignment) * alignment
+	return (k + depth - 1) / depth, depth
 }

@@ -1,6 +1,8 @@
 package ptx
 
 import (
+	"slices"
+
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -46,8 +48,8 @@ func (mm *matMul) newOperand(side, extent int) *operand {
 
 // followMemory stages the operand the way that it lies.
 func (o *operand) followMemory() {
-	var zero index.Index
-	o.runAlong(o.extent == 1 || o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(zero, zero, k) }))
+	x := index.Of(o.Unknown(), o.extent) // and not the first, whose window may be in an image's margin
+	o.runAlong(o.extent == 1 || o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(index.Const(0), x, k) }))
 }
 
 // runAlong makes the staged rows run along k, or else along x.
@@ -74,10 +76,11 @@ func (o *operand) triangle() ir.Triangle {
 	return ir.Whole
 }
 
-// canCopy reports whether every piece is 16 aligned bytes of an argument. A copy can zero only the end of one.
+// canCopy reports whether every piece is 16 aligned bytes of an argument, or else lies wholly in the margin of a pad.
+// A copy can zero only the end of a piece.
 func (o *operand) canCopy() bool {
 	v := o.value
-	for v.Op.Class() == ir.View && len(v.Args) == 1 && v.Op != ir.OpPad {
+	for v.Op.Class() == ir.View && len(v.Args) == 1 {
 		v = v.Args[0]
 	}
 	along, across, zeroAtStart := o.k, o.extent, ir.UpperLeft
@@ -93,7 +96,8 @@ func (o *operand) canCopy() bool {
 		x, k = k, x
 	}
 	at := o.flat(unknown(o.batch), x, k)
-	return o.At(o.value, at).Lanes > 1 && o.Alignment(o.Reads(o.value, at)[0]) == pieceBytes
+	straddles := slices.ContainsFunc(o.Inside(o.value, at), func(inside *loop.Value) bool { return inside.Lanes > 1 })
+	return o.At(o.value, at).Lanes > 1 && !straddles && o.Alignment(o.Reads(o.value, at)[0]) == pieceBytes
 }
 
 // word is the place in shared memory of the piece that starts at (x, k) of a stage.
@@ -184,12 +188,16 @@ func (o *operand) length(slab, x, k index.Index) *loop.Value {
 
 // copy starts filling a piece with some bytes, if all the conditions hold, and the rest of it with zeros.
 func (o *operand) copy(to *loop.Value, at index.Index, length *loop.Value, conditions ...*loop.Value) {
-	for _, cond := range conditions {
+	for _, cond := range append(conditions, o.Inside(o.value, at)...) {
 		if cond != nil {
 			length = o.Select(cond, length, o.Int(loop.I32, 0))
 		}
 	}
-	source := o.Reads(o.value, at)[0]
+	reads := o.Reads(o.value, at)
+	if len(reads) == 0 { // it is plainly in a margin, and any address will do
+		reads, length = []loop.Address{index.Const(0).In(o.Builder, o.Kernel.Buffers[0])}, o.Int(loop.I32, 0)
+	}
+	source := reads[0]
 	offset := o.Imm(loop.Mul, o.Imm(loop.Add, source.Base, int64(source.Offset)), int64(o.dtype.Size()))
 	o.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", 0, to, o.Op(loop.Add, o.Start(source.Buffer), offset), length)
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/interp"
+	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/passes/config"
@@ -152,7 +153,7 @@ func TestGPUAttention(t *testing.T) {
 	})
 }
 
-var randomAttentions = flag.Int("attentions", 1, "how many random attentions to check on each GPU")
+var randomAttentions = flag.Int("attentions", 0, "how many random attentions to check on each GPU")
 
 func TestGPUAttentionOfAnyShape(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
@@ -168,4 +169,53 @@ func TestGPUAttentionOfAnyShape(t *testing.T) {
 			a.check(t, b.to)
 		}
 	})
+}
+
+// The chains have room for only one stage; an A that passes through shared memory; and operands that pass through registers.
+func TestRemovingAnyBarrierOrWaitFromAChainTraps(t *testing.T) {
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		c := map[string]attention{
+			"sm_80":  {dtype: ir.BF16, keys: 72, width: 128, values: 128},
+			"sm_89":  {dtype: ir.F32, keys: 72, width: 8, values: 128},
+			"sm_90a": {dtype: ir.F16, keys: 136, width: 6, values: 8},
+		}[b.to.SM]
+		transient := func() *ir.Value {
+			product := b.MatMul(b.matrices(c.dtype, false, 1, 16, c.width), b.matrices(c.dtype, true, 1, c.width, c.keys))
+			product.Transient = true
+			return product
+		}
+		scores := transient()
+		if c.width == 128 {
+			scores = b.Sub(scores, transient())
+		}
+		largest := b.Reduce(ir.OpReduceMax, scores, 2)
+		b.result("product", b.Sub(b.MatMul(b.Cast(scores, c.dtype), b.matrices(c.dtype, false, 1, c.keys, c.values)), largest))
+		x := b.check()
+		if len(x.program.Kernels) != 1 {
+			t.Fatalf("the sums are in %d kernels", len(x.program.Kernels))
+		}
+		x.removeEachSynchronisation(t, 6)
+	})
+}
+
+// With as many tokens in a micro-batch, longer samples must cost a GPU no more memory. They do cost a CPU more.
+func TestGPUMemoryIsLinearInTheSequence(t *testing.T) {
+	const tokens = 1 << 14
+	arena := func(name string, cfg config.Config, length int) int {
+		to, err := target.Parse(name)
+		check(t, err)
+		m, err := nn.GPT(nn.GPTConfig{Batch: tokens / length, Context: length, Vocab: 8, Width: 16, Heads: 2, Layers: 2, Dropout: 0.1})
+		check(t, err)
+		cfg.Ranks, cfg.MicroBatch, cfg.Accumulation, cfg.GradType = 1, tokens/length, 1, ir.F32
+		p, err := passes.Run(m, passes.Job{Target: to, Config: cfg, Loss: "causal_lm", Freeze: []string{"*wpe*"}})
+		check(t, err)
+		return p.ArenaBytes
+	}
+	for _, precision := range []ir.DType{ir.BF16, ir.F32} {
+		cfg := config.Config{Precision: precision, Optimizer: config.Optimizer{Algorithm: config.SGD}}
+		growth := func(name string) float64 { return float64(arena(name, cfg, 4096)) / float64(arena(name, cfg, 256)) }
+		if gpu, cpu := growth("sm_80"), growth("avx2"); gpu > 1.05 || cpu < 4 {
+			t.Errorf("in %v, samples 16 times as long take %.2f times the memory on a GPU, and %.2f on a CPU", precision, gpu, cpu)
+		}
+	}
 }

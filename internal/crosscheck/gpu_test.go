@@ -52,8 +52,8 @@ func (b gpuBench) matrices(dtype ir.DType, transposed bool, batch, rows, columns
 }
 
 // check compares every result with the interpreter's.
-func (b gpuBench) check() *machine {
-	return b.run(b.t, b.to, func(name string, got, want *ir.Tensor) { agree(b.t, name, got, want, 0) })
+func (b gpuBench) check(passes ...string) *machine {
+	return b.run(b.t, b.to, func(name string, got, want *ir.Tensor) { agree(b.t, name, got, want, 0) }, passes...)
 }
 
 // assemble checks that the PTX has some patterns, and that ptxas accepts it.
@@ -124,6 +124,48 @@ func TestGPUMatMulWithTrianglesAndViews(t *testing.T) {
 	})
 }
 
+// copied counts the matmuls that multiply on tensor cores and load nothing through registers.
+func (x *machine) copied() (n int) {
+	for kernel := range strings.SplitSeq(x.ptx, ".entry ") {
+		if strings.HasPrefix(kernel, "matmul") && strings.Contains(kernel, "mma") && !strings.Contains(kernel, "ld.global") {
+			n++
+		}
+	}
+	return n
+}
+
+func TestGPUDeepMatMulIsCut(t *testing.T) {
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		b.to.Processors = 3
+		dtype := map[string]ir.DType{"sm_80": ir.BF16, "sm_89": ir.E4M3, "sm_90a": ir.F16}[b.to.SM]
+		b.result("aligned", b.MatMul(b.matrices(dtype, false, 1, 8, 1552), b.matrices(dtype, true, 1, 1552, 16)))
+		b.result("odd", b.Add(b.MatMul(b.matrices(dtype, true, 1, 16, 1031), b.matrices(dtype, true, 1, 1031, 5)), b.integers(ir.F32, 5)))
+		x := b.check("deep")
+		if blocks := x.program.Kernels[0].Tasks; blocks != 3 || x.copied() != 1 {
+			t.Errorf("the aligned product has %d blocks for 3 processors, and %d are copied", blocks, x.copied())
+		}
+	})
+}
+
+// Channels in whole pieces are copied, with zeros for the margin. Others pass through registers.
+func TestGPUConvolutionIsAMatMul(t *testing.T) {
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		dtype := map[string]ir.DType{"sm_80": ir.BF16, "sm_89": ir.F16, "sm_90a": ir.BF16}[b.to.SM]
+		in, step := map[string]int{"sm_80": 16, "sm_89": 3, "sm_90a": 8}[b.to.SM], map[string]int{"sm_80": 1, "sm_89": 2, "sm_90a": 2}[b.to.SM]
+		x, w := b.integers(dtype, 2, 7, 6, in), b.integers(dtype, 8, in, 3, 3)
+		y := b.Conv(x, w, []ir.Sweep{
+			{Start: -1, Step: step, Dilation: 1, Positions: 6/step + 1, Taps: 3}, {Start: -2, Step: 1, Dilation: 2, Positions: 6, Taps: 3}})
+		g := b.integers(dtype, y.Shape...)
+		b.result("features", y)
+		b.result("the image's gradient", b.ConvTranspose(g, w, y.Sweeps(), x.Shape))
+		b.result("the weights' gradient", b.ConvWeightGradient(y, g))
+		machine := b.check("decompose", "simplify")
+		if machine.assemble(t, b.to.SM, `mma`); in%8 == 0 && machine.copied() != 3 {
+			t.Errorf("only %d of the products are copied", machine.copied())
+		}
+	})
+}
+
 func TestGPULoopsAreWideAndShared(t *testing.T) {
 	b := newGPUBench(t, "sm_80")
 	for _, dtype := range []ir.DType{ir.BF16, ir.I64} {
@@ -177,20 +219,23 @@ func TestRemovingAnyBarrierOrWaitTraps(t *testing.T) {
 			b.result("long row", b.Sum(b.integers(dtype, 4096), 0))
 			b.result("columns", b.Sum(b.integers(dtype, 64, 8), 0))
 		}
-		x := b.check()
-		lines, removed := strings.Split(x.ptx, "\n"), 0
-		x.t = thrower{t}
-		for i, line := range lines {
-			if synchronises.MatchString(line) {
-				removed++
-				x.interpret(strings.Join(slices.Concat(lines[:i], lines[i+1:]), "\n"))
-				if err := ir.Try(func() { x.run(ir.Model) }); err == nil || !hazard.MatchString(err.Error()) {
-					t.Errorf("without the last of these lines, the error is %v:\n%s", err, strings.Join(lines[max(i-12, 0):i+1], "\n"))
-				}
+		b.check().removeEachSynchronisation(t, 7)
+	})
+}
+
+func (x *machine) removeEachSynchronisation(t *testing.T, atLeast int) {
+	lines, removed := strings.Split(x.ptx, "\n"), 0
+	x.t = thrower{t}
+	for i, line := range lines {
+		if synchronises.MatchString(line) {
+			removed++
+			x.interpret(strings.Join(slices.Concat(lines[:i], lines[i+1:]), "\n"))
+			if err := ir.Try(func() { x.run(ir.Model) }); err == nil || !hazard.MatchString(err.Error()) {
+				t.Errorf("without the last of these lines, the error is %v:\n%s", err, strings.Join(lines[max(i-12, 0):i+1], "\n"))
 			}
 		}
-		if removed < 7 {
-			t.Errorf("only %d lines synchronise", removed)
-		}
-	})
+	}
+	if removed < atLeast {
+		t.Errorf("only %d lines synchronise", removed)
+	}
 }

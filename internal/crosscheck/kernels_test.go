@@ -12,7 +12,7 @@ import (
 	"github.com/dscc-dev/dscc/passes"
 )
 
-// bench is a function of independent results, compiled with no pass that computes or rewrites ops.
+// bench is a function of independent results, compiled with no pass that computes or rewrites ops but those asked for.
 type bench struct{ *ir.Builder }
 
 func newBench() bench { return bench{(&ir.Module{}).NewFunc(ir.Model)} }
@@ -27,9 +27,9 @@ func (b bench) result(name string, v *ir.Value) {
 	b.Store(b.Module.Declare(ir.Output, name, v.Type), v)
 }
 
-func (b bench) run(t *testing.T, to target.Target, compare func(name string, got, want *ir.Tensor)) *machine {
+func (b bench) run(t *testing.T, to target.Target, compare func(name string, got, want *ir.Tensor), first ...string) *machine {
 	want, m := interpret(t, b.Module, interp.State{}, ir.Model), b.Module.Clone()
-	p, err := passes.RunOnly(m, passes.Job{}, "fuse", "memory")
+	p, err := passes.RunOnly(m, passes.Job{Target: to}, append(first, "fuse", "memory")...)
 	check(t, err)
 	x := newMachine(t, m, p, to)
 	x.run(ir.Model)
@@ -41,7 +41,7 @@ func (b bench) run(t *testing.T, to target.Target, compare func(name string, got
 
 // Sums of small integers are exact in any order, so these must match to the bit.
 func TestMatMulAtEveryEdge(t *testing.T) {
-	eachTarget(t, func(t *testing.T, to target.Target) {
+	eachWideTarget(t, func(t *testing.T, to target.Target) {
 		shapes := [][4]int{{1, 1, 1, 1}, {2, 7, 1, 33}, {3, 5, 19, 2}, {1, 49, 67, 261}, {1, 96, 64, 32}}
 		if !to.IsGPU() { // several blocks each way
 			shapes = append(shapes, [4]int{1, 1100, 9, 515}, [4]int{2, 8, 1100, 530})
@@ -83,7 +83,7 @@ var awkward = []float64{0, math.Copysign(0, -1), 1, -1, 2, -2, 3, -3, 0.5, -0.5,
 func same(x, y float64) bool { return x == y || math.IsNaN(x) && math.IsNaN(y) }
 
 func TestExactOpsMatchOnAwkwardValues(t *testing.T) {
-	eachTarget(t, func(t *testing.T, to target.Target) {
+	eachWideTarget(t, func(t *testing.T, to target.Target) {
 		b, dtypes := newBench(), []ir.DType{ir.Bool, ir.I32, ir.I64, ir.BF16, ir.F16, ir.F32}
 		for _, dtype := range dtypes {
 			x := b.given(ir.TensorOf(ir.TypeOf(ir.F32, len(awkward)), awkward...).Convert(dtype))
@@ -121,7 +121,7 @@ func TestMathFunctionsAreAccurate(t *testing.T) {
 	const flushed = 0x1p-126
 	bounds := map[string]bound{"exp": {3e-7, flushed}, "log": {3e-7, 0}, "tanh": {4e-7, flushed}, "logistic": {4e-7, flushed},
 		"erf": {6e-7, flushed}, "sin": {0, 2e-7}, "cos": {0, 2e-7}, "pow": {2e-5, flushed}}
-	eachTarget(t, func(t *testing.T, to target.Target) {
+	eachWideTarget(t, func(t *testing.T, to target.Target) {
 		b, numbers := newBench(), rand.New(rand.NewPCG(3, 4))
 		var wide, angles []float64
 		for range 5000 {

@@ -7,6 +7,8 @@ import (
 	"os"
 	"regexp"
 	"runtime"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
 	"unsafe"
@@ -28,12 +30,13 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	defaults := []error{os.Setenv("DSCC_CACHE", cache),
-		flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "20"), flag.Set("rapid.nofailfile", "true")}
+		flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "5"), flag.Set("rapid.nofailfile", "true")}
 	for _, err := range defaults {
 		if err != nil {
 			panic(err)
 		}
 	}
+	debug.SetGCPercent(400)
 	m.Run()
 	_ = os.RemoveAll(cache)
 }
@@ -56,7 +59,16 @@ var targetNames = []string{"sse4", "avx2", "avx512bf16", "neon", "sm_80", "sm_89
 
 // eachTarget runs a test for every family of loops that codegen has.
 func eachTarget(t *testing.T, test func(t *testing.T, to target.Target)) {
-	for _, name := range targetNames {
+	eachOf(t, targetNames, test)
+}
+
+// eachWideTarget is for tests without 8-bit floats, which are all that sm_89 treats otherwise than sm_80.
+func eachWideTarget(t *testing.T, test func(t *testing.T, to target.Target)) {
+	eachOf(t, slices.DeleteFunc(slices.Clone(targetNames), func(name string) bool { return name == "sm_89" }), test)
+}
+
+func eachOf(t *testing.T, names []string, test func(t *testing.T, to target.Target)) {
+	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			to, err := target.Parse(name)

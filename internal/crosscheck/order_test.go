@@ -13,7 +13,7 @@ import (
 // Recomputing a value in another kernel must give the same bits. Each sum here is done alone, and
 // then fused with additions of zero that cut the kernel's domain into short runs.
 func TestSumsDoNotDependOnWhatIsFused(t *testing.T) {
-	eachTarget(t, func(t *testing.T, to target.Target) {
+	eachWideTarget(t, func(t *testing.T, to target.Target) {
 		b, numbers := newBench(), rand.New(rand.NewPCG(7, 8))
 		noise := func(shape ...int) *ir.Tensor {
 			x := ir.NewTensor(ir.TypeOf(ir.F32, shape...))

@@ -35,6 +35,20 @@ func interpret(t tester, m *ir.Module, state interp.State, funcs ...string) inte
 	return state
 }
 
+// roundTrips checks the text after each pass that changes it.
+func roundTrips(t tester) func(pass string, m *ir.Module) {
+	last := ""
+	return func(pass string, m *ir.Module) {
+		if text := m.String(); text != last {
+			parsed, err := ir.Parse(text)
+			if check(t, err); parsed.String() != text {
+				t.Fatalf("after %s, the text does not round-trip", pass)
+			}
+			last = text
+		}
+	}
+}
+
 func TestCompiledStepAgreesWithInterpreter(t *testing.T) {
 	eachTarget(t, func(t *testing.T, to target.Target) {
 		rapid.Check(t, func(t *rapid.T) {
@@ -53,12 +67,7 @@ func TestCompiledStepAgreesWithInterpreter(t *testing.T) {
 			whole := m.Clone() // with none of the passes that must change no value
 			_, err := passes.RunOnly(whole, job, "loss", "autodiff", "optimizer")
 			check(t, err)
-			job.After = func(pass string, m *ir.Module) {
-				parsed, err := ir.Parse(m.String())
-				if check(t, err); parsed.String() != m.String() {
-					t.Fatalf("after %s, the text does not round-trip", pass)
-				}
-			}
+			job.Target, job.After = to, roundTrips(t)
 			p, err := passes.Run(m, job)
 			check(t, err)
 			x := newMachine(t, m, p, to)
@@ -90,7 +99,7 @@ func TestCompiledStepAgreesWithInterpreter(t *testing.T) {
 
 func TestGradientsAgreeWithFiniteDifferences(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		for range 10 { // these need no LLVM, so many more fit in the time
+		for range 40 { // these need no LLVM, so many more fit in the time
 			checkGradients(t)
 		}
 	})

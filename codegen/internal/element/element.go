@@ -36,6 +36,7 @@ type Lowerer struct {
 	bitsOf   map[widened]*loop.Value // spares narrowing again what was only widened
 	provided map[*ir.Value]func(at index.Index) *loop.Value
 	observe  func(address loop.Address) // sees every load of an argument
+	margins  func(inside []*loop.Value) // sees the conditions of every pad
 }
 
 type place struct {
@@ -228,6 +229,15 @@ func (l *Lowerer) Reads(v *ir.Value, at index.Index) (addresses []loop.Address) 
 	probe.observe = func(address loop.Address) { addresses = append(addresses, address) }
 	probe.At(v, at)
 	return addresses
+}
+
+// Inside lists the conditions under which an element of a view is in no pad's margin.
+func (l *Lowerer) Inside(view *ir.Value, at index.Index) (conditions []*loop.Value) {
+	probe := *l
+	probe.known = map[place]*loop.Value{}
+	probe.margins = func(inside []*loop.Value) { conditions = append(conditions, inside...) }
+	probe.At(view, at)
+	return conditions
 }
 
 // Contiguous reports whether the elements of v at along(0) and along(1) come from neighbours in

@@ -87,6 +87,9 @@ func (l *Lowerer) pad(v *ir.Value, position []index.Index) *loop.Value {
 		}
 	}
 	element := l.At(x, index.Flatten(position, x.Shape))
+	if l.margins != nil {
+		l.margins(conditions)
+	}
 	for _, cond := range conditions {
 		element = l.Select(cond, element, zero)
 	}
