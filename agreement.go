@@ -44,12 +44,15 @@ func (p *Program) checkAgreement(job Job) error {
 			differ("--dim "+name, compiled, job.Dims[name])
 		}
 	}
-	t, err := job.target()
-	if err != nil {
+	if err := job.checkDevice(p.source, p.Target()); err != nil {
 		return err
 	}
-	if job.Target != "" && t.String() != p.Target().String() {
-		differ("--target", p.Target(), t)
+	if job.Target != "" {
+		if t, err := job.target(); err != nil {
+			return err
+		} else if t.String() != p.Target().String() {
+			differ("--target", p.Target(), t)
+		}
 	}
 	if job.Ranks != 0 && job.Ranks != p.config.Ranks {
 		differ("--ranks", p.config.Ranks, job.Ranks)

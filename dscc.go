@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
@@ -33,6 +32,7 @@ type Job struct {
 	Loss   passes.Loss // attached to the first output
 	Freeze []string    // globs of the parameters not to train
 	Target string      // a name that [target.Parse] reads
+	Device Device      // chooses a target that suits this machine, where Target is empty
 
 	// Outputs names the outputs that Forward computes in training too, for the engine's Output to read.
 	Outputs []string
@@ -74,7 +74,10 @@ func (j *Job) configOptions(microBatch int) config.Options {
 }
 
 func (j *Job) target() (target.Target, error) {
-	t, err := target.Parse(cmp.Or(j.Target, "cpu"))
+	if j.Target == "" {
+		return j.deviceTarget()
+	}
+	t, err := target.Parse(j.Target)
 	if err != nil {
 		return t, badinput.Errorf("%w", err)
 	}
@@ -93,6 +96,7 @@ type Program struct {
 
 	mu          sync.Mutex // guards the rest
 	code        []byte     // a shared object, or PTX
+	host        hostCode
 	library     *cpu.Library
 	interpreted bool
 }
@@ -132,6 +136,9 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if err != nil {
 		return nil, err
 	}
+	if err := job.checkDevice(source, t); err != nil {
+		return nil, err
+	}
 	if err := checkNames(m); err != nil {
 		return nil, badinput.Errorf("%s: %w", source, err)
 	}
@@ -149,15 +156,14 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
 	}
-	code, err := codegen.Generate(m, t)
+	units, host, err := generate(m, t, layout)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
 	}
-	layout.Target, layout.Kernels = t, code.Kernels
 	if err := runtime.Validate(layout, m); err != nil {
 		return nil, fmt.Errorf("%s: the compiled program cannot run: %w", source, err)
 	}
-	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: code.Units}
+	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: units, host: host}
 	if err := p.checkMemoryLimit(); err != nil {
 		return nil, err
 	}

@@ -124,6 +124,7 @@ func (p *Program) files() map[string]func(io.Writer) error {
 	for i, unit := range p.units {
 		files[unitFile(i)] = text(unit)
 	}
+	p.addHostFiles(files, text)
 	return files
 }
 
@@ -171,6 +172,9 @@ func (p *Program) readFiles(dir string, m *manifest) error {
 		p.units = append(p.units, string(unit))
 	}
 	if p.code, err = m.read(dir, codeFile(p.Target())); err != nil {
+		return err
+	}
+	if err := p.readHostFiles(dir, m); err != nil {
 		return err
 	}
 	content, err := m.read(dir, weightsFile)

@@ -22,9 +22,10 @@ type Plan struct {
 	FrozenParameters int              `json:"frozen_parameters"`
 	PeakBytes        int              `json:"peak_bytes"` // the arena, and the scratch of one thread
 	ArenaBytes       int              `json:"arena_bytes"`
-	StateBytes       int              `json:"model_state_bytes"` // weights, gradients and optimizer state
-	Memory           []MemoryUse      `json:"memory"`            // adds up to PeakBytes
-	Kernels          int              `json:"kernels"`           // distinct ones
+	HostBytes        int              `json:"host_bytes,omitempty"` // what a GPU offloads, beside PeakBytes
+	StateBytes       int              `json:"model_state_bytes"`    // weights, gradients and optimizer state
+	Memory           []MemoryUse      `json:"memory"`               // adds up to PeakBytes
+	Kernels          int              `json:"kernels"`              // distinct ones
 	Launches         int              `json:"launches"`
 	Collectives      runtime.Traffic  `json:"collectives"` // of a steady step
 	Buckets          []Bucket         `json:"buckets"`     // in the order they start
@@ -69,7 +70,7 @@ func (p *Program) Plan() (*Plan, error) {
 	largest := p.largest()
 	plan := &Plan{
 		Target: p.Target().String(), Ranks: p.config.Ranks, Config: p.config, Ops: p.layout.Ops, Stages: p.stages(costs),
-		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, Memory: memoryUses(largest),
+		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: memoryUses(largest),
 		Kernels: len(p.layout.Kernels), Launches: costs[0].Launches, Collectives: costs[0].Traffic, Buckets: buckets(p.layout.PartOf(0)),
 	}
 	for _, g := range p.weightGlobals() {
@@ -80,7 +81,7 @@ func (p *Program) Plan() (*Plan, error) {
 		}
 	}
 	for _, t := range largest.Tensors {
-		if slices.Contains([]ir.Role{ir.Param, ir.Working, ir.Grad, ir.Pending, ir.Optimizer}, t.Role) {
+		if slices.Contains([]ir.Role{ir.Param, ir.Working, ir.Grad, ir.Pending, ir.Optimizer}, t.Role) && t.Offset < program.HostBase {
 			plan.StateBytes += t.Bytes()
 		}
 	}
@@ -111,7 +112,7 @@ func (p *Program) stages(costs []runtime.Cost) (stages []Stage) {
 func memoryUses(part *program.Program) []MemoryUse {
 	bytes := map[ir.Role]int{}
 	for _, t := range part.Tensors {
-		if !t.Transient {
+		if !t.Transient && t.Offset < program.HostBase {
 			bytes[t.Role] += t.Bytes()
 		}
 	}

@@ -14,7 +14,6 @@ import (
 	"github.com/dscc-dev/dscc/collective/local"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/spin"
-	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/cpu"
@@ -37,6 +36,7 @@ type RunOptions struct {
 	Seed    uint64 // of random numbers, and of the order of the data
 	Threads int    // for each rank; 0 shares out the machine's cores. The bits do not depend on it
 	Backend Backend
+	GPUs    []int // the ordinals of those that this machine's ranks take in turn; nil for all
 
 	// Same is values, by name, on which a launcher's processes must agree. Run compares them before any
 	// rank starts, along with the program, its config and the seed.
@@ -130,7 +130,7 @@ func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunO
 	if err := runtime.CheckGroup(p.layout, group); err != nil {
 		return nil, err
 	}
-	device, err := p.openDevice(ctx, p.layout.PartOf(group.Rank()), o)
+	device, err := p.openDevice(ctx, group.Rank(), o)
 	if err != nil {
 		return nil, err
 	}
@@ -149,7 +149,7 @@ func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunO
 	return engine, nil
 }
 
-func (p *Program) openDevice(ctx context.Context, part *program.Program, o RunOptions) (runtime.Device, error) {
+func (p *Program) openDevice(ctx context.Context, rank int, o RunOptions) (runtime.Device, error) {
 	threads, err := p.threads(o)
 	if err != nil {
 		return nil, err
@@ -158,12 +158,14 @@ func (p *Program) openDevice(ctx context.Context, part *program.Program, o RunOp
 	if err != nil {
 		return nil, err
 	}
-	if library == nil {
-		return interpreter.New(part, p.final), nil
-	}
-	options := cpu.Options{Threads: threads}
+	part, options := p.layout.PartOf(rank), cpu.Options{Threads: threads}
 	if p.spareCores(o, threads) >= 0 {
 		options.Spin = spin.Brief
+	}
+	if p.Target().IsGPU() {
+		return p.openGPU(rank, library, options, o)
+	} else if library == nil {
+		return interpreter.New(part, p.final), nil
 	}
 	return cpu.New(library, part, options)
 }
@@ -214,7 +216,7 @@ func (p *Program) threads(o RunOptions) (int, error) {
 func (p *Program) checkMemory(ranks, threads int) error {
 	each := 0
 	for _, part := range p.layout.Parts() {
-		each += cpu.Footprint(part, threads) / len(p.layout.Parts())
+		each += cpu.Footprint(hostSide(part), threads) / len(p.layout.Parts())
 	}
 	if free, known := cpu.AvailableMemory(); known && each+cpu.Overhead > free/ranks {
 		return badinput.Errorf("%w: %d ranks need %s each (%s), and this machine has %s available; use fewer ranks, or %s",
@@ -223,7 +225,7 @@ func (p *Program) checkMemory(ranks, threads int) error {
 	return nil
 }
 
-// prepare returns the program's code, loaded, or nil if the interpreter must stand in for it.
+// prepare returns the program's CPU code, loaded, or nil if it has none or the interpreter must stand in for it.
 func (p *Program) prepare(ctx context.Context) (*cpu.Library, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -231,7 +233,8 @@ func (p *Program) prepare(ctx context.Context) (*cpu.Library, error) {
 		return p.library, nil
 	}
 	if p.Target().IsGPU() {
-		return nil, badinput.Errorf("%s is compiled for %v, and this dscc trains only on CPUs; compile it with --target cpu", p.source, p.Target())
+		err := p.prepareGPU(ctx)
+		return p.library, err
 	}
 	if err := p.Target().RunsOn(target.Host()); err != nil {
 		return nil, badinput.Errorf("%s: %w; compile the model on this machine, or with a --target that it has", p.source, err)
@@ -248,8 +251,8 @@ func (p *Program) prepare(ctx context.Context) (*cpu.Library, error) {
 
 // build gives p its machine code, unless it has it. The caller holds mu.
 func (p *Program) build(ctx context.Context) error {
-	if p.code != nil {
-		return nil
+	if err := p.buildHost(ctx); err != nil || p.code != nil {
+		return err
 	}
 	llvm, err := toolchain.Find(p.Target())
 	if err != nil {

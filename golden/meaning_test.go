@@ -29,6 +29,7 @@ var keepsMeaning = map[string]float64{
 	"bucket":     0,
 	"fuse":       0,
 	"schedule":   0,
+	"offload":    0,
 }
 
 // rounding is a few units in the last place of a float32.

@@ -251,6 +251,11 @@ func inferTransfer(v *Value) Type {
 	return Type{}
 }
 
+func inferCopy(v *Value) Type {
+	require(v, len(v.Args) > 0 && !slices.ContainsFunc(v.Args, func(arg *Value) bool { return arg.DType == Void }), "needs tensors to copy")
+	return Type{}
+}
+
 func inferAllReduce(v *Value) Type {
 	common(v, numbers, v.Args...)
 	return inferTransfer(v)

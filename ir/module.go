@@ -46,7 +46,7 @@ const (
 	Cotangent              // the gradient of an Output that the caller gives, or of a value that crosses between stages
 	Optimizer              // moments and the like
 	Activation             // kept by forward for backward
-	Boundary               // what a stage of a pipeline hands to the next
+	Boundary               // what ranks hand to each other, such as a stage of a pipeline to the next
 	Scaling                // the factors of scaled tensors, and the histories they follow from
 	Control                // scalars through which the runtime and the program talk
 )
@@ -80,6 +80,7 @@ type Global struct {
 	Init   *Tensor // the first value, whole; nil means zeros, except that a Param must be given one to train
 	Scaled bool    // its value is what it holds times the Scaling that [FactorName] names
 	Frozen bool    // a Param that is not trained
+	Host   bool    // a GPU program keeps it in host memory
 	Unit   string  // the FSDP unit that a Param is gathered and reduced with, if any
 }
 
@@ -122,6 +123,7 @@ type Func struct {
 	Nest    Nest
 	Domain  Shape
 	Results []*Value
+	Host    bool // a GPU program runs it on the CPU, in host memory
 }
 
 // Nest is the arrangement of a kernel's loops.

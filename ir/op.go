@@ -78,6 +78,8 @@ const (
 	OpAllMax
 	OpSend
 	OpRecv
+	OpToHost
+	OpToDevice
 	OpUnshard
 	OpWait
 	OpCall
@@ -98,7 +100,7 @@ const (
 	Reduction                    // combines elements along axes, which stay with extent 1
 	Contraction                  // matmul and scatter_add, which each need their own loop nest
 	Composite                    // defined by its decomposition into other ops
-	Collective                   // starts communication, which OpWait ends
+	Collective                   // starts communication, with other ranks or with the host, which OpWait ends
 	Plumbing                     // ops with several results or none, and the op that picks one
 )
 
@@ -233,6 +235,8 @@ func init() {
 		OpAllMax:        {"all_max", Collective, variadic, "group", inferAllReduce},
 		OpSend:          {"send", Collective, variadic, "group", inferTransfer},
 		OpRecv:          {"recv", Collective, variadic, "group", inferTransfer},
+		OpToHost:        {"to_host", Collective, variadic, "", inferCopy},
+		OpToDevice:      {"to_device", Collective, variadic, "", inferCopy},
 		OpUnshard:       {"unshard", Plumbing, 0, "", func(*Value) Type { return Type{} }},
 		OpWait:          {"wait", Plumbing, 1, "", inferWait},
 		OpCall:          {"call", Plumbing, variadic, "", inferCall},

@@ -116,6 +116,7 @@ func (p *parser) global(l *line) {
 	}
 	g.Scaled = l.accept("scaled")
 	g.Frozen = l.accept("frozen")
+	g.Host = l.accept("host")
 	if l.accept("=") {
 		g.Init = parseLiteral(l, g.WholeType())
 	}
@@ -133,6 +134,7 @@ func (p *parser) function(l *line) {
 		}
 		l.next()
 		k.Nest, k.Domain = Nest(nest), l.integers()
+		k.Host = l.accept("host")
 		p.root.Kernels = append(p.root.Kernels, k)
 		p.open = &Builder{Module: p.module, Func: k}
 	}

@@ -55,6 +55,9 @@ func (m *Module) write(w *strings.Builder, weights bool) {
 		if g.Frozen {
 			w.WriteString(" frozen")
 		}
+		if g.Host {
+			w.WriteString(" host")
+		}
 		if g.Init != nil && (weights || g.Role == Constant) {
 			w.WriteString(" = " + literal(g.Init))
 		}
@@ -87,7 +90,7 @@ func (f *Func) String() string {
 	if f.Nest == NestNone {
 		fmt.Fprintf(&w, "func %s {\n", symbol(f.Name))
 	} else {
-		fmt.Fprintf(&w, "kernel %s %v%v {\n", symbol(f.Name), f.Nest, f.Domain)
+		fmt.Fprintf(&w, "kernel %s %v%v%s {\n", symbol(f.Name), f.Nest, f.Domain, map[bool]string{true: " host"}[f.Host])
 	}
 	numbers := make(map[*Value]int, len(f.Values))
 	list := func(values []*Value) string {

@@ -79,7 +79,7 @@ func verifyPipeline(stages []*Module) {
 		}
 		for _, f := range stage.Funcs {
 			for _, v := range f.Values {
-				if v.Op.Class() == Collective && !slices.Contains(members[v.Group], i) {
+				if v.Group != "" && !slices.Contains(members[v.Group], i) {
 					members[v.Group] = append(members[v.Group], i)
 				}
 			}
@@ -132,7 +132,9 @@ func rehearse(stages []*Module, schedules []Schedule, members map[string][]int) 
 func communication(stage *Module, s Schedule) (all []*Value) {
 	ofFunc := map[string][]*Value{}
 	for _, f := range stage.Funcs {
-		ofFunc[f.Name] = slices.DeleteFunc(slices.Clone(f.Values), func(v *Value) bool { return v.Op != OpWait && v.Op.Class() != Collective })
+		ofFunc[f.Name] = slices.DeleteFunc(slices.Clone(f.Values), func(v *Value) bool {
+			return v.Group == "" && (v.Op != OpWait || v.Args[0].Group == "")
+		})
 	}
 	for name := range s.Calls() {
 		all = append(all, ofFunc[name]...)

@@ -10,6 +10,7 @@ import (
 // buffer is storage for one or more values of a function, in turn.
 type buffer struct {
 	global      *ir.Global // nil for a temporary
+	host        bool       // in a GPU program's host arena
 	bytes       int
 	first, last int // the ops between which it is live
 	offset      int
@@ -69,7 +70,7 @@ func updated(result *ir.Value) (operand, by *ir.Value) {
 var opcodes = map[ir.Op]program.Opcode{
 	ir.OpAllReduce: program.AllReduce, ir.OpReduceScatter: program.ReduceScatter, ir.OpAllGather: program.AllGather,
 	ir.OpReplicate: program.Broadcast, ir.OpShift: program.Shift, ir.OpAllMax: program.AllMax,
-	ir.OpSend: program.Send, ir.OpRecv: program.Recv,
+	ir.OpSend: program.Send, ir.OpRecv: program.Recv, ir.OpToHost: program.ToHost, ir.OpToDevice: program.ToDevice,
 }
 
 // inPlace reports whether a collective overwrites its operands.
@@ -116,7 +117,9 @@ func (z *bufferiser) fresh(dest *ir.Global, t ir.Type, op *ir.Value) *buffer {
 	if last, read := z.lastRead[dest]; read && (last > at || last == at && !readsInStep(op, dest)) {
 		dest = nil
 	}
-	return z.allocate(dest, t, at)
+	b := z.allocate(dest, t, at)
+	b.host = onHost(op)
+	return b
 }
 
 // readsInStep reports whether a call reads each element of g only to compute the same element of

@@ -16,7 +16,7 @@ const maxArenaBytes = 1 << 56
 // State comes first, each global in a place of its own. Activations follow, and the outputs that only
 // @evaluate writes lie over them. Temporaries take the lowest gap that is free for as long as they
 // live, which includes the activations that forward has not written yet and those that backward has
-// finished with.
+// finished with. What is offloaded is laid out in the same way, in the host's arena.
 func planMemory(c *compilation) {
 	p, places, trains := &c.program, map[*ir.Global]program.Tensor{}, map[*ir.Global]bool{}
 	for _, f := range c.Funcs {
@@ -40,7 +40,8 @@ func planMemory(c *compilation) {
 		}
 		return at
 	}
-	stateEnd := lay(0, false, func(g *ir.Global) bool { return g.Role != ir.Activation && !evaluates(g) })
+	stateEnd := lay(0, false, func(g *ir.Global) bool { return g.Role != ir.Activation && !evaluates(g) && !g.Host })
+	hostEnd := lay(program.HostBase, false, func(g *ir.Global) bool { return g.Host })
 	activationsEnd := lay(stateEnd, true, func(g *ir.Global) bool { return g.Role == ir.Activation })
 	if c.staged() { // evaluation too is handed values as activations
 		lay(activationsEnd, true, evaluates)
@@ -62,6 +63,8 @@ func planMemory(c *compilation) {
 				b.last = len(f.Values)
 			}
 		}
+		c.place(slices.DeleteFunc(slices.Clone(buffers), func(b *buffer) bool { return !b.host }), places, hostEnd)
+		buffers = slices.DeleteFunc(buffers, func(b *buffer) bool { return b.host })
 		if slices.Contains(sparesActivations, f.Name) || c.slots() > 1 && (f.Name == forwardFunc || f.Name == backwardFunc) {
 			c.place(buffers, places, activationsEnd)
 		} else {
@@ -108,10 +111,14 @@ func footprint(bytes int) int {
 }
 
 func (c *compilation) reserve(end int) {
+	size := &c.program.ArenaBytes
+	if end >= program.HostBase {
+		size, end = &c.program.HostBytes, end-program.HostBase
+	}
 	if end > maxArenaBytes {
 		refuse("the step needs more than %d bytes on each rank; use a smaller model or micro-batch", maxArenaBytes)
 	}
-	c.program.ArenaBytes = max(c.program.ArenaBytes, end)
+	*size = max(*size, end)
 }
 
 // place sets the offsets of one function's buffers. Large temporaries choose first.

@@ -48,6 +48,7 @@ var pipeline = []pass{
 	{"elide", elideSync},
 	{"wire", castForWire}, // after elide, which looks for bare reductions
 	{"slowmo", addSlowMo}, // after wire, which would take its weights for gradients
+	{"adders", addAdders}, // after wire, which makes the 8-bit sums
 	{"timetable", addTimetable},
 	{"deep", splitDeepMatMuls},
 	{"chunk", chunkReductions},
@@ -55,6 +56,7 @@ var pipeline = []pass{
 	{"fuse", fuse},
 	{"bucket", bucket}, // after fuse, which settles the order of kernels
 	{"schedule", schedule},
+	{"offload", offload}, // after schedule, so that copies go next to the kernels that need them
 	{"memory", planMemory},
 }
 
@@ -108,7 +110,7 @@ func Run(m *ir.Module, job Job) (*program.Program, error) {
 		return nil, badinput.Errorf("a model has one function, @%s, and no kernels; give the IR from before the passes", ir.Model)
 	}
 	for _, g := range m.Globals {
-		if g.Role > ir.Constant && g.Name != ir.RandomKey && g.Name != ir.MicroBatch || g.Sharded() || g.Scaled || g.Unit != "" {
+		if g.Role > ir.Constant && g.Name != ir.RandomKey && g.Name != ir.MicroBatch || g.Sharded() || g.Scaled || g.Host || g.Unit != "" {
 			return nil, badinput.Errorf("%v is the compiler's to declare; give the IR from before the passes", g)
 		}
 	}

@@ -1,10 +1,6 @@
 package passes
 
-import (
-	"math/bits"
-
-	"github.com/dscc-dev/dscc/ir"
-)
+import "github.com/dscc-dev/dscc/ir"
 
 // castForWire prepares each gradient for its reductions: it divides it, if the config says so, and
 // converts it to the type that it travels in. The sum is converted back. The gradient of an FP8 weight
@@ -27,8 +23,7 @@ func castForWire(c *compilation) {
 				v.Args[0] = b.Cast(v.Args[0], c.Config.Reduction.Wire)
 			case reduces(v) && c.fp8[v.Scope]:
 				s := quantizeShared(b, v.Args[0], ir.E4M3, v.Group)
-				headroom := 1 << bits.Len(uint(c.groupSize(v.Group)-1)) // what an 8-bit sum is divided by
-				v.Args[0], factors[v] = s.data, b.Scale(s.factor, float64(headroom)/c.predivisor())
+				v.Args[0], factors[v] = s.data, b.Scale(s.factor, float64(headroom(c.groupSize(v.Group)))/c.predivisor())
 			case reduces(v):
 				v.Args[0] = scaleInFloat32(b, v.Args[0], 1/c.predivisor(), c.Config.Reduction.Wire)
 			case reduces(startOf(v)):

@@ -79,6 +79,9 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 			return fmt.Errorf("a chore runs routine %q, which does not exist", chore.Routine)
 		}
 	}
+	if err := validateGPU(p); err != nil {
+		return err
+	}
 	_, err := StepCost(p)
 	return err
 }
@@ -113,6 +116,9 @@ type validator struct {
 }
 
 func (v *validator) span(s program.Span) error {
+	if s.OnHost() {
+		return v.hostSpan(s)
+	}
 	if last := v.program.Slots.In(max(v.program.Slots.Count-1, 0), s); s.Offset < 0 || s.Bytes < 0 || s.Bytes > v.program.ArenaBytes-last.Offset {
 		return fmt.Errorf("%d bytes at %d are not inside the arena of %d", s.Bytes, s.Offset, v.program.ArenaBytes)
 	}
@@ -179,7 +185,11 @@ func (v *validator) kernels(final *ir.Module) error {
 func (v *validator) routine(r program.Routine) error {
 	inFlight := map[int]bool{}
 	for i, in := range r.Instrs {
-		if err := v.instr(in, inFlight); err != nil {
+		err := v.instr(in, inFlight)
+		if err == nil {
+			err = v.spaces(in)
+		}
+		if err != nil {
 			return fmt.Errorf("instruction %d: %w", i, err)
 		}
 	}
@@ -218,7 +228,9 @@ func (v *validator) instr(in program.Instr, inFlight map[int]bool) error {
 		if inFlight[in.Ticket] {
 			return fmt.Errorf("ticket %d is in use", in.Ticket)
 		}
-		inFlight[in.Ticket] = true
+		if inFlight[in.Ticket] = true; in.Op.IsTransfer() {
+			return validateTransfer(sizes)
+		}
 		return v.collective(in, sizes)
 	}
 	return nil

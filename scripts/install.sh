@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs each named tool unless a usable one is found, and says what it does.
 #
-#   scripts/install.sh [llvm] [llvm-ptx] [ptxas] [golangci-lint]
+#   scripts/install.sh [llvm] [llvm-ptx] [ptxas] [golangci-lint] [cuda-headers] [nccl-header]
 #
 # Only the system's package manager writes outside .tools/, and DSCC_SYSTEM_INSTALL=0 forbids that.
 set -euo pipefail
@@ -140,6 +140,25 @@ ensure_golangci_lint() {
 	GOBIN=$tools/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_lint_version"
 }
 
+ensure_c_compiler() {
+	have "${CC:-cc}" || { have apt-get && system_install gcc libc6-dev; } || system_install gcc || die "could not install a C compiler. Install gcc."
+}
+
+# The driver's header, the stub of its library that a build links with, and NVTX, which is only headers.
+ensure_cuda_headers() {
+	local version=${CUDA_VERSION:-$cuda_version}
+	ensure_c_compiler
+	compgen -G "$tools/cuda-$version/targets/*/include/nvtx3" >/dev/null && return
+	conda_install "cuda-$version" "cuda-version=$version" cuda-driver-dev cuda-cudart-dev cuda-nvtx-dev >&2 ||
+		die "could not install the headers of CUDA $version. Set CUDA_HOME to a CUDA toolkit, or put micromamba or conda on PATH and try again."
+}
+
+# Only tests need NCCL's header, to check dscc's own declarations against it.
+ensure_nccl_header() {
+	[[ -f $tools/nccl/include/nccl.h ]] && return
+	conda_install nccl --no-deps "nccl>=2.18" >&2 || die "could not install NCCL. Put micromamba or conda on PATH and try again."
+}
+
 have go || die "Go is not on PATH; install it first"
 mkdir -p "$tools/bin"
 for tool; do
@@ -153,6 +172,8 @@ for tool; do
 			ptxas_from_conda ptxas_from_pip ptxas_from_apt
 		;;
 	golangci-lint) ensure_golangci_lint ;;
-	*) die "unknown tool $tool; use llvm, llvm-ptx, ptxas or golangci-lint" ;;
+	cuda-headers) ensure_cuda_headers ;;
+	nccl-header) ensure_nccl_header ;;
+	*) die "unknown tool $tool; use llvm, llvm-ptx, ptxas, golangci-lint, cuda-headers or nccl-header" ;;
 	esac
 done

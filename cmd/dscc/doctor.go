@@ -12,6 +12,7 @@ import (
 	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/runtime/cpu"
+	"github.com/dscc-dev/dscc/runtime/cuda"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -22,6 +23,25 @@ func doctorCommand(c console) *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(*cobra.Command, []string) error { return doctor(c.out) },
 	}
+}
+
+func reportGPUs(report func(what string, found any, err error)) {
+	cards, err := cuda.Cards()
+	if err != nil {
+		report("GPUs", nil, err)
+		return
+	}
+	var lines []string
+	for _, card := range cards {
+		code := "too old for dscc"
+		if t, err := cuda.Target([]cuda.Card{card}); err == nil {
+			code = "runs " + t.String()
+		}
+		lines = append(lines, fmt.Sprintf("%v, %s, %s", card, progress.Bytes(card.Bytes), code))
+	}
+	report("GPUs", strings.Join(lines, "\n"), nil)
+	version, err := cuda.NCCLVersion()
+	report("NCCL", version, err)
 }
 
 // doctor fails only for what training on this machine needs.
@@ -38,6 +58,7 @@ func doctor(out io.Writer) error {
 	if bytes, known := cpu.AvailableMemory(); known {
 		report("Memory", progress.Bytes(bytes)+" available", nil)
 	}
+	reportGPUs(report)
 	var installed []string
 	for _, llvm := range toolchain.All() {
 		installed = append(installed, llvm.String())

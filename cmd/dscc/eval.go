@@ -35,6 +35,7 @@ func newInference(command *cobra.Command, c console) *inference {
 	flags.StringVar(&n.job.data, "data", "", dataUsage)
 	flags.StringVar(&n.job.weights, "weights", "", "use this safetensors `FILE` in place of the model's weights")
 	flags.Var(positive(&n.options.Threads), "threads", "threads for each rank (default: share out the cores)")
+	n.job.addDeviceFlag(command)
 	flags.Var(oneOf(&n.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
 	return n
 }

@@ -46,6 +46,12 @@ func (j *jobFlags) addOfflineFlags(command *cobra.Command) {
 	command.Flags().StringVar(&j.data, "data", "", "take the symbolic dimensions from this data `FILE`")
 }
 
+// addDeviceFlag is for commands that run a model.
+func (j *jobFlags) addDeviceFlag(command *cobra.Command) {
+	j.Device = dscc.AnyDevice
+	command.Flags().Var(oneOf(&j.Device, dscc.CPU, dscc.CUDA), "device", "where to compute: cpu or cuda (default: a compiled folder's, or the GPUs if this build has CUDA)")
+}
+
 func (j *jobFlags) setDim(text string) error {
 	i := strings.LastIndexByte(text, '=')
 	if i <= 0 {

@@ -69,6 +69,9 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 		}
 	}
 	fmt.Fprintf(w, "Model state among that\t%10s\n", progress.Bytes(plan.StateBytes))
+	if plan.HostBytes > 0 {
+		fmt.Fprintf(w, "Offloaded to the host\t%10s\n", progress.Bytes(plan.HostBytes))
+	}
 	writeStages(w, plan.Stages)
 	writeOps(w, plan)
 	if len(plan.Collectives) > 0 {

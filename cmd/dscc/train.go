@@ -56,7 +56,7 @@ func trainCommand(c console) *cobra.Command {
 	flags.Var(positive(&t.options.EvalEvery), "eval-every", "steps between evaluations (default: an epoch)")
 	flags.Uint64Var(&t.options.Seed, "seed", 0, "seed `N` for the order of the data and for dropout")
 	flags.Var(positive(&t.options.Threads), "threads", "threads for each rank (default: share out the cores)")
-	flags.Var(oneOf(new(string), "cpu"), "device", "where to compute: cpu")
+	t.job.addDeviceFlag(command)
 	flags.Var(oneOf(&t.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
 	flags.StringVar(&t.job.weights, "weights", "", "start from this safetensors `FILE`")
 	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")

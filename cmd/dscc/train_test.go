@@ -68,7 +68,7 @@ func TestBadInput(t *testing.T) {
 		"unknown flag":    {trainMLP("--stepz", "3"), words("--stepz", "--help")},
 		"zero steps":      {trainMLP("--steps", "0"), words("--steps", "1 or more")},
 		"unknown loss":    {trainMLP("--loss", "hinge"), words("hinge", "cross_entropy, causal_lm, mse")},
-		"device":          {trainMLP("--device", "cuda"), words("cuda", "only cpu")},
+		"device":          {trainMLP("--device", "cuda"), words("without CUDA", "make cuda")},
 		"backend":         {trainMLP("--backend", "mpi"), words("--backend mpi needs a launcher", "mpirun")},
 		"threads":         {trainMLP("--threads", "99999999"), words("--threads", "1024")},
 		"target":          {words("plan", mlp, mlpJob, "--target", "sm_1"), words("sm_1", "sm_80")},

@@ -72,7 +72,7 @@ func evaluate(f *ir.Func, state State, args []*ir.Tensor) map[*ir.Value][]*ir.Te
 			values[v], args = args[:1], args[1:]
 		case ir.OpLoad:
 			values[v] = []*ir.Tensor{state.Get(v.Global)}
-		case ir.OpStore, ir.OpAllReduce, ir.OpReplicate, ir.OpShift, ir.OpAllMax, ir.OpSend, ir.OpRecv, ir.OpUnshard, ir.OpWait:
+		case ir.OpStore, ir.OpAllReduce, ir.OpReplicate, ir.OpShift, ir.OpAllMax, ir.OpSend, ir.OpRecv, ir.OpToHost, ir.OpToDevice, ir.OpUnshard, ir.OpWait:
 			values[v] = operands
 		case ir.OpReduceScatter, ir.OpAllGather:
 			for i, t := range operands {

@@ -20,10 +20,13 @@ type Program struct {
 	Kernels  []Kernel      `json:"kernels,omitempty"`
 	Ops      OpCounts      `json:"ops,omitempty"`
 
+	HostTarget target.Target `json:"host_target,omitzero"` // of the kernels that a GPU program runs on the host
+
 	// A pipeline has the fields above, and a program for each stage that has the rest. See [Program.Parts].
 	Stages []*Program `json:"stages,omitempty"`
 
 	ArenaBytes  int              `json:"arena_bytes"`
+	HostBytes   int              `json:"host_bytes,omitempty"` // see [HostBase]
 	Tensors     []Tensor         `json:"tensors"`
 	Routines    []Routine        `json:"routines"`
 	Transitions []Transition     `json:"transitions"`
@@ -92,6 +95,7 @@ type Kernel struct {
 	Shared  int    `json:"shared,omitempty"`  // GPU: bytes of dynamic shared memory for a block, which may be over 48 KB
 	Scratch int    `json:"scratch,omitempty"` // CPU: bytes that each thread needs for itself, aligned as buffers are
 	Work    int    `json:"work"`              // roughly how many arithmetic operations all tasks do
+	Host    bool   `json:"host,omitempty"`    // it is for the CPU in a GPU program, and its buffers are in the host arena
 }
 
 // SumKernel is the symbol of the CPU function that transports add with. It has a kernel's
@@ -104,6 +108,10 @@ func PeakKernel(dtype ir.DType) string { return "peak_" + dtype.String() }
 
 // PeakWork is the operations in a task of a [PeakKernel].
 const PeakWork = 3 << 19
+
+// SumRoutine names the routine with which a GPU's transport adds 8-bit floats for a group. It is one launch,
+// which takes a row from each rank and gives their sum, as package collective defines it.
+func SumRoutine(group string, dtype ir.DType) string { return "sum." + dtype.String() + "." + group }
 
 // ListKernel is the symbol of the CPU function that runs whole kernels one after another. It has a
 // kernel's signature, and its task i is the kernel buffers[3i], on buffers[3i+1], for buffers[3i+2] tasks.

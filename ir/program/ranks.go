@@ -10,7 +10,7 @@ func (p *Program) Parts() []*Program {
 	parts := make([]*Program, len(p.Stages))
 	for i, stage := range p.Stages {
 		part := *stage
-		part.Target, part.Settings, part.Kernels, parts[i] = p.Target, p.Settings, p.Kernels, &part
+		part.Target, part.HostTarget, part.Settings, part.Kernels, parts[i] = p.Target, p.HostTarget, p.Settings, p.Kernels, &part
 	}
 	return parts
 }

@@ -50,8 +50,6 @@ func (v *values) admitAuto(s setting, k *key) {
 	switch {
 	case k.status == statusIdle:
 		v.given = append(v.given, s.path)
-	case k.status == statusOffload:
-		v.offload = append(v.offload, s.path)
 	case k.auto == nil:
 		v.mistake(s, `%s is "auto", and nothing supplies it; add --set %[1]s=%s`, s.path, k.kind.example)
 	default:
@@ -82,8 +80,6 @@ func (v *values) admitValue(s setting, k *key) {
 		v.read[s.path] = k.status == statusBuilt && isEmpty(s.value) // an empty list needs no note
 	case isEmpty(value) || k.honours(value):
 		v.byPath[s.path] = value
-	case k.status == statusOffload:
-		v.offload = append(v.offload, s.path)
 	default:
 		v.unbuilt = append(v.unbuilt, fmt.Sprintf("%s = %s (%s)", s.path, show(value), k.remedy()))
 	}

@@ -23,6 +23,7 @@ type Config struct {
 	Backend          Backend
 	Reduction        Reduction
 	Sharding         Sharding
+	Offload          Offload
 	FSDP             FSDP   // under the backend FullySharded
 	SlowMo           SlowMo // under the backend SlowMomentum
 	NodeRanks        int    // the consecutive ranks that form a node, for SlowMo and HybridShard; otherwise 0

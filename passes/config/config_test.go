@@ -120,8 +120,13 @@ var accepted = []struct {
 	{name: "either spelling", set: "zero_optimization.param_persistence_threshold=3",
 		text:   with(`"zero_optimization": {"stage": 3, "prefetch_bucket_size": 2, "max_live_parameters": 0, "stage3_param_persistence_threshold": 9}`),
 		change: func(c *Config) { c.Sharding = Sharding{Stage: 3, PrefetchBucket: 2, Persist: 3} }},
-	{name: "offload", text: with(`"zero_optimization": {"cpu_offload": true, "offload_param": {"device": "nvme", "pin_memory": true}}`),
-		notes: []string{"host memory already: zero_optimization.cpu_offload, zero_optimization.offload_param.{device, pin_memory}"}},
+	{name: "offload", text: with(`"zero_optimization": {"stage": 3, "cpu_offload": true, "offload_param": {"device": "nvme", "pin_memory": true}}`),
+		change: func(c *Config) {
+			c.Sharding, c.Offload = Sharding{Stage: 3, PrefetchBucket: 5e7, MaxLive: 1e9, Persist: 1e5}, Offload{Optimizer: true, Param: true}
+		},
+		notes: []string{`"nvme" is taken as cpu`, "offload_param.pin_memory"}},
+	{name: "offload without ZeRO", text: with(`"zero_optimization": {"cpu_offload": true, "offload_param": {"device": "cpu"}}`),
+		notes: []string{"ZeRO is off", "only ZeRO stage 3"}},
 
 	{name: "legacy Adam", text: with(""), set: "optimizer.type=DeepSpeed_Adam"},
 	{name: "Lion", text: with(""), set: "optimizer.type=lion",
@@ -383,17 +388,18 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 		"tensorboard.enabled=true": "tensorboard.output_path tensorboard.job_name",
 		"pipeline.stages=2":        "pipeline.partition",
 
-		"dscc.reproducible=true": "dscc.reproducible_limit",
+		"dscc.reproducible=true":    "dscc.reproducible_limit",
+		"zero_optimization.stage=3": "zero_optimization.offload_param.device zero_optimization.cpu_offload_param zero_optimization.cpu_offload_params",
 		"dscc.ddp_backend=slow_mo": `dscc.nprocs_per_node dscc.slowmo_momentum dscc.slowmo_algorithm dscc.localsgd_frequency
 			dscc.slowmo_frequency dscc.slowmo_lr`,
 		"dscc.ddp_backend=fully_sharded dscc.memory_efficient_fp16=true": `dscc.ignored_modules dscc.no_reshard_after_forward
-			dscc.fp32_reduce_scatter dscc.check_order dscc.no_sync`,
+			dscc.fp32_reduce_scatter dscc.check_order dscc.no_sync dscc.cpu_offload`,
 	} {
 		for path := range strings.FieldsSeq(paths) {
 			needs[path] = base
 		}
 	}
-	values := strings.Fields(`null 0.5 2 3 32 true false linear bf16 O1 O2 WarmupLR slowmo NO_SHARD uniform [0.1,0.2] [{"params":"a"}]`)
+	values := strings.Fields(`null 0.5 2 3 32 true false linear bf16 O1 O2 WarmupLR slowmo NO_SHARD uniform cpu [0.1,0.2] [{"params":"a"}]`)
 	for _, k := range keys {
 		if k.status != statusBuilt {
 			continue

@@ -69,7 +69,6 @@ const (
 	statusBuilt   status = iota // the resolver reads it, if the other keys give it a meaning
 	statusUnbuilt               // refused, but for the values that ask for nothing new
 	statusIdle                  // it tunes or monitors something absent, and gets a note
-	statusOffload               // it moves state off a GPU, and gets a note of its own
 )
 
 // key is one row of the table.
@@ -77,7 +76,7 @@ type key struct {
 	path    string // dotted; a last part of * stands for any name
 	kind    kind
 	status  status
-	allows  []any    // of an unbuilt or offload key, the values that dscc honours
+	allows  []any    // of an unbuilt key, the values that dscc honours
 	instead string   // of an unbuilt key, the advice, if allows does not say it
 	auto    any      // what "auto" becomes: a value, derived, or nil if nothing supplies one
 	owners  []string // of a key under params, the types that take it
@@ -100,10 +99,11 @@ func idle(prefix string, k kind, names string) []key {
 	return rows
 }
 
-func offload(prefix string, k kind, names string, allows ...any) []key {
+// offload lists switches that move state off a GPU, and the value that leaves it there.
+func offload(prefix string, k kind, names string, off any) []key {
 	rows := idle(prefix, k, names)
 	for i := range rows {
-		rows[i].status, rows[i].allows = statusOffload, allows
+		rows[i].status, rows[i].auto = statusBuilt, off
 	}
 	return rows
 }
@@ -318,11 +318,12 @@ var keys = slices.Concat(
 	idle(keyCheckpointing+".", anything, "*"),      // they only tune, but one that is on asks for recomputation
 
 	offload(zero, devices, "offload_optimizer.device offload_param.device", "none"),
-	offload(zero, boolean, "cpu_offload cpu_offload_param cpu_offload_params cpu_offload_use_pin_memory", false),
+	offload(zero, boolean, "cpu_offload cpu_offload_param cpu_offload_params", false),
+	idle(zero, boolean, "cpu_offload_use_pin_memory"),
 	offload("dscc.", boolean, "cpu_offload", false),
-	offload(zero+"offload_optimizer.", anything, `nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init
+	idle(zero+"offload_optimizer.", anything, `nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init
 		ratio super_offload cpuadam_cores_perc`),
-	offload(zero+"offload_param.", anything, "nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
+	idle(zero+"offload_param.", anything, "nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
 )
 
 // elsewhere gives the right key for a name that other trainers use, or that DeepSpeed refuses.

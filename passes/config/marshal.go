@@ -14,6 +14,8 @@ type object = map[string]any
 // MarshalJSON writes c under DeepSpeed's keys. Given the same ranks, [Parse] reads it back as c.
 func (c Config) MarshalJSON() ([]byte, error) {
 	own := c.backendKeys()
+	sharding := c.Sharding.object()
+	c.offloadKeys(sharding, own)
 	own["no_decay"] = c.Optimizer.NoDecay
 	root := object{
 		keyBatch:            c.MicroBatch * c.Accumulation * c.Replicas(),
@@ -24,7 +26,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		"fp16":              fp16Object(c.Precision, c.LossScale),
 		"data_types":        object{"grad_accum_dtype": dtypeNames[c.GradType]},
 		keyWire:             dtypeNames[c.Reduction.Wire],
-		"zero_optimization": c.Sharding.object(),
+		"zero_optimization": sharding,
 		"optimizer":         object{"type": c.Optimizer.Algorithm, "params": c.Optimizer.params(c.Schedule)},
 		"dscc":              own,
 	}

@@ -66,7 +66,7 @@ func TestParallelAccepted(t *testing.T) {
 		{"dscc.ddp_backend=legacy_ddp dscc.bucket_cap_mb=2", []change{backend(LegacyDDP, 2<<20)}, nil},
 		{"dscc.tpu=true dscc.ddp_backend=slowmo dscc.bucket_cap_mb=2", []change{backend(TPU, 1<<52)}, []string{"dscc.tpu overrides it", "does not have: dscc.bucket_cap_mb"}},
 
-		{"dscc.ddp_backend=fully_sharded dscc.cpu_offload=true", []change{fsdp(FullShard)}, []string{"the root is the only unit", "host memory already: dscc.cpu_offload"}},
+		{"dscc.ddp_backend=fully_sharded dscc.cpu_offload=true", []change{fsdp(FullShard), func(c *Config) { c.Offload = Offload{true, true} }}, []string{"the root is the only unit"}},
 		{"dscc.sharding_strategy=no_shard", []change{fsdp(NoShard)}, nil},
 		{"dscc.wrap=h.* dscc.no_reshard_after_forward=true dscc.nprocs_per_node=3", []change{fsdp(ShardGradOp, "h.*")}, []string{"does not have: dscc.nprocs_per_node"}},
 		{`dscc.wrap=["h.*","*.mlp"] dscc.ignored_modules=wte dscc.check_order=true dscc.no_sync=true`,

@@ -16,7 +16,7 @@ func (r resolver) resolve() (c Config, err error) {
 	if err = r.dataParallel(&c); err != nil {
 		return c, err
 	}
-	c.Recompute = r.recompute()
+	c.Recompute, c.Offload = r.recompute(), r.offload(c)
 	if c.MicroBatch, c.Accumulation, err = r.batch(c.Replicas()); err != nil {
 		return c, err
 	}

@@ -9,12 +9,11 @@ import (
 
 // values holds the settings that passed the table of keys, each converted to its kind.
 type values struct {
-	byPath  map[string]any
-	given   []string        // built and idle keys, in order
-	read    map[string]bool // a key that is given and never read has no effect, and gets a note
-	autos   []string        // keys that were "auto", in order; a derived one is absent from byPath until it is read
-	offload []string
-	notes   []string
+	byPath map[string]any
+	given  []string        // built and idle keys, in order
+	read   map[string]bool // a key that is given and never read has no effect, and gets a note
+	autos  []string        // keys that were "auto", in order; a derived one is absent from byPath until it is read
+	notes  []string
 
 	mistakes []string
 	unbuilt  []string
@@ -74,9 +73,6 @@ func (v *values) allNotes() []string {
 	}
 	if len(filled) > 0 {
 		v.note(`filled in "auto": %s`, strings.Join(filled, ", "))
-	}
-	if len(v.offload) > 0 {
-		v.note("nothing is offloaded, which changes no result; on CPUs all state is in host memory already: %s", grouped(v.offload))
 	}
 	if len(idle) > 0 {
 		v.note("no effect, as they tune or monitor something that this run does not have: %s", grouped(idle))

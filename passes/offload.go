@@ -1,0 +1,202 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// offload moves state from a GPU to the host. It assumes scheduled IR, and changes no value.
+//
+// The passes and the collectives stay on the GPU, and borrow what they need. If the optimizer is offloaded,
+// the host runs every kernel of an update that touches its memory. A value that is needed on the other side is
+// copied there. One copy of state runs ahead of the kernels and one of results behind them, so that both overlap
+// with work and little is in flight.
+//
+//	x = call @k(load w)  →  t = to_device(load w); …; x = call @k(wait(t))
+func offload(c *compilation) {
+	switch {
+	case c.Config.Offload == config.Offload{}:
+		return
+	case !c.Target.IsGPU():
+		if c.stage == 0 {
+			c.warn("nothing is offloaded, which changes no result: on CPUs all state is in host memory already")
+		}
+		return
+	}
+	modelReads := map[*ir.Global]bool{}
+	for _, f := range c.Funcs {
+		for _, v := range f.Values {
+			modelReads[v.Global] = modelReads[v.Global] || !c.updates(f)
+		}
+	}
+	for _, g := range c.Globals {
+		g.Host = g.Size() > 0 && c.offloads(g, modelReads[g])
+	}
+	for _, f := range c.Funcs {
+		m := mover{Builder: c.extend(f.Name), users: f.Users(), copies: map[*ir.Value]*transfer{}, placed: map[*ir.Value]bool{}}
+		if c.Config.Offload.Optimizer && c.updates(f) {
+			c.runOnHost(f, m.users)
+		}
+		m.insertCopies()
+	}
+	if c.stage == max(len(c.stages)-1, 0) {
+		dropUnusedKernels(c.kernels.module)
+	}
+}
+
+// updates reports whether f is the optimizer's, and not a pass of the model.
+func (c *compilation) updates(f *ir.Func) bool {
+	return f.Name == updateFunc || f.Name == loadFunc || f.Name == clearFunc ||
+		slices.ContainsFunc(c.program.Chores, func(chore program.Chore) bool { return chore.Routine == f.Name })
+}
+
+func (c *compilation) offloads(g *ir.Global, modelReads bool) bool {
+	o := c.Config.Offload
+	weights := o.Param && g.WholeType().Size() > c.Config.Sharding.Persist
+	switch g.Role {
+	case ir.Optimizer:
+		return o.Optimizer
+	case ir.Grad: // where upstream moves it too
+		return o.Optimizer && (c.Config.Sharding.Stage >= 2 || c.Config.Backend == config.FullySharded)
+	case ir.Param:
+		return modelReads && weights || !modelReads && o.Optimizer
+	case ir.Working: // but not one that is kept in order to save a gather
+		return weights && g.Sharded() == c.Global(ir.Param, g.Name).Sharded()
+	}
+	return false
+}
+
+// runOnHost gives the host each call that reads its memory or has a result for it.
+func (c *compilation) runOnHost(f *ir.Func, users map[*ir.Value][]*ir.Value) {
+	for _, v := range f.Values {
+		forHost := func(result *ir.Value) bool { return slices.ContainsFunc(users[result], onHost) }
+		if v.Op == ir.OpCall && (slices.ContainsFunc(v.Args, onHost) || slices.ContainsFunc(users[v], forHost)) {
+			kernel := v.Kernel.Clone("")
+			kernel.Host = true
+			v.Kernel = c.kernels.intern(kernel)
+		}
+	}
+}
+
+// onHost reports whether an op works in host memory. A copy counts where it arrives.
+func onHost(v *ir.Value) bool {
+	switch v.Op {
+	case ir.OpLoad, ir.OpStore:
+		return v.Global.Host
+	case ir.OpCall:
+		return v.Kernel.Host
+	case ir.OpWait, ir.OpResult:
+		return onHost(v.Args[0])
+	}
+	return v.Op == ir.OpToHost
+}
+
+func dropUnusedKernels(m *ir.Module) {
+	used := map[*ir.Func]bool{}
+	for _, part := range m.Parts() {
+		for _, f := range part.Funcs {
+			for _, v := range f.Values {
+				used[v.Kernel] = true
+			}
+		}
+	}
+	m.Kernels = slices.DeleteFunc(m.Kernels, func(k *ir.Func) bool { return !used[k] })
+}
+
+// transfer is one copy of some values to the other side.
+type transfer struct {
+	values  []*ir.Value
+	scope   string
+	start   *ir.Value
+	arrived []*ir.Value
+	next    *transfer // of state: the one that starts when this has arrived
+}
+
+// mover rebuilds a function with its copies.
+type mover struct {
+	*ir.Builder
+	users  map[*ir.Value][]*ir.Value
+	copies map[*ir.Value]*transfer
+	placed map[*ir.Value]bool
+}
+
+func (m mover) insertCopies() {
+	old := m.Func.Values
+	m.Func.Values = nil
+	m.start(m.planFetches(old))
+	var behind *transfer
+	for _, v := range old {
+		for i, arg := range v.Args {
+			if onHost(arg) != onHost(v) {
+				t := m.copies[arg]
+				v.Args[i] = m.await(t)[slices.Index(t.values, arg)]
+			}
+		}
+		if m.place(v); v.Op != ir.OpCall && v.Op != ir.OpWait {
+			continue
+		}
+		leaving := &transfer{scope: v.Scope}
+		for _, result := range m.users[v] {
+			m.place(result)
+			if slices.ContainsFunc(m.users[result], func(user *ir.Value) bool { return onHost(user) != onHost(result) }) {
+				leaving.values, m.copies[result] = append(leaving.values, result), leaving
+			}
+		}
+		if leaving.values != nil {
+			m.await(behind)
+			m.start(leaving)
+			behind = leaving
+		}
+	}
+}
+
+// planFetches chains a transfer for each op that is the first to need some state from the other side, and returns the first.
+func (m mover) planFetches(ops []*ir.Value) *transfer {
+	head := new(transfer)
+	last := head
+	for _, v := range ops {
+		t := &transfer{scope: v.Scope}
+		for _, arg := range v.Args {
+			if arg.Op == ir.OpLoad && onHost(arg) != onHost(v) && m.copies[arg] == nil {
+				t.values, m.copies[arg] = append(t.values, arg), t
+			}
+		}
+		if t.values != nil {
+			last.next, last = t, t
+		}
+	}
+	return head.next
+}
+
+func (m mover) place(v *ir.Value) {
+	if !m.placed[v] {
+		m.placed[v], m.Func.Values = true, append(m.Func.Values, v)
+	}
+}
+
+func (m mover) start(t *transfer) {
+	if t == nil {
+		return
+	}
+	op := ir.OpToHost
+	for _, v := range t.values {
+		if m.place(v); onHost(v) {
+			op = ir.OpToDevice
+		}
+	}
+	t.start = m.Emit(ir.Value{Op: op, Args: t.values, Scope: t.scope})
+}
+
+func (m mover) await(t *transfer) []*ir.Value {
+	if t == nil {
+		return nil
+	}
+	if t.arrived == nil {
+		t.arrived = m.Await(t.start)
+		m.start(t.next)
+	}
+	return t.arrived
+}

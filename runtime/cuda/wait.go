@@ -1,0 +1,74 @@
+//go:build cuda
+
+package cuda
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"gorgonia.org/cu"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// A wait keeps its core at first, as the driver's own does, since a sleep may last a millisecond too long.
+const (
+	spinTime  = 100 * time.Millisecond
+	sleepTime = 200 * time.Microsecond
+)
+
+// work is a stream or an event.
+type work interface{ Query() error }
+
+// finish waits for w. It polls, because a collective that another rank has given up would never end.
+func (d *device) finish(ctx context.Context, w work) error {
+	for start := time.Now(); ; {
+		queried := w.Query()
+		if err := d.transportError(); err != nil {
+			return err
+		}
+		switch waited := time.Since(start); {
+		case !errors.Is(queried, cu.NotReady):
+			return check("running on the GPU", queried)
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case waited > spinTime:
+			if err := d.checkPeers(ctx, waited); err != nil {
+				return err
+			}
+			time.Sleep(sleepTime)
+		}
+	}
+}
+
+func (d *device) transportError() error {
+	for _, c := range d.channels {
+		if c.nccl != nil {
+			if err := c.nccl.Err(); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+var barrier = collective.Call{Kind: collective.AllReduce, DType: ir.F32}
+
+// checkPeers says why a long wait for NCCL is hopeless, if it is.
+func (d *device) checkPeers(ctx context.Context, waited time.Duration) error {
+	if d.alone == nil {
+		return nil
+	}
+	if d.Timeout > 0 && waited > d.Timeout {
+		return fmt.Errorf("%w: %v has waited %v for NCCL (dscc.collective_timeout); another rank is stuck or gone, and NCCL_DEBUG=WARN may say why",
+			collective.ErrAborted, d.Card, d.Timeout)
+	}
+	handle, err := d.alone.Start(&barrier)
+	if err != nil {
+		return err
+	}
+	return d.alone.Wait(ctx, handle)
+}
