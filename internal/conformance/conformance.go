@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // Transport is a way to make groups, and what it promises.
@@ -25,6 +26,9 @@ type Transport struct {
 	// Place copies bytes to memory that a rank's group can use, and Fetch reads such memory. Both are
 	// nil if that is the host's own.
 	Place, Fetch func(rank int, data []byte) []byte
+
+	// Lacks, if not nil, names the collectives that the transport does not have, and that no program needs.
+	Lacks func(collective.Kind, ir.DType) bool
 
 	Programs int  // how many random ones to run; 10 if 0
 	Huge     bool // also move buffers of over 2 GiB, which takes that much memory on two ranks

@@ -26,14 +26,15 @@ func (tr *Transport) randomPrograms(t *testing.T) {
 	}
 	for seed := range uint64(cmp.Or(tr.Programs, 10)) {
 		t.Run(fmt.Sprint("program ", seed), func(t *testing.T) {
-			groups, steps := randomPlan(rand.New(rand.NewPCG(seed, uint64(tr.Ranks))), draw, tr.Ranks)
+			groups, steps := tr.randomPlan(rand.New(rand.NewPCG(seed, uint64(tr.Ranks))), draw)
 			tr.onEachRank(t, func(r *rank) { r.play(rand.New(rand.NewPCG(uint64(r.Rank()), seed)), groups, steps[r.Rank()]) })
 		})
 	}
 }
 
 // randomPlan is some lists of ranks, the first of them everyone, and each rank's steps in those groups.
-func randomPlan(random *rand.Rand, draw Noise, ranks int) (groups [][]int, steps [][]step) {
+func (tr *Transport) randomPlan(random *rand.Rand, draw Noise) (groups [][]int, steps [][]step) {
+	ranks := tr.Ranks
 	groups, steps = [][]int{ir.AxisRange(0, ranks)}, make([][]step, ranks)
 	for range 3 {
 		groups = append(groups, pick(random, random.Perm(ranks)[random.IntN(ranks):], groups[len(groups)-1]))
@@ -47,6 +48,9 @@ func randomPlan(random *rand.Rand, draw Noise, ranks int) (groups [][]int, steps
 		}
 		dtype := pick(random, ir.F32, ir.BF16, ir.F16, ir.E4M3, ir.E5M2, ir.F64, ir.I32, ir.I64)
 		calls := RandomCalls(random, draw, pick(random, Kinds...), dtype, len(groups[group]), wholes...)
+		if tr.Lacks != nil && tr.Lacks(calls[0].Kind, dtype) {
+			continue
+		}
 		for i, rank := range groups[group] {
 			steps[rank] = append(steps[rank], step{group, &calls[i], reference(calls, i)})
 		}

@@ -37,9 +37,14 @@ func (m *Module) Launch(kernel string, grid Grid, buffers ...[]byte) error {
 
 // Run is the general form of [Module.Launch]. An argument is a []byte, a uint32, a uint64 or a float32.
 func (m *Module) Run(kernel string, grid Grid, args ...any) error {
+	_, err := m.run(kernel, grid, args)
+	return err
+}
+
+func (m *Module) run(kernel string, grid Grid, args []any) (*launch, error) {
 	k := m.kernels[kernel]
 	if k == nil {
-		return fmt.Errorf("the PTX has no kernel %q", kernel)
+		return nil, fmt.Errorf("the PTX has no kernel %q", kernel)
 	}
 	l := &launch{kernel: k, grid: grid}
 	err := catch(func() {
@@ -53,11 +58,11 @@ func (m *Module) Run(kernel string, grid Grid, args ...any) error {
 	})
 	switch t := l.current; {
 	case err == nil:
-		return nil
+		return l, nil
 	case t == nil:
-		return fmt.Errorf("kernel %s: %w", kernel, err)
+		return nil, fmt.Errorf("kernel %s: %w", kernel, err)
 	default:
-		return fmt.Errorf("kernel %s, %s, %s: %w", kernel, l.describe(t.id), t.position(), err)
+		return nil, fmt.Errorf("kernel %s, %s, %s: %w", kernel, l.describe(t.id), t.position(), err)
 	}
 }
 

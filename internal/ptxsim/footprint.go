@@ -1,0 +1,48 @@
+package ptxsim
+
+import "slices"
+
+// Run is the bytes of some memory from Begin up to End.
+type Run struct{ Begin, End int }
+
+// Parameters is how many a kernel takes, if there is one of that name.
+func (m *Module) Parameters(kernel string) (n int, found bool) {
+	k, found := m.kernels[kernel]
+	if found {
+		n = len(k.params)
+	}
+	return n, found
+}
+
+// LaunchIn is [Module.Launch] as a driver sees it, which knows where in some memory each buffer starts but
+// not where it ends. It returns the parts of that memory that the kernel touched, in order.
+func (m *Module) LaunchIn(memory []byte, kernel string, grid Grid, offsets []int) (read, written []Run, err error) {
+	args := make([]any, len(offsets))
+	for i, offset := range offsets {
+		args[i] = memory[offset:]
+	}
+	l, err := m.run(kernel, grid, args)
+	if err != nil {
+		return nil, nil, err
+	}
+	base := slices.Min(offsets) // the buffers all overlap, so they share a history that starts there
+	for n, p := range l.buffers[slices.Index(offsets, base)].history.pages {
+		for i, c := range p.cells {
+			begin := base + n*pageSize + i<<p.shift
+			read, written = c.read.extend(read, begin, 1<<p.shift), c.write.extend(written, begin, 1<<p.shift)
+		}
+	}
+	return read, written, nil
+}
+
+// extend adds some bytes to runs, if there has been a visit to them.
+func (v visit) extend(runs []Run, begin, size int) []Run {
+	switch last := len(runs) - 1; {
+	case v.first == 0:
+	case last >= 0 && runs[last].End == begin:
+		runs[last].End += size
+	default:
+		runs = append(runs, Run{begin, begin + size})
+	}
+	return runs
+}
