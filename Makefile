@@ -3,10 +3,13 @@
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: dscc demo test lint tools clean
+.PHONY: dscc cuda demo test lint tools clean
 
 dscc:
 	go build -o dscc ./cmd/dscc
+
+cuda:
+	scripts/cuda-env.sh go build -tags cuda -o dscc-cuda ./cmd/dscc
 
 demo:
 	@scripts/install.sh llvm
@@ -26,4 +29,4 @@ tools:
 	@scripts/install.sh llvm llvm-ptx ptxas
 
 clean:
-	rm -rf dscc .tools
+	rm -rf dscc dscc-cuda .tools

@@ -63,7 +63,7 @@ func (j *Job) checkDevice(source string, t target.Target) error {
 // prepareGPU builds p's code, and loads any that is for the host. The caller holds mu.
 func (p *Program) prepareGPU(ctx context.Context) error {
 	if _, err := cuda.Cards(); err != nil {
-		return fmt.Errorf("%s is compiled for %v: %w", p.source, p.Target(), err)
+		return fmt.Errorf("%s is compiled for %v, and only --target cpu would run here: %w", p.source, p.Target(), err)
 	}
 	if err := p.build(ctx); err != nil {
 		return err
@@ -97,11 +97,11 @@ func (p *Program) placeOnGPU(rank int, o RunOptions) (cuda.Options, error) {
 	if err != nil {
 		return cuda.Options{}, err
 	}
-	ranks, l := p.config.Ranks, launch()
+	ranks := p.config.Ranks
 	options := cuda.Options{NoGraphs: os.Getenv("DSCC_CUDA_GRAPHS") == "0", NCCL: o.Backend == NCCL || ranks > 1 && o.Backend != Local}
 	switch {
-	case l.Several():
-		rank = l.LocalRank()
+	case o.neighbours.onHost > 0:
+		rank = o.neighbours.place
 	case ranks <= len(cards):
 	case o.Backend == NCCL:
 		return options, badinput.Errorf("NCCL needs a GPU for each of the %d ranks, and there are %d; use fewer ranks, or --backend local", ranks, len(cards))

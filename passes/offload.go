@@ -59,14 +59,19 @@ func (c *compilation) offloads(g *ir.Global, modelReads bool) bool {
 	switch g.Role {
 	case ir.Optimizer:
 		return o.Optimizer
-	case ir.Grad: // where upstream moves it too
-		return o.Optimizer && (c.Config.Sharding.Stage >= 2 || c.Config.Backend == config.FullySharded)
+	case ir.Grad:
+		return o.Optimizer && !c.updatesAwayFromGradients()
 	case ir.Param:
 		return modelReads && weights || !modelReads && o.Optimizer
 	case ir.Working: // but not one that is kept in order to save a gather
 		return weights && g.Sharded() == c.Global(ir.Param, g.Name).Sharded()
 	}
 	return false
+}
+
+// updatesAwayFromGradients reports whether the host runs the optimizer while the gradients stay on the GPU, as in ZeRO stage 1.
+func (c *compilation) updatesAwayFromGradients() bool {
+	return c.Target.IsGPU() && c.Config.Offload.Optimizer && c.Config.Sharding.Stage == 1
 }
 
 // runOnHost gives the host each call that reads its memory or has a result for it.

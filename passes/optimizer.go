@@ -145,6 +145,9 @@ func (u *updater) descend(w weight, direction *ir.Value) {
 	master, rate := u.read(w.Global), u.Scale(u.scalar(program.LR), w.lrScale)
 	_, next := u.commit(master, u.Sub(master.old, u.Mul(rate, direction)))
 	u.refresh(w.Global, next)
+	if u.c.updatesAwayFromGradients() {
+		u.Scope = "" // so that the zeros are not fused into the host's kernel, and then copied
+	}
 	for _, role := range []ir.Role{ir.Grad, ir.Pending} {
 		if g := u.c.Global(role, w.Name); g != nil {
 			u.clear(g)

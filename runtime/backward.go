@@ -85,7 +85,7 @@ func (e *Engine) feedGradient(gradient *ir.Tensor) error {
 	case !gradient.Type.Equal(want.Type) || len(gradient.Data) != want.Bytes():
 		return badinput.Errorf("output %q is %v, and the gradient given for it is %v", want.Name, want.Type, gradient.Type)
 	}
-	e.device.Write(want.Offset, gradient.Data)
+	e.writeDevice(want.Offset, gradient.Data)
 	return nil
 }
 

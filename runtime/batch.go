@@ -81,7 +81,7 @@ func (e *Engine) feed(batch Batch) (samples int, err error) {
 		if err := checkIndices(&e.inputs[i], e.batch[i]); err != nil {
 			return 0, err
 		}
-		e.device.Write(e.inputs[i].Offset, e.batch[i])
+		e.writeDevice(e.inputs[i].Offset, e.batch[i])
 	}
 	return samples, nil
 }

@@ -153,8 +153,10 @@ func (e *Engine) Close() error {
 	if e.tensors == nil {
 		return nil
 	}
-	e.pulse.watchdog.forget(e)
+	defer e.pulse.watchdog.forget(e)
 	e.failure, e.tensors = ErrClosed, nil
+	e.block() // an accelerator finishes its routines first
+	defer e.unblock()
 	return e.device.Close()
 }
 

@@ -56,7 +56,7 @@ func (e *Engine) restoreHistories(all *ir.Tensor) {
 	rest := all.Data[e.Rank()*len(all.Data)/e.group.Size():]
 	for _, t := range e.entries {
 		if isHistory(t.Tensor) {
-			e.device.Write(t.Offset, rest[:t.Bytes()])
+			e.writeDevice(t.Offset, rest[:t.Bytes()])
 			rest = rest[t.Bytes():]
 		}
 	}

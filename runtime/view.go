@@ -24,7 +24,16 @@ func (e *Engine) newView(t *program.Tensor) view {
 	return v
 }
 
-func (e *Engine) store(v view, data []byte) { e.device.Write(v.layout.Offset, data) }
+// writeDevice may wait for other ranks, if an accelerator must first finish its routines.
+func (e *Engine) writeDevice(offset int, data []byte) {
+	if _, behind := e.device.(Accelerator); behind {
+		e.block()
+		defer e.unblock()
+	}
+	e.device.Write(offset, data)
+}
+
+func (e *Engine) store(v view, data []byte) { e.writeDevice(v.layout.Offset, data) }
 
 // clone returns a tensor as it is stored.
 func (e *Engine) clone(ctx context.Context, v view) (*ir.Tensor, error) {

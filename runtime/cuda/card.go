@@ -7,7 +7,6 @@ package cuda
 import (
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/runtime"
@@ -27,9 +26,8 @@ type Card struct {
 // Options places a device.
 type Options struct {
 	Card     Card
-	NCCL     bool          // each rank has a card of its own, and NCCL joins them; otherwise collectives pass through the host
-	Timeout  time.Duration // for a wait that other ranks may hold up; 0 for none
-	NoGraphs bool          // queue every kernel anew in each step, inside a profiler's range for its module
+	NCCL     bool // each rank has a card of its own, and NCCL joins them; otherwise collectives pass through the host
+	NoGraphs bool // queue every kernel anew in each step, inside a profiler's range for its module
 
 	// Host is a device for the program's HostPart, if it has one. The GPU's device then owns it.
 	Host runtime.HostDevice

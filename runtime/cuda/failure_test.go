@@ -82,12 +82,12 @@ func TestARankInNCCLIsFreed(t *testing.T) {
 		wantError(t, waiting, collective.ErrAborted, "rank 1", "disk full")
 		wantError(t, overall, errFull, "disk full")
 	})
-	t.Run("by the heartbeat", func(t *testing.T) {
-		_, overall := beside(perceptron(t, 2, dscc.Job{Ranks: 2}, "dscc.heartbeat_timeout=0.2"), func(ctx context.Context) error {
+	t.Run("by the timeout", func(t *testing.T) {
+		_, overall := beside(perceptron(t, 2, dscc.Job{Ranks: 2}, "dscc.collective_timeout=3"), func(ctx context.Context) error {
 			<-ctx.Done()
 			return nil
 		})
-		wantError(t, overall, runtime.ErrStuck, "rank 0 is in step 1")
+		wantError(t, overall, runtime.ErrStuck, "collective_timeout", "rank 0 is in step 1")
 	})
 }
 

@@ -5,7 +5,6 @@ package cuda
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"gorgonia.org/cu"
@@ -30,13 +29,13 @@ func (d *device) finish(ctx context.Context, w work) error {
 		if err := d.transportError(); err != nil {
 			return err
 		}
-		switch waited := time.Since(start); {
+		switch {
 		case !errors.Is(queried, cu.NotReady):
 			return check("running on the GPU", queried)
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case waited > spinTime:
-			if err := d.checkPeers(ctx, waited); err != nil {
+		case time.Since(start) > spinTime:
+			if err := d.checkPeers(ctx); err != nil {
 				return err
 			}
 			time.Sleep(sleepTime)
@@ -57,14 +56,10 @@ func (d *device) transportError() error {
 
 var barrier = collective.Call{Kind: collective.AllReduce, DType: ir.F32}
 
-// checkPeers says why a long wait for NCCL is hopeless, if it is.
-func (d *device) checkPeers(ctx context.Context, waited time.Duration) error {
+// checkPeers says why a long wait for NCCL is hopeless, if it is. A timeout, too, comes as an abort of the group.
+func (d *device) checkPeers(ctx context.Context) error {
 	if d.alone == nil {
 		return nil
-	}
-	if d.Timeout > 0 && waited > d.Timeout {
-		return fmt.Errorf("%w: %v has waited %v for NCCL (dscc.collective_timeout); another rank is stuck or gone, and NCCL_DEBUG=WARN may say why",
-			collective.ErrAborted, d.Card, d.Timeout)
 	}
 	handle, err := d.alone.Start(&barrier)
 	if err != nil {
