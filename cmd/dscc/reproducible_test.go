@@ -107,7 +107,7 @@ func TestOneResultUnderEveryPlan(t *testing.T) {
 			wantNearOrdinary(t, want, runPlans(t, "", plan{1, "zero0", ""}))
 		}
 		for _, plans := range all {
-			t.Run(fmt.Sprint(plans), func(t *testing.T) {
+			t.Run(fmt.Sprint(plans, strings.TrimPrefix(settings, on)), func(t *testing.T) {
 				t.Parallel()
 				got := runPlans(t, settings, plans...)
 				if !bytes.Equal(got.weights, want.weights) {

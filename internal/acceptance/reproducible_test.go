@@ -5,7 +5,9 @@ package acceptance
 import (
 	"fmt"
 	"math"
+	"slices"
 	"testing"
+	"time"
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/ir"
@@ -85,4 +87,36 @@ func TestReproducibleJobsSkipWhatIntegersCannotHold(t *testing.T) {
 	run(t, j.with("dscc.reproducible_limit=1e12").compile(t), func(r rank) {
 		wantSame(t, "the norm under a higher limit", r.passAndStep(gradient(3*0x1p36, -4*0x1p36)).GradNorm, 5*0x1p36)
 	})
+}
+
+// BenchmarkReproducibleCost times a GPT of 3.2 million parameters on two ranks, in both modes by turns, and reports the
+// ratio of their median steps.
+func BenchmarkReproducibleCost(b *testing.B) {
+	model := must(nn.GPT(nn.GPTConfig{Batch: 8, Context: 128, Vocab: 256, Width: 256, Heads: 4, Layers: 4}))
+	for _, precision := range []string{"bf16.enabled=false", bf16} {
+		b.Run(precision, func(b *testing.B) {
+			var programs [2]*dscc.Program
+			for i, mode := range []string{"dscc.reproducible=false", reproducible} {
+				j := job{Job: dscc.Job{Ranks: 2, Loss: passes.CausalLM}}.with(precision, mode, "gradient_accumulation_steps=2 gradient_clipping=1")
+				programs[i] = must(dscc.Compile(model, j.Job))
+				defer programs[i].Close()
+			}
+			var times [2][]time.Duration
+			for b.Loop() {
+				for i, p := range programs {
+					check(tryRun(b.Context(), p, func(r rank) {
+						for step := range 4 {
+							start := time.Now()
+							if batchHabit(r); r.Rank() == 0 && step > 0 {
+								times[i] = append(times[i], time.Since(start))
+							}
+						}
+					}))
+				}
+			}
+			median := func(times []time.Duration) float64 { return slices.Sorted(slices.Values(times))[len(times)/2].Seconds() }
+			b.ReportMetric(1e3*median(times[0]), "ms/ordinary-step")
+			b.ReportMetric(median(times[1])/median(times[0]), "ratio")
+		})
+	}
 }
