@@ -3,7 +3,7 @@
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: dscc cuda demo test lint tools clean
+.PHONY: dscc cuda demo test bench lint tools clean
 
 dscc:
 	go build -o dscc ./cmd/dscc
@@ -17,6 +17,12 @@ demo:
 
 test: tools
 	go test ./...
+
+# WORKLOADS picks among those in bench/workloads.py.
+bench: dscc
+	@scripts/install.sh llvm
+	go test ./bench -run '^$$' -bench . -benchtime 0.3s -timeout 0
+	bash -ec 'source .ci/python.sh; python bench/steps.py ./dscc $(WORKLOADS)'
 
 lint:
 	@scripts/install.sh golangci-lint

@@ -134,6 +134,12 @@ ensure() {
 	die "could not install $tool. $advice"
 }
 
+# Only the check of arm64 code needs these, under Debian's names.
+ensure_qemu() {
+	have qemu-aarch64 && have aarch64-linux-gnu-ld && [[ -e /usr/aarch64-linux-gnu/lib/libc.so.6 ]] && return
+	system_install qemu-user binutils-aarch64-linux-gnu libc6-arm64-cross || die "could not install qemu, with a linker and a C library for arm64."
+}
+
 ensure_golangci_lint() {
 	[[ $("$tools/bin/golangci-lint" version --short 2>/dev/null) == "$golangci_lint_version" ]] && return
 	say "building golangci-lint $golangci_lint_version into .tools/bin"
@@ -171,6 +177,7 @@ for tool; do
 		ensure ptxas "Set DSCC_PTXAS to one, or put micromamba, conda or Python's pip on PATH and try again." \
 			ptxas_from_conda ptxas_from_pip ptxas_from_apt
 		;;
+	qemu) ensure_qemu ;;
 	golangci-lint) ensure_golangci_lint ;;
 	cuda-headers) ensure_cuda_headers ;;
 	nccl-header) ensure_nccl_header ;;

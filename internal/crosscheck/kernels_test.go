@@ -44,7 +44,7 @@ func TestMatMulAtEveryEdge(t *testing.T) {
 	eachWideTarget(t, func(t *testing.T, to target.Target) {
 		shapes := [][4]int{{1, 1, 1, 1}, {2, 7, 1, 33}, {3, 5, 19, 2}, {1, 49, 67, 261}, {1, 96, 64, 32}}
 		if !to.IsGPU() { // several blocks each way
-			shapes = append(shapes, [4]int{1, 1100, 9, 515}, [4]int{2, 8, 1100, 530})
+			shapes = append(shapes, [4]int{1, 1100, 9, 515}, [4]int{2, 8, 1100, 530}, [4]int{1, 13, 70, 1038})
 		}
 		b, numbers := newBench(), rand.New(rand.NewPCG(1, 2))
 		matrices := func(dtype ir.DType, transposed bool, batch, rows, columns int) *ir.Value {
