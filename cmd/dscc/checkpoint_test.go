@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -35,8 +36,12 @@ const (
 	tinyData  = formats + "data.safetensors"
 )
 
+var compilingTiny sync.Mutex // so that all but the first find the code in the cache
+
 func newTinyRun(t *testing.T) tinyRun {
 	t.Parallel()
+	compilingTiny.Lock()
+	defer compilingTiny.Unlock()
 	folder := filepath.Join(t.TempDir(), "compiled")
 	expect(t, command(t, "compile", tinyModel, "--loss", "mse", "--ranks", "2", "-o", folder, "--config", tempFile(t, "ds.json", `{
 		"train_batch_size": 4, "zero_optimization": {"stage": 2}, "fp16": {"enabled": true, "initial_scale_power": 17, "loss_scale_window": 3},
@@ -124,6 +129,12 @@ func TestKilledFiftyTimes(t *testing.T) {
 		paths, _ := filepath.Glob(filepath.Join(r.dir, ".unfinished-*", pattern))
 		return len(paths) > 0
 	}
+	newest := func() (step int) {
+		if paths, _ := checkpoint.List(r.dir); len(paths) > 0 {
+			step, _ = strconv.Atoi(strings.TrimPrefix(filepath.Base(paths[0]), "step-"))
+		}
+		return step
+	}
 	// A save is caught with its folder just made, with a part half written or whole, or about to be renamed or deleted.
 	stages := []string{"", ".dscc-*", "part-00000*", "part-00001*", "manifest.json"}
 	for kill := range 50 {
@@ -133,8 +144,10 @@ func TestKilledFiftyTimes(t *testing.T) {
 			time.Sleep(time.Duration(random.IntN(20000)) * time.Microsecond)
 		} else {
 			leftovers, _ := filepath.Glob(filepath.Join(r.dir, ".unfinished-*"))
+			before := newest()
 			r.started(c, "dscc: ")
-			for slices.ContainsFunc(leftovers, exists) {
+			// Every other run must finish a save. The rest need only have cleared away the last one's.
+			for advance := kill%2 == 0; slices.ContainsFunc(leftovers, exists) || advance && newest() == before; {
 				time.Sleep(time.Millisecond)
 			}
 			time.Sleep(time.Duration(random.IntN(5000)) * time.Microsecond)
@@ -149,12 +162,8 @@ func TestKilledFiftyTimes(t *testing.T) {
 			inside++
 		}
 	}
-	paths, err := checkpoint.List(r.dir)
-	check(t, err)
-	newest, err := checkpoint.Open(paths[0])
-	check(t, err)
-	steps := newest.Progress.Steps + 10
-	t.Logf("%d kills fell inside a save, over %d steps", inside, newest.Progress.Steps)
+	steps := newest() + 10
+	t.Logf("%d kills fell inside a save, over %d steps", inside, newest())
 	if inside < 25 {
 		t.Errorf("only %d kills fell inside a save", inside)
 	}

@@ -27,6 +27,7 @@ var strategies = map[string]string{
 
 	"pipeline":       "pipeline.stages=2",
 	"pipeline-zero1": "pipeline.stages=2 zero_optimization.stage=1 pipeline.partition=uniform",
+	"hybrid":         "dscc.ddp_backend=fully_sharded dscc.sharding_strategy=HYBRID_SHARD dscc.nprocs_per_node=2",
 	"recompute":      "dscc.recompute=true",
 }
 
@@ -89,6 +90,7 @@ func TestOneResultUnderEveryPlan(t *testing.T) {
 	}
 	add := func(plans ...plan) { runs[on] = append(runs[on], plans) }
 	add(plan{2, "recompute", ""})
+	add(plan{6, "hybrid", ""}, plan{4, "hybrid", ""})
 	for _, launcher := range append([]string{""}, strings.FieldsFunc(*launchers, func(r rune) bool { return r == ',' })...) {
 		for _, ranks := range []int{1, 2, 3, 4, 6} {
 			for _, strategy := range []string{"zero0", "zero1", "zero2", "zero3", "fsdp", "pipeline"} {

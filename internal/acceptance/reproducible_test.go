@@ -34,13 +34,12 @@ var tangled = job{
 
 func TestReproducibleJobsGiveOneResultUnderEveryPlan(t *testing.T) {
 	t.Parallel()
-	const hybrid = "dscc.ddp_backend=fully_sharded dscc.sharding_strategy=HYBRID_SHARD dscc.nprocs_per_node=2"
 	for name, c := range map[string]struct {
 		job
 		plans func(j job) []job
 	}{
 		"float32": {awkward, func(j job) []job {
-			return []job{j.on(4, 3, 2).with(hybrid), j.on(3, 4, 2).with(zero(3), bucketOf(1)), j.on(2, 6, 2).inStages(2)}
+			return []job{j.on(3, 4, 2).with(zero(3), bucketOf(1)), j.on(2, 6, 2).inStages(2)}
 		}},
 		"Lamb in fp16": {awkward.with(fp16, "optimizer.type=Lamb"), func(j job) []job { return []job{j.on(6, 2, 2).with(zero(2))} }},
 		"bf16":         {tangled.with(bf16), func(j job) []job { return []job{j.on(1, 12, 2).inStages(3).with(zero(1))} }},
