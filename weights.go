@@ -41,6 +41,10 @@ func (p *Program) LoadWeights(path string) error {
 func (p *Program) SetWeights(w Weights) error { return p.setWeights("the weights", w) }
 
 func (p *Program) setWeights(source string, w Weights) error {
+	w, err := p.withoutAliases(source, w)
+	if err != nil {
+		return err
+	}
 	var missing, kept []string
 	unused := maps.Clone(w)
 	for _, g := range p.weightGlobals() {
@@ -73,6 +77,24 @@ func (p *Program) setWeights(source string, w Weights) error {
 		}
 	}
 	return nil
+}
+
+// withoutAliases has each tied parameter under its own name alone.
+func (p *Program) withoutAliases(source string, w Weights) (Weights, error) {
+	w = maps.Clone(w)
+	for _, g := range p.weightGlobals() {
+		for _, alias := range g.Aliases {
+			switch t := w[alias]; {
+			case t == nil:
+			case w[g.Name] != nil && !t.Equal(w[g.Name]):
+				return nil, badinput.Errorf("%s: %q and %q differ, but the model ties them; keep one of the two", source, g.Name, alias)
+			default:
+				w[g.Name] = t
+				delete(w, alias)
+			}
+		}
+	}
+	return w, nil
 }
 
 func (p *Program) weightGlobals() []*ir.Global {

@@ -65,6 +65,9 @@ func (b *Builder) Decompose(v *Value) *Value {
 	case OpSoftmax:
 		weights, _ := b.shiftedExp(x)
 		return b.Mul(weights, b.shareOf(weights, v.Safe))
+	case OpLogSoftmax:
+		weights, shift := b.shiftedExp(x)
+		return b.Sub(b.Sub(x, shift), b.Op(OpLog, b.Sum(weights, -1))) // large logits cancel first
 	case OpLogSumExp:
 		weights, shift := b.shiftedExp(x)
 		return b.Add(b.Op(OpLog, b.Sum(weights, -1)), shift)
@@ -88,7 +91,7 @@ func (b *Builder) Decompose(v *Value) *Value {
 		return b.decomposeConv(v)
 	case OpConvTranspose:
 		return b.decomposeConvTranspose(v)
-	case OpIfTraining:
+	case OpIfTraining, OpDetach:
 		return x
 	}
 	Fail("%v is not a composite", v.Op)

@@ -82,6 +82,8 @@ type Global struct {
 	Frozen bool    // a Param that is not trained
 	Host   bool    // a GPU program keeps it in host memory
 	Unit   string  // the FSDP unit that a Param is gathered and reduced with, if any
+
+	Aliases []string // the other names of a tied Param, which files of weights use too
 }
 
 // Shard says that each rank of a group holds one flat piece of a tensor: rank r the r-th run of its

@@ -60,6 +60,7 @@ const (
 	OpScatterAdd
 
 	OpSoftmax
+	OpLogSoftmax
 	OpLogSumExp
 	OpLayerNorm
 	OpRMSNorm
@@ -69,6 +70,7 @@ const (
 	OpConv
 	OpConvTranspose
 	OpIfTraining
+	OpDetach
 
 	OpAllReduce
 	OpReduceScatter
@@ -216,6 +218,7 @@ func init() {
 		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
 
 		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
+		OpLogSoftmax:   {"log_softmax", Composite, 1, "", inferRowwise},
 		OpLogSumExp:    {"log_sum_exp", Composite, 1, "", inferLogSumExp},
 		OpLayerNorm:    {"layer_norm", Composite, 1, "epsilon", inferRowwise},
 		OpRMSNorm:      {"rms_norm", Composite, 1, "epsilon", inferRowwise},
@@ -226,6 +229,7 @@ func init() {
 		OpConv:          {"conv", Composite, 2, "start step dilation", inferConv},
 		OpConvTranspose: {"conv_transpose", Composite, 2, "start step dilation", inferConv},
 		OpIfTraining:    {"if_training", Composite, 2, "", inferIfTraining},
+		OpDetach:        {"detach", Composite, 1, "", uniform(anything)},
 
 		OpAllReduce:     {"all_reduce", Collective, variadic, "group untracked", inferAllReduce},
 		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group shapes", inferReduceScatter},

@@ -111,6 +111,9 @@ func (p *parser) global(l *line) {
 		l.expect("in")
 		g.Group = l.text()
 	}
+	for l.accept("alias") {
+		g.Aliases = append(g.Aliases, l.text())
+	}
 	if l.accept("unit") {
 		g.Unit = l.text()
 	}

@@ -46,6 +46,9 @@ func (m *Module) write(w *strings.Builder, weights bool) {
 		if g.Sharded() {
 			fmt.Fprintf(w, " shard of %v in %q", g.Whole, g.Group)
 		}
+		for _, alias := range g.Aliases {
+			fmt.Fprintf(w, " alias %q", alias)
+		}
 		if g.Unit != "" {
 			fmt.Fprintf(w, " unit %q", g.Unit)
 		}

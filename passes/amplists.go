@@ -21,7 +21,7 @@ const (
 // defaultLists holds what the user's lists start from.
 var defaultLists = map[listing]string{
 	white: "matmul attention conv conv_transpose",
-	black: "exp log pow sin cos erf reduce_sum softmax log_sum_exp layer_norm rms_norm cross_entropy",
+	black: "exp log pow sin cos erf reduce_sum softmax log_softmax log_sum_exp layer_norm rms_norm cross_entropy",
 }
 
 // paddleNames gives, for the ops of the IR, the Paddle ops that they stand for. Their own names work too.
@@ -44,7 +44,7 @@ var paddleNames = map[string]string{
 	"tanh":           "gelu",
 	"logistic":       "sigmoid silu swish",
 	"reduce_sum":     "sum mean reduce_mean",
-	"log_sum_exp":    "log_softmax logsumexp",
+	"log_sum_exp":    "logsumexp",
 	"cross_entropy":  "cross_entropy2 softmax_with_cross_entropy c_softmax_with_cross_entropy",
 }
 
@@ -106,11 +106,14 @@ func resolveLists(amp config.AMP) map[string]listing {
 	return lists
 }
 
+// unlisted ops have no precision to choose.
+var unlisted = []ir.Op{ir.OpCast, ir.OpCopy, ir.OpIfTraining, ir.OpDetach}
+
 // opMeanings maps each name that a list may hold to the ops that it means.
 func opMeanings() map[string][]string {
 	meanings := map[string][]string{}
 	for _, op := range ir.Ops() {
-		if class := op.Class(); class >= ir.Elementwise && class <= ir.Composite && class != ir.View && op != ir.OpCast && op != ir.OpCopy && op != ir.OpIfTraining {
+		if class := op.Class(); class >= ir.Elementwise && class <= ir.Composite && class != ir.View && !slices.Contains(unlisted, op) {
 			meanings[op.String()] = []string{op.String()}
 		}
 	}

@@ -14,7 +14,7 @@ import (
 //	store objective, f(load param w)  →  store grad w, add(load grad w, ∂f/∂w)
 func differentiate(c *compilation) {
 	b := c.extend(ir.Model)
-	b.Func.Expand(c.Module, func(v *ir.Value) bool { return gradientOf(v) == nil })
+	b.Func.Expand(c.Module, func(v *ir.Value) bool { return gradientOf(v) == nil && v.Op != ir.OpDetach })
 	goal := c.Global(ir.Control, objective)
 	if goal == nil && !c.staged() {
 		ir.Fail("there is no control @%s to differentiate", objective)
@@ -90,7 +90,7 @@ func (t *tape) findActive(forward []*ir.Value) {
 			t.active[v] = true
 		} else if start := startOf(v); start != nil {
 			t.active[v] = t.active[start.Args[v.Index]]
-		} else if v.DType.IsFloat() && v.Op != ir.OpFloor && v.Op != ir.OpRound { // these two are flat
+		} else if v.DType.IsFloat() && v.Op != ir.OpFloor && v.Op != ir.OpRound && v.Op != ir.OpDetach { // these are flat
 			t.active[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return t.active[arg] })
 		}
 	}

@@ -66,7 +66,10 @@ var gradients = map[ir.Op]gradient{
 	ir.OpSoftmax: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 		return b.Mul(v, b.Sub(g, b.Sum(b.Mul(g, v), -1)))
 	},
-	ir.OpLogSumExp:    slope(func(b *ir.Builder, x, y *ir.Value) *ir.Value { return b.Op(ir.OpExp, b.Sub(x, y)) }),
+	ir.OpLogSoftmax: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
+		return b.Sub(g, b.Mul(b.Op(ir.OpExp, v), b.Sum(g, -1)))
+	},
+	ir.OpLogSumExp:    slope(func(b *ir.Builder, x, _ *ir.Value) *ir.Value { return b.Softmax(x) }),
 	ir.OpLayerNorm:    normGradient,
 	ir.OpRMSNorm:      normGradient,
 	ir.OpCrossEntropy: crossEntropyGradient,

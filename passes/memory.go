@@ -33,6 +33,7 @@ func planMemory(c *compilation) {
 				t := *c.input(g)
 				t.Role, t.Name, t.Type, t.Shard, t.Offset, t.Transient = g.Role, g.Name, g.Type, g.Shard, at, transient
 				t.Scaled, t.Drifts = g.Scaled, g.Role == ir.Param && !g.Frozen && c.drifts()
+				t.Aliases = g.Aliases
 				c.describePersistence(&t)
 				p.Tensors, places[g], at = append(p.Tensors, t), t, at+footprint(g.Bytes())
 				c.reserve(at)

@@ -114,8 +114,9 @@ func resized(buffer *[]byte, t ir.Type) *ir.Tensor {
 	return &ir.Tensor{Type: t, Data: (*buffer)[:t.Bytes()]}
 }
 
-// SaveWeights has rank 0 write what [Engine.Weights] would return as a safetensors file, whole or not at all. No rank
-// holds more than one tensor at a time. It returns the file's SHA-256, and with an empty path does only that.
+// SaveWeights has rank 0 write what [Engine.Weights] would return as a safetensors file, whole or not at all, with a tied
+// parameter under each of its names. No rank holds more than one tensor at a time.
+// It returns the file's SHA-256, and with an empty path does only that.
 func (e *Engine) SaveWeights(ctx context.Context, path string) (sha string, err error) {
 	return e.SaveWeightsWith(ctx, path, nil)
 }
@@ -123,10 +124,12 @@ func (e *Engine) SaveWeights(ctx context.Context, path string) (sha string, err 
 // SaveWeightsWith is [Engine.SaveWeights] with some entries for the file's metadata.
 func (e *Engine) SaveWeightsWith(ctx context.Context, path string, metadata map[string]string) (sha string, err error) {
 	defer e.rest()()
-	types, roles := map[string]ir.Type{}, map[string]ir.Role{}
+	types, keys := map[string]ir.Type{}, map[string]Key{}
 	for _, t := range e.entries {
 		if t.Role == ir.Param || t.Role == ir.Buffer {
-			types[t.Name], roles[t.Name] = t.WholeType(), t.Role
+			for _, name := range append([]string{t.Name}, t.Aliases...) {
+				types[name], keys[name] = t.WholeType(), Key{t.Role, t.Name}
+			}
 		}
 	}
 	poured := false
@@ -134,7 +137,7 @@ func (e *Engine) SaveWeightsWith(ctx context.Context, path string, metadata map[
 		poured = true
 		out := &steadyWriter{Writer: w} // the other ranks go on gathering, whatever becomes of the file
 		err := safetensors.WriteEachWith(out, types, metadata, func(name string) ([]byte, error) {
-			t, err := e.Saved(ctx, roles[name], name)
+			t, err := e.Saved(ctx, keys[name].Role, keys[name].Name)
 			if err != nil {
 				return nil, err
 			}

@@ -50,7 +50,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		SilenceUsage:     true,
 		PersistentPreRun: func(*cobra.Command, []string) { understood = true },
 	}
-	root.AddCommand(trainCommand(c), evalCommand(c), predictCommand(c), compileCommand(c), planCommand(c), doctorCommand(aloud))
+	root.AddCommand(trainCommand(c), evalCommand(c), predictCommand(c), exportCommand(c), compileCommand(c), planCommand(c), doctorCommand(aloud))
 	root.SetArgs(args)
 	root.SetOut(c.out)
 	root.SetErr(stderr)

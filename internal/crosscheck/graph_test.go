@@ -223,7 +223,9 @@ var steps = []func(g *graph, x *ir.Value) *ir.Value{
 	convolve, convolveChannelsFirst, pool,
 
 	func(g *graph, x *ir.Value) *ir.Value { return g.Softmax(x) },
-	func(g *graph, x *ir.Value) *ir.Value { return g.Op(ir.OpLogSumExp, x) },
+	func(g *graph, x *ir.Value) *ir.Value {
+		return g.Op([]ir.Op{ir.OpLogSumExp, ir.OpLogSoftmax}[g.choose(2)], x)
+	},
 	func(g *graph, x *ir.Value) *ir.Value { return g.LayerNorm(x, 0.3) },
 	func(g *graph, x *ir.Value) *ir.Value { return g.RMSNorm(x, 0.3) },
 	func(g *graph, x *ir.Value) *ir.Value { return g.Dropout(x, 0.25) },

@@ -83,3 +83,7 @@ func shrink(c *call) *ir.Value {
 	small := c.atMost(c.Op(ir.OpAbs, x), c.floatAttr("lambd", 0.5))
 	return c.zeroWhere(small, c.Select(c.below(x, 0), c.plus(x, bias), c.plus(x, -bias)))
 }
+
+func swish(c *call) *ir.Value {
+	return c.Mul(c.in(0), c.Op(ir.OpLogistic, c.times(c.in(0), c.floatAttr("alpha", 1))))
+}

@@ -12,7 +12,8 @@ func batchNorm(c *call) *ir.Value {
 		Mean: c.in(3), Variance: c.in(4), Epsilon: c.floatAttr("epsilon", 1e-5), Momentum: 1 - c.floatAttr("momentum", 0.9),
 		Unbiased: c.fromTorch, // which the file cannot say
 	}
-	if !c.flag("training_mode") && len(c.node.outputs) == 1 { // before opset 14, the outputs told the mode
+	if !c.flag("training_mode") && !c.node.tracedInTraining() && len(c.node.outputs) == 1 { // before opset 14, the outputs told the mode
+		c.warn("a batch norm was exported in evaluation mode, so its statistics stay fixed; to train them, export after model.train()")
 		factor := c.Div(scale, c.Op(ir.OpSqrt, c.plus(n.Variance, n.Epsilon)))
 		return c.affine(c.Sub(x, c.PerChannel(n.Mean, x)), c.PerChannel(factor, x), c.PerChannel(bias, x))
 	}

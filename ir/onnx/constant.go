@@ -11,6 +11,9 @@ import (
 
 func constant(c *call) *ir.Value {
 	if a := c.attribute("value", kindTensor); a != nil {
+		if a.tensor.element != typeDouble { // exporters write Python's floats so, and cast them
+			c.noteWidened(a.tensor.element)
+		}
 		return c.Const(a.tensor.read(c.files))
 	}
 	if a := c.attribute("value_float", kindFloat); a != nil {

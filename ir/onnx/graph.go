@@ -13,7 +13,7 @@ import (
 // The opsets whose ops the table describes.
 const (
 	minOpset = 13
-	maxOpset = 23
+	maxOpset = 29
 )
 
 // importer builds the one function of a module.
@@ -70,6 +70,7 @@ func convert(m *model, files *files, o Options) *ir.Module {
 	if opset, ok := m.opsets[""]; ok && (opset < minOpset || opset > maxOpset) {
 		ir.Fail("opset %d is not supported; export the model with an opset_version from %d to %d", opset, minOpset, maxOpset)
 	}
+	restoreBernoulli(m.graph)
 	refuseUnsupported(m)
 	module := &ir.Module{}
 	im := &importer{
@@ -98,14 +99,14 @@ func convert(m *model, files *files, o Options) *ir.Module {
 func (im *importer) loadWeight(w *weight) *ir.Value {
 	role := ir.Param
 	switch {
-	case w.statistic:
+	case w.buffer:
 		role = ir.Buffer
 	case !w.parameter:
 		im.Scope = ""
 		return im.Const(w.data)
 	}
 	// Names are known to be distinct, so there is no need for Declare's search.
-	g := &ir.Global{Role: role, Name: w.name, Type: w.data.Type, Init: w.data}
+	g := &ir.Global{Role: role, Name: w.name, Type: w.data.Type, Init: w.data, Aliases: w.aliases}
 	im.Module.Globals, im.Scope = append(im.Module.Globals, g), owner(w.name)
 	return im.Load(g)
 }

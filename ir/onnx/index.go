@@ -95,7 +95,11 @@ func gather(c *call) *ir.Value {
 		one := c.Narrow(x, axis, int(c.known(indices).Int(0)), 1)
 		return c.Reshape(one, slices.Concat(x.Shape[:axis], indices.Shape, x.Shape[axis+1:])...)
 	}
-	return c.take(x, axis, indices)
+	rows := c.take(x, axis, indices)
+	if padding, ok := c.node.paddingRow(); ok && axis == 0 && x.Rank() == 2 {
+		return c.Select(c.addAxes(c.equals(indices, float64(padding)), -1), c.Op(ir.OpDetach, rows), rows)
+	}
+	return rows
 }
 
 // elementRows views x as a vector, and numbers the elements that GatherElements or ScatterElements picks.

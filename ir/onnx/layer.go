@@ -14,7 +14,7 @@ func alongAxis(rowwise func(*call, *ir.Value) *ir.Value) converter {
 	}
 }
 
-func (c *call) logSoftmax(x *ir.Value) *ir.Value { return c.Sub(x, c.Op(ir.OpLogSumExp, x)) }
+func (c *call) logSoftmax(x *ir.Value) *ir.Value { return c.Op(ir.OpLogSoftmax, x) }
 
 // epsilon reads the attributes that every norm has.
 func (c *call) epsilon() float64 {
@@ -116,6 +116,17 @@ func dropout(c *call) *ir.Value {
 	return y
 }
 
+// bernoulli draws as dropout does. Evaluation gets its mean.
+func bernoulli(c *call) *ir.Value {
+	x := c.in(0)
+	chances := c.constant(0).Floats()
+	if len(slices.Compact(chances)) != 1 || !(0 < chances[0] && chances[0] <= 1) {
+		ir.Fail("only one chance for all elements, above 0 and up to 1, is supported")
+	}
+	kept := c.Dropout(c.Full(x.Type, 1), 1-chances[0])
+	return c.Op(ir.OpIfTraining, c.Cast(c.above(kept, 0), x.DType), x)
+}
+
 func softmaxCrossEntropy(c *call) *ir.Value {
 	logits := c.moveAxis(c.in(0), 1, -1)
 	if c.wants(1) {
@@ -126,8 +137,8 @@ func softmaxCrossEntropy(c *call) *ir.Value {
 
 func negativeLogLikelihood(c *call) *ir.Value {
 	scores := c.moveAxis(c.in(0), 1, -1)
-	if scores.Op == ir.OpSub && scores.Args[1].Op == ir.OpLogSumExp && scores.Args[1].Args[0] == scores.Args[0] {
-		return c.classLoss(scores.Args[0], c.CrossEntropy) // it follows a LogSoftmax
+	if scores.Op == ir.OpLogSoftmax {
+		return c.classLoss(scores.Args[0], c.CrossEntropy)
 	}
 	return c.classLoss(scores, func(scores, labels *ir.Value) *ir.Value {
 		if !labels.Shape.Equal(scores.Shape[:scores.Rank()-1]) {

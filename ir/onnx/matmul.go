@@ -13,11 +13,11 @@ func matMul(c *call) *ir.Value { return c.MatMul(c.in(0), c.in(1)) }
 func gemm(c *call) *ir.Value {
 	matrix := func(i int, transposed string) *ir.Value {
 		x := c.in(i)
-		if x.Rank() != 2 {
+		if i == 1 && x.Rank() != 2 {
 			ir.Fail("operand %d is %v, not a matrix", i, x.Type)
 		}
-		if c.flag(transposed) {
-			return c.Transpose(x, 1, 0)
+		if c.flag(transposed) && x.Rank() > 1 {
+			return c.SwapAxes(x, -1, -2)
 		}
 		return x
 	}

@@ -101,8 +101,8 @@ func TestShapeThatDependsOnData(t *testing.T) {
 func TestOpsets(t *testing.T) {
 	graph := nested(7, constant("y", vector(1)), output("y"))
 	load(t, save(t, slices.Concat(graph, opset(13))), single)
-	for _, version := range []int{12, 24} {
-		refused(t, save(t, slices.Concat(graph, opset(version))), single, fmt.Sprintf("opset %d", version), "from 13 to 23")
+	for _, version := range []int{12, 30} {
+		refused(t, save(t, slices.Concat(graph, opset(version))), single, fmt.Sprintf("opset %d", version), "from 13 to 29")
 	}
 }
 

@@ -75,6 +75,7 @@ func init() {
 		"Sigmoid":         unary(ir.OpLogistic),
 		"Softplus":        softplus,
 		"Softsign":        softsign,
+		"Swish":           swish,
 		"Tanh":            unary(ir.OpTanh),
 		"ThresholdedRelu": thresholdedRelu,
 
@@ -130,6 +131,7 @@ func init() {
 		"MatMul": matMul,
 
 		// layer.go
+		"Bernoulli":                 bernoulli,
 		"Dropout":                   dropout,
 		"GroupNormalization":        groupNorm,
 		"InstanceNormalization":     instanceNorm,
@@ -150,6 +152,11 @@ func init() {
 		"GlobalMaxPool":      globalMaxPool,
 		"LpPool":             lpPool,
 		"MaxPool":            maxPool,
+
+		// resize.go
+		"DepthToSpace": depthToSpace,
+		"Resize":       resize,
+		"SpaceToDepth": spaceToDepth,
 
 		// attention.go
 		"Attention":       attention,

@@ -27,8 +27,11 @@ func averagePool(c *call) *ir.Value {
 	countsPadding := c.flag("count_include_pad")
 	return c.pool(c.in(0), func(x *ir.Value, axis int, s ir.Sweep, g geometry) *ir.Value {
 		counted, extent := s, x.Shape[axis]
-		if countsPadding {
+		switch {
+		case countsPadding && c.fromTorch: // which does not count what ceil_mode adds, though ONNX does
 			counted.Start, extent = 0, g.before[axis-1]+extent+g.after[axis-1]
+		case countsPadding:
+			counted.Start, extent = 0, s.Span()
 		}
 		line := c.Full(ir.TypeOf(x.DType, ir.Shape(ones(x.Rank())).With(axis, extent)...), 1)
 		return c.Div(c.SumPool(x, axis, s), c.SumPool(line, axis, counted))

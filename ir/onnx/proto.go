@@ -15,6 +15,7 @@ import (
 )
 
 // This file reads the parts of onnx.proto that dscc uses. The case labels are its field numbers.
+// A part that keeps its whole message can be written again.
 
 // Limits on a file, which bound the memory and time that importing it takes.
 const (
@@ -28,6 +29,8 @@ type model struct {
 	opsets    map[string]int64 // by domain
 	graph     *graph
 	functions map[opName]*function
+
+	functionOrder []opName
 }
 
 // opName identifies an op or a function. The standard domain is "".
@@ -42,6 +45,7 @@ func (o opName) String() string {
 }
 
 type graph struct {
+	message                 []byte
 	nodes                   []*node
 	initializers            []*tensor
 	inputs, outputs, values []*valueInfo
@@ -49,6 +53,7 @@ type graph struct {
 }
 
 type function struct {
+	message         []byte
 	name            opName
 	inputs, outputs []string
 	defaults        []*attribute
@@ -56,6 +61,7 @@ type function struct {
 }
 
 type node struct {
+	message         []byte
 	name            string
 	op              opName
 	inputs, outputs []string // "" stands for an optional one that is left out
@@ -92,6 +98,7 @@ const (
 )
 
 type attribute struct {
+	message   []byte
 	name      string
 	reference string // in a function's body: the caller's attribute to use instead
 	kind      attributeKind
@@ -175,7 +182,7 @@ func decodeModel(data []byte) *model {
 			m.opsets[domain] = version
 		case 25:
 			fn := d.function(f)
-			m.functions[fn.name] = fn
+			m.functions[fn.name], m.functionOrder = fn, append(m.functionOrder, fn.name)
 		}
 	}
 	if m.graph == nil || len(m.opsets) == 0 {
@@ -209,7 +216,7 @@ func (d *decoder) graph(message field) *graph {
 	if d.depth++; d.depth > maxNesting {
 		ir.Fail("subgraphs nest over %d deep, which is the limit", maxNesting)
 	}
-	g := &graph{}
+	g := &graph{message: message.bytes()}
 	for f := range d.fields(message) {
 		switch f.number {
 		case 1:
@@ -233,7 +240,7 @@ func (d *decoder) graph(message field) *graph {
 }
 
 func (d *decoder) function(message field) *function {
-	fn := &function{}
+	fn := &function{message: message.bytes()}
 	for f := range d.fields(message) {
 		switch f.number {
 		case 1:
@@ -256,7 +263,7 @@ func (d *decoder) function(message field) *function {
 }
 
 func (d *decoder) node(message field) *node {
-	n := &node{}
+	n := &node{message: message.bytes()}
 	for f := range d.fields(message) {
 		switch f.number {
 		case 1:
@@ -281,7 +288,7 @@ func (d *decoder) node(message field) *node {
 }
 
 func (d *decoder) attribute(message field) *attribute {
-	a := &attribute{}
+	a := &attribute{message: message.bytes()}
 	for f := range d.fields(message) {
 		switch f.number {
 		case 1:

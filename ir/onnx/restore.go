@@ -68,7 +68,7 @@ func (ws *weights) restore(n *node, i int, name string, data *ir.Tensor) bool {
 		return false
 	}
 	if w := ws.byName[name]; w == nil {
-		ws.add(&weight{name: name, data: data, parameter: true})
+		ws.add(&weight{name: name, data: data, parameter: true, element: ws.floatOperand(n, 1).element})
 	} else if w.data != data && !w.data.Equal(data) {
 		return false
 	}
@@ -86,10 +86,63 @@ func (ws *weights) separateEqualWeights() {
 		merged := n.op == opName{name: "Identity"} && mergeNode.MatchString(n.name) &&
 			len(n.inputs) == 1 && len(n.outputs) == 1 && ws.byName[n.inputs[0]] != nil
 		if merged {
-			ws.add(&weight{name: n.outputs[0], data: ws.byName[n.inputs[0]].data})
+			twin := *ws.byName[n.inputs[0]]
+			twin.name = n.outputs[0]
+			ws.add(&twin)
 		}
 		return merged
 	})
+}
+
+// restoreBernoulli finds the Bernoulli that exporters spell Cast(Less(RandomUniformLike(x), p)), as in stochastic
+// depth and Dropout2d. Unlike a bare random number, it has a meaning in evaluation.
+func restoreBernoulli(g *graph) {
+	users := map[string][]*node{}
+	for _, n := range g.nodes {
+		for _, name := range n.inputs {
+			if n.op.name != "CastLike" || name == n.inputs[0] { // the second operand gives only its type
+				users[name] = append(users[name], n)
+			}
+		}
+	}
+	next := func(n *node, ops ...string) *node {
+		if n == nil || len(n.outputs) != 1 {
+			return nil
+		}
+		if u := users[n.outputs[0]]; len(u) == 1 && u[0].inputs[0] == n.outputs[0] && slices.Contains(ops, u[0].op.String()) {
+			return u[0]
+		}
+		return nil
+	}
+	unusual := func(a *attribute) bool {
+		return a.name != "dtype" && (a.name != "low" || a.float != 0) && (a.name != "high" || a.float != 1)
+	}
+	toFloat := func(a *attribute) bool { return a.name == "to" && elementType(a.integer).isFloat() }
+	before := map[*node][]*node{}
+	for _, draw := range g.nodes {
+		if draw.op.String() != "RandomUniformLike" || slices.ContainsFunc(draw.attributes, unusual) {
+			continue
+		}
+		less := next(draw, "Less")
+		cast := next(less, "Cast", "CastLike")
+		if cast == nil || len(less.inputs) != 2 || cast.op.name == "Cast" && !slices.ContainsFunc(cast.attributes, toFloat) {
+			continue
+		}
+		like, chance := draw.outputs[0], less.inputs[1]
+		shape, chances, drawn := like+", its shape", like+", its chances", like+", drawn"
+		draw.op.name, draw.attributes = "Identity", nil
+		less.op.name, less.inputs, less.outputs = "Bernoulli", []string{chances}, []string{drawn}
+		cast.inputs[0] = drawn
+		before[less] = []*node{
+			{op: opName{name: "Shape"}, inputs: []string{like}, outputs: []string{shape}, metadata: less.metadata},
+			{op: opName{name: "Expand"}, inputs: []string{chance, shape}, outputs: []string{chances}, metadata: less.metadata},
+		}
+	}
+	var nodes []*node
+	for _, n := range g.nodes {
+		nodes = append(append(nodes, before[n]...), n)
+	}
+	g.nodes = nodes
 }
 
 func transposed(matrix *ir.Tensor) *ir.Tensor {

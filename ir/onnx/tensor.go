@@ -3,6 +3,7 @@ package onnx
 import (
 	"encoding/binary"
 	"fmt"
+	"strings"
 
 	"google.golang.org/protobuf/encoding/protowire"
 
@@ -58,9 +59,15 @@ var elementTypes = map[elementType]elementInfo{
 	typeComplex128: {name: "complex128"},
 }
 
+// quantizedTypes names the types that follow bfloat16.
+var quantizedTypes = strings.Fields("float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz uint4 int4 float4e2m1 float8e8m0 uint2 int2")
+
 func (e elementType) String() string {
 	if info, ok := elementTypes[e]; ok {
 		return info.name
+	}
+	if i := e - typeBfloat16 - 1; 0 <= i && i < elementType(len(quantizedTypes)) {
+		return quantizedTypes[i]
 	}
 	return fmt.Sprintf("number %d", int64(e))
 }
@@ -79,25 +86,28 @@ func (e elementType) dtype() ir.DType {
 func (t *tensor) read(files *files) (out *ir.Tensor) {
 	within(t, func() {
 		dtype, info := t.element.dtype(), elementTypes[t.element]
-		if err := t.shape.Check(); err != nil {
-			ir.Fail("%w", err)
-		}
-		data, size := t.raw, t.shape.Size()*info.size
-		if t.external {
-			data = files.external(t.place, size)
-		} else if data == nil {
-			data = t.typedData(info.size)
-		}
-		if len(data) != size {
-			ir.Fail("%v%v needs %d bytes, but the file gives %d; export the model again", t.element, t.shape, size, len(data))
-		}
-		if info.stored == ir.Void {
+		if data := t.bytes(files); info.stored == ir.Void {
 			out = widen(data, info, t.shape)
 		} else {
 			out = (&ir.Tensor{Type: ir.TypeOf(info.stored, t.shape...), Data: data}).Convert(dtype)
 		}
 	})
 	return out
+}
+
+// bytes returns the elements of t as raw_data holds them.
+func (t *tensor) bytes(files *files) []byte {
+	width := elementTypes[t.element].size
+	data, size := t.raw, checked(t.shape).Size()*width
+	if t.external {
+		data = files.external(t.place, size)
+	} else if data == nil {
+		data = t.typedData(width)
+	}
+	if len(data) != size {
+		ir.Fail("%v%v needs %d bytes, but the file gives %d; export the model again", t.element, t.shape, size, len(data))
+	}
+	return data
 }
 
 // typedData lays out, as raw_data would, the elements in float_data, int32_data and their kin.

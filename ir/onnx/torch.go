@@ -2,6 +2,8 @@ package onnx
 
 import (
 	"regexp"
+	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -24,6 +26,9 @@ var (
 	// Older exporters print the signature as one Python value.
 	parameterSpec = regexp.MustCompile(`InputKind\.PARAMETER: \d+>, arg=TensorArgument\(name='(\w+)'\), target='([^']*)'`)
 	placeholder   = regexp.MustCompile(`%(\w+)`)
+	paddingIndex  = regexp.MustCompile(`target=torch\.ops\.aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)`)
+	trainingNorm  = regexp.MustCompile(`target=torch\.ops\.aten\.\w*batch_norm[\w.]*\]\(args = \([^)]*, True, `)
+	mutationLine  = regexp.MustCompile(`BUFFER_MUTATION\b.*? target='([^']*)'`)
 	linearCall    = regexp.MustCompile(`target=torch\.ops\.aten\.linear\.default\]\(args = \(%\w+, %(\w+)(?:, %(\w+))?`)
 )
 
@@ -100,5 +105,31 @@ func (s signature) linear(n *node) (matrix, bias string) {
 	return "", ""
 }
 
+// paddingRow is the row of an embedding that gets no gradient, if n is part of one that has such a row.
+func (n *node) paddingRow() (row int, ok bool) {
+	match := paddingIndex.FindStringSubmatch(n.metadata.get(keyCall))
+	if match == nil {
+		return 0, false
+	}
+	row, err := strconv.Atoi(match[1])
+	return row, err == nil
+}
+
+// tracedInTraining reports whether n is a batch norm that was in training mode. torch.export's node says that it was not.
+func (n *node) tracedInTraining() bool { return trainingNorm.MatchString(n.metadata.get(keyCall)) }
+
+// changedBuffers lists the buffers that the forward pass writes, but for those of batch norms.
+func changedBuffers(signature string) (names []string) {
+	for _, match := range mutationLine.FindAllStringSubmatch(signature, -1) {
+		if !slices.Contains([]string{"running_mean", "running_var", "num_batches_tracked"}, leaf(match[1])) {
+			names = append(names, match[1])
+		}
+	}
+	return names
+}
+
 // owner is the path of the module that holds a parameter.
 func owner(parameter string) string { return parameter[:max(strings.LastIndex(parameter, "."), 0)] }
+
+// leaf is the name of a parameter within its module.
+func leaf(parameter string) string { return parameter[strings.LastIndex(parameter, ".")+1:] }

@@ -18,7 +18,10 @@ type weight struct {
 	name       string
 	data       *ir.Tensor
 	parameter  bool
-	statistic  bool     // of a batch norm, and so a buffer
+	buffer     bool     // it is saved and loaded, but not trained
+	aliases    []string // the other names of a tied parameter
+	element    elementType
+	source     *tensor  // nil if it was restored
 	kind       string   // what torch.export marked it as, if anything
 	foldedFrom []string // the values that onnxscript's optimizer computed it from, if it says
 }
@@ -39,7 +42,8 @@ func (im *importer) readWeights(m *model) []*weight {
 	ws := &weights{graph: g, byName: map[string]*weight{}, warn: im.warn}
 	for _, t := range g.initializers {
 		note := slices.Concat(notes[t.name], t.metadata)
-		ws.add(&weight{name: t.name, data: t.read(im.files), kind: note.get(keyKind), foldedFrom: pythonStrings(note.get(keyFoldedFrom))})
+		ws.add(&weight{name: t.name, data: t.read(im.files), element: t.element, source: t,
+			kind: note.get(keyKind), foldedFrom: pythonStrings(note.get(keyFoldedFrom))})
 	}
 
 	text := g.metadata.get(keySignature)
@@ -49,8 +53,8 @@ func (im *importer) readWeights(m *model) []*weight {
 		ws.guess(m.producer == "pytorch")
 	}
 	ws.findStatistics()
-	if strings.Contains(text, "BUFFER_MUTATION") {
-		im.warn("the model's forward pass changes a buffer, which ONNX cannot express; every buffer keeps its first value")
+	if changed := changedBuffers(text); changed != nil {
+		im.warn("the model's forward pass changes a buffer, which ONNX cannot express, so these keep their first values: %s", quoted(changed))
 	}
 	for _, t := range g.initializers {
 		if ws.byName[t.name].parameter {
@@ -72,7 +76,7 @@ func (ws *weights) findStatistics() {
 	for _, n := range ws.graph.nodes {
 		for _, w := range []*weight{ws.floatOperand(n, 3), ws.floatOperand(n, 4)} {
 			if w != nil && n.op.name == "BatchNormalization" {
-				w.statistic, w.parameter = true, false
+				w.buffer, w.parameter = true, false
 			}
 		}
 	}
@@ -88,6 +92,7 @@ func (ws *weights) followSignature(s signature) {
 		w.parameter = w.data.DType.IsFloat() && (w.kind == "PARAMETER" || listed[w.name])
 	}
 	ws.restoreLinearLayers(s)
+	ws.findAliases(s)
 	lost, absent := ws.missing(s)
 	if lost != nil {
 		ir.Fail("the exporter's optimizer merged these parameters with equal ones, or folded them away, so they cannot be trained: %s; "+
@@ -96,6 +101,24 @@ func (ws *weights) followSignature(s signature) {
 	if absent != nil {
 		ws.warn("the exporter left out these parameters, so they are neither trained nor saved: %s; "+
 			"if the model uses them, export again with optimize=False", quoted(absent))
+	}
+}
+
+// findAliases gives each tied parameter its other names. The exporter lists them all, but stores one, which the
+// other modules then use in place of their own.
+func (ws *weights) findAliases(s signature) {
+	unstored := map[string]bool{}
+	for _, name := range s.names {
+		unstored[name] = ws.byName[name] == nil
+	}
+	for _, n := range ws.graph.nodes {
+		for i := range n.inputs {
+			if w := ws.floatOperand(n, i); w != nil && w.parameter {
+				if alias := n.scope() + "." + leaf(w.name); unstored[alias] {
+					w.aliases, unstored[alias] = append(w.aliases, alias), false
+				}
+			}
+		}
 	}
 }
 
@@ -156,13 +179,34 @@ func (ws *weights) guess(torchScript bool) {
 		}
 	}
 	for _, w := range ws.all {
-		statistic := strings.HasSuffix(w.name, "running_mean") || strings.HasSuffix(w.name, "running_var")
-		w.parameter = w.data.DType.IsFloat() && w.data.Size() > 0 && !statistic && !settings[w.name] && !isMask(w.data)
+		if w.data.DType.IsFloat() && w.data.Size() > 0 && !settings[w.name] && !isMask(w.data) {
+			w.buffer = bufferName.MatchString(w.name)
+			w.parameter = !w.buffer
+		}
 	}
 	ws.refuseFolded(torchScript)
+	if torchScript {
+		ws.warnOfDoubts()
+	}
+}
+
+// warnOfDoubts names the parameters that are not called as torch.nn calls its own, and so may be buffers.
+func (ws *weights) warnOfDoubts() {
+	var doubtful []string
+	for _, w := range ws.all {
+		if name := leaf(w.name); w.parameter && !strings.Contains(name, "weight") && !strings.Contains(name, "bias") {
+			doubtful = append(doubtful, w.name)
+		}
+	}
+	if doubtful != nil {
+		ws.warn("TorchScript does not say which tensors are buffers, so these are taken for parameters: %s; "+
+			"--freeze any that is a buffer, or export with dynamo=True", quoted(doubtful))
+	}
 }
 
 var (
+	// The statistics of norms, and the tables of sinusoidal and rotary positions.
+	bufferName    = regexp.MustCompile(`running_(mean|var)$|(^|\.)(pe|inv_freq|(cos|sin)_cached|freqs_(cos|sin))$`)
 	generatedName = regexp.MustCompile(`^onnx::\w+_\d+$`)
 	numberedName  = regexp.MustCompile(`^\d+$`)
 )

@@ -55,6 +55,8 @@ type Tensor struct {
 	// outputs that only Evaluate writes.
 	Transient bool `json:"transient,omitempty"`
 
+	// Aliases are the other names of a tied parameter.
+	Aliases []string `json:"aliases,omitempty"`
 	// Scaled says that the value is what is stored times the scaling that [ir.FactorName] names.
 	Scaled bool `json:"scaled,omitempty"`
 	// Drifts says that each rank trains its own value of a parameter. The one to save is their mean.

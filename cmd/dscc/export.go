@@ -1,0 +1,37 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/runtime/progress"
+)
+
+func exportCommand(c console) *cobra.Command {
+	command := &cobra.Command{
+		Use:     "export MODEL --weights FILE -o FILE",
+		Short:   "Write an ONNX model with trained weights, ready for inference",
+		Example: "  dscc export gpt2.onnx --weights final.safetensors -o trained.onnx",
+		Args:    oneModel("weights", "output"),
+	}
+	var weights, output string
+	command.Flags().StringVar(&weights, "weights", "", "the safetensors `FILE` that train --save wrote")
+	command.Flags().StringVarP(&output, "output", "o", "", "the ONNX `FILE` to write")
+
+	command.RunE = func(_ *cobra.Command, args []string) error {
+		for _, input := range []string{args[0], weights} {
+			if overwrites(output, input) {
+				return badinput.Errorf("-o %s would overwrite an input; choose another name", output)
+			}
+		}
+		if err := dscc.ExportONNX(output, args[0], weights, func(message string) { c.say("%s", message) }); err != nil {
+			return err
+		}
+		_, err := fmt.Fprintf(c.out, "exported %s\n", progress.Printable(output))
+		return err
+	}
+	return command
+}

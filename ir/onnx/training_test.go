@@ -1,0 +1,103 @@
+package onnx_test
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/interp"
+	"github.com/dscc-dev/dscc/ir/onnx"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/passes/config"
+)
+
+// This file tests what a file says about training, which ONNX itself has no words for.
+
+func traced(call string) message {
+	return entry(9, "pkg.torch.onnx.fx_node", "%y = call_function[target=torch.ops.aten."+call+", kwargs = {})")
+}
+
+// after runs passes on m, and then one of its functions.
+func after(t *testing.T, m *ir.Module, function string, names ...string) interp.State {
+	t.Helper()
+	state := interp.State{}
+	_, err := passes.RunOnly(m, passes.Job{Config: config.Config{Ranks: 1, MicroBatch: 1, Accumulation: 1, GradType: ir.F32}}, names...)
+	if err == nil {
+		err = state.Run(m, function)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	return state
+}
+
+func TestBatchNormKeepsRunningStatistics(t *testing.T) {
+	norm := func(line string, more ...message) message {
+		return node("BatchNormalization "+line, slices.Concat(more...), attr("momentum", 0.5), exact)
+	}
+	parts := slices.Concat(constant("x", floats(shape{2, 1}, 1, 5)), initializer("weight", vector(1)), initializer("bias", vector(0)),
+		initializer("mean", vector(1)), initializer("variance", vector(16)))
+	training := norm("x weight bias mean variance -> y", attr("training_mode", 1))
+	for name, c := range map[string]struct {
+		model          message
+		mean, variance float64
+	}{
+		"ONNX's variance is biased": {model(parts, training), 2, 10},
+		"PyTorch's is not":          {append(model(parts, training), torchScript...), 2, 12},
+		"torch.export hides the mode": {model(parts, norm("x weight bias mean variance -> y", attr("training_mode", 0),
+			traced("_native_batch_norm_legit_functional.default](args = (%x, %w, %b, %m, %v, True, 0.5, 0.0)"))), 2, 10},
+		"called twice": {model(parts, norm("x weight bias mean variance -> first", attr("training_mode", 1)), training), 2.5, 7},
+	} {
+		t.Run(name, func(t *testing.T) {
+			m := load(t, save(t, c.model), single)
+			y, state := m.Global(ir.Output, "y"), after(t, m, ir.Model)
+			expect(t, state[y], floats(shape{2, 1}, -1, 1))
+			expect(t, state[m.Global(ir.Buffer, "mean")], vector(c.mean))
+			expect(t, state[m.Global(ir.Buffer, "variance")], vector(c.variance))
+			expect(t, after(t, m, "evaluate", "evaluate")[y], floats(shape{2, 1}, 0, 1))
+		})
+	}
+}
+
+func TestPaddingRowGetsNoGradient(t *testing.T) {
+	m := load(t, save(t, model(initializer("table", floats(shape{3, 1}, 1, 2, 3)), constant("ids", list(0, 1, 1, 2, 2)),
+		node("Gather table ids -> rows", traced("embedding.default](args = (%table, %ids, 1)")), node("ReduceSum rows -> y", flat))), single)
+	state := after(t, m, ir.Model, "loss", "autodiff")
+	expect(t, state[m.Global(ir.Grad, "table")], floats(shape{3, 1}, 1, 0, 2))
+}
+
+func TestStochasticDepthIsOffInEvaluation(t *testing.T) {
+	const n = 1000
+	m := load(t, save(t, model(constant("x", ir.NewTensor(ir.TypeOf(ir.F32, n))), constant("keep", floats(nil, 0.75)),
+		node("RandomUniformLike x -> r"), node("CastLike keep r -> p"), node("Less r p -> below"), node("CastLike below x -> mask"),
+		node("Div mask keep -> y"))), single)
+	ys := run(t, m)[0].Floats()
+	if kept := len(slices.DeleteFunc(ys, func(y float64) bool { return y == 0 })); kept < 700 || kept > 800 || float32(ys[0]) != 1/float32(0.75) {
+		t.Errorf("kept %d of %d at a chance of 0.75, the first as %v", kept, n, ys[0])
+	}
+	expect(t, after(t, m, "evaluate", "evaluate")[m.Global(ir.Output, "y")], vector(slices.Repeat([]float64{1}, n)...))
+}
+
+func TestMaxPoolFavoursTheFirstOfEquals(t *testing.T) {
+	m := load(t, save(t, model(initializer("image", floats(shape{1, 1, 2, 2}, 0, 7, 7, 7)),
+		node("MaxPool image -> top", attr("kernel_shape", []int{2, 2})), node("ReduceSum top -> y", flat))), single)
+	state := after(t, m, ir.Model, "loss", "autodiff")
+	expect(t, state[m.Global(ir.Grad, "image")], floats(shape{1, 1, 2, 2}, 0, 1, 0, 0))
+}
+
+func TestTorchScriptBuffers(t *testing.T) {
+	m, warnings := loadWarned(t, save(t, append(model(row, initializer("fc.weight", vector(1, 2)), initializer("encoder.pe", vector(3, 4)),
+		initializer("token", vector(5, 6)), node("Sum x fc.weight encoder.pe token -> y")), torchScript...)))
+	expectParameters(t, m, "fc.weight token")
+	if names(m, ir.Buffer) != "encoder.pe" || len(warnings) != 1 || !strings.Contains(warnings[0], `parameters: "token"; --freeze`) {
+		t.Errorf("got buffers %q and warnings %q", names(m, ir.Buffer), warnings)
+	}
+}
+
+func TestTiedParameterHasItsOtherName(t *testing.T) {
+	head := load(t, models+"gpt2.onnx", onnx.Options{MicroBatch: 1}).Global(ir.Param, "lm_head.weight")
+	if !slices.Equal(head.Aliases, []string{"transformer.wte.weight"}) {
+		t.Errorf("got aliases %q", head.Aliases)
+	}
+}
