@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sample (128)")
     parser.add_argument("--held-out", type=int, default=32, help="samples that are kept for evaluation (32)")
+    parser.add_argument("--no-dropout", action="store_true", help="leave the model's dropout out")
     args = parser.parse_args()
     if args.length < 2 or args.held_out < 1:
         parser.error("--length must be at least 2, and --held-out at least 1")
@@ -44,7 +45,7 @@ def main() -> None:
     model.config.save_pretrained(args.out)
     tokenizer.save_pretrained(args.out)
     model.config.use_cache = False
-    model.train()  # so that dropout stays in
+    model.train(not args.no_dropout)
     # The optimizer would merge and fold parameters.
     torch.onnx.export(model, (samples[:2],), args.out / "model.onnx", optimize=False, verbose=False,
                       input_names=["input_ids"], output_names=["logits"], dynamic_shapes=({0: "batch"},))
