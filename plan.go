@@ -18,6 +18,7 @@ import (
 type Plan struct {
 	Target           string           `json:"target"`
 	Ranks            int              `json:"ranks"`
+	Training         string           `json:"training"`   // the optimizer, precision and strategy, in words
 	Parameters       int              `json:"parameters"` // trainable elements
 	FrozenParameters int              `json:"frozen_parameters"`
 	PeakBytes        int              `json:"peak_bytes"` // the arena, and the scratch of one thread
@@ -70,6 +71,7 @@ func (p *Program) Plan() (*Plan, error) {
 	largest := p.largest()
 	plan := &Plan{
 		Target: p.Target().String(), Ranks: p.config.Ranks, Config: p.config, Ops: p.layout.Ops, Stages: p.stages(costs),
+		Training:  fmt.Sprintf("%s in %s, %s", p.config.Optimizer.Algorithm, precisionOf(p.config), strategyOf(p.config)),
 		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: memoryUses(largest),
 		Kernels: len(p.layout.Kernels), Launches: costs[0].Launches, Collectives: costs[0].Traffic, Buckets: buckets(p.layout.PartOf(0)),
 	}
@@ -86,6 +88,25 @@ func (p *Program) Plan() (*Plan, error) {
 		}
 	}
 	return plan, nil
+}
+
+func precisionOf(c config.Config) string {
+	if c.FP8 > 0 {
+		return fmt.Sprintf("%v with FP8 O%d", c.Precision, c.FP8)
+	}
+	return strings.TrimSpace(c.Precision.String() + " " + string(c.AMP.Level))
+}
+
+func strategyOf(c config.Config) string {
+	switch {
+	case c.Backend == config.FullySharded:
+		return "FSDP " + string(c.FSDP.Strategy)
+	case c.Backend == config.DDP && c.Sharding.Stage == 0:
+		return "DDP"
+	case c.Backend != config.DDP:
+		return string(c.Backend)
+	}
+	return fmt.Sprint("ZeRO stage ", c.Sharding.Stage)
 }
 
 // largest is the part of p that needs the most memory.

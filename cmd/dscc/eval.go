@@ -106,13 +106,8 @@ func predictCommand(c console) *cobra.Command {
 	n := newInference(command, c)
 	output := command.Flags().StringP("output", "o", "", "the safetensors `FILE` to write")
 	command.RunE = func(command *cobra.Command, args []string) error {
-		for _, input := range []string{args[0], n.job.data, n.job.Config, n.job.weights} {
-			if input != "" && overwrites(*output, input) {
-				return badinput.Errorf("-o %s would overwrite the input %s; choose another file", *output, input)
-			}
-		}
-		if err := atomicfile.Check(*output); err != nil && dscc.Rank() == 0 {
-			return fmt.Errorf("-o: %w", err)
+		if err := checkOutput("-o", *output, args[0], n.job.data, n.job.Config, n.job.weights); err != nil && dscc.Rank() == 0 {
+			return err
 		}
 		n.job.Loss = passes.NoLoss
 		return n.run(command.Context(), args[0], func(ctx context.Context, p *dscc.Program, source *data.Source) error {
@@ -134,4 +129,20 @@ func predictCommand(c console) *cobra.Command {
 		})
 	}
 	return command
+}
+
+// checkOutput refuses now a file that could not be written, or that is one of the inputs.
+func checkOutput(flag, output string, inputs ...string) error {
+	if output == "" {
+		return nil
+	}
+	for _, input := range inputs {
+		if input != "" && overwrites(output, input) {
+			return badinput.Errorf("%s %s would overwrite the input %s; choose another file", flag, output, input)
+		}
+	}
+	if err := atomicfile.Check(output); err != nil {
+		return fmt.Errorf("%s: %w", flag, err)
+	}
+	return nil
 }

@@ -99,15 +99,22 @@ func (j *jobFlags) load(model string, source *data.Source) (*dscc.Program, error
 
 // loadOffline is load for a command that wants no more of --data than its shapes.
 func (j *jobFlags) loadOffline(model string) (*dscc.Program, error) {
-	if j.data == "" {
-		return j.load(model, nil)
+	if err := j.takeShapes(); err != nil {
+		return nil, err
+	}
+	return j.load(model, nil)
+}
+
+func (j *jobFlags) takeShapes() error {
+	if j.data == "" || j.InputShapes != nil {
+		return nil
 	}
 	source, err := j.openData()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	defer source.Close()
-	return j.load(model, source)
+	j.InputShapes = source.Shapes()
+	return source.Close()
 }
 
 // parsed is a flag that a function reads.

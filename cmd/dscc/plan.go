@@ -14,49 +14,80 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/passes/config"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
+// planning is one run of the plan command.
+type planning struct {
+	console
+	job     *jobFlags
+	cluster *dscc.Cluster
+	asJSON  bool
+	page    string
+}
+
 func planCommand(c console) *cobra.Command {
 	command := &cobra.Command{
-		Use:     "plan MODEL",
-		Short:   "Show the memory, kernels and communication of a step, without running it",
-		Example: "  dscc plan gpt2.onnx --config ds.json --ranks 8 --loss causal_lm --dim sequence=1024",
-		Args:    oneModel(),
+		Use:   "plan MODEL",
+		Short: "Show the memory, kernels and communication of a step, without running it",
+		Example: "  dscc plan gpt2.onnx --config ds.json --ranks 8 --loss causal_lm --dim sequence=1024 --html plan.html\n" +
+			"  dscc plan gpt2.onnx --config ds.json --ranks 8 --loss causal_lm --dim sequence=1024 --suggest --memory-limit 16GiB > best.json",
+		Args: oneModel(),
 	}
-	job := addJobFlags(command, c)
-	job.addOfflineFlags(command)
-	cluster := addClusterFlags(command)
-	asJSON := command.Flags().Bool("json", false, "write the plan as JSON, with the resolved config")
-
-	command.RunE = func(_ *cobra.Command, args []string) error {
-		p, err := job.loadOffline(args[0])
-		if err != nil {
-			return err
-		}
-		plan, err := p.Plan()
-		if err != nil {
-			return err
-		}
-		if plan.Estimate, err = p.Estimate(*cluster); err != nil {
-			return err
-		}
-		if !*asJSON {
-			return errors.Join(writePlan(c.out, plan), writeEstimate(c.out, plan.Estimate))
-		}
-		encoder := json.NewEncoder(c.out)
-		encoder.SetIndent("", "  ")
-		return encoder.Encode(plan)
-	}
+	p := &planning{console: c, job: addJobFlags(command, c)}
+	p.job.addOfflineFlags(command)
+	p.cluster = addClusterFlags(command)
+	command.Flags().BoolVar(&p.asJSON, "json", false, "write the plan as JSON, with the resolved config")
+	command.Flags().StringVar(&p.page, "html", "", "also write a page to `FILE`, with memory over the step, a timeline, the buckets and the passes")
+	suggests := command.Flags().Bool("suggest", false, "compare the strategies that fit --memory-limit, and write the config of the best")
+	command.RunE = func(_ *cobra.Command, args []string) error { return p.run(args[0], *suggests) }
 	return command
+}
+
+func (p *planning) run(model string, suggests bool) error {
+	if err := checkOutput("--html", p.page, model, p.job.data, p.job.Config); err != nil {
+		return err
+	}
+	if suggests {
+		if err := p.suggest(model); err != nil || p.page == "" {
+			return err
+		}
+	}
+	var history dscc.History
+	if p.page != "" {
+		p.job.AfterPass = history.Record
+	}
+	program, err := p.job.loadOffline(model)
+	if err == nil && p.page != "" {
+		err = atomicfile.Write(p.page, func(w io.Writer) error { return program.WritePage(w, *p.cluster, &history) })
+	}
+	if err != nil || suggests || isStdout(p.page) {
+		return err
+	}
+	plan, err := program.Plan()
+	if err != nil {
+		return err
+	}
+	if plan.Estimate, err = program.Estimate(*p.cluster); err != nil {
+		return err
+	} else if p.asJSON {
+		return writeJSON(p.out, plan)
+	}
+	return errors.Join(writePlan(p.out, plan), writeEstimate(p.out, plan.Estimate))
+}
+
+func writeJSON(out io.Writer, value any) error {
+	encoder := json.NewEncoder(out)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
 }
 
 func writePlan(out io.Writer, plan *dscc.Plan) error {
 	w, c := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), plan.Config
 	fmt.Fprintf(w, "Target\t%s\n", progress.Printable(plan.Target))
-	fmt.Fprintf(w, "Training\t%s in %s, %s\n", c.Optimizer.Algorithm, precisionOf(c), strategyOf(c))
+	fmt.Fprintf(w, "Training\t%s\n", plan.Training)
 	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.Replicas()*c.Accumulation*c.MicroBatch,
 		count(c.Replicas(), "replica", "replicas"), count(c.Accumulation, "micro-batch", "micro-batches"), count(c.MicroBatch, "sample", "samples"))
 	fmt.Fprintf(w, "Parameters\t%s trainable, %s frozen\n", grouped(plan.Parameters), grouped(plan.FrozenParameters))
@@ -92,23 +123,6 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 		fmt.Fprintf(w, "  and %d more, which --json lists\n", more)
 	}
 	return w.Flush()
-}
-
-func precisionOf(c config.Config) string {
-	if c.FP8 > 0 {
-		return fmt.Sprintf("%v with FP8 O%d", c.Precision, c.FP8)
-	}
-	return strings.TrimSpace(c.Precision.String() + " " + string(c.AMP.Level))
-}
-
-func strategyOf(c config.Config) string {
-	switch {
-	case c.Backend == config.FullySharded:
-		return "FSDP " + string(c.FSDP.Strategy)
-	case c.Backend != config.DDP:
-		return string(c.Backend)
-	}
-	return fmt.Sprint("ZeRO stage ", c.Sharding.Stage)
 }
 
 func writeStages(w io.Writer, stages []dscc.Stage) {
