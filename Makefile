@@ -3,13 +3,16 @@
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: dscc cuda demo test bench lint tools clean
+.PHONY: dscc cuda dist demo test bench lint tools clean
 
 dscc:
 	go build -o dscc ./cmd/dscc
 
 cuda:
 	scripts/cuda-env.sh go build -tags cuda -o dscc-cuda ./cmd/dscc
+
+dist:
+	scripts/dist.sh
 
 demo:
 	@scripts/install.sh llvm
@@ -35,4 +38,4 @@ tools:
 	@scripts/install.sh llvm llvm-ptx ptxas
 
 clean:
-	rm -rf dscc dscc-cuda .tools
+	rm -rf dscc dscc-cuda .tools dist

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/onnx"
 	"github.com/dscc-dev/dscc/passes/config"
@@ -57,12 +58,24 @@ func holdsText(path string) (bool, error) {
 	return !binary && !strings.EqualFold(filepath.Ext(path), ".onnx"), err
 }
 
+// Limits on a model's IR text.
+const (
+	maxTextBytes = 2 << 30
+	maxTextLines = 1 << 22
+)
+
 func loadText(path string, job Job) (*Program, error) {
-	text, err := os.ReadFile(path)
+	file, err := mapfile.Open(path)
 	if err != nil {
-		return nil, unreadable(path, err)
+		return nil, err
 	}
-	m, err := ir.Parse(string(text))
+	defer file.Close()
+	if size := len(file.Bytes); size > maxTextBytes {
+		return nil, badinput.Errorf("%s has %d bytes, over the limit of %d for IR text; leave the weights out of it, and give them with --weights", path, size, maxTextBytes)
+	} else if lines := bytes.Count(file.Bytes, []byte{'\n'}); lines > maxTextLines {
+		return nil, badinput.Errorf("%s has %d lines, over the limit of %d for IR text; use a model with fewer ops", path, lines, maxTextLines)
+	}
+	m, err := ir.Parse(string(file.Bytes))
 	if err != nil {
 		return nil, badinput.Errorf("%s, read as IR text: %w", path, err)
 	}

@@ -11,21 +11,16 @@ import (
 
 func TestSuggestionFitsAndKeepsTheBatch(t *testing.T) {
 	compile := func(job Job) (*Program, error) { return Load("testdata/models/mlp.onnx", job) }
-	job := Job{Ranks: 4, Loss: passes.CrossEntropy, Set: []string{"train_micro_batch_size_per_gpu=4"}}
-	roomy, err := Suggest(compile, job, Cluster{})
+	job := Job{Ranks: 4, Loss: passes.CrossEntropy, Set: []string{"train_micro_batch_size_per_gpu=1"}}
+	sharded, err := load(t, "testdata/models/mlp.onnx", Job{Ranks: 4, Loss: job.Loss, Set: append(job.Set, "zero_optimization.stage=1")}).Plan()
 	check(t, err)
-	job.MemoryLimit = roomy[0].PeakBytes - 1
-	for _, c := range roomy {
-		if c.Strategy == "ZeRO stage 2" && !c.Recompute {
-			job.MemoryLimit = c.PeakBytes
-		}
-	}
+	job.MemoryLimit = sharded.PeakBytes
 	tight, err := Suggest(compile, job, Cluster{})
 	check(t, err)
 	best := tight[0]
 	for _, c := range tight {
 		switch {
-		case c.Config.Replicas()*c.Config.Accumulation*c.Config.MicroBatch != 16 || c.Fits != (c.PeakBytes <= job.MemoryLimit):
+		case c.Config.Replicas()*c.Config.Accumulation*c.Config.MicroBatch != 4 || c.Fits != (c.PeakBytes <= job.MemoryLimit):
 			t.Errorf("%s changes the batch, or misjudges the limit: %+v", c.Strategy, c)
 		case c.Strategy == "DDP" && c.Fits, c.Fits && c.Estimate.Seconds*sameSpeed < best.Estimate.Seconds:
 			t.Errorf("%s is the best, beside %+v", best.Strategy, c)

@@ -10,6 +10,9 @@ import (
 
 // Parse reads the text form and verifies it. An error gives the line at fault.
 func Parse(text string) (*Module, error) {
+	if n := countGlobals(text); n > MaxGlobals {
+		return nil, fmt.Errorf("the text declares %d globals, over the limit of %d", n, MaxGlobals)
+	}
 	p := parser{root: &Module{}}
 	p.module = p.root
 	number := 0
@@ -28,6 +31,18 @@ func Parse(text string) (*Module, error) {
 		return nil, fmt.Errorf("line %d: schedule %s has no closing brace", number, symbol(p.schedule.Name))
 	}
 	return p.root, p.root.Verify()
+}
+
+// MaxGlobals is the most globals that [Parse] takes.
+const MaxGlobals = 1 << 18
+
+func countGlobals(text string) (n int) {
+	for source := range strings.Lines(text) {
+		if role, _, ok := strings.Cut(source, "@"); ok && slices.Contains(roleNames, strings.TrimSpace(role)) {
+			n++
+		}
+	}
+	return n
 }
 
 type parser struct {

@@ -31,9 +31,6 @@ func addTimetable(c *compilation) {
 		noSync.Name = backwardFunc
 	}
 	s, stages, n := c.stage, c.Config.Pipeline.Stages, c.Config.Accumulation
-	if n > ir.MaxRepeats {
-		refuse("gradient_accumulation_steps is %d, and a pipeline takes up to %d; use a larger micro-batch", n, ir.MaxRepeats)
-	}
 	c.addTransfers(receiveFunc, ir.OpRecv, ir.Activation, inbound, s-1)
 	c.addTransfers(sendFunc, ir.OpSend, ir.Boundary, outbound, s)
 	c.addTransfers(receiveGradFunc, ir.OpRecv, ir.Cotangent, outbound, s)

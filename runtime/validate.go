@@ -113,13 +113,14 @@ func validateTimetables(p *program.Program) error {
 type validator struct {
 	program    *program.Program
 	signatures [][]int // for each kernel, the size of each buffer
+	slots      int     // that the routine under check runs in
 }
 
 func (v *validator) span(s program.Span) error {
 	if s.OnHost() {
 		return v.hostSpan(s)
 	}
-	if last := v.program.Slots.In(max(v.program.Slots.Count-1, 0), s); s.Offset < 0 || s.Bytes < 0 || s.Bytes > v.program.ArenaBytes-last.Offset {
+	if last := v.program.Slots.In(max(v.slots-1, 0), s); s.Offset < 0 || s.Bytes < 0 || s.Bytes > v.program.ArenaBytes-last.Offset {
 		return fmt.Errorf("%d bytes at %d are not inside the arena of %d", s.Bytes, s.Offset, v.program.ArenaBytes)
 	}
 	if s.Offset%program.Alignment != 0 {
@@ -184,6 +185,7 @@ func (v *validator) kernels(final *ir.Module) error {
 
 func (v *validator) routine(r program.Routine) error {
 	inFlight := map[int]bool{}
+	v.slots = slotsOf(v.program, r.Name)
 	for i, in := range r.Instrs {
 		err := v.instr(in, inFlight)
 		if err == nil {

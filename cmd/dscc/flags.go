@@ -136,11 +136,21 @@ func positive(n *int) parsed {
 	}}
 }
 
-func oneOf[S ~string](choice *S, choices ...S) parsed {
-	return parsed{"NAME", func(text string) error {
-		if *choice = S(text); !slices.Contains(choices, *choice) {
-			return fmt.Errorf("this dscc has only %s", strings.ReplaceAll(strings.Trim(fmt.Sprint(choices), "[]"), " ", ", "))
+// choice is a flag that takes one of some names.
+type choice struct {
+	parsed
+	names []string
+}
+
+func oneOf[S ~string](chosen *S, choices ...S) (c choice) {
+	for _, name := range choices {
+		c.names = append(c.names, string(name))
+	}
+	c.parsed = parsed{"NAME", func(text string) error {
+		if *chosen = S(text); !slices.Contains(choices, *chosen) {
+			return fmt.Errorf("this dscc has only %s", strings.Join(c.names, ", "))
 		}
 		return nil
 	}}
+	return c
 }

@@ -46,11 +46,14 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root := &cobra.Command{
 		Use:              "dscc",
 		Short:            "dscc compiles a whole training step ahead of time, and runs it across ranks",
+		Version:          version(),
 		SilenceErrors:    true,
 		SilenceUsage:     true,
 		PersistentPreRun: func(*cobra.Command, []string) { understood = true },
 	}
 	root.AddCommand(trainCommand(c), evalCommand(c), predictCommand(c), exportCommand(c), compileCommand(c), planCommand(c), doctorCommand(aloud))
+	root.AddCommand(versionCommand(c))
+	completeFlags(root)
 	root.SetArgs(args)
 	root.SetOut(c.out)
 	root.SetErr(stderr)

@@ -150,7 +150,7 @@ func members(m *ir.Module, f *ir.Func) map[int][]*ir.Global {
 			ticket := tickets[v.Args[0].Args[0]]
 			buckets[ticket] = append(buckets[ticket], params[v.Scope])
 		case v.Op == ir.OpWait:
-		case v.Op.Class() == ir.Collective || v.Op == ir.OpToHost || v.Op == ir.OpToDevice:
+		case v.Op.Class() == ir.Collective:
 			tickets[v] = len(tickets)
 		}
 	}

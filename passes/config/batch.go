@@ -4,9 +4,14 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+
+	"github.com/dscc-dev/dscc/ir"
 )
 
-const defaultMicroBatch = 8
+const (
+	defaultMicroBatch = 8
+	maxFactor         = ir.MaxRepeats // of a batch
+)
 
 // batch completes the triple: batch = micro × accumulation × replicas.
 func (r resolver) batch(replicas int) (micro, accumulation int, err error) {
@@ -39,6 +44,8 @@ func (r resolver) batch(replicas int) (micro, accumulation int, err error) {
 		return 0, 0, fmt.Errorf("%s is %d, but %s; change one, or leave one out to have it derived", keyBatch, batch, sum)
 	case !within(product, 1, math.MaxInt32):
 		return 0, 0, fmt.Errorf("%s samples a step, and the limit is %d; lower one", sum, math.MaxInt32)
+	case max(micro, accumulation) > maxFactor:
+		return 0, 0, fmt.Errorf("%s, and for each factor the limit is %d; lower it", sum, maxFactor)
 	}
 	r.byPath[keyBatch], r.byPath[keyMicroBatch], r.byPath[keyAccumulation] = int(product), micro, accumulation
 	return micro, accumulation, nil

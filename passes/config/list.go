@@ -1,0 +1,11 @@
+package config
+
+// Keys lists the dotted keys that dscc acts on.
+func Keys() (paths []string) {
+	for _, k := range keys {
+		if k.status == statusBuilt || k.path == keyOptimizer {
+			paths = append(paths, k.path)
+		}
+	}
+	return paths
+}
