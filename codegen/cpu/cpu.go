@@ -56,6 +56,7 @@ type kernel struct {
 	begin, end *loop.Value // the tasks of this call
 	width      int         // lanes in a step of an elementwise loop
 	stages     []stage
+	cutoff     *cutoff // or nil
 }
 
 // Lower builds the loops of a kernel.

@@ -35,10 +35,14 @@ func (k *kernel) rowsNest() int {
 		k.width = min(k.width, 1<<bits.TrailingZeros(uint(run)))
 	}
 	k.planStages(columns)
+	k.cutoff = k.findCutoff()
 	return k.eachTask(rows, func(row index.Index) {
+		if k.cutoff != nil {
+			k.cutoff.measure(k, row)
+		}
 		k.stage(row.Times(columns), columns)
 		store := k.Results(rows, row)
-		k.eachVector(row.Times(columns), columns, k.width, k.Point)
+		k.eachOfRun(row.Times(columns), columns, true, k.Point)
 		store()
 	})
 }
@@ -68,8 +72,8 @@ func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Va
 		}
 		return partials
 	}
-	partials := index.Fold(k.Builder, n/width, slices.Repeat([]*loop.Value{k.Splat(m.Identity, lanes)}, width/lanes),
-		func(i index.Index, partials []*loop.Value) []*loop.Value { return add(partials, i.Times(width), width) })
+	partials := k.alongRow(n, width, true, slices.Repeat([]*loop.Value{k.Splat(m.Identity, lanes)}, width/lanes),
+		func(start index.Index, partials []*loop.Value) []*loop.Value { return add(partials, start, width) })
 	partials = add(partials, index.Const(n-n%width), n%width)
 	for half := len(partials) / 2; half > 0; half /= 2 {
 		for i := range half {

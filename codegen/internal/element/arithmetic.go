@@ -24,6 +24,8 @@ var functions = map[ir.Op]func(maths, *loop.Value) *loop.Value{
 func (l *Lowerer) elementwise(v *ir.Value, args []*loop.Value) *loop.Value {
 	x, y := args[0], args[len(args)-1]
 	switch {
+	case v.Op == ir.OpSelect && x.Op == loop.Const && x.Imm == 0:
+		return y
 	case v.Op == ir.OpSelect:
 		return l.Select(x, args[1], y)
 	case v.Op == ir.OpCopy, v.Op == ir.OpCast && v.DType == v.Args[0].DType:

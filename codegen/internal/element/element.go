@@ -72,6 +72,14 @@ func (l *Lowerer) At(v *ir.Value, at index.Index) *loop.Value {
 // It is the only source of a matmul's product.
 func (l *Lowerer) Provide(v *ir.Value, fetch func(at index.Index) *loop.Value) { l.provided[v] = fetch }
 
+// Assuming builds code in which every element of v is a known scalar, and nothing else is provided.
+func (l *Lowerer) Assuming(v *ir.Value, element *loop.Value, build func()) {
+	provided := l.provided
+	l.provided = map[*ir.Value]func(index.Index) *loop.Value{v: func(index.Index) *loop.Value { return element }}
+	build()
+	l.provided = provided
+}
+
 func (l *Lowerer) compute(v *ir.Value, at index.Index) *loop.Value {
 	if fetch := l.provided[v]; fetch != nil && v.Triangle == ir.LowerResult {
 		return l.triangle(fetch(at), v, at, 1)
