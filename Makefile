@@ -3,7 +3,7 @@
 export CGO_ENABLED := 0
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: dscc cuda dist demo test bench lint tools clean
+.PHONY: dscc cuda gpu-check dist demo test bench lint tools clean
 
 dscc:
 	go build -o dscc ./cmd/dscc
@@ -13,6 +13,13 @@ cuda:
 
 dist:
 	scripts/dist.sh
+
+GPU_CHECK := out/gpu-check
+
+gpu-check:
+	@scripts/install.sh llvm llvm-ptx
+	scripts/cuda-env.sh go build -tags cuda -ldflags=-s -o $(GPU_CHECK)/gpu-check ./internal/gpucheck
+	go run ./internal/gpucheck -pack $(GPU_CHECK) $(GPU_CHECK_FLAGS)
 
 demo:
 	@scripts/install.sh llvm

@@ -31,6 +31,12 @@ const (
 	weights   = "zero_optimization.offload_param.device=cpu "
 )
 
+// adam has an epsilon that keeps it from magnifying the rounding of gradients that should be zero.
+const adam = "optimizer.type=AdamW optimizer.params.lr=0.01 optimizer.params.eps=1e-3 gradient_clipping=1 gradient_accumulation_steps=2 "
+
+// Tolerances.
+const inFloat32, in16Bits, in8Bits = 1e-5, 2e-2, 1e-1
+
 func must[T any](value T, err error) T {
 	if err != nil {
 		panic(err)
@@ -38,20 +44,23 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// compile gives Adam an epsilon that keeps it from magnifying the rounding of gradients that should be zero.
 func compile(t *testing.T, device dscc.Device, ranks int, settings string) *dscc.Program {
-	p := must(dscc.Compile(must(nn.GPT(small)), dscc.Job{Device: device, Ranks: ranks, Loss: passes.CausalLM, Set: strings.Fields(
-		"optimizer.type=AdamW optimizer.params.lr=0.01 optimizer.params.eps=1e-3 gradient_clipping=1 gradient_accumulation_steps=2 " + settings)}))
+	p := must(dscc.Compile(must(nn.GPT(small)), dscc.Job{Device: device, Ranks: ranks, Loss: passes.CausalLM, Set: strings.Fields(adam + settings)}))
 	if t.Cleanup(func() { p.Close() }); p.Target().IsGPU() != (device == dscc.CUDA) {
 		t.Fatalf("the target for %s is %v", device, p.Target())
 	}
 	return p
 }
 
+// batches gives the first step the shortest length that the program has.
 func batches(e *runtime.Engine) runtime.Batches {
+	length := e.SetLength(e.Progress().Steps * small.Context)
+	if length == 0 {
+		length = small.Context
+	}
 	return func(micro int) runtime.Batch {
 		numbers := rand.New(rand.NewPCG(uint64(e.Progress().Steps), uint64(e.Replica()*100+micro)))
-		tokens := ir.NewTensor(ir.TypeOf(ir.I64, small.Batch, small.Context))
+		tokens := ir.NewTensor(ir.TypeOf(ir.I64, small.Batch, length))
 		for i := range tokens.Size() {
 			tokens.SetInt(i, numbers.Int64N(int64(small.Vocab)))
 		}
@@ -126,7 +135,6 @@ func wantSame(t *testing.T, what string, got, want history) {
 }
 
 func TestTrainingMatchesTheCPU(t *testing.T) {
-	const inFloat32, in16Bits, in8Bits = 1e-5, 2e-2, 1e-1
 	for _, c := range []struct {
 		name      string
 		ranks     int
@@ -138,6 +146,7 @@ func TestTrainingMatchesTheCPU(t *testing.T) {
 		{"uneven_shards", 3, "zero_optimization.stage=2", inFloat32},
 		{"pipeline", 2, "pipeline.stages=2", inFloat32},
 		{"gossip", 3, "dscc.ddp_backend=slow_mo dscc.slowmo_algorithm=SGP dscc.nprocs_per_node=1", inFloat32},
+		{"reproducible", 2, "dscc.reproducible=true", inFloat32},
 		{"FP8", 2, fp8, in8Bits},
 		{"offloaded_optimizer", 1, bf16 + optimizer + "zero_optimization.stage=1", in16Bits},
 		{"offloaded_weights", 1, zero3 + weights, inFloat32},
@@ -149,6 +158,21 @@ func TestTrainingMatchesTheCPU(t *testing.T) {
 			wantNear(t, got, trained(t, compile(t, dscc.CPU, c.ranks, c.settings), dscc.RunOptions{}), c.tolerance)
 		})
 	}
+}
+
+func TestLengthsShareOffloadedState(t *testing.T) {
+	model := func(length int) *ir.Module {
+		return must(nn.Build(1, func(b *nn.Builder) {
+			b.Output("logits", b.Linear("head", b.Embedding("table", b.Input("input_ids", ir.I64, small.Batch, length), small.Vocab, 8), small.Vocab))
+		}))
+	}
+	on := func(device dscc.Device) history {
+		job := dscc.Job{Device: device, Ranks: 2, Loss: passes.CausalLM, Set: strings.Fields(adam + zero3 + optimizer + weights)}
+		p := must(dscc.Compile(model(small.Context), job, model(small.Context/2)))
+		defer p.Close()
+		return trained(t, p, dscc.RunOptions{})
+	}
+	wantNear(t, on(dscc.CUDA), on(dscc.CPU), inFloat32)
 }
 
 // Two ranks' sums have only one order, so how they meet cannot change a bit.
