@@ -28,12 +28,13 @@ def share(page: Page, canvas: str, colour: str) -> float:
 @contextmanager
 def opened(browser: Browser, *args: str, width: int = 1200) -> Iterator[tuple[Page, Any]]:
     """Gives the page and its plan. The page must report no error, fetch nothing, and fit the window."""
-    path, troubles = SCRATCH / "plan.html", []
+    path = SCRATCH / "plan.html"
+    troubles: list[str] = []
     plan = json.loads(subprocess.run([SCRATCH / "dscc", "plan", *args, "--json", "--html", path], stdout=subprocess.PIPE, check=True).stdout)
     page = browser.new_page(viewport={"width": width, "height": 900})
-    page.on("console", lambda message: troubles.append(message.text))
+    page.on("console", lambda message: troubles.extend([message.text] if message.type == "error" else []))
     page.on("pageerror", lambda error: troubles.append(str(error)))
-    page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request.url))
+    page.on("request", lambda request: troubles.extend({request.url} - {path.as_uri()}))
     page.goto(path.as_uri())
     page.wait_for_selector("body[data-ready]")
     yield page, plan
