@@ -1,0 +1,119 @@
+package launched
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+)
+
+var seconds = regexp.MustCompile(`"seconds":[^,]*`)
+
+func TestSameBitsAsLocalRanks(t *testing.T) {
+	for name, c := range map[string]struct {
+		ranks    int
+		settings string
+	}{
+		"ZeRO-3 in bf16":   {3, "zero_optimization.stage=3 zero_optimization.stage3_param_persistence_threshold=0 bf16.enabled=true"},
+		"pipeline in fp16": {4, "pipeline.stages=2 zero_optimization.stage=1 fp16.enabled=true fp16.initial_scale_power=8"},
+		"hybrid shards":    {4, "dscc.sharding_strategy=HYBRID_SHARD dscc.nprocs_per_node=2"},
+		"gossip":           {4, "dscc.ddp_backend=slow_mo dscc.slowmo_algorithm=SGP dscc.nprocs_per_node=1"},
+		"FP8":              {3, "bf16.enabled=true msamp.enabled=true msamp.opt_level=O2"},
+		"reproducible":     {3, "dscc.reproducible=true zero_optimization.stage=2"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			train := func(as string) string {
+				return fmt.Sprintf("%s train %s --steps 4 --set %s --save %s/%s --log %[4]s/%[5]s.log",
+					binary, gpt2, strings.ReplaceAll(c.settings, " ", " --set "), dir, as)
+			}
+			succeed(t, words(train("local"), fmt.Sprint("--ranks ", c.ranks))...)
+			eachLibrary(t, func(t *testing.T, mpirun string) {
+				r := succeed(t, words(mpirun, fmt.Sprint("-n ", c.ranks), train(mpirun))...)
+				wantOnce(t, r.stdout, "trained 4 steps")
+				wantOnce(t, r.stderr, "step 4/4")
+				wantSameFile(t, dir+"/local", dir+"/"+mpirun)
+				if got, want := contents(dir, mpirun+".log"), contents(dir, "local.log"); seconds.ReplaceAllString(got, "") != seconds.ReplaceAllString(want, "") {
+					t.Errorf("the log is\n%s\nand that of local ranks is\n%s", got, want)
+				}
+			})
+		})
+	}
+}
+
+func TestEval(t *testing.T) {
+	want := succeed(t, words(binary, "eval --json --ranks 2", gpt2)...).stdout
+	eachLibrary(t, func(t *testing.T, mpirun string) {
+		if got := succeed(t, words(mpirun, "-n 2", binary, "eval --json", gpt2)...).stdout; got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	})
+}
+
+func TestP11AnotherJobIsRefusedBeforeStep1(t *testing.T) {
+	eachLibrary(t, func(t *testing.T, mpirun string) {
+		for other, message := range map[string]string{
+			strings.Replace(gpt2, "gpt2.onnx", "llama.onnx", 1):       `rank 1: this is not rank 0's job: the hash of the compiled model is \w+ there and \w+ here`,
+			strings.Replace(gpt2, "clipping=1", "clipping=2", 1):      "rank 1: this is not rank 0's job: gradient_clipping is 1 there and 2 here;",
+			strings.Replace(gpt2, "opticks.", "opticks-ragged.", 1):   `rank 1: this is not rank 0's job: the data is \d+ bytes`,
+			strings.Replace(gpt2, "opticks.", "not-on-this-host.", 1): "rank 1: .*not-on-this-host",
+			gpt2 + " --ranks 3": "rank 1: the world size of .* is 3, and that of .* is 2",
+		} {
+			r := run(t, words(mpirun, "-n 1", binary, "train --steps 2", gpt2, ": -n 1", binary, "train --steps 2", other)...)
+			if wantOnce(t, r.stderr, "dscc: "+message); r.status != 2 || strings.Contains(r.stderr, "step 1/") {
+				t.Errorf("got %+v", r)
+			}
+		}
+	})
+}
+
+func TestEveryRanksMistakeIsReportedOnce(t *testing.T) {
+	eachLibrary(t, func(t *testing.T, mpirun string) {
+		for flags, message := range map[string]string{"--stpes 3": "unknown flag", "--backend local": "each would train alone"} {
+			r := run(t, words(mpirun, "-n 3", binary, "train", gpt2, flags)...)
+			if wantOnce(t, r.stderr, message); r.status != 2 {
+				t.Errorf("got %+v", r)
+			}
+		}
+	})
+}
+
+func TestTheOtherLibraryTrainsNothing(t *testing.T) {
+	t.Setenv("DSCC_MPI_LIBRARY", "libmpich.so.12")
+	if r := run(t, words("mpirun.openmpi -n 2", binary, "train", gpt2)...); r.status != 2 || !strings.Contains(r.stderr, "they are not of one MPI") {
+		t.Errorf("got %+v", r)
+	}
+}
+
+func TestASignalToOneRankStopsAllAtOneStep(t *testing.T) {
+	eachLibrary(t, func(t *testing.T, mpirun string) {
+		dir := t.TempDir()
+		j := startEndless(t, words(mpirun), "--save "+dir+"/stopped")
+		j.signal(2, syscall.SIGTERM)
+		j.wantFailed(0, 1, 2, 3)
+		steps := strings.Count(contents(j.dir, "log"), "\n")
+		wantOnce(t, j.stderr(0, 1, 2, 3), fmt.Sprintf("interrupted: trained %d steps", steps))
+		succeed(t, words(binary, "train --ranks 4", gpt2, fmt.Sprint("--steps ", steps), "--save", dir+"/whole")...)
+		wantSameFile(t, dir+"/stopped", dir+"/whole")
+	})
+}
+
+const timedOut = `collective_timeout\): rank \d is in step \d+, .*waiting for all_(reduce|max)`
+
+func TestP11ADeadOrStoppedRankEndsTheOthers(t *testing.T) {
+	eachLibrary(t, func(t *testing.T, mpirun string) {
+		t.Run("rank 2 is stopped", func(t *testing.T) {
+			j := startEndless(t, words(mpirun), "")
+			j.signal(2, syscall.SIGSTOP)
+			j.wantFailed(0, 1, 3)
+			wantOnce(t, j.stderr(0, 1, 3), timedOut+`.*; ranks \[2\] do not answer`)
+		})
+		t.Run("rank 0 is killed", func(t *testing.T) {
+			j := startEndless(t, words(mpirun), "")
+			j.signal(0, syscall.SIGKILL)
+			j.wantFailed(1, 2, 3)
+			wantOnce(t, j.stderr(1, 2, 3), timedOut+`.*; ranks \[0\] do not answer`)
+		})
+	})
+}
