@@ -110,7 +110,7 @@ func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, con
 		return rank(ctx, engine)
 	})
 	// The watchdog knows where each rank of this process is. Only the transport knows which others are late.
-	if stuck := context.Cause(ctx); errors.Is(stuck, runtime.ErrStuck) && (len(members) == p.config.Ranks || !errors.Is(err, stuck)) {
+	if stuck := context.Cause(ctx); errors.Is(stuck, runtime.ErrStuck) && (len(members) == p.config.Ranks || !errors.Is(err, runtime.ErrStuck)) {
 		return stuck
 	}
 	return err

@@ -78,6 +78,8 @@ type Adder func(dtype ir.DType, dst, src []byte)
 var (
 	// ErrAborted means that a rank failed, gave up or left. The error wraps its reason too.
 	ErrAborted = errors.New("the ranks were stopped")
+	// ErrStuck means that some rank took too long. A group has no clock: this is the cause that its callers give it.
+	ErrStuck = errors.New("the job is stuck")
 	// ErrMismatch means that two ranks disagree about the kind, the type, the root or the sizes of a collective.
 	ErrMismatch = errors.New("the ranks started different collectives")
 )

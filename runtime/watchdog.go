@@ -2,7 +2,6 @@ package runtime
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -15,7 +14,7 @@ import (
 
 // ErrStuck means that a rank waited for the others for longer than the config's collective_timeout, or ran
 // no forward pass within its heartbeat_timeout.
-var ErrStuck = errors.New("the job is stuck")
+var ErrStuck = collective.ErrStuck
 
 // Watchdog stops engines that make no progress, whatever their transport. It times each wait for other
 // ranks, and each gap between forward passes. Engines in one process share a Watchdog, so that its error

@@ -73,7 +73,7 @@ func trainCommand(c console) *cobra.Command {
 
 func (t *training) run(ctx context.Context, model string) error {
 	if dscc.Rank() != 0 { // it writes neither file, and hears of no start
-		t.log.path = ""
+		t.log.path, t.profile = "", ""
 		t.running.Store(true)
 	} else if err := t.checkOutputs(model); err != nil {
 		return err

@@ -48,7 +48,7 @@ type function struct {
 type functions struct {
 	initThread, commRank, commSize, setErrhandler, errorString, finalize function
 	isend, irecv, testsome, cancel, ibarrier                             function
-	usleep, schedYield                                                   function
+	usleep                                                               function
 }
 
 // load opens the first library of a family that the dynamic linker finds.
@@ -86,7 +86,7 @@ func resolve(handle uintptr) (a abi, f functions, err error) {
 	f = functions{
 		find("MPI_Init_thread"), find("MPI_Comm_rank"), find("MPI_Comm_size"), find("MPI_Comm_set_errhandler"), find("MPI_Error_string"), find("MPI_Finalize"),
 		find("MPI_Isend"), find("MPI_Irecv"), find("MPI_Testsome"), find("MPI_Cancel"), find("MPI_Ibarrier"),
-		find("usleep"), find("sched_yield"),
+		find("usleep"),
 	}
 	return a, f, err
 }

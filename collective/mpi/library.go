@@ -107,9 +107,7 @@ func (l *library) exchange(start []transfer, ended []*int) ([]*int, error) {
 }
 
 func (l *library) pause(d time.Duration) {
-	if d == 0 {
-		l.invoke(l.schedYield)
-	} else {
+	if d > 0 {
 		l.invoke(l.usleep, uintptr(d.Microseconds()))
 	}
 }

@@ -27,7 +27,8 @@ type member struct {
 	open     []*exchange         // from that one on, as far as any rank has got
 	spare    []*exchange
 	unwaited []collective.Handle
-	listed   bool // in the World's busy
+	needed   collective.Handle // a Wait is blocked until finished gets this far
+	listed   bool              // in the World's busy
 	alarm    chan struct{}
 	mover
 
@@ -186,7 +187,7 @@ func (m *member) Wait(ctx context.Context, h collective.Handle) error {
 	defer w.mu.Unlock()
 	i := slices.Index(m.unwaited, h)
 	for i >= 0 && h >= m.finished && m.root.failure == nil && ctx.Err() == nil {
-		w.waiters++
+		m.needed = h + 1
 		w.mu.Unlock()
 		ring(w.wake)
 		select {
@@ -194,7 +195,6 @@ func (m *member) Wait(ctx context.Context, h collective.Handle) error {
 		case <-ctx.Done():
 		}
 		w.mu.Lock()
-		w.waiters--
 	}
 	if i >= 0 && h < m.finished { // it stands even if the group has failed since
 		m.unwaited = slices.Delete(m.unwaited, i, i+1)

@@ -36,7 +36,6 @@ type World struct {
 	roots   int                // groups that Group has made
 	early   map[groupID][]note // for groups that this rank has yet to make
 	busy    []*member          // those with a collective that this rank has started and not finished
-	waiters int
 	post
 	departure
 }

@@ -89,7 +89,7 @@ type reason struct {
 	matches int // a bit for each
 }
 
-var known = []error{collective.ErrAborted, collective.ErrMismatch, badinput.Err}
+var known = []error{collective.ErrAborted, collective.ErrMismatch, collective.ErrStuck, badinput.Err}
 
 func reasonOf(err error) *reason {
 	if err == nil {

@@ -13,7 +13,7 @@ type link interface {
 	// exchange starts some transfers, and appends the counter of each that has ended since the last call.
 	// Messages with the same ends and tag match in the order they were started.
 	exchange(start []transfer, ended []*int) ([]*int, error)
-	// pause gives up the core for a moment, or for at least a time. Go's timers are too coarse for it.
+	// pause sleeps for a time, which may be none. Go's timers are too coarse for it.
 	pause(time.Duration)
 	// finish discards what is still under way, and returns once every process has called it.
 	finish() error
@@ -22,7 +22,7 @@ type link interface {
 // MPI moves data only inside its calls, and can wait only by spinning. So the thread polls: hard
 // while the rank has nothing better to do with its core, and less often the longer nothing happens.
 const (
-	spinFor  = 500 * time.Microsecond
+	spinFor  = 100 * time.Microsecond
 	nap      = 50 * time.Microsecond
 	napFor   = 200 * time.Millisecond
 	doze     = time.Millisecond
@@ -41,7 +41,7 @@ func (w *World) serve(l link) (err error) {
 		}
 		moving := w.advance(err)
 		start, w.outbox = w.outbox, start[:0]
-		busy, awaited, closing := len(w.busy)+len(w.sent) > 0, w.waiters > 0, w.closing
+		busy, awaited, closing := len(w.busy)+len(w.sent) > 0, slices.ContainsFunc(w.busy, (*member).awaited), w.closing
 		w.mu.Unlock()
 		switch {
 		case err != nil:
@@ -70,6 +70,8 @@ func (w *World) serve(l link) (err error) {
 		}
 	}
 }
+
+func (m *member) awaited() bool { return m.finished < m.needed }
 
 // advance does all that can be done without MPI, and reports whether any data is on the move.
 func (w *World) advance(linkErr error) (moving bool) {
