@@ -77,7 +77,7 @@ func command(t testing.TB, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	t.Cleanup(cancel)
 	c := exec.CommandContext(ctx, args[0], args[1:]...)
-	c.Cancel, c.WaitDelay = func() error { return c.Process.Signal(syscall.SIGTERM) }, 5*time.Second
+	c.Cancel, c.WaitDelay = func() error { return c.Process.Signal(syscall.SIGTERM) }, 2*time.Second
 	return c
 }
 
@@ -169,7 +169,7 @@ func startEndless(t *testing.T, mpirun []string, flags string) *endless {
 			}
 		}
 		check(os.Remove(hold))
-		_ = c.Cancel()
+		defer time.AfterFunc(3*time.Second, func() { _ = c.Process.Kill() }).Stop() // it would wait for a host that is cut off
 		if _ = c.Wait(); t.Failed() {
 			t.Logf("the launcher said:\n%s\nand the ranks:\n%s", &said, j.stderr(0, 1, 2, 3))
 		}

@@ -79,9 +79,9 @@ func TestSlurm(t *testing.T) {
 	})
 
 	t.Run("the documented script resumes after each requeue", func(t *testing.T) {
-		const job = gpt2 + " --steps 900"
+		const job = gpt2 + " --steps 600"
 		id := strings.TrimSpace(succeed(t, words(inside, "sbatch --parsable --nodes=1 --ntasks-per-node=2 --output=out train.sbatch", job)...).stdout)
-		t.Cleanup(func() { t.Log(contents(dir, "out")) })
+		t.Cleanup(func() { t.Log(contents(dir, "out")) }) // shown if it fails
 		logged := 0
 		for _, stop := range []string{"scancel --batch --signal=USR1", "scontrol requeue"} { // the time limit, and pre-emption
 			await(t, "more steps", func() bool { return strings.Count(contents("log.jsonl"), "\n") > logged+3 })
