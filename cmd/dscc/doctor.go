@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc/codegen/toolchain"
+	"github.com/dscc-dev/dscc/collective/mpi"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/runtime/cpu"
 	"github.com/dscc-dev/dscc/runtime/cuda"
@@ -59,6 +61,7 @@ func doctor(out io.Writer) error {
 		report("Memory", progress.Bytes(bytes)+" available", nil)
 	}
 	reportGPUs(report)
+	report("MPI", cmp.Or(strings.Join(mpi.Installed(), "\n"), "none; only several hosts need it"), nil)
 	var installed []string
 	for _, llvm := range toolchain.All() {
 		installed = append(installed, llvm.String())

@@ -29,7 +29,7 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags.SortFlags = false
 	flags.StringVar(&j.Config, "config", "", "DeepSpeed config `FILE` (default: AdamW in float32)")
 	flags.StringArrayVar(&j.Set, "set", nil, "set a dotted config key, as `KEY=VALUE`; repeatable")
-	flags.Var(positive(&j.Ranks), "ranks", "world size (default: 1, or a compiled folder's)")
+	flags.Var(positive(&j.Ranks), "ranks", "world size (default: the launcher's, a compiled folder's, or 1)")
 	flags.Var(oneOf(&j.Loss, passes.CrossEntropy, passes.CausalLM, passes.MSE), "loss",
 		"attach cross_entropy, causal_lm or mse to the first output (default: that output is the loss)")
 	flags.StringArrayVar(&j.Freeze, "freeze", nil, "do not train the parameters that match `GLOB`; repeatable")

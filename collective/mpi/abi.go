@@ -16,8 +16,8 @@ const LibraryVariable = "DSCC_MPI_LIBRARY"
 
 // Intel MPI, MVAPICH and Cray MPICH keep MPICH's binary interface, under its name for it.
 var libraryNames = map[launcher.Family][]string{
-	launcher.OpenMPI: {"libmpi.so.40", "libmpi.40.dylib"},
-	launcher.MPICH:   {"libmpi.so.12", "libmpich.so.12", "libmpi.12.dylib"},
+	launcher.OpenMPI: {"libmpi.so.40"},
+	launcher.MPICH:   {"libmpi.so.12", "libmpich.so.12"},
 	launcher.NoMPI:   {"libmpi.so.40", "libmpi.so.12", "libmpich.so.12"},
 }
 
@@ -49,6 +49,19 @@ type functions struct {
 	initThread, commRank, commSize, setErrhandler, errorString, finalize function
 	isend, irecv, testsome, cancel, ibarrier                             function
 	usleep                                                               function
+}
+
+// Installed describes the MPI libraries that this machine has, without starting any.
+func Installed() (found []string) {
+	defer keepSignals()()
+	for _, family := range []launcher.Family{launcher.OpenMPI, launcher.MPICH} {
+		for _, name := range libraryNames[family] {
+			if _, err := purego.Dlopen(name, purego.RTLD_LAZY|purego.RTLD_LOCAL); err == nil {
+				found = append(found, fmt.Sprintf("%s (%s)", name, family))
+			}
+		}
+	}
+	return found
 }
 
 // load opens the first library of a family that the dynamic linker finds.

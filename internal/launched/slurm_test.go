@@ -90,7 +90,9 @@ func TestSlurm(t *testing.T) {
 			logged = strings.Count(contents("log.jsonl"), "\n")
 		}
 		succeed(t, words("dscc train --ranks 2 --save unbroken", job)...)
-		await(t, "the job's end", func() bool { return succeed(t, words(inside, "squeue -h -t all -o %T -j", id)...).stdout == "COMPLETED\n" })
+		await(t, "the job's end", func() bool {
+			return succeed(t, words(inside, "squeue -h -t all -o %T -j", id)...).stdout == "COMPLETED\n"
+		})
 		wantSameFile(t, "final.safetensors", "unbroken")
 		if n := strings.Count(contents("out"), "resuming"); n != 2 {
 			t.Errorf("it resumed %d times", n)
