@@ -1,11 +1,13 @@
 package ptx
 
 import (
+	"fmt"
 	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // scores is a thread's part of one slab of a chain's shallow products. They all lie alike.
@@ -14,10 +16,11 @@ type scores struct {
 	first, stage index.Index
 	sums         [][]*loop.Value // of each shallow product
 	run          int             // how many that follow each other are neighbours in a row
+	allKept      bool            // none is in the triangle that the sums ignore
 }
 
-func (c *chain) newScores(slab, stage index.Index) *scores {
-	s := &scores{chain: c, first: slab.Times(c.slab), stage: stage, run: 1}
+func (c *chain) newScores(slab, stage index.Index, allKept bool) *scores {
+	s := &scores{chain: c, first: slab.Times(c.slab), stage: stage, run: 1, allKept: allKept}
 	if c.onTensorCores() {
 		s.run = 2
 	}
@@ -53,8 +56,11 @@ func (s *scores) each(filler *loop.Value, compute func(at index.Index) *loop.Val
 func (s *scores) addTerms(totals []*loop.Value) []*loop.Value {
 	totals, rows := slices.Clone(totals), s.ownRows()
 	for i, v := range s.reductions {
-		m, term := s.Monoid(v), func(at index.Index) *loop.Value { return s.At(v.Args[0], at) }
-		s.each(m.Identity, term, func(terms *loop.Value, down, _ index.Index) {
+		m, x := s.Monoid(v), v.Args[0]
+		if s.allKept {
+			x = x.Args[1] // beneath the select that [ir.Value.Ignores] saw
+		}
+		s.each(m.Identity, func(at index.Index) *loop.Value { return s.At(x, at) }, func(terms *loop.Value, down, _ index.Index) {
 			total := &totals[i*len(rows)+indexOf(rows, down)]
 			*total = m.Combine(*total, s.foldLanes(m, terms))
 		})
@@ -64,14 +70,14 @@ func (s *scores) addTerms(totals []*loop.Value) []*loop.Value {
 
 func (s *scores) addProducts(sums []*loop.Value) (next []*loop.Value) {
 	for _, p := range s.products {
-		left := func(at index.Index) *loop.Value { return s.Bits(s.OperandOf(p.product, 0, at), p.a.dtype) }
-		if s.onTensorCores() {
-			s.each(s.Int(loop.I16, 0), left, func(pair *loop.Value, _, _ index.Index) { p.a.held = append(p.a.held, s.Pack(pair)) })
-			continue
-		}
-		s.each(s.Float(0), left, func(element *loop.Value, down, across index.Index) {
-			_, inPiece := across.DivMod(s.Builder, pieceFloats)
-			s.Store(p.a.word(s.stage, down, across).Add(inPiece).In(s.Builder, s.shared), element)
+		p.a.held = nil
+		s.each(s.Float(0), s.left(p.product), func(run *loop.Value, down, across index.Index) {
+			if s.onTensorCores() {
+				p.a.held = append(p.a.held, s.roundPair(run, p.a.dtype))
+			} else {
+				_, inPiece := across.DivMod(s.Builder, pieceFloats)
+				s.Store(p.a.word(s.stage, down, across).Add(inPiece).In(s.Builder, s.shared), run)
+			}
 		})
 	}
 	if !s.onTensorCores() && len(s.products) > 0 {
@@ -82,6 +88,23 @@ func (s *scores) addProducts(sums []*loop.Value) (next []*loop.Value) {
 		next = append(next, p.finish(p.multiply(own, s.stage, min(s.k, s.slab)), 0)...)
 	}
 	return next
+}
+
+// left computes A, but for a last cast from float32, which [kernel.roundPair] does for two elements at once.
+func (s *scores) left(product *ir.Value) func(at index.Index) *loop.Value {
+	unrounded := *product
+	if a := product.Args[0]; a.Op == ir.OpCast && a.Args[0].DType == ir.F32 {
+		unrounded.Args = a.Args
+	}
+	if s.allKept {
+		unrounded.Triangle = ir.Whole
+	}
+	return func(at index.Index) *loop.Value { return s.OperandOf(&unrounded, 0, at) }
+}
+
+// roundPair rounds two float32s to a type of 16 bits, in one word.
+func (k *kernel) roundPair(pair *loop.Value, dtype ir.DType) *loop.Value {
+	return k.asm(fmt.Sprintf("cvt.rn.%vx2.f32 $0, $1, $2;", dtype), 1, k.Lane(pair, 1), k.Lane(pair, 0))[0]
 }
 
 // quickExp takes two instructions, where the portable exp would take longer than all the multiplies beside it.

@@ -147,7 +147,8 @@ func flags(t target.Target) []string {
 	common := []string{"-O2", "-fp-contract=off", "-o", "-"}
 	if t.IsGPU() {
 		// Level 0 spells out mul.rn and add.rn, which stops ptxas from fusing them too.
-		return append(common, "-mtriple=nvptx64-nvidia-cuda", "-mcpu="+baseGeneration, "-mattr=+"+baseVersion, "-nvptx-fma-level=0")
+		// Strength reduction can take four fifths of llc's time, and ptxas does its own.
+		return append(common, "-mtriple=nvptx64-nvidia-cuda", "-mcpu="+baseGeneration, "-mattr=+"+baseVersion, "-nvptx-fma-level=0", "-disable-lsr")
 	}
 	// The processor is the architecture's baseline. Any other would bring instructions that t does not list,
 	// and t is all that a host is checked against.

@@ -132,7 +132,7 @@ func (a attention) check(t tester, to target.Target) *machine {
 // Between them these take each way of tiling and of fetching, on each kind of cores.
 var attentions = map[string][]attention{
 	"sm_80": {
-		{dtype: ir.BF16, heads: 1, group: 2, queries: 136, keys: 136, width: 64, values: 64, causal: true},
+		{dtype: ir.BF16, heads: 1, group: 2, queries: 80, keys: 80, width: 64, values: 64, causal: true},
 		{dtype: ir.F16, heads: 1, group: 1, queries: 19, keys: 71, width: 80, values: 128, drops: true, mask: blindQuery},
 	},
 	"sm_89": {
@@ -145,30 +145,29 @@ var attentions = map[string][]attention{
 	},
 }
 
+var randomAttentions = flag.Int("attentions", 0, "how many random attentions TestGPUAttention adds for each GPU")
+
 func TestGPUAttention(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
 		for _, a := range attentions[b.to.SM] {
 			a.check(t, b.to)
 		}
+		numbers := rand.New(rand.NewPCG(13, uint64(crc32.ChecksumIEEE([]byte(b.to.SM)))))
+		for range *randomAttentions {
+			randomAttention(numbers).check(t, b.to).assemble(t, b.to.SM)
+		}
 	})
 }
 
-var randomAttentions = flag.Int("attentions", 0, "how many random attentions to check on each GPU")
-
-func TestGPUAttentionOfAnyShape(t *testing.T) {
-	eachGPU(t, func(t *testing.T, b gpuBench) {
-		numbers := rand.New(rand.NewPCG(13, uint64(crc32.ChecksumIEEE([]byte(b.to.SM)))))
-		pick := func(choices ...int) int { return choices[numbers.IntN(len(choices))] }
-		length := func() int { return pick(16, 17, 32, 40, 63, 64, 65, 100, 128, 131, 192) }
-		width := func() int { return pick(2, 8, 13, 16, 32, 40, 64, 64, 80, 96, 128) }
-		for range *randomAttentions {
-			a := attention{dtype: []ir.DType{ir.BF16, ir.F16, ir.F32}[numbers.IntN(3)], heads: pick(1, 2), group: pick(1, 1, 2),
-				queries: length(), width: width(), causal: pick(0, 1) == 1, drops: pick(0, 0, 1) == 1,
-				mask: mask(numbers.IntN(int(masks))), keysTransposed: pick(0, 0, 0, 1) == 1}
-			a.keys, a.values = pick(a.queries, length()), pick(a.width, a.width, width())
-			a.check(t, b.to)
-		}
-	})
+func randomAttention(numbers *rand.Rand) attention {
+	pick := func(choices ...int) int { return choices[numbers.IntN(len(choices))] }
+	length := func() int { return pick(16, 17, 32, 40, 63, 64, 65, 100, 128, 131, 192) }
+	width := func() int { return pick(2, 8, 13, 16, 32, 40, 64, 64, 80, 96, 128) }
+	a := attention{dtype: []ir.DType{ir.BF16, ir.F16, ir.F32}[numbers.IntN(3)], heads: pick(1, 2), group: pick(1, 1, 2),
+		queries: length(), width: width(), causal: pick(0, 1) == 1, drops: pick(0, 0, 1) == 1,
+		mask: mask(numbers.IntN(int(masks))), keysTransposed: pick(0, 0, 0, 1) == 1}
+	a.keys, a.values = pick(a.queries, length()), pick(a.width, a.width, width())
+	return a
 }
 
 // The chains have room for only one stage; an A that passes through shared memory; and operands that pass through registers.

@@ -97,6 +97,8 @@ func (l *Lowerer) Monoid(v *ir.Value) Monoid {
 	lowest := l.Float(math.Inf(-1))
 	if kind != loop.F32 {
 		lowest = l.Int(kind, -1<<(kind.Bits()-1))
+	} else if l.IsGPU { // which has one instruction for it
+		return Monoid{lowest, func(x, y *loop.Value) *loop.Value { return l.Call("llvm.maximum.", x, y) }}
 	}
 	return Monoid{lowest, func(x, y *loop.Value) *loop.Value { return l.keepNaN(l.Max(x, y), y) }}
 }
