@@ -118,7 +118,7 @@ func (mm *matMul) findTile() {
 	}
 	grid := ir.Shape{mm.batch, down / band, index.CeilDiv(mm.n, mm.columns), band}
 	mm.launch(grid.Size(), mm.warps*warpSize)
-	at := mm.block.Unflatten(mm.Builder, grid)
+	at := mm.unflatten(mm.block, grid)
 	mm.item, mm.a.first, mm.b.first = at[0], at[1].Times(band).Add(at[3]).Times(mm.rows), at[2].Times(mm.columns)
 }
 

@@ -72,7 +72,7 @@ func (o *operand) loadFragments(stage, x index.Index, k int) []*loop.Value {
 	if o.held != nil {
 		return o.held[k/(stepPieces*o.perPiece())*fragmentWords:][:fragmentWords]
 	}
-	at := o.member(warpSize).Unflatten(o.Builder, []int{stepPieces, 2, 8}) // which row this lane points to
+	at := o.unflatten(o.member(warpSize), []int{stepPieces, 2, 8}) // which row this lane points to
 	rowX, rowK, layout := x.Add(at[1].Times(8)), at[0].Times(o.perPiece()).Plus(k), ""
 	if o.alongK {
 		rowX = rowX.Add(at[2])

@@ -138,12 +138,11 @@ func (o *operand) fetch(slab, stage index.Index, wanted *loop.Value) (pieces []p
 	}
 	n, lanes := o.perPiece(), index.Lanes(o.Builder, o.perPiece())
 	for first := 0; first < o.tile*swizzleRows; first += o.threads {
-		// Neighbouring threads take neighbouring pieces.
-		x, k := o.thread.Plus(first).DivMod(o.Builder, swizzleRows)
+		x, k := o.deal(first, swizzleRows)
 		k = k.Times(n)
 		sourceX, sourceK := x, k.Add(lanes)
 		if !o.alongK {
-			k, x = o.thread.Plus(first).DivMod(o.Builder, o.tile/n)
+			k, x = o.deal(first, o.tile/n)
 			x = x.Times(n)
 			sourceX, sourceK = x.Add(lanes), k
 		}
@@ -155,6 +154,12 @@ func (o *operand) fetch(slab, stage index.Index, wanted *loop.Value) (pieces []p
 		}
 	}
 	return pieces
+}
+
+// deal gives neighbouring threads neighbouring places in lines of some length, from a first place on.
+func (k *kernel) deal(first, length int) (line, place index.Index) {
+	line, place = k.split(k.thread.Plus(first%length), index.CeilDiv(k.threads+first%length, length), length)
+	return line.Plus(first / length), place
 }
 
 // source finds (x, k) of a slab in the operand, and the condition, if any, that k is not past its end.
@@ -206,7 +211,7 @@ func (o *operand) copy(to *loop.Value, at index.Index, length *loop.Value, condi
 func (o *operand) turn(slab, stage index.Index) (pieces []piece) {
 	const side = 4
 	for first := 0; first < o.tile*swizzleRows/side; first += o.threads {
-		k, x := o.thread.Plus(first).DivMod(o.Builder, o.tile/side)
+		k, x := o.deal(first, o.tile/side)
 		k = k.Times(pieceBytes)
 		var turned [side][]*loop.Value
 		for top := 0; top < pieceBytes; top += side {

@@ -37,10 +37,19 @@ func (k *kernel) vector(i index.Index, lanes int) index.Index {
 
 func (k *kernel) int32(i index.Index) *loop.Value { return i.Value(k.Builder, loop.I32) }
 
-// split is i / n and i mod n, for an i below count·n. It hides how they are related, so that their bounds survive any sum.
+// unflatten hides how the positions are related. So their bounds survive any sum, and the divisions of views cancel.
+func (k *kernel) unflatten(i index.Index, shape []int) []index.Index {
+	at := i.Unflatten(k.Builder, shape)
+	for axis, position := range at {
+		at[axis] = index.Of(position.Value(k.Builder, loop.I64), shape[axis])
+	}
+	return at
+}
+
+// split is i / n and i mod n in that way, for an i below count·n.
 func (k *kernel) split(i index.Index, count, n int) (q, r index.Index) {
-	q, r = i.DivMod(k.Builder, n)
-	return index.Of(q.Value(k.Builder, loop.I64), count), index.Of(r.Value(k.Builder, loop.I64), n)
+	at := k.unflatten(i, []int{count, n})
+	return at[0], at[1]
 }
 
 func (k *kernel) barrier() { k.Together("llvm.nvvm.barrier0", loop.None) }
