@@ -147,8 +147,10 @@ func flags(t target.Target) []string {
 	common := []string{"-O2", "-fp-contract=off", "-o", "-"}
 	if t.IsGPU() {
 		// Level 0 spells out mul.rn and add.rn, which stops ptxas from fusing them too.
-		// Strength reduction can take four fifths of llc's time, and ptxas does its own.
-		return append(common, "-mtriple=nvptx64-nvidia-cuda", "-mcpu="+baseGeneration, "-mattr=+"+baseVersion, "-nvptx-fma-level=0", "-disable-lsr")
+		// Strength reduction can take four fifths of llc's time, and ptxas does its own. Accesses are as wide as
+		// they may be already, and the vectorizer of LLVM 22 would widen three words to four, past the end of a buffer.
+		return append(common, "-mtriple=nvptx64-nvidia-cuda", "-mcpu="+baseGeneration, "-mattr=+"+baseVersion, "-nvptx-fma-level=0",
+			"-disable-lsr", "-disable-nvptx-load-store-vectorizer")
 	}
 	// The processor is the architecture's baseline. Any other would bring instructions that t does not list,
 	// and t is all that a host is checked against.

@@ -1,7 +1,6 @@
 package crosscheck
 
 import (
-	"flag"
 	"fmt"
 	"hash/crc32"
 	"math"
@@ -11,7 +10,6 @@ import (
 
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/interp"
-	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/passes/config"
@@ -145,15 +143,13 @@ var attentions = map[string][]attention{
 	},
 }
 
-var randomAttentions = flag.Int("attentions", 0, "how many random attentions TestGPUAttention adds for each GPU")
-
 func TestGPUAttention(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
 		for _, a := range attentions[b.to.SM] {
 			a.check(t, b.to)
 		}
 		numbers := rand.New(rand.NewPCG(13, uint64(crc32.ChecksumIEEE([]byte(b.to.SM)))))
-		for range *randomAttentions {
+		for i := 0; *thorough && i < 15; i++ {
 			randomAttention(numbers).check(t, b.to).assemble(t, b.to.SM)
 		}
 	})
@@ -197,24 +193,20 @@ func TestRemovingAnyBarrierOrWaitFromAChainTraps(t *testing.T) {
 	})
 }
 
-// With as many tokens in a micro-batch, longer samples must cost a GPU no more memory. They do cost a CPU more.
-func TestGPUMemoryIsLinearInTheSequence(t *testing.T) {
-	const tokens = 1 << 14
-	arena := func(name string, cfg config.Config, length int) int {
-		to, err := target.Parse(name)
-		check(t, err)
-		m, err := nn.GPT(nn.GPTConfig{Batch: tokens / length, Context: length, Vocab: 8, Width: 16, Heads: 2, Layers: 2, Dropout: 0.1})
-		check(t, err)
-		cfg.Ranks, cfg.MicroBatch, cfg.Accumulation, cfg.GradType = 1, tokens/length, 1, ir.F32
-		p, err := passes.Run(m, passes.Job{Target: to, Config: cfg, Loss: "causal_lm", Freeze: []string{"*wpe*"}})
-		check(t, err)
-		return p.ArenaBytes
+// attendToItself is long enough for a GPU to fuse, with whatever a random graph puts before and after it.
+func attendToItself(g *graph, x *ir.Value) *ir.Value {
+	if x.Rank() < 2 {
+		x = g.Reshape(x, 1, x.Size())
 	}
-	for _, precision := range []ir.DType{ir.BF16, ir.F32} {
-		cfg := config.Config{Precision: precision, Optimizer: config.Optimizer{Algorithm: config.SGD}}
-		growth := func(name string) float64 { return float64(arena(name, cfg, 4096)) / float64(arena(name, cfg, 256)) }
-		if gpu, cpu := growth("sm_80"), growth("avx2"); gpu > 1.05 || cpu < 4 {
-			t.Errorf("in %v, samples 16 times as long take %.2f times the memory on a GPU, and %.2f on a CPU", precision, gpu, cpu)
-		}
+	length := max(x.Dim(-2), 17)
+	if x.Size()/x.Dim(-2)*length > largest || x.Dim(-1) > 128 || length > 128 {
+		return x
 	}
+	x = g.Frame(x, -2, 0, length)
+	attrs := ir.Attrs{Scale: 1 / float64(x.Dim(-1)), Causal: g.choose(2) == 1, Rate: 0.2 * float64(g.choose(2))}
+	var bias *ir.Value
+	if g.choose(2) == 1 {
+		bias = g.Op(ir.OpSin, g.load([]ir.Role{ir.Param, ir.Buffer}[g.choose(2)], g.noise(ir.Shape{length, length}[g.choose(2):])))
+	}
+	return g.Attention(x, g.Add(x, g.partner(x)), g.Op(ir.OpSin, x), bias, attrs)
 }

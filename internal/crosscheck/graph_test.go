@@ -242,4 +242,5 @@ var steps = []func(g *graph, x *ir.Value) *ir.Value{
 		attrs := ir.Attrs{Scale: 1 / float64(x.Dim(-1)), Causal: g.choose(2) == 1, Safe: g.choose(2) == 1, Rate: 0.2 * float64(g.choose(2))}
 		return g.Attention(x, keys, g.Op(ir.OpSin, keys), []*ir.Value{nil, g.param(keys.Dim(-2))}[g.choose(2)], attrs)
 	},
+	attendToItself,
 }

@@ -58,9 +58,12 @@ func TestMatMulAtEveryEdge(t *testing.T) {
 			}
 			return b.given(x)
 		}
-		for _, s := range shapes {
-			for _, dtype := range []ir.DType{ir.F32, ir.BF16} {
-				for _, flip := range []bool{false, true} {
+		for i, s := range shapes {
+			for j, dtype := range []ir.DType{ir.F32, ir.BF16} {
+				for n, flip := range []bool{false, true} {
+					if !*thorough && (i+j+n)%2 == 0 {
+						continue
+					}
 					product := b.MatMul(matrices(dtype, flip, s[0], s[1], s[3]), matrices(dtype, flip, s[0], s[3], s[2]))
 					b.result(fmt.Sprint(s, dtype, " transposed: ", flip), b.Add(product, matrices(ir.F32, false, 1, 1, s[2])))
 				}

@@ -41,6 +41,8 @@ func TestMain(m *testing.M) {
 	_ = os.RemoveAll(cache)
 }
 
+var thorough = flag.Bool("thorough", false, "try every pair of type and layout, and not only each of them, and add random attentions")
+
 // tester is what *testing.T and *rapid.T share.
 type tester interface {
 	Helper()

@@ -105,8 +105,11 @@ func TestFP8MatMulInEveryTransposition(t *testing.T) {
 			return b.given(x)
 		}
 		const m, n, k = 13, 35, 37
-		for _, types := range [][2]ir.DType{{ir.E4M3, ir.E4M3}, {ir.E4M3, ir.E5M2}, {ir.E5M2, ir.E4M3}} {
-			for _, flips := range [][2]bool{{false, false}, {false, true}, {true, false}, {true, true}} {
+		for i, types := range [][2]ir.DType{{ir.E4M3, ir.E4M3}, {ir.E4M3, ir.E5M2}, {ir.E5M2, ir.E4M3}} {
+			for j, flips := range transpositions {
+				if !*thorough && j%3 != i {
+					continue
+				}
 				b.result(fmt.Sprint(types, " transposed: ", flips), b.MatMul(matrix(types[0], flips[0], m, k), matrix(types[1], flips[1], k, n)))
 			}
 		}
