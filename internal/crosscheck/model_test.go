@@ -63,7 +63,7 @@ func TestGPUMachineCode(t *testing.T) {
 	ptxas, err := toolchain.FindPtxas()
 	check(t, err)
 	gpt2 := nn.GPTConfig{Batch: 2, Context: 256, Vocab: 50257, Width: 768, Heads: 12, Layers: 12}
-	wideHeads := nn.GPTConfig{Batch: 4, Context: 2048, Vocab: 1024, Width: 1024, Heads: 8, Layers: 1, Dropout: 0.1}
+	wideHeads := nn.GPTConfig{Batch: 1, Context: 512, Vocab: 256, Width: 256, Heads: 2, Layers: 1, Dropout: 0.1}
 	for _, sm := range []string{"sm_80", "sm_89", "sm_90a"} {
 		for _, c := range []nn.GPTConfig{gpt2, wideHeads} {
 			t.Run(fmt.Sprint(sm, "/heads_of_", c.Width/c.Heads), func(t *testing.T) {

@@ -99,7 +99,7 @@ func TestCompiledStepAgreesWithInterpreter(t *testing.T) {
 
 func TestGradientsAgreeWithFiniteDifferences(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		for range 40 { // these need no LLVM, so many more fit in the time
+		for range 50 { // these need no LLVM, so many more fit in the time
 			checkGradients(t)
 		}
 	})
