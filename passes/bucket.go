@@ -93,6 +93,8 @@ func (c *compilation) bucketCap(v *ir.Value) int {
 		return math.MaxInt
 	case v.Op != ir.OpAllGather:
 		return (c.Config.Reduction.BucketBytes + size - 1) / size
+	case c.placementOf(c.carried(v)).gather == afterUpdate && zero.Stage == 3: // all that persist, as in DeepSpeed
+		return math.MaxInt
 	case c.placementOf(c.carried(v)).gather == afterUpdate:
 		return zero.GatherBucket
 	}

@@ -138,22 +138,27 @@ func (c *compilation) matchingLayers(layers []layer, pattern *regexp.Regexp) []i
 	for _, l := range layers {
 		classes, paths = append(classes, c.Classes[l.path]), append(paths, l.path)
 	}
-	weights := make([]int, len(layers))
-	var known []string
+	p, weights := c.Config.Pipeline, make([]int, len(layers))
+	var known, matched []string
 	for _, names := range [][]string{classes, paths} {
 		for i, name := range names {
 			if name != "" && pattern.MatchString(name) {
-				weights[i] = 1
+				weights[i], matched = 1, append(matched, paths[i])
 			} else if name != "" && !slices.Contains(known, name) {
 				known = append(known, name)
 			}
 		}
-		if slices.Contains(weights, 1) {
-			return weights
+		if matched != nil {
+			break
 		}
 	}
-	refuse("pipeline.partition type:%s matches the class or path of no layer; the model has %s", c.Config.Pipeline.Pattern, some(known))
-	return nil
+	switch {
+	case matched == nil:
+		refuse("pipeline.partition type:%s matches the class or path of no layer; the model has %s", p.Pattern, some(known))
+	case len(matched) < p.Stages:
+		c.warn("pipeline.partition type:%s matches only %s, too few to balance %d stages; match more layers, or use cost", p.Pattern, some(matched), p.Stages)
+	}
+	return weights
 }
 
 // balance cuts weights into runs, none empty, so that the largest and the smallest are close. As in

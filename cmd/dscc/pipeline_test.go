@@ -36,6 +36,7 @@ func TestPlanShowsTheStages(t *testing.T) {
 		"--set", "train_micro_batch_size_per_gpu=2", "--set", "pipeline.stages=2", "--set", "pipeline.partition=type:block"), exitOK)
 	for _, line := range []string{
 		`16 = 2 replicas × 4 micro-batches × 2 samples`,
+		`Memory in the largest stage`, `Collectives in a step of stage 0`,
 		`  0 .*B +\d+% +2 +transformer.wte transformer.wpe transformer.h.0 transformer.h.1\n`,
 		`  1 .*B +\d+% +1 +transformer.h.2 transformer.h.3 transformer.ln_f lm_head\n`,
 	} {

@@ -93,7 +93,11 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 	fmt.Fprintf(w, "Parameters\t%s trainable, %s frozen\n", grouped(plan.Parameters), grouped(plan.FrozenParameters))
 	fmt.Fprintf(w, "Kernels\t%d distinct, %s in a step\n", plan.Kernels, count(plan.Launches, "launch", "launches"))
 
-	fmt.Fprintf(w, "\nMemory of each rank\t%10s\n", progress.Bytes(plan.PeakBytes))
+	memory, collectives := "Memory of each rank", "Collectives in a step"
+	if len(plan.Stages) > 0 {
+		memory, collectives = "Memory in the largest stage", "Collectives in a step of stage 0"
+	}
+	fmt.Fprintf(w, "\n%s\t%10s\n", memory, progress.Bytes(plan.PeakBytes))
 	for _, use := range plan.Memory {
 		if use.Bytes > 0 {
 			fmt.Fprintf(w, "  %s\t%10s\t%3.0f%%\n", use.Purpose, progress.Bytes(use.Bytes), 100*float64(use.Bytes)/float64(plan.PeakBytes))
@@ -106,7 +110,7 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 	writeStages(w, plan.Stages)
 	writeOps(w, plan)
 	if len(plan.Collectives) > 0 {
-		fmt.Fprintln(w, "\nCollectives in a step")
+		fmt.Fprintf(w, "\n%s\n", collectives)
 	}
 	for _, kind := range slices.Sorted(maps.Keys(plan.Collectives)) {
 		total := plan.Collectives[kind]

@@ -64,6 +64,16 @@ func TestPartitions(t *testing.T) {
 	}
 }
 
+func TestAPatternThatLeavesAStageNoMatchIsNoted(t *testing.T) {
+	t.Parallel()
+	for pattern, want := range map[string]bool{"embed": true, "embed|norm": false} {
+		j, notes := lookup.inStages(2).with("pipeline.partition=type:"+pattern), ""
+		j.Warn = func(note string) { notes += note }
+		j.compile(t)
+		wantSame(t, fmt.Sprintf("a note on type:%s among %q", pattern, notes), strings.Contains(notes, `only ["embed"], too few to balance 2 stages`), want)
+	}
+}
+
 func TestBlocksOpenOnlyForMoreStagesThanLayers(t *testing.T) {
 	t.Parallel()
 	one := nn.GPTConfig{Batch: 1, Context: 4, Vocab: 5, Width: 8, Heads: 2, Layers: 1}

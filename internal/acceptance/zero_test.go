@@ -44,6 +44,8 @@ func TestStageThreeHoldsFewWeightsAtOnce(t *testing.T) {
 	} {
 		wantSame(t, "gathers for each micro-batch with "+setting, gathersPerPass(setting), want)
 	}
+	persisting := planned(3).with(fmt.Sprint("zero_optimization.stage3_param_persistence_threshold=", towerLayer))
+	wantSame(t, "gathers in a step, if every parameter persists", must(persisting.compile(t).Plan()).Collectives[program.AllGather].Calls, 1)
 }
 
 func skipUnderRace(t *testing.T) {
