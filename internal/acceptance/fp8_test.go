@@ -5,6 +5,7 @@ package acceptance
 import (
 	"fmt"
 	"math"
+	"strings"
 	"testing"
 
 	"github.com/dscc-dev/dscc"
@@ -120,6 +121,23 @@ func TestSaturationHidesNoOverflow(t *testing.T) {
 	}
 }
 
+func TestUpdatesThatAMasterLosesAreNoted(t *testing.T) {
+	t.Parallel()
+	for settings, lost := range map[string]bool{
+		"optimizer.params.lr=0.0002": true, // just under 2⁻¹², so a weight of 1 stays
+		"optimizer.params.lr=0.0003": false,
+		`optimizer.params.lr=0.0002 dscc.param_groups=[{"params":["w"],"lr_scale":2}]`: false,
+	} {
+		j, notes := meter.with(settings), ""
+		j.Warn = func(note string) { notes += note }
+		run(t, j.compile(t), func(r rank) {
+			r.passAndStep(reading(1, 0, 1, 0))
+			wantSame(t, "the update is lost with "+settings, must(r.Weights(r.ctx))["w"].Float(0) == 1, lost)
+		})
+		wantSame(t, "a note among: "+notes, strings.Contains(notes, "cannot move a weight"), lost)
+	}
+}
+
 func TestWhatEachLevelStoresAndSends(t *testing.T) {
 	t.Parallel()
 	const ranks = 2
@@ -164,10 +182,10 @@ func TestFP8TrainsCloseToFloat32(t *testing.T) {
 	const steps = 12
 	want := train(t, awkward.alone().compile(t), steps, batchHabit)
 	for name, j := range map[string]job{
-		"O1":                awkward.with(fp8(1)),
-		"O3":                narrowed,
-		"O2 in two stages":  awkward.on(1, 6, 2).inStages(2).with(fp8(2)),
-		"O3 in two stages":  awkward.on(2, 3, 2).inStages(2).with(fp8(3), fp16, zero(2)),
+		"O1":               awkward.with(fp8(1)),
+		"O3":               narrowed,
+		"O2 in two stages": awkward.on(1, 6, 2).inStages(2).with(fp8(2)),
+		"O3 in two stages": awkward.on(2, 3, 2).inStages(2).with(fp8(3), fp16, zero(2)),
 	} {
 		subtest(t, name, func(t *testing.T) {
 			got := train(t, j.compile(t), steps, batchHabit)
