@@ -97,28 +97,59 @@ func (c convolution) widened(x *Value) *Value {
 	return x
 }
 
-// weights views w as [groups, out, taps, in], stored in the order that vectors will read it.
+// weights views w as [groups, out, taps, in], stored in that order.
 func (c convolution) weights(w *Value) *Value {
 	w = c.SwapAxes(c.Reshape(c.widened(w), c.groups, c.out, c.in, w.Shape[2:].Size()), 2, 3)
-	switch {
-	case c.depthwise():
-		return c.Transpose(c.Op(OpCopy, c.Transpose(w, 1, 2, 3, 0)), 3, 0, 1, 2)
-	case c.in > 1 && w.Dim(2) > 1:
+	if c.in > 1 && w.Dim(2) > 1 {
 		return c.Op(OpCopy, w)
 	}
 	return w
 }
 
-// patches views an image as [groups, batch·positions, taps·channels].
-func (c convolution) patches(x *Value, sweeps []Sweep) *Value {
-	n := len(sweeps)
+// patches is an image viewed as [groups, batch·positions, lines·stored]. A line is the channels of the taps along the
+// last extent. Its length may be stored rounded up, with other parts of the image in the excess.
+type patches struct {
+	*Value
+	lines, length, stored int
+}
+
+func (c convolution) patches(x *Value, sweeps []Sweep) patches {
+	const cacheLine = 64
+	n, channels, vector := len(sweeps), x.Dim(-1)/c.groups, cacheLine/x.DType.Size()
+	last, rows := sweeps[n-1], x.Dim(0)
+	p := patches{lines: 1, length: last.Taps * channels, stored: last.Taps * channels}
+	// Where a vector would straddle taps, as it does those of red, green and blue, it may instead run on along the line.
+	if whole := (p.length + vector - 1) / vector * vector; c.groups == 1 && channels%vector != 0 && last.Taps > 1 && last.Dilation == 1 && whole <= 4*p.length {
+		x = c.Frame(x, n, last.Start, last.Span()+(whole-p.length+channels-1)/channels)
+		x = c.Reshape(c.Op(OpCopy, x), append(x.Shape.With(n, x.Shape[n]*channels)[:n+1], 1)...)
+		sweeps = append(slices.Clone(sweeps[:n-1]), Sweep{Step: last.Step * channels, Dilation: 1, Positions: last.Positions, Taps: whole})
+		p.stored = whole
+	}
 	x = c.Reshape(x, append(x.Shape.With(n+1, c.groups), x.Dim(-1)/c.groups)...)
-	positions, taps, rows := []int{2*n + 1, 0}, []int{}, x.Dim(0)
+	positions, taps := []int{0}, []int{}
 	for i, s := range sweeps {
 		x = c.Windows(x, 2*i+1, s)
 		positions, taps, rows = append(positions, 2*i+1), append(taps, 2*i+2), rows*s.Positions
 	}
-	return c.Reshape(c.Transpose(x, slices.Concat(positions, taps, []int{2*n + 2})...), c.groups, rows, x.Size()/c.groups/rows)
+	p.lines = x.Size() / (c.groups * rows * p.stored)
+	if c.depthwise() {
+		x = c.Reshape(c.Transpose(x, slices.Concat(positions, taps, []int{2*n + 2, 2*n + 1})...), rows, p.lines*p.stored, c.groups)
+		p.Value = c.Transpose(x, 2, 0, 1)
+	} else {
+		p.Value = c.Reshape(c.Transpose(x, slices.Concat([]int{2*n + 1}, positions, taps, []int{2*n + 2})...), c.groups, rows, p.lines*p.stored)
+	}
+	return p
+}
+
+// apply multiplies patches by weights of [groups, taps·channels, n].
+func (c convolution) apply(p patches, w *Value) *Value {
+	switch n := w.Dim(2); {
+	case c.depthwise():
+		w = c.Transpose(c.Op(OpCopy, c.Transpose(w, 1, 2, 0)), 2, 0, 1)
+	case p.stored > p.length:
+		w = c.Op(OpCopy, c.Reshape(c.Frame(c.Reshape(w, p.lines, p.length, n), 1, 0, p.stored), 1, p.Dim(2), n))
+	}
+	return c.product(p.Value, w)
 }
 
 // product multiplies [groups, m, k] by [groups, k, n].
@@ -132,10 +163,9 @@ func (c convolution) product(x, y *Value) *Value {
 }
 
 func (b *Builder) decomposeConv(v *Value) *Value {
-	c := b.convolutionOf(v)
-	rows := c.patches(c.operand(v.Args[0]), c.sweeps)
-	columns := c.SwapAxes(c.Reshape(c.weights(v.Args[1]), c.groups, c.out, rows.Dim(2)), 1, 2)
-	return c.Reshape(c.SwapAxes(c.product(rows, columns), 0, 1), v.Shape...)
+	c, w := b.convolutionOf(v), v.Args[1]
+	columns := c.SwapAxes(c.Reshape(c.weights(w), c.groups, c.out, w.Shape[1:].Size()), 1, 2)
+	return c.Reshape(c.SwapAxes(c.apply(c.patches(c.operand(v.Args[0]), c.sweeps), columns), 0, 1), v.Shape...)
 }
 
 // ConvWeightGradient is the gradient of the weights of a convolution, transposed or not, from that of its result.
@@ -144,9 +174,10 @@ func (b *Builder) ConvWeightGradient(v, g *Value) *Value {
 	if v.Op == OpConvTranspose {
 		image, features = features, image
 	}
-	rows := c.patches(c.operand(image), c.sweeps)
-	sums := c.product(c.Transpose(c.Reshape(c.operand(features), rows.Dim(1), c.groups, c.out), 1, 2, 0), rows)
-	return c.Reshape(c.SwapAxes(c.Reshape(c.Cast(sums, w.DType), w.Dim(0), w.Shape[2:].Size(), c.in), 1, 2), w.Shape...)
+	p := c.patches(c.operand(image), c.sweeps)
+	sums := c.product(c.Transpose(c.Reshape(c.operand(features), p.Dim(1), c.groups, c.out), 1, 2, 0), p.Value)
+	sums = c.Narrow(c.Reshape(c.Cast(sums, w.DType), w.Dim(0), p.lines, p.stored), 2, 0, p.length)
+	return c.Reshape(c.SwapAxes(c.Reshape(sums, w.Dim(0), w.Shape[2:].Size(), c.in), 1, 2), w.Shape...)
 }
 
 // decomposeConvTranspose gathers, and so needs no atomics. On each axis, the place start + q·step + r of the image
@@ -172,9 +203,8 @@ func (b *Builder) decomposeConvTranspose(v *Value) *Value {
 		places, phases = append(places, last-first+1), append(phases, count)
 		tapAxes, phaseAxes = append(tapAxes, axis), append(phaseAxes, axis+1)
 	}
-	rows := c.patches(c.operand(v.Args[0]), back)
 	w = c.Transpose(w, slices.Concat([]int{0}, tapAxes, []int{1}, phaseAxes, []int{2*n + 2})...)
-	x := c.product(rows, c.Reshape(w, c.groups, rows.Dim(2), phases.Size()*c.in))
+	x := c.apply(c.patches(c.operand(v.Args[0]), back), c.Reshape(w, c.groups, w.Shape[1:n+2].Size(), phases.Size()*c.in))
 
 	order := []int{1}
 	for i := range n {

@@ -48,7 +48,7 @@ func TestConvolutionsMatchTheirDefinition(t *testing.T) {
 		return x
 	}
 	for range 100 {
-		groups, image, kernel := upTo(3), ir.Shape{upTo(2)}, ir.Shape{0, upTo(2)}
+		groups, image, kernel := upTo(3), ir.Shape{upTo(2)}, ir.Shape{0, upTo(3)}
 		var sweeps []ir.Sweep
 		for range upTo(3) {
 			s := ir.Sweep{Start: r.IntN(6) - 4, Step: upTo(3), Dilation: upTo(2), Positions: upTo(3), Taps: upTo(3)}

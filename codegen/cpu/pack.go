@@ -75,8 +75,8 @@ func (mm *matMul) rightOperand(v *ir.Value) operand {
 }
 
 func (o *operand) liesAlongK() bool {
-	var zero index.Index
-	return o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(zero, zero, k) })
+	x := index.Of(o.Unknown(), o.extentX) // the first may lie in padding, and read nothing
+	return o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(index.Const(0), x, k) })
 }
 
 func (o *operand) prepare() {

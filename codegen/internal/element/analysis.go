@@ -13,6 +13,7 @@ func Run(kernel *ir.Func) int {
 	run := size
 	for _, v := range kernel.Values {
 		jumps := v.Op == ir.OpIota || v.Op.Class() == ir.View && v.Op != ir.OpReshape && v.Args[0].Size() > 1 ||
+			v.Op.Class() == ir.Reduction && v.RowLength() == 0 ||
 			slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return arg.Size() != 1 && arg.Size() != v.Size() })
 		for _, n := range slices.Backward(v.Shape) {
 			if jumps && n > 1 && v.Size() == size {

@@ -20,7 +20,20 @@ func (l *Lowerer) view(v *ir.Value, at index.Index) *loop.Value {
 		i, column := at.DivMod(l.Builder, width)
 		return l.At(x, l.row(v, i).Times(width).Add(column))
 	}
-	position := at.Unflatten(l.Builder, v.Shape)
+	return l.move(v, at.Unflatten(l.Builder, v.Shape))
+}
+
+// atPosition is [Lowerer.At] for a position on each axis. It hands that down a chain of views as it is, since a flat
+// index forgets the bounds of its parts, and would have to be divided into them again.
+func (l *Lowerer) atPosition(v *ir.Value, position []index.Index) *loop.Value {
+	if slices.Contains([]ir.Op{ir.OpTranspose, ir.OpSlice, ir.OpPad, ir.OpWindow}, v.Op) && l.provided[v] == nil {
+		return l.move(v, position)
+	}
+	return l.At(v, index.Flatten(position, v.Shape))
+}
+
+// move is view for the ops that work axis by axis. It may change position.
+func (l *Lowerer) move(v *ir.Value, position []index.Index) *loop.Value {
 	source := slices.Clone(position)
 	switch v.Op {
 	case ir.OpConcat:
@@ -39,7 +52,7 @@ func (l *Lowerer) view(v *ir.Value, at index.Index) *loop.Value {
 			source[axis] = i.Times(v.Step[axis]).Plus(v.Start[axis])
 		}
 	}
-	return l.At(x, index.Flatten(source, x.Shape))
+	return l.atPosition(v.Args[0], source)
 }
 
 // row is index i of a gather or scatter, clamped to its table.
@@ -86,7 +99,7 @@ func (l *Lowerer) pad(v *ir.Value, position []index.Index) *loop.Value {
 			conditions = append(conditions, l.Imm(loop.Eq, between.Value(l.Builder, loop.I64), 0))
 		}
 	}
-	element := l.At(x, index.Flatten(position, x.Shape))
+	element := l.atPosition(x, position)
 	if l.margins != nil {
 		l.margins(conditions)
 	}
