@@ -73,7 +73,8 @@ def check_tokens() -> None:
 def check_tensorboard() -> None:
     config = {"train_batch_size": 16, "optimizer": {"type": "AdamW"}, "tensorboard": {"enabled": True, "output_path": "runs", "job_name": "a"}}
     (SCRATCH / "ds.json").write_text(json.dumps(config))
-    train = ["train", *MLP, "--config", "ds.json", "--ranks", "2", "--data", "plain.npz", "--eval-data", "folder", "--eval-every", "2", "--log", "log"]
+    train = ["train", *MLP, "--config", "ds.json", "--ranks", "2", "--data", "plain.npz", "--log", "log"]
+    train += ["--eval-data", "folder", "--eval-every", "2"]
     dscc(*train, "--steps", "4", "--checkpoint-dir", "saved")
     dscc(*train, "--steps", "6")  # it replaces the first run's curves
     dscc(*train, "--steps", "8", "--checkpoint-dir", "saved", "--resume")  # and this its steps 5 and 6

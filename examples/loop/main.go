@@ -24,7 +24,7 @@ import (
 
 const (
 	microBatches = 2 // on each rank, in each step
-	peakRate     = 6e-3
+	peakRate     = 3e-3
 	temperature  = 0.6
 )
 

@@ -3,6 +3,7 @@ package config
 import (
 	"bytes"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
@@ -70,9 +71,20 @@ func plainText(text []byte) []byte {
 // duplicate matches the library's message, which prints both values in Go's syntax.
 var duplicate = regexp.MustCompile(`(?s)^Found duplicate values .* for key '(.*?)'(?: at line|$)`)
 
+// escapes matches a surrogate pair, which the library takes for two broken characters, or else an escaped backslash.
+var escapes = regexp.MustCompile(`\\\\|\\u(?i:d[89ab][[:xdigit:]]{2})\\u(?i:d[c-f][[:xdigit:]]{2})`)
+
+func joinPair(escape []byte) []byte {
+	var character string
+	if len(escape) == 2 || json.Unmarshal(fmt.Appendf(nil, `"%s"`, escape), &character) != nil {
+		return escape
+	}
+	return []byte(character)
+}
+
 func decode(text []byte) (*hjson.OrderedMap, error) {
 	var root hjson.OrderedMap
-	err := hjson.UnmarshalWithOptions(text, &root, hjson.DecoderOptions{DisallowDuplicateKeys: true})
+	err := hjson.UnmarshalWithOptions(escapes.ReplaceAllFunc(text, joinPair), &root, hjson.DecoderOptions{DisallowDuplicateKeys: true})
 	if err == nil {
 		return &root, nil
 	}
