@@ -1,6 +1,10 @@
 package passes
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
 
 // Lengths of the rows that a reduction runs along.
 const (
@@ -16,6 +20,7 @@ const (
 func chunkReductions(c *compilation) {
 	for _, f := range c.Funcs {
 		f.Rewrite(c.Module, splitLongReduction)
+		f.Rewrite(c.Module, splitTallReduction)
 	}
 }
 
@@ -29,6 +34,25 @@ func splitLongReduction(b *ir.Builder, v *ir.Value) *ir.Value {
 		if length%run == 0 {
 			partial := b.Reduce(v.Op, b.Reshape(v.Args[0], v.Size(), length/run, run), 2)
 			return b.Reshape(b.Reduce(v.Op, partial, 1), v.Shape...)
+		}
+	}
+	return nil
+}
+
+// splitTallReduction does the same down columns, such as a batch norm's channels.
+func splitTallReduction(b *ir.Builder, v *ir.Value) *ir.Value {
+	const tall, tallestRun = 16384, 1024
+	if v.Op.Class() != ir.Reduction || v.Size() < 2 || v.Args[0].Size()/v.Size() < tall {
+		return nil
+	}
+	rows, firstKept := v.Args[0].Size()/v.Size(), slices.IndexFunc(v.Shape, func(n int) bool { return n > 1 })
+	if v.Args[0].Shape[:firstKept].Size() != rows {
+		return nil
+	}
+	for run := tallestRun; run >= shortestRun; run-- {
+		if rows%run == 0 {
+			partial := b.Reduce(v.Op, b.Reshape(v.Args[0], rows/run, run, v.Size()/v.Dim(-1), v.Dim(-1)), 1)
+			return b.Reshape(b.Reduce(v.Op, partial, 0), v.Shape...)
 		}
 	}
 	return nil
