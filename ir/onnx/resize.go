@@ -77,7 +77,7 @@ func (c *call) resized(x *ir.Value) (shape ir.Shape, scales []float64) {
 			scales[axis] = slices.Max(factors)
 			n = n*scales[axis] + 0.5
 		}
-		if !(1 <= n && n <= maxResized && x.Shape[axis] <= maxResized) {
+		if old := float64(x.Shape[axis]); !(1 <= min(n, old) && max(n, old) <= maxResized) {
 			ir.Fail("axis %d of %v would get the extent %v; both must be from 1 to %d", axis, x.Type, math.Floor(n), maxResized)
 		}
 		shape[axis] = int(n)
