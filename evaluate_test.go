@@ -10,6 +10,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -72,6 +73,27 @@ func TestEvaluateAndPredictAgreeOnAnyRanks(t *testing.T) {
 	}
 	if math.Abs(first.Loss-want) > 1e-6 || first.Samples != 37 {
 		t.Errorf("got %+v; the predictions of the 37 samples have a loss of %v", first, want)
+	}
+}
+
+// A loss inside the model sees padding, so the same whole micro-batches must count on any ranks.
+func TestEvaluateWithTheLossInTheModel(t *testing.T) {
+	few, tensors := fewDigits(t, "x")
+	model, err := nn.Build(0, func(b *nn.Builder) {
+		b.Output("loss", b.Mul(b.Total(b.Input("x", ir.F32, 8, 64)), b.Param("w", nn.Constant(1))))
+	})
+	check(t, err)
+	want := Evaluation{Samples: 32}
+	for _, x := range tensors["x"].Floats()[:32*64] { // sixteenths, which add exactly
+		want.Loss += x / 4
+	}
+	for _, ranks := range []int{1, 3} {
+		p, err := Compile(model, Job{Ranks: ranks, Inference: true})
+		check(t, err)
+		if got, err := p.Evaluate(t.Context(), few, EvalOptions{}); err != nil || *got != want {
+			t.Errorf("%d ranks give %v and %v; want %v", ranks, got, err, want)
+		}
+		check(t, p.Close())
 	}
 }
 

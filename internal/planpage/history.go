@@ -34,9 +34,10 @@ func (h *History) Record(name string, m *ir.Module) {
 	} else if keys != h.keys {
 		marked := mark(h.lines, lines, string(diff.Diff("", []byte(h.keys), "", []byte(keys))))
 		for _, line := range marked {
-			if line[0] == '+' {
+			switch line[0] {
+			case '+':
 				next.Added++
-			} else if line[0] == '-' {
+			case '-':
 				next.Removed++
 			}
 		}

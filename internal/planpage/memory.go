@@ -51,9 +51,10 @@ func (p *Page) liveBytes(part *program.Program, f *ir.Func, r *program.Routine) 
 			if l.last = i; in.Op.IsCollective() || in.Op.IsTransfer() {
 				flights[in.Ticket] = append(flights[in.Ticket], l)
 			}
-			if in.Op == program.AllGather {
+			switch in.Op {
+			case program.AllGather:
 				l.use = gathered
-			} else if in.Op == program.AllReduce || in.Op == program.ReduceScatter {
+			case program.AllReduce, program.ReduceScatter:
 				l.use = inFlight
 			}
 		}

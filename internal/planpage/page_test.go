@@ -28,6 +28,9 @@ func must[T any](value T, err error) T {
 func pageOf(after func(string, *ir.Module), set ...string) *Page {
 	m := must(nn.MLP(nn.MLPConfig{Batch: 64, Sizes: []int{32, 64, 64, 16}}))
 	c, machine := must(config.Load("", config.Options{Ranks: 4, Set: set, DefaultMicroBatch: 64})), must(target.Parse("avx2"))
+	if strings.Contains(strings.Join(set, " "), "offload") {
+		machine = must(target.Parse("sm_80"))
+	}
 	layout := must(passes.Run(m, passes.Job{Config: c, Target: machine, Loss: passes.CrossEntropy, After: after}))
 	layout.Kernels = must(codegen.Generate(m, machine)).Kernels
 	return &Page{Program: layout, Final: m, Cluster: simulate.Model{FLOPS: 1e9, Bandwidth: 1e9, Latency: 1e-6, Scale: 1}}
@@ -37,6 +40,7 @@ func TestMemoryFitsTheArenaAndBucketsHoldEveryGradient(t *testing.T) {
 	for _, set := range []string{
 		"dscc.bucket_cap_mb=0.01", "pipeline.stages=2 gradient_accumulation_steps=3",
 		"zero_optimization={stage:3,stage3_param_persistence_threshold:0} gradient_accumulation_steps=2",
+		"zero_optimization={stage:2,offload_optimizer:{device:'cpu'}}",
 	} {
 		var reduced []string
 		for i, s := range must(pageOf(nil, strings.Fields(set)...).stages()) {

@@ -103,6 +103,8 @@ func (s *simulation) advance(st *stage) bool {
 		st.now, st.busy = st.now+seconds, st.busy+seconds
 	case in.Op.IsCollective():
 		st.tickets[in.Ticket] = s.join(st, start{st.index, routine.Name, in})
+	case in.Op.IsTransfer(): // the model has no link to the host
+		st.tickets[in.Ticket] = &transfer{}
 	case in.Op == program.Wait:
 		t := st.tickets[in.Ticket]
 		if t.absent > 0 {

@@ -110,7 +110,7 @@ func (l lone) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 	feeds, ok := feedOne(inputs, feed{name: "the array", data: l.array})
 	switch {
 	case l.isStream() && ok && inputs[0].Rank() == 2:
-		return stream{l.array}.feeds(inputs)
+		return stream(l).feeds(inputs)
 	case !ok:
 		return nil, nil, fmt.Errorf("this is one array, and the model needs %s; save them all with numpy.savez, or as INPUT.npy in a folder", needs(inputs))
 	}
