@@ -30,6 +30,7 @@ func TestPTXAssembles(t *testing.T) {
 	for dir, gpus := range targets {
 		for _, sm := range gpus {
 			t.Run(filepath.Base(dir)+"/"+sm, func(t *testing.T) {
+				t.Parallel()
 				c, folder := loadCaseFrom(t, dir), t.TempDir()
 				expect(t, command(t, "compile", c.Model, c.job(), "--target", sm, "-o", folder), exitOK)
 				ptx := filepath.Join(folder, "kernels.ptx")
