@@ -16,8 +16,11 @@ import (
 	"github.com/dscc-dev/dscc/ir/program"
 )
 
-// The program follows from the rest, so it is named only if nothing else differs.
-const programFact, targetFact = "the hash of the compiled model", "the target"
+const (
+	programFact = "the hash of the compiled model" // it follows from the rest, so it is named only if nothing else differs
+	targetFact  = "the target"
+	llvmFact    = "LLVM"
+)
 
 // facts is all that the processes of a job must agree on, by name. The weights are not among them: rank 0's count.
 func (p *Program) facts(o RunOptions) (map[string]string, error) {
@@ -54,7 +57,7 @@ func compareFacts(ctx context.Context, group collective.Group, own map[string]st
 	}
 	if differences := differences(first, own); differences != nil {
 		fix := "give every process the same files and flags"
-		if first[targetFact] != own[targetFact] {
+		if first[targetFact] != own[targetFact] || first[llvmFact] != own[llvmFact] {
 			fix = "on unlike machines, run a folder from dscc compile, with a --target that they all have"
 		}
 		return badinput.Errorf("this is not rank 0's job: %s; %s", strings.Join(differences, ", "), fix)

@@ -72,6 +72,9 @@ func (p *Program) runOverMPI(ctx context.Context, o RunOptions, rank rankFunc) (
 	if o.neighbours, err = p.greet(ctx, o, group); err != nil {
 		return err
 	}
+	if err := p.compareCode(ctx, group); err != nil {
+		return err
+	}
 	keepProcessorsIdle(2) // the thread that serves MPI takes one
 	return p.runRanks(ctx, o, rank, func(transport local.Options) []collective.Group {
 		if transport.Add != nil {
@@ -93,4 +96,14 @@ func (p *Program) greet(ctx context.Context, o RunOptions, group collective.Grou
 		return neighbours{}, err
 	}
 	return findNeighbours(ctx, group)
+}
+
+// compareCode refuses a job in which only some hosts have LLVM. The interpreter adds in another order, so replicas would drift apart.
+func (p *Program) compareCode(ctx context.Context, group collective.Group) error {
+	if _, err := p.prepare(ctx); err != nil {
+		return err
+	}
+	ctx, cancel := withPatience(ctx, p.layout.Settings.Patience())
+	defer cancel()
+	return compareFacts(ctx, group, map[string]string{llvmFact: map[bool]string{false: "present", true: "missing"}[p.interpreted]})
 }

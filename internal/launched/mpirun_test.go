@@ -68,6 +68,23 @@ func TestP11AnotherJobIsRefusedBeforeStep1(t *testing.T) {
 	})
 }
 
+func TestAHostWithoutLLVMIsRefused(t *testing.T) {
+	const train = "train testdata/models/mlp.onnx --loss cross_entropy --data testdata/data/digits.safetensors --steps 1"
+	r := run(t, words("mpirun.mpich -n 1", binary, train, ": -n 1 env PATH=/nowhere", binary, train)...)
+	if wantOnce(t, r.stderr, "dscc: rank 1: .*LLVM is present there and missing here"); r.status != 2 || strings.Contains(r.stderr, "step 1/") {
+		t.Errorf("got %+v", r)
+	}
+}
+
+func TestP11ARankThatNeverComesEndsTheOthers(t *testing.T) {
+	eachLibrary(t, func(t *testing.T, mpirun string) {
+		r := run(t, words(mpirun, "-n 1", binary, "train", gpt2, "--set dscc.collective_timeout=1 : -n 1 sleep 100")...)
+		if wantOnce(t, r.stderr, "rank 0 is still in MPI_Init.*collective_timeout"); r.status == 0 {
+			t.Errorf("got %+v", r)
+		}
+	})
+}
+
 func TestEveryRanksMistakeIsReportedOnce(t *testing.T) {
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		for flags, message := range map[string]string{"--stpes 3": "unknown flag", "--backend local": "each would train alone"} {
