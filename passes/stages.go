@@ -63,11 +63,11 @@ func roamingOps(f *ir.Func, keepOrder bool) map[*ir.Value]bool {
 		written[v.Global] = written[v.Global] || v.Op == ir.OpStore
 	}
 	for _, v := range f.Values {
-		switch class := v.Op.Class(); {
-		case class == ir.Leaf:
+		switch class := v.Op.Class(); class {
+		case ir.Leaf:
 			roams[v] = v.Op != ir.OpLoad || !written[v.Global] || isTally(v.Global)
 			fixed[v] = roams[v] && weightBeneath(v) == nil
-		case class == ir.Elementwise || class == ir.View || class == ir.Reduction:
+		case ir.Elementwise, ir.View, ir.Reduction:
 			fixed[v] = !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return !fixed[arg] })
 			grows := isWidening(v) || class == ir.View && len(v.Args) == 1 && v.Size() >= v.Args[0].Size()
 			roams[v] = fixed[v] || grows && !keepOrder || weightBeneath(v) != nil
