@@ -159,10 +159,10 @@ ensure_cuda_headers() {
 		die "could not install the headers of CUDA $version. Set CUDA_HOME to a CUDA toolkit, or put micromamba or conda on PATH and try again."
 }
 
-# Only tests need NCCL's header, to check dscc's own declarations against it.
+# Only tests need NCCL, to check dscc's own declarations against its header and its library.
 ensure_nccl_header() {
 	[[ -f $tools/nccl/include/nccl.h ]] && return
-	conda_install nccl --no-deps "nccl>=2.18" >&2 || die "could not install NCCL. Put micromamba or conda on PATH and try again."
+	conda_install nccl "nccl>=2.18" >&2 || die "could not install NCCL. Put micromamba or conda on PATH and try again."
 }
 
 have go || die "Go is not on PATH; install it first"

@@ -30,7 +30,7 @@ type access struct {
 // touch records an access, unless it races with an earlier one.
 func (m *memory) touch(by *op, write bool, runs ...ptxsim.Run) {
 	for _, earlier := range m.accesses {
-		if !(write || earlier.write) || earlier.by.precedes(by) {
+		if !write && !earlier.write || earlier.by.precedes(by) {
 			continue
 		}
 		if at, found := overlap(earlier.runs, runs); found {

@@ -11,7 +11,7 @@ import (
 // Built says whether this binary has the device.
 const Built = false
 
-var errAbsent = badinput.Errorf("this dscc is built without CUDA; in a clone, `make cuda` builds ./dscc-cuda, which runs on NVIDIA GPUs (see docs/gpu.md)")
+var errAbsent = badinput.Errorf("this dscc is built without CUDA; in a clone, `make cuda` builds ./dscc-cuda, which runs on NVIDIA GPUs (see docs/cuda.md)")
 
 // Cards lists the GPUs that the driver shows.
 func Cards() ([]Card, error) { return nil, errAbsent }
