@@ -150,7 +150,7 @@ func TestOutcomeOfTheJob(t *testing.T) {
 		}, 0, "rank 2: no such file", badinput.Err},
 		"rank 0 takes long to save": {-1, func(_ context.Context, g collective.Group) error {
 			if g.Rank() == 0 {
-				time.Sleep(10 * grace)
+				time.Sleep(grace + time.Second)
 			}
 			return fmt.Errorf("interrupted %d", g.Rank())
 		}, 0, "interrupted 0", nil},
@@ -165,9 +165,9 @@ func TestOutcomeOfTheJob(t *testing.T) {
 			var done sync.WaitGroup
 			for rank, w := range worlds {
 				done.Go(func() {
-					running, cancel := context.WithTimeout(t.Context(), time.Second)
+					running, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 					defer cancel()
-					leaving, cancel := context.WithTimeout(t.Context(), 11*grace)
+					leaving, cancel := context.WithTimeout(t.Context(), grace+2*time.Second)
 					defer cancel()
 					reports, err := w.Leave(leaving, c.run(running, w.Group(nil)))
 					if err := w.Close(leaving); err != nil {
