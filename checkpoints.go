@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/runtime"
@@ -13,7 +14,7 @@ import (
 
 // Checkpoints says where and when training saves all of its state. Its zero value saves none.
 type Checkpoints struct {
-	Dir   string // a folder that every host can reach; a checkpoint goes there after the last step, however training is stopped
+	Dir   string // a folder that every host can reach; a checkpoint goes there after the last step, even if Stop made it the last
 	Every int    // and after each step that this divides
 	Keep  int    // how many of the newest to keep; 0 for [runtime.DefaultKeep]
 
@@ -44,6 +45,19 @@ func (c Checkpoints) claim() (release func(), err error) {
 		return nil, err
 	}
 	return release, nil
+}
+
+// checkShared finds before step 1 what the first save would find hours later.
+func (r *rankTrainer) checkShared(ctx context.Context) error {
+	if r.Checkpoints.Dir == "" || !launch().Several() {
+		return nil
+	}
+	_, unseen := os.Stat(r.Checkpoints.Dir) // rank 0 has made it
+	hidden, err := r.engine.Any(ctx, unseen != nil)
+	if err == nil && hidden {
+		return badinput.Errorf("some ranks cannot see %s; choose a --checkpoint-dir on a file system that all hosts share", r.Checkpoints.Dir)
+	}
+	return err
 }
 
 // resume takes up the newest checkpoint, and its place in the data.
@@ -81,7 +95,8 @@ func (r *rankTrainer) resume(ctx context.Context) error {
 // position is the place of the next batch, in terms that no batch size changes.
 func (r *rankTrainer) position() checkpoint.Position {
 	return checkpoint.Position{
-		Epoch: r.batch.step / r.perEpoch, Sample: r.batch.step % r.perEpoch * r.settings.GlobalBatch(), Samples: r.set.Len(), Shuffle: !r.NoShuffle,
+		Epoch: r.batch.step / r.perEpoch, Sample: r.batch.step % r.perEpoch * r.settings.GlobalBatch(),
+		Samples: r.set.Len(), Shuffle: !r.NoShuffle, Digest: r.digest,
 	}
 }
 
@@ -91,9 +106,11 @@ func (r *rankTrainer) seek(to checkpoint.Position) {
 	switch at := r.position(); {
 	case at.Samples != to.Samples:
 		r.notify("the data has %d samples, and the checkpoint's had %d; training goes on at sample %d of epoch %d", at.Samples, to.Samples, at.Sample, at.Epoch+1)
+	case at.Digest != to.Digest && to.Digest != "":
+		r.notify("the data is not the checkpoint's, though it has as many samples; training goes on at sample %d of epoch %d", at.Sample, at.Epoch+1)
 	case at.Shuffle != to.Shuffle:
 		r.notify("--no-shuffle is not as it was for the checkpoint, so the rest of this epoch takes some samples again, and leaves some out")
-	case at != to:
+	case at.Epoch != to.Epoch || at.Sample != to.Sample:
 		r.notify("the batches are not the checkpoint's, which stopped at sample %d of epoch %d; training goes on at sample %d of epoch %d",
 			to.Sample, to.Epoch+1, at.Sample, at.Epoch+1)
 	}

@@ -8,12 +8,12 @@ import (
 )
 
 // same adds to o.Same whatever decides which samples a step takes, and which step is the last.
-func (o *TrainOptions) same(source *data.Source) map[string]string {
+func (o *TrainOptions) same(digest string) map[string]string {
 	if !launch().Several() {
 		return o.Same
 	}
 	same := map[string]string{
-		"the data": source.Digest(), "--steps": fmt.Sprint(o.Steps), "--epochs": fmt.Sprint(o.Epochs),
+		"the data": digest, "--steps": fmt.Sprint(o.Steps), "--epochs": fmt.Sprint(o.Epochs),
 		"--no-shuffle": fmt.Sprint(o.NoShuffle), "--drop-last": fmt.Sprint(o.DropLast),
 		"--save": fmt.Sprint(o.Save != ""), "--checkpoint-dir": fmt.Sprint(o.Checkpoints.Dir != ""),
 		"--checkpoint-every": fmt.Sprint(o.Checkpoints.Every), "--resume": fmt.Sprint(o.Checkpoints.Resume), "DiscardWeights": fmt.Sprint(o.DiscardWeights),

@@ -100,7 +100,10 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 		return nil, err
 	}
 	defer release()
-	o.Same = o.same(source)
+	if o.Checkpoints.Dir != "" || launch().Several() {
+		t.digest = source.Digest()
+	}
+	o.Same = o.same(t.digest)
 	if err := p.Run(ctx, o.RunOptions, t.runRank); err != nil {
 		return nil, err
 	}
@@ -112,6 +115,7 @@ type trainer struct {
 	TrainOptions
 	settings program.Settings
 	set      *data.Set
+	digest   string // of the data, if a checkpoint or another process needs it
 	heldOut  *heldOut
 	perEpoch int
 	warn     func(string)
@@ -154,6 +158,9 @@ func (r *rankTrainer) notify(format string, args ...any) {
 
 func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) (err error) {
 	r := &rankTrainer{trainer: t, engine: engine, seed: t.Seed}
+	if err := r.checkShared(ctx); err != nil {
+		return err
+	}
 	if err := r.resume(ctx); err != nil {
 		return err
 	}

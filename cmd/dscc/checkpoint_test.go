@@ -248,6 +248,9 @@ func TestCheckpointRefusals(t *testing.T) {
 	expect(t, r.resume("--checkpoint-dir", r.dir+"resumed.log"), exitBadInput, "not a directory")
 	expect(t, command(t, "train", mlp, mlpJob, "--data", digits, "--checkpoint-dir", r.dir, "--resume", r.outputs("resumed")), exitBadInput,
 		"another model", `"layers.0.weight" is not in the checkpoint`, `"w" is only in the checkpoint`)
+	expect(t, r.resume("--save", r.file(5, "manifest.json")), exitBadInput, "would overwrite the checkpoint's")
+	expect(t, r.resume("--log", r.file(5, "part-00001.safetensors")), exitBadInput, "would overwrite the checkpoint's")
+	expect(t, r.resume("--checkpoint-dir", r.dir+"new", "--save", r.dir+"new"), exitBadInput, "--save: ", "it is a folder")
 	manifest := string(readFile(t, r.file(5, "manifest.json")))
 	check(t, os.WriteFile(r.file(5, "manifest.json"), []byte(strings.Replace(manifest, `"version": 1`, `"version": 99`, 1)), 0o666))
 	expect(t, r.resume(), exitBadInput, "version 99", "newer dscc")
@@ -255,6 +258,20 @@ func TestCheckpointRefusals(t *testing.T) {
 	expect(t, r.resume(), exitBadInput, "damaged", "no checkpoint in")
 	r.wantFolder("5")
 	r.wantUnbroken(5)
+}
+
+func TestResumingKeepsALogWithANoteAndNoticesOtherData(t *testing.T) {
+	r := newTinyRun(t)
+	log := filepath.Join(r.dir, "log") // in a folder that is not there yet
+	expect(t, r.resume("--steps", "5", "--log", log), exitOK)
+	before := append([]byte("# first try\n"), readFile(t, log)...)
+	check(t, os.WriteFile(log, before, 0o666))
+	other := readFile(t, tinyData)
+	other[len(other)-4] ^= 1
+	expect(t, r.resume("--steps", "7", "--log", log, "--data", tempFile(t, "other.safetensors", string(other))), exitOK, "the data is not the checkpoint's")
+	if after := readFile(t, log); !bytes.HasPrefix(after, before) || bytes.Count(after, []byte("\n")) != 8 {
+		t.Errorf("the log is\n%s", after)
+	}
 }
 
 func TestAnotherBatchSizeKeepsThePlaceInTheData(t *testing.T) {

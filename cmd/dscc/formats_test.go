@@ -16,6 +16,7 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/runtime/checkpoint"
+	"github.com/dscc-dev/dscc/runtime/data"
 )
 
 // What a release has stored must open in every later one, so testdata/formats keeps a sample of each version.
@@ -37,6 +38,12 @@ func TestCheckpointsOfEveryVersionResume(t *testing.T) {
 		}
 		check(t, os.CopyFS(dir, os.DirFS(sample)))
 		expect(t, command(t, train, "14", "--checkpoint-dir", dir, "--save", dir+"/got"), exitOK, "after step 7")
+		source, err := data.Open(formats+"data.safetensors")
+		check(t, err)
+		if digest := source.Digest(); !bytes.Contains(readFile(t, sample+"/step-00000007/manifest.json"), []byte(digest)) {
+			t.Errorf("version %d: the data's digest is now %q, so resuming would call it other data", version, digest)
+		}
+		check(t, source.Close())
 		got := readTensors(t, dir+"/got")
 		for name, want := range readTensors(t, dir+"/after-14.safetensors") {
 			for i, x := range want.Floats() {

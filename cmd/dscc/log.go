@@ -62,7 +62,8 @@ func (l *stepLog) open() (err error) {
 	return nil
 }
 
-// trim drops the steps that the checkpoint came too early for, and any line that a crash cut short.
+// trim drops the steps that the checkpoint came too early for, and a last line that a crash cut short.
+// A line that is no step, such as a user's note, is no reason to drop the steps after it.
 func (l *stepLog) trim() error {
 	if info, err := os.Stat(l.path); err != nil || !info.Mode().IsRegular() || isStdout(l.path) {
 		return nil //nolint:nilerr // there are no earlier lines to take back
@@ -77,7 +78,7 @@ func (l *stepLog) trim() error {
 		line, err := lines.ReadBytes('\n')
 		if err != nil && err != io.EOF {
 			return err
-		} else if err != nil || json.Unmarshal(line, &logged) != nil || logged.Step > l.kept {
+		} else if err != nil || json.Unmarshal(line, &logged) == nil && logged.Step > l.kept {
 			return os.Truncate(l.path, end)
 		}
 		end += int64(len(line))

@@ -17,6 +17,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/runtime"
+	"github.com/dscc-dev/dscc/runtime/checkpoint"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -218,6 +219,18 @@ func isStdout(path string) bool {
 func (t *training) checkOutputs(model string) error {
 	type file struct{ flag, path string }
 	inputs := []file{{"MODEL", model}, {"--data", t.job.data}, {"--eval-data", t.heldOut}, {"--config", t.job.Config}}
+	if dir := t.options.Checkpoints.Dir; dir != "" {
+		if err := atomicfile.MakeDir(dir); err != nil { // so that the outputs may go in it or beside it
+			return fmt.Errorf("--checkpoint-dir: %w", err)
+		}
+		checkpoints, _ := checkpoint.List(dir) // training reports the error
+		for _, path := range checkpoints {
+			own, _ := checkpoint.Files(path)
+			for _, path := range own {
+				inputs = append(inputs, file{"the checkpoint's", path})
+			}
+		}
+	}
 	for _, output := range []file{{"--save", t.options.Save}, {"--log", t.log.path}, {"--profile", t.profile}} {
 		if output.path != "" {
 			for _, input := range inputs {

@@ -76,6 +76,14 @@ func TestAHostWithoutLLVMIsRefused(t *testing.T) {
 	}
 }
 
+func TestACheckpointFolderThatIsNotSharedIsRefusedBeforeStep1(t *testing.T) {
+	train := "train " + gpt2 + " --steps 2 --checkpoint-dir " + t.TempDir()
+	r := run(t, words("mpirun.openmpi -n 1", binary, train+"/here", ": -n 1", binary, train+"/there")...)
+	if wantOnce(t, r.stderr, "some ranks cannot see"); r.status != 2 || strings.Contains(r.stderr, "step 1/") {
+		t.Errorf("got %+v", r)
+	}
+}
+
 func TestP11ARankThatNeverComesEndsTheOthers(t *testing.T) {
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		r := run(t, words(mpirun, "-n 1", binary, "train", gpt2, "--set dscc.collective_timeout=1 : -n 1 sleep 100")...)

@@ -123,6 +123,23 @@ func TestPruneDeletesOnlyOlderCheckpoints(t *testing.T) {
 	}
 }
 
+func TestAUsersFilesInACheckpointAreNeverDeleted(t *testing.T) {
+	dir := t.TempDir()
+	must(0, os.Symlink(write(t.TempDir(), 1, 2, small), filepath.Join(dir, nameOf(1))))
+	must(0, os.WriteFile(filepath.Join(write(dir, 2, 2, small), "scores.txt"), nil, 0o666))
+	write(dir, 3, 2, small)
+	must(0, os.Mkdir(filepath.Join(write(dir, 4, 2, small), "samples"), 0o777))
+	Prune(write(dir, 4, 2, small), 1)
+	for _, kept := range []string{nameOf(1), nameOf(2) + "/scores.txt", nameOf(4) + ".replaced/samples"} {
+		if _, err := os.Stat(filepath.Join(dir, kept)); err != nil {
+			t.Error(err)
+		}
+	}
+	if paths := must(List(dir)); len(paths) != 3 || readAll(paths[1], true) != nil {
+		t.Errorf("the checkpoints are %q, want steps 4, 2 and 1, all whole", paths)
+	}
+}
+
 // FuzzReader gives the manifest's contents a right checksum, and goes on past the parts' wrong ones, to reach what lies behind them.
 func FuzzReader(f *testing.F) {
 	path := write(f.TempDir(), 1, 2, small, Tensor{Role: ir.Buffer, Name: "own", Type: ir.TypeOf(ir.I32), Run: 1, Copies: 2, Stride: 1})

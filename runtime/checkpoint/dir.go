@@ -25,7 +25,10 @@ const (
 	unfinishedPrefix = ".unfinished-"
 )
 
-var unfinishedName = regexp.MustCompile(`^\.unfinished-[A-Z2-7]{26}$`)
+var (
+	unfinishedName = regexp.MustCompile(`^\.unfinished-[A-Z2-7]{26}$`)
+	partName       = regexp.MustCompile(`^part-\d{5,}\.safetensors$`)
+)
 
 func nameOf(step int) string { return fmt.Sprintf("%s%08d", stepPrefix, step) }
 
@@ -55,13 +58,26 @@ func List(dir string) (paths []string, err error) {
 	return paths, nil
 }
 
+// Files returns the paths of a checkpoint's own files, and whether deleting it would lose nothing else.
+func Files(path string) (own []string, alone bool) {
+	entries, err := os.ReadDir(path)
+	for _, entry := range entries {
+		if name := entry.Name(); !entry.IsDir() && (name == manifestFile || partName.MatchString(name)) {
+			own = append(own, filepath.Join(path, name))
+		}
+	}
+	_, notLink := os.Readlink(path)
+	return own, err == nil && notLink != nil && len(own) == len(entries)
+}
+
 // Prune deletes the checkpoints before the one at path, but for enough to leave keep. One whose manifest is
-// lost or damaged neither counts nor goes. Each loses its name first, so that none is ever seen half deleted.
+// lost or damaged neither counts nor goes, and nor does one that holds a user's files.
+// Each loses its name first, so that none is ever seen half deleted.
 func Prune(path string, keep int) {
 	dir := filepath.Dir(path)
 	paths, _ := List(dir)
 	for _, older := range paths {
-		if stepOf(older) >= stepOf(path) {
+		if _, alone := Files(older); !alone || stepOf(older) >= stepOf(path) {
 			continue
 		}
 		if _, err := Open(older); err != nil {
@@ -76,13 +92,15 @@ func Prune(path string, keep int) {
 }
 
 // SetAside renames a damaged checkpoint, so that it is neither tried again nor kept in place of a good one.
-func SetAside(path string) (aside string, err error) {
-	aside = path + ".damaged"
+func SetAside(path string) (aside string, err error) { return setAside(path, ".damaged") }
+
+func setAside(path, suffix string) (aside string, err error) {
+	aside = path + suffix
 	for n := 2; ; n++ {
 		if _, err := os.Lstat(aside); err != nil {
 			return aside, os.Rename(path, aside)
 		}
-		aside = fmt.Sprint(path, ".damaged.", n)
+		aside = fmt.Sprint(path, suffix, ".", n)
 	}
 }
 

@@ -54,6 +54,8 @@ type Position struct {
 	Sample  int  `json:"sample"`  // those taken in this epoch
 	Samples int  `json:"samples"` // in the data
 	Shuffle bool `json:"shuffle"`
+
+	Digest string `json:"digest,omitempty"` // tells the data from other data of its size
 }
 
 // Tensor says where one lies. Its elements are cut into runs, of which the last may be short. Run r of

@@ -3,8 +3,10 @@ package checkpoint
 import (
 	"crypto/rand"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -64,6 +66,7 @@ func (d Draft) WritePart(part int, tensors []Tensor, elements func(t *Tensor, fi
 }
 
 // Commit adds the manifest, and gives the draft its name, in place of any checkpoint of the same step.
+// If that one holds a user's files, it is renamed and not deleted.
 func (d Draft) Commit(m *Manifest) (path string, err error) {
 	if err := m.check(); err != nil {
 		return "", err
@@ -76,6 +79,11 @@ func (d Draft) Commit(m *Manifest) (path string, err error) {
 		return "", err
 	}
 	path = filepath.Join(filepath.Dir(string(d)), nameOf(m.Progress.Steps))
+	if _, alone := Files(path); !alone {
+		if _, err := setAside(path, ".replaced"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return "", err
+		}
+	}
 	return path, atomicfile.MoveDir(string(d), path)
 }
 

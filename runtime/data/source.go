@@ -109,6 +109,7 @@ func (s *Source) Close() (err error) {
 }
 
 // Digest tells one data set from another, whatever their paths. It reads every file, at the speed of memory.
+// Checkpoints store it, so it must not change from one release to the next.
 func (s *Source) Digest() string {
 	size, sum, table := 0, uint32(0), crc32.MakeTable(crc32.Castagnoli)
 	for _, file := range s.files {
