@@ -8,8 +8,8 @@ import (
 	"os"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/runtime"
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
 )
 
 // Checkpoints says where and when training saves all of its state. Its zero value saves none.
@@ -75,15 +75,15 @@ func (r *rankTrainer) resume(ctx context.Context) error {
 	for _, damage := range from.Damaged {
 		r.notify("%v; falling back to an older checkpoint", damage)
 	}
-	r.notify("resuming from %s, after step %d", from.Path, from.Progress.Steps)
+	r.notify("resuming from %s, after step %d", from.Path, from.Steps)
 	if from.Seed != r.seed {
 		r.notify("the seed is the checkpoint's, %d, and not %d", from.Seed, r.seed)
 	}
-	if rate := r.engine.LR(); math.Abs(rate-from.Progress.LR) > 1e-9*rate {
-		r.notify("this job's schedule is not the checkpoint's: the next learning rate is %g, and would have been %g", rate, from.Progress.LR)
+	if rate := r.engine.LR(); math.Abs(rate-from.LR) > 1e-9*rate {
+		r.notify("this job's schedule is not the checkpoint's: the next learning rate is %g, and would have been %g", rate, from.LR)
 	}
-	r.seed, r.saved, r.checkpoint = from.Seed, from.Progress.Steps, from.Path
-	if r.batch.step = from.Progress.Steps; from.Data != nil {
+	r.seed, r.saved, r.checkpoint = from.Seed, from.Steps, from.Path
+	if r.batch.step = from.Steps; from.Data != nil {
 		r.seek(*from.Data)
 	}
 	if r.leads() && r.OnResume != nil {
@@ -93,15 +93,15 @@ func (r *rankTrainer) resume(ctx context.Context) error {
 }
 
 // position is the place of the next batch, in terms that no batch size changes.
-func (r *rankTrainer) position() checkpoint.Position {
-	return checkpoint.Position{
+func (r *rankTrainer) position() runtime.Position {
+	return runtime.Position{
 		Epoch: r.batch.step / r.perEpoch, Sample: r.batch.step % r.perEpoch * r.settings.GlobalBatch(),
 		Samples: r.set.Len(), Shuffle: !r.NoShuffle, Digest: r.digest,
 	}
 }
 
 // seek goes to the batch that holds a position's sample.
-func (r *rankTrainer) seek(to checkpoint.Position) {
+func (r *rankTrainer) seek(to runtime.Position) {
 	r.batch.step = min(to.Epoch, math.MaxInt/2/r.perEpoch)*r.perEpoch + min(to.Sample/r.settings.GlobalBatch(), r.perEpoch)
 	switch at := r.position(); {
 	case at.Samples != to.Samples:

@@ -218,7 +218,7 @@ func (r *rankTrainer) finish(ctx context.Context) error {
 	s := Summary{Steps: p.Steps, Skipped: p.Steps - p.Updates, Stopped: p.Steps < r.last, Checkpoint: r.checkpoint}
 	var err error
 	if r.Save != "" || r.hashes {
-		s.SHA256, err = r.engine.SaveWeightsWith(ctx, r.Save, r.metadata)
+		s.SHA256, err = r.engine.SaveWeights(ctx, r.Save, r.metadata)
 	}
 	if err = errors.Join(unsaved, err); err == nil && !r.DiscardWeights {
 		s.Weights, err = r.collectWeights(ctx)

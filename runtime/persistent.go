@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"fmt"
 
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
 )
 
 // persistent is a tensor that carries training from one step to the next.

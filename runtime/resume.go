@@ -9,16 +9,23 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
 )
+
+// ErrDamaged means that a checkpoint is not as it was written.
+var ErrDamaged = checkpoint.ErrDamaged
 
 // Resumed describes the checkpoint that an engine goes on from.
 type Resumed struct {
-	Path string
-	*checkpoint.Manifest
-	Damaged []error // what was wrong with each newer one
+	Path    string
+	Steps   int     // optimizer steps, from the start of training
+	LR      float64 // of the next update, by the schedule of the job that saved it
+	Seed    uint64
+	Data    *Position         // as in [CheckpointOptions]
+	Notes   map[string]string // likewise
+	Damaged []error           // what was wrong with each newer one
 }
 
 // Resume goes on from the newest sound checkpoint in a folder, or returns nil if it has no checkpoints.
@@ -86,7 +93,7 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 	if e.seed = r.Seed; p.FixedLR {
 		progress.FixedLR, progress.LR = true, p.LR
 	}
-	return &Resumed{Path: path, Manifest: r.Manifest}, e.goOnFrom(ctx, progress)
+	return &Resumed{Path: path, Steps: p.Steps, LR: p.LR, Seed: r.Seed, Data: (*Position)(r.Data), Notes: r.Notes}, e.goOnFrom(ctx, progress)
 }
 
 // fill is what one of this rank's tensors is to become: the mean of some copies, each in pieces.

@@ -11,10 +11,10 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
 )
 
 // ErrNotSaved means that a checkpoint could not be written, as on a full disk. The engine can go on, and the
@@ -24,11 +24,20 @@ var ErrNotSaved = errors.New("no checkpoint was saved")
 // DefaultKeep is the number of checkpoints that a folder keeps, unless it is told another.
 const DefaultKeep = 3
 
+// Position is the place in the data of the next step, in terms that no batch size changes.
+type Position struct {
+	Epoch   int // those finished
+	Sample  int // those taken in this epoch
+	Samples int // in the data
+	Shuffle bool
+	Digest  string // tells the data from other data of its size, and may be empty
+}
+
 // CheckpointOptions is what a checkpoint holds beside the engine's own state. Rank 0's count.
 type CheckpointOptions struct {
-	Keep  int                  // how many of the newest to keep, this one included; 0 for DefaultKeep
-	Data  *checkpoint.Position // the place in the data
-	Notes map[string]string    // anything else that the caller needs to go on
+	Keep  int               // how many of the newest to keep, this one included; 0 for DefaultKeep
+	Data  *Position         // the place in the data
+	Notes map[string]string // anything else that the caller needs to go on
 }
 
 // SaveCheckpoint adds a checkpoint to a folder that all ranks can reach, and returns its path. Call it between
@@ -51,7 +60,7 @@ func (e *Engine) SaveCheckpoint(ctx context.Context, dir string, o CheckpointOpt
 
 func (e *Engine) writeCheckpoint(ctx context.Context, dir string, o CheckpointOptions) (string, error) {
 	p := e.progress
-	m := &checkpoint.Manifest{Seed: e.seed, Data: o.Data, Notes: o.Notes, Progress: checkpoint.Progress{
+	m := &checkpoint.Manifest{Seed: e.seed, Data: (*checkpoint.Position)(o.Data), Notes: o.Notes, Progress: checkpoint.Progress{
 		Steps: p.Steps, Updates: p.Updates, Skips: p.Skips, LR: e.LR(), FixedLR: p.FixedLR,
 		LossScale: p.Scaler.Scale, CleanSteps: p.Scaler.Clean, Hysteresis: p.Scaler.Tolerance,
 	}}
@@ -116,13 +125,8 @@ func resized(buffer *[]byte, t ir.Type) *ir.Tensor {
 
 // SaveWeights has rank 0 write what [Engine.Weights] would return as a safetensors file, whole or not at all, with a tied
 // parameter under each of its names. No rank holds more than one tensor at a time.
-// It returns the file's SHA-256, and with an empty path does only that.
-func (e *Engine) SaveWeights(ctx context.Context, path string) (sha string, err error) {
-	return e.SaveWeightsWith(ctx, path, nil)
-}
-
-// SaveWeightsWith is [Engine.SaveWeights] with some entries for the file's metadata.
-func (e *Engine) SaveWeightsWith(ctx context.Context, path string, metadata map[string]string) (sha string, err error) {
+// It returns the file's SHA-256, and with an empty path does only that. metadata, which may be nil, goes in the file's header.
+func (e *Engine) SaveWeights(ctx context.Context, path string, metadata map[string]string) (sha string, err error) {
 	defer e.rest()()
 	types, keys := map[string]ir.Type{}, map[string]Key{}
 	for _, t := range e.entries {

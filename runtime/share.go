@@ -9,8 +9,8 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
 )
 
 // outcome is what one rank made of a file operation. It may have come from another process.

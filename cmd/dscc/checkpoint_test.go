@@ -20,7 +20,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 )
 
 // tinyRun is a compiled model with dropout, in fp16 and sharded over two ranks, and data that fills ten and a half batches.

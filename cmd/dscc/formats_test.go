@@ -14,8 +14,8 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
@@ -38,7 +38,7 @@ func TestCheckpointsOfEveryVersionResume(t *testing.T) {
 		}
 		check(t, os.CopyFS(dir, os.DirFS(sample)))
 		expect(t, command(t, train, "14", "--checkpoint-dir", dir, "--save", dir+"/got"), exitOK, "after step 7")
-		source, err := data.Open(formats+"data.safetensors")
+		source, err := data.Open(formats + "data.safetensors")
 		check(t, err)
 		if digest := source.Digest(); !bytes.Contains(readFile(t, sample+"/step-00000007/manifest.json"), []byte(digest)) {
 			t.Errorf("version %d: the data's digest is now %q, so resuming would call it other data", version, digest)

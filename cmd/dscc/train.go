@@ -16,8 +16,8 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/runtime"
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -140,7 +140,7 @@ func (t *training) stuck(err error) {
 }
 
 func (t *training) resume(from *runtime.Resumed) error {
-	t.log.kept = from.Progress.Steps
+	t.log.kept = from.Steps
 	return nil
 }
 

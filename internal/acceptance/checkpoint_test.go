@@ -12,12 +12,12 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
-	"github.com/dscc-dev/dscc/runtime/checkpoint"
 )
 
 func (r rank) save(dir string) string {
@@ -165,9 +165,9 @@ func TestARefusalLeavesTheEngineAsItWas(t *testing.T) {
 		before := must(r.Snapshot(r.ctx))
 		wantError(t, errorOf(r.Resume(r.ctx, foreign)), dscc.ErrBadInput, "another model", `"w" is only in the checkpoint`, `"first.weight" is not in`)
 		wantError(t, errorOf(r.Resume(r.ctx, noMoments)), dscc.ErrBadInput, "another optimizer", "exp_avg/first.weight")
-		wantError(t, errorOf(r.Resume(r.ctx, damaged)), checkpoint.ErrDamaged, "part-00001.safetensors has 9 bytes", "no checkpoint in")
+		wantError(t, errorOf(r.Resume(r.ctx, damaged)), runtime.ErrDamaged, "part-00001.safetensors has 9 bytes", "no checkpoint in")
 		wantError(t, errorOf(r.SaveCheckpoint(r.ctx, file, runtime.CheckpointOptions{})), runtime.ErrNotSaved, "step 1", file)
-		wantError(t, errorOf(r.SaveWeights(r.ctx, filepath.Join(file, "weights"))), dscc.ErrBadInput, file)
+		wantError(t, errorOf(r.SaveWeights(r.ctx, filepath.Join(file, "weights"), nil)), dscc.ErrBadInput, file)
 		wantSame(t, "an empty folder", must(r.Resume(r.ctx, t.TempDir())), nil)
 		wantSame(t, "the state after the refusals", must(r.Snapshot(r.ctx)), before)
 		r.pass(r.batch(1, 0))
@@ -191,11 +191,11 @@ func TestSaveWeightsWritesTheFileThatWeightsWould(t *testing.T) {
 		var want bytes.Buffer
 		check(safetensors.Write(&want, r.train(1, batchHabit).Weights))
 		for _, path := range []string{"", path} {
-			wantSame(t, "the hash", must(r.SaveWeights(r.ctx, path)), fmt.Sprintf("%x", sha256.Sum256(want.Bytes())))
+			wantSame(t, "the hash", must(r.SaveWeights(r.ctx, path, nil)), fmt.Sprintf("%x", sha256.Sum256(want.Bytes())))
 		}
 		wantSame(t, "the file", must(os.ReadFile(path)), want.Bytes())
 		if _, err := os.Stat("/dev/full"); !errors.Is(err, os.ErrNotExist) {
-			wantSame(t, "whether every rank hears of a full disk", errorOf(r.SaveWeights(r.ctx, "/dev/full")) != nil, true)
+			wantSame(t, "whether every rank hears of a full disk", errorOf(r.SaveWeights(r.ctx, "/dev/full", nil)) != nil, true)
 			batchHabit(r)
 		}
 	})

@@ -83,7 +83,7 @@ func TestAClosedEngineRefusesEveryCall(t *testing.T) {
 			r.AllReduceGradients(r.ctx), r.Barrier(r.ctx), errorOf(r.Weights(r.ctx)), errorOf(r.Gradient(r.ctx, "w")),
 			errorOf(r.LocalGradient("w")), errorOf(r.OptimizerState(r.ctx, "w")), errorOf(r.Output("loss")),
 			errorOf(r.Snapshot(r.ctx)), r.Restore(r.ctx, snapshot), r.Load(r.ctx, snapshot.State),
-			errorOf(r.SaveCheckpoint(r.ctx, t.TempDir(), runtime.CheckpointOptions{})), errorOf(r.Resume(r.ctx, t.TempDir())), errorOf(r.SaveWeights(r.ctx, "")),
+			errorOf(r.SaveCheckpoint(r.ctx, t.TempDir(), runtime.CheckpointOptions{})), errorOf(r.Resume(r.ctx, t.TempDir())), errorOf(r.SaveWeights(r.ctx, "", nil)),
 		} {
 			wantError(t, err, runtime.ErrClosed)
 		}

@@ -113,7 +113,9 @@ func BenchmarkReproducibleCost(b *testing.B) {
 					}))
 				}
 			}
-			median := func(times []time.Duration) float64 { return slices.Sorted(slices.Values(times))[len(times)/2].Seconds() }
+			median := func(times []time.Duration) float64 {
+				return slices.Sorted(slices.Values(times))[len(times)/2].Seconds()
+			}
 			b.ReportMetric(1e3*median(times[0]), "ms/ordinary-step")
 			b.ReportMetric(median(times[1])/median(times[0]), "ratio")
 		})

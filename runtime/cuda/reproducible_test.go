@@ -26,7 +26,7 @@ func hashAfter(t *testing.T, p *dscc.Program, dir string, steps int) (hash strin
 			}))
 		}
 		must(e.SaveCheckpoint(ctx, dir, runtime.CheckpointOptions{}))
-		if sum := must(e.SaveWeights(ctx, "")); e.Rank() == 0 {
+		if sum := must(e.SaveWeights(ctx, "", nil)); e.Rank() == 0 {
 			hash = sum
 		}
 		return nil
