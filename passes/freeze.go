@@ -2,6 +2,7 @@ package passes
 
 import (
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -22,7 +23,7 @@ func freeze(c *compilation) {
 	}
 }
 
-// matchParams lists the parameters that a setting's glob names. There must be one.
+// matchParams lists the parameters that a setting's glob names, a tied one by any of its names. There must be one.
 func (c *compilation) matchParams(setting, glob string) (matches []*ir.Global) {
 	var names []string
 	pattern := compileGlob(glob)
@@ -33,7 +34,7 @@ func (c *compilation) matchParams(setting, glob string) (matches []*ir.Global) {
 		}
 	}
 	for _, p := range params {
-		if names = append(names, p.Name); pattern.MatchString(p.Name) {
+		if names = append(names, p.Name); pattern.MatchString(p.Name) || slices.ContainsFunc(p.Aliases, pattern.MatchString) {
 			matches = append(matches, p)
 		}
 	}
