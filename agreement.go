@@ -83,6 +83,9 @@ func (p *Program) compareConfig(job Job, differ func(key string, compiled, asked
 	if err != nil {
 		return err
 	}
+	if asked.CheckEnd() != nil { // any length agrees with it
+		asked.Schedule.TotalSteps = p.config.Schedule.TotalSteps
+	}
 	p.config.Run, asked.Run = asked.Run, p.config.Run // these keys are the job's to choose
 	there, here := map[string]string{}, map[string]string{}
 	flatten("", text, there)

@@ -47,7 +47,7 @@ type Job struct {
 
 	Dims        map[string]int      // the values of an ONNX model's symbolic dimensions
 	InputShapes map[string]ir.Shape // the data's shapes, which give the dimensions that Dims does not
-	TotalSteps  int                 // for a config with "auto" step counts; 0 if unknown
+	TotalSteps  int                 // for a config with "auto" step counts; without it, such a program only plans or infers
 	Epochs      int                 // likewise, with the number of samples that InputShapes gives
 	MemoryLimit int                 // the most bytes that a rank may use; 0 for no limit
 
@@ -63,7 +63,8 @@ func (j *Job) warn(message string) {
 
 func (j *Job) configOptions(microBatch int) config.Options {
 	o := config.Options{
-		Ranks: max(cmp.Or(j.Ranks, launch().Size), 1), Set: j.Set, DefaultMicroBatch: microBatch, TotalSteps: j.TotalSteps, Epochs: j.Epochs, Note: j.warn,
+		Ranks: max(cmp.Or(j.Ranks, launch().Size), 1), Set: j.Set, DefaultMicroBatch: microBatch, Note: j.warn,
+		TotalSteps: j.TotalSteps, Epochs: j.Epochs, OpenEnded: true,
 	}
 	for _, shape := range j.InputShapes {
 		if len(shape) > 0 {
@@ -175,6 +176,14 @@ func checkNames(m *ir.Module) error {
 		if m.Global(ir.Param, g.Name) != nil {
 			return fmt.Errorf("%q is both a parameter and a buffer, and a weights file could hold only one; rename the other", g.Name)
 		}
+	}
+	return nil
+}
+
+// checkSchedule refuses a schedule with no end, which is good enough for a plan.
+func (p *Program) checkSchedule() error {
+	if err := p.config.CheckEnd(); err != nil && !p.job.Inference {
+		return badinput.Errorf("%s: %w", cmp.Or(p.job.Config, "config"), err)
 	}
 	return nil
 }

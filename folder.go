@@ -74,6 +74,9 @@ func FolderFiles(dir string) []string {
 
 // Save writes p as a folder, whole or not at all. [Load] opens it, and it runs without LLVM.
 func (p *Program) Save(ctx context.Context, dir string) error {
+	if err := p.checkSchedule(); err != nil {
+		return err
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err := p.build(ctx); err != nil {
@@ -135,7 +138,7 @@ func openFolder(dir string, job Job) (*Program, error) {
 	}
 	p := &Program{job: job, source: dir, layout: &m.Program}
 	p.job.Loss, p.job.Freeze, p.job.Dims = m.Loss, m.Freeze, m.Dims
-	if p.config, err = config.Parse(manifestFile, m.Config, config.Options{Ranks: m.Program.Settings.Ranks, Note: func(string) {}}); err != nil {
+	if p.config, err = config.Parse(manifestFile, m.Config, config.Options{Ranks: m.Program.Settings.Ranks, OpenEnded: true}); err != nil {
 		return nil, damaged(dir, "%w", err)
 	}
 	if inputs := p.Inputs(); len(inputs) > 0 {

@@ -57,6 +57,9 @@ type RunOptions struct {
 //
 // If the ranks' threads take every core, Run raises GOMAXPROCS a little, which makes steps faster.
 func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Context, *runtime.Engine) error) error {
+	if err := p.checkSchedule(); err != nil {
+		return err
+	}
 	if overMPI, err := p.overMPI(o.Backend); err != nil {
 		return err
 	} else if overMPI {
@@ -119,6 +122,9 @@ func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, con
 // OpenEngine returns an engine, with its weights loaded, for one member of a group that has as many
 // ranks as the program. Every member must call it at the same time. Close the engine before the program.
 func (p *Program) OpenEngine(ctx context.Context, group collective.Group, o RunOptions) (*runtime.Engine, error) {
+	if err := p.checkSchedule(); err != nil {
+		return nil, err
+	}
 	return p.openEngine(ctx, group, o, &runtime.Watchdog{OnStuck: o.OnStuck})
 }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"math"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -35,5 +36,24 @@ func TestPublicConfigsTrainGPT2(t *testing.T) {
 				t.Errorf("want a first loss of %v and a last step that updates; the log is:\n%s", firstLoss, readFile(t, log))
 			}
 		})
+	}
+}
+
+func TestOnlyTrainingNeedsTheLengthOfTheRun(t *testing.T) {
+	config := tempFile(t, "ds.json", `{"train_batch_size": 16, "optimizer": {"type": "Adam"},
+		"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}}`)
+	job, folder := words("--config", config, "--loss", "cross_entropy"), filepath.Join(t.TempDir(), "folder")
+
+	for _, flag := range []string{"--json", "--suggest"} {
+		if out := expect(t, command(t, "plan", mlp, job, flag), exitOK); !strings.Contains(out, `"total_num_steps": "auto"`) {
+			t.Errorf("plan %s settles the length:\n%s", flag, out)
+		}
+	}
+	expect(t, command(t, "compile", mlp, job, "-o", folder), exitBadInput, "add --set scheduler.params.total_num_steps=N")
+	expect(t, command(t, "compile", mlp, job, "--set", "scheduler.params.total_num_steps=9", "-o", folder), exitOK)
+	for _, model := range []string{mlp, folder} {
+		if said, err := command(t, "eval", model, job, "--data", digits).CombinedOutput(); err != nil || strings.Contains(string(said), "scheduler") {
+			t.Errorf("eval %s: %v\n%s", model, err, said)
+		}
 	}
 }

@@ -46,7 +46,6 @@ func (n *inference) run(ctx context.Context, model string, body func(context.Con
 		return err
 	}
 	defer source.Close()
-	n.job.TotalSteps = 1 // for a schedule's "auto", which nothing here reads
 	p, err := n.job.load(model, source)
 	if err != nil {
 		return err

@@ -20,6 +20,9 @@ type Options struct {
 	TotalSteps        int      // 0 if unknown
 	Epochs, Samples   int      // if both are known, the run also ends after so many passes over so many samples
 
+	// OpenEnded accepts a schedule that needs the length of the run when nothing gives it. See [Config.CheckEnd].
+	OpenEnded bool
+
 	// Note, if not nil, hears of each value that was filled in and each key that has no effect.
 	Note func(string)
 }

@@ -178,7 +178,9 @@ func scheduleParams(s program.Schedule, a Algorithm) object {
 		p["warmup_type"] = "linear"
 	}
 	if s.Kind != program.WarmupLR {
-		p["total_num_steps"] = s.TotalSteps
+		if p["total_num_steps"] = "auto"; s.TotalSteps > 0 {
+			p["total_num_steps"] = s.TotalSteps
+		}
 	}
 	if s.Kind == program.WarmupCosineLR {
 		p["warmup_min_ratio"], p["cos_min_ratio"] = s.StartRatio, s.EndRatio

@@ -2,6 +2,7 @@ package config
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/dscc-dev/dscc/ir/program"
 )
@@ -51,18 +52,32 @@ func (r resolver) warmup(kind program.ScheduleKind, lr float64) (s program.Sched
 func (r resolver) totalSteps(kind program.ScheduleKind) (int, error) {
 	total := get(r.values, keyTotalSteps, r.TotalSteps)
 	switch {
+	case total < 1 && r.OpenEnded:
+		r.autos = slices.DeleteFunc(r.autos, func(path string) bool { return path == keyTotalSteps })
 	case total < 1:
 		state := "missing"
 		if r.isAuto(keyTotalSteps) {
 			state = `"auto"`
 		}
-		return 0, fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add --set %[2]s=N, or train with --steps N", kind, keyTotalSteps, state)
+		return 0, noEnd(kind, state)
 	case total < r.TotalSteps:
 		r.note("the run goes on to step %d, past the end of the schedule: %s is %d", r.TotalSteps, keyTotalSteps, total)
 	case !r.stated(keyTotalSteps) && !r.isAuto(keyTotalSteps):
 		r.note("there is no %s, so it is the length of the run, %d", keyTotalSteps, total)
 	}
 	return total, nil
+}
+
+func noEnd(kind program.ScheduleKind, state string) error {
+	return fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add --set %[2]s=N, or train with --steps N", kind, keyTotalSteps, state)
+}
+
+// CheckEnd refuses a schedule that [Options.OpenEnded] left without its length. Only training needs that.
+func (c Config) CheckEnd() error {
+	if s := c.Schedule; s.TotalSteps == 0 && (s.Kind == program.WarmupDecayLR || s.Kind == program.WarmupCosineLR) {
+		return noEnd(s.Kind, `"auto" or missing`)
+	}
+	return nil
 }
 
 func (r resolver) rangeTest() program.Schedule {
