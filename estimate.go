@@ -6,7 +6,6 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/simulate"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // Cluster is the speeds that an estimate assumes. One that is zero takes a round figure for the kind of device.
@@ -41,16 +40,6 @@ type StepTime struct {
 // Efficiency is the share of a step in which the busiest rank computes.
 func (t StepTime) Efficiency() float64 { return t.ComputeSeconds / t.Seconds }
 
-// Interval is a run of kernels, or one collective, in an estimated step.
-type Interval struct {
-	Stage      int
-	Routine    string
-	Op         program.Opcode // program.Launch for kernels
-	Group      string         // of a collective
-	Bytes      int            // likewise
-	Begin, End float64        // in seconds from the start of the step
-}
-
 const mostEstimatedRanks = 8192
 
 // Estimate reckons the time of a steady step, at p's world size and at larger ones. It needs no LLVM.
@@ -67,30 +56,6 @@ func (p *Program) Estimate(c Cluster) (*Estimate, error) {
 		e.Scaling = append(e.Scaling, t)
 	}
 	return e, err
-}
-
-// Timeline is the step that [Program.Estimate] reckons with, for one rank of each stage.
-func (p *Program) Timeline(c Cluster) ([]Interval, error) {
-	c, err := p.assume(c)
-	if err != nil {
-		return nil, err
-	}
-	var timeline []Interval
-	model, runs := c.model(1), map[int]int{} // by stage: the place of its latest run of kernels
-	model.Record = func(stage int, routine string, in *program.Instr, begin, end float64) {
-		next := Interval{Stage: stage, Routine: routine, Op: in.Op, Begin: begin, End: end}
-		if in.Op != program.Launch {
-			next.Group, next.Bytes = in.Group, in.Payload()
-		} else if i, ok := runs[stage]; ok && timeline[i].Routine == routine && timeline[i].End == begin {
-			timeline[i].End = end
-			return
-		} else {
-			runs[stage] = len(timeline)
-		}
-		timeline = append(timeline, next)
-	}
-	_, err = p.stepTime(model)
-	return timeline, err
 }
 
 func (p *Program) assume(c Cluster) (Cluster, error) {

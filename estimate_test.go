@@ -67,16 +67,17 @@ func TestEstimateOfPipeline(t *testing.T) {
 	e := estimate(t, p, c)
 	wantNear(t, "the extrapolated step", e.Scaling[1].Seconds, estimate(t, compile(16), c).Seconds)
 
-	timeline, err := p.Timeline(c)
-	check(t, err)
-	var end, firstSent, firstUsed float64
-	for _, in := range timeline {
-		if end = max(end, in.End); in.Op == program.Send && firstSent == 0 {
-			firstSent = in.End
-		} else if in.Stage == 1 && in.Op == program.Launch && firstUsed == 0 {
-			firstUsed = in.Begin
+	var last, firstSent, firstUsed float64
+	model := c.model(1)
+	model.Record = func(stage int, _ string, in *program.Instr, begin, end float64) {
+		if last = max(last, end); in.Op == program.Send && firstSent == 0 {
+			firstSent = end
+		} else if stage == 1 && in.Op == program.Launch && firstUsed == 0 {
+			firstUsed = begin
 		}
 	}
-	wantNear(t, "the end of the timeline", end, e.Seconds)
+	_, err := p.stepTime(model)
+	check(t, err)
+	wantNear(t, "the end of the timeline", last, e.Seconds)
 	wantNear(t, "the start of stage 1", firstUsed, firstSent)
 }

@@ -22,8 +22,8 @@ import (
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
-// MaxThreads is the most threads that a rank may have.
-const MaxThreads = 1024
+// maxThreads is the most threads that a rank may have.
+const maxThreads = 1024
 
 // The interpreter takes a program up to these sizes, over all ranks. At them a step already takes seconds.
 const (
@@ -206,8 +206,8 @@ func (p *Program) spareCores(o RunOptions, threads int) int { return cores() - p
 // threads is the number that each rank gets: those asked for, or fewer if the memory limit is tight.
 func (p *Program) threads(o RunOptions) (int, error) {
 	asked := o.Threads
-	if asked < 0 || asked > MaxThreads {
-		return 0, badinput.Errorf("--threads is %d; use 1 to %d", asked, MaxThreads)
+	if asked < 0 || asked > maxThreads {
+		return 0, badinput.Errorf("--threads is %d; use 1 to %d", asked, maxThreads)
 	}
 	if asked == 0 {
 		asked = max(cores()/p.sharers(o), 1)
