@@ -35,10 +35,10 @@ func (k *kernel) rowsNest() int {
 		k.width = min(k.width, 1<<bits.TrailingZeros(uint(run)))
 	}
 	k.planStages(columns)
-	k.cutoff = k.findCutoff()
 	return k.eachTask(rows, func(row index.Index) {
-		if k.cutoff != nil {
-			k.cutoff.measure(k, row)
+		if c := k.findCutoff(); c != nil {
+			c.measure(k, row) // first, since that may reduce the whole row
+			k.cutoff = c
 		}
 		k.stage(row.Times(columns), columns)
 		store := k.Results(rows, row)

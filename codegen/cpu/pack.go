@@ -49,7 +49,8 @@ func (o *operand) isWordsInRows() bool {
 		return false
 	}
 	anywhere := o.flat(index.Of(o.Unknown(), o.batch), index.Of(o.Unknown(), o.extentX), index.Lanes(o.Builder, o.k))
-	return o.Reads(o.value, anywhere)[0].Base.Lanes == 1
+	repeats := o.At(o.value, anywhere).Lanes == 1 // one element, broadcast along the row, has a single address too
+	return !repeats && o.Reads(o.value, anywhere)[0].Base.Lanes == 1
 }
 
 // word loads one word of a part's slab, for row x of a panel.

@@ -25,6 +25,10 @@ func TestRowsWithAMaskedTail(t *testing.T) {
 			powers := b.Op(ir.OpExp, b.Select(mask, given, b.Like(given, -3)))
 			unmasked := b.Op(ir.OpTanh, given)
 			b.result(fmt.Sprint(columns), b.Add(b.Div(powers, b.Sum(b.Add(powers, b.Mul(unmasked, unmasked)), -1)), b.Where(mask, unmasked)))
+
+			counted := b.given(x) // and a limit that the same kernel works out from the row
+			count := b.Cast(b.Sum(b.Where(b.Op(ir.OpLe, counted, b.Like(counted, 0)), b.Like(counted, 1)), -1), ir.I32)
+			b.result(fmt.Sprint(columns, " counted"), b.Where(b.Op(ir.OpLe, b.Iota(ir.TypeOf(ir.I32, columns), 0), count), counted))
 		}
 		b.run(t, to, func(name string, got, want *ir.Tensor) { agree(t, name, got, want, 1e-6) })
 	})

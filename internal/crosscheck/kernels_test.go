@@ -75,6 +75,14 @@ func TestMatMulAtEveryEdge(t *testing.T) {
 				b.result(fmt.Sprint(s, triangle), b.Triangular(triangle, matrices(dtype, i == 2, 1, s[0], s[2]), matrices(dtype, false, 1, s[2], s[1])))
 			}
 		}
+		// A CPU reads a left operand in place, but only if its rows are unbroken runs.
+		for name, left := range map[string]*ir.Value{
+			"one number in each row": b.Broadcast(matrices(ir.F32, false, 1, 7, 1), ir.Shape{1, 7, 6}),
+			"one row":                b.Broadcast(matrices(ir.F32, false, 1, 1, 6), ir.Shape{1, 7, 6}),
+			"windows":                b.Reshape(b.Window(matrices(ir.F32, false, 1, 1, 18), 2, 6, 2, 1), 1, 7, 6),
+		} {
+			b.result(name, b.MatMul(left, matrices(ir.F32, false, 1, 6, 5)))
+		}
 		b.run(t, to, func(name string, got, want *ir.Tensor) { agree(t, name, got, want, 0) })
 	})
 }
