@@ -110,7 +110,10 @@ func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, con
 			return err
 		}
 		defer engine.Close()
-		return rank(ctx, engine)
+		if err = rank(ctx, engine); err != nil && p.Target().IsGPU() {
+			group.Abort(err) // first, for closing the engine may wait for ranks that are waiting for this one
+		}
+		return err
 	})
 	// The watchdog knows where each rank of this process is. Only the transport knows which others are late.
 	if stuck := context.Cause(ctx); errors.Is(stuck, runtime.ErrStuck) && (len(members) == p.config.Ranks || !errors.Is(err, runtime.ErrStuck)) {

@@ -162,7 +162,7 @@ ensure_cuda_headers() {
 # Only tests need NCCL, to check dscc's own declarations against its header and its library.
 ensure_nccl_header() {
 	[[ -f $tools/nccl/include/nccl.h ]] && return
-	conda_install nccl "nccl>=2.18" >&2 || die "could not install NCCL. Put micromamba or conda on PATH and try again."
+	conda_install nccl "nccl>=2.19" >&2 || die "could not install NCCL. Put micromamba or conda on PATH and try again."
 }
 
 have go || die "Go is not on PATH; install it first"

@@ -17,8 +17,8 @@ import (
 	"unsafe"
 )
 
-// oldestVersion is 2.18.0, in NCCL's own numbering.
-const oldestVersion = 21800
+// oldestVersion is 2.19.1, in NCCL's own numbering. Before it, aborts from several threads could hang.
+const oldestVersion = 21901
 
 // library holds the addresses of NCCL's functions.
 type library struct {

@@ -83,9 +83,8 @@ func closeCommunicator(c *call) {
 			faultf("a graph still has the communicator's work, so this call would hang")
 		}
 	}
-	if comm.aborted = c.function == "ncclCommAbort"; !comm.aborted {
-		c.synchronise()
-	}
+	comm.aborted = c.function == "ncclCommAbort"
+	c.synchronise() // either call frees memory
 	delete(c.handles, c.args[0])
 }
 

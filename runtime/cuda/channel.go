@@ -4,9 +4,11 @@ package cuda
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/nccl"
@@ -23,14 +25,23 @@ type channel struct {
 	nccl   *nccl.Communicator // nil if they pass through the host
 }
 
-func (c *channel) close(failed bool) error {
-	switch {
-	case c.nccl == nil:
-		return nil
-	case failed:
-		return c.nccl.Abort()
+// closeChannels ends the communicators. Closing one may wait for its other ranks to do the same, so if any rank
+// has failed they are aborted. An abort waits for the whole GPU, which another of them may hold up, so all go at once.
+func (d *device) closeChannels() error {
+	failed := d.failure != nil || d.checkPeers(context.Background()) != nil
+	errs := make([]error, len(d.channels))
+	var aborts sync.WaitGroup
+	for i, name := range slices.Sorted(maps.Keys(d.channels)) {
+		switch c := d.channels[name]; {
+		case c.nccl == nil:
+		case failed:
+			aborts.Go(func() { errs[i] = d.inContext(c.nccl.Abort) })
+		default:
+			errs[i] = c.nccl.Close()
+		}
 	}
-	return c.nccl.Close()
+	aborts.Wait()
+	return errors.Join(errs...)
 }
 
 func (d *device) callOf(c *channel, in *program.Instr) collective.Call {

@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	goruntime "runtime"
 	"slices"
 
@@ -220,9 +219,7 @@ func (d *device) release() error {
 	for _, g := range d.graphs {
 		errs = append(errs, g.destroy())
 	}
-	for _, name := range slices.Sorted(maps.Keys(d.channels)) {
-		errs = append(errs, d.channels[name].close(d.failure != nil))
-	}
+	errs = append(errs, d.closeChannels())
 	if d.failure != nil {
 		errs = append(errs, check("cuCtxSynchronize", cu.Synchronize())) // copies may still be using the host's memory
 	}

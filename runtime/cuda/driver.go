@@ -97,8 +97,8 @@ func (s stream) capture(queue func() error) (g graph, err error) {
 	if ended := status("cuStreamEndCapture", C.cuStreamEndCapture(C.CUstream(s.Handle()), &recording)); ended != nil {
 		return g, errors.Join(err, ended)
 	}
-	if err == nil {
-		err = status("cuGraphInstantiate", C.cuGraphInstantiateWithFlags(&g.exec, recording, 0))
+	if err == nil { // without the flag, every kernel would get the priority of s
+		err = status("cuGraphInstantiate", C.cuGraphInstantiateWithFlags(&g.exec, recording, C.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY))
 	}
 	return g, errors.Join(err, status("cuGraphDestroy", C.cuGraphDestroy(recording)))
 }

@@ -77,11 +77,14 @@ func TestARankInNCCLIsFreed(t *testing.T) {
 		})
 		return waiting, overall
 	}
-	t.Run("by a rank that fails", func(t *testing.T) {
-		waiting, overall := beside(perceptron(t, 2, dscc.Job{Ranks: 2}, ""), func(context.Context) error { return errFull })
-		wantError(t, waiting, collective.ErrAborted, "rank 1", "disk full")
-		wantError(t, overall, errFull, "disk full")
-	})
+	for name, settings := range map[string]string{"one communicator": "", "several": "pipeline.stages=2"} {
+		t.Run("by a rank that fails, with "+name, func(t *testing.T) {
+			t.Setenv("CUDASIM_FAIL", "ncclCommDestroy") // which may wait for rank 0; cudasim reports what that leaves unfreed
+			waiting, overall := beside(perceptron(t, 2, dscc.Job{Ranks: 2}, settings), func(context.Context) error { return errFull })
+			wantError(t, waiting, collective.ErrAborted, "rank 1", "disk full")
+			wantError(t, overall, errFull, "disk full")
+		})
+	}
 	t.Run("by the timeout", func(t *testing.T) {
 		_, overall := beside(perceptron(t, 2, dscc.Job{Ranks: 2}, "dscc.collective_timeout=3"), func(ctx context.Context) error {
 			<-ctx.Done()
