@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs each named tool unless a usable one is found, and says what it does.
 #
-#   scripts/install.sh [llvm] [llvm-ptx] [ptxas] [golangci-lint] [cuda-headers] [nccl-header]
+#   scripts/install.sh [llvm] [llvm-ptx] [ptxas] [qemu] [golangci-lint] [cuda-headers] [nccl-header]
 #
 # Only the system's package manager writes outside .tools/, and DSCC_SYSTEM_INSTALL=0 forbids that.
 set -euo pipefail
@@ -181,6 +181,6 @@ for tool; do
 	golangci-lint) ensure_golangci_lint ;;
 	cuda-headers) ensure_cuda_headers ;;
 	nccl-header) ensure_nccl_header ;;
-	*) die "unknown tool $tool; use llvm, llvm-ptx, ptxas, golangci-lint, cuda-headers or nccl-header" ;;
+	*) die "unknown tool $tool; use llvm, llvm-ptx, ptxas, qemu, golangci-lint, cuda-headers or nccl-header" ;;
 	esac
 done
