@@ -15,7 +15,7 @@ import (
 	"github.com/dscc-dev/dscc/ir/target"
 )
 
-// trace adds, for each of its tasks, the address of its scratch to that task's element. Like generated
+// trace counts the runs of each of its tasks, and notes the scratch and the first task of the last one. Like generated
 // code, it would run a task even if its range were empty.
 const kernels = `
 define void @trace(i64** %buffers, i64 %begin, i64 %end, i8* %scratch) {
@@ -25,10 +25,15 @@ entry:
   br label %loop
 loop:
   %i = phi i64 [%begin, %entry], [%next, %loop]
-  %at = getelementptr i64, i64* %out, i64 %i
-  %old = load i64, i64* %at
-  %new = add i64 %old, %mark
-  store i64 %new, i64* %at
+  %place = mul i64 %i, 3
+  %runs = getelementptr i64, i64* %out, i64 %place
+  %old = load i64, i64* %runs
+  %new = add i64 %old, 1
+  store i64 %new, i64* %runs
+  %where = getelementptr i64, i64* %runs, i64 1
+  store i64 %mark, i64* %where
+  %first = getelementptr i64, i64* %runs, i64 2
+  store i64 %begin, i64* %first
   %next = add i64 %i, 1
   %more = icmp slt i64 %next, %end
   br i1 %more, label %loop, label %done
@@ -64,26 +69,29 @@ func TestEachTaskRunsOnceOnAThreadWithItsOwnScratch(t *testing.T) {
 	for _, c := range []struct{ threads, tasks, work, want int }{
 		{1, 7, much, 1}, {3, 7, much, 3}, {5, 2, much, 2}, {4, 7, 100, 1}, {4, 7, 2 * workPerThread, 2}, {2, 0, much, 0},
 	} {
-		p := &program.Program{ArenaBytes: 129, Kernels: []program.Kernel{{Name: "trace", Tasks: c.tasks, Work: c.work, Scratch: 100}}}
+		p := &program.Program{ArenaBytes: 257, Kernels: []program.Kernel{{Name: "trace", Tasks: c.tasks, Work: c.work, Scratch: 100}}}
 		d := must(New(l, p, Options{Threads: c.threads, Spin: time.Microsecond}))(t)
-		launch := must(d.Bind(program.Instr{Op: program.Launch, Buffers: []program.Span{{Offset: 64, Bytes: 8 * c.tasks}}}))(t)
+		launch := must(d.Bind(program.Instr{Op: program.Launch, Buffers: []program.Span{{Offset: 64, Bytes: 24 * c.tasks}}}))(t)
 		for range launches {
 			if err := launch(); err != nil {
 				t.Fatal(err)
 			}
 		}
-		arena, marks := int64(address(d.Arena())), ir.Tensor{Type: ir.TypeOf(ir.I64, 8), Data: d.Arena()[64:]}
-		threads, free, last := 0, arena+129, int64(0)
+		arena, marks := int64(address(d.Arena())), ir.Tensor{Type: ir.TypeOf(ir.I64, 24), Data: d.Arena()[64:]}
+		const firstScratch, scratchBytes = 320, 128
+		shares := 0
 		for i := range c.tasks {
-			if scratch := marks.Int(i) / launches; scratch != last {
-				if scratch < free || scratch%program.Alignment != 0 || scratch+100 > arena+int64(Footprint(p, c.threads)) {
-					t.Errorf("%+v: task %d had scratch at %d, or did not run once a launch", c, i, scratch-arena)
-				}
-				threads, free, last = threads+1, scratch+100, scratch
+			if marks.Int(3*i+2) == int64(i) {
+				shares++
+			}
+			// A share runs on its own thread, or on the caller's if that one is late.
+			runs, scratch := marks.Int(3*i), marks.Int(3*i+1)-arena
+			if runs != launches || scratch != firstScratch && scratch != int64(firstScratch+(shares-1)*scratchBytes) {
+				t.Errorf("%+v: task %d ran %d times, and had scratch at %d", c, i, runs, scratch)
 			}
 		}
-		if threads != c.want || marks.Int(c.tasks) != 0 || arena%hugePage != 0 {
-			t.Errorf("%+v: %d threads ran, the task past the end has mark %d, and the arena is at %#x", c, threads, marks.Int(c.tasks), arena)
+		if shares != c.want || marks.Int(3*c.tasks) != 0 || arena%hugePage != 0 || Footprint(p, c.threads) != firstScratch+c.threads*scratchBytes {
+			t.Errorf("%+v: there were %d shares, the task past the end ran %d times, and the arena is at %#x", c, shares, marks.Int(3*c.tasks), arena)
 		}
 		if err := d.Close(); err != nil {
 			t.Error(err)

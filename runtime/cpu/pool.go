@@ -22,22 +22,23 @@ type launch struct {
 type pool struct {
 	threads []*thread
 	spin    time.Duration
-	running atomic.Int32  // threads, other than 0, that have not finished the current launch
-	done    chan struct{} // gets a token from the last of them
+	running atomic.Int32  // threads that have not finished the current launch
+	done    chan struct{} // gets a token from the last of them, unless that is thread 0
 	exited  sync.WaitGroup
 }
 
 type thread struct {
 	index   int
 	scratch []byte
-	work    chan *launch
+	work    atomic.Pointer[launch] // whoever takes it runs this thread's share
+	wake    chan struct{}
 	frame   frame
 }
 
 func newPool(scratch [][]byte, spin time.Duration) *pool {
 	p := &pool{spin: spin, done: make(chan struct{}, 1)}
 	for i := range scratch {
-		t := &thread{index: i, scratch: scratch[i], work: make(chan *launch, 1)}
+		t := &thread{index: i, scratch: scratch[i], wake: make(chan struct{}, 1)}
 		p.threads = append(p.threads, t)
 		if i > 0 {
 			p.exited.Go(func() { p.serve(t) })
@@ -50,36 +51,49 @@ func (p *pool) run(l *launch) {
 	if l.threads == 0 {
 		return
 	}
-	p.running.Store(int32(l.threads - 1))
-	for _, t := range p.threads[1:l.threads] {
-		t.work <- l
+	caller, helpers := p.threads[0], p.threads[1:l.threads]
+	p.running.Store(int32(l.threads))
+	for _, t := range helpers {
+		t.work.Store(l)
+		select {
+		case t.wake <- struct{}{}:
+		default: // it has yet to see the last one
+		}
 	}
-	p.threads[0].runShare(l)
-	if l.threads > 1 {
+	caller.runShare(l, 0)
+	// On a busy machine a thread may not have had a core yet, and its share is sooner done than waited for.
+	for _, t := range helpers {
+		if t.work.Swap(nil) != nil {
+			caller.runShare(l, t.index)
+			p.running.Add(-1)
+		}
+	}
+	if p.running.Add(-1) > 0 {
 		spin.Until(p.done, p.spin)
 		<-p.done
 	}
 }
 
 func (p *pool) serve(t *thread) {
-	for l := range t.work {
-		t.runShare(l)
-		if p.running.Add(-1) == 0 {
-			p.done <- struct{}{}
+	for range t.wake {
+		if l := t.work.Swap(nil); l != nil {
+			if t.runShare(l, t.index); p.running.Add(-1) == 0 {
+				p.done <- struct{}{}
+			}
 		}
-		spin.Until(t.work, p.spin)
+		spin.Until(t.wake, p.spin)
 	}
 }
 
-// runShare gives a thread the same part of every launch, so that it tends to read what it last wrote.
-func (t *thread) runShare(l *launch) {
-	t.frame.call(l.kernel, l.buffers, t.index*l.tasks/l.threads, (t.index+1)*l.tasks/l.threads, t.scratch)
+// runShare runs part i of a launch. A thread has the same part of each, so that it tends to read what it last wrote.
+func (t *thread) runShare(l *launch, i int) {
+	t.frame.call(l.kernel, l.buffers, i*l.tasks/l.threads, (i+1)*l.tasks/l.threads, t.scratch)
 	runtime.KeepAlive(l)
 }
 
 func (p *pool) close() {
 	for _, t := range p.threads {
-		close(t.work)
+		close(t.wake)
 	}
 	p.exited.Wait()
 }
