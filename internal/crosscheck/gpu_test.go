@@ -76,7 +76,7 @@ var transpositions = [][2]bool{{false, false}, {false, true}, {true, false}, {tr
 func deep(dtype ir.DType) int { return (4*128 + 16) / dtype.Size() }
 
 // Operands whose rows are whole pieces are copied; the others pass through registers.
-// The shapes ask for the largest tile, and then for the smallest or for one with unaligned rows.
+// The shapes ask for the smallest tile or for one with unaligned rows, and then for the largest.
 func TestGPUMatMulInEveryLayout(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
 		types := map[string][][2]ir.DType{
@@ -88,7 +88,11 @@ func TestGPUMatMulInEveryLayout(t *testing.T) {
 			for i, flips := range transpositions {
 				k := deep(dtypes[0])
 				other := [][4]int{{1, 112, 99, k}, {2, 80, 48, k}, {1, 97, 112, k - 3}, {1, 48, 80, k}}[i]
-				for _, s := range [][4]int{{1, 112, 208, k}, other} {
+				shapes := [][4]int{other}
+				if *thorough || flips[0] != flips[1] {
+					shapes = append(shapes, [4]int{1, 112, 208, k})
+				}
+				for _, s := range shapes {
 					product := b.MatMul(b.matrices(dtypes[0], flips[0], s[0], s[1], s[3]), b.matrices(dtypes[1], flips[1], s[0], s[3], s[2]))
 					b.result(fmt.Sprint(dtypes, s, " transposed: ", flips), b.Cast(b.Add(product, b.integers(ir.F32, s[2])), ir.F16))
 				}

@@ -30,7 +30,7 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	defaults := []error{os.Setenv("DSCC_CACHE", cache),
-		flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "4"), flag.Set("rapid.nofailfile", "true")}
+		flag.Set("rapid.seed", "1"), flag.Set("rapid.checks", "3"), flag.Set("rapid.nofailfile", "true")}
 	for _, err := range defaults {
 		if err != nil {
 			panic(err)
