@@ -51,7 +51,7 @@ func decidesLayout(v, arg *ir.Value) bool {
 func withChannelsLast(v ir.Value) (_ ir.Value, ok bool) {
 	order := rotated(ir.AxisRange(0, v.Rank()))
 	switch {
-	case v.Op.Class() == ir.Elementwise, v.Op == ir.OpDropout, v.Op == ir.OpIfTraining, v.Op == ir.OpDetach:
+	case v.Op.Class() == ir.Elementwise, v.Op == ir.OpIfTraining, v.Op == ir.OpDetach: // not dropout, whose mask follows positions
 	case v.Op.Class() == ir.Reduction:
 		v.Axes = slices.DeleteFunc(ir.AxisRange(0, v.Rank()), func(axis int) bool { return !slices.Contains(v.Axes, order[axis]) })
 	case v.Op == ir.OpSlice, v.Op == ir.OpPad:
