@@ -112,6 +112,8 @@ func (l *library) pause(d time.Duration) {
 	}
 }
 
+const quietEnd = 500 * time.Millisecond
+
 // finish leaves no request open, as MPI_Finalize demands. A send cannot be cancelled, so each process takes
 // in whatever failed collectives still hold for it, until a barrier says that all have got rid of theirs.
 func (l *library) finish() error {
@@ -139,6 +141,9 @@ func (l *library) finish() error {
 			return err
 		}
 	}
+	// Over TCP, MPICH 4.0 hangs if a process answers another's MPI_Finalize before it has begun its own.
+	// So each falls silent for longer than the others can still be polling.
+	l.pause(quietEnd)
 	return l.call(l.finalize)
 }
 

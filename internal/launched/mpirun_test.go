@@ -142,3 +142,12 @@ func TestP11ADeadOrStoppedRankEndsTheOthers(t *testing.T) {
 		})
 	})
 }
+
+// Without a pause before MPI_Finalize, up to half of these runs hang in it.
+func TestMPICHEndsOverTCP(t *testing.T) {
+	t.Setenv("UCX_TLS", "tcp,self")
+	t.Setenv("MPIR_CVAR_NOLOCAL", "1")
+	for range 15 {
+		succeed(t, words("mpirun.mpich -n 4", binary, "train", gpt2, "--steps 1 --set dscc.collective_timeout=60")...)
+	}
+}
