@@ -33,7 +33,8 @@ func (mm *matMul) leftOperand(v *ir.Value) operand {
 	// A tile reads the left one word at a time, so it never needs transposing.
 	o.chunk = tallStrip
 	if o.rowByRow = o.liesAlongK(); o.rowByRow {
-		o.chunk, o.inPlace = shortStrip, o.isWordsInRows()
+		// Narrower tiles read a row so often that it pays to pack it clear of the other rows' cache sets.
+		o.chunk, o.inPlace = shortStrip, mm.lanes == 16 && o.isWordsInRows()
 	}
 	return o
 }
