@@ -26,6 +26,7 @@ type library struct {
 }
 
 func connect(launch launcher.Launch) (link, error) {
+	declineMemoryHooks()
 	restore := keepSignals()
 	defer restore()
 	path, a, f, err := load(launch.MPI)

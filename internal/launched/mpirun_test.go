@@ -151,3 +151,11 @@ func TestMPICHEndsOverTCP(t *testing.T) {
 		succeed(t, words("mpirun.mpich -n 4", binary, "train", gpt2, "--steps 1 --set dscc.collective_timeout=60")...)
 	}
 }
+
+func TestUCXLeavesTheCLibraryAlone(t *testing.T) {
+	t.Setenv("UCX_MEM_LOG_LEVEL", "debug")
+	r := succeed(t, words("mpirun.mpich -n 2", binary, "train", gpt2, "--steps 1")...)
+	if said := r.stdout + r.stderr; strings.Contains(said, "installing") {
+		t.Errorf("UCX installed hooks:\n%s", said)
+	}
+}
