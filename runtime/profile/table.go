@@ -83,11 +83,14 @@ func (p *Profile) describe(kernel *ir.Func, seconds float64) (shape, rate string
 // arithmetic counts the operations of a kernel's matmuls, less the half that a triangle spares.
 func arithmetic(kernel *ir.Func) (operations float64) {
 	for _, v := range kernel.Values {
-		if v.Op == ir.OpMatMul {
-			if operations += float64(v.Size() * v.Args[0].Dim(-1)); v.Triangle == ir.Whole {
-				operations += float64(v.Size() * v.Args[0].Dim(-1))
-			}
+		if v.Op != ir.OpMatMul {
+			continue
 		}
+		own := float64(2 * v.Size() * v.Args[0].Dim(-1))
+		if v.Triangle != ir.Whole {
+			own /= 2
+		}
+		operations += own
 	}
 	return operations
 }
