@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs each named tool unless a usable one is found, and says what it does.
 #
-#   scripts/install.sh [llvm] [llvm-ptx] [ptxas] [qemu] [golangci-lint] [cuda-headers] [nccl-header]
+#   scripts/install.sh [llvm] [llvm-ptx] [ptxas] [qemu] [golangci-lint] [cuda-headers] [nccl-header] [mpi] [slurm] [chromium]
 #
 # Only the system's package manager writes outside .tools/, and DSCC_SYSTEM_INSTALL=0 forbids that.
 set -euo pipefail
@@ -140,6 +140,11 @@ ensure_qemu() {
 	system_install qemu-user binutils-aarch64-linux-gnu libc6-arm64-cross || die "could not install qemu, with a linker and a C library for arm64."
 }
 
+# ensure_packages PACKAGE... is for checks that need Debian's own builds.
+ensure_packages() {
+	dpkg -s "$@" >/dev/null 2>&1 || system_install "$@" >&2 || die "could not install Debian's $*."
+}
+
 ensure_golangci_lint() {
 	[[ $("$tools/bin/golangci-lint" version --short 2>/dev/null) == "$golangci_lint_version" ]] && return
 	say "building golangci-lint $golangci_lint_version into .tools/bin"
@@ -181,6 +186,9 @@ for tool; do
 	golangci-lint) ensure_golangci_lint ;;
 	cuda-headers) ensure_cuda_headers ;;
 	nccl-header) ensure_nccl_header ;;
-	*) die "unknown tool $tool; use llvm, llvm-ptx, ptxas, qemu, golangci-lint, cuda-headers or nccl-header" ;;
+	mpi) ensure_packages openmpi-bin mpich iproute2 strace ;;
+	slurm) ensure_packages slurmctld slurmd slurm-client munge libpmix-dev ;; # Slurm loads PMIx by its development name
+	chromium) have chromium || ensure_packages chromium fonts-dejavu-core ;;
+	*) die "unknown tool $tool; the top of $0 lists them" ;;
 	esac
 done

@@ -26,7 +26,7 @@ type library struct {
 }
 
 func connect(launch launcher.Launch) (link, error) {
-	declineMemoryHooks()
+	applySettings()
 	restore := keepSignals()
 	defer restore()
 	path, a, f, err := load(launch.MPI)

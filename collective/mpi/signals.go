@@ -1,7 +1,6 @@
 package mpi
 
 import (
-	"os"
 	"syscall"
 	"unsafe"
 
@@ -27,16 +26,6 @@ func keepSignals() (restore func()) {
 	return func() {
 		for s, action := range saved {
 			_, _, _ = purego.SyscallN(sigaction, uintptr(s), uintptr(unsafe.Pointer(action)), 0)
-		}
-	}
-}
-
-// declineMemoryHooks keeps UCX from rewriting the C library's mmap as it loads, when Go may be running that code to
-// start a thread. The hooks would not see Go's own mappings anyway. A user's setting stands.
-func declineMemoryHooks() {
-	for name, value := range map[string]string{"UCX_MEM_EVENTS": "no", "UCX_MEM_MMAP_HOOK_MODE": "none"} {
-		if _, set := os.LookupEnv(name); !set {
-			_ = os.Setenv(name, value) // the name is valid
 		}
 	}
 }

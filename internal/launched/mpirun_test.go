@@ -159,3 +159,14 @@ func TestUCXLeavesTheCLibraryAlone(t *testing.T) {
 		t.Errorf("UCX installed hooks:\n%s", said)
 	}
 }
+
+// Such a read fails if the other rank has just died, and UCX then aborts the reader.
+func TestNoRankReadsAnothersMemory(t *testing.T) {
+	eachLibrary(t, func(t *testing.T, mpirun string) {
+		trace := t.TempDir() + "/trace"
+		succeed(t, words("strace -f -e trace=execve,process_vm_readv -o", trace, mpirun, "-n 2", binary, "train", gpt2, "--steps 2")...)
+		if calls := contents(trace); !strings.Contains(calls, `execve("`+binary) || strings.Contains(calls, "process_vm_readv(") {
+			t.Errorf("the job made these calls:\n%s", calls)
+		}
+	})
+}
