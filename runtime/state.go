@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 )
@@ -36,6 +37,7 @@ func (e *Engine) Load(ctx context.Context, state State) error {
 			if err := e.write(ctx, t, value); err != nil {
 				return err
 			}
+			mapfile.Shed(value.Data)
 		}
 	}
 	// What loading sends is no part of a step.

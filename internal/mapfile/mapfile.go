@@ -8,8 +8,6 @@ import (
 	"io/fs"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/dscc-dev/dscc/internal/badinput"
 )
 
@@ -49,7 +47,7 @@ func open(path string) (*File, error) {
 	case info.Mode()&fs.ModeDevice != 0:
 		return nil, errors.New("it is a device; name a file")
 	case info.Mode().IsRegular() && info.Size() > 0:
-		if data, err := unix.Mmap(int(f.Fd()), 0, int(info.Size()), unix.PROT_READ, unix.MAP_PRIVATE); err == nil {
+		if data, err := Map(f, int(info.Size())); err == nil {
 			return &File{Bytes: data, mapped: true}, nil
 		}
 	}
@@ -65,7 +63,7 @@ func (f *File) Close() error {
 	old := *f
 	*f = File{}
 	if old.mapped {
-		return unix.Munmap(old.Bytes)
+		return Unmap(old.Bytes)
 	}
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -26,7 +27,7 @@ func newFiles(path string) *files { return &files{path: path, data: map[string][
 
 func (f *files) unmap() {
 	for _, mapping := range f.mappings {
-		_ = unix.Munmap(mapping) // it fails only for what is not a mapping
+		_ = mapfile.Unmap(mapping) // it fails only for what is not a mapping
 	}
 }
 
@@ -56,7 +57,7 @@ func (f *files) mapFile(file *os.File, err error) ([]byte, error) {
 	case info.Size() == 0:
 		return []byte{}, nil
 	}
-	data, err := unix.Mmap(int(file.Fd()), 0, int(info.Size()), unix.PROT_READ, unix.MAP_PRIVATE)
+	data, err := mapfile.Map(file, int(info.Size()))
 	if err == nil {
 		f.mappings = append(f.mappings, data)
 	}
