@@ -80,6 +80,7 @@ func (l *library) request(t transfer) uintptr {
 func (l *library) requestOf(i int) []byte { return l.requests[i*l.requestBytes:][:l.requestBytes] }
 
 func (l *library) exchange(start []transfer, ended []*int) ([]*int, error) {
+	var refused error
 	for _, t := range start {
 		f, peer := l.isend, t.peer
 		if t.receives {
@@ -88,23 +89,33 @@ func (l *library) exchange(start []transfer, ended []*int) ([]*int, error) {
 		if peer == anyPeer {
 			peer = l.anySource
 		}
-		if err := l.call(f, address(t.data), uintptr(len(t.data)), l.bytes, uintptr(peer), uintptr(t.tag), l.world, l.request(t)); err != nil {
+		switch err := l.call(f, address(t.data), uintptr(len(t.data)), l.bytes, uintptr(peer), uintptr(t.tag), l.world, l.request(t)); {
+		case err != nil && t.receives:
 			return ended, err
+		case err != nil:
+			l.forget(len(l.active) - 1)
+			refused = &unreachable{t.peer, err}
 		}
 	}
 	err := l.call(l.testsome, uintptr(len(l.active)), address(l.requests), l.out(), address(l.indices), l.noStatus)
 	if err != nil || l.answer <= 0 {
-		return ended, err
+		return ended, cmp.Or(err, refused)
 	}
 	done := l.indices[:l.answer]
 	slices.Sort(done)
-	for _, i := range slices.Backward(done) { // each gives its place to the last
-		last := len(l.active) - 1
-		ended, l.active[i] = append(ended, l.active[i].pending), l.active[last]
-		copy(l.requestOf(int(i)), l.requestOf(last))
-		l.active, l.indices, l.requests = l.active[:last], l.indices[:last], l.requests[:last*l.requestBytes]
+	for _, i := range slices.Backward(done) {
+		ended = append(ended, l.active[i].pending)
+		l.forget(int(i))
 	}
-	return ended, nil
+	return ended, refused
+}
+
+// forget gives a request's place to the last.
+func (l *library) forget(i int) {
+	last := len(l.active) - 1
+	l.active[i] = l.active[last]
+	copy(l.requestOf(i), l.requestOf(last))
+	l.active, l.indices, l.requests = l.active[:last], l.indices[:last], l.requests[:last*l.requestBytes]
 }
 
 func (l *library) pause(d time.Duration) {

@@ -1,6 +1,7 @@
 package mpi
 
 import (
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -14,6 +15,7 @@ type loopback struct {
 	receives []posted
 	ended    map[int][]*int
 	cut      map[int]bool
+	refuses  bool // to start a send to a rank that is cut off
 	finished sync.WaitGroup
 }
 
@@ -27,12 +29,15 @@ type loopbackEnd struct {
 	rank int
 }
 
-func (l loopbackEnd) exchange(start []transfer, ended []*int) ([]*int, error) {
+func (l loopbackEnd) exchange(start []transfer, ended []*int) (_ []*int, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, t := range start {
 		this := posted{t, l.rank}
 		if l.cut[l.rank] || l.cut[t.peer] {
+			if l.refuses && !t.receives {
+				err = &unreachable{t.peer, errors.New("refused")}
+			}
 			continue
 		}
 		own, others := &l.sends, &l.receives
@@ -54,7 +59,7 @@ func (l loopbackEnd) exchange(start []transfer, ended []*int) ([]*int, error) {
 	}
 	ended = append(ended, l.ended[l.rank]...)
 	l.ended[l.rank] = l.ended[l.rank][:0]
-	return ended, nil
+	return ended, err
 }
 
 func delivers(send, receive posted) bool {
@@ -69,8 +74,8 @@ func (l loopbackEnd) finish() error {
 	return nil
 }
 
-func (l *loopback) cutOff(rank int) {
+func (l *loopback) cutOff(rank int, refuses bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.cut[rank] = true
+	l.cut[rank], l.refuses = true, refuses
 }

@@ -14,6 +14,9 @@ var settings = map[string]string{
 	"UCX_TLS": "^cma",
 	"OMPI_MCA_btl_vader_single_copy_mechanism": "none", // Open MPI 4
 	"OMPI_MCA_smsc": "^cma", // Open MPI 5
+
+	// UCX would then rather imitate such access over TCP, even within a host, than use shared memory.
+	"UCX_TCP_PUT_ENABLE": "n",
 }
 
 // applySettings leaves alone what the user has set.

@@ -1,6 +1,7 @@
 package mpi
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -11,12 +12,22 @@ import (
 // link is the little that is asked of MPI. Only the thread that made one may use it.
 type link interface {
 	// exchange starts some transfers, and appends the counter of each that has ended since the last call.
-	// Messages with the same ends and tag match in the order they were started.
+	// Messages with the same ends and tag match in the order they were started. After an [unreachable], the link still works.
 	exchange(start []transfer, ended []*int) ([]*int, error)
 	// pause sleeps for a time, which may be none. Go's timers are too coarse for it.
 	pause(time.Duration)
 	// finish discards what is still under way, and returns once every process has called it.
 	finish() error
+}
+
+// unreachable is a send that MPI would not start, as when the peer has died. That transfer never ends.
+type unreachable struct {
+	peer  int
+	cause error
+}
+
+func (u *unreachable) Error() string {
+	return fmt.Sprintf("rank %d cannot be reached: %v", u.peer, u.cause)
 }
 
 // MPI moves data only inside its calls, and can wait only by spinning. So the thread polls: hard
@@ -38,6 +49,12 @@ func (w *World) serve(l link) (err error) {
 		w.mu.Lock()
 		for _, pending := range ended {
 			*pending--
+		}
+		if lost, ok := errors.AsType[*unreachable](err); ok {
+			for _, m := range w.members {
+				_ = m.fail(stoppedBy(w.rank, lost))
+			}
+			err = nil
 		}
 		moving := w.advance(err)
 		start, w.outbox = w.outbox, start[:0]

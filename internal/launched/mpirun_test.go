@@ -143,6 +143,15 @@ func TestP11ADeadOrStoppedRankEndsTheOthers(t *testing.T) {
 	})
 }
 
+// Over TCP, MPI may notice before the timeout does.
+func TestADeadRankEndsTheOthersOverTCP(t *testing.T) {
+	t.Setenv("UCX_TLS", "tcp,self")
+	t.Setenv("MPIR_CVAR_NOLOCAL", "1")
+	j := startEndless(t, words("mpirun.mpich"), "")
+	j.signal(0, syscall.SIGKILL)
+	j.wantFailed(1, 2, 3)
+}
+
 // Without a pause before MPI_Finalize, up to half of these runs hang in it.
 func TestMPICHEndsOverTCP(t *testing.T) {
 	t.Setenv("UCX_TLS", "tcp,self")
