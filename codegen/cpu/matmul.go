@@ -43,10 +43,6 @@ type matMul struct {
 
 	a, b operand
 	sums *loop.Buffer
-
-	// finishesTiles runs the epilogue after each tile, so that its stores drain behind the next one.
-	// One with stages needs the longer loops of a whole row of tiles.
-	finishesTiles bool
 }
 
 // evenly is the smallest multiple of unit that cuts n into as few parts as limit does.
@@ -72,8 +68,7 @@ func (k *kernel) matMulNest() int {
 	mm.stripRows = mm.a.chunk
 	mm.blockStrips = evenly(mm.m, maxBlockRows, mm.stripRows) / mm.stripRows
 	mm.sums = k.Buffer(loop.Local, loop.F32, mm.sumRows()*mm.sumStride())
-	k.planStages(mm.blockColumns)
-	mm.finishesTiles = len(k.stages) == 0
+	k.width = mm.tileColumns // the epilogue overlaps as many chains of work as a tile has registers across
 	return mm.blocks()
 }
 
@@ -81,7 +76,7 @@ func (mm *matMul) slabs() int { return index.CeilDiv(mm.words, mm.slab) }
 
 func (mm *matMul) legs() int { return index.CeilDiv(mm.slab, mm.leg) }
 
-// sumRows is how many rows of sums must be kept: a block's, unless one slab finishes them.
+// sumRows is how many rows of sums must be kept: a block's, unless one slab finishes a tile.
 func (mm *matMul) sumRows() int {
 	if mm.slabs() == 1 {
 		return tileRows
@@ -142,13 +137,11 @@ func (mm *matMul) partAt(place, inBlock index.Index) part {
 	return part{place, inBlock, at[0], at[1], at[2], at[3], strip}
 }
 
-// sumAt is the address of a sum: in a row of a strip's tiles number i, and some columns past a first one.
-func (mm *matMul) sumAt(p part, i, row, first, column index.Index) loop.Address {
+// sumAt is the address of a sum in tile (i, j) of a strip.
+func (mm *matMul) sumAt(p part, i, j, row, column index.Index) loop.Address {
 	if mm.slabs() > 1 {
 		row = p.inBlock.Times(mm.stripRows).Add(i.Times(tileRows)).Add(row)
-	}
-	if mm.slabs() > 1 || !mm.finishesTiles {
-		column = first.Add(column)
+		column = j.Times(mm.tileColumns).Add(column)
 	}
 	return row.Times(mm.sumStride()).Add(column).In(mm.Builder, mm.sums)
 }
@@ -172,13 +165,8 @@ func (mm *matMul) strip(p part, end *loop.Value) {
 			j := index.Of(along, across)
 			mm.prefetchSums(p, i, j)
 			mm.tile(p, end, i, j)
-			if mm.finishesTiles {
-				mm.epilogue(p, i, p.columns.Times(across).Add(j), mm.tileColumns)
-			}
+			mm.onLastSlab(p, func() { mm.epilogue(p, i, j) })
 		})
-		if !mm.finishesTiles {
-			mm.epilogue(p, i, p.columns, mm.blockColumns)
-		}
 	})
 }
 
@@ -211,7 +199,7 @@ func (mm *matMul) tile(p part, end *loop.Value, i, j index.Index) {
 
 	store := func(accumulate bool) {
 		for n, sum := range sums {
-			address := mm.sumAt(p, i, index.Const(n/vectors), j.Times(mm.tileColumns), index.Const(n%vectors*mm.lanes))
+			address := mm.sumAt(p, i, j, index.Const(n/vectors), index.Const(n%vectors*mm.lanes))
 			if accumulate {
 				sum = mm.Op(loop.Add, mm.Load(address, mm.lanes), sum)
 			}
@@ -279,21 +267,19 @@ func multiplyAdd(b *loop.Builder, x, y, sum *loop.Value) *loop.Value {
 	return b.MulAdd(x, y, sum)
 }
 
-// epilogue finishes one chunk of the columns, for the rows of a strip's tiles number i.
-func (mm *matMul) epilogue(p part, i, chunk index.Index, width int) {
+// epilogue finishes tile (i, j) of a strip at once, so that its stores drain behind the next tile's arithmetic.
+func (mm *matMul) epilogue(p part, i, j index.Index) {
 	band := p.strip.Times(mm.stripRows / tileRows).Add(i)
-	mm.onLastSlab(p, func() {
-		index.Chunk(mm.Builder, chunk, mm.n, width, func(left index.Index, columns int) {
-			mm.For(mm.Index(0), mm.extent(band, mm.m, tileRows, 1), 1, func(down *loop.Value) {
-				row := index.Of(down, tileRows)
-				whole := index.Of(band.Times(tileRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
-				start := index.Flatten([]index.Index{p.batch, whole, left}, mm.Func.Domain)
-				first := chunk.Times(width).Add(p.columns.Times(-mm.blockColumns))
-				mm.Provide(mm.Anchor(), func(at index.Index) *loop.Value {
-					return mm.Load(mm.sumAt(p, i, row, first, at.Add(start.Times(-1))), at.Lanes())
-				})
-				mm.points(start, columns)
+	along := p.columns.Times(mm.blockColumns / mm.tileColumns).Add(j)
+	index.Chunk(mm.Builder, along, mm.n, mm.tileColumns, func(left index.Index, columns int) {
+		mm.For(mm.Index(0), mm.extent(band, mm.m, tileRows, 1), 1, func(down *loop.Value) {
+			row := index.Of(down, tileRows)
+			whole := index.Of(band.Times(tileRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
+			start := index.Flatten([]index.Index{p.batch, whole, left}, mm.Func.Domain)
+			mm.Provide(mm.Anchor(), func(at index.Index) *loop.Value {
+				return mm.Load(mm.sumAt(p, i, j, row, at.Add(start.Times(-1))), at.Lanes())
 			})
+			mm.eachVector(start, columns, mm.width, mm.Point)
 		})
 	})
 }

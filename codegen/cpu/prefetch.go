@@ -29,7 +29,7 @@ func (mm *matMul) prefetchSums(p part, i, j index.Index) {
 	if mm.slabs() > 1 {
 		for row := range tileRows {
 			for line := 0; line < mm.tileColumns; line += lineWords {
-				mm.Prefetch(mm.sumAt(p, i, index.Const(row), j.Times(mm.tileColumns), index.Const(line)))
+				mm.Prefetch(mm.sumAt(p, i, j, index.Const(row), index.Const(line)))
 			}
 		}
 	}
