@@ -98,9 +98,11 @@ func (k *kernel) eachTask(n int, body func(task index.Index)) int {
 	return n
 }
 
-// eachVector covers n elements from start on with vectors.
-func (k *kernel) eachVector(start index.Index, n, lanes int, body func(at index.Index)) {
-	index.Chunks(k.Builder, n, lanes, func(offset index.Index, lanes int) {
-		body(start.Add(offset).Add(index.Lanes(k.Builder, lanes)))
-	})
+// eachVector covers n elements from start on with vectors. Without tail, it may stop at a row's cutoff.
+func (k *kernel) eachVector(start index.Index, n int, tail bool, body func(at index.Index)) {
+	visit := func(offset index.Index, lanes int) { body(start.Add(offset).Add(index.Lanes(k.Builder, lanes))) }
+	k.alongRow(n, k.width, tail, nil, func(offset index.Index, _ []*loop.Value) []*loop.Value { visit(offset, k.width); return nil })
+	if rest := n % k.width; rest > 0 {
+		visit(index.Const(n-rest), rest)
+	}
 }

@@ -60,12 +60,3 @@ func (k *kernel) alongRow(n, size int, tail bool, first []*loop.Value, body func
 	}
 	return last
 }
-
-// eachOfRun is eachVector for a run, which may have a cutoff.
-func (k *kernel) eachOfRun(start index.Index, n int, tail bool, body func(at index.Index)) {
-	visit := func(offset index.Index, lanes int) { body(start.Add(offset).Add(index.Lanes(k.Builder, lanes))) }
-	k.alongRow(n, k.width, tail, nil, func(offset index.Index, _ []*loop.Value) []*loop.Value { visit(offset, k.width); return nil })
-	if rest := n % k.width; rest > 0 {
-		visit(index.Const(n-rest), rest)
-	}
-}

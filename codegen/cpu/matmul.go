@@ -279,7 +279,7 @@ func (mm *matMul) epilogue(p part, i, j index.Index) {
 			mm.Provide(mm.Anchor(), func(at index.Index) *loop.Value {
 				return mm.Load(mm.sumAt(p, i, j, row, at.Add(start.Times(-1))), at.Lanes())
 			})
-			mm.eachVector(start, columns, mm.width, mm.Point)
+			mm.eachVector(start, columns, true, mm.Point)
 		})
 	})
 }

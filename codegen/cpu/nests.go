@@ -17,13 +17,16 @@ func (k *kernel) mapNest() int {
 	if k.Anchor() != nil {
 		// A sum down columns reads a few whole cache lines from each row.
 		piece, k.width = 8*k.lanes, 8*k.lanes
+		k.DownColumns = k.prefetchColumns
 	}
 	k.planStages(min(run, piece))
 	pieces := index.CeilDiv(run, piece)
 	return k.eachTask(k.Func.Domain.Size()/run*pieces, func(task index.Index) {
 		row, i := task.DivMod(k.Builder, pieces)
 		index.Chunk(k.Builder, i, run, piece, func(start index.Index, n int) {
-			k.points(row.Times(run).Add(start), n)
+			start = row.Times(run).Add(start)
+			k.stage(start, n)
+			k.eachVector(start, n, true, k.Point)
 		})
 	})
 }
@@ -36,13 +39,14 @@ func (k *kernel) rowsNest() int {
 	}
 	k.planStages(columns)
 	return k.eachTask(rows, func(row index.Index) {
+		k.prefetchRows(row)
 		if c := k.findCutoff(); c != nil {
 			c.measure(k, row) // first, since that may reduce the whole row
 			k.cutoff = c
 		}
 		k.stage(row.Times(columns), columns)
 		store := k.Results(rows, row)
-		k.eachOfRun(row.Times(columns), columns, true, k.Point)
+		k.eachVector(row.Times(columns), columns, true, k.Point)
 		store()
 	})
 }
@@ -53,7 +57,7 @@ func (k *kernel) scatterNest() int {
 	width := k.ScatterWidth()
 	return k.eachTask(index.CeilDiv(width, band), func(task index.Index) {
 		index.Chunk(k.Builder, task, width, band, func(start index.Index, n int) {
-			k.Scatter(func(_ index.Index, visit func(index.Index)) { k.eachVector(start, n, k.width, visit) })
+			k.Scatter(func(_ index.Index, visit func(index.Index)) { k.eachVector(start, n, true, visit) })
 		})
 	})
 }

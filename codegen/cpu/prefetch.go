@@ -83,17 +83,3 @@ func (o *operand) prefetch(p part, i index.Index, n int) {
 		o.If(due, ask, nil)
 	}
 }
-
-// prefetchLarge asks for n elements from each address on. It skips the tensors that are small enough to be in the cache already.
-func (mm *matMul) prefetchLarge(addresses []loop.Address, n int) {
-	for _, address := range addresses {
-		perLine, reach := lineWords*32/address.Buffer.Kind.Bits(), n
-		if address.Unit%perLine != 0 { // they may begin in the middle of a line
-			reach += perLine - 1
-		}
-		for done := 0; done < reach && address.Buffer.Length > 16<<10; done += perLine {
-			mm.Prefetch(address)
-			address.Offset += perLine
-		}
-	}
-}

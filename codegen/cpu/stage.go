@@ -46,13 +46,7 @@ func (k *kernel) stage(start index.Index, n int) {
 	}
 	for _, s := range k.stages {
 		address := func(at index.Index) loop.Address { return at.Add(start.Times(-1)).In(k.Builder, s.buffer) }
-		k.eachOfRun(start, n, false, func(at index.Index) { k.Store(address(at), k.Splat(k.At(s.value, at), at.Lanes())) })
+		k.eachVector(start, n, false, func(at index.Index) { k.Store(address(at), k.Splat(k.At(s.value, at), at.Lanes())) })
 		k.Provide(s.value, func(at index.Index) *loop.Value { return k.Load(address(at), at.Lanes()) })
 	}
-}
-
-// points computes and stores the results for a run.
-func (k *kernel) points(start index.Index, n int) {
-	k.stage(start, n)
-	k.eachVector(start, n, k.width, k.Point)
 }

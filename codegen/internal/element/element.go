@@ -30,6 +30,9 @@ type Lowerer struct {
 	Team   Team
 	Native Conversions
 
+	// DownColumns, if set, sees each load of a reduction's terms whose next ones lie stride elements further on.
+	DownColumns func(address loop.Address, lanes, stride int)
+
 	buffers  map[*ir.Value]*loop.Buffer
 	results  []*loop.Buffer
 	known    map[place]*loop.Value
@@ -146,6 +149,14 @@ func (l *Lowerer) reduce(v *ir.Value, at index.Index) (total *loop.Value) {
 		if v.RowLength() > 0 && !at.Varies() {
 			total = l.Team.Reduce(n, m, term)
 			return
+		}
+		if x := v.Args[0]; l.DownColumns != nil && at.Varies() && l.observe == nil {
+			l.observe = func(address loop.Address) {
+				if address.Buffer.Length == x.Size() && address.Base.Lanes == 1 {
+					l.DownColumns(address, at.Lanes(), x.Shape[slices.Max(v.Axes)+1:].Size())
+				}
+			}
+			defer func() { l.observe = nil }()
 		}
 		// Each of the team has a sum of its own to do. A column is summed in order even when it is
 		// the only one in its vector, for which one that is depends on what else the kernel holds.
