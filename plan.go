@@ -6,12 +6,12 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/passes/config"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/cpu"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // Plan is what a program will use on each rank, known before it runs.
@@ -189,7 +189,7 @@ func (p *Program) describeMemory() string {
 	var parts []string
 	for _, use := range memoryUses(p.largest()) {
 		if use.Bytes > 0 {
-			parts = append(parts, fmt.Sprintf("%s %s", use.Purpose, progress.Bytes(use.Bytes)))
+			parts = append(parts, fmt.Sprintf("%s %s", use.Purpose, show.Bytes(use.Bytes)))
 		}
 	}
 	return strings.Join(parts, ", ")

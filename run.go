@@ -9,17 +9,17 @@ import (
 	goruntime "runtime"
 	"sync"
 
-	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/interpreter"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/spin"
+	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/cpu"
-	"github.com/dscc-dev/dscc/runtime/interpreter"
 	"github.com/dscc-dev/dscc/runtime/profile"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // maxThreads is the most threads that a rank may have.
@@ -229,7 +229,7 @@ func (p *Program) checkMemory(ranks, threads int) error {
 	}
 	if free, known := cpu.AvailableMemory(); known && each+cpu.Overhead > free/ranks {
 		return badinput.Errorf("%w: %d ranks need %s each (%s), and this machine has %s available; use fewer ranks, or %s",
-			cpu.ErrNoMemory, ranks, progress.Bytes(each+cpu.Overhead), p.describeMemory(), progress.Bytes(free), lessMemory)
+			cpu.ErrNoMemory, ranks, show.Bytes(each+cpu.Overhead), p.describeMemory(), show.Bytes(free), lessMemory)
 	}
 	return nil
 }

@@ -11,10 +11,10 @@ import (
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/cpu"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // Weights is a model's parameters and buffers, by name.
@@ -126,7 +126,7 @@ func (p *Program) initialState() (runtime.State, error) {
 			state[key] = g.Init
 		case g.Role == ir.Constant:
 			if free, known := cpu.AvailableMemory(); known && g.Bytes() > free {
-				return nil, badinput.Errorf("%s: %v is %v, and this machine has %s available; make it smaller", p.source, g, g.Type, progress.Bytes(free))
+				return nil, badinput.Errorf("%s: %v is %v, and this machine has %s available; make it smaller", p.source, g, g.Type, show.Bytes(free))
 			}
 			state[key] = ir.NewTensor(g.Type)
 		case g.Role == ir.Param:

@@ -6,10 +6,10 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/internal/interpreter"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/runtime"
-	"github.com/dscc-dev/dscc/runtime/interpreter"
 )
 
 // toyIR minimises w·Σx by SGD, where x is two indices below 10. Its Forward fails the index check

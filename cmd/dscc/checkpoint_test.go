@@ -293,3 +293,15 @@ func TestReproducibleRunsPrintTheHashOfTheirWeights(t *testing.T) {
 		t.Errorf("%q lacks %q", out, want)
 	}
 }
+
+func TestResumingFromTheWrongFolderKeepsTheLog(t *testing.T) {
+	r := newTinyRun(t)
+	expect(t, r.resume("--steps", "7"), exitOK)
+	for n, steps := range []int{7, 6} {
+		kept := fmt.Sprint(r.dir, "resumed.log.", n+1)
+		expect(t, r.resume("--steps", "6", "--checkpoint-dir", fmt.Sprint(r.dir, n)), exitOK, "log is now "+kept)
+		if text, err := os.ReadFile(kept); err != nil || strings.Count(string(text), "\n") != steps {
+			t.Errorf("%s should have %d steps: %s, %v", kept, steps, text, err)
+		}
+	}
+}

@@ -12,8 +12,8 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 func compileCommand(c console) *cobra.Command {
@@ -56,7 +56,7 @@ func compileCommand(c console) *cobra.Command {
 		if err := p.Save(ctx, output); err != nil {
 			return err
 		}
-		_, err = fmt.Fprintf(c.out, "compiled for %v: %s\n", p.Target(), progress.Printable(output))
+		_, err = fmt.Fprintf(c.out, "compiled for %v: %s\n", p.Target(), show.Printable(output))
 		return err
 	}
 	return command

@@ -10,12 +10,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/collective/mpi"
+	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/runtime/cpu"
 	"github.com/dscc-dev/dscc/runtime/cuda"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 func doctorCommand(c console) *cobra.Command {
@@ -39,7 +39,7 @@ func reportGPUs(report func(what string, found any, err error)) {
 		if t, err := cuda.Target([]cuda.Card{card}); err == nil {
 			code = "runs " + t.String()
 		}
-		lines = append(lines, fmt.Sprintf("%v, %s, %s", card, progress.Bytes(card.Bytes), code))
+		lines = append(lines, fmt.Sprintf("%v, %s, %s", card, show.Bytes(card.Bytes), code))
 	}
 	report("GPUs", strings.Join(lines, "\n"), nil)
 	version, err := cuda.NCCLVersion()
@@ -53,12 +53,12 @@ func doctor(out io.Writer) error {
 		if err != nil {
 			text = "MISSING: " + err.Error()
 		}
-		fmt.Fprintf(out, "%-14s%s\n", what, strings.ReplaceAll(progress.Printable(text), "\n", "\n"+strings.Repeat(" ", 14)))
+		fmt.Fprintf(out, "%-14s%s\n", what, strings.ReplaceAll(show.Printable(text), "\n", "\n"+strings.Repeat(" ", 14)))
 	}
 	host := target.Host()
 	report("CPU", fmt.Sprintf("%v, %s", host, count(runtime.GOMAXPROCS(0), "core", "cores")), nil)
 	if bytes, known := cpu.AvailableMemory(); known {
-		report("Memory", progress.Bytes(bytes)+" available", nil)
+		report("Memory", show.Bytes(bytes)+" available", nil)
 	}
 	reportGPUs(report)
 	report("MPI", cmp.Or(strings.Join(mpi.Installed(), "\n"), "none; only several hosts need it"), nil)

@@ -15,9 +15,9 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime/data"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // inference is one run of a model over a data set.
@@ -123,7 +123,7 @@ func predictCommand(c console) *cobra.Command {
 				c.say("%s", result)
 				return nil
 			}
-			_, err = fmt.Fprintln(c.out, progress.Printable(result))
+			_, err = fmt.Fprintln(c.out, show.Printable(result))
 			return err
 		})
 	}

@@ -7,7 +7,7 @@ import (
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/runtime/progress"
+	"github.com/dscc-dev/dscc/internal/show"
 )
 
 func exportCommand(c console) *cobra.Command {
@@ -30,7 +30,7 @@ func exportCommand(c console) *cobra.Command {
 		if err := dscc.ExportONNX(output, args[0], weights, func(message string) { c.say("%s", message) }); err != nil {
 			return err
 		}
-		_, err := fmt.Fprintf(c.out, "exported %s\n", progress.Printable(output))
+		_, err := fmt.Fprintf(c.out, "exported %s\n", show.Printable(output))
 		return err
 	}
 	return command

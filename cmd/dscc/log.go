@@ -62,6 +62,19 @@ func (l *stepLog) open() (err error) {
 	return nil
 }
 
+// setAside keeps an earlier log under another name, and returns that, if there is one.
+func (l *stepLog) setAside() (string, error) {
+	if info, err := os.Lstat(l.path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 || isStdout(l.path) {
+		return "", nil //nolint:nilerr // there is nothing to keep
+	}
+	for n := 1; ; n++ {
+		name := fmt.Sprint(l.path, ".", n)
+		if _, err := os.Lstat(name); err != nil {
+			return name, os.Rename(l.path, name)
+		}
+	}
+}
+
 // trim drops the steps that the checkpoint came too early for, and a last line that a crash cut short.
 // A line that is no step, such as a user's note, is no reason to drop the steps after it.
 func (l *stepLog) trim() error {

@@ -15,8 +15,8 @@ import (
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // planning is one run of the plan command.
@@ -86,7 +86,7 @@ func writeJSON(out io.Writer, value any) error {
 
 func writePlan(out io.Writer, plan *dscc.Plan) error {
 	w, c := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), plan.Config
-	fmt.Fprintf(w, "Target\t%s\n", progress.Printable(plan.Target))
+	fmt.Fprintf(w, "Target\t%s\n", show.Printable(plan.Target))
 	fmt.Fprintf(w, "Training\t%s\n", plan.Training)
 	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.Replicas()*c.Accumulation*c.MicroBatch,
 		count(c.Replicas(), "replica", "replicas"), count(c.Accumulation, "micro-batch", "micro-batches"), count(c.MicroBatch, "sample", "samples"))
@@ -97,15 +97,15 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 	if len(plan.Stages) > 0 {
 		memory, collectives = "Memory in the largest stage", "Collectives in a step of stage 0"
 	}
-	fmt.Fprintf(w, "\n%s\t%10s\n", memory, progress.Bytes(plan.PeakBytes))
+	fmt.Fprintf(w, "\n%s\t%10s\n", memory, show.Bytes(plan.PeakBytes))
 	for _, use := range plan.Memory {
 		if use.Bytes > 0 {
-			fmt.Fprintf(w, "  %s\t%10s\t%3.0f%%\n", use.Purpose, progress.Bytes(use.Bytes), 100*float64(use.Bytes)/float64(plan.PeakBytes))
+			fmt.Fprintf(w, "  %s\t%10s\t%3.0f%%\n", use.Purpose, show.Bytes(use.Bytes), 100*float64(use.Bytes)/float64(plan.PeakBytes))
 		}
 	}
-	fmt.Fprintf(w, "Model state among that\t%10s\n", progress.Bytes(plan.StateBytes))
+	fmt.Fprintf(w, "Model state among that\t%10s\n", show.Bytes(plan.StateBytes))
 	if plan.HostBytes > 0 {
-		fmt.Fprintf(w, "Offloaded to the host\t%10s\n", progress.Bytes(plan.HostBytes))
+		fmt.Fprintf(w, "Offloaded to the host\t%10s\n", show.Bytes(plan.HostBytes))
 	}
 	writeStages(w, plan.Stages)
 	writeOps(w, plan)
@@ -114,14 +114,14 @@ func writePlan(out io.Writer, plan *dscc.Plan) error {
 	}
 	for _, kind := range slices.Sorted(maps.Keys(plan.Collectives)) {
 		total := plan.Collectives[kind]
-		fmt.Fprintf(w, "  %s\t%10s\t%s\n", kind, progress.Bytes(total.Bytes), count(total.Calls, "call", "calls"))
+		fmt.Fprintf(w, "  %s\t%10s\t%s\n", kind, show.Bytes(total.Bytes), count(total.Calls, "call", "calls"))
 	}
 	if len(plan.Buckets) > 0 {
-		fmt.Fprintf(w, "\nGradient buckets, which close at %s\n", progress.Bytes(c.Reduction.BucketBytes))
+		fmt.Fprintf(w, "\nGradient buckets, which close at %s\n", show.Bytes(c.Reduction.BucketBytes))
 	}
 	const listed = 20
 	for i, b := range plan.Buckets[:min(len(plan.Buckets), listed)] {
-		fmt.Fprintf(w, "  %d\t%10s\t%s\n", i+1, progress.Bytes(b.Bytes), count(b.Tensors, "tensor", "tensors"))
+		fmt.Fprintf(w, "  %d\t%10s\t%s\n", i+1, show.Bytes(b.Bytes), count(b.Tensors, "tensor", "tensors"))
 	}
 	if more := len(plan.Buckets) - listed; more > 0 {
 		fmt.Fprintf(w, "  and %d more, which --json lists\n", more)
@@ -134,7 +134,7 @@ func writeStages(w io.Writer, stages []dscc.Stage) {
 		fmt.Fprintf(w, "\nPipeline stages\t%10s\tbubble (estimated)\tlive micro-batches\tmodules\n", "memory")
 	}
 	for i, s := range stages {
-		fmt.Fprintf(w, "  %d\t%10s\t%3.0f%%\t%d\t%s\n", i, progress.Bytes(s.PeakBytes), 100*s.Bubble, s.Slots, progress.Printable(strings.Join(s.Modules, " ")))
+		fmt.Fprintf(w, "  %d\t%10s\t%3.0f%%\t%d\t%s\n", i, show.Bytes(s.PeakBytes), 100*s.Bubble, s.Slots, show.Printable(strings.Join(s.Modules, " ")))
 	}
 }
 
@@ -154,7 +154,7 @@ func writeOps(w io.Writer, plan *dscc.Plan) {
 		fmt.Fprintf(w, "\t%10v", dtype)
 	}
 	for _, name := range slices.Sorted(maps.Keys(plan.Ops)) {
-		fmt.Fprint(w, "\n  ", progress.Printable(name))
+		fmt.Fprint(w, "\n  ", show.Printable(name))
 		for _, dtype := range dtypes {
 			fmt.Fprintf(w, "\t%10d", plan.Ops[name][dtype])
 		}

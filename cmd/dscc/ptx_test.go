@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/dscc-dev/dscc/codegen/toolchain"
+	"github.com/dscc-dev/dscc/internal/toolchain"
 )
 
 var everyCase = flag.String("assemble", "", "a folder of reference cases, all of which TestPTXAssembles then assembles for every GPU")

@@ -7,7 +7,7 @@ import (
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/runtime/progress"
+	"github.com/dscc-dev/dscc/internal/show"
 )
 
 // suggest shows the comparison beside the notices, so that standard output is a config file. The job becomes the best one.
@@ -26,7 +26,7 @@ func (p *planning) suggest(model string) error {
 	best := candidates[0]
 	if !best.Fits {
 		return badinput.Errorf("no strategy fits --memory-limit %s, and the smallest needs %s; raise it, use more ranks or bf16, or shorten the sequences",
-			progress.Bytes(p.job.MemoryLimit), progress.Bytes(best.PeakBytes))
+			show.Bytes(p.job.MemoryLimit), show.Bytes(best.PeakBytes))
 	}
 	p.job.Set, p.job.Warn = append(p.job.Set, best.Set...), nil
 	if p.asJSON {
@@ -50,7 +50,7 @@ func compare(candidates []dscc.Candidate) string {
 			verdict = "best"
 		}
 		fmt.Fprintf(w, "%s\t%s\t%d × %d\t%s\t%s\t%s\n",
-			c.Strategy, recompute, c.Config.Accumulation, c.Config.MicroBatch, progress.Bytes(c.PeakBytes), seconds(c.Estimate.Seconds), verdict)
+			c.Strategy, recompute, c.Config.Accumulation, c.Config.MicroBatch, show.Bytes(c.PeakBytes), seconds(c.Estimate.Seconds), verdict)
 	}
 	_ = w.Flush() // a Builder takes every write
 	return text.String()

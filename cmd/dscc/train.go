@@ -17,8 +17,8 @@ import (
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/checkpoint"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/runtime"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // training is one run of the train command.
@@ -133,7 +133,7 @@ func (t *training) stuck(err error) {
 	const grace = 2 * time.Second
 	time.AfterFunc(grace, func() {
 		if !t.over.Load() {
-			fmt.Fprintln(os.Stderr, "dscc:", progress.Printable(err.Error()))
+			fmt.Fprintln(os.Stderr, "dscc:", show.Printable(err.Error()))
 			os.Exit(1)
 		}
 	})
@@ -148,6 +148,13 @@ func (t *training) start(steps int) error {
 	unit := "samples"
 	if t.tokens > 0 {
 		unit = "tokens"
+	}
+	if t.options.Checkpoints.Resume && t.log.kept == 0 { // the folder's name may have been mistyped
+		if name, err := t.log.setAside(); err != nil {
+			return badinput.Errorf("--log: cannot keep the earlier run's log: %w; move it, or name another file", err)
+		} else if name != "" {
+			t.say("the earlier run's log is now %s", name)
+		}
 	}
 	t.display.Start(steps, unit)
 	t.running.Store(true)
@@ -205,7 +212,7 @@ func (t *training) finish(summary *dscc.Summary) error {
 		t.say("%s", result)
 		return nil
 	}
-	_, err := fmt.Fprintln(t.out, progress.Printable(result))
+	_, err := fmt.Fprintln(t.out, show.Printable(result))
 	return err
 }
 

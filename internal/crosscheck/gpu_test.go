@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/dscc-dev/dscc/codegen/toolchain"
+	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/target"
 )

@@ -17,8 +17,8 @@ import (
 	"time"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/runtime/cuda"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // The files of the folder, beside this program.
@@ -129,7 +129,7 @@ func (s *suite) findGPUs() error {
 	}
 	s.target = t.String()
 	for _, card := range cards {
-		fmt.Printf("%v, %s\n", card, progress.Bytes(card.Bytes))
+		fmt.Printf("%v, %s\n", card, show.Bytes(card.Bytes))
 	}
 	version, err := cuda.NCCLVersion()
 	if err != nil {

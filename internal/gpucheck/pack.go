@@ -13,7 +13,7 @@ import (
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
-	"github.com/dscc-dev/dscc/runtime/progress"
+	"github.com/dscc-dev/dscc/internal/show"
 )
 
 //go:embed peer.py
@@ -99,8 +99,8 @@ func (s *suite) write(folder string) error {
 		size += int(info.Size())
 	}
 	if size > maxFolderBytes {
-		return fmt.Errorf("%s has %s, and the limit is %s", folder, progress.Bytes(size), progress.Bytes(maxFolderBytes))
+		return fmt.Errorf("%s has %s, and the limit is %s", folder, show.Bytes(size), show.Bytes(maxFolderBytes))
 	}
-	fmt.Printf("%s has %s. Copy it to a machine with a GPU, and run gpu-check in it.\n", folder, progress.Bytes(size))
+	fmt.Printf("%s has %s. Copy it to a machine with a GPU, and run gpu-check in it.\n", folder, show.Bytes(size))
 	return nil
 }

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	cpugen "github.com/dscc-dev/dscc/codegen/cpu"
-	"github.com/dscc-dev/dscc/codegen/toolchain"
+	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/ir/target"

@@ -14,10 +14,10 @@ import (
 	"gorgonia.org/cu"
 
 	"github.com/dscc-dev/dscc/codegen"
-	"github.com/dscc-dev/dscc/codegen/toolchain"
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
 	"github.com/dscc-dev/dscc/internal/conformance"
+	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/passes"

@@ -15,9 +15,9 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/nccl"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/runtime"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // Built says whether this binary has the device.
@@ -136,7 +136,7 @@ func (d *device) allocateArena() error {
 	address, err := cu.MemAlloc(int64(max(d.program.ArenaBytes, 1)))
 	if errors.Is(err, cu.OutOfMemory) {
 		if free, _, err := cu.MemInfo(); err == nil {
-			return fmt.Errorf("%w: a rank needs %s, and %s is free", ErrNoMemory, progress.Bytes(d.program.ArenaBytes), progress.Bytes(int(free)))
+			return fmt.Errorf("%w: a rank needs %s, and %s is free", ErrNoMemory, show.Bytes(d.program.ArenaBytes), show.Bytes(int(free)))
 		}
 	}
 	if err != nil {

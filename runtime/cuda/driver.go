@@ -19,7 +19,7 @@ import (
 
 	"gorgonia.org/cu"
 
-	"github.com/dscc-dev/dscc/runtime/progress"
+	"github.com/dscc-dev/dscc/internal/show"
 )
 
 // check names the call that an error came from.
@@ -74,7 +74,7 @@ func unpin(memory []byte) error {
 }
 
 func errCannotPin(size int) error {
-	return fmt.Errorf("the host cannot pin %s for copies to and from the GPU; free some memory, or raise ulimit -l", progress.Bytes(size))
+	return fmt.Errorf("the host cannot pin %s for copies to and from the GPU; free some memory, or raise ulimit -l", show.Bytes(size))
 }
 
 // allowShared lets a kernel's blocks have that much dynamic shared memory. Without it, they get at most 48 KB.

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
 // row is a line of the table.
@@ -35,7 +35,7 @@ func (p *Profile) WriteTable(w io.Writer, n int) error {
 	fmt.Fprintln(table, "time\tcalls\teach\tkernel\tshape\trate\tof peak\tfirst in")
 	for _, r := range rows[:min(n, len(rows))] {
 		fmt.Fprintf(table, "%4.1f%%\t%d\t%.3f ms\t%s\t%s\t%s\t%s\n", 100*r.time.Seconds()/total.Seconds(), r.calls,
-			1e3*r.time.Seconds()/float64(r.calls), r.name, r.shape, r.rate, progress.Printable(r.scope))
+			1e3*r.time.Seconds()/float64(r.calls), r.name, r.shape, r.rate, show.Printable(r.scope))
 	}
 	if rest > 0 {
 		fmt.Fprintf(table, "%4.1f%%\t\t\t%d more\t\t\t\t\n", 100*rest.Seconds()/total.Seconds(), len(rows)-n)

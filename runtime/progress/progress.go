@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/term"
+
+	"github.com/dscc-dev/dscc/internal/show"
 )
 
 const (
@@ -110,7 +112,7 @@ func (d *Display) draw(bar string) {
 func (d *Display) Print(message string) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.print(Printable(message))
+	d.print(show.Printable(message))
 }
 
 func (d *Display) print(line string) {

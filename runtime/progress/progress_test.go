@@ -53,8 +53,6 @@ func TestBarFitsTheTerminalAndIsErased(t *testing.T) {
 
 func TestFormats(t *testing.T) {
 	for _, c := range [][2]string{
-		{Printable("é\x1b]0;x\a\r\u009b\u202e\xff\"\n"), `é\x1b]0;x\a\r\u009b\u202e\xff"` + "\n"},
-		{Bytes(1023), "1023 B"}, {Bytes(3 << 29), "1.5 GiB"},
 		{clock(59.6), "1:00"}, {clock(3725), "1:02:05"}, {clock(1e6), "12 days"},
 	} {
 		if c[0] != c[1] {

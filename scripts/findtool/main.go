@@ -10,7 +10,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/dscc-dev/dscc/codegen/toolchain"
+	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir/target"
 )
 
