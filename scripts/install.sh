@@ -142,7 +142,8 @@ ensure_qemu() {
 
 # ensure_packages PACKAGE... is for checks that need Debian's own builds.
 ensure_packages() {
-	dpkg -s "$@" >/dev/null 2>&1 || system_install "$@" >&2 || die "could not install Debian's $*."
+	(($(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed) >= $#)) && return
+	system_install "$@" >&2 || die "could not install Debian's $*."
 }
 
 ensure_golangci_lint() {

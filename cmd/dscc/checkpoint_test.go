@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -303,5 +304,13 @@ func TestResumingFromTheWrongFolderKeepsTheLog(t *testing.T) {
 		if text, err := os.ReadFile(kept); err != nil || strings.Count(string(text), "\n") != steps {
 			t.Errorf("%s should have %d steps: %s, %v", kept, steps, text, err)
 		}
+	}
+}
+
+func TestALinkedLogIsKeptUnderANameThatNothingOverwrites(t *testing.T) {
+	dir := t.TempDir() + "/"
+	check(t, errors.Join(os.WriteFile(dir+"real", []byte("earlier"), 0o666), os.Symlink("real", dir+"link")))
+	if name, err := (&stepLog{path: dir + "link"}).setAside("", dir+"real.1"); name != dir+"real.2" || err != nil {
+		t.Errorf("got %q, %v", name, err)
 	}
 }

@@ -7,6 +7,8 @@ import (
 	"io"
 	"math"
 	"os"
+	"path/filepath"
+	"slices"
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -62,15 +64,19 @@ func (l *stepLog) open() (err error) {
 	return nil
 }
 
-// setAside keeps an earlier log under another name, and returns that, if there is one.
-func (l *stepLog) setAside() (string, error) {
-	if info, err := os.Lstat(l.path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 || isStdout(l.path) {
+// setAside keeps an earlier log, if there is one, under a name that is neither taken nor reserved, and returns that.
+func (l *stepLog) setAside(reserved ...string) (string, error) {
+	if info, err := os.Stat(l.path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 || isStdout(l.path) {
 		return "", nil //nolint:nilerr // there is nothing to keep
 	}
+	path, err := filepath.EvalSymlinks(l.path)
+	if err != nil {
+		return "", err
+	}
 	for n := 1; ; n++ {
-		name := fmt.Sprint(l.path, ".", n)
-		if _, err := os.Lstat(name); err != nil {
-			return name, os.Rename(l.path, name)
+		name := fmt.Sprint(path, ".", n)
+		if _, err := os.Lstat(name); err != nil && !slices.ContainsFunc(reserved, func(other string) bool { return overwrites(other, name) }) {
+			return name, os.Rename(path, name)
 		}
 	}
 }

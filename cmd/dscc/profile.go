@@ -1,14 +1,30 @@
 package main
 
 import (
+	"fmt"
+	"os"
 	"strings"
 
+	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/runtime/profile"
 )
 
 // profiledKernels is the length of the table that --profile prints.
 const profiledKernels = 50
+
+// nameOwnProfile gives a launched process other than the first a trace beside the first's, if that is an ordinary file.
+func (t *training) nameOwnProfile() error {
+	if info, err := os.Stat(t.profile); t.profile == "" || err == nil && !info.Mode().IsRegular() || isStdout(t.profile) {
+		t.profile = ""
+		return nil
+	}
+	t.profile += fmt.Sprint(".rank", dscc.Rank())
+	if err := atomicfile.Check(t.profile); err != nil {
+		return fmt.Errorf("--profile: %w", err)
+	}
+	return nil
+}
 
 func (t *training) startProfile() {
 	if t.profile != "" {
@@ -20,7 +36,7 @@ func (t *training) writeProfile() error {
 	if t.profile == "" {
 		return nil
 	}
-	if err := atomicfile.Write(t.profile, t.options.Profile.WriteTrace); err != nil {
+	if err := atomicfile.Write(t.profile, t.options.Profile.WriteTrace); err != nil || dscc.Rank() != 0 {
 		return err
 	}
 	var table strings.Builder

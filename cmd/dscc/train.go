@@ -73,9 +73,12 @@ func trainCommand(c console) *cobra.Command {
 }
 
 func (t *training) run(ctx context.Context, model string) error {
-	if dscc.Rank() != 0 { // it writes neither file, and hears of no start
-		t.log.path, t.profile = "", ""
+	if dscc.Rank() != 0 { // it writes no log, and hears of no start
+		t.log.path = ""
 		t.running.Store(true)
+		if err := t.nameOwnProfile(); err != nil {
+			return err
+		}
 	} else if err := t.checkOutputs(model); err != nil {
 		return err
 	}
@@ -150,7 +153,7 @@ func (t *training) start(steps int) error {
 		unit = "tokens"
 	}
 	if t.options.Checkpoints.Resume && t.log.kept == 0 { // the folder's name may have been mistyped
-		if name, err := t.log.setAside(); err != nil {
+		if name, err := t.log.setAside(t.options.Save, t.profile); err != nil {
 			return badinput.Errorf("--log: cannot keep the earlier run's log: %w; move it, or name another file", err)
 		} else if name != "" {
 			t.say("the earlier run's log is now %s", name)
@@ -208,7 +211,7 @@ func (t *training) finish(summary *dscc.Summary) error {
 	if summary.Stopped {
 		return fmt.Errorf("%w: %s", errInterrupted, result)
 	}
-	if isStdout(t.options.Save) || isStdout(t.log.path) {
+	if isStdout(t.options.Save) || isStdout(t.log.path) || isStdout(t.profile) {
 		t.say("%s", result)
 		return nil
 	}

@@ -1,8 +1,8 @@
 package mpi
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -18,6 +18,7 @@ type departure struct {
 	news      chan struct{}
 	troubled  bool  // a group has failed, so some process may never answer
 	broken    error // MPI itself has
+	lost      error // MPI cannot reach some process
 	closing   bool
 }
 
@@ -39,7 +40,7 @@ func (w *World) Leave(ctx context.Context, own error) (reports bool, outcome err
 	outcome = w.firstCause(heard, own)
 	if silent := slices.DeleteFunc(everyone, func(rank int) bool { _, ok := w.farewells[rank]; return ok }); len(silent) > 0 {
 		if outcome == nil {
-			outcome = fmt.Errorf("rank %d has finished: %w", w.rank, errors.Join(w.broken, context.Cause(ctx)))
+			outcome = fmt.Errorf("rank %d has finished: %w", w.rank, cmp.Or(w.broken, w.lost, context.Cause(ctx), collective.ErrAborted))
 		}
 		outcome = fmt.Errorf("%w; ranks %v do not answer", outcome, spans(silent))
 	}

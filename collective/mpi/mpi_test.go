@@ -154,9 +154,10 @@ func TestOutcomeOfTheJob(t *testing.T) {
 			}
 			return fmt.Errorf("interrupted %d", g.Rank())
 		}, 0, "interrupted 0", nil},
-		"rank 0 is cut off":            {0, barrier, 1, "which ranks [0] had not started; ranks [0] do not answer", collective.ErrAborted},
-		"sends to rank 0 are refused":  {0, barrier, 1, "rank 0 cannot be reached: refused; ranks [0] do not answer", collective.ErrAborted},
-		"rank 2 is cut off at the end": {2, func(context.Context, collective.Group) error { return nil }, 0, "ranks [2] do not answer", nil},
+		"rank 0 is cut off":                    {0, barrier, 1, "which ranks [0] had not started; ranks [0] do not answer", collective.ErrAborted},
+		"sends to rank 0 are refused":          {0, barrier, 1, "rank 0 cannot be reached: refused; ranks [0] do not answer", collective.ErrAborted},
+		"the last sends to rank 2 are refused": {2, func(context.Context, collective.Group) error { return nil }, 0, "refused; ranks [2] do not answer", nil},
+		"rank 2 is cut off at the end":         {2, func(context.Context, collective.Group) error { return nil }, 0, "ranks [2] do not answer", nil},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			net, worlds := newWorlds(t, 3)

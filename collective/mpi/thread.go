@@ -1,6 +1,7 @@
 package mpi
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -51,9 +52,7 @@ func (w *World) serve(l link) (err error) {
 			*pending--
 		}
 		if lost, ok := errors.AsType[*unreachable](err); ok {
-			for _, m := range w.members {
-				_ = m.fail(stoppedBy(w.rank, lost))
-			}
+			w.lose(lost)
 			err = nil
 		}
 		moving := w.advance(err)
@@ -86,6 +85,15 @@ func (w *World) serve(l link) (err error) {
 			}
 		}
 	}
+}
+
+// lose fails every group, and leaves the ranks that are still there able to say farewell.
+func (w *World) lose(peer *unreachable) {
+	w.lost, w.troubled = cmp.Or(w.lost, stoppedBy(w.rank, peer)), true
+	for _, m := range w.members {
+		_ = m.fail(w.lost)
+	}
+	ring(w.news)
 }
 
 func (m *member) awaited() bool { return m.finished < m.needed }

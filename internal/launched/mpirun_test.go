@@ -179,3 +179,14 @@ func TestNoRankReadsAnothersMemory(t *testing.T) {
 		}
 	})
 }
+
+func TestEachProcessWritesItsOwnTrace(t *testing.T) {
+	trace := t.TempDir() + "/trace"
+	r := succeed(t, words("mpirun.openmpi -n 2", binary, "train", gpt2, "--steps 1 --set pipeline.stages=2 --profile", trace)...)
+	wantOnce(t, r.stderr, "Peaks of one thread")
+	for rank, suffix := range []string{"", ".rank1"} {
+		if text := contents(trace + suffix); !strings.Contains(text, "matmul") || !strings.Contains(text, fmt.Sprint("rank ", rank)) {
+			t.Errorf("rank %d's trace is %.300s", rank, text)
+		}
+	}
+}

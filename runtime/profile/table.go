@@ -42,6 +42,9 @@ func (p *Profile) WriteTable(w io.Writer, n int) error {
 	}
 	fmt.Fprintf(table, "\nPeaks of one thread: %.0f GFLOP/s in f32, %.0f in bf16, %.1f GB/s from memory. What a cache holds moves faster.\n",
 		p.peak.F32/1e9, p.peak.BF16/1e9, p.peak.Bytes/1e9)
+	if len(p.tracks) > 0 && p.tracks[0].threads > 1 {
+		fmt.Fprintf(table, "Shares are of %d times those, for a rank's threads.\n", p.tracks[0].threads)
+	}
 	return table.Flush()
 }
 
