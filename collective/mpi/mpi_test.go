@@ -194,7 +194,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 		groups, handles := groupsOf(worlds), make([]collective.Handle, 3)
 		for _, kind := range conformance.Kinds {
 			calls := conformance.RandomCalls(rand.New(rand.NewPCG(1, 2)), conformance.Rough, kind, ir.E4M3, 3, 9000, 1)
-			allocs := testing.AllocsPerRun(30, func() {
+			round := func() {
 				for rank, g := range groups {
 					handles[rank], _ = g.Start(&calls[rank])
 				}
@@ -203,8 +203,11 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 						t.Error(err)
 					}
 				}
-			})
-			if allocs != 0 {
+			}
+			for range 100 { // pools grow to the most that was ever in flight, which depends on timing
+				round()
+			}
+			if allocs := testing.AllocsPerRun(100, round); allocs != 0 {
 				t.Errorf("%s allocates %v times", kind, allocs)
 			}
 		}
