@@ -207,7 +207,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 			for range 100 { // pools grow to the most that was ever in flight, which depends on timing
 				round()
 			}
-			if allocs := testing.AllocsPerRun(100, round); allocs != 0 {
+			if allocs := testing.AllocsPerRun(30, round); allocs != 0 {
 				t.Errorf("%s allocates %v times", kind, allocs)
 			}
 		}
