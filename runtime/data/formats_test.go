@@ -185,7 +185,8 @@ func TestSeveralFiles(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	for _, f := range []file{
+	members := [][]string{{"t_1.bin", "t_2.bin"}, {"labels.npy", "x.npy"}}
+	for i, f := range []file{
 		{name: filepath.Join(dir, "t_*.bin"), inputs: languageModel(9, 2), want: [][]float64{{1, 2, 3, 4}, {1, 2, 3, 4}}},
 		{name: dir, inputs: classifier(), want: [][]float64{{1, 0, 0, -2}, {1, 0}}},
 	} {
@@ -200,6 +201,9 @@ func TestSeveralFiles(t *testing.T) {
 		}
 		if got := firstBatch(t, set, f.inputs); !cmp.Equal(got, f.want) {
 			t.Errorf("%s gives %v; want %v", f.name, got, f.want)
+		}
+		if want := []string{filepath.Join(dir, members[i][0]), filepath.Join(dir, members[i][1])}; !slices.Equal(source.Files(), want) {
+			t.Errorf("%s reads %q; want %q", f.name, source.Files(), want)
 		}
 	}
 }

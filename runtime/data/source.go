@@ -40,6 +40,7 @@ type Source struct {
 	content content
 
 	mu      sync.Mutex
+	paths   []string // of files
 	files   []*mapfile.File
 	scratch []*mapfile.File // what was unpacked from them
 }
@@ -87,7 +88,7 @@ func (s *Source) mapFile(path string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.files = append(s.files, file)
+	s.paths, s.files = append(s.paths, path), append(s.files, file)
 	return file.Bytes, nil
 }
 
@@ -99,6 +100,9 @@ func (s *Source) warn(format string, args ...any) {
 
 // Name is the path that s was opened with.
 func (s *Source) Name() string { return s.path }
+
+// Files lists every file that s reads: the one it was opened with, the arrays of a folder, or the shards of a pattern.
+func (s *Source) Files() []string { return slices.Clone(s.paths) }
 
 // Close releases the files. No [Set] or [Loader] made from s may be used after it.
 func (s *Source) Close() (err error) {
