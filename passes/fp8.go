@@ -135,6 +135,9 @@ func (q *quantizer) operand(b *ir.Builder, v *ir.Value, isGradient bool) scaledV
 	return q.done[v]
 }
 
+// isHistory tells a history of amaxes from a factor, which is a scalar.
+func isHistory(role ir.Role, t ir.Type) bool { return role == ir.Scaling && t.Rank() > 0 }
+
 // gradientHistory begins the names of the histories that backward keeps.
 const gradientHistory = "gradient"
 

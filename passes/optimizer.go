@@ -9,12 +9,13 @@ import (
 
 // addOptimizer adds @update, which assumes that the gradients are summed over the ranks. It takes
 // their norm, clips them, applies the update rule to whatever this rank holds of each parameter,
-// refreshes any working copies, and clears the accumulators. If no label counted or the norm is not
-// finite, it only clears.
+// refreshes any working copies, and clears the accumulators. If no label counted, or the norm or a
+// buffer is not finite, it skips the step: it clears, and rolls back what the passes wrote.
 //
 // Three of its parts are also functions of their own: @load refreshes, @clear clears, and @inspect
 // finds the factor that turns the stored gradients into the true ones.
 func addOptimizer(c *compilation) {
+	c.addBackup()
 	newUpdater(c, updateFunc).update()
 
 	u := newUpdater(c, loadFunc)
@@ -46,27 +47,39 @@ func newUpdater(c *compilation, function string) *updater {
 
 func (u *updater) update() {
 	c, weights := u.c, u.c.trainedWeights()
-	loss, count, squares, anywhere := u.totals(weights)
-	factor := u.gradFactor(count)
-	norm := u.Mul(u.Op(ir.OpSqrt, squares), factor)
+	t := u.totals(weights)
+	factor := u.gradFactor(t.count)
+	norm := u.Mul(u.Op(ir.OpSqrt, t.squares), factor)
 	if clip := c.Config.Clip; clip > 0 {
 		shrink := u.Div(u.Like(norm, clip), u.Add(norm, u.Like(norm, 1e-6)))
 		factor = u.Mul(factor, u.Op(ir.OpMin, shrink, u.Like(norm, 1)))
 	}
-	overflow := u.Op(ir.OpNot, isFinite(u.Builder, anywhere))
+	overflow := u.Op(ir.OpNot, isFinite(u.Builder, t.anywhere))
 	u.skipped = u.Op(ir.OpOr, overflow, u.Op(ir.OpNot, isFinite(u.Builder, norm))) // a count of zero makes the norm infinite or NaN
+	if t.badBuffers != nil {
+		bad := u.Cast(t.badBuffers, ir.Bool)
+		u.skipped = u.Op(ir.OpOr, u.skipped, bad)
+		u.Store(c.control(program.BadBuffer, ir.Bool), bad)
+	}
 	u.Store(c.control(program.GradNorm, ir.F32), norm)
-	u.Store(c.control(program.StepLoss, ir.F32), u.Div(loss, count))
+	u.Store(c.control(program.StepLoss, ir.F32), u.Div(t.loss, t.count))
 	u.Store(c.control(program.Skipped, ir.Bool), u.skipped)
 	u.Store(c.control(program.Overflow, ir.Bool), overflow)
 	u.clear(u.tally(lossSum))
 	u.clear(u.tally(labelCount))
+	u.rollBack()
 	u.apply(weights, factor)
 }
 
-// totals returns the global batch's loss and count, and the sum of the squares of this replica's
-// gradients. The last result is finite only if that sum is so on every rank.
-func (u *updater) totals(weights []weight) (loss, count, squares, anywhere *ir.Value) {
+// stepTotals is what the ranks agree on before an update.
+type stepTotals struct {
+	loss, count *ir.Value // of the global batch
+	squares     *ir.Value // the sum of the squares of this replica's gradients
+	anywhere    *ir.Value // finite only if squares is so on every rank
+	badBuffers  *ir.Value // how many ranks have a buffer that is no longer finite; nil if none can
+}
+
+func (u *updater) totals(weights []weight) (t stepTotals) {
 	var shards string
 	whole, pieces := u.Full(u.c.sumType(), 0), u.Full(u.c.sumType(), 0)
 	for _, w := range weights {
@@ -78,20 +91,31 @@ func (u *updater) totals(weights []weight) (loss, count, squares, anywhere *ir.V
 			whole = u.Add(whole, u.squares(u.gradient(w)))
 		}
 	}
-	loss, count = u.Load(u.tally(lossSum)), u.Load(u.tally(labelCount))
+	sums := []*ir.Value{u.Load(u.tally(lossSum)), u.Load(u.tally(labelCount))}
+	if u.c.checksBuffers() {
+		sums = append(sums, u.badBuffer())
+	}
+	n := len(sums)
 	switch world := u.c.world(); {
 	case u.c.drifts():
-		sums := u.sumOver(world, loss, count, whole)
-		return sums[0], sums[1], whole, sums[2]
+		sums = u.sumOver(world, append(sums, whole)...)
+		t.squares, t.anywhere = whole, sums[n]
 	case shards == world: // one collective serves both
-		sums := u.sumOver(world, loss, count, pieces)
-		loss, count, pieces = sums[0], sums[1], sums[2]
+		sums = u.sumOver(world, append(sums, pieces)...)
+		pieces = sums[n]
 	default:
-		sums := u.sumOver(world, loss, count)
-		loss, count, pieces = sums[0], sums[1], u.sumOver(shards, pieces)[0]
+		sums = u.sumOver(world, sums...)
+		pieces = u.sumOver(shards, pieces)[0]
 	}
-	squares = u.withStrays(settle(u.Builder, u.sumOver(u.c.allStages(), u.Add(whole, pieces))[0]))
-	return settle(u.Builder, loss), settle(u.Builder, count), squares, squares
+	if !u.c.drifts() {
+		t.squares = u.withStrays(settle(u.Builder, u.sumOver(u.c.allStages(), u.Add(whole, pieces))[0]))
+		t.anywhere = t.squares
+	}
+	t.loss, t.count = settle(u.Builder, sums[0]), settle(u.Builder, sums[1])
+	if u.c.checksBuffers() {
+		t.badBuffers = settle(u.Builder, sums[2])
+	}
+	return t
 }
 
 // gradFactor undoes the loss scale and finishes the averaging, given the count of the global batch.

@@ -19,7 +19,7 @@ func (c *compilation) describePersistence(t *program.Tensor) {
 		if kind == slowWeight {
 			t.Default = weight
 		}
-	case t.Role == ir.Scaling && t.Rank() > 0: // a history
+	case isHistory(t.Role, t.Type):
 		t.SharedBy, t.Optional = 1, true
 	case t.Role == ir.Buffer && c.writes(c.Global(t.Role, t.Name)):
 		t.SharedBy = 1

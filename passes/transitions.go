@@ -21,13 +21,14 @@ type state struct {
 	held      bool // activations are waiting for a backward pass
 	gathered  bool // the weights that forward gathers and keeps are still there
 	unchecked bool // the ranks have yet to compare their programs
+	backedUp  bool // @backup has run for this step
 }
 
 func (s state) String() string {
 	text := s.gradients
-	for i, is := range []bool{s.held, s.gathered, s.unchecked} {
+	for i, is := range []bool{s.held, s.gathered, s.unchecked, s.backedUp} {
 		if is {
-			text += []string{", activations held", ", weights gathered", ", order unchecked"}[i]
+			text += []string{", activations held", ", weights gathered", ", order unchecked", ", state backed up"}[i]
 		}
 	}
 	return text
@@ -88,31 +89,34 @@ func only(condition bool, routine string) string {
 
 func (c *compilation) allowPasses(from state, allow allower) {
 	check, replicate := only(from.unchecked, checkOrderFunc), only(from.gradients != unreduced, replicateFunc)
+	backup, backedUp := only(!from.backedUp, backupFunc), c.Func(backupFunc) != nil
 	if c.staged() {
-		allow(program.TrainBatch, state{gradients: unreduced}, only(from.gradients == reduced, reopenFunc), replicate)
+		allow(program.TrainBatch, state{gradients: unreduced, backedUp: backedUp}, only(from.gradients == reduced, reopenFunc), backup, replicate)
 		allow(program.EvalBatch, from, replicate)
 		return
 	}
 	keeps := c.Func(gatheredFunc) != nil
-	allow(program.Forward, state{from.gradients, true, keeps, false},
-		check, replicate, only(!from.gathered, forwardFunc), only(from.gathered, gatheredFunc))
-	allow(program.Evaluate, state{from.gradients, false, from.gathered, false}, check, replicate, evaluateFunc)
+	allow(program.Forward, state{gradients: from.gradients, held: true, gathered: keeps, backedUp: backedUp},
+		check, backup, replicate, only(!from.gathered, forwardFunc), only(from.gathered, gatheredFunc))
+	allow(program.Evaluate, state{gradients: from.gradients, gathered: from.gathered, backedUp: from.backedUp}, check, replicate, evaluateFunc)
 	if !from.held {
 		return
 	}
-	reopen, local, accumulated := only(from.gradients == reduced, reopenFunc), noSyncFunc, state{gradients: unreduced, gathered: keeps}
+	reopen, local, accumulated := only(from.gradients == reduced, reopenFunc), noSyncFunc, state{gradients: unreduced, gathered: keeps, backedUp: backedUp}
 	if c.Func(noSyncFunc) == nil {
 		if local = backwardFunc; c.averagers() != "" { // no reduction can wait
 			accumulated.gradients = reduced
 		}
 	}
-	allow(program.Backward, state{gradients: reduced}, reopen, backwardFunc)
+	allow(program.Backward, state{gradients: reduced, backedUp: backedUp}, reopen, backwardFunc)
 	allow(program.Accumulate, accumulated, reopen, local)
 	allow(program.BackwardNoSync, accumulated, reopen, local)
 }
 
 func (c *compilation) allowUpdates(from state, allow allower) {
-	with := func(gradients string) state { return state{gradients, from.held, from.gathered, from.unchecked} }
+	with := func(gradients string) state {
+		return state{gradients, from.held, from.gathered, from.unchecked, from.backedUp}
+	}
 	allow(program.Load, state{gradients: from.gradients, unchecked: from.unchecked}, loadFunc)
 	allow(program.Clear, with(empty), clearFunc)
 	if from.gradients == unreduced {

@@ -17,8 +17,9 @@ type StepResult struct {
 	GradNorm  float64 // unscaled, and before clipping
 	LR        float64
 	LossScale float64 // that this step used
-	Skipped   bool    // no label counted or the gradient was not finite, so nothing changed
+	Skipped   bool    // no label counted, or the gradient or a buffer was not finite, so no weight, buffer or moment changed
 	Overflow  bool    // the gradient was not finite
+	BadBuffer bool    // the forward passes made a buffer infinite or NaN
 	Traffic   Traffic // this rank's; the next optimizer step reuses the map
 }
 
@@ -85,7 +86,7 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 		err = e.take(ctx, t)
 	}
 	if err == nil {
-		err = e.fetch(ctx, program.Skipped, program.Overflow, program.StepLoss, program.GradNorm)
+		err = e.fetch(ctx, program.Skipped, program.Overflow, program.BadBuffer, program.StepLoss, program.GradNorm)
 	}
 	if err == nil && e.scalar(program.Skipped) == 0 {
 		err = e.doChore(ctx, false)
@@ -100,7 +101,7 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 	result := StepResult{
 		Boundary: true, Step: e.progress.Steps + 1, Loss: e.scalar(program.StepLoss), GradNorm: e.scalar(program.GradNorm),
 		LR: e.LR(), LossScale: e.progress.Scaler.Scale, Traffic: e.reported,
-		Skipped: e.scalar(program.Skipped) != 0, Overflow: e.scalar(program.Overflow) != 0,
+		Skipped: e.scalar(program.Skipped) != 0, Overflow: e.scalar(program.Overflow) != 0, BadBuffer: e.scalar(program.BadBuffer) != 0,
 	}
 	return result, e.progress.advance(result, e.program.Settings.LossScale)
 }
@@ -124,7 +125,7 @@ func (p *Progress) advance(r StepResult, scaling program.LossScale) error {
 		p.Updates, p.Skips = p.Updates+1, 0
 	}
 	ok := true
-	if r.Overflow || !r.Skipped { // a step with no labels says nothing of the scale
+	if r.Overflow || !r.Skipped { // a step that is skipped for another reason says nothing of the scale
 		p.Scaler, ok = scaling.Next(p.Scaler, r.Overflow)
 	}
 	switch {

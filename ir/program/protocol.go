@@ -79,10 +79,11 @@ const (
 	Correction2 = "bias_correction2"
 
 	// The runtime reads these after Update.
-	StepLoss = "step_loss" // the mean over the global batch
-	GradNorm = "grad_norm" // before clipping
-	Skipped  = "skipped"   // bool: no label counted or the gradient was not finite, so nothing changed
-	Overflow = "overflow"  // bool: the gradient was not finite
+	StepLoss  = "step_loss"  // the mean over the global batch
+	GradNorm  = "grad_norm"  // before clipping
+	Skipped   = "skipped"    // bool: no label counted, or the gradient or a buffer was not finite, so nothing changed
+	Overflow  = "overflow"   // bool: the gradient was not finite
+	BadBuffer = "bad_buffer" // bool: the forward passes made a buffer infinite or NaN
 
 	// The runtime reads this after Inspect.
 	GradFactor = "grad_factor" // what turns the stored gradients into those of the mean loss
