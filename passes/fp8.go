@@ -2,7 +2,6 @@ package passes
 
 import (
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -17,31 +16,6 @@ func (c *compilation) markFP8(f *ir.Func) {
 				v.FP8, c.fp8[p.Name] = true, true
 			}
 		}
-	}
-	c.warnOfLostUpdates()
-}
-
-// warnOfLostUpdates says so if many float16 masters would round away Adam's step, which is about the rate.
-func (c *compilation) warnOfLostUpdates() {
-	const stride, halfULP = 7, 0x1p-12 // a sample is enough; the least share of a float16 that moves it
-	rate := c.Config.Schedule.MaxLR
-	for _, group := range c.Config.Optimizer.Groups {
-		rate = max(rate, c.Config.Schedule.MaxLR*group.LRScale)
-	}
-	var stuck, all int
-	for _, p := range c.WithRole(ir.Param) {
-		if !c.fp8[p.Name] || p.Frozen || p.Init == nil || rate == 0 {
-			continue
-		}
-		for i := 0; i < p.Init.Size(); i += stride {
-			if all++; math.Abs(p.Init.Float(i))*halfULP > rate {
-				stuck++
-			}
-		}
-	}
-	if 10*stuck > all {
-		c.warn("msamp keeps its masters in fp16, where a learning rate of %.3g cannot move a weight above %.2g, as about %d%% of the model's are; raise the rate, or train without msamp",
-			rate, rate/halfULP, 100*stuck/all)
 	}
 }
 

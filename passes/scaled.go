@@ -1,9 +1,11 @@
 package passes
 
 import (
+	"hash/fnv"
 	"math"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // scaledValue is a tensor in a narrow type, stretched to fill that type's range. Its value is data·factor.
@@ -20,14 +22,48 @@ func isFinite(b *ir.Builder, size *ir.Value) *ir.Value {
 	return b.Op(ir.OpLt, size, b.Like(size, math.Inf(1)))
 }
 
-// quantize scales x by 2^floor(log2(max/amax)) and rounds it. An 8-bit cast saturates, which would
+// stretch multiplies x by 2^floor(log2(max/amax)), in float32. An 8-bit cast saturates, which would
 // hide an overflow, so the factor is NaN unless the true amax is finite.
-func quantize(b *ir.Builder, x *ir.Value, dtype ir.DType, amax, trueAmax *ir.Value) scaledValue {
+func stretch(b *ir.Builder, x *ir.Value, dtype ir.DType, amax, trueAmax *ir.Value) scaledValue {
 	const extreme = 0x1p100
 	ratio := b.Div(b.Like(amax, dtype.Max()), amax)
 	scale := floorToPowerOfTwo(b, b.Op(ir.OpMin, b.Op(ir.OpMax, ratio, b.Like(amax, 1/extreme)), b.Like(amax, extreme)))
 	factor := b.Select(isFinite(b, trueAmax), b.Div(b.Like(amax, 1), scale), b.Like(amax, math.NaN()))
-	return scaledValue{b.Cast(b.Mul(b.Cast(x, ir.F32), scale), dtype), factor}
+	return scaledValue{b.Mul(b.Cast(x, ir.F32), scale), factor}
+}
+
+// quantize stretches x and rounds it to nearest.
+func quantize(b *ir.Builder, x *ir.Value, dtype ir.DType, amax, trueAmax *ir.Value) scaledValue {
+	s := stretch(b, x, dtype, amax, trueAmax)
+	return scaledValue{b.Cast(s.data, dtype), s.factor}
+}
+
+// stateFormats describes the narrow types that masters and moments are kept in.
+var stateFormats = map[ir.DType]struct{ leastNormal, epsilon float64 }{ir.F16: {0x1p-14, 0x1p-10}, ir.E4M3: {0x1p-6, 0x1p-3}}
+
+// roundStochastically rounds x to one of its two neighbours in dtype, given noise that is uniform in [0, 1).
+// The result's mean is x, so steps that are far smaller than the gap between neighbours still add up.
+// A value that dtype holds does not change.
+//
+// What is below half the least subnormal becomes zero. To round that up, however rarely, would give Adam
+// a first moment that is many times too large for its second.
+func roundStochastically(b *ir.Builder, x, noise *ir.Value, dtype ir.DType) *ir.Value {
+	format, size := stateFormats[dtype], b.Op(ir.OpAbs, x)
+	gap := b.Scale(floorToPowerOfTwo(b, b.Op(ir.OpMax, size, b.Like(x, format.leastNormal))), format.epsilon)
+	steps := b.Div(x, gap)
+	below := b.Op(ir.OpFloor, steps)
+	rounded := b.Mul(b.Add(below, b.Cast(b.Op(ir.OpLt, noise, b.Sub(steps, below)), ir.F32)), gap)
+	underflows := b.Op(ir.OpLt, size, b.Like(x, format.leastNormal*format.epsilon/2))
+	return b.Cast(b.Select(underflows, x, rounded), dtype)
+}
+
+// roundingNoise is uniform in [0, 1), for each element of g. It depends only on the update's number and
+// g's name, so replicas and tied copies stay bit-equal, and a resumed run repeats it.
+func roundingNoise(b *ir.Builder, g *ir.Global) *ir.Value {
+	name, scalar := fnv.New64a(), ir.TypeOf(ir.I64)
+	name.Write([]byte(g.Name))
+	key := b.Add(b.Load(b.Module.Declare(ir.Control, program.RoundingKey, scalar)), b.Const(ir.TensorOf(scalar, int64(name.Sum64()))))
+	return b.Op(ir.OpRandom, key, b.Reshape(b.Iota(ir.TypeOf(ir.I64, g.Size()), 0), g.Shape...))
 }
 
 // floorToPowerOfTwo is exact for a positive float32, as log and pow are not: 2²³+1 times x has the
@@ -61,7 +97,8 @@ func storeValue(b *ir.Builder, g *ir.Global, x *ir.Value) *ir.Value {
 		return x
 	}
 	amax := amaxOf(b, x)
-	s := quantize(b, x, g.DType, amax, amax)
+	s := stretch(b, x, g.DType, amax, amax)
+	s.data = roundStochastically(b, s.data, roundingNoise(b, g), g.DType)
 	b.Store(g, s.data)
 	b.Store(factorOf(b.Module, g), s.factor)
 	return s.value(b)

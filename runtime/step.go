@@ -82,6 +82,7 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 		e.setFloat(s.Name, s.Value)
 	}
 	e.setFloat(program.LR, e.LR())
+	e.setInt(program.RoundingKey, int64(mix(uint64(e.progress.Updates))))
 	if err = e.doChore(ctx, true); err == nil {
 		err = e.take(ctx, t)
 	}

@@ -5,7 +5,6 @@ package acceptance
 import (
 	"fmt"
 	"math"
-	"strings"
 	"testing"
 
 	"github.com/dscc-dev/dscc"
@@ -121,21 +120,55 @@ func TestSaturationHidesNoOverflow(t *testing.T) {
 	}
 }
 
-func TestUpdatesThatAMasterLosesAreNoted(t *testing.T) {
-	t.Parallel()
-	for settings, lost := range map[string]bool{
-		"optimizer.params.lr=0.0002": true, // just under 2⁻¹², so a weight of 1 stays
-		"optimizer.params.lr=0.0003": false,
-		`optimizer.params.lr=0.0002 dscc.param_groups=[{"params":["w"],"lr_scale":2}]`: false,
-	} {
-		j, notes := meter.with(settings), ""
-		j.Warn = func(note string) { notes += note }
-		run(t, j.compile(t), func(r rank) {
-			r.passAndStep(reading(1, 0, 1, 0))
-			wantSame(t, "the update is lost with "+settings, must(r.Weights(r.ctx))["w"].Float(0) == 1, lost)
-		})
-		wantSame(t, "a note among: "+notes, strings.Contains(notes, "cannot move a weight"), lost)
+// ones is a matmul by a row of weights that are all 1, each of which has the input for its gradient.
+var ones = job{define: func(b *nn.Builder, _ int) {
+	b.Output("loss", b.Total(b.MatMul(b.Input("x", ir.F32, 1, 1), b.Param("w", nn.Constant(1), 1, 1024))))
+}}
+
+func (r rank) stepsWithGradient(steps int, g float64) {
+	for range steps {
+		r.passAndStep(runtime.Tensors{"x": ir.TensorOf(ir.TypeOf(ir.F32, 1, 1), g)})
 	}
+}
+
+func (r rank) meanOf(role ir.Role, name string) (mean float64) {
+	elements := must(r.Tensor(r.ctx, role, name)).Floats()
+	for _, x := range elements {
+		mean += x / float64(len(elements))
+	}
+	return mean
+}
+
+// Each step is a 25th of the gap between the float16 numbers below 1, and a 200th of that between the bfloat16 ones.
+func TestSmallUpdatesAddUpInEveryPrecision(t *testing.T) {
+	t.Parallel()
+	const steps, rate = 200, 2e-5
+	for name, j := range map[string]job{
+		"O1":                    ones.with(fp8(1)),
+		"O3":                    ones.on(2, 1, 1).with(fp8(3), zero(2), bf16),
+		"memory_efficient_fp16": ones.with(fp16, "dscc.memory_efficient_fp16=true"),
+		"Paddle's O2":           ones.with("dscc.amp_level=O2 dscc.main_grad=false"),
+	} {
+		subtest(t, name, func(t *testing.T) {
+			run(t, j.with(fmt.Sprint("optimizer.params.lr=", rate)).compile(t), func(r rank) {
+				r.stepsWithGradient(steps, 1)
+				wantWithin(t, "the share of the steps that remains", (1-r.meanOf(ir.Param, "w"))/(steps*rate), 1, 0.05)
+			})
+		})
+	}
+}
+
+// To nearest, E4M3 would lose a decay of 1%, and float16 one of 0.01%.
+func TestNarrowMomentsDecay(t *testing.T) {
+	t.Parallel()
+	const steps, beta1, beta2 = 100, 0.99, 0.9999
+	run(t, ones.with(fp8(2), fmt.Sprintf("optimizer.params.betas=[%g,%g]", beta1, beta2)).compile(t), func(r rank) {
+		r.stepsWithGradient(1, 1)
+		first, second := r.meanOf(ir.Optimizer, "exp_avg/w"), r.meanOf(ir.Optimizer, "exp_avg_sq/w")
+		r.stepsWithGradient(steps, 0)
+		wantWithin(t, "the first moment's rate of decay", math.Log(r.meanOf(ir.Optimizer, "exp_avg/w")/first)/math.Log(beta1), steps, 0.05)
+		wantWithin(t, "the second's", math.Log(r.meanOf(ir.Optimizer, "exp_avg_sq/w")/second)/math.Log(beta2), steps, 0.05)
+	})
 }
 
 func TestWhatEachLevelStoresAndSends(t *testing.T) {

@@ -78,6 +78,9 @@ const (
 	Correction1 = "bias_correction1"
 	Correction2 = "bias_correction2"
 
+	// The runtime writes this before Update too.
+	RoundingKey = "rounding_key" // i64: the key of the noise with which scaled masters and moments are rounded
+
 	// The runtime reads these after Update.
 	StepLoss  = "step_loss"  // the mean over the global batch
 	GradNorm  = "grad_norm"  // before clipping
