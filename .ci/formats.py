@@ -43,10 +43,13 @@ def check_digits() -> None:
     frame.to_csv(SCRATCH / "pandas.csv")
     frame.add_prefix("p").to_csv(SCRATCH / "german.csv", sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n", index=False)
     frame.to_csv(SCRATCH / "unicode.tsv", sep="\t", encoding="utf-16", index=False)
+    frame.sample(frac=1, axis=1, random_state=0).to_csv(SCRATCH / "reordered.csv")
+    frame.set_axis(frame.index[::-1]).to_csv(SCRATCH / "reindexed.csv")
     np.savetxt(SCRATCH / "savetxt.csv", np.column_stack([labels, x]))
     same_loss(
         MLP, "digits.safetensors", "plain.npz", "packed.npz --input x=arr_0 --label arr_1", "folder",
         "pandas.csv", "german.csv --label plabel", "unicode.tsv", "savetxt.csv --label first",
+        "reordered.csv", "reindexed.csv --ignore-column 1",
     )
 
     np.save(SCRATCH / "x.npy", x)
@@ -68,6 +71,11 @@ def check_tokens() -> None:
         header[:3] = 20240520, 1, len(shard)
         (SCRATCH / f"shard_{i}.bin").write_bytes(header.tobytes() + shard.astype(np.uint16).tobytes())
     same_loss(GPT2, "tokens.safetensors", "text.txt", "16.bin", "32.bin", "64.bin", "stream.npy", "shard_*.bin")
+
+    mask = np.arange(samples.shape[1]) < 10 + np.arange(len(samples))[:, None]
+    save_file({"input_ids": samples, "labels": np.where(mask, samples, -100)}, SCRATCH / "collated.safetensors")
+    np.savez_compressed(SCRATCH / "masked.npz", input_ids=samples, attention_mask=np.asfortranarray(mask, np.int8))
+    same_loss(GPT2, "collated.safetensors", "masked.npz")
 
 
 def check_tensorboard() -> None:

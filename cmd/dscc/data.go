@@ -26,6 +26,16 @@ func (j *jobFlags) addDataFlags(command *cobra.Command) {
 	}}, "input", "feed an input from a tensor of another name; repeatable")
 	flags.StringArrayVar(&o.Labels, "label", nil, "`NAME` of the tensor or column of labels, or the column's number; repeatable")
 	flags.StringSliceVar(&o.Columns, "columns", nil, "the `NAMES` of a table's columns that feed the model, in order (default: all but the labels)")
+	flags.Var(oneOf(&o.ColumnOrder, data.InFile, data.ByName), "column-order", "feed a table's columns as in the file, or sorted by name (default: as the weights record, or by name)")
+	flags.Var(parsed{"LINE", func(text string) error {
+		if text == "none" {
+			o.Header = data.NoHeader
+		} else if positive(&o.Header).Set(text) != nil {
+			return errors.New("give the number of a line, from 1, or none")
+		}
+		return nil
+	}}, "header", "the line that names a table's columns, or none (default: by the first rows)")
+	flags.StringArrayVar(&o.IgnoreRows, "ignore-row", nil, "leave out the table's rows that have this `TEXT` as a cell; repeatable")
 	flags.StringArrayVar(&o.Ignore, "ignore-column", nil, "leave out the table's column of this `NAME`; repeatable")
 	flags.StringSliceVar(&o.Classes, "classes", nil, "the `NAMES` that a table gives class 0, 1 and so on (default: in alphabetical order)")
 	flags.Var(parsed{"MARK", func(text string) error {
@@ -38,7 +48,9 @@ func (j *jobFlags) addDataFlags(command *cobra.Command) {
 }
 
 func (j *jobFlags) openData() (*data.Source, error) {
-	return j.openLike(j.data, dscc.SavedLayout(j.weights))
+	o := j.reading
+	o.Like, o.Untrained = dscc.SavedLayout(j.weights), !j.Inference && j.weights == ""
+	return data.OpenWith(j.data, o)
 }
 
 // openLike gives a table the columns and classes of an earlier one, whatever its own order.

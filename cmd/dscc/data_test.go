@@ -2,11 +2,15 @@ package main
 
 import (
 	"fmt"
+	"math"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/dscc-dev/dscc/ir"
 )
 
 var digitNames = strings.Fields("zero one two three four five six seven eight nine")
@@ -47,6 +51,94 @@ func TestTableTrainsAsTensorsDo(t *testing.T) {
 		t.Errorf("the table gives %s, and the tensors %s", got, want)
 	}
 	expect(t, command(t, "predict", mlp, "--data", reversed, "--weights", fromTable, "-o", fromTable), 2, "would overwrite")
+}
+
+// measurements writes a table for tinyModel, with its columns in some order. Their names imply none.
+func measurements(t *testing.T, order ...int) string {
+	names, text := []string{"width", "age", "mass", "label"}, ""
+	for row := range 9 {
+		for _, column := range order {
+			switch {
+			case row == 0:
+				text += names[column] + ","
+			case names[column] == "label":
+				text += fmt.Sprint(row%3, ",")
+			default:
+				text += fmt.Sprint(row*(column+2)%7, ",")
+			}
+		}
+		text += "\n"
+	}
+	return tempFile(t, "table.csv", text)
+}
+
+func TestTheOrderOfColumnsChangesNothing(t *testing.T) {
+	t.Parallel()
+	job, tables := words(tinyModel, "--loss", "cross_entropy"), []string{measurements(t, 0, 1, 2, 3), measurements(t, 3, 2, 0, 1)}
+	var results []string
+	for i, table := range tables {
+		weights, predictions, other := filepath.Join(t.TempDir(), "w"), filepath.Join(t.TempDir(), "p"), tables[1-i]
+		expect(t, command(t, "train", job, "--data", table, "--eval-data", other, "--save", weights), exitOK, `["age" "mass" "width"]`)
+		loss := expect(t, command(t, "eval", job, "--data", other, "--weights", weights, "--json"), exitOK)
+		expect(t, command(t, "predict", tinyModel, "--data", table, "--weights", weights, "-o", predictions), exitOK)
+		results = append(results, loss+string(readFile(t, weights))+string(readFile(t, predictions)))
+	}
+	if results[0] != results[1] {
+		t.Errorf("one order gives %q, and the other %q", results[0], results[1])
+	}
+	expect(t, command(t, "eval", job, "--data", tables[0]), exitBadInput, "--column-order file")
+}
+
+// The first release fed a table's columns in the file's order. Its weights record that order, and its checkpoints do not.
+func TestWhatTheFirstReleaseTrainedOnATable(t *testing.T) {
+	t.Parallel()
+	const sample = formats + "table-1/"
+	dir := t.TempDir()
+	check(t, os.CopyFS(dir, os.DirFS(sample)))
+	wantClose := func(gotPath, wantPath string) {
+		got := readTensors(t, gotPath)
+		for name, want := range readTensors(t, wantPath) {
+			if !slices.EqualFunc(got[name].Floats(), want.Floats(), func(a, b float64) bool { return math.Abs(a-b) < 1e-5 }) {
+				t.Errorf("%s is %v, and %s has %v", name, got[name].Floats(), wantPath, want.Floats())
+			}
+		}
+	}
+	expect(t, command(t, "predict", tinyModel, "--data", measurements(t, 2, 3, 1, 0), "--weights", sample+"after-4.safetensors", "-o", dir+"/p"), exitOK)
+	wantClose(dir+"/p", sample+"predictions.safetensors")
+
+	resume := words("train", tinyModel, "--loss", "cross_entropy", "--data", sample+"table.csv", "--steps", "4", "--checkpoint-dir", dir, "--resume", "--save", dir+"/w")
+	expect(t, command(t, resume, "--column-order", "file"), exitOK, "after step 2")
+	wantClose(dir+"/w", sample+"after-4.safetensors")
+}
+
+func TestPaddingIsNotCounted(t *testing.T) {
+	t.Parallel()
+	padded := func(withMask, withLabels bool) string {
+		return edited(t, opticks, func(tensors map[string]*ir.Tensor) {
+			firstRows(8)(tensors)
+			ids := tensors["input_ids"]
+			mask, labels := ir.NewTensor(ir.Type{DType: ir.Bool, Shape: ids.Shape}), ir.NewTensor(ids.Type)
+			for i := range ids.Size() {
+				if labels.SetInt(i, ir.IgnoreLabel); i%ids.Shape[1] < 5+i/ids.Shape[1] {
+					mask.SetInt(i, 1)
+					labels.SetInt(i, ids.Int(i))
+				}
+			}
+			if withMask {
+				tensors["attention_mask"], labels = mask, ids
+			}
+			if withLabels {
+				tensors["labels"] = labels
+			}
+		})
+	}
+	eval := words("eval", gpt2, "--loss", "causal_lm", "--json", "--data")
+	want := expect(t, command(t, eval, padded(false, true)), exitOK)
+	for _, file := range []string{padded(true, false), padded(true, true)} {
+		if got := expect(t, command(t, eval, file), exitOK); got != want {
+			t.Errorf("with a mask, got %s; with labels of -100, %s", got, want)
+		}
+	}
 }
 
 func TestDropLast(t *testing.T) {

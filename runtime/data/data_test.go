@@ -68,8 +68,8 @@ func TestFill(t *testing.T) {
 		unused  []string
 	}{
 		"text": {content: "abéz", inputs: languageModel(256, 2), want: [][]float64{{97, 98, 0xc3, 0xa9}, {97, 98, 0xc3, 0xa9}}},
-		"default labels": {content: encode(t, tensors{"ids": ids, "label": ids}), inputs: languageModel(5, 2),
-			want: [][]float64{{1, 2, 3, 4}, {1, 2, 3, 4}}, unused: []string{"label"}},
+		"default labels": {content: encode(t, tensors{"ids": ids, "token_type_ids": ids}), inputs: languageModel(5, 2),
+			want: [][]float64{{1, 2, 3, 4}, {1, 2, 3, 4}}, unused: []string{"token_type_ids"}},
 		"own labels": {content: encode(t, tensors{"ids": ids, "labels": ir.TensorOf(ir.TypeOf(ir.I32, 2, 2, 1), 0, -100, 4, 3)}),
 			inputs: languageModel(5, 2), want: [][]float64{{1, 2, 3, 4}, {0, -100, 4, 3}}},
 		"floats": {
@@ -109,6 +109,8 @@ func TestFill(t *testing.T) {
 func TestRefusals(t *testing.T) {
 	ints := func(values ...int) *ir.Tensor { return ir.TensorOf(ir.TypeOf(ir.I64, len(values)/2, 2), values...) }
 	lm, image := languageModel(128, 2), []program.Tensor{input("x", ir.F32, 2, 2, 2)}
+	target := input("labels", ir.F32, 2)
+	target.LossOnly = true
 	whole, noise := encode(t, tensors{"ids": ints(1, 2)}), make([]byte, 4096)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)
 	for _, test := range []struct {
@@ -139,8 +141,8 @@ func TestRefusals(t *testing.T) {
 		{"PAR1\x15\x04", lm, "Parquet"},
 		{"\xff\xfea\x00", lm, "UTF-8"},
 		{"", lm, "empty"},
-		{"a", lm, "has 1 bytes, and one sample takes 2"},
-		{"ab\né!", lm, "line 2 (sample 1, position 1) is 195"},
+		{"a", languageModel(256, 2), "has 1 bytes, and one sample takes 2"},
+		{encode(t, tensors{"labels": ir.TensorOf(ir.TypeOf(ir.F32, 1), math.Inf(-1))}), []program.Tensor{target}, "sample 0 is -Inf"},
 		{"some text", image, `this one needs "x" as f32[samples,2,2]`},
 		{"some text", []program.Tensor{lm[0], input("labels", ir.I64, 2)}, "text can feed only"},
 	} {

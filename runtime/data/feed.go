@@ -15,7 +15,8 @@ type feed struct {
 	in       program.Tensor
 	name     string // of the data, for messages
 	data     *array
-	constant bool // the data has one row, which every sample gets
+	constant bool   // the data has one row, which every sample gets
+	mask     *array // of labels: where it is 0 the input gets ir.IgnoreLabel, whatever the data has
 
 	locate func(i int) string // names the place of element i, if sample and position do not
 	advice string             // for a value out of range, if there is any beside the usual
@@ -37,10 +38,18 @@ func (f *feed) first(sample int) int {
 	return sample * f.in.Shape[1:].Size()
 }
 
+// whole returns what the input gets for element i, and whether an int64 holds that exactly.
+func (f *feed) whole(i int) (int64, bool) {
+	if f.mask != nil && f.mask.float(i) == 0 {
+		return ir.IgnoreLabel, true
+	}
+	return f.data.whole(i)
+}
+
 // copySample converts as much of a sample as fills row.
 func (f *feed) copySample(row []byte, sample int) {
 	a, first := f.data, f.first(sample)
-	if len(row) == 0 || verbatim[a.element] == f.in.DType && !a.columnMajor && copy(row, a.from(first)) == len(row) {
+	if len(row) == 0 || verbatim[a.element] == f.in.DType && !a.columnMajor && f.mask == nil && copy(row, a.from(first)) == len(row) {
 		return
 	}
 	out := ir.Tensor{Type: ir.Type{DType: f.in.DType}, Data: row}
@@ -48,7 +57,7 @@ func (f *feed) copySample(row []byte, sample int) {
 		if out.DType.IsFloat() {
 			out.SetFloat(i, a.float(first+i))
 		} else {
-			n, _ := a.whole(first + i)
+			n, _ := f.whole(first + i)
 			out.SetInt(i, n)
 		}
 	}
@@ -120,7 +129,7 @@ func (f *feed) checkIntegers() error {
 		return nil
 	}
 	for i := range f.data.shape.Size() {
-		if n, whole := f.data.whole(i); !whole && f.data.isFloat() {
+		if n, whole := f.whole(i); !whole && f.data.isFloat() {
 			return fmt.Errorf("%s is %s, but input %q takes whole numbers; correct it, or if it is a quantity to predict, use --loss mse", f.place(i), f.show(i), f.in.Name)
 		} else if !whole || !legal.has(n) {
 			return fmt.Errorf("%s is %s, but %v%s", f.place(i), f.show(i), legal, f.advice)
@@ -129,11 +138,11 @@ func (f *feed) checkIntegers() error {
 	return nil
 }
 
-// checkFloats lets -inf through, since additive masks hold it.
+// checkFloats lets -inf through to the model, since additive masks hold it, but not to a loss.
 func (f *feed) checkFloats() error {
 	largest := min(f.in.DType.Max(), math.MaxFloat32)
 	for i := range f.data.shape.Size() {
-		if x := f.data.float(i); math.IsNaN(x) || math.Abs(x) > largest && !math.IsInf(x, -1) {
+		if x := f.data.float(i); math.IsNaN(x) || math.Abs(x) > largest && (f.in.LossOnly || !math.IsInf(x, -1)) {
 			return fmt.Errorf("%s is %g, but input %q needs a finite %v; replace the value, or drop the sample", f.place(i), x, f.in.Name, f.in.DType)
 		}
 	}

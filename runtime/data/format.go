@@ -37,29 +37,27 @@ func (s *Source) open() (content, error) {
 	return s.parse(s.path, file)
 }
 
+// parse believes a file that says what it is before the options, which may be meant for another file of the run.
 func (s *Source) parse(path string, file []byte) (content, error) {
 	format, extension := s.options.Format, strings.ToLower(filepath.Ext(path))
-	switch {
+	raw := format == Uint16 || format == Uint32 // tokens may begin with any short magic number
+	switch isZip := bytes.HasPrefix(file, []byte(zipMagic)); {
 	case len(file) == 0:
 		return nil, errors.New("the file is empty")
 	case format != "" && !slices.Contains([]Format{Text, CSV, Uint16, Uint32}, format):
 		return nil, fmt.Errorf("there is no format %q; use %s, %s, %s or %s", format, Text, CSV, Uint16, Uint32)
-	case format == Text:
-		return newStream(file, 1)
-	case format == CSV:
-		return s.readTable(file)
 	case hasTokenHeader(file):
 		return readTokenHeader(file)
-	case bytes.HasPrefix(file, []byte(npyMagic)) || extension == ".npy" && !bytes.HasPrefix(file, []byte(zipMagic)):
+	case bytes.HasPrefix(file, []byte(npyMagic)) || extension == ".npy" && !isZip:
 		return s.readNPY(file)
+	case isZip && (!raw || extension == ".npz"):
+		return s.readNPZ(file)
+	case extension == ".safetensors" || safetensors.Sniff(file) && (extension != ".bin" && !raw || bytes.HasPrefix(file[8:], []byte(`{"`))):
+		return s.readSafetensors(path, file)
 	case format == Uint16:
 		return newStream(file, 2)
 	case format == Uint32:
 		return newStream(file, 4)
-	case bytes.HasPrefix(file, []byte(zipMagic)):
-		return s.readNPZ(file)
-	case extension == ".safetensors" || safetensors.Sniff(file) && (extension != ".bin" || bytes.HasPrefix(file[8:], []byte(`{"`))):
-		return s.readSafetensors(path, file)
 	}
 	for _, other := range foreign {
 		if bytes.HasPrefix(file, []byte(other.magic)) {
@@ -67,16 +65,17 @@ func (s *Source) parse(path string, file []byte) (content, error) {
 		}
 	}
 	switch {
-	case extension == ".csv" || extension == ".tsv":
+	case format == Text:
+		return newText(file, false), nil
+	case format == CSV || extension == ".csv" || extension == ".tsv":
 		return s.readTable(file)
 	case extension == ".bin" && !isText(file):
 		return newStream(file, tokenWidth(file))
-	case bytes.HasPrefix(file, []byte("\xff\xfe")) || bytes.HasPrefix(file, []byte("\xfe\xff")):
-		return nil, errors.New("this is UTF-16 text; save it as UTF-8, or if it is a table, add --data-format csv")
-	case !isText(file):
-		return nil, errors.New("this is neither text nor an intact file of tensors; " + convert + ", or if it holds tokens, add --data-format uint16 or uint32")
 	}
-	return newStream(file, 1)
+	if err := checkPlainText(file, extension); err != nil {
+		return nil, err
+	}
+	return newText(file, true), nil
 }
 
 const (
@@ -96,16 +95,4 @@ var foreign = []struct{ magic, what, fix string }{
 	{"\x28\xb5\x2f\xfd", "compressed by zstd", unpack},
 	{"\xfd7zXZ", "compressed by xz", unpack},
 	{"version https://git-lfs", "a Git LFS pointer, not the data", "run git lfs pull"},
-}
-
-// isText is false for what would train without complaint, and teach a model nothing.
-func isText(file []byte) bool {
-	head, controls := file[:min(len(file), 8<<10)], 0
-	for _, b := range head {
-		if b < ' ' && !strings.ContainsRune("\t\n\v\f\r\x1b", rune(b)) {
-			controls++
-		}
-	}
-	// A tenth of random bytes are control characters.
-	return controls <= 1+len(head)/32 && bytes.IndexByte(head, 0) < 0
 }

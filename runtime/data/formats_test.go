@@ -74,10 +74,13 @@ type file struct {
 	inputs        []program.Tensor
 	want          [][]float64 // two samples
 	refusal       string
+	notice        string // if not empty, the only one
 }
 
 func (f file) check(t *testing.T) {
 	t.Helper()
+	var notices []string
+	f.options.Warn = func(message string) { notices = append(notices, message) }
 	switch set, err := bindFile(t, f.name, f.content, f.options, f.inputs...); {
 	case f.refusal != "":
 		if !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), f.refusal) {
@@ -85,6 +88,8 @@ func (f file) check(t *testing.T) {
 		}
 	case err != nil:
 		t.Errorf("%s %.60q: %v", f.name, f.content, err)
+	case f.notice != "" && (len(notices) != 1 || !strings.Contains(notices[0], f.notice)):
+		t.Errorf("%s %.60q: the notices are %q; want %s", f.name, f.content, notices, f.notice)
 	default:
 		if got := firstBatch(t, set, f.inputs); set.Len() != 2 || !cmp.Equal(got, f.want) {
 			t.Errorf("%s %.60q: %d samples that begin %v; want %v", f.name, f.content, set.Len(), got, f.want)
@@ -103,7 +108,9 @@ func binaryFiles() []file {
 		{name: "a.npy", content: npy("<f4", "True", "(2, 2)", pack([]float32{1, 2, 3, 4})), inputs: one, want: [][]float64{{1, 3, 2, 4}}},
 		{name: "a.npy", content: npy(">i2", "False", "(2L, 2L)", "\x00\x01\xff\xfe\x01\x00\x00\x00"), inputs: one, want: [][]float64{{1, -2, 256, 0}}},
 		{name: "a.npy", content: npy("<u2", "False", "(5,)", pack([]uint16{5, 6, 7, 65535, 9})), inputs: lm, want: twice(5, 6, 7, 65535)},
-		{name: "a.npz", content: stored, inputs: classifier(), want: xy},
+		{name: "a.npz", content: stored, inputs: classifier(), want: xy, notice: `tensor "x" is bytes`},
+		{name: "a.npz", content: stored, options: Options{Format: CSV}, inputs: classifier(), want: xy},
+		{name: "a.npy", content: npy("|u1", "False", "(4,)", "\x05\x06\x07\x08"), inputs: lm, want: twice(5, 6, 7, 8)},
 		{name: "a.npz", content: npz(zip.Deflate, "arr_0.npy", x, "y.npy", y, "names.npy", npy("|O", "False", "(2,)", "pickle")),
 			options: Options{Names: map[string]string{"x": "arr_0"}, Labels: []string{"y"}}, inputs: classifier(), want: xy},
 		{name: "a.bin", content: pack([]uint16{50256, 11, 0xfeff, 262}), inputs: lm, want: twice(50256, 11, 0xfeff, 262)},
@@ -124,53 +131,14 @@ func binaryFiles() []file {
 		{name: "a.npy", content: npy("<f4", "False", "(1099511627776, 2)", ""), inputs: one, refusal: "over the limit"},
 		{name: "a.npy", content: npy("<u8", "False", "(2, 2)", pack([]uint64{1, 2, 3, 1 << 63})), inputs: []program.Tensor{input("n", ir.I64, 2, 2)}, refusal: "is 9.2"},
 		{name: "a.npz", content: strings.Replace(stored, "\x03\xff", "\x03\xfe", 1), inputs: classifier(), refusal: "checksum"},
+		{name: "a.npy", content: x, inputs: masked, refusal: "this is one array"}, // its rows may be padded
+		{name: "a.npz", content: stored, options: Options{Names: map[string]string{"label": "x"}}, inputs: classifier(), refusal: `--input names "label"`},
 		{name: "a.xlsx", content: npz(zip.Deflate, "xl/workbook.xml", ""), inputs: one, refusal: "save the sheet as CSV"},
 	}
 }
 
-func tables() (files []file) {
-	want := [][]float64{{1234.5, -2, 0.25, 3}, {1, 0}}
-	for _, text := range []string{
-		"a,b,label\n1234.5,-2,1\n.25,3,0",
-		"\ufeffa;b;Label\r\n1.234,5;-2;1\r\n0,25;3;0\r\n;;\r\n",
-		"a;b;label\r1234,5;-2;1\r0,25;3;0\r",
-		"sep=;\na;b;label\n1 234,5;−2;1\n25 %;3;0\n",
-		"Results,,\nRun of 2024,7,\n\ny,a,b,\n1,\"1,234.50\",(2),\n0,25%,$3,\nTotal,1234.75,1,\n",
-		",a,b,target\n0,1234.5,-2,1.0\n1,2.5E-01,3,0.0\n",
-		"0,1,class\n1234.5,-2,yes\n0.25,3,no\nSource: a survey\n",
-		"a\tb\tnote\tlabel\ncm\tkg\t\t\n1234.5\t-2\tfine\tTRUE\n0.25\t3\t\tFALSE\n",
-		"# a b label\n1234.5 -2 1\n0.25 3 0\n",
-		"\xff\xfe" + strings.Join(strings.Split("a\tb\ty\n1234.5\t-2\t1\n0.25\t3\t0\n", ""), "\x00") + "\x00",
-	} {
-		files = append(files, file{content: text, want: want})
-	}
-	files = append(files,
-		file{content: "1,1234.5,-2\n0,0.25,3\n", options: Options{Labels: []string{"first"}}, want: want},
-		file{content: "0,1,2\n1234.5,-2,1\n0.25,3,0\n", options: Options{Labels: []string{"last"}}, want: want},
-		file{content: "id,a,b,label\n7,1234.5,-2,2\n8,0.25,3,1\n", options: Options{Ignore: []string{"id"}, Classes: []string{"1", "2"}}, want: want},
-		file{content: "b,label,a\n-2,cat,1234.5\n3,dog,0.25\n", options: Options{Like: Layout{[]string{"a", "b"}, []string{"dog", "cat"}}}, want: want},
-		file{content: "a;b;label\n1.234;2;1\n3;4;0\n", options: Options{Decimal: ','}, want: [][]float64{{1234, 2, 3, 4}, {1, 0}}},
-
-		file{content: "a;b;label\n1.234;2;1\n3;4;0\n", refusal: `line 2, column "a": "1.234" could have a decimal mark or a thousands`},
-		file{content: "a,b,label\n\"1,234\",2,1\n3,4,0\n", refusal: "--decimal"},
-		file{content: "a;b;label\n1,5;2.5;1\n3;4;0\n", refusal: `"2.5" has another decimal mark`},
-		file{content: "a,b,label\n#DIV/0!,2,1\n3,4,0\n5,6,0\n", refusal: `line 2, column "a": "#DIV/0!" is not a number`},
-		file{content: "a,b,label\n1,2,1\n3,,0\n", refusal: `line 3, column "b": "" is missing`},
-		file{content: "a,b,label\n1,2,1\n3,4,0\n5", refusal: `line 4, column "b": "" is missing`},
-		file{content: "a,b,label\n1,2,1\n3,4,0\n1,000,4,0\n", refusal: "line 4 has 4 cells"},
-		file{content: "a,b,label\n1,2,1\n3,4,2\n", refusal: `line 3, column "label" is 2, but input "labels" takes 0 to 1`},
-		file{content: "a,b,label\n1,2,cat\n3,4,cat\n", refusal: "the labels name 1 classes"},
-		file{content: "id,a,b,label\n7,1,2,1\n8,3,4,0\n", refusal: "takes 2 numbers, and the table has 3 columns"},
-		file{content: "1,2,1\n3,4,0\n", refusal: "--label first"},
-	)
-	for i := range files {
-		files[i].name, files[i].inputs = "a.csv", classifier()
-	}
-	return files
-}
-
 func TestFormats(t *testing.T) {
-	for _, f := range append(binaryFiles(), tables()...) {
+	for _, f := range slices.Concat(binaryFiles(), texts(), tables(), orders()) {
 		f.check(t)
 	}
 }
@@ -210,7 +178,7 @@ func TestSeveralFiles(t *testing.T) {
 
 // FuzzOpen holds every reader to this: a file is refused as bad input, or all that it feeds is legal.
 func FuzzOpen(f *testing.F) {
-	for _, seed := range append(binaryFiles(), tables()...) {
+	for _, seed := range slices.Concat(binaryFiles(), texts(), tables(), orders()) {
 		f.Add(filepath.Ext(seed.name), []byte(seed.content))
 	}
 	f.Fuzz(func(t *testing.T, extension string, content []byte) {
@@ -222,7 +190,7 @@ func FuzzOpen(f *testing.F) {
 		}
 		s.Shapes()
 		s.Layout()
-		for _, inputs := range [][]program.Tensor{languageModel(300, 2), classifier(), classifier()[:1]} {
+		for _, inputs := range [][]program.Tensor{languageModel(256, 2), classifier(), classifier()[:1]} {
 			set, err := s.Bind(inputs)
 			if err != nil {
 				if !errors.Is(err, badinput.Err) {

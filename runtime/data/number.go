@@ -142,3 +142,11 @@ func isNumber(cell string) bool {
 	_, err := notation{mark: '.', known: true}.parse(cell)
 	return err == nil || markOf(cell) != 0
 }
+
+// cellError matches what a spreadsheet shows for a formula that failed, such as #DIV/0!.
+var cellError = regexp.MustCompile(`^#([A-Z/0]+[!?]|NV)$`)
+
+// isValue reports whether a cell is a number, or stands where one should be.
+func isValue(cell string) bool {
+	return isNumber(cell) || cell != "" && isMissing(cell) || cellError.MatchString(cell)
+}

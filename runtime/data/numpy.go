@@ -110,8 +110,8 @@ func (l lone) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 	feeds, ok := feedOne(inputs, feed{name: "the array", data: l.array})
 	switch {
 	case l.isStream() && ok && inputs[0].Rank() == 2:
-		return stream(l).feeds(inputs)
-	case !ok:
+		return stream{array: l.array}.feeds(inputs)
+	case !ok || impliesMask(feeds):
 		return nil, nil, fmt.Errorf("this is one array, and the model needs %s; save them all with numpy.savez, or as INPUT.npy in a folder", needs(inputs))
 	}
 	return feeds, nil, nil
@@ -123,7 +123,7 @@ func (s *Source) openFolder() (content, error) {
 	if err != nil {
 		return nil, err
 	}
-	tensors := named{}
+	tensors := arrays{}
 	for _, entry := range entries {
 		if name, ok := strings.CutSuffix(entry.Name(), ".npy"); ok && !strings.HasPrefix(name, ".") {
 			file, err := s.mapFile(filepath.Join(s.path, entry.Name()))
@@ -138,7 +138,7 @@ func (s *Source) openFolder() (content, error) {
 	if len(tensors) == 0 {
 		return nil, errors.New("this folder has no .npy files; name a file in it, or several token files with a quoted pattern such as 'train_*.bin'")
 	}
-	return s.rename(tensors)
+	return s.name(tensors)
 }
 
 // readNPZ reads only the headers. An array is checked and unpacked when an input needs it.
@@ -147,7 +147,7 @@ func (s *Source) readNPZ(file []byte) (content, error) {
 	if err != nil {
 		return nil, damagedNPY("%w", err)
 	}
-	tensors := named{}
+	tensors := arrays{}
 	for _, member := range archive.File {
 		name, ok := strings.CutSuffix(member.Name, ".npy")
 		switch {
@@ -165,7 +165,7 @@ func (s *Source) readNPZ(file []byte) (content, error) {
 	if len(tensors) == 0 {
 		return nil, errors.New("this is a zip archive with no NumPy arrays, such as torch.save writes; " + convert)
 	}
-	return s.rename(tensors)
+	return s.name(tensors)
 }
 
 func (s *Source) readMember(file []byte, member *zip.File) (*array, error) {

@@ -28,7 +28,7 @@ func (l *Loader) Longest(step, full int) (longest int) {
 	n, batch := l.set.samples, l.settings.GlobalBatch()
 	first, shuffle := step%l.steps*batch, newPermutation(n, l.order.Seed, step/l.steps)
 	for i := range l.set.feeds {
-		f, padding := &l.set.feeds[i], 0.0
+		f, padding := &l.set.feeds[i], int64(0)
 		if !marksPadding(f.in) || f.in.Shape[1] != full {
 			continue
 		} else if isLabels(f.in) {
@@ -40,8 +40,10 @@ func (l *Loader) Longest(step, full int) (longest int) {
 				sample = shuffle.at(place)
 			}
 			end := full
-			for end > longest && f.data.float(f.first(sample)+end-1) == padding {
-				end--
+			for ; end > longest; end-- {
+				if x, whole := f.whole(f.first(sample) + end - 1); !whole || x != padding {
+					break
+				}
 			}
 			longest = end
 		}

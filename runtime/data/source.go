@@ -24,11 +24,15 @@ type Options struct {
 	Labels []string          // the tensor of labels; or a table's columns of them, by name, by number from 1, or as "last"
 
 	// These are for tables.
-	Columns []string // those that feed the model, in order; by default all the others
-	Ignore  []string // columns that do not
-	Classes []string // what the labels call class 0, class 1 and so on; by default, their names in order
-	Decimal byte     // '.' or ','; 0 goes by the numbers
-	Like    Layout   // that of an earlier table, which gives the defaults of Columns and Classes
+	Header      int         // the line that names the columns, or NoHeader; 0 goes by the first rows
+	Columns     []string    // those that feed the model, in order; by default all but the labels
+	ColumnOrder ColumnOrder // without Columns; "" goes by the names, and refuses where they do not settle it
+	Ignore      []string    // columns that do not feed the model
+	IgnoreRows  []string    // a row is no sample if one of its cells is among these
+	Classes     []string    // what the labels call class 0, class 1 and so on; by default, their names in order
+	Decimal     byte        // '.' or ','; 0 goes by the numbers
+	Like        Layout      // that of an earlier table, which gives the defaults of Columns and Classes
+	Untrained   bool        // the model has learnt no order of columns yet, so they may be sorted by name
 
 	Warn func(message string) // hears how a file was understood, where it does not say; may be nil
 }
@@ -43,6 +47,7 @@ type Source struct {
 	paths   []string // of files
 	files   []*mapfile.File
 	scratch []*mapfile.File // what was unpacked from them
+	said    []string
 }
 
 // content is what one kind of file holds.
@@ -73,12 +78,17 @@ func OpenWith(path string, o Options) (*Source, error) {
 
 func (s *Source) checkOptions() error {
 	_, isTable := s.content.(*table)
-	_, isNamed := s.content.(named)
+	_, isNamed := s.content.(*named)
 	switch o := s.options; {
 	case !isNamed && len(o.Names) > 0:
 		return errors.New("--input chooses among named tensors, and this file has none; leave it out")
 	case !isNamed && !isTable && len(o.Labels) > 0:
 		return errors.New("--label names a tensor or a column, and this file has neither; leave it out, or if this is a table, add --data-format csv")
+	case isTable:
+	case o.Columns != nil || o.Ignore != nil || o.IgnoreRows != nil || o.Classes != nil:
+		s.warn("this is not a table, so --columns, --ignore-column, --ignore-row and --classes do not apply to it")
+	case o.Like.Sorted:
+		s.warn("the model was trained on a table, and takes its columns in this order: %s", some(o.Like.Columns))
 	}
 	return nil
 }
@@ -92,9 +102,11 @@ func (s *Source) mapFile(path string) ([]byte, error) {
 	return file.Bytes, nil
 }
 
+// warn says each thing once, however often s is bound.
 func (s *Source) warn(format string, args ...any) {
-	if s.options.Warn != nil {
-		s.options.Warn(s.path + ": " + fmt.Sprintf(format, args...))
+	if message := fmt.Sprintf(format, args...); s.options.Warn != nil && !slices.Contains(s.said, message) {
+		s.said = append(s.said, message)
+		s.options.Warn(s.path + ": " + message)
 	}
 }
 
@@ -115,11 +127,15 @@ func (s *Source) Close() (err error) {
 // Digest tells one data set from another, whatever their paths. It reads every file, at the speed of memory.
 // Checkpoints store it, so it must not change from one release to the next.
 func (s *Source) Digest() string {
-	size, sum, table := 0, uint32(0), crc32.MakeTable(crc32.Castagnoli)
+	size, sum, castagnoli := 0, uint32(0), crc32.MakeTable(crc32.Castagnoli)
 	for _, file := range s.files {
-		size, sum = size+len(file.Bytes), crc32.Update(sum, table, file.Bytes)
+		size, sum = size+len(file.Bytes), crc32.Update(sum, castagnoli, file.Bytes)
 	}
-	return fmt.Sprintf("%d bytes with checksum %08x", size, sum)
+	digest := fmt.Sprintf("%d bytes with checksum %08x", size, sum)
+	if t, ok := s.content.(*table); ok && t.order.moved { // the same bytes in the file's order are other data
+		digest += ", under --column-order name"
+	}
+	return digest
 }
 
 // Unnamed is the key in [Source.Shapes] of data that has no name. It feeds the model's first input.
@@ -132,6 +148,7 @@ func (s *Source) Shapes() map[string]ir.Shape { return s.content.shapes() }
 type Layout struct {
 	Columns []string `json:"columns"`
 	Classes []string `json:"classes"`
+	Sorted  bool     `json:"sorted,omitempty"` // the columns have the order of their names, which no other data is likely to have
 }
 
 // Layout is zero unless s is a table.
@@ -140,7 +157,7 @@ func (s *Source) Layout() (layout Layout) {
 		layout.Classes = t.classes
 		names := t.names(t.features)
 		if t.header != nil && len(slices.Compact(slices.Sorted(slices.Values(names)))) == len(names) {
-			layout.Columns = names
+			layout.Columns, layout.Sorted = names, t.order.sorted
 		}
 	}
 	return layout
@@ -196,7 +213,7 @@ func (s *Source) bind(inputs []program.Tensor) (*Set, error) {
 		if err := f.checkValues(); err != nil {
 			return nil, err
 		}
-		if f.data.kind == unsigned && f.data.size == 1 && f.in.DType.IsFloat() {
+		if f.data.kind == unsigned && f.data.size == 1 && f.in.DType.IsFloat() && !isLabels(f.in) && !f.data.allBelow(2) {
 			s.warn("%s is bytes, which input %q gets as they are, from 0 to 255", f.name, f.in.Name)
 		}
 	}

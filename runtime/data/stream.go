@@ -11,14 +11,18 @@ import (
 	"github.com/dscc-dev/dscc/ir/program"
 )
 
-// stream is tokens, end to end. Those of one byte are text.
-type stream struct{ *array }
+// stream is tokens, end to end.
+type stream struct {
+	*array
+	text    bool // the tokens are its bytes
+	guessed bool // and the user did not ask for that
+}
 
 func newStream(file []byte, width int) (content, error) {
 	if len(file)%width != 0 {
 		return nil, fmt.Errorf("%d bytes are no whole number of uint%d tokens; the file may be cut short", len(file), 8*width)
 	}
-	return stream{newArray(element{kind: unsigned, size: width}, ir.Shape{len(file) / width}, file)}, nil
+	return stream{array: newArray(element{kind: unsigned, size: width}, ir.Shape{len(file) / width}, file)}, nil
 }
 
 // llm.c begins a file with 256 int32s: a magic number that gives the width, a version, and the number of tokens.
@@ -58,7 +62,7 @@ func (s *Source) openShards() (content, error) {
 	if err != nil || len(paths) == 0 {
 		return nil, errors.New("no file matches this pattern; check the path")
 	}
-	var all *array
+	var all stream
 	for _, path := range paths {
 		file, err := s.mapFile(path)
 		if err != nil {
@@ -69,20 +73,22 @@ func (s *Source) openShards() (content, error) {
 			return nil, fmt.Errorf("%s: %w", path, err)
 		}
 		if l, ok := shard.(lone); ok && l.isStream() {
-			shard = stream(l)
+			shard = stream{array: l.array}
 		}
 		switch tokens, ok := shard.(stream); {
 		case !ok:
 			return nil, fmt.Errorf("%s is neither tokens nor text, and only those can be joined; name one file", path)
-		case all == nil:
-			all = tokens.array
+		case all.array == nil:
+			all = tokens
+		case tokens.text != all.text:
+			return nil, fmt.Errorf("only one of %s and %s is text; use files of one kind", paths[0], path)
 		case tokens.element != all.element:
 			return nil, fmt.Errorf("%s holds %v, and %s holds %v; use files of one kind", paths[0], all.element, path, tokens.element)
 		default:
 			all.append(tokens.array)
 		}
 	}
-	return stream{all}, nil
+	return all, nil
 }
 
 func (t stream) shapes() map[string]ir.Shape { return map[string]ir.Shape{Unnamed: t.shape} }
@@ -90,7 +96,7 @@ func (t stream) shapes() map[string]ir.Shape { return map[string]ir.Shape{Unname
 // feeds cuts the tokens into samples that do not overlap, and drops the few left over.
 func (t stream) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 	f, unit := feed{name: "the " + t.element.String() + " tokens"}, "tokens"
-	if t.size == 1 {
+	if t.text {
 		f.name, unit = "the text", "bytes"
 	}
 	feeds, ok := feedOne(inputs, f)
@@ -101,13 +107,18 @@ func (t stream) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 		return nil, nil, fmt.Errorf("%s can feed only a language model with one input of token ids, and this one needs %s; "+
 			"use --loss causal_lm if the labels are the next tokens, add --data-format csv if this is a table, or save those tensors as safetensors", f.name, needs(inputs))
 	}
+	if t.guessed {
+		if err := checkByteLevel(feeds); err != nil {
+			return nil, nil, err
+		}
+	}
 	length := feeds[0].in.Shape[1]
 	if t.shape[0] < length {
 		return nil, nil, fmt.Errorf("the data has %d %s, and one sample takes %d; use more data, or a shorter sequence", t.shape[0], unit, length)
 	}
 	for i := range feeds {
 		if f := &feeds[i]; !f.constant {
-			if f.data = t.reshaped(t.shape[0]/length, length); t.size == 1 && len(t.parts) == 1 {
+			if f.data = t.reshaped(t.shape[0]/length, length); t.text && len(t.parts) == 1 {
 				f.locate = func(i int) string {
 					return fmt.Sprintf("a byte of line %d (sample %d, position %d)", 1+bytes.Count(t.parts[0][:i], []byte{'\n'}), i/length, i%length)
 				}
@@ -123,6 +134,11 @@ var implied = map[string]func(position int) int{
 	maskInput:        func(int) int { return 1 },
 	"token_type_ids": func(int) int { return 0 },
 	"position_ids":   func(position int) int { return position },
+}
+
+// impliesMask reports whether a mask was made up. That is right for a stream, but rows of tokens may be padded.
+func impliesMask(feeds []feed) bool {
+	return slices.ContainsFunc(feeds, func(f feed) bool { return f.constant && f.in.Name == maskInput })
 }
 
 // feedOne gives f to the one input that needs data of its own, and to those that default to it.

@@ -1,14 +1,13 @@
 package data
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
 	"math"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"golang.org/x/text/unicode/norm"
@@ -21,9 +20,12 @@ import (
 type table struct {
 	options          Options
 	warn             func(format string, args ...any)
+	text             sheet    // until it has been read
 	header           []string // nil if there is none
+	start            int      // the line on which the samples start
 	width            int
 	features, labels []int // columns
+	order            featureOrder
 	notation         notation
 
 	lines      []int32 // of each sample
@@ -33,173 +35,145 @@ type table struct {
 	labelErr   error    // it does not matter to a program that takes no labels
 }
 
-// labelNames is what a column of labels is usually called, the likeliest first.
-var labelNames = []string{"labels", "label", "target", "class", "y"}
-
 func (s *Source) readTable(file []byte) (content, error) {
 	text, err := newSheet(file)
 	if err != nil {
 		return nil, err
 	}
-	t, head := &table{options: s.options, warn: s.warn}, text.head()
-	header, start := findHeader(head, func(cell string) bool {
-		return !isNumber(cell) && slices.ContainsFunc(slices.Concat(s.options.Labels, labelNames), func(name string) bool { return sameName(name, cell) })
-	})
-	if start == 0 {
-		return nil, errors.New("the table has no row of numbers; it needs one for each sample")
-	}
-	head = slices.DeleteFunc(head, func(r row) bool { return r.line < start })
-	if t.width = usualWidth(head); header != nil {
-		t.header, t.width = header.cells, max(len(header.cells), t.width)
-		if countsColumns(*header) {
-			s.warn("line %d counts 0, 1, 2 and so on, so it is taken for a header", header.line)
-		}
-	}
+	t := &table{options: s.options, warn: s.warn, text: text}
 	if t.options.Classes == nil {
 		t.options.Classes = s.options.Like.Classes
 	}
-	if err := t.chooseColumns(head); err != nil {
+	if err := t.findHeader(); err != nil {
 		return nil, err
 	}
-	t.findNotation(text, start)
-	if err := t.readRows(text, start); err != nil {
+	if err := t.chooseColumns(); err != nil {
 		return nil, err
 	}
-	t.labelErr = t.readLabels()
+	t.findNotation()
+	if err := t.readRows(); err != nil {
+		return nil, err
+	}
+	if t.options.IgnoreRows != nil {
+		t.countIgnored()
+	}
+	t.labelErr, t.text = t.readLabels(), sheet{}
 	return t, nil
 }
 
-func sameName(a, b string) bool {
-	return strings.EqualFold(strings.Join(strings.Fields(a), " "), strings.Join(strings.Fields(b), " "))
-}
-
-func (t *table) name(column int) string { return row{cells: t.header}.cell(column) }
-
-func (t *table) names(columns []int) (names []string) {
-	for _, column := range columns {
-		names = append(names, cmp.Or(t.name(column), strconv.Itoa(column+1)))
-	}
-	return names
-}
-
-// matches lists the columns with a name, or failing that, with the name in another case.
-func (t *table) matches(name string) (columns []int) {
-	for _, same := range []func(a, b string) bool{func(a, b string) bool { return a == b }, sameName} {
-		for column, other := range t.header {
-			if same(norm.NFC.String(name), other) {
-				columns = append(columns, column)
-			}
-		}
-		if columns != nil {
-			break
-		}
-	}
-	return columns
-}
-
-// find takes names, numbers from 1, "first" and "last".
-func (t *table) find(names []string) (columns []int, err error) {
-	for _, name := range names {
-		n, _ := strconv.Atoi(name)
-		switch matches, n := t.matches(name), cmp.Or(n, map[string]int{"first": 1, "last": t.width}[name]); {
-		case len(matches) > 1:
-			return nil, fmt.Errorf("columns %d and %d are both called %q; rename one, or give its number", matches[0]+1, matches[1]+1, name)
-		case len(matches) == 1:
-			columns = append(columns, matches[0])
-		case 1 <= n && n <= t.width:
-			columns = append(columns, n-1)
-		case t.header == nil:
-			return nil, fmt.Errorf("there is no column %q: the table has no header, so give a number from 1 to %d, or last", name, t.width)
-		default:
-			return nil, fmt.Errorf("there is no column %q; the table has %s", name, some(t.header))
-		}
-	}
-	return columns, nil
-}
-
-// rowNumbers matches the header that pandas and R leave over the numbers of the rows.
-var rowNumbers = regexp.MustCompile(`^(Unnamed: \d+)?$`)
-
-func (t *table) chooseColumns(head []row) error {
-	o := t.options
-	if i := slices.IndexFunc(labelNames, func(name string) bool { return t.matches(name) != nil }); i >= 0 && o.Labels == nil {
-		o.Labels = labelNames[i : i+1]
-	}
-	ignored, ignoreErr := t.find(o.Ignore)
-	var labelErr, columnErr error
-	t.labels, labelErr = t.find(o.Labels)
-	t.features, columnErr = t.find(o.Columns)
-	if err := cmp.Or(labelErr, columnErr, ignoreErr); err != nil || t.features != nil {
-		return err
-	}
-	if o.Like.Columns != nil && t.header != nil {
-		if t.features, columnErr = t.find(o.Like.Columns); columnErr != nil {
-			return fmt.Errorf("%w; the model was trained on that column, so add it, or choose others with --columns", columnErr)
-		}
-		return nil
-	}
-	for column := range t.width {
-		blank := !slices.ContainsFunc(head, func(r row) bool { return r.cell(column) != "" })
-		switch unnamed := rowNumbers.MatchString(t.name(column)); {
-		case slices.Contains(t.labels, column) || slices.Contains(ignored, column) || unnamed && blank:
-		case len(head) > 1 && !blank && !slices.ContainsFunc(head, func(r row) bool { return isNumber(r.cell(column)) }):
-			t.warn("column %s has no numbers, so it is left out", some(t.names([]int{column})))
-		case unnamed && column == 0 && t.header != nil:
-			t.warn("the first column has no name, so it is taken for the numbers of the rows, and left out")
-		default:
-			t.features = append(t.features, column)
-		}
-	}
-	return nil
-}
-
-// findNotation takes the decimal mark from the first number that can have only one.
-func (t *table) findNotation(text sheet, start int) {
-	if t.notation = (notation{t.options.Decimal, true}); t.notation.mark != 0 {
-		return
-	}
-	columns := slices.Concat(t.features, t.labels)
-	for r := range text.rows() {
-		for _, column := range columns {
-			if t.notation.mark = markOf(r.cell(column)); t.notation.mark != 0 && r.line >= start && !r.isComment() {
+// samples gives the rows that must be samples. It skips only what holds no data, and what the options name.
+func (t *table) samples() iter.Seq[row] {
+	return func(yield func(row) bool) {
+		// A sample may equal a header of numbers.
+		wordy := slices.ContainsFunc(t.header, func(name string) bool { return !isNumber(name) })
+		for r := range t.text.rows() {
+			skip := r.line < t.start || r.isComment() || wordy && slices.Equal(r.cells, t.header) || t.ignores(r)
+			if (!skip || r.err != nil) && !yield(r) {
 				return
 			}
 		}
 	}
-	if t.notation = (notation{mark: '.'}); text.delimiter == ';' {
+}
+
+func (t *table) ignores(r row) bool {
+	return slices.ContainsFunc(t.options.IgnoreRows, func(text string) bool { return slices.Contains(r.cells, norm.NFC.String(text)) })
+}
+
+// findNotation takes the decimal mark from the first number that can have only one.
+func (t *table) findNotation() {
+	if t.notation = (notation{t.options.Decimal, true}); t.notation.mark != 0 {
+		return
+	}
+	columns := slices.Concat(t.features, t.labels)
+	for r := range t.samples() {
+		for _, column := range columns {
+			if t.notation.mark = markOf(r.cell(column)); t.notation.mark != 0 {
+				return
+			}
+		}
+	}
+	if t.notation = (notation{mark: '.'}); t.text.delimiter == ';' {
 		t.notation.mark = ','
 	}
 }
 
-func (t *table) readRows(text sheet, start int) error {
-	var footer []row // these are samples after all if one follows them
-	for r := range text.rows() {
-		switch {
-		case r.err != nil:
-			return r.err
-		case r.line < start || r.isComment() || slices.Equal(r.cells, t.header):
-		case t.lines == nil && r.count(isNumber) == 0: // such as units
-			t.warn("line %d has no numbers, so it is left out", r.line)
-		case isFooter(r, t.width) && !t.isClass(r.cell(0)):
-			footer = append(footer, r)
-		default:
-			for _, sample := range append(footer, r) {
-				if err := t.readRow(sample); err != nil {
-					return err
-				}
-			}
-			footer = nil
+// The words with which a row sums up the others. Some may also be a sample's name or class.
+var (
+	totalWord   = regexp.MustCompile(`(?i)^(grand |sub-?)?totals?:?$`)
+	summaryWord = regexp.MustCompile(`(?i)^(grand |sub-?)?(totals?|sum|summe|gesamt|average|avg|mean)\b`)
+)
+
+func (t *table) readRows() error {
+	var others []int
+	fed := make([]bool, t.width)
+	for _, column := range t.features {
+		fed[column] = true
+	}
+	for column := range t.width {
+		if !fed[column] {
+			others = append(others, column)
 		}
 	}
-	for _, r := range footer {
-		t.warn("line %d is left out, as a total or a remark: %.40q", r.line, strings.Join(r.cells, string(text.delimiter)))
+	var summary error // of the last row. Its numbers would read as a sample's.
+	seen := map[string]bool{}
+	for r := range t.samples() {
+		if r.err != nil {
+			return r.err
+		}
+		summary = nil
+		for _, column := range others {
+			switch cell := r.cell(column); {
+			case !summaryWord.MatchString(cell) || seen[cell] || slices.Contains(t.options.Classes, cell):
+			case slices.Contains(t.labels, column):
+				seen[cell], summary = true, fmt.Errorf("line %d may sum up the rows above it; if so, add --ignore-row %q, or if that is a class, list them all with --classes", r.line, cell)
+			default:
+				seen[cell], summary = true, fmt.Errorf("line %d may sum up the rows above it; if so, add --ignore-row %q, or if it is a sample, rename that cell", r.line, cell)
+				if totalWord.MatchString(cell) {
+					return summary
+				}
+			}
+		}
+		if err := t.readRow(r); err != nil {
+			return t.explain(r, err)
+		}
 	}
-	return nil
+	if t.lines == nil {
+		return errNoSamples
+	}
+	return summary
 }
 
-// isClass is true of a word that only looks like that of a total.
-func (t *table) isClass(cell string) bool {
-	return cell != "" && (slices.Contains(t.options.Classes, cell) || slices.Contains(t.labelCells, cell))
+var errNoSamples = errors.New("the table has no row of numbers; it needs one for each sample")
+
+// explain gives the option that leaves out a row which could not be read, if it may be no sample at all.
+func (t *table) explain(r row, err error) error {
+	if t.header == nil && r.filled() == t.width && r.count(isValue) == 0 {
+		return fmt.Errorf("line %d has no numbers; if it is the header, add --header %[1]d", r.line)
+	}
+	at := slices.IndexFunc(r.cells, summaryWord.MatchString)
+	if at < 0 && (r.count(isNumber) == 0 || 2*r.filled() <= t.width) {
+		at = slices.IndexFunc(r.cells, func(cell string) bool { return cell != "" && !isValue(cell) })
+	}
+	if at < 0 {
+		return err
+	}
+	for other := range t.samples() {
+		if slices.Contains(other.cells, r.cells[at]) && other.count(isNumber) > r.count(isNumber) {
+			return err // the word is a class, and the option would leave out samples
+		}
+	}
+	return fmt.Errorf("line %d is not a whole sample; if it is a total, units or a remark, add --ignore-row %q (%w)", r.line, r.cells[at], err)
+}
+
+// countIgnored tells the user how many rows the options leave out, since a word may be in more than they meant.
+func (t *table) countIgnored() {
+	n := 0
+	for r := range t.text.rows() {
+		if t.ignores(r) {
+			n++
+		}
+	}
+	t.warn("--ignore-row leaves out %d of the rows, and %d samples remain", n, len(t.lines))
 }
 
 func (t *table) readRow(r row) error {
@@ -283,7 +257,7 @@ func (t *table) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 		others = slices.Delete(others, at, at+1)
 	}
 	feeds, ok := feedOne(others, feed{})
-	if !ok || len(others) == 0 {
+	if !ok || len(others) == 0 || impliesMask(feeds) {
 		return nil, nil, fmt.Errorf("a table feeds one input and its labels, and this model needs %s; save those as .npz or safetensors", needs(inputs))
 	}
 	if at >= 0 {
@@ -299,8 +273,8 @@ func (t *table) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 			feeds[i] = matrix(f.in, t.features, t.x)
 		}
 	}
-	if t.header != nil && t.options.Columns == nil && t.options.Like.Columns == nil && len(t.features) > 1 {
-		t.warn("the model gets the columns in the file's order: %s", some(t.names(t.features)))
+	if err := t.checkOrder(feeds[slices.IndexFunc(feeds, func(f feed) bool { return !f.constant })].in); err != nil {
+		return nil, nil, err
 	}
 	if at >= 0 {
 		labels := matrix(inputs[at], t.labels, t.y)
@@ -315,7 +289,7 @@ func (t *table) checkLabels(in program.Tensor) error {
 	case t.labels == nil && t.header == nil:
 		return errors.New("the table has no header to say which column is the label; add --label first, --label last, or its number")
 	case t.labels == nil:
-		return fmt.Errorf("no column is called %s; name the label with --label, from %s", strings.Join(labelNames, ", "), some(t.header))
+		return fmt.Errorf("no column is plainly the label; name it with --label, from %s", some(t.header))
 	case len(t.labels) != want:
 		return fmt.Errorf("the model needs %s, and the table has %d columns of labels; give --label once for each", needs([]program.Tensor{in}), len(t.labels))
 	case t.labelErr != nil || t.classes == nil || t.options.Classes != nil:

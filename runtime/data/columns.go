@@ -1,0 +1,153 @@
+package data
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/text/unicode/norm"
+)
+
+// This file chooses a table's labels and features.
+
+func sameName(a, b string) bool {
+	return strings.EqualFold(strings.Join(strings.Fields(a), " "), strings.Join(strings.Fields(b), " "))
+}
+
+func (t *table) name(column int) string { return row{cells: t.header}.cell(column) }
+
+func (t *table) names(columns []int) (names []string) {
+	for _, column := range columns {
+		names = append(names, cmp.Or(t.name(column), strconv.Itoa(column+1)))
+	}
+	return names
+}
+
+// matches lists the columns with a name, or failing that, with the name in another case.
+func (t *table) matches(name string) (columns []int) {
+	for _, same := range []func(a, b string) bool{func(a, b string) bool { return a == b }, sameName} {
+		for column, other := range t.header {
+			if same(norm.NFC.String(name), other) {
+				columns = append(columns, column)
+			}
+		}
+		if columns != nil {
+			break
+		}
+	}
+	return columns
+}
+
+// find takes names, numbers from 1, "first" and "last".
+func (t *table) find(names []string) (columns []int, err error) {
+	for _, name := range names {
+		n, _ := strconv.Atoi(name)
+		switch matches, n := t.matches(name), cmp.Or(n, map[string]int{"first": 1, "last": t.width}[name]); {
+		case len(matches) > 1:
+			return nil, fmt.Errorf("columns %d and %d are both called %q; rename one, or give its number", matches[0]+1, matches[1]+1, name)
+		case len(matches) == 1:
+			columns = append(columns, matches[0])
+		case 1 <= n && n <= t.width:
+			columns = append(columns, n-1)
+		case t.header == nil:
+			return nil, fmt.Errorf("there is no column %q: the table has no header, so give a number from 1 to %d, or last", name, t.width)
+		default:
+			return nil, fmt.Errorf("there is no column %q; the table has %s", name, some(t.header))
+		}
+	}
+	return columns, nil
+}
+
+// labelNames is what a column of labels is usually called.
+var labelNames = []string{"labels", "label", "target", "class", "y"}
+
+// findLabel returns the column that is called as labels are, of those that have no other use.
+func (t *table) findLabel(taken []int) ([]int, error) {
+	var columns []int
+	for _, name := range labelNames {
+		if name != "y" || columns == nil && t.matches("z") == nil { // y may be a coordinate
+			columns = append(columns, slices.DeleteFunc(t.matches(name), func(column int) bool { return slices.Contains(taken, column) })...)
+		}
+	}
+	if len(columns) > 1 {
+		return nil, fmt.Errorf("any of the columns %s may be the label; choose with --label", some(t.names(columns)))
+	}
+	return columns, nil
+}
+
+// findRecorded finds the columns that the model was trained on. One that had no name was recorded by its number.
+func (t *table) findRecorded() ([]int, error) {
+	names := t.options.Like.Columns
+	columns, err := t.find(names)
+	for i, column := range columns {
+		if !sameName(names[i], t.names([]int{column})[0]) {
+			err = fmt.Errorf("there is no column %q", names[i])
+			break
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w; the model was trained on that column, so add it, or choose others with --columns", err)
+	}
+	return columns, nil
+}
+
+func (t *table) chooseColumns() (err error) {
+	o := t.options
+	ignored, ignoreErr := t.find(o.Ignore)
+	var labelErr, columnErr error
+	t.labels, labelErr = t.find(o.Labels)
+	if t.features, columnErr = t.find(o.Columns); o.Columns == nil && o.Like.Columns != nil && t.header != nil {
+		t.features, columnErr = t.findRecorded()
+		t.order.sorted = o.Like.Sorted
+	}
+	if err := cmp.Or(labelErr, columnErr, ignoreErr); err != nil {
+		return err
+	}
+	if o.Labels == nil {
+		if t.labels, err = t.findLabel(slices.Concat(ignored, t.features)); err != nil {
+			return err
+		}
+	}
+	if t.features != nil {
+		return nil
+	}
+	var first row
+	for first = range t.samples() {
+		break
+	}
+	for column := range t.width {
+		switch unnamed := noName.MatchString(t.name(column)); {
+		case slices.Contains(t.labels, column) || slices.Contains(ignored, column):
+		case unnamed && first.cell(column) == "" && t.holds(column, func(int) string { return "" }):
+		case !unnamed || t.header == nil:
+			t.features = append(t.features, column)
+		case t.holds(column, strconv.Itoa) || t.holds(column, func(i int) string { return strconv.Itoa(i + 1) }):
+			t.warn("column %d has no name and only counts the rows, so it is left out", column+1)
+		case column >= len(t.header):
+			return fmt.Errorf("line %d names %d columns, and line %d has %d; name them all. If R wrote the rows' names first, the name to add is the first",
+				t.start-1, len(t.header), first.line, t.width)
+		default:
+			return fmt.Errorf("line %d gives column %d no name; name it, or if it is an index, add --ignore-column %[2]d", t.start-1, column+1)
+		}
+	}
+	t.orderFeatures()
+	return nil
+}
+
+// noName matches an empty name, and what pandas calls a column that had one.
+var noName = regexp.MustCompile(`^(Unnamed: \d+(\.\d+)?)?$`)
+
+// holds reports whether a column has cell(i) for every sample i.
+func (t *table) holds(column int, cell func(i int) string) bool {
+	i := 0
+	for r := range t.samples() {
+		if r.cell(column) != cell(i) {
+			return false
+		}
+		i++
+	}
+	return true
+}

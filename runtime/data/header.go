@@ -1,0 +1,142 @@
+package data
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// This file finds a table's header. The rows above it are titles, and every row below it must be a sample.
+
+// NoHeader is the [Options.Header] of a table that has none.
+const NoHeader = -1
+
+func (t *table) findHeader() error {
+	head := slices.DeleteFunc(t.text.head(), t.ignores)
+	header, err := t.headerAmong(head)
+	if err != nil {
+		return err
+	}
+	if width := usualWidth(head); header != nil {
+		t.header, t.start = header.cells, header.line+1
+	} else if first := slices.IndexFunc(head, func(r row) bool { return !t.isTitle(r, width) }); first >= 0 {
+		t.start = head[first].line
+	}
+	if t.width = max(len(t.header), usualWidth(headOf(t.samples()))); t.width == 0 {
+		return errNoSamples
+	}
+	return nil
+}
+
+// isTitle reports whether a row above a table with no header cannot be a sample, not even one with gaps.
+func (t *table) isTitle(r row, width int) bool {
+	sentence := t.text.delimiter == ' ' && !isValue(r.cell(0)) && 2*r.count(isValue) < len(r.cells) && len(r.cells) != width
+	return r.isComment() || r.count(isValue) == 0 || sentence
+}
+
+func (t *table) headerAmong(head []row) (*row, error) {
+	switch line := t.options.Header; {
+	case line == NoHeader:
+		return nil, nil
+	case line > 0:
+		for r := range t.text.rows() {
+			if r.line == line {
+				return t.uncomment(r), nil
+			}
+		}
+		return nil, fmt.Errorf("no row starts on line %d; give --header the line that names the columns", line)
+	}
+	width, usual := usualWidth(head), 0
+	for _, r := range head {
+		usual = max(usual, r.count(isNumber))
+	}
+	// A title is narrow and a header is words. A sample with a gap or a mistake is still mostly numbers.
+	first := slices.IndexFunc(head, func(r row) bool {
+		return !r.isComment() && 2*r.count(isValue) > usual && (r.filled() > 2 || r.filled() == width || r.count(isValue) == r.filled())
+	})
+	if first < 0 {
+		return nil, errNoSamples
+	}
+	for _, r := range slices.Backward(head[:first]) {
+		if header := t.uncomment(r); header.count(t.isKnownName) > 0 && 2*header.filled() > width {
+			return header, nil
+		}
+	}
+	if t.namesByNumbers(head[first], head[first+1:]) {
+		return &head[first], nil
+	}
+	// Spaces cut any comment into cells, so only a known name makes one the header.
+	isWide := func(r row) bool {
+		return len(t.uncomment(r).cells) >= width && r.filled() >= width-1 && (!r.isComment() || t.text.delimiter != ' ')
+	}
+	for i, r := range slices.Backward(head[:first]) {
+		switch {
+		case !isWide(r):
+		case r.count(isValue) > 0:
+			return nil, headerOrSample(r)
+		case i > 0 && head[i-1].line == r.line-1 && isWide(head[i-1]) && head[i-1].filled() == width && !head[i-1].isComment() && t.text.delimiter != ' ':
+			return nil, fmt.Errorf("line %d or line %d may be the header; choose with --header LINE", r.line-1, r.line)
+		default:
+			return t.uncomment(r), nil
+		}
+	}
+	if r := head[first]; countsColumns(r) {
+		return nil, headerOrSample(r)
+	}
+	return nil, nil
+}
+
+func headerOrSample(r row) error {
+	return fmt.Errorf("line %d may be the header or a sample; add --header %[1]d, or --header none", r.line)
+}
+
+// isKnownName reports whether a cell is a word that the options, the weights or custom give to a column.
+func (t *table) isKnownName(cell string) bool {
+	o := t.options
+	first := func(names []string) []string { return names[:min(len(names), 1)] } // there may be thousands
+	return !isNumber(cell) && slices.ContainsFunc(slices.Concat(labelNames, o.Labels, first(o.Columns), first(o.Like.Columns)),
+		func(name string) bool { return sameName(name, cell) })
+}
+
+// namesByNumbers reports whether a row that is mostly numbers is a header all the same, as 2023,2024,label is.
+// So is pandas' 0,1,2, if another of its cells is blank or a word over numbers. A word that comes again below
+// is a class, and so may "y" be, for yes.
+func (t *table) namesByNumbers(r row, below []row) bool {
+	counts := countsColumns(r)
+	for column, cell := range r.cells {
+		if isValue(cell) || !counts && !t.isKnownName(cell) {
+			continue
+		}
+		recurs := slices.ContainsFunc(below, func(other row) bool { return other.cell(column) == cell && !slices.Equal(other.cells, r.cells) })
+		overNumbers := len(below) > 0 && isNumber(below[0].cell(column))
+		if !recurs && (overNumbers || t.isKnownName(cell) && !sameName(cell, "y")) {
+			return true
+		}
+	}
+	return false
+}
+
+// countsColumns reports whether a row's numbers are 0, 1, 2 and so on, as pandas names columns that have no names.
+func countsColumns(r row) bool {
+	n := 0
+	for _, cell := range r.cells {
+		if cell == strconv.Itoa(n) {
+			n++
+		} else if isNumber(cell) {
+			return false
+		}
+	}
+	return n >= 3
+}
+
+// uncomment reads a comment as numpy.savetxt writes a header.
+func (t *table) uncomment(r row) *row {
+	if r.isComment() {
+		r.cells = slices.Clone(r.cells)
+		if r.cells[0] = strings.TrimLeft(r.cells[0], "# "); r.cells[0] == "" && t.text.delimiter == ' ' {
+			r.cells = r.cells[1:]
+		}
+	}
+	return &r
+}
