@@ -49,7 +49,7 @@ def check_digits() -> None:
     same_loss(
         MLP, "digits.safetensors", "plain.npz", "packed.npz --input x=arr_0 --label arr_1", "folder",
         "pandas.csv", "german.csv --label plabel", "unicode.tsv", "savetxt.csv --label first",
-        "reordered.csv", "reindexed.csv --ignore-column 1",
+        "reordered.csv", "reindexed.csv --ignore-column first",
     )
 
     np.save(SCRATCH / "x.npy", x)

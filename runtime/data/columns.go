@@ -130,11 +130,19 @@ func (t *table) chooseColumns() (err error) {
 			return fmt.Errorf("line %d names %d columns, and line %d has %d; name them all. If R wrote the rows' names first, the name to add is the first",
 				t.start-1, len(t.header), first.line, t.width)
 		default:
-			return fmt.Errorf("line %d gives column %d no name; name it, or if it is an index, add --ignore-column %[2]d", t.start-1, column+1)
+			return fmt.Errorf("line %d gives column %d no name; name it, or if it is an index, add --ignore-column %s", t.start-1, column+1, t.argument(column))
 		}
 	}
 	t.orderFeatures()
 	return nil
+}
+
+// argument is how a flag names a column: by its number, unless that is another column's name.
+func (t *table) argument(column int) string {
+	if number := strconv.Itoa(column + 1); t.matches(number) == nil {
+		return number
+	}
+	return strconv.Quote(t.name(column))
 }
 
 // noName matches an empty name, and what pandas calls a column that had one.

@@ -81,6 +81,7 @@ func tables() (files []file) {
 		{"label,a,b\ngood,1234.5,-2\naverage,0.25,3\n", "--classes", Options{}, func(o *Options) { o.Classes = []string{"average", "good"} }},
 		{"a,b,note,label\n1234.5,-2,fine,1\n0.25,3,,0\n", `line 2, column "note"`, Options{}, func(o *Options) { o.Ignore = []string{"note"} }},
 		{",a,b,label\n7,1234.5,-2,1\n3,0.25,3,0\n", "--ignore-column 1", Options{}, func(o *Options) { o.Ignore = []string{"1"} }},
+		{",0,1,label\n7,1234.5,-2,1\n3,0.25,3,0\n", `--ignore-column ""`, Options{}, func(o *Options) { o.Ignore = []string{""} }},
 		{"a,class,target\n1234.5,-2,1\n0.25,3,0\n", "choose with --label", Options{}, func(o *Options) { o.Labels = []string{"target"} }},
 		{"0,1,2\n1234.5,-2,1\n0.25,3,0\n", "add --header 1, or --header none", last, func(o *Options) { o.Header = 1 }},
 		{"a,b,7\n1234.5,-2,1\n0.25,3,0\n", "line 1 may be the header or a sample", last, func(o *Options) { o.Header = 1 }},
