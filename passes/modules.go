@@ -22,19 +22,29 @@ func parent(path string) string { return path[:max(strings.LastIndexByte(path, '
 
 // modulePaths lists every module of the model but the root, each before those inside it.
 func (c *compilation) modulePaths() []string {
-	paths := map[string]bool{}
-	add := func(path string) {
-		for ; path != "" && !paths[path]; path = parent(path) {
-			paths[path] = true
+	paths := c.scopes()
+	for _, p := range c.WithRole(ir.Param) {
+		paths = append(paths, parent(p.Name))
+	}
+	return withAncestors(paths)
+}
+
+// scopes lists the module of each of the model's ops.
+func (c *compilation) scopes() (paths []string) {
+	for _, v := range c.Func(ir.Model).Values {
+		paths = append(paths, v.Scope)
+	}
+	return paths
+}
+
+func withAncestors(paths []string) []string {
+	all := map[string]bool{}
+	for _, path := range paths {
+		for ; path != "" && !all[path]; path = parent(path) {
+			all[path] = true
 		}
 	}
-	for _, p := range c.WithRole(ir.Param) {
-		add(parent(p.Name))
-	}
-	for _, v := range c.Func(ir.Model).Values {
-		add(v.Scope)
-	}
-	return slices.Sorted(maps.Keys(paths))
+	return slices.Sorted(maps.Keys(all))
 }
 
 // outermost keeps the paths that match, unless they lie inside another that does.
@@ -86,7 +96,10 @@ func (c *compilation) recomputed() []string {
 	if c.staged() {
 		return c.recomputedInStages
 	}
-	paths, asked := c.modulePaths(), c.Config.Recompute
+	paths, asked := withAncestors(c.scopes()), c.Config.Recompute // a module that only names parameters has nothing to recompute
+	if len(paths) == 0 && len(asked.Modules) > 0 {
+		refuse("dscc.recompute is %s, but the model does not say which module each op is in; export it again with its scopes, or remove the key", some(asked.Modules))
+	}
 	modules := matchModules("dscc.recompute", asked.Modules, paths)
 	if asked.Blocks {
 		if modules = append(modules, outermost(paths, isNumbered)...); len(modules) == 0 {

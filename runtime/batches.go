@@ -58,7 +58,7 @@ func (e *Engine) passAll(ctx context.Context, batches Batches) error {
 }
 
 // EvalBatch runs a step's micro-batches in evaluation mode, and returns their mean loss over all
-// replicas, on every rank. It changes no state.
+// replicas, on every rank, or NaN if no label counted. It changes no state.
 func (e *Engine) EvalBatch(ctx context.Context, batches Batches) (loss float64, err error) {
 	var sum, count float64
 	tally := func() error {
@@ -81,7 +81,7 @@ func (e *Engine) EvalBatch(ctx context.Context, batches Batches) (loss float64, 
 	}
 	totals := ir.TensorOf(ir.TypeOf(ir.F64, 2), sum, count)
 	err = e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllReduce, DType: ir.F64, In: [][]byte{totals.Data}})
-	return totals.Float(0) / max(totals.Float(1), 1), err
+	return totals.Float(0) / totals.Float(1), err
 }
 
 func (e *Engine) pipelined() bool { return len(e.program.Timetables) > 0 }

@@ -193,7 +193,30 @@ func TestParameterGroups(t *testing.T) {
 			s.decay = 2
 		}
 	})
-	wantError(t, errorOf(j.with(`dscc.param_groups=[{"params":["wieght"],"lr_scale":3}]`).tryCompile()), dscc.ErrBadInput, `"wieght"`, `"weight"`)
+}
+
+func TestAGroupThatWouldHaveNoEffectIsRefused(t *testing.T) {
+	t.Parallel()
+	for groups, phrase := range map[string]string{
+		`[{"params":"up.wieght"}]`:                                  `"up.wieght" matches no parameter`,
+		`[{"params":"*"},{"params":"*.bias","weight_decay":0}]`:     `"*.bias" in dscc.param_groups[1] matches only parameters that an earlier group has taken`,
+		`[{"params":"up.*"},{"params":["gain","up.bias"]}]`:         `as dscc.param_groups[0] has "up.bias"`,
+		`[{"params":"embed.*"},{"params":"head.weight"}]`:           `as dscc.param_groups[0] has "embed.weight"`,
+		`[{"params":"frozen.*","lr_scale":2}]`:                      "dscc.param_groups[0] has no parameter that is trained",
+		`[{"params":["gain","up.*","embed.*"]},{"params":"*"}]`:     "dscc.param_groups[1] has no parameter that is trained",
+		`[{"params":["up.*","up.bias","frozen.*"]},{"params":"*"}]`: "",
+	} {
+		for _, j := range []job{awkward.alone(), awkward.alone().inStages(2)} {
+			if j = j.with("dscc.param_groups=" + groups); phrase == "" {
+				j.compile(t)
+			} else {
+				wantError(t, errorOf(j.tryCompile()), dscc.ErrBadInput, phrase)
+			}
+		}
+	}
+	evaluation := awkward.alone().with(`dscc.param_groups=[{"params":"up.*"}]`)
+	evaluation.Inference = true // which freezes everything
+	evaluation.compile(t)
 }
 
 func TestSchedulesSetTheRateOfEachUpdate(t *testing.T) {

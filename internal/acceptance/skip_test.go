@@ -133,3 +133,11 @@ func TestOnlyWrittenStateIsBackedUp(t *testing.T) {
 	}
 	wantSame(t, "with buffers, and without", []bool{backsUp(stateful), backsUp(regression)}, []bool{true, false})
 }
+
+func TestAnEvaluationWithNoLabelHasNoLoss(t *testing.T) {
+	t.Parallel()
+	run(t, regression.compile(t), func(r rank) {
+		loss := must(r.EvalBatch(r.ctx, func(int) runtime.Batch { return samples(r.inputs, 0, 0) }))
+		wantSame(t, "the loss is NaN, and not a perfect 0", math.IsNaN(loss), true)
+	})
+}
