@@ -89,13 +89,22 @@ func (u *updater) adam(w weight, g *ir.Value) *ir.Value {
 }
 
 func (u *updater) momentum(w weight, g *ir.Value) *ir.Value {
-	o := u.c.Config.Optimizer
-	if o.Momentum == 0 {
+	o, cycles := u.c.Config.Optimizer, u.c.Config.Schedule.Cycle.Momentum
+	if o.Momentum == 0 && !cycles {
 		return g
 	}
-	velocity := u.advance(u.state("momentum_buffer", w), u.Like(g, o.Momentum), g)
+	buffer, momentum := u.state("momentum_buffer", w), u.Like(g, o.Momentum)
+	if cycles {
+		momentum = u.scalar(program.Beta1)
+	}
+	velocity := u.Add(u.Mul(momentum, buffer.old), g)
+	if cycles { // PyTorch leaves the buffer alone in a step whose momentum is 0
+		u.commit(buffer, u.Select(u.Cast(momentum, ir.Bool), velocity, buffer.old))
+	} else {
+		velocity, _ = u.commit(buffer, velocity)
+	}
 	if o.Nesterov {
-		return u.Add(g, u.Scale(velocity, o.Momentum))
+		return u.Add(g, u.Mul(velocity, momentum))
 	}
 	return velocity
 }

@@ -57,3 +57,15 @@ func TestOnlyTrainingNeedsTheLengthOfTheRun(t *testing.T) {
 		}
 	}
 }
+
+func TestARunNamesAnUnknownKeyAndItsDefaultsOnce(t *testing.T) {
+	config := tempFile(t, "ds.json", `{"train_batch_size": 16, "my_seed": 1, "steps_per_print": Infinity,
+		"optimizer": {"type": "Adam", "params": {"lr": 0.02}}, "scheduler": {"type": "WarmupDecayLR"}}`)
+	said, err := command(t, "train", mlp, "--config", config, "--loss", "cross_entropy", "--data", digits, "--ranks", "2", "--steps", "2",
+		"--save", filepath.Join(t.TempDir(), "weights.safetensors")).CombinedOutput()
+	for _, phrase := range []string{"my_seed", "gradient_clipping = 0 ", "warmup_max_lr = 0.02 "} {
+		if err != nil || strings.Count(string(said), phrase) != 1 {
+			t.Errorf("want a success that says %q once, got %v:\n%s", phrase, err, said)
+		}
+	}
+}

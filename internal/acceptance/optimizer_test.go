@@ -201,7 +201,7 @@ func TestAGroupThatWouldHaveNoEffectIsRefused(t *testing.T) {
 		`[{"params":"up.wieght"}]`:                                  `"up.wieght" matches no parameter`,
 		`[{"params":"*"},{"params":"*.bias","weight_decay":0}]`:     `"*.bias" in dscc.param_groups[1] matches only parameters that an earlier group has taken`,
 		`[{"params":"up.*"},{"params":["gain","up.bias"]}]`:         `as dscc.param_groups[0] has "up.bias"`,
-		`[{"params":"embed.*"},{"params":"head.weight"}]`:           `as dscc.param_groups[0] has "embed.weight"`,
+		`[{"params":"embed.*"},{"params":"e*.weight"}]`:             `as dscc.param_groups[0] has "embed.weight"`,
 		`[{"params":"frozen.*","lr_scale":2}]`:                      "dscc.param_groups[0] has no parameter that is trained",
 		`[{"params":["gain","up.*","embed.*"]},{"params":"*"}]`:     "dscc.param_groups[1] has no parameter that is trained",
 		`[{"params":["up.*","up.bias","frozen.*"]},{"params":"*"}]`: "",

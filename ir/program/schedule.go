@@ -9,7 +9,7 @@ import (
 // ScheduleKind names a learning-rate schedule as DeepSpeed does.
 type ScheduleKind string
 
-// The schedules.
+// DeepSpeed's own schedules. See also [TorchKinds].
 const (
 	Constant       ScheduleKind = ""
 	WarmupLR       ScheduleKind = "WarmupLR"       // rises from MinLR to MaxLR, and stays
@@ -32,8 +32,9 @@ type Schedule struct {
 	StartRatio float64 `json:"start_ratio,omitempty"`
 	EndRatio   float64 `json:"end_ratio,omitempty"`
 
-	Ramp  Ramp  `json:"ramp,omitzero"`
-	Cycle Cycle `json:"cycle,omitzero"`
+	Ramp  Ramp      `json:"ramp,omitzero"`
+	Cycle Cycle     `json:"cycle,omitzero"`
+	Torch TorchArgs `json:"torch,omitzero"`
 }
 
 // Ramp is the shape of LRRangeTest: the rate gains Rate times MinLR in every Steps updates.
@@ -50,7 +51,7 @@ type Cycle struct {
 	DecaySteps int     `json:"decay_steps,omitempty"` // the unit of time after the cycle; 0 for no decay
 	LRDecay    float64 `json:"lr_decay,omitempty"`
 
-	// With Momentum, the cycle sets the optimizer's betas, and the first moves against the rate.
+	// With Momentum, the optimizer's first beta or its momentum moves against the rate.
 	Momentum   bool    `json:"momentum,omitempty"`
 	MinBeta    float64 `json:"min_beta,omitempty"`
 	MaxBeta    float64 `json:"max_beta,omitempty"`
@@ -65,6 +66,9 @@ type Slope struct {
 
 // LR is the rate of update n, which counts applied updates from 1.
 func (s Schedule) LR(n int) float64 {
+	if s.Kind.IsTorch() {
+		return s.torchLR(max(n-1, 0))
+	}
 	// DeepSpeed's counter k starts at -1 and moves after each update, so two updates run at the foot of a warm-up.
 	done := float64(max(n-1, 0))
 	k, warmup := max(done-1, 0), float64(max(s.WarmupSteps, 2))
@@ -85,8 +89,7 @@ func (s Schedule) LR(n int) float64 {
 		case k < warmup:
 			return s.MaxLR * between(s.StartRatio, 1, s.warmth(k, warmup))
 		}
-		angle := math.Pi * min((k-warmup+1)/fall, 1)
-		return s.MaxLR * between(s.EndRatio, 1, (1+math.Cos(angle))/2)
+		return s.MaxLR * between(s.EndRatio, 1, cosine(min((k-warmup+1)/fall, 1)))
 	case LRRangeTest:
 		x := done / float64(s.Ramp.Steps)
 		if s.Ramp.Staircase {
@@ -137,9 +140,16 @@ const (
 	maxGrownBeta = 0.999 // at 1, the bias correction would divide by zero
 )
 
-// betas are those of update n, in a cycle with Momentum.
-func (c Cycle) betas(n int) (beta1, beta2 float64) {
-	if n <= 1 { // DeepSpeed starts at the bottom, and jumps to the top after one update
+// betas are those of update n, given the optimizer's own. For SGD, the first is the momentum of a cycle.
+func (s Schedule) betas(n int, own [2]float64) (beta1, beta2 float64) {
+	c := s.Cycle
+	switch {
+	case !c.Momentum:
+		return own[0], own[1]
+	case s.Kind == CyclicLR || s.Kind == OneCycleLR:
+		_, beta1 = s.torchCycle(max(n-1, 0))
+		return beta1, own[1]
+	case n <= 1: // DeepSpeed starts at the bottom, and jumps to the top after one update
 		return c.MinBeta, cycleBeta2
 	}
 	height, after := c.position(float64(n - 1))
@@ -160,7 +170,9 @@ func (s Schedule) check() error {
 			return fmt.Errorf("the schedule's cycle rises for %d steps", c.Up.Steps)
 		}
 	default:
-		return fmt.Errorf("the schedule's kind %q is unknown", s.Kind)
+		if !s.Kind.IsTorch() {
+			return fmt.Errorf("the schedule's kind %q is unknown", s.Kind)
+		}
 	}
 	switch {
 	case min(s.WarmupSteps, s.TotalSteps, c.Down.Steps, c.Up.Stairs, c.Down.Stairs, c.DecaySteps) < 0:
@@ -170,5 +182,5 @@ func (s Schedule) check() error {
 	case !areBetas(c.MinBeta, c.MaxBeta):
 		return fmt.Errorf("the schedule's betas %g and %g are not both in [0, 1)", c.MinBeta, c.MaxBeta)
 	}
-	return nil
+	return s.checkTorch()
 }

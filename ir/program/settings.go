@@ -52,10 +52,7 @@ type Scalar struct {
 
 // Scalars returns the optimizer's run-time scalars for update n, which counts applied updates from 1.
 func (s *Settings) Scalars(n int) [7]Scalar {
-	beta1, beta2 := s.Betas[0], s.Betas[1]
-	if s.Schedule.Kind == OneCycle && s.Schedule.Cycle.Momentum {
-		beta1, beta2 = s.Schedule.Cycle.betas(n)
-	}
+	beta1, beta2 := s.Schedule.betas(n, s.Betas)
 	return [...]Scalar{
 		{LR, s.Schedule.LR(n)},
 		{Beta1, beta1}, {Rest1, 1 - beta1}, {Correction1, 1 - math.Pow(beta1, float64(n))},

@@ -39,7 +39,9 @@ func (r resolver) dataParallel(c *Config) (err error) {
 	case DDP:
 		c.BroadcastBuffers = get(r.values, keyBroadcast, false)
 	case SlowMomentum:
-		c.SlowMo = r.slowMo()
+		if c.SlowMo, err = r.slowMo(); err != nil {
+			return err
+		}
 		c.NodeRanks, err = r.nodeRanks(1)
 	case FullySharded:
 		if c.FSDP, err = r.fsdp(); err != nil || c.FSDP.Strategy != HybridShard {
@@ -126,7 +128,7 @@ func (r resolver) fsdp() (FSDP, error) {
 	return f, nil
 }
 
-func (r resolver) slowMo() SlowMo {
+func (r resolver) slowMo() (SlowMo, error) {
 	base := get(r.values, keySlowBase, localSGD)
 	s := SlowMo{
 		Gossip:    !strings.EqualFold(base, localSGD),
@@ -138,13 +140,15 @@ func (r resolver) slowMo() SlowMo {
 	switch {
 	case !s.Gossip:
 		s.Frequency = get(r.values, "dscc.localsgd_frequency", s.Frequency)
+	case isNearMiss(base, localSGD):
+		return s, fmt.Errorf("%s would mean %s, as does every name but one; did you mean %q?", r.quote(keySlowBase), sgp, localSGD)
 	case !strings.EqualFold(base, sgp):
 		r.note("%s means %s, as does every name but %s", r.quote(keySlowBase), sgp, localSGD)
 	}
 	if s.Momentum == 0 && s.Rate == 1 {
 		r.overrule(keySlowPeriod, "there is no slow step with dscc.slowmo_momentum 0 and dscc.slowmo_lr 1")
 	}
-	return s
+	return s, nil
 }
 
 func defaultSlowMomentum(ranks int) float64 {

@@ -17,13 +17,19 @@ func check(settings []setting) (*values, error) {
 			types[s.path], _ = lookUp(s.path).kind.convert(s.value)
 		}
 	}
+	gives, off := givenPaths(settings), switchedOff(settings)
 	for _, s := range settings {
+		parent, _ := splitPath(s.path)
 		object, _, isParam := strings.Cut(s.path, ".params.")
 		owner, hasOwner := types[object+".type"]
 		switch {
 		case s.value == nil: // null says that the key is absent
 		case isParam && hasOwner && !lookUp(object+".type").honours(owner):
 			// The type is refused, and that says it all.
+		case off[parent] && !s.fromSet && !isSound(s):
+			v.given = append(v.given, s.path) // it asks for nothing, whatever it says
+		case lookUp(s.path) == nil:
+			v.admitUnknown(s, gives)
 		default:
 			v.admit(s, owner)
 		}
@@ -31,12 +37,31 @@ func check(settings []setting) (*values, error) {
 	return v, v.verdict()
 }
 
+// switchedOff marks the objects whose "enabled" is off, each by its path and a dot.
+func switchedOff(settings []setting) map[string]bool {
+	off := map[string]bool{}
+	for _, s := range settings {
+		if object, name := splitPath(s.path); name == "enabled" && lookUp(s.path) != nil {
+			off[object] = isOff(s.value) || s.value == "auto" && lookUp(s.path).auto == false
+		}
+	}
+	return off
+}
+
+// isSound reports whether a setting would be accepted on its own.
+func isSound(s setting) bool {
+	if lookUp(s.path) == nil {
+		return false
+	}
+	trial := &values{byPath: map[string]any{}, read: map[string]bool{}}
+	trial.admit(s, nil)
+	return trial.verdict() == nil
+}
+
 func (v *values) admit(s setting, owner any) {
 	k := lookUp(s.path)
 	name, _ := owner.(string)
 	switch {
-	case k == nil:
-		v.mistake(s, "%s", whyUnknown(s))
 	case k.owners != nil && owner != nil && !slices.Contains(k.owners, name):
 		v.mistake(s, "%s is for %s, not %s; remove it or change the type", s.path, strings.Join(k.owners, ", "), name)
 	case s.value == "auto":
@@ -78,7 +103,7 @@ func (v *values) admitValue(s setting, k *key) {
 	case k.status == statusBuilt || k.status == statusIdle:
 		v.given, v.byPath[s.path] = append(v.given, s.path), value
 		v.read[s.path] = k.status == statusBuilt && isEmpty(s.value) // an empty list needs no note
-	case isEmpty(value) || k.honours(value):
+	case k.allows == nil && asksForNothing(value) || k.honours(value):
 		v.byPath[s.path] = value
 	default:
 		v.unbuilt = append(v.unbuilt, fmt.Sprintf("%s = %s (%s)", s.path, show(value), k.remedy()))
@@ -124,14 +149,4 @@ func (v *values) verdict() error {
 		return nil
 	}
 	return errors.New(strings.Join(problems, "\n  "))
-}
-
-func whyUnknown(s setting) string {
-	if first := firstUnder(s.path); first != nil {
-		return fmt.Sprintf("%s is %s; it must be an object, with keys such as %s", s.path, show(s.value), first.path)
-	}
-	if near := nearestKey(s.path); near != "" {
-		return fmt.Sprintf(`unknown key "%s"; did you mean %q?`, printable(s.path), near)
-	}
-	return fmt.Sprintf(`unknown key "%s"; remove it, or see docs/config.md for the keys`, printable(s.path))
 }

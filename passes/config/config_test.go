@@ -23,6 +23,17 @@ func with(more string) string {
 	return `{"train_micro_batch_size_per_gpu": 4, "optimizer": {"type": "AdamW"}, ` + more + "}"
 }
 
+const defaultsNote = "defaults in use"
+
+// besideDefaults passes on every note but the one that lists defaults, which nearly every file gets.
+func besideDefaults(hear func(string)) func(string) {
+	return func(note string) {
+		if !strings.Contains(note, defaultsNote) {
+			hear(note)
+		}
+	}
+}
+
 func defaults() Config {
 	return Config{
 		Ranks: 2, MicroBatch: 4, Accumulation: 1, Precision: ir.F32, GradType: ir.F32, Timeout: 600,
@@ -128,6 +139,12 @@ var accepted = []struct {
 	{name: "offload without ZeRO", text: with(`"zero_optimization": {"cpu_offload": true, "offload_param": {"device": "cpu"}}`),
 		notes: []string{"ZeRO is off", "only ZeRO stage 3"}},
 
+	{name: "torch_adam decays", text: with(""), set: "optimizer.type=Adam optimizer.params.torch_adam=true",
+		change: func(c *Config) { c.Optimizer.WeightDecay = 0.01 }, notes: []string{"weight_decay, so it is 0.01"}},
+	{name: "torch_adam with its own decay", text: with(""), set: "optimizer.params={torch_adam:true,weight_decay:0}"},
+	{name: "torch_adam with the Trainer's decay", text: with(""), set: "optimizer.params={torch_adam:true,weight_decay:'auto'}", notes: []string{"weight_decay = 0"}},
+	{name: "torch's plain Adam", text: with(""), set: "optimizer.type=Adam optimizer.params={torch_adam:true,adam_w_mode:false}",
+		change: func(c *Config) { c.Optimizer.Algorithm = Adam }},
 	{name: "legacy Adam", text: with(""), set: "optimizer.type=DeepSpeed_Adam"},
 	{name: "Lion", text: with(""), set: "optimizer.type=lion",
 		change: func(c *Config) { c.Optimizer = Optimizer{Algorithm: Lion, Betas: [2]float64{0.9, 0.999}} }},
@@ -190,7 +207,7 @@ func TestAccepted(t *testing.T) {
 		t.Run(test.name, func(t *testing.T) {
 			var notes []string
 			got, err := Parse("ds.json", []byte(test.text), Options{
-				Ranks: 2, Set: strings.Fields(test.set), TotalSteps: 100, Note: func(s string) { notes = append(notes, s) },
+				Ranks: 2, Set: strings.Fields(test.set), TotalSteps: 100, Note: besideDefaults(func(s string) { notes = append(notes, s) }),
 			})
 			if err != nil {
 				t.Fatal(err)
@@ -256,7 +273,7 @@ func TestBatchTriple(t *testing.T) {
 }
 
 func TestLoad(t *testing.T) {
-	o := Options{Ranks: 2, DefaultMicroBatch: 4, Note: func(s string) { t.Errorf("note: %s", s) }}
+	o := Options{Ranks: 2, DefaultMicroBatch: 4, Note: besideDefaults(func(s string) { t.Errorf("note: %s", s) })}
 	if c, err := Load("", o); err != nil || !cmp.Equal(c, defaults()) {
 		t.Errorf("with no file: %+v, %v", c, err)
 	}
@@ -298,13 +315,13 @@ var refused = []struct{ text, set, want string }{
 	{with(`"gradient_cliping": 1`), "", `ds.json: unknown key "gradient_cliping"; did you mean "gradient_clipping"?`},
 	{with(`"zero_optimisation": {"stage": 0}`), "", `did you mean "zero_optimization"?`},
 	{with(`"bucket_cap_mb": 1`), "", `did you mean "dscc.bucket_cap_mb"?`},
-	{with(`"\u001b[2J": 1`), "", `unknown key "\x1b[2J"; remove it`},
+	{with(""), "\x1b[2J=1", `unknown key "\x1b[2J"; remove it`},
 	{with(""), "optimiser.params.lr=1", `in --set, unknown key "optimiser.params.lr"; did you mean "optimizer.params.lr"?`},
 	{with(""), "optimizer.params.max_grad_norm=1", `did you mean "gradient_clipping"?`},
 	{with(""), "gradient_clipping", "--set gradient_clipping: write KEY=VALUE"},
 	{with(""), "optimizer.params.betas=[0.9", "not valid JSON"},
 	{with(`"bf16": true`), "", "it must be an object, with keys such as bf16.enabled"},
-	{with(`"bf16": {"enabled": 1}`), "", "must be true or false"},
+	{with(`"bf16": {"enabled": 2}`), "", "must be true or false"},
 	{with(`"gradient_clipping": -1`), "", "gradient_clipping is -1; it must be a number from 0"},
 	{with(""), "gradient_clipping=NaN", "must be a number"},
 	{with(`"gradient_accumulation_steps": 1.5`), "", "must be a whole number"},
@@ -323,13 +340,13 @@ var refused = []struct{ text, set, want string }{
 	{with(`"train_batch_size": 32, "gradient_accumulation_steps": 2`), "", "is 32, but train_micro_batch_size_per_gpu 4 × gradient_accumulation_steps 2 × 2 ranks = 16"},
 	{`{"gradient_accumulation_steps": 2}`, "", "there is no batch size"},
 	{with(`"sequence_parallel_size": 2`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
-		`ds.json: not built yet: sequence_parallel_size = 2 (use 1), optimizer.type = "OneBitLamb" (use Adam or`},
+		`ds.json: not built yet: sequence_parallel_size = 2 (use 1 or 0), optimizer.type = "OneBitLamb" (use Adam or`},
 	{with(`"amp": {"enabled": true, "opt_level": "O1"}`), "", "amp.enabled = true (this is Apex; set dscc.amp_level"},
 
 	{with(""), "fp16.enabled=true bf16.enabled=true", "both true"},
 	{with(""), "fp16.enabled=true fp16.loss_scale_window=0", "window is 0"},
 	{with(""), "fp16.enabled=true fp16.loss_scale=1e-50", "or 0 for a dynamic scale"},
-	{with(""), "fp16.enabled=true fp16.min_loss_scale=0", "min_loss_scale is 0"},
+	{with(""), "fp16.enabled=true fp16.min_loss_scale=-1", "must be a number from 0"},
 	{with(""), "fp16.enabled=true fp16.min_loss_scale=512 fp16.initial_scale_power=8", "above the first scale, 2^8"},
 	{with(""), "fp16.enabled=true fp16.fp16_master_weights_and_grads=true", "not built yet"},
 	{with(""), "communication_data_type=int8", "one of fp32, fp16, bf16"},
@@ -358,6 +375,15 @@ var refused = []struct{ text, set, want string }{
 	{with(""), "scheduler.type=WarmupCosineLR", "total_num_steps, which is missing"},
 	{with(""), "scheduler.type=WarmupLR scheduler.params.total_num_steps=9", "not WarmupLR"},
 	{with(""), "scheduler.type=OneCycle scheduler.params.cycle_min_lr=0", "OneCycle needs scheduler.params.cycle_max_lr"},
+	{with(""), "scheduler.type=StepLR", "StepLR needs scheduler.params.step_size; add --set scheduler.params.step_size=N"},
+	{with(""), "scheduler.type=CosineAnnealingLR", "needs scheduler.params.T_max, which is missing"},
+	{with(""), "scheduler={type:'OneCycleLR',params:{max_lr:1,epochs:3}}", "needs both scheduler.params.epochs and"},
+	{with(""), "scheduler={type:'OneCycleLR',params:{max_lr:[1,2]}}", "give dscc.param_groups an lr_scale"},
+	{with(""), "scheduler={type:'MultiStepLR',params:{milestones:[1,'x']}}", "a list of whole numbers"},
+	{with(""), "scheduler={type:'StepLR',params:{step_size:1,last_epoch:5}}", "last_epoch = 5 (use -1)"},
+	{with(""), "scheduler={type:'ReduceLROnPlateau',params:{patience:1}}", `not built yet: scheduler.type = "ReduceLROnPlateau" (use WarmupLR or`},
+	{with(""), "scheduler.type=SequentialLR", `not built yet: scheduler.type = "SequentialLR"`},
+	{with(""), "dscc.ddp_backend=slow_mo dscc.slowmo_algorithm=local_sgd", `did you mean "LocalSGD"?`},
 	{with(""), "scheduler.type=WarmupCosine scheduler.params.cos_min_ratio=0", `did you mean "WarmupCosineLR"?`},
 }
 
@@ -379,14 +405,21 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 		"Adagrad":  "optimizer.type=Adagrad",
 		"OneCycle": "scheduler={type:'OneCycle',params:{cycle_min_lr:1,cycle_max_lr:2,decay_step_size:3}}",
 	}
-	for _, kind := range append(warmups, "LRRangeTest") {
+	for _, kind := range append(warmups, "LRRangeTest", "ConstantLR", "LinearLR", "PolynomialLR", "CosineAnnealingLR") {
 		needs[kind] = "scheduler.type=" + kind
+	}
+	for kind, params := range map[string]string{
+		"StepLR": "step_size:9", "MultiStepLR": "milestones:[9]", "CosineAnnealingWarmRestarts": "T_0:9",
+		"CyclicLR": "base_lr:1,max_lr:9", "OneCycleLR": "max_lr:9,epochs:9,steps_per_epoch:9",
+	} {
+		needs[kind] = "scheduler={type:'" + kind + "',params:{" + params + "}}"
 	}
 	for base, paths := range map[string]string{
 		"":                         "bf16.enabled msamp.enabled pipeline.stages dscc.ddp_backend dscc.tpu dscc.sharding_strategy dscc.wrap",
 		"msamp.enabled=true":       "msamp.opt_level",
 		"tensorboard.enabled=true": "tensorboard.output_path tensorboard.job_name",
-		"pipeline.stages=2":        "pipeline.partition",
+		"optimizer={type:'Adam',params:{torch_adam:true,adam_w_mode:false}}": "optimizer.params.decoupled_weight_decay",
+		"pipeline.stages=2": "pipeline.partition",
 
 		"dscc.reproducible=true":    "dscc.reproducible_limit",
 		"zero_optimization.stage=3": "zero_optimization.offload_param.device zero_optimization.cpu_offload_param zero_optimization.cpu_offload_params",
@@ -399,7 +432,7 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 			needs[path] = base
 		}
 	}
-	values := strings.Fields(`null 0.5 2 3 32 true false linear bf16 O1 O2 WarmupLR slowmo NO_SHARD uniform cpu [0.1,0.2] [{"params":"a"}]`)
+	values := strings.Fields(`null 0.5 2 3 32 true false linear bf16 O1 O2 WarmupLR slowmo NO_SHARD uniform cpu exp_range [3] [4] [0.1,0.2] [{"params":"a"}]`)
 	for _, k := range keys {
 		if k.status != statusBuilt {
 			continue

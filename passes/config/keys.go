@@ -23,6 +23,7 @@ const (
 	keyAccumulation  = "gradient_accumulation_steps"
 	keyOptimizer     = "optimizer.type"
 	keyLR            = optimizerParams + "lr"
+	keyDecay         = optimizerParams + "weight_decay"
 	keyBetas         = optimizerParams + "betas"
 	keyGroups        = "dscc.param_groups"
 	keyScheduler     = "scheduler.type"
@@ -34,6 +35,8 @@ const (
 	keyBlackList     = "dscc.custom_black_list"
 	keyMainGrad      = "dscc.main_grad"
 	keyGradType      = "data_types.grad_accum_dtype"
+	keyParamType     = "data_types.param_dtype"
+	keyBufferType    = "data_types.buffer_dtype"
 	keyWire          = "communication_data_type"
 	keyPredivide     = "gradient_predivide_factor"
 	keyBucketCap     = "dscc.bucket_cap_mb"
@@ -136,14 +139,16 @@ func (k key) of(owners ...string) key {
 var (
 	count    = integer(1, math.MaxInt32)
 	steps    = integer(0, 1<<50)
-	elements = integer(0, 1<<50)
+	limit    = number(0, math.Inf(1))
+	fraction = number(0, 1)
+	divisor  = number(1e-30, 1e30)
+	rate     = perGroup(quantity)
 	quantity = number(0, math.MaxFloat32)
 	scale    = number(0, program.MaxLossScale)
 
 	optimizers = oneOf("Adam", "AdamW", "SGD", "Adagrad", "Lamb", "Lion", "OneBitAdam", "OneBitLamb", "ZeroOneAdam",
 		"MuAdam", "MuAdamW", "MuSGD", "Muon", "Adadelta", "Adafactor", "Adamax", "ASGD", "LBFGS", "NAdam", "RAdam",
 		"RMSprop", "Rprop", "SparseAdam").alias("Adam", "DeepSpeed_Adam")
-	schedulers = oneOf("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle")
 	strategies = oneOf("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD")
 	devices    = oneOf("none", "cpu", "nvme")
 	dtypes     = oneOf("fp32", "fp16", "bf16").
@@ -152,7 +157,22 @@ var (
 			alias("bf16", "bfloat16", "bfp16", "torch.bfloat16")
 
 	warmups = []string{"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}
+	cycles  = []string{"CyclicLR", "OneCycleLR"}
 )
+
+// schedulerType has DeepSpeed's schedulers and PyTorch's. Of those, some take Python objects, and DeepSpeed
+// gives ReduceLROnPlateau the batch size for its metric.
+func schedulerType() key {
+	names := slices.Concat(warmups, []string{"LRRangeTest", "OneCycle"})
+	for _, kind := range program.TorchKinds() {
+		names = append(names, string(kind))
+	}
+	k := unbuilt(keyScheduler, oneOf(append(names, "LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler", "ReduceLROnPlateau")...))
+	for _, name := range names {
+		k.allows = append(k.allows, name)
+	}
+	return k
+}
 
 // keys lists every known key. To build one, change its row and read it in the resolver.
 // The values for "auto" are the Hugging Face Trainer's defaults.
@@ -161,26 +181,36 @@ var keys = slices.Concat(
 		built(keyBatch, count).orAuto(derived{}),
 		built(keyMicroBatch, count).orAuto(derived{}),
 		built(keyAccumulation, count).orAuto(derived{}),
-		built("gradient_clipping", quantity).orAuto(1.0),
+		built("gradient_clipping", limit).orAuto(1.0),
 		unbuilt("sparse_gradients", boolean, false),
-		unbuilt("disable_allgather", boolean, false),
+		unbuilt("gradient_allreduce_op", oneOf("mean", "sum"), "mean"),
+		unbuilt("managed_gradient_accumulation", boolean, true),
 		built(keyDropLast, boolean).orAuto(false),
 		built("tensorboard.enabled", boolean),
 		built("tensorboard.output_path", filePath),
 		built("tensorboard.job_name", filePath),
-		unbuilt("sequence_parallel_size", count, 1),
+		unbuilt("sequence_parallel_size", steps, 1, 0),
 		unbuilt("sparse_attention", anything),
 		unbuilt("compression_training", anything),
 		unbuilt("weight_quantization", anything),
-		unbuilt("tensor_parallel", anything),
+		unbuilt("quantization", anything),
+		unbuilt("tensor_parallel.autotp_size", steps, 1, 0),
+		unbuilt("tensor_parallel.tp_size", steps, 1, 0),
+		unbuilt("tensor_parallel.tp.tp_size", steps, 1, 0),
+		unbuilt("pipeline.schedule", oneOf("1f1b", "interleaved", "zero_bubble"), "1f1b"),
+		unbuilt("dscc.lora", anything),
+		unbuilt("dscc.frozen_dtype", anything),
+		unbuilt("dscc.global_loss", boolean, false),
 
 		unbuilt(keyOptimizer, optimizers, "Adam", "AdamW", "SGD", "Lion", "Lamb", "Adagrad"),
 		built(keyLR, quantity).orAuto(5e-5),
-		built(optimizerParams+"weight_decay", quantity).orAuto(0.0),
+		built(keyDecay, quantity).orAuto(0.0),
 		built(keyBetas, betas).orAuto([2]float64{0.9, 0.999}).of("Adam", "AdamW", "Lion", "Lamb"),
 		built(optimizerParams+"eps", quantity).orAuto(1e-8).of("Adam", "AdamW", "Lamb", "Adagrad"),
 		built(optimizerParams+"bias_correction", boolean).of("Adam", "AdamW", "Lamb"),
 		built(optimizerParams+"adam_w_mode", boolean).of("Adam", "AdamW"),
+		built(optimizerParams+"torch_adam", boolean),
+		built(optimizerParams+"decoupled_weight_decay", boolean).of("Adam"),
 		unbuilt(optimizerParams+"amsgrad", boolean, false).of("Adam", "AdamW", "Lamb", "Adagrad"),
 		built(optimizerParams+"momentum", number(0, 1)).of("SGD"),
 		built(optimizerParams+"nesterov", boolean).of("SGD"),
@@ -194,31 +224,61 @@ var keys = slices.Concat(
 		built("dscc.no_decay", boolean),
 		built(keyGroups, anything),
 
-		built(keyScheduler, schedulers),
-		built(schedulerParams+"warmup_min_lr", quantity).orAuto(0.0).of("WarmupLR", "WarmupDecayLR"),
-		built(keyMaxLR, quantity).orAuto(derived{}).of("WarmupLR", "WarmupDecayLR"),
+		schedulerType(),
+		built(schedulerParams+"warmup_min_lr", rate).orAuto(0.0).of("WarmupLR", "WarmupDecayLR"),
+		built(keyMaxLR, rate).orAuto(derived{}).of("WarmupLR", "WarmupDecayLR"),
 		built(keyWarmupSteps, steps).orAuto(0).of(warmups...),
 		built(schedulerParams+"warmup_type", oneOf("log", "linear")).of(warmups...),
 		built(keyTotalSteps, integer(1, maxSteps)).orAuto(derived{}).of("WarmupDecayLR", "WarmupCosineLR"),
 		built(schedulerParams+"warmup_min_ratio", quantity).orAuto(derived{}).of("WarmupCosineLR"),
 		built(schedulerParams+"cos_min_ratio", quantity).orAuto(derived{}).of("WarmupCosineLR"),
-		built(schedulerParams+"lr_range_test_min_lr", quantity).of("LRRangeTest"),
+		built(schedulerParams+"lr_range_test_min_lr", rate).of("LRRangeTest"),
 		built(schedulerParams+"lr_range_test_step_size", count).of("LRRangeTest"),
 		built(schedulerParams+"lr_range_test_step_rate", quantity).of("LRRangeTest"),
 		built(schedulerParams+"lr_range_test_staircase", boolean).of("LRRangeTest"),
-		built(schedulerParams+"cycle_min_lr", quantity).of("OneCycle"),
-		built(schedulerParams+"cycle_max_lr", quantity).of("OneCycle"),
+		built(schedulerParams+"cycle_min_lr", rate).of("OneCycle"),
+		built(schedulerParams+"cycle_max_lr", rate).of("OneCycle"),
 		built(schedulerParams+"cycle_first_step_size", count).of("OneCycle"),
 		built(schedulerParams+"cycle_second_step_size", steps).of("OneCycle"),
 		built(schedulerParams+"cycle_first_stair_count", steps).of("OneCycle"),
 		built(schedulerParams+"cycle_second_stair_count", steps).of("OneCycle"),
 		built(schedulerParams+"decay_step_size", steps).of("OneCycle"),
 		built(schedulerParams+"decay_lr_rate", quantity).of("OneCycle"),
-		built(schedulerParams+"cycle_momentum", boolean).of("OneCycle"),
+		built(schedulerParams+"cycle_momentum", boolean).of("OneCycle", "CyclicLR", "OneCycleLR"),
 		built(schedulerParams+"cycle_min_mom", beta).of("OneCycle"),
 		built(schedulerParams+"cycle_max_mom", beta).of("OneCycle"),
 		built(schedulerParams+"decay_mom_rate", quantity).of("OneCycle"),
 		unbuilt(schedulerParams+"last_batch_iteration", integer(-1, 1<<50), -1),
+
+		built(schedulerParams+"step_size", count).of("StepLR"),
+		built(schedulerParams+"milestones", stepList).of("MultiStepLR"),
+		built(schedulerParams+"gamma", quantity).of("StepLR", "MultiStepLR", "ExponentialLR", "CyclicLR"),
+		built(schedulerParams+"factor", fraction).of("ConstantLR"),
+		built(schedulerParams+"start_factor", fraction).of("LinearLR"),
+		built(schedulerParams+"end_factor", fraction).of("LinearLR"),
+		built(schedulerParams+"total_iters", count).of("ConstantLR", "LinearLR", "PolynomialLR"),
+		built(schedulerParams+"power", quantity).of("PolynomialLR"),
+		built(schedulerParams+"T_max", integer(1, maxSteps)).orAuto(derived{}).of("CosineAnnealingLR"),
+		built(schedulerParams+"T_0", count).of("CosineAnnealingWarmRestarts"),
+		built(schedulerParams+"T_mult", integer(1, program.MaxGrowth)).of("CosineAnnealingWarmRestarts"),
+		built(schedulerParams+"eta_min", quantity).of("CosineAnnealingLR", "CosineAnnealingWarmRestarts"),
+		built(schedulerParams+"base_lr", rate).of("CyclicLR"),
+		built(schedulerParams+"max_lr", rate).of(cycles...),
+		built(schedulerParams+"step_size_up", count).of("CyclicLR"),
+		built(schedulerParams+"step_size_down", steps).of("CyclicLR"),
+		built(schedulerParams+"mode", oneOf(program.Triangular, program.Triangular2, program.ExpRange)).of("CyclicLR"),
+		built(schedulerParams+"base_momentum", perGroup(beta)).of(cycles...),
+		built(schedulerParams+"max_momentum", perGroup(beta)).of(cycles...),
+		built(schedulerParams+"total_steps", integer(1, maxSteps)).orAuto(derived{}).of("OneCycleLR"),
+		built(schedulerParams+"epochs", count).of("OneCycleLR"),
+		built(schedulerParams+"steps_per_epoch", count).of("OneCycleLR"),
+		built(schedulerParams+"pct_start", fraction).of("OneCycleLR"),
+		built(schedulerParams+"anneal_strategy", oneOf(program.AnnealCos, program.AnnealLinear)).of("OneCycleLR"),
+		built(schedulerParams+"div_factor", divisor).of("OneCycleLR"),
+		built(schedulerParams+"final_div_factor", divisor).of("OneCycleLR"),
+		built(schedulerParams+"three_phase", boolean).of("OneCycleLR"),
+		unbuilt(schedulerParams+"scale_fn", anything),
+		unbuilt(schedulerParams+"last_epoch", integer(-1, 1<<50), -1),
 
 		built("bf16.enabled", boolean).orAuto(false),
 		unbuilt("bf16.bf16_master_weights_and_grads", boolean, false),
@@ -240,24 +300,26 @@ var keys = slices.Concat(
 		built(keyBlackList, words),
 		built(keyMainGrad, boolean),
 		built(keyGradType, dtypes).orAuto(derived{}),
+		unbuilt("data_types.keep_in_fp32_modules", anything).orAuto([]any{}),
 
 		built(keyWire, dtypes).orAuto(derived{}),
 		built("prescale_gradients", boolean),
 		built(keyPredivide, number(1e-9, 1e9)),
 		built(keyBucketCap, number(0, 1<<32)).orAuto(derived{}),
-		built(keyReduceBucket, elements).orAuto(derived{}),
+		built(keyReduceBucket, size).orAuto(derived{}),
 
 		built(keyStage, integer(0, 3)),
-		built(zero+"allgather_bucket_size", elements).orAuto(derived{}),
-		built(stage3+"prefetch_bucket_size", elements).orAuto(derived{}),
-		built(stage3+"max_live_parameters", elements).orAuto(derived{}),
-		built(stage3+"param_persistence_threshold", elements).orAuto(derived{}),
+		built(zero+"allgather_bucket_size", size).orAuto(derived{}),
+		built(stage3+"prefetch_bucket_size", size).orAuto(derived{}),
+		built(stage3+"max_live_parameters", size).orAuto(derived{}),
+		built(stage3+"param_persistence_threshold", size).orAuto(derived{}),
 		unbuilt(zero+"zenflow", anything),
+		unbuilt(zero+"zeropp_loco_param", anything),
 		unbuilt(zero+"zero_quantized_weights", boolean, false),
 		unbuilt(zero+"zero_quantized_nontrainable_weights", boolean, false),
 		unbuilt(zero+"zero_quantized_gradients", boolean, false),
-		unbuilt(zero+"zero_hpz_partition_size", count, 1),
-		unbuilt(zero+"mics_shard_size", integer(-1, maxRanks), -1),
+		unbuilt(zero+"zero_hpz_partition_size", steps, 1, 0),
+		unbuilt(zero+"mics_shard_size", integer(-1, maxRanks), -1, 0),
 
 		built(keyStages, integer(1, maxRanks)).orAuto(1),
 		built(keyPartition, word).orAuto(derived{}),
@@ -290,29 +352,38 @@ var keys = slices.Concat(
 		built(keyReproducibleLimit, number(0x1p-20, 0x1p60)),
 		built("dscc.collective_timeout", number(0, math.MaxInt32)),
 	},
-	feature(`autotuning compile curriculum_learning data_efficiency eigenvalue elasticity hybrid_engine nebula
+	feature(`autotuning curriculum_learning data_efficiency eigenvalue elasticity expert_parallel hybrid_engine nebula
 		progressive_layer_drop quantize_training torch_autocast`),
 
-	idle("", steps, "steps_per_print"),
+	idle("", limit, "steps_per_print vocabulary_size"),
 	idle("", boolean, `wall_clock_breakdown memory_breakdown dump_state zero_allow_untested_optimizer
-		zero_force_ds_cpu_optimizer graph_harvesting use_data_before_expert_parallel_`),
-	idle("", anything, `aio checkpoint comet comms_logger csv_monitor flops_profiler
-		timers wandb seq_parallel_communication_data_type amp.*`),
-	idle("optimizer.", boolean, "legacy_fusion params.torch_adam params.fused params.foreach params.set_grad_none params.fp32_optimizer_states"),
+		zero_force_ds_cpu_optimizer graph_harvesting use_data_before_expert_parallelism disable_allgather disable_python_gc
+		deterministic_mode`),
+	idle("", anything, `aio checkpoint comet comms_logger compile csv_monitor datastates flops_profiler log_level
+		timers wandb seq_parallel_communication_data_type seq_parallel_comm_data_type amp.*`),
+	idle("tensor_parallel.", anything, `dtype tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend vocab_parallel_embedding
+		injection_policy_tuple partition_config preset_model keep_module_on_host kernel_inject replace_with_kernel_inject
+		tp_grain_size tp.tp_grain_size`),
+	idle("tensor_parallel.", boolean, "enabled"),     // no key of DeepSpeed's, but files switch the section off with it
+	idle("", dtypes, keyParamType+" "+keyBufferType), // the resolver only checks them
+	idle(schedulerParams, anything, "verbose scale_mode"),
+	idle("optimizer.", boolean, `legacy_fusion params.fused params.foreach params.capturable params.differentiable params.set_grad_none
+		params.fp32_optimizer_states`),
 	idle("fp16.", boolean, "auto_cast"),
 	idle("fp16.", anything, "opt_level fp16_opt_level"),
 	idle("bf16.", quantity, "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"),
-	idle("bf16.", boolean, "consecutive_hysteresis auto_cast immediate_grad_update check_grad_overflow"),
+	idle("bf16.", boolean, "consecutive_hysteresis auto_cast immediate_grad_update check_grad_overflow check_overflow"),
 	idle("msamp.", boolean, "use_te"),
 	idle(zero, boolean, `reduce_scatter contiguous_gradients allgather_partitions overlap_comm round_robin_gradients
 		use_multi_rank_bucket_allreduce load_from_fp32_weights elastic_checkpoint legacy_stage1 ignore_unused_parameters
 		mics_hierarchical_params_gather memory_efficient_linear pipeline_loading_checkpoint override_module_apply
-		log_trace_cache_warnings enable_sanity_checks parameter_alignment compute_grad_norm`),
-	idle(zero, quantity, "sub_group_size"),
-	idle(zero, anything, "leaf_module"),
+		log_trace_cache_warnings enable_sanity_checks parameter_alignment compute_grad_norm retain_gpu_grad_partition_until_step
+		save_muon_momentum_buffer_in_memory`),
+	idle(zero, limit, "sub_group_size"),
+	idle(zero, anything, "leaf_module reflow"),
 	idle(stage3, boolean, `gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save
 		use_all_reduce_for_fetch_params allgather_sequential`),
-	idle(stage3, quantity, "model_persistence_threshold module_granularity_threshold max_reuse_distance"),
+	idle(stage3, limit, "model_persistence_threshold module_granularity_threshold max_reuse_distance"),
 	idle("pipeline.", anything, "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
 	idle("", boolean, keyUnused+" "+keyBucketView), // always true
 	idle(keyCheckpointing+".", anything, "*"),      // they only tune, but one that is on asks for recomputation
@@ -325,17 +396,6 @@ var keys = slices.Concat(
 		ratio super_offload cpuadam_cores_perc`),
 	idle(zero+"offload_param.", anything, "nvme_path buffer_count buffer_size max_in_cpu pin_memory"),
 )
-
-// elsewhere gives the right key for a name that other trainers use, or that DeepSpeed refuses.
-var elsewhere = map[string]string{
-	"max_grad_norm":               "gradient_clipping",
-	"clip_grad":                   "gradient_clipping",
-	"learning_rate":               keyLR,
-	"batch_size":                  keyBatch,
-	"per_device_train_batch_size": keyMicroBatch,
-	"micro_batch_size":            keyMicroBatch,
-	"warmup_steps":                keyWarmupSteps,
-}
 
 // lookUp returns the row for a path, or nil.
 func lookUp(path string) *key {

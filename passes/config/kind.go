@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -16,7 +17,7 @@ type kind struct {
 	want    string // completes "it must be"
 	example string
 	choices []string
-	// convert returns a bool, int, float64, string, [2]float64 or []string. It takes numbers and
+	// convert returns a bool, int, float64, string, [2]float64, []int or []string. It takes numbers and
 	// booleans as text too, which is how --set gives them.
 	convert func(value any) (any, bool)
 }
@@ -27,8 +28,7 @@ var boolean = kind{want: "true or false", example: "true", convert: func(value a
 	if text, ok := value.(string); ok {
 		return strings.EqualFold(text, "true"), strings.EqualFold(text, "true") || strings.EqualFold(text, "false")
 	}
-	b, ok := value.(bool)
-	return b, ok
+	return value == true || value == 1.0, slices.Contains([]any{true, false, 1.0, 0.0}, value)
 }}
 
 var beta = kind{want: "a number that is at least 0 and below 1", example: "0.9", convert: number(0, math.Nextafter(1, 0)).convert}
@@ -95,6 +95,37 @@ func integer(lo, hi int) kind {
 	}}
 }
 
+// size counts elements. Files hold fractions, such as 0.9 of a square, and huge numbers that mean no limit.
+var size = kind{want: "a number that is at least 0", example: "N", convert: func(value any) (any, bool) {
+	x := asNumber(value)
+	return int(min(x, 1<<50)), x >= 0
+}}
+
+// stepList is a list of update counts.
+var stepList = kind{want: "a list of whole numbers, such as [100, 200]", example: "[100,200]", convert: func(value any) (any, bool) {
+	list, ok := value.([]any)
+	counts := make([]int, len(list))
+	for i, item := range list {
+		count, isCount := integer(0, maxSteps).convert(item)
+		counts[i], ok = count.(int), ok && isCount
+	}
+	return counts, ok
+}}
+
+// perGroup also takes a list with an entry for each parameter group, as schedulers do, if the entries are equal.
+func perGroup(k kind) kind {
+	convert := k.convert
+	k.want += ", or a list of equal ones; for other rates, give " + keyGroups + " an lr_scale"
+	k.convert = func(value any) (any, bool) {
+		list, _ := value.([]any)
+		if len(list) > 0 && !slices.ContainsFunc(list, func(item any) bool { return asNumber(item) != asNumber(list[0]) }) {
+			value = list[0]
+		}
+		return convert(value)
+	}
+	return k
+}
+
 // oneOf ignores case, and converts to the spelling given here.
 func oneOf(choices ...string) kind {
 	return kind{want: "one of " + strings.Join(choices, ", "), example: choices[0], choices: choices, convert: func(value any) (any, bool) {
@@ -144,6 +175,35 @@ func isEmpty(value any) bool {
 		return value.Len() == 0
 	}
 	return false
+}
+
+// asksForNothing reports whether a value that stands for a whole feature leaves it off: it is false or empty,
+// or it has "enabled" switches, at any depth, that are all off.
+func asksForNothing(value any) bool {
+	on, off := countSwitches(value)
+	return isOff(value) || isEmpty(value) || on == 0 && off > 0
+}
+
+func countSwitches(value any) (on, off int) {
+	object, ok := value.(*hjson.OrderedMap)
+	if !ok {
+		return 0, 0
+	}
+	if enabled := object.Map["enabled"]; isOff(enabled) {
+		return 0, 1
+	} else if enabled != nil {
+		return 1, 0
+	}
+	for _, member := range object.Map {
+		innerOn, innerOff := countSwitches(member)
+		on, off = on+innerOn, off+innerOff
+	}
+	return on, off
+}
+
+func isOff(value any) bool {
+	on, isSwitch := boolean.convert(value)
+	return isSwitch && on == false || asNumber(value) == 0
 }
 
 // show gives a value as a message quotes it.

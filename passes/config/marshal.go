@@ -141,7 +141,7 @@ func (g Group) object() object {
 
 func (o Optimizer) params(s program.Schedule) object {
 	p := object{"weight_decay": o.WeightDecay}
-	if s.Kind != program.LRRangeTest && s.Kind != program.OneCycle {
+	if !ownsRate(s.Kind) {
 		p["lr"] = s.MaxLR
 	}
 	if o.Algorithm.hasBetas() {
@@ -163,24 +163,32 @@ func (o Optimizer) params(s program.Schedule) object {
 	return p
 }
 
-func scheduleParams(s program.Schedule, a Algorithm) object {
-	switch s.Kind {
-	case program.LRRangeTest:
-		return object{
+func scheduleParams(s program.Schedule, a Algorithm) (p object) {
+	switch {
+	case s.Kind == program.LRRangeTest:
+		p = object{
 			"lr_range_test_min_lr": s.MinLR, "lr_range_test_step_size": s.Ramp.Steps,
 			"lr_range_test_step_rate": s.Ramp.Rate, "lr_range_test_staircase": s.Ramp.Staircase,
 		}
-	case program.OneCycle:
-		return cycleParams(s, a)
+	case s.Kind == program.OneCycle:
+		p = cycleParams(s, a)
+	case s.Kind.IsTorch():
+		p = torchParams(s, a)
+	default:
+		p = warmupParams(s)
 	}
+	if _, length := splitPath(lengthKey(s.Kind)); length != "" {
+		if p[length] = "auto"; s.TotalSteps > 0 {
+			p[length] = s.TotalSteps
+		}
+	}
+	return p
+}
+
+func warmupParams(s program.Schedule) object {
 	p := object{"warmup_num_steps": s.WarmupSteps, "warmup_type": "log"}
 	if s.LinearWarmup {
 		p["warmup_type"] = "linear"
-	}
-	if s.Kind != program.WarmupLR {
-		if p["total_num_steps"] = "auto"; s.TotalSteps > 0 {
-			p["total_num_steps"] = s.TotalSteps
-		}
 	}
 	if s.Kind == program.WarmupCosineLR {
 		p["warmup_min_ratio"], p["cos_min_ratio"] = s.StartRatio, s.EndRatio

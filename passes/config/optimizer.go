@@ -11,7 +11,7 @@ func (r resolver) optimizer() (o Optimizer, err error) {
 	}
 	o = Optimizer{
 		Algorithm:   Algorithm(get(r.values, keyOptimizer, string(AdamW))),
-		WeightDecay: get(r.values, optimizerParams+"weight_decay", 0.0),
+		WeightDecay: get(r.values, keyDecay, 0.0),
 		NoDecay:     get(r.values, "dscc.no_decay", false),
 	}
 	if o.Groups, err = readGroups(get[any](r.values, keyGroups, []any{})); err != nil {
@@ -28,6 +28,9 @@ func (r resolver) optimizer() (o Optimizer, err error) {
 			o.Algorithm = AdamW
 		} else if o.Algorithm == AdamW {
 			r.overrule(optimizerParams+"adam_w_mode", "%s is AdamW and not Adam", keyOptimizer)
+		}
+		if get(r.values, optimizerParams+"torch_adam", false) {
+			r.torchAdam(&o)
 		}
 	case SGD:
 		o.Momentum = get(r.values, optimizerParams+"momentum", 0.0)
@@ -49,6 +52,17 @@ func (r resolver) optimizer() (o Optimizer, err error) {
 		o.InitialSum = get(r.values, optimizerParams+"initial_accumulator_value", 0.0)
 	}
 	return o, err
+}
+
+// torchAdam makes o torch.optim's Adam or AdamW. The rule is the same as DeepSpeed's own, and one default is not.
+func (r resolver) torchAdam(o *Optimizer) {
+	switch {
+	case o.Algorithm == Adam && get(r.values, optimizerParams+"decoupled_weight_decay", false):
+		o.Algorithm = AdamW
+	case o.Algorithm == AdamW && !r.stated(keyDecay) && !r.isAuto(keyDecay):
+		o.WeightDecay = 0.01
+		r.note("there is no %s, so it is %g, as in the torch.optim.AdamW that torch_adam selects", keyDecay, o.WeightDecay)
+	}
 }
 
 func (a Algorithm) hasBetas() bool { return a != SGD && a != Adagrad }

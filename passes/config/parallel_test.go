@@ -16,7 +16,7 @@ import (
 
 // onRanks resolves a micro-batch of 4 and some settings.
 func onRanks(ranks int, set string) (c Config, notes []string, err error) {
-	c, err = Parse("ds.json", []byte(with("")), Options{Ranks: ranks, Set: strings.Fields(set), Note: func(s string) { notes = append(notes, s) }})
+	c, err = Parse("ds.json", []byte(with("")), Options{Ranks: ranks, Set: strings.Fields(set), Note: besideDefaults(func(s string) { notes = append(notes, s) })})
 	return c, notes, err
 }
 

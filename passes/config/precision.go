@@ -61,6 +61,17 @@ func (r resolver) precision(level Level) (ir.DType, error) {
 	return ir.F32, nil
 }
 
+// checkDataTypes reads the keys that, in DeepSpeed too, can only confirm the precision, or that ask for less of it.
+func (r resolver) checkDataTypes(precision ir.DType) error {
+	if r.dtype(keyBufferType, ir.F32) != ir.F32 {
+		r.overrule(keyBufferType, "buffers keep the model's own type")
+	}
+	if r.dtype(keyParamType, precision) != precision {
+		return fmt.Errorf("%s, but the precision is %s; remove it, or make bf16.enabled and fp16.enabled agree with it", r.quote(keyParamType), dtypeNames[precision])
+	}
+	return nil
+}
+
 func (r resolver) lossScale(precision ir.DType) (s program.LossScale, err error) {
 	if precision != ir.F16 {
 		return s, nil
@@ -78,13 +89,11 @@ func (r resolver) lossScale(precision ir.DType) (s program.LossScale, err error)
 		Window:      get(r.values, "fp16.loss_scale_window", 1000),
 		Hysteresis:  max(get(r.values, "fp16.hysteresis", 2), 1), // 0 acts as 1, and marks a scale that is static
 		Consecutive: get(r.values, "fp16.consecutive_hysteresis", false),
-		Min:         get(r.values, "fp16.min_loss_scale", 1.0),
+		Min:         max(get(r.values, "fp16.min_loss_scale", 1.0), program.MinLossScale), // 0 asks for no floor
 	}
 	switch {
 	case s.Window == 0:
 		err = errors.New("fp16.loss_scale_window is 0; make it at least 1, or set fp16.loss_scale for a static scale")
-	case s.Min < program.MinLossScale:
-		err = fmt.Errorf("fp16.min_loss_scale is %g; make it at least %.3g (1 is usual)", s.Min, program.MinLossScale)
 	case s.Min > s.Initial:
 		err = fmt.Errorf("fp16.min_loss_scale is %g, above the first scale, 2^%d; lower it, or raise fp16.initial_scale_power", s.Min, power)
 	}

@@ -26,15 +26,13 @@ func (r resolver) asksForCheckpoints() bool {
 	if get(r.values, keyCheckpointing, false) {
 		return true
 	}
+	if isOff(r.byPath[keyCheckpointing+".enabled"]) {
+		return false
+	}
 	for path, value := range r.byPath {
 		if strings.HasPrefix(path, keyCheckpointing+".") && !isOff(value) {
 			return true
 		}
 	}
 	return false
-}
-
-func isOff(value any) bool {
-	on, isSwitch := boolean.convert(value)
-	return isSwitch && on == false || asNumber(value) == 0
 }

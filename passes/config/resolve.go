@@ -1,5 +1,7 @@
 package config
 
+import "math"
+
 // resolver applies the defaults, and the rules that tie keys together. It reads a key only
 // where the key has an effect, so that the others can be reported.
 type resolver struct {
@@ -10,6 +12,9 @@ type resolver struct {
 
 func (r resolver) resolve() (c Config, err error) {
 	c = Config{Ranks: r.Ranks, Clip: get(r.values, "gradient_clipping", 0.0), Sharding: r.sharding(), Run: r.run()}
+	if c.Clip > math.MaxFloat32 { // no norm passes it
+		c.Clip = 0
+	}
 	if c.Pipeline, err = r.pipeline(); err != nil {
 		return c, err
 	}
@@ -35,6 +40,9 @@ func (r resolver) resolve() (c Config, err error) {
 	if c.Precision, err = r.precision(c.AMP.Level); err != nil {
 		return c, err
 	}
+	if err = r.checkDataTypes(c.Precision); err != nil {
+		return c, err
+	}
 	if c.LossScale, err = r.lossScale(c.Precision); err != nil {
 		return c, err
 	}
@@ -56,6 +64,9 @@ func (r resolver) resolve() (c Config, err error) {
 	if c.Reproducible, err = r.reproducible(c); err != nil {
 		return c, err
 	}
-	c.Schedule, err = r.schedule(c.Optimizer.Algorithm)
-	return c, err
+	if c.Schedule, err = r.schedule(c.Optimizer.Algorithm); err != nil {
+		return c, err
+	}
+	r.noteDefaults(c)
+	return c, nil
 }

@@ -8,19 +8,44 @@ import (
 )
 
 func (r resolver) schedule(a Algorithm) (program.Schedule, error) {
-	switch kind := program.ScheduleKind(get(r.values, keyScheduler, "")); kind {
-	case program.Constant:
-		if r.mentions("scheduler") {
-			return program.Schedule{}, fmt.Errorf("the scheduler has params but no type; set %s to %s", keyScheduler, schedulers.want)
-		}
-		return program.Schedule{MaxLR: get(r.values, keyLR, a.defaultLR())}, nil
-	case program.LRRangeTest:
+	switch kind := program.ScheduleKind(get(r.values, keyScheduler, "")); {
+	case kind == program.Constant && r.mentions("scheduler"):
+		return program.Schedule{}, fmt.Errorf("the scheduler has params but no type; set %s, as to WarmupLR", keyScheduler)
+	case kind == program.Constant:
+		return program.Schedule{MaxLR: r.lr(a)}, nil
+	case kind == program.LRRangeTest:
 		return r.rangeTest(), nil
-	case program.OneCycle:
+	case kind == program.OneCycle:
 		return r.oneCycle(a)
+	case kind.IsTorch():
+		return r.torchSchedule(kind, a)
 	default:
-		return r.warmup(kind, get(r.values, keyLR, a.defaultLR()))
+		return r.warmup(kind, r.lr(a))
 	}
+}
+
+func (r resolver) lr(a Algorithm) float64 { return get(r.values, keyLR, a.defaultLR()) }
+
+// ownsRate reports whether a schedule has no use for the optimizer's rate.
+func ownsRate(kind program.ScheduleKind) bool {
+	return slices.Contains([]program.ScheduleKind{program.LRRangeTest, program.OneCycle, program.CyclicLR, program.OneCycleLR}, kind)
+}
+
+// lengthKey names the key that says where a schedule ends, if it does.
+func lengthKey(kind program.ScheduleKind) string {
+	switch kind {
+	case program.WarmupDecayLR, program.WarmupCosineLR:
+		return keyTotalSteps
+	case program.CosineAnnealingLR:
+		return schedulerParams + "T_max"
+	case program.OneCycleLR:
+		return schedulerParams + "total_steps"
+	}
+	return ""
+}
+
+func missingArgument(kind program.ScheduleKind, path string) error {
+	return fmt.Errorf("%s needs %s; add --set %[2]s=%s", kind, path, lookUp(path).kind.example)
 }
 
 func (r resolver) warmup(kind program.ScheduleKind, lr float64) (s program.Schedule, err error) {
@@ -50,31 +75,32 @@ func (r resolver) warmup(kind program.ScheduleKind, lr float64) (s program.Sched
 
 // totalSteps is the length of the run, unless the config says otherwise.
 func (r resolver) totalSteps(kind program.ScheduleKind) (int, error) {
-	total := get(r.values, keyTotalSteps, r.TotalSteps)
+	key := lengthKey(kind)
+	total := get(r.values, key, r.TotalSteps)
 	switch {
 	case total < 1 && r.OpenEnded:
-		r.autos = slices.DeleteFunc(r.autos, func(path string) bool { return path == keyTotalSteps })
+		r.autos = slices.DeleteFunc(r.autos, func(path string) bool { return path == key })
 	case total < 1:
 		state := "missing"
-		if r.isAuto(keyTotalSteps) {
+		if r.isAuto(key) {
 			state = `"auto"`
 		}
 		return 0, noEnd(kind, state)
 	case total < r.TotalSteps:
-		r.note("the run goes on to step %d, past the end of the schedule: %s is %d", r.TotalSteps, keyTotalSteps, total)
-	case !r.stated(keyTotalSteps) && !r.isAuto(keyTotalSteps):
-		r.note("there is no %s, so it is the length of the run, %d", keyTotalSteps, total)
+		r.note("the run goes on to step %d, past the end of the schedule: %s is %d", r.TotalSteps, key, total)
+	case !r.stated(key) && !r.isAuto(key):
+		r.note("there is no %s, so it is the length of the run, %d", key, total)
 	}
 	return total, nil
 }
 
 func noEnd(kind program.ScheduleKind, state string) error {
-	return fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add --set %[2]s=N, or train with --steps N", kind, keyTotalSteps, state)
+	return fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add --set %[2]s=N, or train with --steps N", kind, lengthKey(kind), state)
 }
 
 // CheckEnd refuses a schedule that [Options.OpenEnded] left without its length. Only training needs that.
 func (c Config) CheckEnd() error {
-	if s := c.Schedule; s.TotalSteps == 0 && (s.Kind == program.WarmupDecayLR || s.Kind == program.WarmupCosineLR) {
+	if s := c.Schedule; s.TotalSteps == 0 && lengthKey(s.Kind) != "" {
 		return noEnd(s.Kind, `"auto" or missing`)
 	}
 	return nil
@@ -98,7 +124,7 @@ func (r resolver) oneCycle(a Algorithm) (program.Schedule, error) {
 	const prefix = schedulerParams + "cycle_"
 	for _, path := range []string{prefix + "min_lr", prefix + "max_lr"} {
 		if !r.stated(path) {
-			return program.Schedule{}, fmt.Errorf("OneCycle needs %s; add --set %[1]s=NUMBER", path)
+			return program.Schedule{}, missingArgument(program.OneCycle, path)
 		}
 	}
 	r.overrule(keyLR, "the scheduler sets the rate from %smin_lr and cycle_max_lr", prefix)

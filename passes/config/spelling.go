@@ -2,38 +2,16 @@ package config
 
 import "strings"
 
-// nearestKey returns the key or object that a path was probably meant to be, or "".
-func nearestKey(path string) string {
-	parent, name := splitPath(path)
-	if right, ok := elsewhere[name]; ok {
-		return right
+// isNearMiss reports whether a name is a slip for a real one. Case and separators aside, it is at most
+// three edits away, fewer if it is short, or else one is most of the other and begins it.
+func isNearMiss(name, real string) bool {
+	bare := strings.NewReplacer("_", "", "-", "", " ", "")
+	short, long := strings.ToLower(bare.Replace(name)), strings.ToLower(bare.Replace(real))
+	if len(short) > len(long) {
+		short, long = long, short
 	}
-	var all, siblings []string
-	misplaced := ""
-	for _, k := range keys {
-		for known := strings.TrimSuffix(k.path, ".*"); known != ""; {
-			knownParent, knownName := splitPath(known)
-			all = append(all, known)
-			if knownParent == parent {
-				siblings = append(siblings, knownName)
-				if short, ok := strings.CutPrefix(known, stage3); ok {
-					siblings = append(siblings, short)
-				}
-			}
-			if knownName == name && misplaced == "" {
-				misplaced = known
-			}
-			known = strings.TrimSuffix(knownParent, ".")
-		}
-	}
-	near := nearest(name, siblings)
-	switch {
-	case near != "" && (misplaced == "" || distance(name, near) <= 1):
-		return parent + near
-	case len(siblings) == 0 && nearest(path, all) != "": // the parent is what is misspelt
-		return nearest(path, all)
-	}
-	return misplaced
+	edits := min((len(long)+2)/6, 3)
+	return strings.HasPrefix(long, short) && 3*len(short) >= 2*len(long) || len(long)-len(short) <= edits && distance(short, long) <= edits
 }
 
 // nearest returns the candidate fewest edits from word, or "" if even that one is unlike it.

@@ -82,7 +82,12 @@ func joinPair(escape []byte) []byte {
 	return []byte(character)
 }
 
+// infinite matches a member whose value is infinity, as Python or a person writes it. Hjson would take
+// that, and the rest of its line, for a string.
+var infinite = regexp.MustCompile(`([^\\]"\s*:\s*)(?i:infinity|inf|1e\+?[4-9]\d\d)(\s*[,}])`)
+
 func decode(text []byte) (*hjson.OrderedMap, error) {
+	text = infinite.ReplaceAll(text, []byte(`$1"Infinity"$2`))
 	var root hjson.OrderedMap
 	err := hjson.UnmarshalWithOptions(escapes.ReplaceAllFunc(text, joinPair), &root, hjson.DecoderOptions{DisallowDuplicateKeys: true})
 	if err == nil {
@@ -98,14 +103,20 @@ func decode(text []byte) (*hjson.OrderedMap, error) {
 	return nil, fmt.Errorf("it is not valid JSON or Hjson: %s", printable(message))
 }
 
-// flatten opens the objects that the table of keys knows. Any other value stays whole.
-func flatten(path string, value any) []setting {
+// canonical gives a key's current name.
+func canonical(path string) string {
 	if rest, ok := strings.CutPrefix(path+".", "bfloat16."); ok {
-		path = strings.TrimSuffix("bf16."+rest, ".")
+		return strings.TrimSuffix("bf16."+rest, ".")
 	}
 	if name, ok := strings.CutPrefix(path, zero); ok && lookUp(stage3+name) != nil {
-		path = stage3 + name
+		return stage3 + name
 	}
+	return path
+}
+
+// flatten opens the objects that the table of keys knows. Any other value stays whole.
+func flatten(path string, value any) []setting {
+	path = canonical(path)
 	if on, ok := boolean.convert(value); ok && path == "zero_optimization" {
 		path, value = keyStage, 0.0
 		if on == true {

@@ -9,11 +9,12 @@ import (
 
 // values holds the settings that passed the table of keys, each converted to its kind.
 type values struct {
-	byPath map[string]any
-	given  []string        // built and idle keys, in order
-	read   map[string]bool // a key that is given and never read has no effect, and gets a note
-	autos  []string        // keys that were "auto", in order; a derived one is absent from byPath until it is read
-	notes  []string
+	byPath  map[string]any
+	given   []string        // built and idle keys, in order
+	read    map[string]bool // a key that is given and never read has no effect, and gets a note
+	autos   []string        // keys that were "auto", in order; a derived one is absent from byPath until it is read
+	notes   []string
+	unknown []string // keys that are ignored
 
 	mistakes []string
 	unbuilt  []string
@@ -77,6 +78,9 @@ func (v *values) allNotes() []string {
 	if len(idle) > 0 {
 		v.note("no effect, as they tune or monitor something that this run does not have: %s", grouped(idle))
 	}
+	if len(v.unknown) > 0 {
+		v.note("unknown, and ignored: %s", grouped(v.unknown))
+	}
 	return v.notes
 }
 
@@ -97,7 +101,7 @@ func grouped(paths []string) string {
 		if parent != "" && len(names) > 1 {
 			list = "{" + list + "}"
 		}
-		groups = append(groups, parent+list)
+		groups = append(groups, printable(parent)+list)
 	}
 	return strings.Join(groups, ", ")
 }
