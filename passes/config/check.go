@@ -9,10 +9,11 @@ import (
 
 // check judges every setting, so that one message can name all that is wrong.
 func check(settings []setting) (*values, error) {
-	v := &values{byPath: map[string]any{}, read: map[string]bool{}}
+	v := &values{byPath: map[string]any{}, read: map[string]bool{}, fromSet: map[string]bool{}}
 	// The meaning of params depends on the type beside it, wherever that stands.
 	types := map[string]any{keyOptimizer: string(AdamW)}
 	for _, s := range settings {
+		v.fromSet[s.path] = s.fromSet
 		if (s.path == keyOptimizer || s.path == keyScheduler) && s.value != nil {
 			types[s.path], _ = lookUp(s.path).kind.convert(s.value)
 		}

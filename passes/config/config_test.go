@@ -23,6 +23,10 @@ func with(more string) string {
 	return `{"train_micro_batch_size_per_gpu": 4, "optimizer": {"type": "AdamW"}, ` + more + "}"
 }
 
+func withRate(more string) string {
+	return strings.Replace(with(more), `"AdamW"`, `"AdamW", "params": {"lr": 0.5}`, 1)
+}
+
 const defaultsNote = "defaults in use"
 
 // besideDefaults passes on every note but the one that lists defaults, which nearly every file gets.
@@ -70,8 +74,8 @@ var accepted = []struct {
 	{name: "warm-up to the optimizer's rate", text: with(`"scheduler": {"type": "WarmupLR"}`), set: "optimizer.params.lr=0.5",
 		change: func(c *Config) { c.Schedule = program.Schedule{Kind: program.WarmupLR, MaxLR: 0.5, WarmupSteps: 1000} },
 		notes:  []string{"ends at step 100, still warming up"}},
-	{name: "warm-up to its own rate", set: "optimizer.params.lr=0.5",
-		text: with(`"scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": 0.1, "warmup_max_lr": 0.2, "warmup_num_steps": 5e1, "warmup_type": "linear"}}`),
+	{name: "warm-up to its own rate",
+		text: withRate(`"scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": 0.1, "warmup_max_lr": 0.2, "warmup_num_steps": 5e1, "warmup_type": "linear"}}`),
 		change: func(c *Config) {
 			c.Schedule = program.Schedule{Kind: program.WarmupLR, MinLR: 0.1, MaxLR: 0.2, WarmupSteps: 50, LinearWarmup: true}
 		},
@@ -178,7 +182,7 @@ var accepted = []struct {
 			c.Schedule = program.Schedule{Kind: program.WarmupCosineLR, MaxLR: 1e-3, WarmupSteps: 9, TotalSteps: 100, StartRatio: 0.25, EndRatio: 1e-4}
 		},
 		notes: []string{"the length of the run, 100"}},
-	{name: "range test", text: with(`"scheduler": {"type": "LRRangeTest"}`), set: "optimizer.params.lr=0.5",
+	{name: "range test", text: withRate(`"scheduler": {"type": "LRRangeTest"}`),
 		change: func(c *Config) {
 			c.Schedule = program.Schedule{Kind: program.LRRangeTest, MinLR: 1e-3, Ramp: program.Ramp{Steps: 2000, Rate: 1}}
 		},

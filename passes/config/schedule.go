@@ -8,6 +8,40 @@ import (
 )
 
 func (r resolver) schedule(a Algorithm) (program.Schedule, error) {
+	s, err := r.scheduleOfKind(a)
+	if err != nil {
+		return s, err
+	}
+	return s, r.checkRateIsUsed(s)
+}
+
+// checkRateIsUsed refuses a rate in --set that the file's scheduler overrides: a sweep over it would be one run, repeated.
+// A file that gives both is as DeepSpeed takes it, and gets a note.
+func (r resolver) checkRateIsUsed(s program.Schedule) error {
+	key := rateKey(s.Kind)
+	overridden := ownsRate(s.Kind) || s.MaxLR != r.byPath[keyLR]
+	if !overridden || !r.stated(keyLR) || !r.fromSet[keyLR] || r.fromSet[key] {
+		return nil
+	}
+	return fmt.Errorf("in --set, %s would have no effect, as %s takes its rate from %s; set that instead", r.quote(keyLR), s.Kind, key)
+}
+
+// rateKey names the key that a schedule takes its rate from, if that key is given.
+func rateKey(kind program.ScheduleKind) string {
+	switch kind {
+	case program.WarmupLR, program.WarmupDecayLR:
+		return keyMaxLR
+	case program.LRRangeTest:
+		return schedulerParams + "lr_range_test_min_lr"
+	case program.OneCycle:
+		return schedulerParams + "cycle_max_lr"
+	case program.CyclicLR, program.OneCycleLR:
+		return schedulerParams + "max_lr"
+	}
+	return keyLR
+}
+
+func (r resolver) scheduleOfKind(a Algorithm) (program.Schedule, error) {
 	switch kind := program.ScheduleKind(get(r.values, keyScheduler, "")); {
 	case kind == program.Constant && r.mentions("scheduler"):
 		return program.Schedule{}, fmt.Errorf("the scheduler has params but no type; set %s, as to WarmupLR", keyScheduler)

@@ -137,3 +137,33 @@ func TestDefaultsThatDifferFromDeepSpeedsArePrinted(t *testing.T) {
 		}
 	}
 }
+
+func TestARateInSetThatWouldHaveNoEffectIsRefused(t *testing.T) {
+	for scheduler, key := range map[string]string{
+		`"WarmupLR", "params": {"warmup_max_lr": 0.1}`:      "warmup_max_lr",
+		`"WarmupDecayLR", "params": {"warmup_max_lr": 0.1}`: "warmup_max_lr",
+		`"LRRangeTest"`: "lr_range_test_min_lr",
+		`"OneCycle", "params": {"cycle_min_lr": 0, "cycle_max_lr": 0.1}`: "cycle_max_lr",
+		`"OneCycleLR", "params": {"max_lr": 0.1}`:                        "max_lr",
+		`"WarmupLR", "params": {"warmup_max_lr": 0.5}`:                   "",
+		`"WarmupLR", "params": {"warmup_max_lr": "auto"}`:                "",
+		`"WarmupCosineLR"`:                     "",
+		`"StepLR", "params": {"step_size": 2}`: "",
+	} {
+		text, o := with(`"scheduler": {"type": `+scheduler+`}`), Options{TotalSteps: 9, Set: []string{keyLR + "=0.5"}}
+		c, _, err := parseNoted(text, o)
+		if key == "" {
+			if err != nil || c.Schedule.MaxLR != 0.5 {
+				t.Errorf("%s: got a rate of %v, %v", scheduler, c.Schedule.MaxLR, err)
+			}
+			continue
+		}
+		if !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), schedulerParams+key+"; set that instead") {
+			t.Errorf("%s: got %v, want a refusal that names %s", scheduler, err, key)
+		}
+		o.Set = append(o.Set, schedulerParams+key+"=0.25")
+		if _, _, err := parseNoted(text, o); err != nil {
+			t.Errorf("%s, with both in --set: %v", scheduler, err)
+		}
+	}
+}
