@@ -26,8 +26,9 @@ func defaultsToTokens(in program.Tensor, inputs []program.Tensor) bool {
 	return in.Default != "" && implied[in.Default] == nil && (in.Default == decoderTokens || !hasInput(inputs, decoderTokens))
 }
 
-// settleLabels leaves the padding out of labels that are the tokens, by default or as a copy, as transformers'
-// collator does. Other labels are the user's own choice. It takes a mask that it reads out of unread.
+// settleLabels leaves the padding out of labels that are the tokens, by default or as a copy, as transformers' collator
+// does, and out of labels that have only a filler there. Any others are the user's own choice, or are not what the mask
+// is for. It takes a mask that it reads out of unread.
 func (n *named) settleLabels(feeds []feed, inputs []program.Tensor, unread arrays) error {
 	maskName := n.nameFor(maskFor(inputs))
 	for i := range feeds {
@@ -57,6 +58,10 @@ func (n *named) settleLabels(feeds []feed, inputs []program.Tensor, unread array
 			f.mask = mask
 			delete(unread, maskName)
 			n.warn("%s is a copy of the tokens, padding included; the %d labels where %q is 0 do not count", f.name, padded, maskName)
+		case f.in.Labels && padded > 1 && isFiller(f.data, mask):
+			f.mask = mask
+			delete(unread, maskName)
+			n.warn("%s has one same label wherever %q is 0; those %d are padding, and do not count", f.name, maskName, padded)
 		default:
 			n.warn("%s has %d labels other than %d where %q is 0, and the loss gets them as they are", f.name, padded, ir.IgnoreLabel, maskName)
 		}
@@ -81,6 +86,21 @@ func countPadding(labels *feed, mask *array) (padded int, err error) {
 	return padded, nil
 }
 
+// isFiller reports whether labels hold one value wherever a mask is 0.
+func isFiller(labels, mask *array) bool {
+	first := -1
+	for i := range mask.shape.Size() {
+		switch {
+		case mask.float(i) != 0:
+		case first < 0:
+			first = i
+		case labels.float(i) != labels.float(first):
+			return false
+		}
+	}
+	return true
+}
+
 var (
 	labelsWord = regexp.MustCompile(`(?i)^(y|(l[abel]{3,4}|lbl|tgt|target)s?([-_ ]?ids)?)$|^(lm_|next_)(labels|targets)$`)
 	maskWord   = regexp.MustCompile(`(?i)mask|(^|_)pad`)
@@ -88,7 +108,8 @@ var (
 	annotation = regexp.MustCompile(`(?i)^(((token_type|type|position|segment|word|doc|document|sample|seq|sequence)_)?ids?|positions|special_tokens_mask)$`)
 )
 
-// checkDefault refuses to take the tokens for labels while another tensor may be the labels, or say which of them count.
+// checkDefault refuses to take the tokens for labels while another tensor may be the labels, or say which of them count,
+// or while they are padded and nothing says where.
 func (n *named) checkDefault(labels *feed, mask string, unread arrays) error {
 	tokens := n.nameFor(labels.in.Default)
 	for _, name := range n.names() {
@@ -105,6 +126,12 @@ func (n *named) checkDefault(labels *feed, mask string, unread arrays) error {
 			return fmt.Errorf("there is no tensor %q, and nothing reads tensor %q; if that holds the labels, add --label %[2]s, or to predict the tokens themselves, add --label %[3]s",
 				labels.in.Name, name, tokens)
 		}
+	}
+	if n.tensors[mask] != nil {
+		return nil
+	} else if pad, found := findPadToken(labels.data); found {
+		return fmt.Errorf("%s seems to be padded with token %d, and there is no %q; save one that is 0 on the padding, or to count every token, add --label %s",
+			labels.name, pad, mask, tokens)
 	}
 	return nil
 }

@@ -34,6 +34,7 @@ func TestPaddingIsNoLabel(t *testing.T) {
 	ownLoss, opaque, narrow := languageModel(5, 3), []program.Tensor{lm[0], input("labels", ir.I64, 2, 3)}, languageModel(9, 3)
 	ownLoss[1].Default, narrow[1].Limit = "", 5
 	chosen := []float64{-100, 2, 4, -100, -100, 4}
+	filled := rows(ir.I64, -100, 2, 0, 0, 1, 4)
 	files := []file{
 		{content: withTokens(t, tensors{maskInput: mask}), inputs: taking(maskInput), want: wantWithMask},
 		{content: withTokens(t, tensors{maskInput: mask}), options: Options{Names: map[string]string{"m": maskInput}}, inputs: taking("m"), want: wantWithMask},
@@ -47,6 +48,8 @@ func TestPaddingIsNoLabel(t *testing.T) {
 		{content: withTokens(t, tensors{maskInput: mask}), options: Options{Labels: []string{"ids"}}, inputs: lm, want: want},
 		{content: withTokens(t, tensors{maskInput: mask, "labels": tokens}), inputs: opaque, want: [][]float64{paddedTokens, paddedTokens}, notice: "as they are"},
 		{content: withTokens(t, tensors{maskInput: mask, "labels": rows(ir.I64, chosen...)}), inputs: lm, want: [][]float64{paddedTokens, chosen}, notice: "has 1 labels other than -100"},
+		{content: withTokens(t, tensors{maskInput: mask, "labels": filled}), inputs: lm, want: [][]float64{paddedTokens, {-100, 2, -100, -100, 1, 4}}, notice: "those 2 are padding"},
+		{content: withTokens(t, tensors{maskInput: mask, "labels": rows(ir.I64, 1, 1, 2, 3, 1, 1)}), inputs: lm, want: [][]float64{paddedTokens, {1, 1, 2, 3, 1, 1}}, notice: "as they are"},
 
 		{content: withTokens(t, tensors{maskInput: rows(ir.F32, 0, 0, math.Inf(-1), -1e9, 0, 0)}), inputs: lm, refusal: "it holds -Inf"},
 		{content: withTokens(t, tensors{maskInput: ir.NewTensor(ir.TypeOf(ir.Bool, 2, 3, 3))}), inputs: lm, refusal: "it is bool[2,3,3]"},
@@ -59,6 +62,35 @@ func TestPaddingIsNoLabel(t *testing.T) {
 	for _, f := range files {
 		f.name = "a"
 		f.check(t)
+	}
+}
+
+func TestPaddingWithNoMaskIsRefused(t *testing.T) {
+	lm := languageModel(5, 6)
+	for padded, cases := range map[bool][][]float64{
+		true: {
+			{1, 2, 3, 1, 4, 4, 2, 1, 4, 4, 4, 4},
+			{4, 4, 1, 2, 3, 1, 4, 4, 4, 4, 2, 1},
+			{4, 2, 3, 1, 4, 4, 4, 1, 4, 4, 4, 4}, // the pad token also begins a text
+		},
+		false: {
+			{1, 2, 3, 1, 4, 4, 2, 1, 3, 3, 4, 4}, // one ending for all
+			{1, 2, 3, 1, 2, 4, 2, 1, 3, 3, 4, 4}, // one run
+			{4, 1, 4, 1, 4, 4, 1, 4, 1, 4, 4, 4}, // a common token
+			{4, 4, 4, 4, 4, 4, 2, 1, 3, 3, 4, 4},
+		},
+	} {
+		for _, values := range cases {
+			named := file{name: "a", content: encode(t, tensors{"ids": rows(ir.I64, values...)}), inputs: lm, want: [][]float64{values, values}}
+			lone, asked := named, named
+			lone.content, asked.options.Labels = npy("<f8", "False", "(2, 6)", pack(values)), []string{"ids"}
+			if padded {
+				named.refusal, lone.refusal = `padded with token 4, and there is no "attention_mask"`, "padded with token 4"
+			}
+			for _, f := range []file{named, lone, asked} {
+				f.check(t)
+			}
+		}
 	}
 }
 

@@ -113,6 +113,11 @@ func (l lone) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 		return stream{array: l.array}.feeds(inputs)
 	case !ok || impliesMask(feeds):
 		return nil, nil, fmt.Errorf("this is one array, and the model needs %s; save them all with numpy.savez, or as INPUT.npy in a folder", needs(inputs))
+	case len(l.shape) > 1 && slices.ContainsFunc(inputs, func(in program.Tensor) bool { return defaultsToTokens(in, inputs) }):
+		if pad, found := findPadToken(l.array); found {
+			return nil, nil, fmt.Errorf("the array seems to be padded with token %d, which would count as labels; save it with numpy.savez, beside an %q that is 0 on the padding",
+				pad, maskInput)
+		}
 	}
 	return feeds, nil, nil
 }

@@ -85,10 +85,11 @@ func (s *Source) checkOptions() error {
 	case !isNamed && !isTable && len(o.Labels) > 0:
 		return errors.New("--label names a tensor or a column, and this file has neither; leave it out, or if this is a table, add --data-format csv")
 	case isTable:
+	case o.Like.Sorted && o.ColumnOrder != InFile:
+		return fmt.Errorf("this is not a table, and the model learnt the columns of one in the order of their names, %s; "+
+			"use a table, or if the data is in that order, add --column-order file", some(o.Like.Columns))
 	case o.Columns != nil || o.Ignore != nil || o.IgnoreRows != nil || o.Classes != nil:
 		s.warn("this is not a table, so --columns, --ignore-column, --ignore-row and --classes do not apply to it")
-	case o.Like.Sorted:
-		s.warn("the model was trained on a table, and takes its columns in this order: %s", some(o.Like.Columns))
 	}
 	return nil
 }

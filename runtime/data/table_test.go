@@ -151,3 +151,16 @@ func TestTheDigestHasTheOrderOfColumns(t *testing.T) {
 		t.Errorf("the digests are %q", digests)
 	}
 }
+
+func TestAnArrayIsNotTakenToHaveSortedColumns(t *testing.T) {
+	sorted := Layout{Columns: []string{"age", "mass"}, Sorted: true}
+	for _, f := range []file{
+		{options: Options{Like: sorted}, refusal: `["age" "mass"]; use a table, or if the data is in that order, add --column-order file`},
+		{options: Options{Like: sorted, ColumnOrder: InFile}},
+		{options: Options{Like: Layout{Columns: []string{"x1", "x2"}}}},
+	} {
+		f.name, f.content = "a.npy", npy("<f4", "False", "(2, 2)", pack([]float32{1, 2, 3, 4}))
+		f.inputs, f.want = classifier()[:1], [][]float64{{1, 2, 3, 4}}
+		f.check(t)
+	}
+}
