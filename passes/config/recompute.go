@@ -29,10 +29,11 @@ func (r resolver) asksForCheckpoints() bool {
 	if isOff(r.byPath[keyCheckpointing+".enabled"]) {
 		return false
 	}
+	asks := false
 	for path, value := range r.byPath {
 		if strings.HasPrefix(path, keyCheckpointing+".") && !isOff(value) {
-			return true
+			asks, r.read[path] = true, true // so no note says that it has no effect
 		}
 	}
-	return false
+	return asks
 }
