@@ -4,7 +4,6 @@ package atomicfile
 
 import (
 	"bufio"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -25,15 +24,13 @@ func Write(path string, fill func(io.Writer) error) error {
 	if dst.stream {
 		return dst.writeStream(fill)
 	}
-	temp, err := dst.createTemp()
+	temp, err := dst.write(fill)
 	if err != nil {
 		return err
 	}
-	defer discard(temp)
-	if err := dst.pour(temp, fill); err != nil {
-		return err
-	}
-	return dst.failed(dst.commit(temp))
+	defer temp.discard()
+	defer syncDir(filepath.Dir(dst.path))
+	return dst.failed(os.Rename(temp.path, dst.path))
 }
 
 // Check reports now the bad input that [Write] would report later. It leaves nothing behind.
@@ -42,11 +39,20 @@ func Check(path string) error {
 	if err != nil || dst.stream {
 		return err
 	}
-	temp, err := dst.createTemp()
-	if err == nil {
-		discard(temp)
+	return dst.check()
+}
+
+// Resolve returns the absolute path that a write would land at, with every link followed. It need not exist, and nor need its folder.
+func Resolve(path string) string {
+	path = trimSeparators(path)
+	if dst, err := locate(path); err == nil {
+		return dst.path
 	}
-	return err
+	dir, base := filepath.Split(path)
+	if dir == "" || dir == path {
+		return path
+	}
+	return filepath.Join(Resolve(dir), base)
 }
 
 // destination is where a write will land.
@@ -141,27 +147,48 @@ func locateFile(name string) (*destination, error) {
 	return dst, f.Close()
 }
 
-// sibling is a fresh name on the same file system, where a rename is atomic.
-func (d *destination) sibling() string {
-	return filepath.Join(filepath.Dir(d.path), ".dscc-"+rand.Text()+".tmp")
-}
-
-func (d *destination) createTemp() (*os.File, error) {
+func (d *destination) createTemp() (*temp, error) {
 	mode := fs.FileMode(0o666)
 	if d.old != nil {
 		mode = d.old.Mode().Perm()
 	}
-	temp, err := os.OpenFile(d.sibling(), os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	sweep(filepath.Dir(d.path))
+	temp, err := createTempFile(filepath.Dir(d.path), mode)
 	if err != nil {
 		return nil, d.refused(err)
+	}
+	if d.old != nil {
+		_ = temp.Chmod(mode) // undoes the umask; some file systems have no modes
 	}
 	return temp, nil
 }
 
-// discard does nothing to a file that was committed.
-func discard(temp *os.File) {
-	_ = temp.Close()
-	_ = os.Remove(temp.Name())
+func (d *destination) check() error {
+	temp, err := d.createTemp()
+	if err == nil {
+		temp.discard()
+	}
+	return err
+}
+
+// write returns a temporary file that is complete and synced.
+func (d *destination) write(fill func(io.Writer) error) (complete *temp, err error) {
+	temp, err := d.createTemp()
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if complete == nil {
+			temp.discard()
+		}
+	}()
+	if err := d.pour(temp.File, fill); err != nil {
+		return nil, err
+	}
+	if err := temp.finish(); err != nil {
+		return nil, d.failed(err)
+	}
+	return temp, nil
 }
 
 // pour returns fill's own errors as they are, and the file's under the user's name for it.
@@ -175,20 +202,6 @@ func (d *destination) pour(f *os.File, fill func(io.Writer) error) error {
 		return d.failed(err)
 	}
 	return err
-}
-
-func (d *destination) commit(temp *os.File) error {
-	if d.old != nil {
-		_ = temp.Chmod(d.old.Mode().Perm()) // undoes the umask; some file systems have no modes
-	}
-	if err := errors.Join(temp.Sync(), temp.Close()); err != nil {
-		return err
-	}
-	if err := os.Rename(temp.Name(), d.path); err != nil {
-		return err
-	}
-	syncDir(filepath.Dir(d.path))
-	return nil
 }
 
 func (d *destination) writeStream(fill func(io.Writer) error) error {

@@ -8,7 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -159,4 +161,63 @@ func TestReplaceInSteps(t *testing.T) {
 	must(t, WriteDir("next", oneFile("new")))
 	must(t, dst.replaceInSteps("next"))
 	wantTree(t, map[string]string{"out": "folder", "out/new": "new"})
+}
+
+// What is in the folder while a file is written is what a kill would leave.
+func TestAFileHasNoNameUntilItIsComplete(t *testing.T) {
+	t.Chdir(t.TempDir())
+	if f, _, err := createUnnamed(".", 0o666); err != nil {
+		t.Skipf("this file system has no unnamed files: %v", err)
+	} else {
+		must(t, f.Close())
+	}
+	must(t, Write("f", func(w io.Writer) error {
+		defer wantTree(t, map[string]string{})
+		return text(strings.Repeat("x", 1<<20))(w)
+	}))
+}
+
+func TestTheNextWriteDeletesWhatAKillLeft(t *testing.T) {
+	t.Chdir(t.TempDir())
+	const random = "ABCDEFGHIJKLMNOPQRSTUVWXYZ.tmp"
+	const elsewhere, stale = ".dscc-00000000-" + random, ".dscc-" + random
+	killed, err := createTempDir(".")
+	must(t, err)
+	running, err := createTempDir(".")
+	must(t, err)
+	defer running.discard()
+	must(t, errors.Join(oneFile("half")(killed.path), killed.Close(), oneFile(tempPath("."))("."),
+		oneFile(elsewhere)("."), oneFile(".dscc-mine.tmp")("."), oneFile(stale)("."), os.Chtimes(stale, time.Time{}, time.Unix(1e9, 0))))
+	must(t, Write("f", text("new")))
+	wantTree(t, map[string]string{"f": "new", running.path: "folder", elsewhere: elsewhere, ".dscc-mine.tmp": ".dscc-mine.tmp"})
+}
+
+func TestWriteNewReplacesNothing(t *testing.T) {
+	t.Chdir(t.TempDir())
+	must(t, errors.Join(oneFile("w.st")("."), os.Symlink("dangling", "w.1.st")))
+	names := make([]string, 8)
+	var writers sync.WaitGroup
+	for i := range names {
+		writers.Go(func() { names[i], _ = WriteNew("w.st", text(fmt.Sprint(i))) })
+	}
+	writers.Wait()
+	want := map[string]string{"w.st": "w.st", "w.1.st": "link", "w.10.st": "w.st"}
+	for i, name := range names {
+		want[name] = fmt.Sprint(i)
+	}
+	_, err := Backup("w.st")
+	must(t, err)
+	if wantTree(t, want); len(want) != 11 {
+		t.Errorf("the writers share names: %q", names)
+	}
+}
+
+func TestRotateFollowsLinksAndAvoidsReservedNames(t *testing.T) {
+	t.Chdir(t.TempDir())
+	must(t, errors.Join(oneFile("real")("."), oneFile("real.2")("."), os.Symlink("real", "link")))
+	for range 2 { // the second time there is nothing to move
+		_, err := Rotate("link", func(name string) bool { return name == Resolve("real.1") })
+		must(t, err)
+		wantTree(t, map[string]string{"link": "link", "real.2": "real.2", "real.3": "real"})
+	}
 }

@@ -1,6 +1,7 @@
 package atomicfile
 
 import (
+	"crypto/rand"
 	"errors"
 	"io/fs"
 	"os"
@@ -17,19 +18,19 @@ func WriteDir(path string, fill func(dir string) error) error {
 	if err != nil {
 		return err
 	}
-	temp := dst.sibling()
-	if err := os.Mkdir(temp, 0o777); err != nil {
+	sweep(filepath.Dir(dst.path))
+	temp, err := createTempDir(filepath.Dir(dst.path))
+	if err != nil {
 		return dst.refused(err)
 	}
-	// After a swap, this is the old folder.
-	defer func() { _ = os.RemoveAll(temp) }()
+	defer temp.discard() // after a swap, this is the old folder
 	if dst.old != nil {
-		_ = os.Chmod(temp, dst.old.Mode()|0o700) // some file systems have no modes
+		_ = temp.Chmod(dst.old.Mode() | 0o700) // some file systems have no modes
 	}
-	if err := fill(temp); err != nil {
+	if err := fill(temp.path); err != nil {
 		return err
 	}
-	return dst.failed(dst.commitDir(temp))
+	return dst.failed(dst.commitDir(temp.path))
 }
 
 // MoveDir syncs a folder and renames it. A folder already at path is deleted, as by [WriteDir].
@@ -101,7 +102,7 @@ func (d *destination) commitDir(temp string) error {
 
 // replaceInSteps is for file systems that cannot swap. The old folder lasts until the new one is in place.
 func (d *destination) replaceInSteps(temp string) error {
-	aside := d.sibling()
+	aside := d.path + ".old-" + rand.Text() // after a crash it is the only copy, so it is not hidden
 	if err := os.Rename(d.path, aside); err != nil {
 		return err
 	}
