@@ -16,8 +16,8 @@ const maxRead = 1 << 30
 
 // File is the content of a file. Bytes is read-only, and valid until Close.
 type File struct {
-	Bytes  []byte
-	mapped bool
+	Bytes   []byte
+	mapping *mapping // nil if the file was read
 }
 
 // Open maps a file, or reads a pipe to its end.
@@ -37,7 +37,14 @@ func open(path string) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = f.Close() }()
+	file, err := load(f)
+	if err != nil || file.mapping == nil {
+		_ = f.Close()
+	}
+	return file, err
+}
+
+func load(f *os.File) (*File, error) {
 	info, err := f.Stat()
 	switch {
 	case err != nil:
@@ -47,8 +54,8 @@ func open(path string) (*File, error) {
 	case info.Mode()&fs.ModeDevice != 0:
 		return nil, errors.New("it is a device; name a file")
 	case info.Mode().IsRegular() && info.Size() > 0:
-		if data, err := Map(f, int(info.Size())); err == nil {
-			return &File{Bytes: data, mapped: true}, nil
+		if m, err := newMapping(f, int(info.Size()), true); err == nil {
+			return &File{m.data, m}, nil
 		}
 	}
 	data, err := io.ReadAll(io.LimitReader(f, maxRead+1))
@@ -58,12 +65,12 @@ func open(path string) (*File, error) {
 	return &File{Bytes: data}, err
 }
 
-// Close releases the bytes. A second call does nothing.
+// Close releases the bytes. It returns an [ErrChanged] if they changed while they were in use. A second call does nothing.
 func (f *File) Close() error {
 	old := *f
 	*f = File{}
-	if old.mapped {
-		return Unmap(old.Bytes)
+	if old.mapping == nil {
+		return nil
 	}
-	return nil
+	return errors.Join(Unmap(old.Bytes), old.mapping.file.Close())
 }

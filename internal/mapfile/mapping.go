@@ -1,6 +1,7 @@
 package mapfile
 
 import (
+	"errors"
 	"os"
 	"slices"
 	"sync"
@@ -9,29 +10,59 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// live is every mapping that Map has made and Unmap has not ended.
+// mapping is a file in memory, and what the file was like when it was mapped.
+type mapping struct {
+	data []byte
+	path string
+	stat unix.Stat_t
+	file *os.File // nil unless it is kept open
+}
+
+// live is every mapping that has not been unmapped, oldest first.
 var live struct {
 	sync.Mutex
-	mappings [][]byte
+	mappings []*mapping
+
+	// A fault runs deferred calls, which may unmap its file before [Guard] can look for it.
+	lastChanged *mapping
 }
 
-// Map maps the first size bytes of a file, read-only.
+// Map maps the first size bytes of a file, read-only. The caller may then close the file.
 func Map(f *os.File, size int) ([]byte, error) {
-	data, err := unix.Mmap(int(f.Fd()), 0, size, unix.PROT_READ, unix.MAP_PRIVATE)
-	if err == nil {
-		live.Lock()
-		defer live.Unlock()
-		live.mappings = append(live.mappings, data)
+	m, err := newMapping(f, size, false)
+	if err != nil {
+		return nil, err
 	}
-	return data, err
+	return m.data, nil
 }
 
-// Unmap ends a mapping that Map made.
-func Unmap(data []byte) error {
+func newMapping(f *os.File, size int, keepOpen bool) (m *mapping, err error) {
+	if m = (&mapping{path: f.Name()}); keepOpen {
+		m.file = f
+	}
+	if err := unix.Fstat(int(f.Fd()), &m.stat); err != nil {
+		return nil, err
+	}
+	if m.data, err = unix.Mmap(int(f.Fd()), 0, size, unix.PROT_READ, unix.MAP_PRIVATE); err != nil {
+		return nil, err
+	}
 	live.Lock()
 	defer live.Unlock()
-	live.mappings = slices.DeleteFunc(live.mappings, func(m []byte) bool { return address(m) == address(data) })
-	return unix.Munmap(data)
+	live.mappings = append(live.mappings, m)
+	return m, nil
+}
+
+// Unmap ends a mapping that Map made. It returns an [ErrChanged] if the file has changed since.
+func Unmap(data []byte) (err error) {
+	live.Lock()
+	defer live.Unlock()
+	if i := indexAt(address(data)); i >= 0 {
+		if err = live.mappings[i].check(); err != nil {
+			live.lastChanged = live.mappings[i]
+		}
+		live.mappings = slices.Delete(live.mappings, i, i+1)
+	}
+	return errors.Join(err, unix.Munmap(data))
 }
 
 // Shed takes bytes that will not be needed soon out of the process's resident memory, if they are part of a mapping.
@@ -39,11 +70,18 @@ func Unmap(data []byte) error {
 func Shed(data []byte) {
 	live.Lock()
 	defer live.Unlock()
-	for _, m := range live.mappings {
-		if start := address(data) - address(m); start >= 0 && start+len(data) <= len(m) {
-			_ = unix.Madvise(m[start-start%os.Getpagesize():start+len(data)], unix.MADV_DONTNEED) // a refusal costs only memory
-		}
+	if i := indexAt(address(data)); i >= 0 {
+		whole := live.mappings[i].data
+		start := int(address(data) - address(whole))
+		_ = unix.Madvise(whole[start-start%os.Getpagesize():start+len(data)], unix.MADV_DONTNEED) // a refusal costs only memory
 	}
 }
 
-func address(data []byte) int { return int(uintptr(unsafe.Pointer(unsafe.SliceData(data)))) }
+// indexAt finds the live mapping that holds an address, or returns -1. The caller holds the lock.
+func indexAt(addr uintptr) int {
+	return slices.IndexFunc(live.mappings, func(m *mapping) bool { return m.holds(addr) })
+}
+
+func (m *mapping) holds(addr uintptr) bool { return addr-address(m.data) < uintptr(len(m.data)) }
+
+func address(data []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(data))) }
