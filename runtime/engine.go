@@ -54,6 +54,8 @@ type Engine struct {
 	holdsBack bool // see SetBackwardAllReduce
 	accumulation
 	progress Progress
+	lineage  lineage
+	loads    int // calls of Load
 	pulse    pulse
 	ballot   *collective.Call // see Any
 	traffic  Traffic
@@ -142,6 +144,12 @@ func (e *Engine) Stage() int { return e.Rank() / e.program.Settings.Replicas() }
 
 // Settings gives the number of ranks, the batch sizes and the schedule.
 func (e *Engine) Settings() program.Settings { return e.program.Settings }
+
+// Inputs lists the tensors of a micro-batch, at the length that is set. The caller must not change the list.
+func (e *Engine) Inputs() []program.Tensor { return e.inputs }
+
+// SetSeed replaces the seed of the random numbers, such as one that a checkpoint gave. Every rank must set the same one.
+func (e *Engine) SetSeed(seed uint64) { e.seed = seed }
 
 // Barrier returns once every rank has called it.
 func (e *Engine) Barrier(ctx context.Context) error {

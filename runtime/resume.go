@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/checkpoint"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 )
@@ -63,6 +65,7 @@ func (e *Engine) Resume(ctx context.Context, dir string) (*Resumed, error) {
 
 // LoadCheckpoint goes on from one checkpoint of the same model and optimizer, whatever ranks, strategy and
 // precision wrote it. The engine takes its seed too, and drops any gradients. If it is refused, nothing has changed.
+// Later checkpoints stay until this engine saves one beside them; see [Engine.SaveCheckpoint].
 func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, error) {
 	if _, err := e.next(program.Clear); err != nil {
 		return nil, err
@@ -77,13 +80,8 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 	if _, err := share(ctx, e, true, err); err != nil {
 		return nil, err
 	}
-	var buffer []byte
-	for _, f := range fills {
-		if value := f.value(&buffer); f.view.layout.Scaled {
-			e.writeScaled(f.view, value)
-		} else {
-			e.store(f.view, value.Data)
-		}
+	if err := mapfile.Guard(func() error { e.fillAll(fills); return r.Close() }); err != nil {
+		return nil, e.fail(err)
 	}
 	if err := e.Load(ctx, nil); err != nil {
 		return nil, err
@@ -102,37 +100,34 @@ type fill struct {
 	copies [][][]byte
 }
 
+func (e *Engine) fillAll(fills []fill) {
+	var buffer []byte
+	for _, f := range fills {
+		if value := f.value(&buffer); f.view.layout.Scaled {
+			e.writeScaled(f.view, value)
+		} else {
+			e.store(f.view, value.Data)
+		}
+	}
+}
+
 func (f fill) value(buffer *[]byte) *ir.Tensor {
 	value := resized(buffer, ir.Type{DType: f.view.layout.WholeType().DType, Shape: f.view.Shape})
 	clear(value.Data)
-	var sums []float64
-	for _, pieces := range f.copies {
-		rest := value.Data
-		for _, piece := range pieces {
-			rest = rest[copy(rest, piece):]
-		}
-		if len(f.copies) == 1 {
-			return value
-		} else if sums == nil {
-			sums = make([]float64, value.Size())
-		}
-		for i := range sums {
-			sums[i] += value.Float(i)
-		}
-	}
-	for i, sum := range sums {
-		value.SetFloat(i, sum/float64(len(f.copies)))
-	}
+	checkpoint.Merge(value, f.copies)
 	return value
 }
 
 // findState checks this rank's share of the parts, and finds what it holds in them.
 func (e *Engine) findState(ctx context.Context, path string, r *checkpoint.Reader) (fills []fill, err error) {
-	own, saved := e.persistent(), map[Key]*checkpoint.Tensor{}
-	for i, t := range r.Tensors {
-		saved[Key{t.Role, t.Name}] = &r.Tensors[i]
+	own, stored, saved := e.persistent(), r.Tensors, map[Key]*checkpoint.Tensor{}
+	if r.Revision == 0 {
+		own, stored = reconcile(own, stored)
 	}
-	if err := checkFit(path, own, r.Tensors); err != nil {
+	for i, t := range stored {
+		saved[Key{t.Role, t.Name}] = &stored[i]
+	}
+	if err := checkFit(path, own, stored); err != nil {
 		return nil, err
 	}
 	for part := e.Rank(); part < len(r.Parts); part += e.group.Size() {
@@ -158,6 +153,31 @@ func (e *Engine) findState(ctx context.Context, path string, r *checkpoint.Reade
 		fills = append(fills, f)
 	}
 	return fills, nil
+}
+
+// reconcile fits a job to a checkpoint of revision 0. A buffer that the checkpoint lacks was a constant then, so it keeps
+// the model's value. One that it has as a parameter is read from there, and its optimizer state is dropped.
+func reconcile(own []persistent, stored []checkpoint.Tensor) ([]persistent, []checkpoint.Tensor) {
+	roles, demoted := map[string]ir.Role{}, map[string]bool{}
+	for _, t := range stored {
+		if t.Role == ir.Param || t.Role == ir.Buffer {
+			roles[t.Name] = t.Role
+		}
+	}
+	var needed []persistent
+	for _, t := range own {
+		role, saved := roles[t.stored.Name]
+		if t.stored.Role == ir.Buffer && role == ir.Param {
+			t.stored.Role, demoted[t.stored.Name] = ir.Param, true
+		}
+		if saved || t.stored.Role != ir.Buffer {
+			needed = append(needed, t)
+		}
+	}
+	return needed, slices.DeleteFunc(slices.Clone(stored), func(t checkpoint.Tensor) bool {
+		_, weight, _ := strings.Cut(t.Name, "/")
+		return t.Role == ir.Optimizer && demoted[weight]
+	})
 }
 
 // checkFit refuses a checkpoint of another model, or else of another optimizer, with the difference.
@@ -193,7 +213,7 @@ func checkFit(path string, own []persistent, saved []checkpoint.Tensor) error {
 		return badinput.Errorf("%s is a checkpoint of another model: %s; resume with its model, or choose another folder", path, fewOf(model))
 	case len(optimizer) > 0:
 		return badinput.Errorf("%s is a checkpoint of another optimizer, or of other frozen parameters: %s; "+
-			"resume with the same ones, or save its weights and start from those", path, fewOf(optimizer))
+			"resume with the same ones, or start a new run from its weights, with --weights", path, fewOf(optimizer))
 	}
 	return nil
 }

@@ -3,16 +3,13 @@ package runtime
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
 	"path/filepath"
+	"slices"
 
-	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/checkpoint"
-	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
 )
@@ -36,12 +33,16 @@ type Position struct {
 // CheckpointOptions is what a checkpoint holds beside the engine's own state. Rank 0's count.
 type CheckpointOptions struct {
 	Keep  int               // how many of the newest to keep, this one included; 0 for DefaultKeep
+	Spare int               // the step of one more to keep, however old it is; 0 for none
 	Data  *Position         // the place in the data
 	Notes map[string]string // anything else that the caller needs to go on
 }
 
 // SaveCheckpoint adds a checkpoint to a folder that all ranks can reach, and returns its path. Call it between
 // two optimizer steps. Each rank writes its own part, and the checkpoint appears whole and synced, or not at all.
+//
+// Any checkpoint there that is later than the one this engine went on from, and that it did not save itself, belongs
+// to a run that was given up. Those are renamed, so that [Engine.Resume] never takes one.
 func (e *Engine) SaveCheckpoint(ctx context.Context, dir string, o CheckpointOptions) (string, error) {
 	if _, err := e.next(program.Clear); err != nil {
 		return "", err
@@ -60,7 +61,7 @@ func (e *Engine) SaveCheckpoint(ctx context.Context, dir string, o CheckpointOpt
 
 func (e *Engine) writeCheckpoint(ctx context.Context, dir string, o CheckpointOptions) (string, error) {
 	p := e.progress
-	m := &checkpoint.Manifest{Seed: e.seed, Data: (*checkpoint.Position)(o.Data), Notes: o.Notes, Progress: checkpoint.Progress{
+	m := &checkpoint.Manifest{Revision: checkpoint.Revision, Seed: e.seed, Data: (*checkpoint.Position)(o.Data), Notes: o.Notes, Progress: checkpoint.Progress{
 		Steps: p.Steps, Updates: p.Updates, Skips: p.Skips, LR: e.LR(), FixedLR: p.FixedLR,
 		LossScale: p.Scaler.Scale, CleanSteps: p.Scaler.Clean, Hysteresis: p.Scaler.Tolerance,
 	}}
@@ -87,14 +88,26 @@ func (e *Engine) writeCheckpoint(ctx context.Context, dir string, o CheckpointOp
 		return "", err
 	}
 	name, err = fromFirst(ctx, e, func() (string, error) {
+		if err := checkpoint.Abandon(dir, func(step int) bool { return step != p.Steps && !e.lineage.has(step) }); err != nil {
+			return "", err
+		}
 		path, err := draft.Commit(m)
 		if err == nil {
-			checkpoint.Prune(path, cmp.Or(o.Keep, DefaultKeep))
+			e.lineage.saved = append(e.lineage.saved, p.Steps)
+			checkpoint.Prune(path, cmp.Or(o.Keep, DefaultKeep), o.Spare)
 		}
 		return filepath.Base(path), err
 	})
 	return filepath.Join(dir, name), err
 }
+
+// lineage is the steps whose checkpoints the engine's state descends from. Only rank 0 keeps it.
+type lineage struct {
+	origin int   // the step that it was last restored to
+	saved  []int // the steps that it has saved since
+}
+
+func (l lineage) has(step int) bool { return step <= l.origin || slices.Contains(l.saved, step) }
 
 // elements reads some of a tensor that this rank holds, in the model's element type, through a buffer.
 func (e *Engine) elements(ctx context.Context, v view, first, count int, buffer *[]byte) ([]byte, error) {
@@ -121,61 +134,6 @@ func resized(buffer *[]byte, t ir.Type) *ir.Tensor {
 		*buffer = make([]byte, t.Bytes())
 	}
 	return &ir.Tensor{Type: t, Data: (*buffer)[:t.Bytes()]}
-}
-
-// SaveWeights has rank 0 write what [Engine.Weights] would return as a safetensors file, whole or not at all, with a tied
-// parameter under each of its names. No rank holds more than one tensor at a time.
-// It returns the file's SHA-256, and with an empty path does only that. metadata, which may be nil, goes in the file's header.
-func (e *Engine) SaveWeights(ctx context.Context, path string, metadata map[string]string) (sha string, err error) {
-	defer e.rest()()
-	types, keys := map[string]ir.Type{}, map[string]Key{}
-	for _, t := range e.entries {
-		if t.Role == ir.Param || t.Role == ir.Buffer {
-			for _, name := range append([]string{t.Name}, t.Aliases...) {
-				types[name], keys[name] = t.WholeType(), Key{t.Role, t.Name}
-			}
-		}
-	}
-	poured := false
-	pour := func(w io.Writer) error {
-		poured = true
-		out := &steadyWriter{Writer: w} // the other ranks go on gathering, whatever becomes of the file
-		err := safetensors.WriteEachWith(out, types, metadata, func(name string) ([]byte, error) {
-			t, err := e.Saved(ctx, keys[name].Role, keys[name].Name)
-			if err != nil {
-				return nil, err
-			}
-			return t.Data, nil
-		})
-		return cmp.Or(err, out.err)
-	}
-	sum := sha256.New()
-	if e.Rank() == 0 && path != "" {
-		err = atomicfile.Write(path, func(file io.Writer) error { return pour(io.MultiWriter(file, sum)) })
-	} else if e.Rank() == 0 {
-		err = pour(sum)
-	}
-	if !poured {
-		err = cmp.Or(err, pour(io.Discard))
-	}
-	sums, err := share(ctx, e, fmt.Sprintf("%x", sum.Sum(nil)), err)
-	if err != nil {
-		return "", err
-	}
-	return sums[0], nil
-}
-
-// steadyWriter keeps its first error to itself, and drops what follows.
-type steadyWriter struct {
-	io.Writer
-	err error
-}
-
-func (w *steadyWriter) Write(data []byte) (int, error) {
-	if w.err == nil {
-		_, w.err = w.Writer.Write(data)
-	}
-	return len(data), nil
 }
 
 // rest stops the heartbeat's clock, since a slow disk is no stuck job, and returns what starts it again.

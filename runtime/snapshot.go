@@ -57,7 +57,7 @@ func (e *Engine) Restore(ctx context.Context, s *Snapshot) error {
 
 // goOnFrom sets the progress to go with state that has just been loaded, and drops any gradients.
 func (e *Engine) goOnFrom(ctx context.Context, p Progress) error {
-	e.progress = p
+	e.progress, e.lineage = p, lineage{origin: p.Steps}
 	// A scale that was never dynamic is the config's to say, and so is one that no longer is.
 	if scaling := e.program.Settings.LossScale; !scaling.Dynamic || p.Scaler.Tolerance == 0 {
 		e.progress.Scaler = scaling.Start()

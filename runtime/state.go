@@ -40,6 +40,7 @@ func (e *Engine) Load(ctx context.Context, state State) error {
 			mapfile.Shed(value.Data)
 		}
 	}
+	e.loads++
 	// What loading sends is no part of a step.
 	traffic := e.traffic
 	e.traffic = Traffic{}

@@ -113,7 +113,7 @@ func TestPruneDeletesOnlyOlderCheckpoints(t *testing.T) {
 	}
 	must(0, os.Remove(filepath.Join(dir, nameOf(4), manifestFile)))
 	must(Begin(dir)) // as a crash leaves it
-	Prune(write(dir, 5, 2, small), 2)
+	Prune(write(dir, 5, 2, small), 2, 0)
 	var got []string
 	for _, entry := range must(os.ReadDir(dir)) {
 		got = append(got, entry.Name())
@@ -129,7 +129,7 @@ func TestAUsersFilesInACheckpointAreNeverDeleted(t *testing.T) {
 	must(0, os.WriteFile(filepath.Join(write(dir, 2, 2, small), "scores.txt"), nil, 0o666))
 	write(dir, 3, 2, small)
 	must(0, os.Mkdir(filepath.Join(write(dir, 4, 2, small), "samples"), 0o777))
-	Prune(write(dir, 4, 2, small), 1)
+	Prune(write(dir, 4, 2, small), 1, 0)
 	for _, kept := range []string{nameOf(1), nameOf(2) + "/scores.txt", nameOf(4) + ".replaced/samples"} {
 		if _, err := os.Stat(filepath.Join(dir, kept)); err != nil {
 			t.Error(err)

@@ -32,13 +32,19 @@ var (
 
 func nameOf(step int) string { return fmt.Sprintf("%s%08d", stepPrefix, step) }
 
-// stepOf is the step that a checkpoint's path names, or -1 if it is no such path.
-func stepOf(path string) int {
+// StepOf is the step that a checkpoint's path names, or -1 if it is no such path.
+func StepOf(path string) int {
 	name := filepath.Base(path)
 	if step, err := strconv.Atoi(strings.TrimPrefix(name, stepPrefix)); err == nil && step >= 0 && nameOf(step) == name {
 		return step
 	}
 	return -1
+}
+
+// Is reports whether a folder is a checkpoint, sound or not.
+func Is(path string) bool {
+	own, _ := Files(path)
+	return len(own) > 0 && StepOf(path) >= 0 || slices.ContainsFunc(own, func(file string) bool { return filepath.Base(file) != manifestFile })
 }
 
 // List returns the paths of the checkpoints in dir, newest first. A folder that does not exist has none.
@@ -50,11 +56,11 @@ func List(dir string) (paths []string, err error) {
 	for _, entry := range entries {
 		if entry.Name() == partFile(0) {
 			return nil, badinput.Errorf("%s is itself a checkpoint; name the folder that holds it", dir)
-		} else if stepOf(entry.Name()) >= 0 {
+		} else if StepOf(entry.Name()) >= 0 {
 			paths = append(paths, filepath.Join(dir, entry.Name()))
 		}
 	}
-	slices.SortFunc(paths, func(a, b string) int { return cmp.Compare(stepOf(b), stepOf(a)) })
+	slices.SortFunc(paths, func(a, b string) int { return cmp.Compare(StepOf(b), StepOf(a)) })
 	return paths, nil
 }
 
@@ -70,20 +76,20 @@ func Files(path string) (own []string, alone bool) {
 	return own, err == nil && notLink != nil && len(own) == len(entries)
 }
 
-// Prune deletes the checkpoints before the one at path, but for enough to leave keep. One whose manifest is
-// lost or damaged neither counts nor goes, and nor does one that holds a user's files.
+// Prune deletes the checkpoints before the one at path, but for enough to leave keep, and but for that of the step spared.
+// One whose manifest is lost or damaged neither counts nor goes, and nor does one that holds a user's files.
 // Each loses its name first, so that none is ever seen half deleted.
-func Prune(path string, keep int) {
+func Prune(path string, keep, spared int) {
 	dir := filepath.Dir(path)
 	paths, _ := List(dir)
 	for _, older := range paths {
-		if _, alone := Files(older); !alone || stepOf(older) >= stepOf(path) {
+		if _, alone := Files(older); !alone || StepOf(older) >= StepOf(path) {
 			continue
 		}
 		if _, err := Open(older); err != nil {
 			continue
 		}
-		if keep--; keep < 1 {
+		if keep--; keep < 1 && (spared == 0 || StepOf(older) != spared) {
 			if gone := unfinishedIn(dir); os.Rename(older, gone) == nil {
 				Draft(gone).Discard()
 			}
@@ -93,6 +99,18 @@ func Prune(path string, keep int) {
 
 // SetAside renames a damaged checkpoint, so that it is neither tried again nor kept in place of a good one.
 func SetAside(path string) (aside string, err error) { return setAside(path, ".damaged") }
+
+// Abandon renames the checkpoints in dir whose steps belong to a run that was given up, so that none is resumed from.
+// The newest goes first: whenever it stops, the folder is as that run once had it.
+func Abandon(dir string, abandoned func(step int) bool) error {
+	paths, err := List(dir)
+	for _, path := range paths {
+		if err == nil && abandoned(StepOf(path)) {
+			_, err = setAside(path, ".abandoned")
+		}
+	}
+	return err
+}
 
 func setAside(path, suffix string) (aside string, err error) {
 	aside = path + suffix
@@ -120,6 +138,7 @@ func Claim(dir string) (release func(), err error) {
 	if errors.Is(unix.Flock(int(folder.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
 		return nil, errors.Join(badinput.Errorf("another run is writing checkpoints to %s; wait for it, or choose another folder", dir), folder.Close())
 	}
+	discardDrafts(dir)
 	return func() {
 		_ = unix.Flock(int(folder.Fd()), unix.LOCK_UN) // a child that is about to exec may share the descriptor
 		_ = folder.Close()

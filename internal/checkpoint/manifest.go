@@ -18,6 +18,10 @@ import (
 // Version is that of the checkpoints that this package writes. It reads every version up to it.
 const Version = 1
 
+// Revision counts the changes within a version, which older readers may ignore. Before revision 1, some buffers
+// were taken for constants and not saved, and others were taken for parameters.
+const Revision = 1
+
 const (
 	format       = "dscc checkpoint"
 	manifestFile = "manifest.json"
@@ -28,6 +32,7 @@ var ErrDamaged = errors.New("damaged")
 
 // Manifest is all of a checkpoint but its tensors' elements.
 type Manifest struct {
+	Revision int               `json:"revision,omitempty"`
 	Progress Progress          `json:"progress"`
 	Seed     uint64            `json:"seed,string"` // with the step, it decides every random number
 	Data     *Position         `json:"data,omitempty"`

@@ -91,6 +91,60 @@ func (r *Reader) Elements(t *Tensor, whichCopy, first, end int) (pieces [][]byte
 	return pieces, nil
 }
 
+// Weights verifies every part, and returns the parameters and buffers, whole. They are read-only, and valid until Close.
+// Where ranks had values of their own, a parameter is their mean and a buffer is the first rank's.
+func (r *Reader) Weights() (map[string]*ir.Tensor, error) {
+	for part := range r.Parts {
+		if err := r.Verify(part); err != nil {
+			return nil, err
+		}
+	}
+	weights := map[string]*ir.Tensor{}
+	for _, t := range r.Tensors {
+		if t.Role != ir.Param && t.Role != ir.Buffer {
+			continue
+		} else if t.Role == ir.Buffer {
+			t.Copies = 1
+		}
+		copies := make([][][]byte, t.Copies)
+		for c := range copies {
+			var err error
+			if copies[c], err = r.Elements(&t, c, 0, t.Size()); err != nil {
+				return nil, err
+			}
+		}
+		if len(copies) == 1 && len(copies[0]) == 1 {
+			weights[t.Name] = &ir.Tensor{Type: t.Type, Data: copies[0][0]}
+		} else {
+			weights[t.Name] = ir.NewTensor(t.Type)
+			Merge(weights[t.Name], copies)
+		}
+	}
+	return weights, nil
+}
+
+// Merge writes the mean of some copies, each in the pieces that [Reader.Elements] gives, to a tensor of zeros.
+func Merge(mean *ir.Tensor, copies [][][]byte) {
+	var sums []float64
+	for _, pieces := range copies {
+		rest := mean.Data
+		for _, piece := range pieces {
+			rest = rest[copy(rest, piece):]
+		}
+		if len(copies) == 1 {
+			return
+		} else if sums == nil {
+			sums = make([]float64, mean.Size())
+		}
+		for i := range sums {
+			sums[i] += mean.Float(i)
+		}
+	}
+	for i, sum := range sums {
+		mean.SetFloat(i, sum/float64(len(copies)))
+	}
+}
+
 // Close releases the parts.
 func (r *Reader) Close() (err error) {
 	for _, file := range r.parts {

@@ -24,14 +24,18 @@ func Begin(dir string) (Draft, error) {
 	if err := atomicfile.MakeDir(dir); err != nil {
 		return "", err
 	}
-	leftovers, _ := os.ReadDir(dir)
-	for _, entry := range leftovers {
+	discardDrafts(dir)
+	path := unfinishedIn(dir)
+	return Draft(path), os.Mkdir(path, 0o777)
+}
+
+func discardDrafts(dir string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
 		if unfinishedName.MatchString(entry.Name()) {
 			Draft(filepath.Join(dir, entry.Name())).Discard()
 		}
 	}
-	path := unfinishedIn(dir)
-	return Draft(path), os.Mkdir(path, 0o777)
 }
 
 // unfinishedIn is a fresh name, so that no host can have a stale idea of it.

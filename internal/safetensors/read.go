@@ -43,6 +43,9 @@ func Open(path string) (*File, error) {
 	return &File{tensors, content}, nil
 }
 
+// Metadata returns the file's free-form entries, if it has any.
+func (f *File) Metadata() map[string]string { return Metadata(f.content.Bytes) }
+
 // Close releases the tensors.
 func (f *File) Close() error {
 	f.Tensors = nil
