@@ -2,10 +2,12 @@ package dscc
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
-	"math"
+	"maps"
 	"os"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/checkpoint"
@@ -21,6 +23,8 @@ type Checkpoints struct {
 	// Resume goes on from the newest sound checkpoint, if there is one, with its seed and its place in the data.
 	// Without Resume, a folder that holds checkpoints is refused.
 	Resume bool
+	// AllowChange is the ways in which the job may differ from that checkpoint's. Its plan and its length are always free to.
+	AllowChange []Change
 }
 
 // claim finds now what would otherwise lose a checkpoint, or mix those of two runs.
@@ -28,7 +32,11 @@ func (c Checkpoints) claim() (release func(), err error) {
 	switch {
 	case c.Every < 0 || c.Keep < 0:
 		return nil, badinput.Errorf("--checkpoint-every is %d and --checkpoint-keep is %d; neither may be negative", c.Every, c.Keep)
-	case c.Dir == "" && c != Checkpoints{}:
+	case slices.ContainsFunc(c.AllowChange, func(kind Change) bool { return !slices.Contains(Changes(), kind) }):
+		return nil, badinput.Errorf("--allow-change is %q; choose among %q", c.AllowChange, Changes())
+	case len(c.AllowChange) > 0 && !c.Resume:
+		return nil, badinput.Errorf("--allow-change is for a run that goes on from a checkpoint; add --resume, or leave it out")
+	case c.Dir == "" && (c.Every > 0 || c.Keep > 0 || c.Resume):
 		return nil, badinput.Errorf("--resume, --checkpoint-every and --checkpoint-keep need a folder; name it with --checkpoint-dir DIR")
 	case c.Dir == "" || Rank() != 0:
 		return func() {}, nil
@@ -60,86 +68,55 @@ func (r *rankTrainer) checkShared(ctx context.Context) error {
 	return err
 }
 
-// resume takes up the newest checkpoint, and its place in the data.
-func (r *rankTrainer) resume(ctx context.Context) error {
-	if !r.Checkpoints.Resume {
-		return nil
-	}
-	from, err := r.engine.Resume(ctx, r.Checkpoints.Dir)
-	if err != nil {
-		return err
-	} else if from == nil {
-		r.notify("%s has no checkpoint yet, so training starts at step 1", r.Checkpoints.Dir)
-		return nil
-	}
-	for _, damage := range from.Damaged {
-		r.notify("%v; falling back to an older checkpoint", damage)
-	}
-	r.notify("resuming from %s, after step %d", from.Path, from.Steps)
-	if from.Seed != r.seed {
-		r.notify("the seed is the checkpoint's, %d, and not %d", from.Seed, r.seed)
-	}
-	if rate := r.engine.LR(); math.Abs(rate-from.LR) > 1e-9*rate {
-		r.notify("this job's schedule is not the checkpoint's: the next learning rate is %g, and would have been %g", rate, from.LR)
-	}
-	r.seed, r.saved, r.checkpoint = from.Seed, from.Steps, from.Path
-	if r.batch.step = from.Steps; from.Data != nil {
-		r.seek(*from.Data)
-	}
-	if r.leads() && r.OnResume != nil {
-		return r.OnResume(from)
-	}
-	return nil
-}
-
-// position is the place of the next batch, in terms that no batch size changes.
-func (r *rankTrainer) position() runtime.Position {
-	return runtime.Position{
-		Epoch: r.batch.step / r.perEpoch, Sample: r.batch.step % r.perEpoch * r.settings.GlobalBatch(),
-		Samples: r.set.Len(), Shuffle: !r.NoShuffle, Digest: r.digest,
-	}
-}
-
-// seek goes to the batch that holds a position's sample.
-func (r *rankTrainer) seek(to runtime.Position) {
-	r.batch.step = min(to.Epoch, math.MaxInt/2/r.perEpoch)*r.perEpoch + min(to.Sample/r.settings.GlobalBatch(), r.perEpoch)
-	switch at := r.position(); {
-	case at.Samples != to.Samples:
-		r.notify("the data has %d samples, and the checkpoint's had %d; training goes on at sample %d of epoch %d", at.Samples, to.Samples, at.Sample, at.Epoch+1)
-	case at.Digest != to.Digest && to.Digest != "":
-		r.notify("the data is not the checkpoint's, though it has as many samples; training goes on at sample %d of epoch %d", at.Sample, at.Epoch+1)
-	case at.Shuffle != to.Shuffle:
-		r.notify("--no-shuffle is not as it was for the checkpoint, so the rest of this epoch takes some samples again, and leaves some out")
-	case at.Epoch != to.Epoch || at.Sample != to.Sample:
-		r.notify("the batches are not the checkpoint's, which stopped at sample %d of epoch %d; training goes on at sample %d of epoch %d",
-			to.Sample, to.Epoch+1, at.Sample, at.Epoch+1)
-	}
-}
-
-// saveCheckpoint saves the step that has just ended, unless that has been done.
+// saveCheckpoint saves the step that has just ended, unless that has been done or the weights have exploded.
+// The newest checkpoint with good weights is kept, however many follow it. The caller has checked the weights.
 func (r *rankTrainer) saveCheckpoint(ctx context.Context) error {
 	step := r.engine.Progress().Steps
-	if r.Checkpoints.Dir == "" || step == r.saved {
+	if r.Checkpoints.Dir == "" || step == r.saved || r.guard.high {
 		return nil
 	}
-	path, err := r.engine.SaveCheckpoint(ctx, r.Checkpoints.Dir, runtime.CheckpointOptions{Keep: r.Checkpoints.Keep, Data: new(r.position())})
+	record, health := r.record, r.guard.health
+	if r.guard.good() {
+		health.Good = step
+	}
+	if r.guard.batches != nil {
+		record.Health = &health
+	}
+	text, err := json.Marshal(record)
+	if err != nil {
+		return err
+	}
+	notes := map[string]string{recordKey: string(text)}
+	maps.Copy(notes, r.metadata)
+	path, err := r.engine.SaveCheckpoint(ctx, r.Checkpoints.Dir,
+		runtime.CheckpointOptions{Keep: r.Checkpoints.Keep, Spare: health.Good, Data: new(r.position()), Notes: notes})
 	if err == nil {
-		r.saved, r.checkpoint = step, path
+		r.saved, r.checkpoint, r.guard.Good = step, path, health.Good
 	} else if errors.Is(err, runtime.ErrNotSaved) && r.checkpoint != "" {
 		err = fmt.Errorf("%w; the newest is still %s", err, r.checkpoint)
 	}
 	return err
 }
 
-// saveIfDue goes on without a checkpoint that cannot be written: the disk may have room for the next.
+// saveIfDue goes on without one checkpoint that cannot be written, since the disk may have room for the next. Two in a row end the run.
 func (r *rankTrainer) saveIfDue(ctx context.Context, step int) error {
 	if every := r.Checkpoints.Every; every == 0 || step%every != 0 {
 		return nil
 	}
-	err := r.saveCheckpoint(ctx)
-	if errors.Is(err, runtime.ErrNotSaved) {
-		r.notify("%v; training goes on", err)
+	if err := r.checkWeights(ctx); err != nil {
+		return err
+	} else if r.guard.high {
+		r.notify("step %d gets no checkpoint: the loss has exploded, and the run fails unless it recovers", step)
 		return nil
 	}
-	return err
+	err := r.saveCheckpoint(ctx)
+	failedBefore := r.unsaved
+	switch r.unsaved = errors.Is(err, runtime.ErrNotSaved); {
+	case !r.unsaved:
+		return err
+	case failedBefore:
+		return shared{err}
+	}
+	r.notify("%v; training goes on, and stops if the next one fails too", err)
+	return nil
 }

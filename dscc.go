@@ -51,6 +51,10 @@ type Job struct {
 	Epochs      int                 // likewise, with the number of samples that InputShapes gives
 	MemoryLimit int                 // the most bytes that a rank may use; 0 for no limit
 
+	// AllowMismatch is globs of the tensors in which weights that are loaded may differ from the model. One that only the
+	// weights have is ignored, and one that they lack or have in another shape keeps the model's value.
+	AllowMismatch []string
+
 	Warn      func(message string)            // receives warnings and notices, now and when the program runs
 	AfterPass func(pass string, m *ir.Module) // sees the IR as each pass leaves it
 }
@@ -85,7 +89,7 @@ func (j *Job) target() (target.Target, error) {
 	return t, nil
 }
 
-// Program is a compiled training step, with the weights that it starts from. It gets its machine
+// Program is a compiled training step and the model's weights, which training changes. It gets its machine
 // code, which takes LLVM, only when it is first run or saved.
 type Program struct {
 	job    Job
@@ -94,12 +98,14 @@ type Program struct {
 	layout *program.Program
 	final  *ir.Module
 	units  []string // LLVM IR
+	origin origin
 
 	mu          sync.Mutex // guards the rest
 	code        []byte     // a shared object, or PTX
 	host        hostCode
 	library     *cpu.Library
 	interpreted bool
+	weights     heldWeights
 }
 
 // Compile compiles a model: a module whose one function is [ir.Model], as package nn builds them.
@@ -150,6 +156,7 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 		Config: c, Target: t, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
 		Inference: job.Inference,
 	}
+	origin := originOf(m)
 	layout, err := passes.Run(m, passJob)
 	for i := 0; i < len(shorter) && err == nil; i++ {
 		err = passes.AddLength(m, layout, shorter[i], passJob)
@@ -164,7 +171,7 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if err := runtime.Validate(layout, m); err != nil {
 		return nil, fmt.Errorf("%s: the compiled program cannot run: %w", source, err)
 	}
-	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: units, host: host}
+	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: units, host: host, origin: origin}
 	if err := p.checkMemoryLimit(); err != nil {
 		return nil, err
 	}

@@ -28,7 +28,7 @@ type Evaluation struct {
 
 // Evaluate computes the loss of p's weights on a data set, without dropout. Each sample counts once.
 // For a given micro-batch size, the result has the same bits on any number of ranks. It is nil in a
-// process that does not hold rank 0.
+// process that does not hold rank 0. A loss that is not finite is [ErrNotFinite].
 func (p *Program) Evaluate(ctx context.Context, source *data.Source, o EvalOptions) (*Evaluation, error) {
 	v, err := p.newEvaluator(source)
 	if err != nil {
@@ -36,10 +36,12 @@ func (p *Program) Evaluate(ctx context.Context, source *data.Source, o EvalOptio
 	}
 	var result *Evaluation
 	v.onProgress = o.OnProgress
-	err = p.Run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {
+	err = p.run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {
 		evaluation, err := v.evaluate(ctx, engine)
-		if engine.Rank() == 0 {
-			result = evaluation
+		if err == nil && !isFinite(evaluation.Loss) {
+			return p.notFinite(fmt.Sprintf("the loss on %s, first for samples %d to %d,", source.Name(), evaluation.firstBad, min(evaluation.firstBad+p.Settings().MicroBatch, v.samples)-1))
+		} else if err == nil && engine.Rank() == 0 {
+			result = &evaluation.Evaluation
 		}
 		return err
 	})
@@ -51,6 +53,7 @@ func (p *Program) Evaluate(ctx context.Context, source *data.Source, o EvalOptio
 
 // sweep is one pass over a data set, in the file's order. Ranks may share one.
 type sweep struct {
+	source     *data.Source
 	set        *data.Set
 	samples    int // the first so many count
 	onProgress func(done, samples int)
@@ -60,7 +63,7 @@ func (p *Program) newEvaluator(source *data.Source) (*sweep, error) {
 	if p.job.Loss == passes.NoLoss || p.job.Loss == passes.OutputGradient {
 		return nil, badinput.Errorf("%s is compiled without a loss, so it cannot be evaluated; compile it with one", p.source)
 	}
-	set, err := source.Bind(p.Inputs())
+	set, err := p.bind(source, source.Bind)
 	if err != nil {
 		return nil, err
 	}
@@ -75,15 +78,25 @@ func (p *Program) newEvaluator(source *data.Source) (*sweep, error) {
 		}
 		p.job.warn(fmt.Sprintf("%s: evaluation leaves out the last %d samples: %s", source.Name(), left, reason))
 	}
-	return &sweep{set: set, samples: samples}, nil
+	return &sweep{source: source, set: set, samples: samples}, nil
 }
 
-func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*Evaluation, error) {
+// outcome is an evaluation whose loss may not be finite.
+type outcome struct {
+	Evaluation
+	firstBad int // then, the first sample of the micro-batch that made it so
+}
+
+func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome, error) {
 	var total runtime.Tally
-	err := v.each(engine, func(first int, batches runtime.Batches) error {
+	firstBad := 0
+	err := v.each(ctx, engine, func(first int, batches runtime.Batches) error {
 		tallies, err := engine.EvalTallies(ctx, batches)
 		for i, t := range tallies {
-			if first+i*engine.Settings().MicroBatch < v.samples {
+			if place := first + i*engine.Settings().MicroBatch; place < v.samples {
+				if isFinite(total.Sum) {
+					firstBad = place
+				}
 				total.Sum, total.Count = total.Sum+t.Sum, total.Count+t.Count
 			}
 		}
@@ -93,13 +106,13 @@ func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*Evaluati
 	case err != nil:
 		return nil, err
 	case total.Count == 0:
-		return nil, badinput.Errorf("%s has no label to count; -100 marks a label to ignore, so give some another value", v.set.Name())
+		return nil, shared{badinput.Errorf("%s has no label to count; -100 marks a label to ignore, so give some another value", v.set.Name())}
 	}
-	return &Evaluation{Loss: total.Sum / total.Count, Samples: v.samples}, nil
+	return &outcome{Evaluation{Loss: total.Sum / total.Count, Samples: v.samples}, firstBad}, nil
 }
 
 // each calls run with the place of each global batch's first sample, and this replica's part of it.
-func (v *sweep) each(engine *runtime.Engine, run func(first int, batches runtime.Batches) error) error {
+func (v *sweep) each(ctx context.Context, engine *runtime.Engine, run func(first int, batches runtime.Batches) error) error {
 	engine.SetLength(math.MaxInt) // a length that followed the global batch would depend on the ranks
 	settings := engine.Settings()
 	batch := &sweepBatch{whole: !settings.Padding, size: settings.MicroBatch}
@@ -108,8 +121,12 @@ func (v *sweep) each(engine *runtime.Engine, run func(first int, batches runtime
 	if batch.loader, err = v.set.Loader(settings, engine.Replica(), data.Order{}); err != nil {
 		return err
 	}
+	prefetch := newPrefetcher(v.source)
 	for first, size := 0, settings.GlobalBatch(); first < v.samples; first += size {
-		if err := run(first, batch.at); err != nil {
+		if err := prefetch.agree(ctx, engine, prefetch.read(engine, func() batchSource { return batch })); err != nil {
+			return err
+		}
+		if err := run(first, prefetch.at); err != nil {
 			return err
 		}
 		if batch.step++; engine.Rank() == 0 && v.onProgress != nil {
@@ -173,5 +190,9 @@ func (h *heldOut) after(ctx context.Context, engine *runtime.Engine, step, last 
 	if h == nil || step%h.every != 0 && step != last {
 		return nil, nil
 	}
-	return h.evaluate(ctx, engine)
+	result, err := h.evaluate(ctx, engine)
+	if err != nil {
+		return nil, err
+	}
+	return &result.Evaluation, nil
 }

@@ -116,7 +116,7 @@ func TestEvaluatingDoesNotDisturbTraining(t *testing.T) {
 	p := loadMLP(t, Job{}, "zero_optimization.stage=3", "zero_optimization.stage3_param_persistence_threshold=0")
 	plan, err := p.Plan()
 	check(t, err)
-	plain, err := p.Train(t.Context(), openData(t, "digits"), TrainOptions{Steps: 5})
+	plain, err := p.Train(t.Context(), openData(t, "digits"), TrainOptions{Steps: 5, RunOptions: RunOptions{KeepInitialWeights: true}})
 	check(t, err)
 	var steps []int
 	var last *Evaluation
@@ -130,7 +130,6 @@ func TestEvaluatingDoesNotDisturbTraining(t *testing.T) {
 		return nil
 	}})
 	check(t, err)
-	check(t, p.SetWeights(watched.Weights))
 	after, err := p.Evaluate(t.Context(), few, EvalOptions{})
 	check(t, err)
 	if diff := cmp.Diff(plain.Weights, watched.Weights) + cmp.Diff([]int{2, 4, 5}, steps) + cmp.Diff(after, last); diff != "" {

@@ -1,6 +1,7 @@
 package dscc
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -77,12 +78,16 @@ func (p *Program) Save(ctx context.Context, dir string) error {
 	if err := p.checkSchedule(); err != nil {
 		return err
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err := p.build(ctx); err != nil {
+	if err := cmp.Or(CheckFolder(dir), p.inputFiles().Write("-o", dir)); err != nil {
 		return err
 	}
-	if err := CheckFolder(dir); err != nil {
+	model, err := p.origin.fingerprint()
+	if err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := cmp.Or(p.recallWeights(), p.build(ctx)); err != nil {
 		return err
 	}
 	resolved, err := json.Marshal(p.config)
@@ -90,12 +95,14 @@ func (p *Program) Save(ctx context.Context, dir string) error {
 		return err
 	}
 	m := manifest{
-		Loss: p.job.Loss, Freeze: p.job.Freeze, Dims: p.job.Dims, Config: resolved, Files: map[string]string{}, Program: *p.layout,
+		Loss: p.job.Loss, Freeze: p.job.Freeze, Dims: p.job.Dims, Config: resolved, Files: map[string]string{}, Program: *p.layout, Model: model,
 	}
 	return atomicfile.WriteDir(dir, func(dir string) error {
 		for name, fill := range p.files() {
 			sum := sha256.New()
-			err := atomicfile.Write(filepath.Join(dir, name), func(w io.Writer) error { return fill(io.MultiWriter(w, sum)) })
+			err := atomicfile.Write(filepath.Join(dir, name), func(w io.Writer) error {
+				return p.watchModel().Read(func() error { return fill(io.MultiWriter(w, sum)) })
+			})
 			if err != nil {
 				return err
 			}
@@ -136,7 +143,7 @@ func openFolder(dir string, job Job) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Program{job: job, source: dir, layout: &m.Program}
+	p := &Program{job: job, source: dir, layout: &m.Program, origin: origin{stored: m.Model}}
 	p.job.Loss, p.job.Freeze, p.job.Dims = m.Loss, m.Freeze, m.Dims
 	if p.config, err = config.Parse(manifestFile, m.Config, config.Options{Ranks: m.Program.Settings.Ranks, OpenEnded: true}); err != nil {
 		return nil, damaged(dir, "%w", err)

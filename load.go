@@ -19,7 +19,29 @@ import (
 
 // Load compiles an ONNX file or a file of IR text, or opens a folder that [Program.Save] wrote.
 // For a folder, whatever the job sets must agree with the job that was compiled.
-func Load(path string, job Job) (*Program, error) {
+func Load(path string, job Job) (p *Program, err error) {
+	err = mapfile.Guard(func() error {
+		p, err = loadPath(path, job)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	p.origin.path = path
+	return p, nil
+}
+
+// ModelFiles lists the files that [Load] may read for a path, such as an ONNX model's external weights.
+func ModelFiles(path string) []string {
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return FolderFiles(path)
+	} else if err == nil && info.Mode().IsRegular() {
+		return onnx.Files(path) // of IR text, that is the file alone
+	}
+	return []string{path}
+}
+
+func loadPath(path string, job Job) (*Program, error) {
 	info, err := os.Stat(path)
 	switch {
 	case err != nil:
@@ -76,7 +98,9 @@ func loadText(path string, job Job) (*Program, error) {
 		return nil, badinput.Errorf("%s has %d lines, over the limit of %d for IR text; use a model with fewer ops", path, lines, maxTextLines)
 	}
 	m, err := ir.Parse(string(file.Bytes))
-	if err != nil {
+	if changed := file.Close(); changed != nil {
+		return nil, changed
+	} else if err != nil {
 		return nil, badinput.Errorf("%s, read as IR text: %w", path, err)
 	}
 	if len(job.Dims) > 0 {

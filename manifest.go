@@ -38,6 +38,7 @@ type manifest struct {
 	Config  json.RawMessage   `json:"config"`
 	Files   map[string]string `json:"files"` // the SHA-256 of every other file in the folder
 	Program program.Program   `json:"program"`
+	Model   *fingerprint      `json:"model,omitempty"` // nil in the first release's folders
 }
 
 func checksum(content []byte) string { return fmt.Sprintf("%x", sha256.Sum256(content)) }

@@ -6,13 +6,22 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/tensorboard"
+	"github.com/dscc-dev/dscc/runtime"
 )
+
+// TensorBoardDir is the folder that [Program.Train] writes event files to, or "" if the config asks for none.
+func (p *Program) TensorBoardDir() string {
+	if board := p.config.TensorBoard; board.Enabled {
+		return filepath.Join(board.OutputPath, board.JobName, ".")
+	}
+	return ""
+}
 
 // monitor has o's callbacks also write the events that the config's tensorboard key asks for, under
 // DeepSpeed's tags and against its count of samples. Call stop when training is over.
 func (p *Program) monitor(o *TrainOptions) (stop func()) {
-	board := p.config.TensorBoard
-	if !board.Enabled {
+	dir := p.TensorBoardDir()
+	if dir == "" {
 		return func() {}
 	}
 	var events *tensorboard.Writer
@@ -22,9 +31,24 @@ func (p *Program) monitor(o *TrainOptions) (stop func()) {
 			events = nil
 		}
 	}
-	onStart, onStep := o.OnStart, o.OnStep
+	onResume, onStart, onStep, resumed := o.OnResume, o.OnStart, o.OnStep, false
+	o.OnResume = func(from *runtime.Resumed) error {
+		if resumed = true; onResume != nil {
+			return onResume(from)
+		}
+		return nil
+	}
 	o.OnStart = func(steps int) (err error) {
-		if events, err = tensorboard.Create(filepath.Join(board.OutputPath, board.JobName, ".")); err != nil {
+		if !resumed {
+			var earlier string
+			if earlier, err = tensorboard.SetAside(dir); earlier != "" {
+				p.job.warn("the earlier run's TensorBoard curves are now in " + earlier)
+			}
+		}
+		if err == nil {
+			events, err = tensorboard.Create(dir)
+		}
+		if err != nil {
 			return badinput.Errorf("tensorboard: %w; choose another tensorboard.output_path", err)
 		} else if onStart != nil {
 			return onStart(steps)

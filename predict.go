@@ -28,18 +28,22 @@ func (p *Program) Predict(ctx context.Context, source *data.Source, o EvalOption
 	if err != nil {
 		return err
 	}
-	return p.Run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error { return r.predict(ctx, engine, each) })
+	return p.run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error { return r.predict(ctx, engine, each) })
 }
 
 // SavePredictions is [Program.Predict] to a safetensors file, which is written whole or not at all, and
 // may be larger than memory. It returns the type of each output, or nil in a process that does not hold rank 0.
+// An output with a NaN is [ErrNotFinite], and nothing is written. An infinity may be a masked score, and is kept.
 func (p *Program) SavePredictions(ctx context.Context, source *data.Source, path string, o EvalOptions) (map[string]ir.Type, error) {
 	r, err := p.newPredictor(source, o)
 	if err != nil {
 		return nil, err
 	}
+	if err := p.inputFiles(source).Write("-o", path); err != nil && Rank() == 0 {
+		return nil, err
+	}
 	var types map[string]ir.Type
-	err = p.Run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {
+	err = p.run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {
 		if engine.Rank() != 0 {
 			return r.predict(ctx, engine, nil)
 		}
@@ -49,7 +53,12 @@ func (p *Program) SavePredictions(ctx context.Context, source *data.Source, path
 		}
 		return atomicfile.Write(path, func(w io.Writer) error {
 			return safetensors.WriteRows(w, types, func(add func(map[string]*ir.Tensor) error) error {
-				return r.predict(ctx, engine, func(p Prediction) error { return add(p.Outputs) })
+				return r.predict(ctx, engine, func(rows Prediction) error {
+					if err := p.checkPrediction(rows); err != nil {
+						return err
+					}
+					return add(rows.Outputs)
+				})
 			})
 		})
 	})
@@ -79,20 +88,20 @@ func (p *Program) newPredictor(source *data.Source, o EvalOptions) (*predictor, 
 	} else if len(others) > 0 {
 		p.job.warn(fmt.Sprintf("the predictions leave out %s: the first axis must count samples", someOf(others)))
 	}
-	set, err := source.BindWithoutLabels(p.Inputs())
+	set, err := p.bind(source, source.BindWithoutLabels)
 	if err != nil {
 		return nil, err
 	}
 	if unused := slices.DeleteFunc(slices.Clone(set.Unused()), func(name string) bool { return name == "labels" }); len(unused) > 0 {
 		p.job.warn(fmt.Sprintf("%s: no input of the model reads %s", source.Name(), someOf(unused)))
 	}
-	r.sweep = sweep{set: set, samples: set.Len(), onProgress: o.OnProgress}
+	r.sweep = sweep{source: source, set: set, samples: set.Len(), onProgress: o.OnProgress}
 	return r, nil
 }
 
 func (r *predictor) predict(ctx context.Context, engine *runtime.Engine, each func(Prediction) error) error {
 	share := engine.Settings().Accumulation * engine.Settings().MicroBatch
-	return r.each(engine, func(first int, batches runtime.Batches) error {
+	return r.each(ctx, engine, func(first int, batches runtime.Batches) error {
 		return engine.PredictBatch(ctx, batches, r.outputs, func(replica int, rows []*ir.Tensor) error {
 			prediction := Prediction{first + replica*share, map[string]*ir.Tensor{}}
 			samples := min(share, r.samples-prediction.First)

@@ -13,6 +13,7 @@ import (
 	"github.com/dscc-dev/dscc/collective/local"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/interpreter"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/spin"
 	"github.com/dscc-dev/dscc/internal/toolchain"
@@ -38,6 +39,9 @@ type RunOptions struct {
 	Backend Backend
 	GPUs    []int // the ordinals of those that this machine's ranks take in turn; nil for all
 
+	// KeepInitialWeights leaves the program's weights as they are, so that the next run starts from them again.
+	KeepInitialWeights bool
+
 	// Same is values, by name, on which a launcher's processes must agree. Run compares them before any
 	// rank starts, along with the program, its config and the seed.
 	Same map[string]string
@@ -55,8 +59,28 @@ type RunOptions struct {
 // Under mpirun or srun that is one rank (see [Session]), and otherwise it is all of them.
 // If one call fails the others are stopped, and Run returns that error.
 //
+// If all succeed, the weights that the engines end with become the program's; see [RunOptions.KeepInitialWeights].
+//
 // If the ranks' threads take every core, Run raises GOMAXPROCS a little, which makes steps faster.
 func (p *Program) Run(ctx context.Context, o RunOptions, rank func(context.Context, *runtime.Engine) error) error {
+	if o.KeepInitialWeights {
+		return p.run(ctx, o, rank)
+	}
+	c := p.newCapture()
+	err := p.run(ctx, o, func(ctx context.Context, engine *runtime.Engine) error {
+		err := rank(ctx, engine)
+		if err == nil {
+			c.add(ctx, engine)
+		}
+		return err
+	})
+	if err == nil {
+		c.adopt()
+	}
+	return err
+}
+
+func (p *Program) run(ctx context.Context, o RunOptions, rank rankFunc) error {
 	if err := p.checkSchedule(); err != nil {
 		return err
 	}
@@ -110,7 +134,7 @@ func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, con
 			return err
 		}
 		defer engine.Close()
-		if err = rank(ctx, engine); err != nil && p.Target().IsGPU() {
+		if err = mapfile.Guard(func() error { return rank(ctx, engine) }); err != nil && p.Target().IsGPU() {
 			group.Abort(err) // first, for closing the engine may wait for ranks that are waiting for this one
 		}
 		return err
@@ -152,7 +176,7 @@ func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunO
 	if err != nil {
 		return nil, err
 	}
-	if err := engine.Load(ctx, state); err != nil {
+	if err := watchState(state).Read(func() error { return engine.Load(ctx, state) }); err != nil {
 		return nil, errors.Join(err, engine.Close())
 	}
 	return engine, nil

@@ -18,8 +18,10 @@ func (o *TrainOptions) same(digest string) map[string]string {
 		"--save": fmt.Sprint(o.Save != ""), "--checkpoint-dir": fmt.Sprint(o.Checkpoints.Dir != ""),
 		"--checkpoint-every": fmt.Sprint(o.Checkpoints.Every), "--resume": fmt.Sprint(o.Checkpoints.Resume), "DiscardWeights": fmt.Sprint(o.DiscardWeights),
 	}
+	same["--no-save"], same["--allow-divergence"] = fmt.Sprint(o.Fallback == ""), fmt.Sprint(o.AllowDivergence)
+	same["--allow-change"] = fmt.Sprint(o.Checkpoints.AllowChange)
 	if o.EvalData != nil {
-		same["--eval-data"], same["--eval-every"] = o.EvalData.Digest(), fmt.Sprint(o.EvalEvery)
+		same["--eval-data"], same["--eval-every"] = digestOf(o.EvalData), fmt.Sprint(o.EvalEvery)
 	}
 	maps.Copy(same, o.Same)
 	return same
@@ -29,7 +31,7 @@ func (o *TrainOptions) same(digest string) map[string]string {
 func (o *EvalOptions) same(source *data.Source) RunOptions {
 	run := o.RunOptions
 	if launch().Several() {
-		run.Same = map[string]string{"the data": source.Digest()}
+		run.Same = map[string]string{"the data": digestOf(source)}
 		maps.Copy(run.Same, o.Same)
 	}
 	return run

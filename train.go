@@ -1,13 +1,16 @@
 package dscc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
@@ -30,8 +33,14 @@ type TrainOptions struct {
 	Checkpoints Checkpoints
 	// Save, if not empty, is a file for rank 0 to write the final weights to, one tensor at a time.
 	Save string
+	// Fallback, if not empty, is a file for final weights that would otherwise be on no disk: there is no Save and no
+	// checkpoint, or they could not be written. It replaces nothing, but gets a number if its name is taken.
+	Fallback string
 	// DiscardWeights leaves the weights out of the summary, so that no rank needs memory for them all.
+	// The program reads them back from their file or checkpoint if it is used again.
 	DiscardWeights bool
+	// AllowDivergence saves the weights however bad they become, in place of failing with [ErrDiverged].
+	AllowDivergence bool
 
 	// Stop, once closed in any process, ends training at the end of a step, with the weights intact.
 	// Cancelling the context ends it at once, and they are lost.
@@ -59,10 +68,15 @@ type Summary struct {
 	Weights Weights
 
 	SHA256     string // of the weights' safetensors file; empty unless they were saved, or the job is reproducible
+	Saved      string // the path of that file, if there is one
 	Checkpoint string // the path of the last step's, if there is one
 }
 
-// Train trains on a data set, on the ranks that [Program.Run] gives this process. The program's own weights stay as they were.
+// Train trains on a data set, on the ranks that [Program.Run] gives this process. The program then has the
+// trained weights, so a second Train goes on from them, with a new optimizer; see [RunOptions.KeepInitialWeights].
+//
+// A run that fails with sound weights, as when its data changes, still stores them, and returns a summary with the error.
+// It replaces no file at Save.
 func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions) (*Summary, error) {
 	if o.Steps < 0 || o.Epochs < 0 {
 		return nil, badinput.Errorf("the numbers of steps and epochs are %d and %d; neither may be negative", o.Steps, o.Epochs)
@@ -73,7 +87,10 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	if _, err := p.initialState(); err != nil {
 		return nil, err
 	}
-	set, err := source.Bind(p.Inputs())
+	if err := p.checkOutputs(source, &o); err != nil {
+		return nil, err
+	}
+	set, err := p.bind(source, source.Bind)
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +99,10 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	}
 	o.DropLast = o.DropLast || p.config.DropLast
 	defer p.monitor(&o)()
-	t := &trainer{TrainOptions: o, metadata: metadataOf(source), settings: p.Settings(), set: set, warn: p.job.warn, hashes: p.config.Reproducible.On}
+	t := &trainer{
+		TrainOptions: o, metadata: metadataOf(source), settings: p.Settings(), source: source, set: set, warn: p.job.warn, hashes: p.config.Reproducible.On,
+		lagging: slices.ContainsFunc(p.weightGlobals(), func(g *ir.Global) bool { return p.updatesBuffer(g.Name) }),
+	}
 	loader, err := t.loader(0, o.Seed)
 	if err != nil {
 		return nil, err
@@ -101,27 +121,62 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	}
 	defer release()
 	if o.Checkpoints.Dir != "" || launch().Several() {
-		t.digest = source.Digest()
+		t.digest = digestOf(source)
+	}
+	if o.Checkpoints.Dir != "" {
+		if t.record, err = p.newRecord(t); err != nil {
+			return nil, err
+		}
 	}
 	o.Same = o.same(t.digest)
-	if err := p.Run(ctx, o.RunOptions, t.runRank); err != nil {
+	if err := p.run(ctx, o.RunOptions, t.runRank); err != nil {
 		return nil, err
 	}
-	return &t.summary, nil
+	if t.failure == nil && !o.KeepInitialWeights {
+		p.adoptSummary(t.summary)
+	}
+	return t.summary, t.failure
+}
+
+// checkOutputs finds now what would otherwise lose a finished run, or destroy one of its inputs.
+func (p *Program) checkOutputs(source *data.Source, o *TrainOptions) error {
+	if Rank() != 0 {
+		return nil
+	}
+	if o.Save == "" && o.Checkpoints.Dir == "" && o.Fallback != "" {
+		if err := atomicfile.CheckNew(o.Fallback); err != nil {
+			return fmt.Errorf("there is no --save, and the weights have nowhere to go: %w with --save FILE, or discard them with --no-save", err)
+		}
+	}
+	if o.Save == "" {
+		return nil
+	}
+	if dir := o.Checkpoints.Dir; dir != "" { // Save may be in it
+		if err := atomicfile.MakeDir(dir); err != nil {
+			return err
+		}
+	}
+	return cmp.Or(p.inputFiles(source, o.EvalData).Write("--save", o.Save), atomicfile.Check(o.Save))
 }
 
 // trainer is what the ranks of one run share.
 type trainer struct {
 	TrainOptions
 	settings program.Settings
+	source   *data.Source
 	set      *data.Set
 	digest   string // of the data, if a checkpoint or another process needs it
+	record   record // for checkpoints
 	heldOut  *heldOut
 	perEpoch int
 	warn     func(string)
 	hashes   bool
+	lagging  bool              // the model keeps running statistics
 	metadata map[string]string // of the saved weights
-	summary  Summary           // written by this process's first rank alone
+
+	// This process's first rank alone writes these.
+	summary *Summary
+	failure error
 }
 
 func (t *trainer) loader(rank int, seed uint64) (*data.Loader, error) {
@@ -142,10 +197,17 @@ type rankTrainer struct {
 	*trainer
 	engine     *runtime.Engine
 	seed       uint64
-	batch      cursor
+	next       int // the batch of the data to train on, counted over all epochs
+	reading    cursor
+	prefetch   *prefetcher
+	batches    runtime.Batches // those that were read last
+	length     int             // and theirs, if the program has several
+	guard      guard
+	overflows  int    // steps with a gradient that was not finite, since the last update
 	last       int    // the step that training ends with
 	saved      int    // the step of the newest checkpoint
 	checkpoint string // and its path
+	unsaved    bool   // the last one that was due could not be written
 }
 
 func (r *rankTrainer) leads() bool { return r.engine.Rank() == 0 }
@@ -156,94 +218,84 @@ func (r *rankTrainer) notify(format string, args ...any) {
 	}
 }
 
-func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) (err error) {
-	r := &rankTrainer{trainer: t, engine: engine, seed: t.Seed}
+func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
+	r := &rankTrainer{trainer: t, engine: engine, seed: t.Seed, prefetch: newPrefetcher(t.source)}
+	r.batches = r.prefetch.at
 	if err := r.checkShared(ctx); err != nil {
 		return err
 	}
-	if err := r.resume(ctx); err != nil {
+	earlier, err := r.resume(ctx)
+	if err != nil {
 		return err
 	}
-	if r.batch.loader, err = t.loader(engine.Replica(), r.seed); err != nil {
+	if r.reading.loader, err = t.loader(engine.Replica(), r.seed); err != nil {
 		return err
 	}
-	r.last = t.lastStep(r.batch.step - engine.Progress().Steps)
+	r.last = t.lastStep(r.next - engine.Progress().Steps)
+	if err := r.startGuard(ctx, earlier); err != nil {
+		return err
+	}
 	if r.leads() && t.OnStart != nil {
 		if err := t.OnStart(r.last); err != nil {
 			return err
 		}
 	}
-	for batches := r.batch.at; engine.Progress().Steps < r.last; {
-		if err := r.step(ctx, batches); err != nil {
+	return r.finish(ctx, r.takeSteps(ctx))
+}
+
+func (r *rankTrainer) takeSteps(ctx context.Context) error {
+	for first := true; r.engine.Progress().Steps < r.last; first = false {
+		start := time.Now()
+		changed := r.read(r.next)
+		if ends, err := r.engine.Any(ctx, changed != nil || !first && r.stopping()); err != nil {
 			return err
+		} else if ends {
+			return r.prefetch.agree(ctx, r.engine, changed)
 		}
-		if stop, err := engine.Any(ctx, t.stopping()); err != nil {
+		if err := r.step(ctx, start); err != nil {
 			return err
-		} else if stop {
-			break
 		}
 	}
-	return r.finish(ctx)
+	return nil
+}
+
+// read makes one of the data's batches ready in r.batches.
+func (r *rankTrainer) read(batch int) error {
+	return r.prefetch.read(r.engine, func() batchSource {
+		r.reading.step, r.length = batch, fitLength(r.engine, r.reading.loader, batch)
+		return &r.reading
+	})
 }
 
 // step reports before it saves, so that a log is never behind a checkpoint.
-func (r *rankTrainer) step(ctx context.Context, batches runtime.Batches) error {
-	start := time.Now()
-	length := fitLength(r.engine, r.batch.loader, r.batch.step)
-	result, err := r.engine.TrainBatch(ctx, batches)
-	err = r.locate(err)
-	step := Step{StepResult: result, Samples: r.samples(r.batch.step), Length: length, Duration: time.Since(start)}
-	if r.batch.step++; err == nil {
+func (r *rankTrainer) step(ctx context.Context, start time.Time) error {
+	result, err := r.engine.TrainBatch(ctx, r.batches)
+	if errors.Is(err, runtime.ErrNoProgress) {
+		err = shared{err}
+	} else if err != nil {
+		return r.locate(err, r.engine.Progress().Steps+1)
+	}
+	step := Step{StepResult: result, Samples: r.samples(r.next), Length: r.length, Duration: time.Since(start)}
+	if r.next++; result.Overflow {
+		r.overflows++
+	} else if !result.Skipped {
+		r.overflows = 0
+	}
+	if err == nil {
 		step.Eval, err = r.heldOut.after(ctx, r.engine, result.Step, r.last)
 	}
-	if r.leads() && result.Boundary && r.OnStep != nil {
-		err = errors.Join(err, r.OnStep(step))
+	if r.leads() && r.OnStep != nil {
+		if own := r.OnStep(step); own != nil {
+			return own
+		}
+	}
+	if err == nil {
+		err = r.watch(ctx, result)
 	}
 	if err != nil || result.Step == r.last {
 		return err
 	}
 	return r.saveIfDue(ctx, result.Step)
-}
-
-// finish saves the checkpoint and the weights. If either cannot be written, it still tries the other.
-func (r *rankTrainer) finish(ctx context.Context) error {
-	unsaved := r.saveCheckpoint(ctx)
-	if unsaved != nil && !errors.Is(unsaved, runtime.ErrNotSaved) {
-		return unsaved
-	}
-	p := r.engine.Progress()
-	if p.Updates == 0 {
-		return errors.Join(unsaved, runtime.NoProgress(p.Steps))
-	}
-	s := Summary{Steps: p.Steps, Skipped: p.Steps - p.Updates, Stopped: p.Steps < r.last, Checkpoint: r.checkpoint}
-	var err error
-	if r.Save != "" || r.hashes {
-		s.SHA256, err = r.engine.SaveWeights(ctx, r.Save, r.metadata)
-	}
-	if err = errors.Join(unsaved, err); err == nil && !r.DiscardWeights {
-		s.Weights, err = r.collectWeights(ctx)
-	}
-	if r.engine.Rank() == Rank() {
-		r.summary = s
-	}
-	return err
-}
-
-// collectWeights has every rank help to gather the weights, and one in each process keep them.
-func (r *rankTrainer) collectWeights(ctx context.Context) (Weights, error) {
-	weights := Weights{}
-	for _, role := range []ir.Role{ir.Param, ir.Buffer} {
-		for _, name := range r.engine.Names(role) {
-			weight, err := r.engine.Saved(ctx, role, name)
-			if err != nil {
-				return nil, err
-			}
-			if r.engine.Rank() == Rank() {
-				weights[name] = weight
-			}
-		}
-	}
-	return weights, nil
 }
 
 func (t *trainer) stopping() bool {
@@ -255,17 +307,17 @@ func (t *trainer) stopping() bool {
 	}
 }
 
-// locate adds the place in the data to an error that this rank's data caused.
-func (r *rankTrainer) locate(err error) error {
+// locate adds the place in the data to an error that this rank's share of a step's batch caused.
+func (r *rankTrainer) locate(err error, step int) error {
 	if !errors.Is(err, ErrBadInput) || errors.Is(err, collective.ErrAborted) {
 		return err
 	}
 	s, order := &r.settings, ""
-	first := r.batch.step%r.perEpoch*s.GlobalBatch() + (r.engine.Replica()*s.Accumulation+r.batch.micro)*s.MicroBatch
+	first := r.reading.step%r.perEpoch*s.GlobalBatch() + (r.engine.Replica()*s.Accumulation+r.prefetch.micro)*s.MicroBatch
 	if !r.NoShuffle {
 		order = " in shuffled order (--no-shuffle gives their places in the file)"
 	}
-	return fmt.Errorf("step %d, samples %d to %d%s: %w", r.engine.Progress().Steps+1, first, first+s.MicroBatch-1, order, err)
+	return fmt.Errorf("step %d, samples %d to %d%s: %w", step, first, first+s.MicroBatch-1, order, err)
 }
 
 // samples is the size of a step's global batch, which may be short at the end of an epoch.

@@ -2,16 +2,18 @@ package dscc
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"io"
-	"maps"
 	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/weightfile"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/cpu"
@@ -28,75 +30,71 @@ func (w Weights) Save(path string) error {
 // GradientLimit is the config's dscc.reproducible_limit if the job is reproducible, and otherwise 0.
 func (p *Program) GradientLimit() float64 { return p.config.Reproducible.Limit }
 
-// LoadWeights is [Program.SetWeights] for a safetensors file.
+// LoadWeights is [Program.SetWeights] for a safetensors file, the index or the folder of a sharded one, a checkpoint,
+// or a folder of checkpoints, of which it takes the newest sound one.
 func (p *Program) LoadWeights(path string) error {
-	file, err := safetensors.Open(path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	return p.setWeights(path, file.Tensors)
+	return readWeights(path, p.job.warn, p.setWeights)
 }
 
-// SetWeights makes p start from a copy of w, which must have every parameter. Floats of any width are
-// converted. A buffer that w lacks keeps its value, since PyTorch leaves some out of its files.
-func (p *Program) SetWeights(w Weights) error { return p.setWeights("the weights", w) }
+// WeightFiles lists the files that [Program.LoadWeights] may read for a path.
+func WeightFiles(path string) []string { return weightfile.Files(path) }
 
-func (p *Program) setWeights(source string, w Weights) error {
-	w, err := p.withoutAliases(source, w)
+// readWeights calls use with the weights at path, which are valid until it returns.
+func readWeights(path string, warn func(string), use func(*weightfile.Weights) error) error {
+	return mapfile.Guard(func() (err error) {
+		file, err := weightfile.Open(path)
+		if err != nil {
+			return err
+		}
+		defer func() { err = cmp.Or(file.Close(), err) }()
+		for _, damage := range file.Damaged {
+			warn(fmt.Sprintf("%v; falling back to an older checkpoint", damage))
+		}
+		if file.Path != path {
+			warn("the weights are those of " + file.Path)
+		}
+		return use(file)
+	})
+}
+
+// SetWeights gives p a copy of w. Floats of any width are converted. It refuses weights that lack a tensor of the
+// model's or have one more, unless that cannot change a result or [Job.AllowMismatch] names it.
+func (p *Program) SetWeights(w Weights) error {
+	return p.setWeights(&weightfile.Weights{Path: "the weights", Tensors: w})
+}
+
+func (p *Program) setWeights(file *weightfile.Weights) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	w, err := p.stateDict().match(file, p.job.AllowMismatch, p.job.warn)
 	if err != nil {
 		return err
 	}
-	var missing, kept []string
-	unused := maps.Clone(w)
-	for _, g := range p.weightGlobals() {
-		delete(unused, g.Name)
-		switch t := w[g.Name]; {
-		case t == nil && g.Role == ir.Param:
-			missing = append(missing, g.Name)
-		case t == nil:
-			kept = append(kept, g.Name)
-		case !t.Shape.Equal(g.WholeType().Shape) || t.DType.IsFloat() != g.DType.IsFloat() || len(t.Data) != t.Bytes():
-			return badinput.Errorf("%s: %q is %v, and the model's is %v; use weights saved from this model", source, g.Name, t.Type, g.WholeType())
+	if len(w) < len(p.weightGlobals()) { // the rest keep their values, which must be at hand
+		if err := p.recallWeights(); err != nil {
+			return err
 		}
 	}
-	extra := slices.Sorted(maps.Keys(unused))
-	switch {
-	case len(missing) > 0 && len(extra) > 0:
-		return badinput.Errorf("%s: no tensor for %s, and no place in the model for %s; save each weight under the model's name for it",
-			source, someOf(missing), someOf(extra))
-	case len(missing) > 0:
-		return badinput.Errorf("%s: no tensor for %s; every parameter needs one", source, someOf(missing))
-	case len(extra) > 0:
-		p.job.warn(fmt.Sprintf("%s: the model has no place for %s", source, someOf(extra)))
-	}
-	if len(kept) > 0 {
-		p.job.warn(fmt.Sprintf("%s: no tensor for %s; these buffers keep the model's values", source, someOf(kept)))
-	}
-	for _, g := range p.weightGlobals() {
-		if t := w[g.Name]; t != nil {
-			g.Init = &ir.Tensor{Type: g.WholeType(), Data: bytes.Clone(t.Convert(g.WholeType().DType).Data)}
-		}
-	}
+	p.install(w.clone())
 	return nil
 }
 
-// withoutAliases has each tied parameter under its own name alone.
-func (p *Program) withoutAliases(source string, w Weights) (Weights, error) {
-	w = maps.Clone(w)
+func (w Weights) clone() Weights {
+	copies := make(Weights, len(w))
+	for name, t := range w {
+		copies[name] = &ir.Tensor{Type: ir.TypeOf(t.DType, slices.Clone(t.Shape)...), Data: bytes.Clone(t.Data)}
+	}
+	return copies
+}
+
+// install makes some tensors p's own, in the model's types. The caller holds mu.
+func (p *Program) install(w Weights) {
 	for _, g := range p.weightGlobals() {
-		for _, alias := range g.Aliases {
-			switch t := w[alias]; {
-			case t == nil:
-			case w[g.Name] != nil && !t.Equal(w[g.Name]):
-				return nil, badinput.Errorf("%s: %q and %q differ, but the model ties them; keep one of the two", source, g.Name, alias)
-			default:
-				w[g.Name] = t
-				delete(w, alias)
-			}
+		if t := w[g.Name]; t != nil {
+			g.Init = t.Convert(g.WholeType().DType)
 		}
 	}
-	return w, nil
+	p.weights = heldWeights{version: p.weights.version + 1}
 }
 
 func (p *Program) weightGlobals() []*ir.Global {
@@ -118,6 +116,11 @@ func (p *Program) globals() (all []*ir.Global) {
 
 // initialState is what a new engine loads.
 func (p *Program) initialState() (runtime.State, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.recallWeights(); err != nil {
+		return nil, err
+	}
 	state := runtime.State{}
 	var missing []string
 	for _, g := range p.globals() {

@@ -84,8 +84,8 @@ def check_tensorboard() -> None:
     train = ["train", *MLP, "--config", "ds.json", "--ranks", "2", "--data", "plain.npz", "--log", "log"]
     train += ["--eval-data", "folder", "--eval-every", "2"]
     dscc(*train, "--steps", "4", "--checkpoint-dir", "saved")
-    dscc(*train, "--steps", "6")  # it replaces the first run's curves
-    dscc(*train, "--steps", "8", "--checkpoint-dir", "saved", "--resume")  # and this its steps 5 and 6
+    dscc(*train, "--steps", "6", "--no-save")  # it sets the first run's curves aside
+    dscc(*train, "--steps", "8", "--checkpoint-dir", "saved", "--resume")  # and this replaces its steps 5 and 6
     log = [json.loads(line) for line in (SCRATCH / "log").read_text().splitlines()]
     assert [line["step"] for line in log] == list(range(1, 9))
     events = EventAccumulator(str(SCRATCH / "runs/a")).Reload()
@@ -93,6 +93,8 @@ def check_tensorboard() -> None:
         got = [(event.step, event.value) for event in events.Scalars(f"Train/Samples/{tag}")]
         want = [(16 * line["step"], float(np.float32(line[key]))) for line in log if key in line]
         assert got == want and want, f"TensorBoard has {tag} as {got}, and the log has {want}"
+    earlier = EventAccumulator(str(SCRATCH / "runs/a/earlier-1")).Reload().Scalars("Train/Samples/train_loss")
+    assert [event.step for event in earlier] == [16, 32, 48, 64], f"the first run's curve is now {earlier}"
     print("TensorBoard reads the log's numbers, across a restart and a resume")
 
 

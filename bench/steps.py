@@ -49,7 +49,7 @@ def in_dscc(dscc: str, folder: Path, name: str, precision: str) -> Run:
         "bf16.enabled": json.dumps(precision == "bf16"),
     }
     flags = {"data": folder / "data.safetensors", "loss": "causal_lm" if workload.tokens else "cross_entropy", "ranks": RANKS, "threads": 1}
-    command = [dscc, "train", str(folder / "model.onnx"), "--no-shuffle", "--log=/dev/stdout", f"--steps={workload.steps}"]
+    command = [dscc, "train", str(folder / "model.onnx"), "--no-shuffle", "--no-save", "--log=/dev/stdout", f"--steps={workload.steps}"]
     return measure(command + [f"--{flag}={value}" for flag, value in flags.items()] + [f"--set={key}={value}" for key, value in config.items()], {})
 
 

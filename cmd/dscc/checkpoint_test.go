@@ -22,6 +22,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/dscc-dev/dscc/internal/checkpoint"
+	"github.com/dscc-dev/dscc/internal/overlap"
 )
 
 // tinyRun is a compiled model with dropout, in fp16 and sharded over two ranks, and data that fills ten and a half batches.
@@ -224,9 +225,9 @@ func TestDamageAndAFullDiskLoseNothingOlder(t *testing.T) {
 
 	// The limit has room for a part, but not for a manifest. Nor has it for machine code, so this run interprets.
 	full := withoutLLVM(t, command(t, "train", tinyModel, "--loss", "mse", "--ranks", "2", "--data", tinyData,
-		"--steps", "14", "--checkpoint-dir", r.dir, "--resume", "--checkpoint-every", "2", "--checkpoint-keep", "1"))
+		"--steps", "99", "--checkpoint-dir", r.dir, "--resume", "--allow-change", "schedule", "--checkpoint-every", "2", "--checkpoint-keep", "1"))
 	full.Path, full.Args = "/bin/sh", words("sh", "-c", `ulimit -f 2 && exec "$@"`, "sh", full.Args)
-	expect(t, full, exitFailed, "no checkpoint was saved of step 12", "too large", "training goes on", "of step 14", "the newest is still")
+	expect(t, full, exitFailed, "no checkpoint was saved of step 12", "too large", "stops if the next one fails", "of step 14", "the newest is still")
 	r.wantFolder("4", "6", "8", "10")
 
 	part := readFile(t, r.file(10, "part-00001.safetensors"))
@@ -269,7 +270,7 @@ func TestResumingKeepsALogWithANoteAndNoticesOtherData(t *testing.T) {
 	check(t, os.WriteFile(log, before, 0o666))
 	other := readFile(t, tinyData)
 	other[len(other)-4] ^= 1
-	expect(t, r.resume("--steps", "7", "--log", log, "--data", tempFile(t, "other.safetensors", string(other))), exitOK, "the data is not the checkpoint's")
+	expect(t, r.resume("--steps", "7", "--log", log, "--data", tempFile(t, "other.safetensors", string(other)), "--allow-change", "data"), exitOK, "the data is not the checkpoint's")
 	if after := readFile(t, log); !bytes.HasPrefix(after, before) || bytes.Count(after, []byte("\n")) != 8 {
 		t.Errorf("the log is\n%s", after)
 	}
@@ -279,7 +280,7 @@ func TestAnotherBatchSizeKeepsThePlaceInTheData(t *testing.T) {
 	r := newTinyRun(t)
 	expect(t, r.resume("--steps", "16"), exitOK) // an epoch of 11 steps, and 20 samples
 	r.args = words("train", tinyModel, "--loss", "mse", "--set", "train_batch_size=6", "--data", tinyData)
-	expect(t, r.resume("--epochs", "2"), exitOK, "stopped at sample 20 of epoch 2", "goes on at sample 18 of epoch 2", "schedule is not the checkpoint's")
+	expect(t, r.resume("--epochs", "2", "--allow-change", "schedule"), exitOK, "stopped at sample 20 of epoch 2", "goes on at sample 18 of epoch 2", "schedule is not the checkpoint's")
 	r.wantFolder("16", "20")
 }
 
@@ -310,7 +311,9 @@ func TestResumingFromTheWrongFolderKeepsTheLog(t *testing.T) {
 func TestALinkedLogIsKeptUnderANameThatNothingOverwrites(t *testing.T) {
 	dir := t.TempDir() + "/"
 	check(t, errors.Join(os.WriteFile(dir+"real", []byte("earlier"), 0o666), os.Symlink("real", dir+"link")))
-	if name, err := (&stepLog{path: dir + "link"}).setAside("", dir+"real.1"); name != dir+"real.2" || err != nil {
+	var outputs overlap.Files
+	check(t, outputs.Write("--save", dir+"real.1"))
+	if name, err := (&stepLog{path: dir + "link"}).setAside(&outputs); name != dir+"real.2" || err != nil {
 		t.Errorf("got %q, %v", name, err)
 	}
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -27,12 +29,16 @@ func compileCommand(c console) *cobra.Command {
 	var dump passDump
 	job := addJobFlags(command, c)
 	job.addOfflineFlags(command)
-	command.Flags().StringVar(&job.weights, "weights", "", "store this safetensors `FILE` as the initial weights")
+	job.addWeightsFlags(command, "store")
 	command.Flags().StringVar(&dump.dir, "dump-passes", "", "write the IR after each pass to `DIR`")
 	command.Flags().StringVarP(&output, "output", "o", "", "the `DIR` to write")
 
 	command.RunE = func(command *cobra.Command, args []string) error {
-		if err := dscc.CheckFolder(output); err != nil {
+		if err := cmp.Or(dscc.CheckFolder(output), job.takeShapes()); err != nil {
+			return err
+		}
+		dump.files = job.inputsWithWeights(args[0])
+		if err := dump.files.Write("-o", output); err != nil {
 			return err
 		}
 		if dump.dir != "" {
@@ -65,6 +71,7 @@ func compileCommand(c console) *cobra.Command {
 // passDump writes the IR after each pass to a numbered file.
 type passDump struct {
 	dir    string
+	files  *overlap.Files // which it must not replace
 	passes int
 	err    error
 }
@@ -85,7 +92,11 @@ func (d *passDump) write(pass string, m *ir.Module) {
 		return
 	}
 	name := fmt.Sprintf("%02d-%s.ir", d.passes, strings.ReplaceAll(pass, " ", "-"))
-	d.err = atomicfile.Write(filepath.Join(d.dir, name), func(w io.Writer) error {
+	path := filepath.Join(d.dir, name)
+	if d.err = d.files.Write("--dump-passes", path); d.err != nil {
+		return
+	}
+	d.err = atomicfile.Write(path, func(w io.Writer) error {
 		_, err := io.WriteString(w, m.Outline())
 		return err
 	})

@@ -50,7 +50,11 @@ func (j *jobFlags) addDataFlags(command *cobra.Command) {
 func (j *jobFlags) openData() (*data.Source, error) {
 	o := j.reading
 	o.Like, o.Untrained = dscc.SavedLayout(j.weights), !j.Inference && j.weights == ""
-	return data.OpenWith(j.data, o)
+	source, err := data.OpenWith(j.data, o)
+	if err == nil {
+		j.dataFiles = source.Files()
+	}
+	return source, err
 }
 
 // openLike gives a table the columns and classes of an earlier one, whatever its own order.

@@ -144,7 +144,7 @@ func TestPaddingIsNotCounted(t *testing.T) {
 func TestDropLast(t *testing.T) {
 	dir := t.TempDir()
 	folder, log := filepath.Join(dir, "mlp"), filepath.Join(dir, "log")
-	job := words(mlpJob, "--set", "scheduler={type:'WarmupDecayLR',params:{warmup_max_lr:1,warmup_num_steps:2,total_num_steps:'auto'}}")
+	job := words(mlpJob, "--set", "scheduler={type:'WarmupDecayLR',params:{warmup_max_lr:0.01,warmup_num_steps:2,total_num_steps:'auto'}}")
 	expect(t, command(t, "compile", mlp, mlpJob, "-o", folder), 0)
 	batch := 0
 	_, _ = fmt.Sscanf(strings.Split(expect(t, command(t, "plan", folder), 0), "Batch")[1], "%d", &batch)

@@ -13,8 +13,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc"
-	"github.com/dscc-dev/dscc/internal/atomicfile"
-	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -25,6 +23,7 @@ type inference struct {
 	console
 	job     *jobFlags
 	options dscc.EvalOptions
+	output  string
 }
 
 func newInference(command *cobra.Command, c console) *inference {
@@ -33,7 +32,7 @@ func newInference(command *cobra.Command, c console) *inference {
 	n.options.OnProgress = func(done, samples int) { c.display.Count(done, samples, "samples") }
 	flags := command.Flags()
 	flags.StringVar(&n.job.data, "data", "", dataUsage)
-	flags.StringVar(&n.job.weights, "weights", "", "use this safetensors `FILE` in place of the model's weights")
+	n.job.addWeightsFlags(command, "use")
 	flags.Var(positive(&n.options.Threads), "threads", "threads for each rank (default: share out the cores)")
 	n.job.addDeviceFlag(command)
 	flags.Var(oneOf(&n.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
@@ -46,6 +45,11 @@ func (n *inference) run(ctx context.Context, model string, body func(context.Con
 		return err
 	}
 	defer source.Close()
+	if n.output != "" && dscc.Rank() == 0 {
+		if err := checkOutput(n.job.inputsWithWeights(model), "-o", n.output); err != nil {
+			return err
+		}
+	}
 	p, err := n.job.load(model, source)
 	if err != nil {
 		return err
@@ -103,14 +107,11 @@ func predictCommand(c console) *cobra.Command {
 		Args:    oneModel("data", "output"),
 	}
 	n := newInference(command, c)
-	output := command.Flags().StringP("output", "o", "", "the safetensors `FILE` to write")
+	command.Flags().StringVarP(&n.output, "output", "o", "", "the safetensors `FILE` to write")
 	command.RunE = func(command *cobra.Command, args []string) error {
-		if err := checkOutput("-o", *output, args[0], n.job.data, n.job.Config, n.job.weights); err != nil && dscc.Rank() == 0 {
-			return err
-		}
 		n.job.Loss = passes.NoLoss
 		return n.run(command.Context(), args[0], func(ctx context.Context, p *dscc.Program, source *data.Source) error {
-			types, err := p.SavePredictions(ctx, source, *output, n.options)
+			types, err := p.SavePredictions(ctx, source, n.output, n.options)
 			if c.display.Finish(); types == nil {
 				return err
 			}
@@ -118,8 +119,8 @@ func predictCommand(c console) *cobra.Command {
 			for _, name := range slices.Sorted(maps.Keys(types)) {
 				tensors = append(tensors, fmt.Sprintf("%q as %v", name, types[name]))
 			}
-			result := fmt.Sprintf("wrote %s to %s", strings.Join(tensors, ", "), *output)
-			if isStdout(*output) {
+			result := fmt.Sprintf("wrote %s to %s", strings.Join(tensors, ", "), n.output)
+			if isStdout(n.output) {
 				c.say("%s", result)
 				return nil
 			}
@@ -128,20 +129,4 @@ func predictCommand(c console) *cobra.Command {
 		})
 	}
 	return command
-}
-
-// checkOutput refuses now a file that could not be written, or that is one of the inputs.
-func checkOutput(flag, output string, inputs ...string) error {
-	if output == "" {
-		return nil
-	}
-	for _, input := range inputs {
-		if input != "" && overwrites(output, input) {
-			return badinput.Errorf("%s %s would overwrite the input %s; choose another file", flag, output, input)
-		}
-	}
-	if err := atomicfile.Check(output); err != nil {
-		return fmt.Errorf("%s: %w", flag, err)
-	}
-	return nil
 }

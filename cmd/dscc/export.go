@@ -6,7 +6,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc"
-	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/show"
 )
 
@@ -18,16 +17,12 @@ func exportCommand(c console) *cobra.Command {
 		Args:    oneModel("weights", "output"),
 	}
 	var weights, output string
-	command.Flags().StringVar(&weights, "weights", "", "the safetensors `FILE` that train --save wrote")
+	command.Flags().StringVar(&weights, "weights", "", "store"+weightsUsage)
+	mismatches := command.Flags().StringArray("allow-mismatch", nil, mismatchUsage)
 	command.Flags().StringVarP(&output, "output", "o", "", "the ONNX `FILE` to write")
 
 	command.RunE = func(_ *cobra.Command, args []string) error {
-		for _, input := range []string{args[0], weights} {
-			if overwrites(output, input) {
-				return badinput.Errorf("-o %s would overwrite an input; choose another name", output)
-			}
-		}
-		if err := dscc.ExportONNX(output, args[0], weights, func(message string) { c.say("%s", message) }); err != nil {
+		if err := dscc.ExportONNX(output, args[0], weights, func(message string) { c.say("%s", message) }, *mismatches...); err != nil {
 			return err
 		}
 		_, err := fmt.Fprintf(c.out, "exported %s\n", show.Printable(output))

@@ -21,6 +21,8 @@ type jobFlags struct {
 	data    string
 	reading data.Options
 	weights string
+
+	dataFiles []string // what data stands for, once it has been opened
 }
 
 func addJobFlags(command *cobra.Command, c console) *jobFlags {
@@ -44,6 +46,17 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 func (j *jobFlags) addOfflineFlags(command *cobra.Command) {
 	command.Flags().StringVar(&j.Target, "target", "", "`NAME` of the machine: cpu (this one, the default), sse4, avx2, avx512, avx512bf16, neon, sm_80, sm_89 or sm_90a")
 	command.Flags().StringVar(&j.data, "data", "", "take the symbolic dimensions from this data `FILE`")
+}
+
+const (
+	weightsUsage  = " the weights at `PATH`: a safetensors file, a sharded one's index or folder, a checkpoint, or a folder of checkpoints"
+	mismatchUsage = "let --weights lack, add or resize the tensors that match `GLOB`; repeatable"
+)
+
+// addWeightsFlags takes the verb that says what the command does with them.
+func (j *jobFlags) addWeightsFlags(command *cobra.Command, verb string) {
+	command.Flags().StringVar(&j.weights, "weights", "", verb+weightsUsage)
+	command.Flags().StringArrayVar(&j.AllowMismatch, "allow-mismatch", nil, mismatchUsage)
 }
 
 // addDeviceFlag is for commands that run a model.

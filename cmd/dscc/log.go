@@ -2,16 +2,18 @@ package main
 
 import (
 	"bufio"
+	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math"
 	"os"
-	"path/filepath"
-	"slices"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -51,12 +53,11 @@ func (l *stepLog) open() (err error) {
 	if l.path == "" {
 		return nil
 	}
-	mode := os.O_TRUNC
 	if l.kept > 0 {
-		mode, err = os.O_APPEND, l.trim()
+		err = l.trim()
 	}
 	if err == nil {
-		l.file, err = os.OpenFile(l.path, os.O_WRONLY|os.O_CREATE|mode, 0o666)
+		l.file, err = os.OpenFile(l.path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
 	}
 	if err != nil {
 		return badinput.Errorf("--log: %w", err)
@@ -64,24 +65,18 @@ func (l *stepLog) open() (err error) {
 	return nil
 }
 
-// setAside keeps an earlier log, if there is one, under a name that is neither taken nor reserved, and returns that.
-func (l *stepLog) setAside(reserved ...string) (string, error) {
-	if info, err := os.Stat(l.path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 || isStdout(l.path) {
-		return "", nil //nolint:nilerr // there is nothing to keep
+// setAside renames the log of an earlier run that this one does not continue, if there is one, and returns its new name.
+func (l *stepLog) setAside(reserved *overlap.Files) (string, error) {
+	if l.path == "" || l.kept > 0 || isStdout(l.path) {
+		return "", nil
 	}
-	path, err := filepath.EvalSymlinks(l.path)
-	if err != nil {
-		return "", err
-	}
-	for n := 1; ; n++ {
-		name := fmt.Sprint(path, ".", n)
-		if _, err := os.Lstat(name); err != nil && !slices.ContainsFunc(reserved, func(other string) bool { return overwrites(other, name) }) {
-			return name, os.Rename(path, name)
-		}
-	}
+	return atomicfile.Rotate(l.path, reserved.Has)
 }
 
-// trim drops the steps that the checkpoint came too early for, and a last line that a crash cut short.
+// abandoned is the file for the steps that a resumed run takes again.
+func (l *stepLog) abandoned() string { return l.path + ".abandoned" }
+
+// trim moves away the steps that the checkpoint came too early for, and drops a last line that a crash cut short.
 // A line that is no step, such as a user's note, is no reason to drop the steps after it.
 func (l *stepLog) trim() error {
 	if info, err := os.Stat(l.path); err != nil || !info.Mode().IsRegular() || isStdout(l.path) {
@@ -97,11 +92,29 @@ func (l *stepLog) trim() error {
 		line, err := lines.ReadBytes('\n')
 		if err != nil && err != io.EOF {
 			return err
-		} else if err != nil || json.Unmarshal(line, &logged) == nil && logged.Step > l.kept {
+		} else if err != nil {
+			return os.Truncate(l.path, end)
+		} else if json.Unmarshal(line, &logged) == nil && logged.Step > l.kept {
+			if err := l.abandon(io.MultiReader(bytes.NewReader(line), lines)); err != nil {
+				return err
+			}
 			return os.Truncate(l.path, end)
 		}
 		end += int64(len(line))
 	}
+}
+
+func (l *stepLog) abandon(steps io.Reader) error {
+	text, err := io.ReadAll(steps)
+	if err != nil {
+		return err
+	}
+	file, err := os.OpenFile(l.abandoned(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(text[:bytes.LastIndexByte(text, '\n')+1])
+	return errors.Join(err, file.Close())
 }
 
 // write returns an error once. A full disk is no reason to lose the run, but close reports it too.

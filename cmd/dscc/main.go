@@ -91,17 +91,21 @@ func oneModel(required ...string) cobra.PositionalArgs {
 
 var errInterrupted = errors.New("interrupted")
 
-// interruptible returns a context that SIGINT and SIGTERM cancel, unless absorb takes the signal.
+// interruptible returns a context that SIGINT, SIGTERM and SIGHUP cancel, unless absorb takes the signal.
 func interruptible(ctx context.Context, absorb func() bool) (_ context.Context, release func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+		signal.Notify(signals, syscall.SIGHUP)
+	}
 	go func() {
 		defer signal.Stop(signals) // from here on, a signal kills the process
-		for ctx.Err() == nil {
+		for absorbed := false; ctx.Err() == nil; {
 			select {
-			case <-signals:
-				if absorb == nil || !absorb() {
+			case s := <-signals:
+				// A terminal that closes may send several hang-ups, and nobody is there who wants to stop sooner.
+				if absorbed = absorb != nil && absorb() || absorbed && s == syscall.SIGHUP; !absorbed {
 					cancel(errInterrupted)
 				}
 			case <-ctx.Done():

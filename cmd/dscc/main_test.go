@@ -55,7 +55,11 @@ func command(t *testing.T, args ...any) *exec.Cmd {
 	}
 	self, err := os.Executable()
 	check(t, err)
-	c := exec.CommandContext(t.Context(), self, words(args...)...)
+	all := words(args...)
+	if len(all) > 0 && all[0] == "train" && !slices.Contains(all, "--save") {
+		all = slices.Insert(all, 1, "--no-save") // so that nothing is written among the sources
+	}
+	c := exec.CommandContext(t.Context(), self, all...)
 	c.Env = append(os.Environ(), "DSCC_TEST_AS_COMMAND=1")
 	return c
 }

@@ -47,8 +47,12 @@ func planCommand(c console) *cobra.Command {
 }
 
 func (p *planning) run(model string, suggests bool) error {
-	if err := checkOutput("--html", p.page, model, p.job.data, p.job.Config); err != nil {
-		return err
+	if p.page != "" {
+		if err := p.job.takeShapes(); err != nil {
+			return err
+		} else if err := checkOutput(p.job.inputs(model), "--html", p.page); err != nil {
+			return err
+		}
 	}
 	if suggests {
 		if err := p.suggest(model); err != nil || p.page == "" {

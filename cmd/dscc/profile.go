@@ -14,16 +14,12 @@ import (
 const profiledKernels = 50
 
 // nameOwnProfile gives a launched process other than the first a trace beside the first's, if that is an ordinary file.
-func (t *training) nameOwnProfile() error {
+func (t *training) nameOwnProfile() {
 	if info, err := os.Stat(t.profile); t.profile == "" || err == nil && !info.Mode().IsRegular() || isStdout(t.profile) {
 		t.profile = ""
-		return nil
+	} else {
+		t.profile += fmt.Sprint(".rank", dscc.Rank())
 	}
-	t.profile += fmt.Sprint(".rank", dscc.Rank())
-	if err := atomicfile.Check(t.profile); err != nil {
-		return fmt.Errorf("--profile: %w", err)
-	}
-	return nil
 }
 
 func (t *training) startProfile() {

@@ -6,17 +6,16 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"slices"
+	"os/signal"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc"
-	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/checkpoint"
+	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -29,6 +28,9 @@ type training struct {
 	log     stepLog
 	profile string
 	heldOut string
+	noSave  bool
+	changes []string
+	files   *overlap.Files
 
 	running  atomic.Bool // steps have begun, and no stop has been asked for
 	over     atomic.Bool // the ranks have returned
@@ -59,28 +61,35 @@ func trainCommand(c console) *cobra.Command {
 	flags.Var(positive(&t.options.Threads), "threads", "threads for each rank (default: share out the cores)")
 	t.job.addDeviceFlag(command)
 	flags.Var(oneOf(&t.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
-	flags.StringVar(&t.job.weights, "weights", "", "start from this safetensors `FILE`")
+	t.job.addWeightsFlags(command, "start from")
 	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")
-	flags.StringVar(&t.options.Save, "save", "", "write the final weights to `FILE`, as safetensors")
+	flags.StringVar(&t.options.Save, "save", "", "write the final weights to `FILE`, as safetensors (default: MODEL-trained.safetensors, unless a checkpoint has them)")
+	flags.BoolVar(&t.noSave, "no-save", false, "write no file of weights, as for a benchmark")
+	flags.BoolVar(&t.options.AllowDivergence, "allow-divergence", false, "save the weights even if the loss has exploded")
 	checkpoints := &t.options.Checkpoints
 	flags.StringVar(&checkpoints.Dir, "checkpoint-dir", "", "save all of training's state in `DIR` at the end, or when interrupted")
 	flags.Var(positive(&checkpoints.Every), "checkpoint-every", "and after every N steps")
 	flags.Var(positive(&checkpoints.Keep), "checkpoint-keep", fmt.Sprintf("keep the newest N checkpoints (default: %d)", runtime.DefaultKeep))
 	flags.BoolVar(&checkpoints.Resume, "resume", false, "go on from the newest sound checkpoint, if there is one")
+	flags.StringSliceVar(&t.changes, "allow-change", nil, "resume though these `KINDS` are not the checkpoint's: data, shuffle, schedule, optimizer or model")
 	flags.StringVar(&t.profile, "profile", "", "write a Chrome trace to `FILE`, and list the kernels that took longest")
 	command.RunE = func(command *cobra.Command, args []string) error { return t.run(command.Context(), args[0]) }
 	return command
 }
 
 func (t *training) run(ctx context.Context, model string) error {
+	if t.noSave && t.options.Save != "" {
+		return badinput.Errorf("--save and --no-save contradict each other; leave one out")
+	} else if !t.noSave {
+		t.options.Fallback = defaultSave(model)
+	}
+	for _, kind := range t.changes {
+		t.options.Checkpoints.AllowChange = append(t.options.Checkpoints.AllowChange, dscc.Change(kind))
+	}
 	if dscc.Rank() != 0 { // it writes no log, and hears of no start
 		t.log.path = ""
 		t.running.Store(true)
-		if err := t.nameOwnProfile(); err != nil {
-			return err
-		}
-	} else if err := t.checkOutputs(model); err != nil {
-		return err
+		t.nameOwnProfile()
 	}
 	source, err := t.job.openData()
 	if err != nil {
@@ -92,6 +101,9 @@ func (t *training) run(ctx context.Context, model string) error {
 			return err
 		}
 		defer t.options.EvalData.Close()
+	}
+	if t.files, err = t.checkOutputs(model); err != nil {
+		return err
 	}
 	if t.job.TotalSteps, t.job.Epochs = t.options.Steps, t.options.Epochs; t.options.Steps == 0 {
 		t.job.Epochs = max(t.job.Epochs, 1)
@@ -105,6 +117,8 @@ func (t *training) run(ctx context.Context, model string) error {
 	}
 	defer p.Close()
 
+	// Ctrl-C also ends a tee that reads the output. The next message must not kill the run before it has saved.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	stop := make(chan struct{})
 	ctx, release := interruptible(ctx, func() bool {
 		if !t.running.Swap(false) {
@@ -152,12 +166,10 @@ func (t *training) start(steps int) error {
 	if t.tokens > 0 {
 		unit = "tokens"
 	}
-	if t.options.Checkpoints.Resume && t.log.kept == 0 { // the folder's name may have been mistyped
-		if name, err := t.log.setAside(t.options.Save, t.profile); err != nil {
-			return badinput.Errorf("--log: cannot keep the earlier run's log: %w; move it, or name another file", err)
-		} else if name != "" {
-			t.say("the earlier run's log is now %s", name)
-		}
+	if name, err := t.log.setAside(t.files); err != nil {
+		return badinput.Errorf("--log: cannot keep the earlier run's log: %w; move it, or name another file", err)
+	} else if name != "" {
+		t.say("the earlier run's log is now %s", name)
 	}
 	t.display.Start(steps, unit)
 	t.running.Store(true)
@@ -173,6 +185,8 @@ func (t *training) step(s dscc.Step) error {
 		t.say("step %d was skipped: its gradient was not finite, or passed dscc.reproducible_limit, which is %g", s.Step, t.limit)
 	case s.Overflow:
 		t.say("step %d was skipped: its gradient was not finite", s.Step)
+	case s.BadBuffer:
+		t.say("step %d was skipped: it made a buffer, such as batch norm's statistics, infinite or NaN", s.Step)
 	case s.Skipped:
 		t.say("step %d was skipped: it had no label to count", s.Step)
 	}
@@ -202,8 +216,8 @@ func (t *training) finish(summary *dscc.Summary) error {
 	if summary.Checkpoint != "" && t.steps > 0 {
 		result += "; the checkpoint is " + summary.Checkpoint
 	}
-	if t.options.Save != "" {
-		result += "; the weights are in " + t.options.Save
+	if summary.Saved != "" {
+		result += "; the weights are in " + summary.Saved
 	}
 	if t.limit > 0 {
 		result += "; the weights' SHA-256 is " + summary.SHA256
@@ -217,58 +231,4 @@ func (t *training) finish(summary *dscc.Summary) error {
 	}
 	_, err := fmt.Fprintln(t.out, show.Printable(result))
 	return err
-}
-
-func isStdout(path string) bool {
-	file, err := os.Stat(path)
-	stdout, _ := os.Stdout.Stat()
-	return err == nil && os.SameFile(file, stdout)
-}
-
-// checkOutputs finds now what would otherwise lose a finished run, or destroy one of its inputs.
-func (t *training) checkOutputs(model string) error {
-	type file struct{ flag, path string }
-	inputs := []file{{"MODEL", model}, {"--data", t.job.data}, {"--eval-data", t.heldOut}, {"--config", t.job.Config}}
-	if dir := t.options.Checkpoints.Dir; dir != "" {
-		if err := atomicfile.MakeDir(dir); err != nil { // so that the outputs may go in it or beside it
-			return fmt.Errorf("--checkpoint-dir: %w", err)
-		}
-		checkpoints, _ := checkpoint.List(dir) // training reports the error
-		for _, path := range checkpoints {
-			own, _ := checkpoint.Files(path)
-			for _, path := range own {
-				inputs = append(inputs, file{"the checkpoint's", path})
-			}
-		}
-	}
-	for _, output := range []file{{"--save", t.options.Save}, {"--log", t.log.path}, {"--profile", t.profile}} {
-		if output.path != "" {
-			for _, input := range inputs {
-				if input.path != "" && overwrites(output.path, input.path) {
-					return badinput.Errorf("%s %s would overwrite %s %s; choose another file", output.flag, output.path, input.flag, input.path)
-				}
-			}
-			if err := atomicfile.Check(output.path); err != nil {
-				return fmt.Errorf("%s: %w", output.flag, err)
-			}
-		}
-		// --save may replace the weights that the run started from, but the log may replace neither.
-		inputs = append(inputs, output, file{"--weights", t.job.weights})
-	}
-	return nil
-}
-
-// overwrites reports whether writing to output would destroy input: a file, or a compiled folder.
-func overwrites(output, input string) bool {
-	out, outErr := os.Stat(output)
-	in, inErr := os.Stat(input)
-	switch {
-	case outErr != nil || inErr != nil:
-		output, _ = filepath.Abs(output)
-		input, _ = filepath.Abs(input)
-		return output == input
-	case in.IsDir():
-		return slices.ContainsFunc(dscc.FolderFiles(input), func(file string) bool { return overwrites(output, file) })
-	}
-	return out.Mode().IsRegular() && os.SameFile(out, in)
 }

@@ -48,7 +48,7 @@ func drive(ctx context.Context, e *runtime.Engine, inputs []program.Tensor, body
 }
 
 func tryRun(ctx context.Context, p *dscc.Program, body func(r rank)) error {
-	return p.Run(ctx, dscc.RunOptions{Threads: 1}, func(ctx context.Context, e *runtime.Engine) error {
+	return p.Run(ctx, dscc.RunOptions{Threads: 1, KeepInitialWeights: true}, func(ctx context.Context, e *runtime.Engine) error {
 		return drive(ctx, e, p.Inputs(), body)
 	})
 }

@@ -76,6 +76,14 @@ const patience = 3 * time.Minute
 func command(t testing.TB, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	t.Cleanup(cancel)
+	if !slices.Contains(args, "--save") { // so that no job leaves its weights in the repository
+		args = slices.Clone(args)
+		for i, arg := range slices.Backward(args) {
+			if arg == "train" {
+				args = slices.Insert(args, i+1, "--no-save")
+			}
+		}
+	}
 	c := exec.CommandContext(ctx, args[0], args[1:]...)
 	c.Cancel, c.WaitDelay = func() error { return c.Process.Signal(syscall.SIGTERM) }, 2*time.Second
 	return c

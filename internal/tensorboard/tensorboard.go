@@ -3,11 +3,15 @@ package tensorboard
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"hash/crc32"
+	"io/fs"
 	"math"
 	"math/bits"
 	"os"
+	"path/filepath"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/encoding/protowire"
@@ -38,6 +42,39 @@ type Scalar struct {
 type Writer struct {
 	file    *os.File
 	started bool
+}
+
+// Files lists the event files of the run in a folder.
+func Files(dir string) (paths []string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if !entry.IsDir() && strings.HasPrefix(entry.Name(), "events.out.tfevents.") {
+			paths = append(paths, filepath.Join(dir, entry.Name()))
+		}
+	}
+	return paths
+}
+
+// SetAside moves a folder's event files to a new folder inside it, and returns that, or "" if there are none.
+// TensorBoard then shows them as a run of their own, where a new start beside them would have erased their curves.
+func SetAside(dir string) (aside string, err error) {
+	paths := Files(dir)
+	if paths == nil {
+		return "", nil
+	}
+	for n := 1; aside == "" || errors.Is(err, fs.ErrExist); n++ {
+		aside = filepath.Join(dir, fmt.Sprint("earlier-", n))
+		err = os.Mkdir(aside, 0o777)
+	}
+	for _, path := range paths {
+		if err == nil {
+			err = os.Rename(path, filepath.Join(aside, filepath.Base(path)))
+		}
+	}
+	if err != nil {
+		return "", err
+	}
+	return aside, nil
 }
 
 // Create adds an event file to a run's folder, which it makes if need be.

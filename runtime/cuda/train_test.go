@@ -76,6 +76,7 @@ type history struct {
 }
 
 func train(ctx context.Context, p *dscc.Program, o dscc.RunOptions) (all history, err error) {
+	o.KeepInitialWeights = true
 	err = p.Run(ctx, o, func(ctx context.Context, e *runtime.Engine) (err error) {
 		var h history
 		if h.First, err = e.Weights(ctx); err != nil {
