@@ -151,7 +151,7 @@ func (r *rankTrainer) abandon(ctx context.Context, failure error, cutShort bool)
 			return errors.Join(r.guard.divergence(), err)
 		}
 		if paths, _ := checkpoint.List(dir); len(paths) > 0 && checkpoint.StepOf(paths[0]) == r.guard.Good {
-			kept += ", and the last good checkpoint is " + paths[0]
+			kept += ", and the last good checkpoint is " + paths[0] + " (--resume --allow-change schedule goes on from it at another rate)"
 		}
 	}
 	if !cutShort {

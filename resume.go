@@ -181,7 +181,7 @@ func (r *rankTrainer) changesSince(from *runtime.Resumed, was *record) map[Chang
 			differ(changeOf(key), "%s was %s, and is now %s", key, was.Settings[key], value)
 		}
 	}
-	if was.TotalSteps != now.TotalSteps && !(was.FollowsRun && now.FollowsRun) && changes[ChangeSchedule] == "" {
+	if was.TotalSteps != now.TotalSteps && (!was.FollowsRun || !now.FollowsRun) && changes[ChangeSchedule] == "" {
 		differ(ChangeSchedule, "it was %d steps long, and is now %d", was.TotalSteps, now.TotalSteps)
 	}
 	if difference := was.Model.difference(now.Model); difference != "" {

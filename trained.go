@@ -121,5 +121,5 @@ func (p *Program) holdsAllWeights() bool {
 		})
 	}
 	spread := len(p.layout.Parts()) > 1 || some(func(t program.Tensor) bool { return t.Sharded() })
-	return !some(func(t program.Tensor) bool { return t.Drifts }) && !(spread && launch().Several())
+	return !some(func(t program.Tensor) bool { return t.Drifts }) && (!spread || !launch().Several())
 }

@@ -122,7 +122,7 @@ func (f fill) value(buffer *[]byte) *ir.Tensor {
 func (e *Engine) findState(ctx context.Context, path string, r *checkpoint.Reader) (fills []fill, err error) {
 	own, stored, saved := e.persistent(), r.Tensors, map[Key]*checkpoint.Tensor{}
 	if r.Revision == 0 {
-		own, stored = reconcile(own, stored)
+		own, stored = reconcile(own, stored, e.Names(ir.Grad))
 	}
 	for i, t := range stored {
 		saved[Key{t.Role, t.Name}] = &stored[i]
@@ -155,20 +155,23 @@ func (e *Engine) findState(ctx context.Context, path string, r *checkpoint.Reade
 	return fills, nil
 }
 
-// reconcile fits a job to a checkpoint of revision 0. A buffer that the checkpoint lacks was a constant then, so it keeps
-// the model's value. One that it has as a parameter is read from there, and its optimizer state is dropped.
-func reconcile(own []persistent, stored []checkpoint.Tensor) ([]persistent, []checkpoint.Tensor) {
+// reconcile fits a job to a checkpoint of revision 0. A buffer that the checkpoint lacks was a constant then, so it keeps the
+// model's value. One that it has as a parameter is read from there. What is no longer trained loses its optimizer state.
+func reconcile(own []persistent, stored []checkpoint.Tensor, trained []string) ([]persistent, []checkpoint.Tensor) {
 	roles, demoted := map[string]ir.Role{}, map[string]bool{}
 	for _, t := range stored {
 		if t.Role == ir.Param || t.Role == ir.Buffer {
-			roles[t.Name] = t.Role
+			roles[t.Name], demoted[t.Name] = t.Role, true
 		}
+	}
+	for _, name := range trained {
+		delete(demoted, name)
 	}
 	var needed []persistent
 	for _, t := range own {
 		role, saved := roles[t.stored.Name]
 		if t.stored.Role == ir.Buffer && role == ir.Param {
-			t.stored.Role, demoted[t.stored.Name] = ir.Param, true
+			t.stored.Role = ir.Param
 		}
 		if saved || t.stored.Role != ir.Buffer {
 			needed = append(needed, t)

@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -196,7 +197,11 @@ func freezeWhen(t *testing.T, child *os.Process, holds func() bool) {
 
 func TestSignalsLeaveACheckpoint(t *testing.T) {
 	r := newTinyRun(t)
-	for _, signal := range []os.Signal{syscall.SIGTERM, os.Interrupt} {
+	signals := []os.Signal{syscall.SIGTERM, os.Interrupt}
+	if !signal.Ignored(syscall.SIGHUP) { // under nohup, the command ignores it too
+		signals = append(signals, syscall.SIGHUP)
+	}
+	for _, signal := range signals {
 		c := r.resume("--steps", "1000000000")
 		stderr := r.started(c, "dscc: ")
 		for before := len(readIfThere(r.dir + "resumed.log")); len(readIfThere(r.dir+"resumed.log")) < before+2000; {

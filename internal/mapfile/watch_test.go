@@ -53,7 +53,7 @@ func TestWatch(t *testing.T) {
 				t.Fatal(err)
 			}
 			for _, err := range []error{byPath.Read(readAll(f)), byBytes.Read(readAll(f)), f.Close()} {
-				if c.changed != (err != nil) || c.changed && !(errors.Is(err, ErrChanged) && strings.HasPrefix(err.Error(), "input ")) {
+				if c.changed != (err != nil) || c.changed && (!errors.Is(err, ErrChanged) || !strings.HasPrefix(err.Error(), "input ")) {
 					t.Errorf("got %v", err)
 				}
 			}

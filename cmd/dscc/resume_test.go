@@ -1,0 +1,40 @@
+package main
+
+import (
+	"bytes"
+	"os"
+	"testing"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+func TestResumingRefusesAnotherJobUnlessItIsMeant(t *testing.T) {
+	f := newFolder(t)
+	f.write("other.safetensors", readFile(t, edited(t, tinyData, func(d map[string]*ir.Tensor) { d["x"].SetFloat(100, 7) })))
+	f.write("fewer.safetensors", readFile(t, edited(t, tinyData, firstRows(20))))
+	f.write("other.ir", bytes.Replace(f.read("model.ir"), []byte("add %kept"), []byte("sub %kept"), 1))
+	f.write("moved.ir", append(f.read("model.ir"), '\n'))
+	const job = " --loss mse --data data.safetensors --resume --checkpoint-dir run --steps 4 "
+	f.run("train model.ir"+job+"--steps 3 --checkpoint-dir first", exitOK)
+	for line, kind := range map[string]string{
+		"model.ir" + job + "--data other.safetensors":                "data",
+		"model.ir" + job + "--data fewer.safetensors":                "data",
+		"model.ir" + job + "--no-shuffle":                            "shuffle",
+		"model.ir" + job + "--seed 9":                                "shuffle",
+		"model.ir" + job + "--set optimizer.params.lr=0.01":          "schedule",
+		"model.ir" + job + "--set scheduler.type=WarmupLR":           "schedule",
+		"model.ir" + job + "--set optimizer.params.weight_decay=0.5": "optimizer",
+		"other.ir" + job: "model",
+		"moved.ir" + job: "",
+	} {
+		check(t, os.RemoveAll(f.path("run")))
+		check(t, os.CopyFS(f.path("run"), os.DirFS(f.path("first"))))
+		if kind != "" {
+			f.run("train "+line, exitBadInput, "the "+kind+" is not the checkpoint's", "--allow-change "+kind)
+			f.wantNames("run/*", "run/step-00000003")
+			line += " --allow-change " + kind
+		}
+		f.run("train "+line, exitOK, "after step 3")
+	}
+	f.run("train model.ir"+job+"--allow-change weather", exitBadInput, "weather", "schedule")
+}
