@@ -25,8 +25,18 @@ func (p *Program) checkAgreement(job Job) error {
 	if job.Loss != "" && job.Loss != passes.NoLoss && job.Loss != p.job.Loss {
 		differ("--loss", cmp.Or(p.job.Loss, "absent"), job.Loss)
 	}
-	if len(job.Freeze) > 0 && !slices.Equal(asSet(job.Freeze), asSet(p.job.Freeze)) {
-		differ("--freeze", fmt.Sprintf("%q", p.job.Freeze), fmt.Sprintf("%q", job.Freeze))
+	compareGlobs := func(flag string, compiled, asked []string) {
+		if len(asked) > 0 && !slices.Equal(asSet(asked), asSet(compiled)) {
+			differ(flag, fmt.Sprintf("%q", compiled), fmt.Sprintf("%q", asked))
+		}
+	}
+	compareGlobs("--freeze", p.job.Freeze, job.Freeze)
+	compareGlobs("--trainable", p.job.Trainable, job.Trainable)
+	if job.Output != "" && job.Output != p.job.Output {
+		differ("--loss-output", cmp.Or(p.job.Output, "absent"), job.Output)
+	}
+	if job.ClassAxis != 0 && job.ClassAxis != p.job.ClassAxis {
+		differ("--class-axis", p.job.ClassAxis, job.ClassAxis)
 	}
 	if slices.ContainsFunc(job.Lengths, func(n int) bool { return !p.hasLength(n) }) {
 		differ("--lengths", p.Lengths(), job.Lengths)

@@ -29,10 +29,15 @@ type Job struct {
 	Config string      // the path of a DeepSpeed config
 	Set    []string    // KEY=VALUE, for dotted config keys
 	Ranks  int         // the world size; under a launcher, its own by default
-	Loss   passes.Loss // attached to the first output
+	Loss   passes.Loss // attached to the model's output
 	Freeze []string    // globs of the parameters not to train
 	Target string      // a name that [target.Parse] reads
 	Device Device      // chooses a target that suits this machine, where Target is empty
+
+	// These settle what a model leaves open. A job that needs one is refused without it.
+	Trainable []string // globs of the tensors to train, where the file cannot tell or marks them as frozen
+	Output    string   // the output that is the loss, or that Loss is attached to
+	ClassAxis int      // of the logits for cross-entropy: 1, or -1 for the last
 
 	// Outputs names the outputs that Forward computes in training too, for the engine's Output to read.
 	Outputs []string
@@ -154,7 +159,7 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	}
 	passJob := passes.Job{
 		Config: c, Target: t, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
-		Inference: job.Inference,
+		Inference: job.Inference, Trainable: job.Trainable, Output: job.Output, ClassAxis: job.ClassAxis, LabelShape: job.InputShapes[passes.Labels],
 	}
 	origin := originOf(m)
 	layout, err := passes.Run(m, passJob)

@@ -72,7 +72,7 @@ func (p *Program) newEvaluator(source *data.Source) (*sweep, error) {
 	}
 	s, samples := p.Settings(), set.Len()
 	if left := samples % s.MicroBatch; left > 0 && !s.Padding {
-		reason := fmt.Sprintf("they do not fill a micro-batch of %d, and a loss inside the model cannot ignore padding", s.MicroBatch)
+		reason := fmt.Sprintf("they do not fill a micro-batch of %d, and %s", s.MicroBatch, s.WhyWhole())
 		if samples -= left; samples == 0 {
 			return nil, badinput.Errorf("%s has only %d samples: %s; use a smaller train_micro_batch_size_per_gpu", source.Name(), left, reason)
 		}

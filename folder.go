@@ -96,6 +96,7 @@ func (p *Program) Save(ctx context.Context, dir string) error {
 	}
 	m := manifest{
 		Loss: p.job.Loss, Freeze: p.job.Freeze, Dims: p.job.Dims, Config: resolved, Files: map[string]string{}, Program: *p.layout, Model: model,
+		Trainable: p.job.Trainable, Output: p.job.Output, ClassAxis: p.job.ClassAxis,
 	}
 	return atomicfile.WriteDir(dir, func(dir string) error {
 		for name, fill := range p.files() {
@@ -145,6 +146,7 @@ func openFolder(dir string, job Job) (*Program, error) {
 	}
 	p := &Program{job: job, source: dir, layout: &m.Program, origin: origin{stored: m.Model}}
 	p.job.Loss, p.job.Freeze, p.job.Dims = m.Loss, m.Freeze, m.Dims
+	p.job.Trainable, p.job.Output, p.job.ClassAxis = m.Trainable, m.Output, m.ClassAxis
 	if p.config, err = config.Parse(manifestFile, m.Config, config.Options{Ranks: m.Program.Settings.Ranks, OpenEnded: true}); err != nil {
 		return nil, damaged(dir, "%w", err)
 	}

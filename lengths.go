@@ -27,7 +27,9 @@ func loadShorter(path string, inputs []onnx.Input, microBatch int, job Job) (mod
 		if dims[name] > job.Dims[name] {
 			return nil, badinput.Errorf("--lengths has %d, and the full length is %d; give only shorter ones", dims[name], job.Dims[name])
 		} else if dims[name] < job.Dims[name] {
-			m, err := onnx.Load(path, onnx.Options{MicroBatch: microBatch, Dims: dims})
+			o := job.onnxOptions(microBatch)
+			o.Dims, o.InputShapes, o.Warn = dims, nil, nil
+			m, err := onnx.Load(path, o)
 			if err != nil {
 				return nil, err
 			}

@@ -14,6 +14,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/onnx"
+	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/passes/config"
 )
 
@@ -119,7 +120,7 @@ func loadONNX(path string, job Job) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	m, err := onnx.Load(path, onnx.Options{MicroBatch: c.MicroBatch, Dims: job.Dims, InputShapes: job.InputShapes, Warn: job.warn})
+	m, err := onnx.Load(path, job.onnxOptions(c.MicroBatch))
 	if err != nil {
 		return nil, err
 	}
@@ -129,6 +130,13 @@ func loadONNX(path string, job Job) (*Program, error) {
 		return nil, err
 	}
 	return compile(path, m, c, job, shorter...)
+}
+
+func (j *Job) onnxOptions(microBatch int) onnx.Options {
+	return onnx.Options{
+		MicroBatch: microBatch, Dims: j.Dims, InputShapes: j.InputShapes, Warn: j.warn,
+		Freeze: j.Freeze, Trainable: j.Trainable, Inference: j.Inference || j.Loss == passes.NoLoss,
+	}
 }
 
 // fixedBatch is the first dimension of the inputs, if the file or dims fixes it, and otherwise 0.

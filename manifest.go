@@ -39,6 +39,10 @@ type manifest struct {
 	Files   map[string]string `json:"files"` // the SHA-256 of every other file in the folder
 	Program program.Program   `json:"program"`
 	Model   *fingerprint      `json:"model,omitempty"` // nil in the first release's folders
+
+	Trainable []string `json:"trainable,omitempty"`
+	Output    string   `json:"output,omitempty"`
+	ClassAxis int      `json:"class_axis,omitempty"`
 }
 
 func checksum(content []byte) string { return fmt.Sprintf("%x", sha256.Sum256(content)) }

@@ -20,22 +20,27 @@ type Candidate struct {
 	Estimate  StepTime      `json:"estimate"`
 	Config    config.Config `json:"config"`
 	Set       []string      `json:"set"` // what turns the job into this one, after its own Set
+
+	coupling string // see [program.Settings]
 }
 
 // sameSpeed is the ratio within which estimates cannot tell two steps apart.
 const sameSpeed = 1.02
 
 // Suggest compares the job's own strategy with DDP, each ZeRO stage and pipelines, with and without recomputation.
-// Each gets the largest micro-batch, up to the job's, that fits the job's MemoryLimit. The candidates that fit come
-// first, and the first of all is the best. Several goroutines call compile, which is [Load] or [Compile] for one model.
+// Each gets the largest micro-batch, up to the job's, that fits the job's MemoryLimit, but a model whose samples meet
+// keeps the job's. The candidates that fit come first, and the first of all is the best. Several goroutines call compile, which is [Load] or [Compile] for one model.
 func Suggest(compile func(Job) (*Program, error), job Job, c Cluster) ([]Candidate, error) {
-	s := search{compile, job, c, job.MemoryLimit}
+	s := search{compile: compile, job: job, cluster: c, limit: job.MemoryLimit}
 	s.job.MemoryLimit, s.job.AfterPass = 0, nil
 	own, _, err := s.try(nil)
 	if err != nil {
 		return nil, err
 	}
 	s.job.Warn = nil
+	if s.coupled = own.coupling != ""; s.coupled {
+		job.warn(fmt.Sprintf("every candidate keeps the micro-batch of %d, since another would train differently: %s", own.Config.MicroBatch, own.coupling))
+	}
 	strategies := strategiesFor(own.Config)
 	found := make([]*Candidate, len(strategies))
 	var searches errgroup.Group
@@ -85,6 +90,7 @@ type search struct {
 	job     Job
 	cluster Cluster
 	limit   int
+	coupled bool // samples meet, so the micro-batch is part of what is learned
 }
 
 // fit shrinks the micro-batch until a strategy fits. It returns nil if the model or the config rules the strategy out.
@@ -93,6 +99,9 @@ func (s *search) fit(st strategy, own config.Config) (last *Candidate, err error
 	for micro := min(own.MicroBatch, share); micro >= 1; micro /= 2 {
 		for share%micro != 0 {
 			micro--
+		}
+		if s.coupled && micro != own.MicroBatch {
+			break
 		}
 		next, stateBytes, err := s.try(slices.Concat(st.set, []string{
 			fmt.Sprint("train_batch_size=", share*st.replicas), fmt.Sprint("train_micro_batch_size_per_gpu=", micro), fmt.Sprint("gradient_accumulation_steps=", share/micro),
@@ -126,7 +135,7 @@ func (s *search) try(set []string) (c *Candidate, stateBytes int, err error) {
 	}
 	c = &Candidate{
 		Strategy: strategyOf(plan.Config), Recompute: plan.Config.Recompute.Blocks || len(plan.Config.Recompute.Modules) > 0,
-		PeakBytes: plan.PeakBytes, Fits: s.limit == 0 || plan.PeakBytes <= s.limit, Config: plan.Config, Set: set,
+		PeakBytes: plan.PeakBytes, Fits: s.limit == 0 || plan.PeakBytes <= s.limit, Config: plan.Config, Set: set, coupling: p.Settings().Coupling,
 	}
 	if stages := plan.Config.Pipeline.Stages; stages > 1 {
 		c.Strategy = fmt.Sprintf("%d stages, %s", stages, c.Strategy)

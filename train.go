@@ -112,8 +112,8 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 		return nil, err
 	}
 	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !o.DropLast && !t.settings.Padding && t.lastStep(0) >= t.perEpoch {
-		p.job.warn(fmt.Sprintf("each epoch drops %d of the %d samples: they do not fill a batch of %d, and a loss inside the model cannot ignore padding",
-			left, set.Len(), t.settings.GlobalBatch()))
+		p.job.warn(fmt.Sprintf("each epoch drops %d of the %d samples: they do not fill a batch of %d, and %s",
+			left, set.Len(), t.settings.GlobalBatch(), t.settings.WhyWhole()))
 	}
 	release, err := o.Checkpoints.claim()
 	if err != nil {

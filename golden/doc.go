@@ -25,6 +25,8 @@
 //	target: sm_80
 //	loss: cross_entropy
 //	freeze: *.bias
+//	trainable: head.*
+//	output: total
 //	outputs: logits
 //
 // The outputs are any warnings, and then after.ir or, after the memory pass, a listing of the

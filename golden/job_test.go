@@ -50,6 +50,10 @@ func (a *archive) readJob() job {
 			j.Loss = passes.Loss(value)
 		case "freeze":
 			j.Freeze = strings.Fields(value)
+		case "trainable":
+			j.Trainable = strings.Fields(value)
+		case "output":
+			j.Output = value
 		case "outputs":
 			j.Outputs = strings.Fields(value)
 		default:

@@ -50,6 +50,11 @@ func (b *Builder) Attention(q, k, v, bias *Value, attrs Attrs) *Value {
 	return b.with(attrs, OpAttention, q, k, v, bias)
 }
 
+// Uniform draws each element of an f32 tensor from [0, 1), in evaluation too.
+func (b *Builder) Uniform(shape Shape) *Value {
+	return b.Emit(Value{Op: OpUniform, Type: TypeOf(F32, shape...), Attrs: Attrs{Stream: b.freshStream()}})
+}
+
 func (b *Builder) freshStream() int {
 	stream := 0
 	for _, v := range b.Func.Values {
@@ -60,6 +65,9 @@ func (b *Builder) freshStream() int {
 
 // Decompose builds the definition of a composite. It may use simpler composites.
 func (b *Builder) Decompose(v *Value) *Value {
+	if v.Op == OpUniform {
+		return b.uniform(v.Shape, v.Stream)
+	}
 	x := v.Args[0]
 	switch v.Op {
 	case OpSoftmax:
@@ -91,7 +99,9 @@ func (b *Builder) Decompose(v *Value) *Value {
 		return b.decomposeConv(v)
 	case OpConvTranspose:
 		return b.decomposeConvTranspose(v)
-	case OpIfTraining, OpDetach:
+	case OpExtent:
+		return b.Scalar(I64, float64(x.Shape[v.Axis]))
+	case OpIfTraining, OpDetach, OpRowsLike:
 		return x
 	}
 	Fail("%v is not a composite", v.Op)

@@ -231,6 +231,11 @@ func inferDropout(v *Value) Type {
 	return Type{common(v, floats, v.Args[0]), v.Args[0].Shape}
 }
 
+func inferUniform(v *Value) Type {
+	require(v, v.DType == F32, "draws f32")
+	return v.Type
+}
+
 func inferAttention(v *Value) Type {
 	require(v, len(v.Args) == 3 || len(v.Args) == 4, "needs queries, keys, values and perhaps a bias")
 	inferDropout(v)

@@ -71,6 +71,9 @@ const (
 	OpConvTranspose
 	OpIfTraining
 	OpDetach
+	OpUniform
+	OpExtent
+	OpRowsLike
 
 	OpAllReduce
 	OpReduceScatter
@@ -129,6 +132,7 @@ type Attrs struct {
 	Triangle    Triangle
 	FP8         bool // a matmul, or a gradient of one, that is to get 8-bit operands
 	Transient   bool // a matmul's product, or an attention's scores, must never be stored
+	Float32     bool // a product that keeps float32 operands in mixed precision
 }
 
 // Triangle says which half of which matrix a matmul treats as zero, and so need not compute.
@@ -214,7 +218,7 @@ func init() {
 
 		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
 		OpReduceMax:  {"reduce_max", Reduction, 1, "axes", inferReduce},
-		OpMatMul:     {"matmul", Contraction, 2, "triangle fp8 transient", inferMatMul},
+		OpMatMul:     {"matmul", Contraction, 2, "triangle fp8 transient float32", inferMatMul},
 		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
 
 		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
@@ -224,12 +228,15 @@ func init() {
 		OpRMSNorm:      {"rms_norm", Composite, 1, "epsilon", inferRowwise},
 		OpCrossEntropy: {"cross_entropy", Composite, 2, "", inferCrossEntropy},
 		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout},
-		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream transient", inferAttention},
+		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream transient float32", inferAttention},
 
-		OpConv:          {"conv", Composite, 2, "start step dilation", inferConv},
-		OpConvTranspose: {"conv_transpose", Composite, 2, "start step dilation", inferConv},
+		OpConv:          {"conv", Composite, 2, "start step dilation float32", inferConv},
+		OpConvTranspose: {"conv_transpose", Composite, 2, "start step dilation float32", inferConv},
 		OpIfTraining:    {"if_training", Composite, 2, "", inferIfTraining},
 		OpDetach:        {"detach", Composite, 1, "", uniform(anything)},
+		OpUniform:       {"uniform", Composite, 0, "stream", inferUniform},
+		OpExtent:        {"extent", Composite, 1, "axis", inferExtent},
+		OpRowsLike:      {"rows_like", Composite, 2, "axis", inferRowsLike},
 
 		OpAllReduce:     {"all_reduce", Collective, variadic, "group untracked", inferAllReduce},
 		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group shapes", inferReduceScatter},
@@ -269,6 +276,6 @@ func (a *Attrs) fields() map[string]any {
 		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
 		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "shapes": &a.Shapes,
 		"distance": &a.Distance, "untracked": &a.Untracked, "fp8": &a.FP8, "triangle": (*string)(&a.Triangle),
-		"transient": &a.Transient,
+		"transient": &a.Transient, "float32": &a.Float32,
 	}
 }

@@ -67,7 +67,7 @@ func (c *compilation) freezeUnused(hasGradient func(p *ir.Global) bool) {
 		}
 	}
 	if len(unused) > 0 {
-		c.warn("the loss does not depend on %s, so training leaves them as they are", some(unused))
+		c.warn("no gradient reaches %s, so training leaves them as they are", some(unused))
 	}
 }
 
@@ -90,7 +90,7 @@ func (t *tape) findActive(forward []*ir.Value) {
 			t.active[v] = true
 		} else if start := startOf(v); start != nil {
 			t.active[v] = t.active[start.Args[v.Index]]
-		} else if v.DType.IsFloat() && v.Op != ir.OpFloor && v.Op != ir.OpRound && v.Op != ir.OpDetach { // these are flat
+		} else if v.DType.IsFloat() && v.PassesGradient() {
 			t.active[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return t.active[arg] })
 		}
 	}

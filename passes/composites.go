@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // findComposites recognises norms, softmax and attention where an exporter spelt them out. A
@@ -15,7 +16,7 @@ import (
 func findComposites(c *compilation) {
 	f := c.Func(ir.Model)
 	f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-		for _, find := range []rule{findNorm, findSoftmax, findSafeSoftmax, findAttention} {
+		for _, find := range []rule{findNorm, findSoftmax, findSafeSoftmax, findMaskedSoftmax, findAttention} {
 			if found := find(b, v); found != nil && found.Type.Equal(v.Type) {
 				return found
 			}
@@ -117,6 +118,27 @@ func findSafeSoftmax(b *ir.Builder, v *ir.Value) *ir.Value {
 	return b.Emit(safe)
 }
 
+// findMaskedSoftmax guards a softmax whose mask the data decides. With left padding, the first queries see no key, and
+// their NaN would reach every gradient, although no label counts them.
+func findMaskedSoftmax(b *ir.Builder, v *ir.Value) *ir.Value {
+	const depth = 8 // of sums and views between a mask and its softmax
+	if v.Op != ir.OpSoftmax || v.Safe || !isMasked(v.Args[0], depth) {
+		return nil
+	}
+	safe := *v
+	safe.Safe = true
+	return b.Emit(safe)
+}
+
+func isMasked(v *ir.Value, depth int) bool {
+	hides := func(x *ir.Value) bool { return is(x, math.Inf(-1)) }
+	if v.Op == ir.OpSelect && slices.ContainsFunc(v.Args[1:], hides) && !new(interp.Folder).IsConstant(v.Args[0]) {
+		return true
+	}
+	passes := v.Op == ir.OpAdd || v.Op == ir.OpSelect || v.Op == ir.OpCast || v.Op.Class() == ir.View
+	return passes && depth > 0 && slices.ContainsFunc(v.Args, func(x *ir.Value) bool { return x.DType.IsFloat() && isMasked(x, depth-1) })
+}
+
 func isProduct(v *ir.Value) bool { return v.Op == ir.OpMatMul && v.Triangle == ir.Whole }
 
 func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {
@@ -136,9 +158,9 @@ func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {
 	if weights.Op != ir.OpSoftmax {
 		return nil
 	}
-	attrs.Safe = weights.Safe
+	attrs.Safe, attrs.Float32 = weights.Safe, v.Float32
 	product, bias := peelScores(b, weights.Args[0], &attrs)
-	if product == nil || product.Args[0].DType != v.Args[1].DType {
+	if product == nil || product.Args[0].DType != v.Args[1].DType || product.Float32 != v.Float32 {
 		return nil
 	}
 	q, qScale := scaled(product.Args[0])

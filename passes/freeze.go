@@ -1,10 +1,9 @@
 package passes
 
 import (
-	"regexp"
 	"slices"
-	"strings"
 
+	"github.com/dscc-dev/dscc/internal/glob"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -16,17 +15,22 @@ func freeze(c *compilation) {
 		}
 		p.Frozen = p.Frozen || c.Inference
 	}
-	for _, glob := range c.Freeze {
-		for _, p := range c.matchParams("--freeze", glob) {
+	for _, pattern := range c.Trainable {
+		for _, p := range c.matchParams("--trainable", pattern) {
+			p.Frozen = c.Inference
+		}
+	}
+	for _, pattern := range c.Freeze {
+		for _, p := range c.matchParams("--freeze", pattern) {
 			p.Frozen = true
 		}
 	}
 }
 
 // matchParams lists the parameters that a setting's glob names, a tied one by any of its names. There must be one.
-func (c *compilation) matchParams(setting, glob string) (matches []*ir.Global) {
+func (c *compilation) matchParams(setting, pattern string) (matches []*ir.Global) {
 	var names []string
-	pattern := compileGlob(glob)
+	named := glob.Compile(pattern)
 	params := c.WithRole(ir.Param)
 	for _, stage := range c.stages { // a glob need not match in every stage
 		if stage != c {
@@ -34,18 +38,12 @@ func (c *compilation) matchParams(setting, glob string) (matches []*ir.Global) {
 		}
 	}
 	for _, p := range params {
-		if names = append(names, p.Name); pattern.MatchString(p.Name) || slices.ContainsFunc(p.Aliases, pattern.MatchString) {
+		if names = append(names, p.Name); named(p.Name) || slices.ContainsFunc(p.Aliases, named) {
 			matches = append(matches, p)
 		}
 	}
 	if matches == nil {
-		refuse("%s %q matches no parameter; it must match a whole name, such as %s", setting, glob, some(names))
+		refuse("%s %q matches no parameter; it must match a whole name, such as %s", setting, pattern, some(names))
 	}
 	return matches
-}
-
-// compileGlob reads * as any text, dots included, and ? as any one character.
-func compileGlob(glob string) *regexp.Regexp {
-	quoted := regexp.QuoteMeta(strings.ToValidUTF8(glob, "\ufffd"))
-	return regexp.MustCompile("(?s)^" + strings.NewReplacer(`\\`, `\\`, `\*`, ".*", `\?`, ".").Replace(quoted) + "$")
 }

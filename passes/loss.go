@@ -14,7 +14,7 @@ type Loss string
 // The losses.
 const (
 	LossInGraph  Loss = ""              // the first output is the loss already
-	CrossEntropy Loss = "cross_entropy" // over the last axis
+	CrossEntropy Loss = "cross_entropy" // against classes or their probabilities
 	CausalLM     Loss = "causal_lm"     // position t predicts the label at t+1
 	MSE          Loss = "mse"
 	// OutputGradient leaves the loss to the caller, who gives each backward pass the first output's gradient.
@@ -23,27 +23,28 @@ const (
 	NoLoss Loss = "none"
 )
 
+// Labels names the input that an attached loss compares the output with.
+const Labels = "labels"
+
 // Globals that carry the loss from this pass to autodiff and the optimizer.
 const (
-	labelsInput = "labels"
-	objective   = "objective"      // control: the scalar to differentiate
-	lossSum     = "loss_sum"       // control: summed over the step, as gradients are
-	labelCount  = "label_count"    // control: likewise
-	capacity    = "label_capacity" // constant: the count if every label of the global batch counted
+	objective  = "objective"      // control: the scalar to differentiate
+	lossSum    = "loss_sum"       // control: summed over the step, as gradients are
+	labelCount = "label_count"    // control: likewise
+	passCount  = "pass_count"     // control: likewise, but on this rank alone
+	capacity   = "label_capacity" // constant: the count if every label of the global batch counted
 )
 
 // attachLoss adds the loss, and the objective that autodiff starts from: this rank's mean over a
 // step, times the loss scale if there is one.
 //
-// An attached loss is the mean over the counted labels of the global batch, a number that no
-// micro-batch knows. So the objective divides by the capacity for labels, the real count is
-// accumulated beside the gradients, and the optimizer corrects by the ratio of the two.
+// The loss is the mean over the counted labels of the global batch, a number that no micro-batch
+// knows. So the objective divides by the capacity for labels, the real count is accumulated beside
+// the gradients, and the optimizer corrects by the ratio of the two. A loss in the model has a
+// capacity of 1, and its count is the weight that [maskPadding] gave it.
 func attachLoss(c *compilation) {
 	b := c.extend(ir.Model)
-	outputs := c.WithRole(ir.Output)
-	if len(outputs) == 0 {
-		refuse("the model has no output; give it a loss, or a prediction to attach one to")
-	}
+	outputs := c.modelOutputs()
 	for _, in := range c.WithRole(ir.Input) {
 		if in.Rank() == 0 || in.Shape[0] != c.Config.MicroBatch {
 			refuse("%v is %v, but the micro-batch is %d; its first axis must count samples, so set train_micro_batch_size_per_gpu to match",
@@ -52,7 +53,7 @@ func attachLoss(c *compilation) {
 	}
 	c.checkKeptOutputs(outputs)
 	l := lossBuilder{c, b, outputs[0]}
-	sum, count, slots := l.build(b.Func.Values[storeTo(b.Func, outputs[0])].Args[0])
+	sum, count, slots := l.build(storedTo(b.Func, outputs[0]))
 
 	slots = cmp.Or(c.labelSlots, slots*c.Config.Accumulation)
 	divisor := slots
@@ -66,24 +67,30 @@ func attachLoss(c *compilation) {
 	b.Store(c.control(objective, ir.F32), goal)
 	if c.Loss == OutputGradient {
 		sum = b.Like(sum, 0) // it has no meaning, and no value until the gradient is given
-	} else if c.Loss != LossInGraph {
+	} else {
 		c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32)).Init = ir.TensorOf(ir.TypeOf(ir.F32), slots*c.Config.Replicas())
-		c.program.Settings.Padding = true
 	}
-	b.Store(c.control(program.Loss, ir.F32), b.Div(sum, b.Op(ir.OpMax, count, b.Like(count, 1))))
+	b.Store(c.control(program.Loss, ir.F32), b.Div(sum, nonzero(b, count)))
 	b.Store(c.control(program.Count, ir.F32), count)
-	for i, name := range []string{lossSum, labelCount} {
+	add := func(name string, term *ir.Value) {
 		tally := c.control(name, ir.F32)
-		b.Store(tally, b.Add(b.Load(tally), []*ir.Value{sum, count}[i]))
+		b.Store(tally, b.Add(b.Load(tally), term))
+	}
+	add(lossSum, sum)
+	add(labelCount, count)
+	if c.countsPasses() {
+		add(passCount, b.Like(count, 1))
 	}
 	b.Func.Prune()
 }
 
+// countsPasses reports whether the gradient depends on how many passes a step has. A pipeline's steps are all alike.
+func (c *compilation) countsPasses() bool {
+	return c.Loss == LossInGraph && c.Config.Pipeline.Stages <= 1
+}
+
 func (c *compilation) checkKeptOutputs(outputs []*ir.Global) {
-	var names []string
-	for _, g := range outputs {
-		names = append(names, g.Name)
-	}
+	names := namesOf(outputs)
 	for _, name := range c.Outputs {
 		if !slices.Contains(names, name) {
 			refuse("the model has no output %q to keep; it has %s", name, some(names))
@@ -91,9 +98,14 @@ func (c *compilation) checkKeptOutputs(outputs []*ir.Global) {
 	}
 }
 
+// nonzero is a count to divide by: 1 in place of 0.
+func nonzero(b *ir.Builder, count *ir.Value) *ir.Value {
+	return b.Select(b.Op(ir.OpEq, count, b.Like(count, 0)), b.Like(count, 1), count)
+}
+
 // isTally reports whether g accumulates over a step without being a gradient.
 func isTally(g *ir.Global) bool {
-	return g.Role == ir.Control && (g.Name == lossSum || g.Name == labelCount || g.Name == strayTerms)
+	return g.Role == ir.Control && slices.Contains([]string{lossSum, labelCount, passCount, strayTerms}, g.Name)
 }
 
 type lossBuilder struct {
@@ -117,20 +129,31 @@ func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
 			refuse("the first output, %q, is %v and not a scalar loss; attach one with --loss %s, %s or %s",
 				l.output.Name, y.Type, CrossEntropy, CausalLM, MSE)
 		}
-		return l.Reshape(y), l.Like(y, 1), 1
+		weight := l.Like(y, 1)
+		if g := l.c.Global(ir.Control, lossWeight); g != nil {
+			weight = l.c.takeStore(l.Func, g)
+		}
+		return l.Mul(l.Reshape(y), weight), weight, 1
 	case OutputGradient:
 		return l.Total(l.Mul(y, l.Load(l.c.Declare(ir.Cotangent, l.output.Name, y.Type)))), l.Like(y, 1), 1
 	case CrossEntropy:
 		l.requireShape(y, y.Rank() >= 2, "[batch, ..., classes]")
-		return l.crossEntropy(y, l.classLabels(y))
+		logits, moved := l.classesLast(y)
+		if given := l.c.LabelShape; len(given) > 0 && slices.Equal(given[1:], y.Shape[1:]) && logits.Dim(-1) > 1 {
+			probabilities := l.Load(l.labels(y.Type))
+			if moved {
+				probabilities = l.ChannelsLast(probabilities)
+			}
+			return l.softCrossEntropy(logits, probabilities)
+		}
+		return l.crossEntropy(logits, l.classLabels(logits))
 	case CausalLM:
 		l.requireShape(y, y.Rank() == 3 && y.Dim(1) > 1, "[batch, at least 2 positions, vocabulary]")
 		return l.crossEntropy(y, l.nextTokens(y))
 	case MSE:
 		l.requireShape(y, y.Rank() >= 1, "[batch, ...]")
-		real := l.realRows(y.Shape)
-		miss := l.Where(real, l.Sub(y, l.Load(l.labels(y.Type))))
-		return l.Total(l.Mul(miss, miss)), l.Scale(l.Total(l.Cast(real, ir.F32)), float64(y.Size()/y.Dim(0))), y.Size()
+		miss := l.Where(l.realRows(y.Shape), l.Sub(y, l.Load(l.labels(y.Type))))
+		return l.Total(l.Mul(miss, miss)), l.realCount(y.Shape), y.Size()
 	}
 	refuse("unknown loss %q; use %s, %s or %s", l.c.Loss, CrossEntropy, CausalLM, MSE)
 	return nil, nil, 0
@@ -145,14 +168,14 @@ func (l lossBuilder) requireShape(y *ir.Value, ok bool, want string) {
 
 // labels returns the model's own input of labels if it has one, and otherwise adds one.
 func (l lossBuilder) labels(t ir.Type) *ir.Global {
-	g := l.c.Global(ir.Input, labelsInput)
+	g := l.c.Global(ir.Input, Labels)
 	if g == nil {
-		g = l.c.Declare(ir.Input, labelsInput, t)
+		g = l.c.Declare(ir.Input, Labels, t)
 		l.c.input(g).LossOnly = true
 	}
 	if !g.Shape.Equal(t.Shape) || g.DType != t.DType && (!g.DType.IsInt() || !t.DType.IsInt()) {
 		refuse("--loss %s needs labels of %v, but the model's own input %q is %v; rename that input, or leave --loss out",
-			l.c.Loss, t, labelsInput, g.Type)
+			l.c.Loss, t, Labels, g.Type)
 	}
 	return g
 }
@@ -181,6 +204,19 @@ func (l lossBuilder) nextTokens(logits *ir.Value) *ir.Value {
 func (l lossBuilder) crossEntropy(logits, labels *ir.Value) (sum, count *ir.Value, slots int) {
 	labels = l.Select(l.realRows(labels.Shape), labels, l.Like(labels, ir.IgnoreLabel))
 	return l.Total(l.CrossEntropy(logits, labels)), l.Total(l.Cast(l.Counted(labels), ir.F32)), labels.Size()
+}
+
+// softCrossEntropy is -Σ p·log softmax(logits) for each row. A class of probability 0 may have a logit of -inf.
+func (l lossBuilder) softCrossEntropy(logits, probabilities *ir.Value) (sum, count *ir.Value, slots int) {
+	rows := logits.Shape[:logits.Rank()-1]
+	counted := l.Op(ir.OpAnd, l.realRows(logits.Shape), l.Op(ir.OpNe, probabilities, l.Like(logits, 0)))
+	terms := l.Where(counted, l.Mul(probabilities, l.Op(ir.OpLogSoftmax, logits)))
+	return l.Op(ir.OpNeg, l.Total(terms)), l.realCount(rows), rows.Size()
+}
+
+// realCount counts the elements of a shape that are not padding.
+func (l lossBuilder) realCount(shape ir.Shape) *ir.Value {
+	return l.Scale(l.Total(l.Cast(l.realRows(shape), ir.F32)), float64(shape[1:].Size()))
 }
 
 // realRows is false for the rows that only pad a short batch. It broadcasts to shape.

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/glob"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -59,10 +60,10 @@ func outermost(paths []string, matches func(path string) bool) (kept []string) {
 
 // matchModules lists the outermost matches of each of a setting's globs. Each must have one.
 func matchModules(setting string, globs, paths []string) (modules []string) {
-	for _, glob := range globs {
-		matches := outermost(paths, compileGlob(glob).MatchString)
+	for _, pattern := range globs {
+		matches := outermost(paths, glob.Compile(pattern))
 		if matches == nil {
-			refuse("%s %q matches no module; it must match a whole path, such as %s", setting, glob, some(examples(paths)))
+			refuse("%s %q matches no module; it must match a whole path, such as %s", setting, pattern, some(examples(paths)))
 		}
 		modules = append(modules, matches...)
 	}

@@ -32,7 +32,7 @@ func addOptimizer(c *compilation) {
 
 	u = newUpdater(c, inspectFunc)
 	count := settle(u.Builder, u.sumOver(c.world(), u.Load(u.tally(labelCount)))[0])
-	u.Store(c.control(program.GradFactor, ir.F32), u.asRead(u.gradFactor(u.Op(ir.OpMax, count, u.Like(count, 1)))))
+	u.Store(c.control(program.GradFactor, ir.F32), u.asRead(u.gradFactor(nonzero(u.Builder, count))))
 }
 
 type updater struct {
@@ -67,6 +67,9 @@ func (u *updater) update() {
 	u.Store(c.control(program.Overflow, ir.Bool), overflow)
 	u.clear(u.tally(lossSum))
 	u.clear(u.tally(labelCount))
+	if c.countsPasses() {
+		u.clear(u.tally(passCount))
+	}
 	u.rollBack()
 	u.apply(weights, factor)
 }
@@ -123,6 +126,9 @@ func (u *updater) gradFactor(count *ir.Value) *ir.Value {
 	factor := u.Like(count, u.c.meanOfReduced())
 	if slots := u.c.Global(ir.Constant, capacity); slots != nil {
 		factor = u.Mul(factor, u.Div(u.Load(slots), count))
+	}
+	if u.c.countsPasses() { // as in DeepSpeed, a step of fewer passes still divides by the config's number
+		factor = u.Mul(factor, u.Div(settle(u.Builder, u.Load(u.tally(passCount))), u.Like(count, float64(u.c.Config.Accumulation))))
 	}
 	if u.c.Config.LossScale.Initial != 0 && !u.c.Config.Reproducible.On { // integers are stored unscaled
 		factor = u.Div(factor, u.scalar(program.Scale))

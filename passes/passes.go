@@ -22,6 +22,8 @@ type pass struct {
 
 // pipeline is every pass, in order. A comment gives the reason where the order matters.
 var pipeline = []pass{
+	{"output", chooseOutput},
+	{"padding", maskPadding},
 	{"freeze", freeze},
 	{"fold", fold},
 	{"composites", findComposites}, // after fold, which turns masks and scales into constants
@@ -82,8 +84,15 @@ type Job struct {
 	Config  config.Config
 	Target  target.Target
 	Loss    Loss
-	Freeze  []string // globs over parameter names; * also matches dots
+	Output  string   // the output that is the loss, or that it is attached to; see [chooseOutput] for the default
 	Outputs []string // those that training computes too, and not only evaluation
+
+	Freeze    []string // globs over parameter names; * also matches dots
+	Trainable []string // likewise, for parameters to train although the model marks them as frozen
+
+	// These settle what cross-entropy takes. Labels that are shaped as the logits are probabilities.
+	LabelShape ir.Shape // of the data's labels, if it is known
+	ClassAxis  int      // 1, or -1 for the last; 0 leaves it to the labels and the model
 
 	// Inference freezes every parameter, which leaves no gradient, activation or optimizer state to make room for.
 	Inference bool
@@ -110,7 +119,7 @@ func Run(m *ir.Module, job Job) (*program.Program, error) {
 		return nil, badinput.Errorf("a model has one function, @%s, and no kernels; give the IR from before the passes", ir.Model)
 	}
 	for _, g := range m.Globals {
-		if g.Role > ir.Constant && g.Name != ir.RandomKey && g.Name != ir.MicroBatch || g.Sharded() || g.Scaled || g.Host || g.Unit != "" {
+		if g.Role > ir.Constant && g.Name != ir.RandomKey && g.Name != ir.MicroBatch && g.Name != ir.Samples || g.Sharded() || g.Scaled || g.Host || g.Unit != "" {
 			return nil, badinput.Errorf("%v is the compiler's to declare; give the IR from before the passes", g)
 		}
 	}

@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"maps"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -25,6 +26,7 @@ func lowerPrecision(c *compilation) {
 	default:
 		plan = planFromLists(f, c.Config.AMP)
 	}
+	keepFloat32(f, plan)
 	c.program.Ops = countOps(f, plan, half)
 	if half == ir.F32 {
 		return
@@ -59,6 +61,13 @@ func lowerPrecision(c *compilation) {
 	f.Prune()
 }
 
+// keepFloat32 takes out of a plan the products that the model marks, and all that no parameter feeds. Models compute
+// such things in float32 on purpose: in bf16, the rotary angles of positions past 256 would be wrong by radians.
+func keepFloat32(f *ir.Func, plan precisionPlan) {
+	learned := f.Downstream((*ir.Value).LoadsParam, nil)
+	maps.DeleteFunc(plan, func(v *ir.Value, _ precision) bool { return v.Float32 || !learned[v] })
+}
+
 // precision is how one op runs.
 type precision struct {
 	half           bool // in 16 bits; its result may be left for a later op to round
@@ -73,7 +82,7 @@ type precisionPlan map[*ir.Value]precision
 func planMatMuls(f *ir.Func) precisionPlan {
 	users, plan := f.Users(), precisionPlan{}
 	for _, v := range f.Values {
-		if !multiplies(v) {
+		if !multiplies(v) || v.Float32 {
 			continue
 		}
 		plan[v] = precision{half: true, roundsOperands: true, roundsResult: true}

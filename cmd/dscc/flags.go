@@ -33,8 +33,11 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags.StringArrayVar(&j.Set, "set", nil, "set a dotted config key, as `KEY=VALUE`; repeatable")
 	flags.Var(positive(&j.Ranks), "ranks", "world size (default: the launcher's, a compiled folder's, or 1)")
 	flags.Var(oneOf(&j.Loss, passes.CrossEntropy, passes.CausalLM, passes.MSE), "loss",
-		"attach cross_entropy, causal_lm or mse to the first output (default: that output is the loss)")
+		"attach cross_entropy, causal_lm or mse to the model's output (default: the model returns its loss)")
 	flags.StringArrayVar(&j.Freeze, "freeze", nil, "do not train the parameters that match `GLOB`; repeatable")
+	flags.StringArrayVar(&j.Trainable, "trainable", nil, "train the tensors that match `GLOB`, where the file cannot tell or marks them as frozen; repeatable")
+	flags.StringVar(&j.Output, "loss-output", "", "`NAME` of the output that is the loss, or that --loss is attached to (default: the scalar one, or the first)")
+	flags.IntVar(&j.ClassAxis, "class-axis", 0, "the `AXIS` of the logits that holds the classes, 1 or -1 (default: as the labels or the last layer show)")
 	flags.Var(parsed{"NAME=N", j.setDim}, "dim", "fix a symbolic dimension; repeatable")
 	flags.IntSliceVar(&j.Lengths, "lengths", nil, "also compile for these shorter sequences, as `N,N`, and run each step at the shortest that holds it")
 	flags.Var(parsed{"BYTES", j.setMemoryLimit}, "memory-limit", "refuse a plan that needs more on any rank, such as 8e9 or 8GiB")

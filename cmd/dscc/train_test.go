@@ -207,8 +207,10 @@ func TestInterruptSavesAWholeStep(t *testing.T) {
 	check(t, err)
 	check(t, c.Start())
 	stderr := bufio.NewReader(pipe)
-	_, err = stderr.ReadString('/') // the first line of progress
-	check(t, err)
+	for line := ""; !strings.HasSuffix(line, " 1/"); { // until the first line of progress
+		line, err = stderr.ReadString('/')
+		check(t, err)
+	}
 	check(t, c.Process.Signal(os.Interrupt))
 	said, _ := io.ReadAll(stderr)
 	if _ = c.Wait(); c.ProcessState.ExitCode() != exitFailed || !bytes.Contains(said, []byte("interrupted: trained")) {

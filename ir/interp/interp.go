@@ -99,6 +99,10 @@ func Apply(v *ir.Value, args ...*ir.Tensor) *ir.Tensor {
 		out := ir.NewTensor(v.Type)
 		walk(v.Shape, func(i int, at []int) { out.SetInt(i, int64(at[v.Axis])) })
 		return out
+	case ir.OpExtent:
+		return ir.TensorOf(v.Type, v.Args[0].Shape[v.Axis])
+	case ir.OpRowsLike:
+		return args[0]
 	case ir.OpMatMul:
 		return matMul(v, args[0], args[1])
 	case ir.OpScatterAdd:
@@ -136,9 +140,9 @@ func (f *Folder) IsConstant(v *ir.Value) bool {
 	is, known := f.constant[v]
 	if !known {
 		class := v.Op.Class()
-		is = v.Op == ir.OpConst ||
-			v.Size() <= MaxFolded && (v.Op == ir.OpIota || ir.Elementwise <= class && class <= ir.Contraction)
-		for _, arg := range v.Args {
+		is = v.Op == ir.OpConst || v.Op == ir.OpExtent ||
+			v.Size() <= MaxFolded && (v.Op == ir.OpIota || v.Op == ir.OpRowsLike || ir.Elementwise <= class && class <= ir.Contraction)
+		for _, arg := range v.DataArgs() {
 			is = is && f.IsConstant(arg)
 		}
 		f.constant[v] = is
@@ -156,9 +160,9 @@ func (f *Folder) Value(v *ir.Value) (*ir.Tensor, error) {
 
 func (f *Folder) compute(v *ir.Value) *ir.Tensor {
 	if f.values[v] == nil {
-		args := make([]*ir.Tensor, len(v.Args))
-		for i, arg := range v.Args {
-			args[i] = f.compute(arg)
+		var args []*ir.Tensor
+		for _, arg := range v.DataArgs() {
+			args = append(args, f.compute(arg))
 		}
 		f.values[v] = Apply(v, args...)
 	}

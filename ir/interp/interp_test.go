@@ -151,6 +151,8 @@ var composites = []example{
 	{"conv start=[-1] step=[2] dilation=[1]", on("f32[1,4,1] = [1, 2, 3, 4]", "f32[1,1,2] = [10, 1]"), "f32[1,3,1] = [1, 23, 40]"},
 	{"conv_transpose start=[-1] step=[2] dilation=[1]", on("f32[1,3,1] = [1, 2, 3]", "f32[1,1,2] = [10, 1]"), "f32[1,4,1] = [1, 20, 2, 30]"},
 	{"detach", on("f32[] = 1"), "f32[] = 1"},
+	{"extent axis=1", on(matrix), "i64[] = 3"},
+	{"rows_like axis=0", on("f32[2] = [7, 8]", matrix), "f32[2] = [7, 8]"},
 	{"if_training", on("f32[] = 1", "f32[] = 2"), "f32[] = 1"},
 	{"attention scale=0.5", on("f32[2,1] = [2, 0]", "f32[2,1] = [0, 1.0986123]", "f32[2,1] = [4, 8]"), "f32[2,1] = [7, 6]"},
 	{"attention scale=1 causal", on("f32[2,1] = [1, 1]", "f32[2,1] = [0, 1.0986123]", "f32[2,1] = [4, 8]"), "f32[2,1] = [4, 7]"},
@@ -183,7 +185,7 @@ func TestComposites(t *testing.T) {
 func bothNaN(x, y float64) bool { return math.IsNaN(x) && math.IsNaN(y) }
 
 func TestEveryOpThatComputesHasAnExample(t *testing.T) {
-	tested := map[string]bool{"random": true, "dropout": true} // by their statistics
+	tested := map[string]bool{"random": true, "dropout": true, "uniform": true} // by their statistics
 	for _, examples := range [][]example{primitives, composites} {
 		for _, e := range examples {
 			tested[strings.Fields(e.op)[0]] = true
@@ -210,6 +212,21 @@ func TestRandomIsUniformAndUsesEveryBit(t *testing.T) {
 	for bit := range 64 {
 		if x := random(7, 9); random(7^1<<bit, 9) == x || random(7, 9^1<<bit) == x {
 			t.Errorf("bit %d of the key or the position changes nothing", bit)
+		}
+	}
+}
+
+func TestUniformIsEvenInTheUnitInterval(t *testing.T) {
+	m, s := parse(t, "output @y : f32[4000]\ncontrol @micro_batch : i64[]\ncontrol @random_key : i64[] = 7\n"+
+		"func @f {\n%y = uniform stream=1 : f32[4000]\nstore output @y %y\n}"), State{}
+	run(t, s, m)
+	quarters := map[float64]int{}
+	for _, u := range s[m.Globals[0]].Floats() {
+		quarters[math.Floor(4*u)]++
+	}
+	for quarter, n := range quarters {
+		if quarter < 0 || quarter > 3 || n < 900 || n > 1100 {
+			t.Errorf("%d of 4000 draws are in quarter %v", n, quarter)
 		}
 	}
 }

@@ -65,16 +65,13 @@ func hardSigmoid(c *call) *ir.Value {
 
 func hardSwish(c *call) *ir.Value { return c.Mul(c.in(0), c.ramp(c.in(0), 1.0/6, 0.5)) }
 
-// softplus is log(1 + e), for e = exp(x). A small e would be lost in that sum, so it takes the series e - e²/2 + e³/3.
-func softplus(c *call) *ir.Value {
-	x := c.in(0)
+// softplus is log(1 + exp(x)).
+func (c *call) softplus(x *ir.Value) *ir.Value {
 	linear := c.above(x, 20)
-	e := c.Op(ir.OpExp, c.zeroWhere(linear, x))
-	series := c.Mul(e, c.plus(c.Mul(e, c.plus(c.over(e, 3), -0.5)), 1))
-	return c.Select(linear, x, c.Select(c.below(e, 0.01), series, c.Op(ir.OpLog, c.plus(e, 1))))
+	return c.Select(linear, x, c.log1p(c.Op(ir.OpExp, c.zeroWhere(linear, x))))
 }
 
-func mish(c *call) *ir.Value { return c.Mul(c.in(0), c.Op(ir.OpTanh, softplus(c))) }
+func mish(c *call) *ir.Value { return c.Mul(c.in(0), c.Op(ir.OpTanh, c.softplus(c.in(0)))) }
 
 func softsign(c *call) *ir.Value { return c.Div(c.in(0), c.plus(c.Op(ir.OpAbs, c.in(0)), 1)) }
 

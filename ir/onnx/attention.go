@@ -45,7 +45,7 @@ func attention(c *call) *ir.Value {
 	bias := c.optional(3)
 	attrs.Safe = bias != nil // as in PyTorch, a query that may see nothing gives zeros
 	if bias != nil && bias.DType == ir.Bool {
-		bias = c.Select(bias, c.Scalar(ir.F32, 0), c.Scalar(ir.F32, math.Inf(-1)))
+		bias = c.maskAsBias(bias)
 	}
 	withFuture := func() *ir.Value { // the bias, with the causal mask in it
 		masked := bias
@@ -67,6 +67,11 @@ func attention(c *call) *ir.Value {
 		}
 	}
 	return c.joinHeads(c.Attention(q, k, v, bias, attrs))
+}
+
+// maskAsBias is 0 where a query may see a key, and -inf elsewhere.
+func (c *call) maskAsBias(visible *ir.Value) *ir.Value {
+	return c.Select(visible, c.Scalar(ir.F32, 0), c.Scalar(ir.F32, math.Inf(-1)))
 }
 
 // attentionStages spells out what the composite hides, in the order of qk_matmul_output_mode.

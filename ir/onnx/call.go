@@ -13,6 +13,7 @@ type call struct {
 	*importer
 	frame      *frame
 	node       *node
+	traced     fxCall // the PyTorch call that it is part of, if that is known
 	operands   []*object
 	read       []bool
 	attributes map[string]*attribute // those not read yet
@@ -23,6 +24,9 @@ func newCall(im *importer, f *frame, n *node) *call {
 	c := &call{
 		importer: im, frame: f, node: n,
 		read: make([]bool, len(n.inputs)), attributes: map[string]*attribute{}, results: map[int]*object{},
+	}
+	if c.traced = n.call; n.call.name == "" {
+		c.traced = f.traced
 	}
 	for _, name := range n.inputs {
 		c.operands = append(c.operands, f.find(name))
@@ -39,11 +43,15 @@ func newCall(im *importer, f *frame, n *node) *call {
 
 func (c *call) convert() {
 	convert := converterOf(c.node.op)
-	if convert == nil {
+	if amended := amendments[lowering{c.traced.op, c.node.op.String()}]; amended != nil {
+		convert = amended
+	} else if convert == nil {
 		convert = inline
 	}
+	before := len(c.Func.Values)
 	if first := convert(c); first != nil {
-		c.set(0, first)
+		c.keepFloat32(c.Func.Values[min(before, len(c.Func.Values)):])
+		c.set(0, c.finish(first))
 	}
 	for i, o := range c.operands {
 		if o != nil && !c.read[i] {
@@ -61,6 +69,38 @@ func (c *call) convert() {
 			ir.Fail("output %d (%q) is not supported", i, name)
 		}
 		c.frame.define(name, c.results[i])
+	}
+}
+
+// finish applies to a node's first output what the rest of the file says of it.
+func (c *call) finish(y *ir.Value) *ir.Value {
+	if mask, ok := c.keepMasks[c.node]; ok && y.DType.IsFloat() {
+		return c.Op(ir.OpIfTraining, y, c.Broadcast(c.Cast(c.frame.find(mask.probability).mustBeTensor(), y.DType), y.Shape))
+	}
+	if to := c.declaredType(); to.isNarrow() && y.DType.IsInt() && slices.Contains(overflowing, c.node.op.name) {
+		return c.Cast(c.wrapAround(c.Cast(y, ir.I64), to), y.DType)
+	}
+	return y
+}
+
+// overflowing lists the ops that can leave the range of an integer type. Cast sees to that itself.
+var overflowing = []string{"Add", "Sub", "Mul", "Neg", "Pow", "CastLike"}
+
+// declaredType is the element type of the node's first output, or 0 if the file does not give it.
+func (c *call) declaredType() elementType {
+	if c.frame.depth > 0 || len(c.node.outputs) == 0 {
+		return 0
+	}
+	return c.types[c.node.outputs[0]]
+}
+
+// keepFloat32 marks the products that the model computes in float32 on purpose: those of a 16-bit model
+// that are float32, and those of the modules that the facts list.
+func (c *call) keepFloat32(values []*ir.Value) {
+	if c.halfModel && c.declaredType() == typeFloat || slices.Contains(c.facts.Float32, c.Scope) {
+		for _, v := range values {
+			v.Float32 = v.Op == ir.OpMatMul || v.Op == ir.OpAttention || v.Op == ir.OpConv || v.Op == ir.OpConvTranspose
+		}
 	}
 }
 

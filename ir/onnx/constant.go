@@ -37,17 +37,29 @@ func constantOfShape(c *call) *ir.Value {
 	if a := c.attribute("value", kindTensor); a != nil {
 		element = c.Reshape(c.Const(a.tensor.read(c.files)))
 	}
-	return c.Broadcast(element, c.ints(0))
+	return c.stretch(element, c.ints(0), c.in(0))
 }
 
 func shapeOf(c *call) *ir.Value {
 	x := c.in(0)
 	start, end := bound(c.intAttr("start", 0), x.Rank(), 0, x.Rank()), bound(c.intAttr("end", x.Rank()), x.Rank(), 0, x.Rank())
-	extents := x.Shape[start:max(start, end)]
-	return c.Const(ir.TensorOf(ir.TypeOf(ir.I64, len(extents)), extents...))
+	var extents []*ir.Value
+	for axis := start; axis < end; axis++ {
+		extents = append(extents, c.Reshape(c.Extent(x, axis), 1))
+	}
+	if extents == nil {
+		return c.Const(ir.NewTensor(ir.TypeOf(ir.I64, 0)))
+	}
+	return c.join(0, extents)
 }
 
-func sizeOf(c *call) *ir.Value { return c.Scalar(ir.I64, float64(c.in(0).Size())) }
+func sizeOf(c *call) *ir.Value {
+	size := c.Scalar(ir.I64, 1)
+	for axis := range c.in(0).Rank() {
+		size = c.Mul(size, c.Extent(c.in(0), axis))
+	}
+	return size
+}
 
 func arange(c *call) *ir.Value {
 	start, limit, delta := c.scalar(0), c.scalar(1), c.scalar(2)
@@ -73,7 +85,7 @@ func arange(c *call) *ir.Value {
 	if start.Float(0) != 0 {
 		steps = c.Add(steps, c.Reshape(c.in(0)))
 	}
-	return steps
+	return c.sizedBy(steps, c.in(1), 0)
 }
 
 // count is the vector 0, 1, ..., n-1.

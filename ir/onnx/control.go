@@ -2,15 +2,16 @@ package onnx
 
 import (
 	"maps"
+	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// Functions, branches and sequences exist only while importing: the IR is straight-line code over tensors.
+// Functions, branches, loops and sequences exist only while importing: the IR is straight-line code over tensors.
 
 func (c *call) innerFrame() *frame {
-	return &frame{objects: map[string]*object{}, scope: c.Scope, depth: c.frame.depth + 1}
+	return &frame{objects: map[string]*object{}, scope: c.Scope, traced: c.traced, depth: c.frame.depth + 1}
 }
 
 // inline converts the body of a function that the model defines.
@@ -54,14 +55,70 @@ func branch(c *call) *ir.Value {
 	if c.scalar(0).Int(0) == 0 {
 		taken = other
 	}
+	for i, result := range c.runSubgraph(taken) {
+		c.results[i] = result
+	}
+	return nil
+}
+
+// runSubgraph converts the body of an If or a Loop, and returns its outputs.
+func (c *call) runSubgraph(g *graph, inputs ...*object) (outputs []*object) {
+	if len(inputs) != len(g.inputs) {
+		ir.Fail("its subgraph takes %d inputs, and is given %d", len(g.inputs), len(inputs))
+	}
 	f := c.innerFrame()
 	f.outer, f.attributes = c.frame, c.frame.attributes
-	for _, t := range taken.initializers {
+	for i, v := range g.inputs {
+		f.define(v.name, inputs[i])
+	}
+	for _, t := range g.initializers {
 		f.define(t.name, &object{tensor: c.Const(t.read(c.files))})
 	}
-	c.run(f, taken.nodes)
-	for i, v := range taken.outputs {
-		c.results[i] = f.find(v.name)
+	c.run(f, g.nodes)
+	for _, v := range g.outputs {
+		outputs = append(outputs, f.find(v.name))
+	}
+	return outputs
+}
+
+// loop unrolls a Loop whose count and condition depend on shapes alone.
+func loop(c *call) *ir.Value {
+	body, trips := c.required("body", kindGraph).graph, int64(math.MaxInt64)
+	if c.optional(0) != nil {
+		trips = c.scalar(0).Int(0)
+	}
+	conditional := c.optional(1) != nil
+	going, carried := !conditional || c.scalar(1).Int(0) != 0, []*object{}
+	for i := 2; i < len(c.operands); i++ {
+		carried = append(carried, c.operand(i))
+	}
+	if len(body.outputs) <= len(carried) {
+		ir.Fail("its body has %d outputs, too few for a condition and %d values", len(body.outputs), len(carried))
+	}
+	scans := make([][]*ir.Value, len(body.outputs)-1-len(carried))
+	for i := int64(0); going && i < trips; i++ {
+		if i == maxTrips || !conditional && trips > maxTrips {
+			ir.Fail("it runs over %d times, which is the limit; rewrite the loop with ops on whole tensors", maxTrips)
+		}
+		counters := []*object{{tensor: c.Scalar(ir.I64, float64(i))}, {tensor: c.Scalar(ir.Bool, 1)}}
+		outputs := c.runSubgraph(body, append(counters, carried...)...)
+		carried = outputs[1 : 1+len(carried)]
+		for j, o := range outputs[1+len(carried):] {
+			scans[j] = append(scans[j], c.addAxes(o.mustBeTensor(), 0))
+		}
+		if conditional {
+			t := c.known(outputs[0].mustBeTensor())
+			if t == nil || t.Size() != 1 {
+				ir.Fail("its condition must be known at compile time; rewrite the model so that its loops depend on shapes alone")
+			}
+			going = t.Int(0) != 0
+		}
+	}
+	for i, o := range carried {
+		c.results[i] = o
+	}
+	for j, steps := range scans {
+		c.set(len(carried)+j, c.join(0, steps))
 	}
 	return nil
 }

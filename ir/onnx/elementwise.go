@@ -101,14 +101,23 @@ func cast(c *call) *ir.Value {
 	x, to := c.in(0), elementType(c.required("to", kindInt).integer)
 	c.flag("saturate") // applies only to 8-bit floats, which dtype refuses
 	dtype := to.dtype()
-	switch {
-	case x.DType == ir.Bool: // every type holds 0 and 1
-	case elementTypes[to].stored == ir.Void:
-		c.warn("casts to %v are read as casts to %v, so a value outside its range does not wrap around", to, dtype)
-	case to != typeDouble || !c.folder.IsConstant(x): // exporters pass scalars through float64 as a habit
+	if x.DType != ir.Bool && (to != typeDouble || !c.folder.IsConstant(x)) { // exporters pass scalars through float64 as a habit
 		c.noteWidened(to)
 	}
-	return c.Cast(x, dtype)
+	if x.DType == ir.Bool || !to.isNarrow() {
+		return c.Cast(x, dtype)
+	}
+	return c.Cast(c.wrapAround(c.Cast(x, ir.I64), to), dtype)
+}
+
+// wrapAround brings integers into the range of a type that the IR lacks, as that type's own arithmetic would.
+func (c *call) wrapAround(x *ir.Value, to elementType) *ir.Value {
+	info := elementTypes[to]
+	span, lowest := math.Ldexp(1, 8*info.size), 0.0
+	if info.signed {
+		lowest = -span / 2
+	}
+	return c.plus(c.floorMod(c.plus(x, -lowest), c.Like(x, span)), lowest)
 }
 
 func castLike(c *call) *ir.Value {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/interp"
@@ -24,11 +23,38 @@ type importer struct {
 	folder    interp.Folder
 	options   Options
 	warned    map[string]bool
-	nodes     int                // converted so far
-	isData    map[*ir.Value]bool // what fromData has found
-	fromTorch bool
+	nodes     int                     // converted so far
+	isData    map[*ir.Value]bool      // what fromData has found
 	updates   map[*ir.Value]*ir.Value // the store that follows each load of a buffer that changes
 	sizes     map[*function]int       // what inlinedSize has found
+
+	logarithms map[*ir.Value]*ir.Value // what each Log was taken of
+	layers     map[string]int          // how many of each recurrent call's layers have been converted
+	dropouts   map[string]bool         // the calls that have a Dropout of their own
+
+	// What the file says of itself.
+	fromTorch, torchScript bool
+	halfModel              bool // it has 16-bit parameters
+	facts                  facts
+	signature              signature
+	tracedValues           map[string]string
+	types                  map[string]elementType
+	keepMasks              map[*node]keepMask
+}
+
+func newImporter(m *model, files *files, o Options) *importer {
+	im := &importer{
+		Builder: new(ir.Module).NewFunc(ir.Model), files: files, functions: m.functions, options: o,
+		warned: map[string]bool{}, isData: map[*ir.Value]bool{}, updates: map[*ir.Value]*ir.Value{}, sizes: map[*function]int{},
+		logarithms: map[*ir.Value]*ir.Value{}, layers: map[string]int{}, dropouts: map[string]bool{},
+		fromTorch: m.producer == "pytorch", facts: readFacts(m), signature: parseSignature(m.graph.metadata.get(keySignature)),
+		types: map[string]elementType{}, keepMasks: findKeepMasks(m.graph),
+	}
+	im.tracedValues = tracedValues(m.graph, im.signature)
+	for _, v := range slices.Concat(m.graph.values, m.graph.outputs) {
+		im.types[v.name] = v.element
+	}
+	return im
 }
 
 // object is what a name in a graph stands for: a tensor, or else a sequence of them.
@@ -37,12 +63,20 @@ type object struct {
 	sequence []*ir.Value
 }
 
+func (o *object) mustBeTensor() *ir.Value {
+	if o == nil || o.tensor == nil {
+		ir.Fail("a tensor is needed where the file has a sequence, or nothing")
+	}
+	return o.tensor
+}
+
 // frame holds the names of one graph, or of one call of a function.
 type frame struct {
 	objects    map[string]*object    // nil for a function's optional input that was left out
 	outer      *frame                // a subgraph sees the names around it
 	attributes map[string]*attribute // of the enclosing call
 	scope      string                // for nodes that have none of their own
+	traced     fxCall                // likewise
 	depth      int
 }
 
@@ -70,30 +104,63 @@ func convert(m *model, files *files, o Options) *ir.Module {
 	if opset, ok := m.opsets[""]; ok && (opset < minOpset || opset > maxOpset) {
 		ir.Fail("opset %d is not supported; export the model with an opset_version from %d to %d", opset, minOpset, maxOpset)
 	}
-	restoreBernoulli(m.graph)
-	refuseUnsupported(m)
-	module := &ir.Module{}
-	im := &importer{
-		Builder: module.NewFunc(ir.Model), files: files, functions: m.functions, options: o,
-		warned: map[string]bool{}, isData: map[*ir.Value]bool{}, sizes: map[*function]int{},
-		updates: map[*ir.Value]*ir.Value{}, fromTorch: m.producer == "pytorch",
-	}
-	top := &frame{objects: map[string]*object{}}
+	g, im := m.graph, newImporter(m, files, o)
+	refuseCalls(g)
+	restoreEmbeddingBags(g, im.tracedValues)
+	ws := im.readWeights(m)
+	outputs := im.facts.ownOutputs(g)
+	nodes := liveNodes(g.nodes, outputs, ws)
+	refuseUnsupported(m, nodes)
 
-	weights, inputs := im.readWeights(m), declaredInputs(m.graph)
+	top, inputs := &frame{objects: map[string]*object{}}, declaredInputs(g)
 	for i, t := range inputTypes(inputs, o) {
-		top.define(inputs[i].Name, &object{tensor: im.Load(module.Declare(ir.Input, inputs[i].Name, t))})
+		top.define(inputs[i].Name, &object{tensor: im.Load(im.Module.Declare(ir.Input, inputs[i].Name, t))})
+		if inputs[i].Dims[0].Size == 0 { // so no constant in the file stands for the batch size
+			im.Module.Declare(ir.Control, ir.Samples, ir.TypeOf(ir.I32))
+		}
 	}
-	for _, v := range m.graph.inputs {
+	for _, v := range g.inputs {
 		im.noteWidened(v.element)
 	}
-	for _, w := range weights {
+	for _, w := range ws.all {
 		top.define(w.name, &object{tensor: im.loadWeight(w)})
+		im.halfModel = im.halfModel || w.parameter && elementTypes[w.element].size == 2
 	}
-	im.run(top, m.graph.nodes)
-	im.storeOutputs(top, m.graph.outputs)
+	im.runMain(top, nodes, ws)
+	im.storeOutputs(top, outputs)
+	if !o.Inference {
+		im.checkTraining(top, nodes, ws)
+	}
 	im.Func.Prune()
-	return module
+	return im.Module
+}
+
+// runMain converts the main graph. Each buffer that changes takes its next value as soon as that is computed.
+// Evaluation changes no buffer, so it goes on with the old value.
+func (im *importer) runMain(top *frame, nodes []*node, ws *weights) {
+	takers := map[string][]*weight{}
+	for _, w := range ws.all {
+		takers[w.next] = append(takers[w.next], w)
+	}
+	delete(takers, "")
+	take := func(name string) {
+		next := top.find(name)
+		for _, w := range takers[name] {
+			old := top.find(w.name).tensor
+			im.update(old, next.mustBeTensor())
+			top.objects[name] = &object{tensor: im.latest(old)}
+		}
+		delete(takers, name)
+	}
+	for _, n := range nodes {
+		im.run(top, []*node{n})
+		for _, name := range n.outputs {
+			take(name)
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(takers)) { // an input, or another buffer
+		take(name)
+	}
 }
 
 func (im *importer) loadWeight(w *weight) *ir.Value {
@@ -106,7 +173,7 @@ func (im *importer) loadWeight(w *weight) *ir.Value {
 		return im.Const(w.data)
 	}
 	// Names are known to be distinct, so there is no need for Declare's search.
-	g := &ir.Global{Role: role, Name: w.name, Type: w.data.Type, Init: w.data, Aliases: w.aliases}
+	g := &ir.Global{Role: role, Name: w.name, Type: w.data.Type, Init: w.data, Aliases: w.aliases, Frozen: w.frozen}
 	im.Module.Globals, im.Scope = append(im.Module.Globals, g), owner(w.name)
 	return im.Load(g)
 }
@@ -165,37 +232,5 @@ func (im *importer) warn(format string, args ...any) {
 func (im *importer) noteWidened(e elementType) {
 	if e.isFloat() && e != typeFloat {
 		im.warn("%v in the file is read as float32, so it rounds differently; the config chooses the precision of training", e)
-	}
-}
-
-// refuseUnsupported lists, in one message, every op that the model uses and the table lacks.
-func refuseUnsupported(m *model) {
-	uses, visited := map[string][]*node{}, map[*function]bool{}
-	for pending := [][]*node{m.graph.nodes}; len(pending) > 0; pending = pending[1:] {
-		for _, n := range pending[0] {
-			for _, a := range n.attributes {
-				if a.graph != nil {
-					pending = append(pending, a.graph.nodes)
-				}
-			}
-			switch fn := m.functions[n.op]; {
-			case converterOf(n.op) != nil:
-			case fn == nil:
-				uses[n.op.String()] = append(uses[n.op.String()], n)
-			case !visited[fn]:
-				visited[fn], pending = true, append(pending, fn.nodes)
-			}
-		}
-	}
-	var lines []string
-	for _, op := range slices.Sorted(maps.Keys(uses)) {
-		count := "1 node:"
-		if len(uses[op]) > 1 {
-			count = fmt.Sprintf("%d nodes, such as", len(uses[op]))
-		}
-		lines = append(lines, fmt.Sprintf("  %s (%s %q)\n", op, count, uses[op][0].label()))
-	}
-	if lines != nil {
-		ir.Fail("the model uses ops that are not supported:\n%swrite those layers with the ops listed in docs/onnx.md, and export again", strings.Join(lines, ""))
 	}
 }

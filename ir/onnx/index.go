@@ -1,6 +1,7 @@
 package onnx
 
 import (
+	"bytes"
 	"math"
 	"slices"
 
@@ -92,19 +93,43 @@ func gather(c *call) *ir.Value {
 	axis := c.axisAttr(x, 0)
 	indices, inRange := c.wrapped(c.in(1), x.Shape[axis])
 	if inRange && indices.Size() == 1 { // a slice, whose gradient needs no scatter
-		one := c.Narrow(x, axis, int(c.known(indices).Int(0)), 1)
+		one := c.pickExtents(c.Narrow(x, axis, int(c.known(indices).Int(0)), 1))
 		return c.Reshape(one, slices.Concat(x.Shape[:axis], indices.Shape, x.Shape[axis+1:])...)
 	}
 	rows := c.take(x, axis, indices)
-	if padding, ok := c.node.paddingRow(); ok && axis == 0 && x.Rank() == 2 {
+	if padding, ok := c.paddingRow(x, indices, axis); ok {
 		return c.Select(c.addAxes(c.equals(indices, float64(padding)), -1), c.Op(ir.OpDetach, rows), rows)
 	}
 	return rows
 }
 
+// paddingRow is the row of an embedding that gets no gradient, if it has one. TorchScript does not note it, but
+// PyTorch starts that row, and no other, at zero.
+func (c *call) paddingRow(table, indices *ir.Value, axis int) (row int, ok bool) {
+	switch {
+	case axis != 0 || table.Rank() != 2:
+		return 0, false
+	case c.traced.op == "embedding":
+		row = int(c.traced.number(2, "padding_idx", -1))
+		return row, row >= 0
+	case !c.torchScript || c.options.Inference || !table.LoadsParam() || c.folder.IsConstant(indices) || table.Dim(0) < 2:
+		return 0, false
+	}
+	var zeroRows []int
+	for i, size := 0, table.Dim(1)*table.DType.Size(); i < table.Dim(0); i++ {
+		if len(bytes.TrimLeft(table.Global.Init.Data[i*size:][:size], "\x00")) == 0 {
+			zeroRows = append(zeroRows, i)
+		}
+	}
+	if len(zeroRows) != 1 {
+		return 0, false
+	}
+	c.warn("TorchScript does not record padding_idx; row %d of %q is all zeros, so it is taken for that row, and is not trained", zeroRows[0], table.Global.Name)
+	return zeroRows[0], true
+}
+
 // elementRows views x as a vector, and numbers the elements that GatherElements or ScatterElements picks.
-func (c *call) elementRows(x, indices *ir.Value) (table, rows *ir.Value) {
-	axis := c.axisAttr(x, 0)
+func (c *call) elementRows(x, indices *ir.Value, axis int) (table, rows *ir.Value) {
 	if indices.Rank() != x.Rank() {
 		ir.Fail("indices of %v need as many axes as %v", indices.Type, x.Type)
 	}
@@ -145,14 +170,18 @@ func (c *call) tupleRows(x, indices *ir.Value, batch int) (table, rows *ir.Value
 	return c.Reshape(x, slices.Concat([]int{indexed.Size()}, x.Shape[len(indexed):])...), rows
 }
 
-func gatherElements(c *call) *ir.Value { return c.Gather(c.elementRows(c.in(0), c.in(1))) }
+func gatherElements(c *call) *ir.Value {
+	return c.Gather(c.elementRows(c.in(0), c.in(1), c.axisAttr(c.in(0), 0)))
+}
 
 func gatherND(c *call) *ir.Value {
 	return c.Gather(c.tupleRows(c.in(0), c.in(1), c.intAttr("batch_dims", 0)))
 }
 
-func scatterElements(c *call) *ir.Value { return c.scatter(c.elementRows(c.in(0), c.in(1))) }
-func scatterND(c *call) *ir.Value       { return c.scatter(c.tupleRows(c.in(0), c.in(1), 0)) }
+func scatterElements(c *call) *ir.Value {
+	return c.scatter(c.elementRows(c.in(0), c.in(1), c.axisAttr(c.in(0), 0)))
+}
+func scatterND(c *call) *ir.Value { return c.scatter(c.tupleRows(c.in(0), c.in(1), 0)) }
 
 // scatter writes operand 2 to some rows of a table, and gives it back the shape of operand 0.
 func (c *call) scatter(table, rows *ir.Value) *ir.Value {

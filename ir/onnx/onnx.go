@@ -22,6 +22,11 @@ type Options struct {
 	Dims        map[string]int      // symbolic dimensions, by name
 	InputShapes map[string]ir.Shape // the data's shapes, by input; axis 0 counts samples
 	Warn        func(string)        // may be nil
+
+	// These globs settle whether a tensor is trained, where the file leaves that open. A module is
+	// refused if it has such a tensor that neither matches, unless it is for inference alone.
+	Freeze, Trainable []string
+	Inference         bool
 }
 
 // Load imports the model at path as a module with one function, [ir.Model].
@@ -70,8 +75,12 @@ func within(place fmt.Stringer, build func()) {
 }
 
 // quoted lists names from a model for a message.
-func quoted(names []string) string {
-	const most = 40
+func quoted(names []string) string { return firstOf(names, 40) }
+
+// someOf is quoted for a notice, which should fit a line or two.
+func someOf(names []string) string { return firstOf(names, 4) }
+
+func firstOf(names []string, most int) string {
 	var words []string
 	for _, name := range names[:min(len(names), most)] {
 		words = append(words, strconv.Quote(name))

@@ -13,7 +13,10 @@ import (
 	"github.com/dscc-dev/dscc/ir/onnx"
 )
 
-const models = "../../testdata/models/"
+const (
+	models      = "../../testdata/models/"
+	plainNotice = "does not record"
+)
 
 // The logits are the first and last that ONNX's reference evaluator gives for the same input.
 // It sums in float32, so they carry the rounding of terms of about 1, whatever their own size.
@@ -29,7 +32,11 @@ func TestExportedModels(t *testing.T) {
 		{"encoder.onnx", "layers.1.linear2", 27, shape{2, 48, 256}, []float64{3.0209203, 0.032740712}},
 	} {
 		t.Run(c.file, func(t *testing.T) {
-			m := load(t, models+c.file, onnx.Options{MicroBatch: 2, Warn: func(s string) { t.Error(s) }})
+			m := load(t, models+c.file, onnx.Options{MicroBatch: 2, Warn: func(s string) {
+				if !strings.Contains(s, plainNotice) {
+					t.Error(s)
+				}
+			}})
 			if got := len(m.WithRole(ir.Param)); got != c.parameters {
 				t.Errorf("got %d parameters, want %d", got, c.parameters)
 			}
@@ -114,10 +121,13 @@ var local = text(7, "local")
 
 func TestUnsupportedOpsAreListedTogether(t *testing.T) {
 	m := slices.Concat(model(
-		node("LSTM x -> a", text(3, "first")), node("LSTM a -> b"), node("Relu b -> c", text(7, "vendor")), node("Block c -> d", local),
+		node("Det x -> a", text(3, "first")), node("Det a -> b"), node("Unique x -> unused"), node("Relu b -> c", text(7, "vendor")), node("Block c -> d", local),
 		node("If d -> y", attr("then_branch", node("Bad\x1b d -> e"))),
-	), function("Block", "p", "q", nested(7, nodeBody("Loop p -> q"))))
-	refused(t, save(t, m), single, `LSTM (2 nodes, such as "first")`, `vendor::Relu (1 node: "c")`, "Loop (1 node", `Bad\x1b (1 node`)
+	), function("Block", "p", "q", nested(7, nodeBody("Scan p -> q"))))
+	message := refused(t, save(t, m), single, `Det (2 nodes, such as "first")`, `vendor::Relu (1 node: "c")`, "Scan (1 node", `Bad\x1b (1 node`)
+	if strings.Contains(message, "Unique") {
+		t.Errorf("%q names an op that no output needs", message)
+	}
 }
 
 var withFunction = slices.Concat(

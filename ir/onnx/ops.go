@@ -6,6 +6,9 @@ import "github.com/dscc-dev/dscc/ir"
 type converter func(c *call) *ir.Value
 
 func converterOf(op opName) converter {
+	if op == embeddingBagOp {
+		return embeddingBag
+	}
 	if op.domain != "" {
 		return nil
 	}
@@ -38,7 +41,7 @@ func init() {
 		"IsNaN":          isNaN,
 		"Less":           binaryOp(ir.OpLt),
 		"LessOrEqual":    binaryOp(ir.OpLe),
-		"Log":            unary(ir.OpLog),
+		"Log":            logarithm,
 		"Max":            variadic(ir.OpMax),
 		"Mean":           mean,
 		"Min":            variadic(ir.OpMin),
@@ -73,11 +76,19 @@ func init() {
 		"Selu":            selu,
 		"Shrink":          shrink,
 		"Sigmoid":         unary(ir.OpLogistic),
-		"Softplus":        softplus,
+		"Softplus":        ofOperand((*call).softplus),
 		"Softsign":        softsign,
 		"Swish":           swish,
 		"Tanh":            unary(ir.OpTanh),
 		"ThresholdedRelu": thresholdedRelu,
+
+		// trig.go
+		"Acos":  ofOperand((*call).acos),
+		"Acosh": ofOperand((*call).acosh),
+		"Asin":  ofOperand((*call).asin),
+		"Asinh": ofOperand((*call).asinh),
+		"Atan":  ofOperand((*call).atan),
+		"Atanh": ofOperand((*call).atanh),
 
 		// constant.go
 		"Constant":        constant,
@@ -125,33 +136,50 @@ func init() {
 		"ReduceSum":       reduction((*call).Sum),
 		"ReduceSumSquare": reduction((*call).sumOfSquares),
 
+		// topk.go
+		"TopK": topK,
+
+		// random.go
+		"Bernoulli":         bernoulli,
+		"Dropout":           dropout,
+		"Multinomial":       multinomial,
+		"RandomNormal":      randomNormal,
+		"RandomNormalLike":  randomNormal,
+		"RandomUniform":     randomUniform,
+		"RandomUniformLike": randomUniform,
+
+		// recurrent.go
+		"GRU":  gru,
+		"LSTM": lstm,
+		"RNN":  rnn,
+
+		// loss.go
+		"NegativeLogLikelihoodLoss": negativeLogLikelihood,
+		"SoftmaxCrossEntropyLoss":   softmaxCrossEntropy,
+
 		// matmul.go
 		"Einsum": einsum,
 		"Gemm":   gemm,
 		"MatMul": matMul,
 
 		// layer.go
-		"Bernoulli":                 bernoulli,
-		"Dropout":                   dropout,
-		"GroupNormalization":        groupNorm,
-		"InstanceNormalization":     instanceNorm,
-		"LayerNormalization":        layerNorm,
-		"LogSoftmax":                alongAxis((*call).logSoftmax),
-		"LpNormalization":           lpNorm,
-		"NegativeLogLikelihoodLoss": negativeLogLikelihood,
-		"RMSNormalization":          rmsNorm,
-		"Softmax":                   alongAxis((*call).Softmax),
-		"SoftmaxCrossEntropyLoss":   softmaxCrossEntropy,
+		"GroupNormalization": groupNorm,
+		"LayerNormalization": layerNorm,
+		"LogSoftmax":         alongAxis((*call).logSoftmax),
+		"LpNormalization":    lpNorm,
+		"RMSNormalization":   rmsNorm,
+		"Softmax":            alongAxis((*call).Softmax),
 
 		// conv.go, pool.go and batchnorm.go
-		"AveragePool":        averagePool,
-		"BatchNormalization": batchNorm,
-		"Conv":               conv,
-		"ConvTranspose":      convTranspose,
-		"GlobalAveragePool":  globalAveragePool,
-		"GlobalMaxPool":      globalMaxPool,
-		"LpPool":             lpPool,
-		"MaxPool":            maxPool,
+		"AveragePool":           averagePool,
+		"BatchNormalization":    batchNorm,
+		"Conv":                  conv,
+		"ConvTranspose":         convTranspose,
+		"GlobalAveragePool":     globalAveragePool,
+		"GlobalMaxPool":         globalMaxPool,
+		"InstanceNormalization": instanceNorm,
+		"LpPool":                lpPool,
+		"MaxPool":               maxPool,
 
 		// resize.go
 		"DepthToSpace": depthToSpace,
@@ -166,6 +194,7 @@ func init() {
 		"ConcatFromSequence": concatFromSequence,
 		"Identity":           identity,
 		"If":                 branch,
+		"Loop":               loop,
 		"SequenceAt":         sequenceAt,
 		"SequenceConstruct":  yieldsSequence((*call).all),
 		"SequenceEmpty":      yieldsSequence(sequenceEmpty),

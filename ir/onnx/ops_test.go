@@ -48,6 +48,13 @@ var operands = map[string]*ir.Tensor{
 	"d":      list(2, -2, 39, -3),
 	"i":      ints(shape{2, 2}, 1, -1, 0, 0),
 	"row":    ints(shape{1, 1}, 1),
+	"unit":   vector(-0.9, -0.001, 0, 0.5),
+	"wide":   list(300, -1, 128, 1<<32),
+	"steps":  floats(shape{2, 1, 1}, 1, -2),
+	"gate":   floats(shape{1, 1, 1}, 0.5),
+	"gates3": floats(shape{1, 3, 1}, 0.5, -1, 2),
+	"gates4": floats(shape{1, 4, 1}, 0.5, -1, 2, 1),
+	"sure":   floats(shape{2, 3}, -inf, 0, -inf, -inf, -inf, 0),
 	"labels": list(1, -100),
 	"min":    list(math.MinInt64),
 	"max":    list(math.MaxInt64),
@@ -118,6 +125,11 @@ var opCases = []opCase{
 	each("Cos", "x", math.Cos), each("Sin", "x", math.Sin), each("Tan", "x", math.Tan), each("Erf", "x", math.Erf),
 	each("Cosh", "x", math.Cosh), each("Sinh", "x", math.Sinh), each("Tanh", "x", math.Tanh),
 	each("Exp", "x", math.Exp), each("Log", "p", math.Log), each("Sqrt", "p", math.Sqrt),
+	each("Atan", "x", math.Atan), each("Atan", "p", math.Atan), each("Asinh", "x", math.Asinh), each("Acosh", "pair", math.Acosh),
+	each("Asin", "unit", math.Asin), each("Acos", "unit", math.Acos), each("Atanh", "unit", math.Atanh),
+	is("Cast wide", ints(shape{4}, 44, 255, 128, 0).Convert(ir.I32), attr("to", 2)),
+	is("Cast wide", ints(shape{4}, 44, -1, -128, 0).Convert(ir.I32), attr("to", 3)),
+	is("Cast wide", ints(shape{4}, 300, -1, 128, 0).Convert(ir.I32), attr("to", 6)),
 	is("Neg n", list(7, -7, -3, 1)),
 	is("Sign x", vector(-1, -1, 0, 1)),
 	is("Reciprocal p", vector(1, 0.25, 4, 0.5)),
@@ -163,7 +175,7 @@ var opCases = []opCase{
 	is("Shrink x", vector(-1, 0, 0, 0.5), attr("bias", 1.0)),
 	is("Softsign p", vector(0.5, 0.8, 0.2, 2.0/3)),
 	each("Softplus", "odd", softplus), each("Softplus", "x", softplus),
-	each("Sigmoid", "x", func(x float64) float64 { return 1 / (1 + math.Exp(-x)) }),
+	each("Sigmoid", "x", sigmoid),
 	each("Mish", "x", func(x float64) float64 { return x * math.Tanh(softplus(x)) }),
 	is("Gelu low", floats(nil, -0.15865525)),
 	is("Gelu low", floats(nil, -0.15880801), attr("approximate", "tanh")),
@@ -222,6 +234,8 @@ var opCases = []opCase{
 	is("ReduceLogSumExp logits [0]", floats(shape{1, 2}, ln(5), ln(4))),
 	is("ArgMax s", list(1, 0), flat),
 	is("ArgMin s", list(0, 1), flat, attr("select_last_index", 1)),
+	is("TopK p [2] -> y u", vector(4, 2)), is("TopK s [1] -> u y", ints(shape{1, 2}, 1, 0), attr("axis", 0)),
+	is("TopK odd [4] -> u y", list(0, 1, 3, 2)), is("TopK n [2] -> y u", list(-7, -1), attr("largest", 0)),
 	is("Hardmax s", floats(shape{2, 2}, 0, 1, 1, 0)),
 	is("CumSum n 0", list(-7, 0, 3, 2)),
 	is("CumSum m 1", floats(shape{2, 3}, 5, 3, 0, 11, 6, 0), attr("exclusive", 1), attr("reverse", 1)),
@@ -247,6 +261,16 @@ var opCases = []opCase{
 	is("NegativeLogLikelihoodLoss s [1,0]", vector(0, -7), attr("ignore_index", 1), attr("reduction", "none")),
 	is("LogSoftmax logits -> u; NegativeLogLikelihoodLoss u labels", floats(nil, -ln(0.75))),
 
+	is("RNN steps gate gate -> u y", floats(shape{1, 1, 1}, math.Tanh(-1+math.Tanh(0.5)/2))),
+	is("RNN steps gate gate -> u y", floats(shape{1, 1, 1}, math.Tanh(0.5+math.Tanh(-1)/2)), attr("direction", "reverse")),
+	is("LSTM steps gates4 gates4 -> u y", floats(shape{1, 1, 1}, scalarLSTM(1, -2))),
+	is("GRU steps gates3 gates3 -> u y", floats(shape{1, 1, 1}, scalarGRU(1, -2))),
+	is("Multinomial sure", ints(shape{2, 2}, 1, 1, 2, 2), attr("sample_size", 2), attr("dtype", 7)),
+	is("RandomUniformLike pair", vector(3, 3), attr("low", 3.0), attr("high", 3.0)),
+	is("RandomUniform", vector(3, 3), attr("low", 3.0), attr("high", 3.0), attr("shape", []int{2})),
+	is("RandomNormalLike pair", vector(3, 3), attr("mean", 3.0), attr("scale", 0.0)),
+	is("RandomNormal", vector(3, 3), attr("mean", 3.0), attr("scale", 0.0), attr("shape", []int{2})),
+
 	is("Attention q kv kv", floats(shape{1, 2, 2, 1}, 0, 0.75, 0, 0.5), attr("is_causal", 1)),
 	is("Attention q kv kv mask", floats(shape{1, 2, 2, 1}, 0, 1, 0, 1)),
 	is("Attention q kv kv _ kv kv", floats(shape{1, 2, 2, 1}, 0.6, 0.75, 1.0/3, 0.5), attr("is_causal", 1)),
@@ -257,6 +281,29 @@ var opCases = []opCase{
 	is("SequenceConstruct x p -> u; SequenceErase u 0 -> v; SequenceAt v 0", operands["p"]),
 	is("SequenceEmpty -> u; SequenceInsert u x -> v; SequenceLength v", ints(nil, 1)),
 	is("If no", vector(2), attr("then_branch", branch(1)), attr("else_branch", branch(2))),
+	is("Loop 2 _ pair", vector(16, 1e4), attr("body", slices.Concat(input("trip", ir.I64), input("going", ir.Bool), input("v", ir.F32, 2),
+		node("Mul v v -> square"), output("going"), output("square")))),
+}
+
+func sigmoid(x float64) float64 { return 1 / (1 + math.Exp(-x)) }
+
+// scalarLSTM has one unit, and the operand gates4 as both of its weights.
+func scalarLSTM(xs ...float64) (h float64) {
+	memory := 0.0
+	for _, x := range xs {
+		z := x + h
+		memory = sigmoid(2*z)*memory + sigmoid(z/2)*math.Tanh(z)
+		h = sigmoid(-z) * math.Tanh(memory)
+	}
+	return h
+}
+
+func scalarGRU(xs ...float64) (h float64) {
+	for _, x := range xs {
+		update, reset := sigmoid((x+h)/2), sigmoid(-x-h)
+		h = (1-update)*math.Tanh(2*x+2*reset*h) + update*h
+	}
+	return h
 }
 
 func branch(x float64) message { return append(constant("inner", vector(x)), output("inner")...) }

@@ -21,6 +21,7 @@ import (
 const (
 	maxFields  = 1 << 24 // protobuf fields, not counting weights
 	maxNesting = 64      // subgraphs and function calls within each other
+	maxTrips   = 1 << 12 // of a Loop, which is unrolled
 	maxOps     = 1 << 21 // nodes once functions are inlined, and IR ops
 )
 
@@ -28,6 +29,7 @@ type model struct {
 	producer  string
 	opsets    map[string]int64 // by domain
 	graph     *graph
+	metadata  metadata
 	functions map[opName]*function
 
 	functionOrder []opName
@@ -67,6 +69,7 @@ type node struct {
 	inputs, outputs []string // "" stands for an optional one that is left out
 	attributes      []*attribute
 	metadata        metadata
+	call            fxCall // that torch.export lowered to it
 }
 
 // label is what a message calls n. A node need not have a name, but its outputs do.
@@ -88,13 +91,14 @@ func (n *node) String() string {
 type attributeKind int64
 
 const (
-	kindFloat  attributeKind = 1
-	kindInt    attributeKind = 2
-	kindString attributeKind = 3
-	kindTensor attributeKind = 4
-	kindGraph  attributeKind = 5
-	kindFloats attributeKind = 6
-	kindInts   attributeKind = 7
+	kindFloat   attributeKind = 1
+	kindInt     attributeKind = 2
+	kindString  attributeKind = 3
+	kindTensor  attributeKind = 4
+	kindGraph   attributeKind = 5
+	kindFloats  attributeKind = 6
+	kindInts    attributeKind = 7
+	kindStrings attributeKind = 8
 )
 
 type attribute struct {
@@ -109,9 +113,11 @@ type attribute struct {
 	graph     *graph
 	floats    []float64
 	integers  []int64
+	texts     []string
 }
 
 type valueInfo struct {
+	message  []byte
 	name     string
 	element  elementType // 0 if the value is not a tensor
 	ranked   bool
@@ -144,7 +150,11 @@ func (m metadata) get(key string) string {
 	return ""
 }
 
-type decoder struct{ count, depth int }
+type decoder struct {
+	count, depth int
+	line         string // the last node's call
+	call         fxCall
+}
 
 func (d *decoder) spend() {
 	if d.count++; d.count > maxFields {
@@ -180,6 +190,8 @@ func decodeModel(data []byte) *model {
 		case 8:
 			domain, version := d.opset(f)
 			m.opsets[domain] = version
+		case 14:
+			m.metadata = d.entry(m.metadata, f)
 		case 25:
 			fn := d.function(f)
 			m.functions[fn.name], m.functionOrder = fn, append(m.functionOrder, fn.name)
@@ -284,6 +296,10 @@ func (d *decoder) node(message field) *node {
 			n.metadata = d.entry(n.metadata, f)
 		}
 	}
+	if line := n.metadata.get(keyCall); line != d.line { // the nodes of one call are neighbours
+		d.line, d.call = line, parseCall(line)
+	}
+	n.call = d.call
 	return n
 }
 
@@ -312,6 +328,8 @@ func (d *decoder) attribute(message field) *attribute {
 				d.spend()
 				a.integers = append(a.integers, int64(bits))
 			}
+		case 9:
+			a.texts = append(a.texts, f.text())
 		case 20:
 			a.kind = attributeKind(f.integer())
 		case 21:
@@ -348,7 +366,7 @@ func (d *decoder) tensor(message field) *tensor {
 }
 
 func (d *decoder) valueInfo(message field) *valueInfo {
-	v := &valueInfo{}
+	v := &valueInfo{message: message.bytes()}
 	for f := range d.fields(message) {
 		switch f.number {
 		case 1:

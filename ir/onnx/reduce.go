@@ -106,23 +106,28 @@ func hardmax(c *call) *ir.Value {
 	return c.Cast(c.Op(ir.OpEq, c.Iota(ir.TypeOf(ir.I64, x.Shape...), axis), first), x.DType)
 }
 
-// cumSum takes log₂ n rounds, each adding the sums so far to themselves, shifted twice as far as before.
 func cumSum(c *call) *ir.Value {
 	x := c.in(0)
 	axis, reverse := axisOf(int(c.scalar(1).Int(0)), x.Rank()), c.flag("reverse")
-	n := x.Shape[axis]
-	shifted := func(by int) *ir.Value {
-		from, to := 0, by
-		if reverse {
-			from, to = by, 0
-		}
-		return c.Pad(c.Narrow(x, axis, from, n-by), make(ir.Shape, x.Rank()).With(axis, to), ones(x.Rank()), x.Shape)
+	if c.flag("exclusive") && x.Shape[axis] > 0 {
+		x = c.shifted(x, axis, 1, reverse)
 	}
-	if c.flag("exclusive") && n > 0 {
-		x = shifted(1)
-	}
-	for by := 1; by < n; by *= 2 {
-		x = c.Add(x, shifted(by))
+	return c.prefixSums(x, axis, reverse)
+}
+
+// prefixSums takes log₂ n rounds, each adding the sums so far to themselves, shifted twice as far as before.
+func (c *call) prefixSums(x *ir.Value, axis int, reverse bool) *ir.Value {
+	for by := 1; by < x.Shape[axis]; by *= 2 {
+		x = c.Add(x, c.shifted(x, axis, by, reverse))
 	}
 	return x
+}
+
+// shifted moves x along an axis, toward its end or else its start, and fills in zeros.
+func (c *call) shifted(x *ir.Value, axis, by int, reverse bool) *ir.Value {
+	from, to := 0, by
+	if reverse {
+		from, to = by, 0
+	}
+	return c.Pad(c.Narrow(x, axis, from, x.Shape[axis]-by), make(ir.Shape, x.Rank()).With(axis, to), ones(x.Rank()), x.Shape)
 }

@@ -33,7 +33,7 @@ func (ws *weights) restoreLinearLayers(s signature) {
 			if ws.restore(n, 1, matrix, transposed(stored.data)) {
 				n.inputs[1] = fmt.Sprintf("%s, transposed for node %d", matrix, len(nodes))
 				nodes = append(nodes, &node{
-					op: opName{name: "Transpose"}, inputs: []string{matrix}, outputs: []string{n.inputs[1]}, metadata: n.metadata,
+					op: opName{name: "Transpose"}, inputs: []string{matrix}, outputs: []string{n.inputs[1]}, metadata: n.metadata, call: n.call,
 				})
 			}
 		case n.op.name == "Gemm" && stored.parameter && slices.ContainsFunc(n.attributes, isTransB):
@@ -92,57 +92,6 @@ func (ws *weights) separateEqualWeights() {
 		}
 		return merged
 	})
-}
-
-// restoreBernoulli finds the Bernoulli that exporters spell Cast(Less(RandomUniformLike(x), p)), as in stochastic
-// depth and Dropout2d. Unlike a bare random number, it has a meaning in evaluation.
-func restoreBernoulli(g *graph) {
-	users := map[string][]*node{}
-	for _, n := range g.nodes {
-		for _, name := range n.inputs {
-			if n.op.name != "CastLike" || name == n.inputs[0] { // the second operand gives only its type
-				users[name] = append(users[name], n)
-			}
-		}
-	}
-	next := func(n *node, ops ...string) *node {
-		if n == nil || len(n.outputs) != 1 {
-			return nil
-		}
-		if u := users[n.outputs[0]]; len(u) == 1 && u[0].inputs[0] == n.outputs[0] && slices.Contains(ops, u[0].op.String()) {
-			return u[0]
-		}
-		return nil
-	}
-	unusual := func(a *attribute) bool {
-		return a.name != "dtype" && (a.name != "low" || a.float != 0) && (a.name != "high" || a.float != 1)
-	}
-	toFloat := func(a *attribute) bool { return a.name == "to" && elementType(a.integer).isFloat() }
-	before := map[*node][]*node{}
-	for _, draw := range g.nodes {
-		if draw.op.String() != "RandomUniformLike" || slices.ContainsFunc(draw.attributes, unusual) {
-			continue
-		}
-		less := next(draw, "Less")
-		cast := next(less, "Cast", "CastLike")
-		if cast == nil || len(less.inputs) != 2 || cast.op.name == "Cast" && !slices.ContainsFunc(cast.attributes, toFloat) {
-			continue
-		}
-		like, chance := draw.outputs[0], less.inputs[1]
-		shape, chances, drawn := like+", its shape", like+", its chances", like+", drawn"
-		draw.op.name, draw.attributes = "Identity", nil
-		less.op.name, less.inputs, less.outputs = "Bernoulli", []string{chances}, []string{drawn}
-		cast.inputs[0] = drawn
-		before[less] = []*node{
-			{op: opName{name: "Shape"}, inputs: []string{like}, outputs: []string{shape}, metadata: less.metadata},
-			{op: opName{name: "Expand"}, inputs: []string{chance, shape}, outputs: []string{chances}, metadata: less.metadata},
-		}
-	}
-	var nodes []*node
-	for _, n := range g.nodes {
-		nodes = append(append(nodes, before[n]...), n)
-	}
-	g.nodes = nodes
 }
 
 func transposed(matrix *ir.Tensor) *ir.Tensor {

@@ -74,6 +74,12 @@ func (e elementType) String() string {
 
 func (e elementType) isFloat() bool { return elementTypes[e].dtype == ir.F32 }
 
+// isNarrow reports whether e is an integer type that is read as a wider one.
+func (e elementType) isNarrow() bool {
+	info := elementTypes[e]
+	return info.dtype.IsInt() && info.size < info.dtype.Size()
+}
+
 // dtype is the IR type that e becomes.
 func (e elementType) dtype() ir.DType {
 	if elementTypes[e].dtype == ir.Void {

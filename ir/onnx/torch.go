@@ -2,8 +2,6 @@ package onnx
 
 import (
 	"regexp"
-	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -12,24 +10,20 @@ import (
 // This file reads the notes that PyTorch's two exporters leave in a model.
 
 const (
-	keySignature  = "pkg.torch.export.ExportedProgram.graph_signature"
-	keyKind       = "pkg.torch.export.graph_signature.InputSpec.kind"
-	keyScopes     = "pkg.torch.onnx.name_scopes"
-	keyClasses    = "pkg.torch.onnx.class_hierarchy"
-	keyCall       = "pkg.torch.onnx.fx_node"
-	keyFoldedFrom = "pkg.onnxscript.optimizer.folded_from"
+	keySignature   = "pkg.torch.export.ExportedProgram.graph_signature"
+	keyKind        = "pkg.torch.export.graph_signature.InputSpec.kind"
+	keyPlaceholder = "pkg.torch.onnx.original_node_name"
+	keyScopes      = "pkg.torch.onnx.name_scopes"
+	keyClasses     = "pkg.torch.onnx.class_hierarchy"
+	keyCall        = "pkg.torch.onnx.fx_node"
+	keyFoldedFrom  = "pkg.onnxscript.optimizer.folded_from"
 )
 
 var (
 	pythonString  = regexp.MustCompile(`'([^']*)'|"([^"]*)"`)
-	parameterLine = regexp.MustCompile(`(?m)^(\w+): PARAMETER target='(.*)'$`)
+	signatureLine = regexp.MustCompile(`(?m)^(?P<name>\w+): (?P<kind>[A-Z_]+) target='(?P<target>.*)'`)
 	// Older exporters print the signature as one Python value.
-	parameterSpec = regexp.MustCompile(`InputKind\.PARAMETER: \d+>, arg=TensorArgument\(name='(\w+)'\), target='([^']*)'`)
-	placeholder   = regexp.MustCompile(`%(\w+)`)
-	paddingIndex  = regexp.MustCompile(`target=torch\.ops\.aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)`)
-	trainingNorm  = regexp.MustCompile(`target=torch\.ops\.aten\.\w*batch_norm[\w.]*\]\(args = \([^)]*, True, `)
-	mutationLine  = regexp.MustCompile(`BUFFER_MUTATION\b.*? target='([^']*)'`)
-	linearCall    = regexp.MustCompile(`target=torch\.ops\.aten\.linear\.default\]\(args = \(%\w+, %(\w+)(?:, %(\w+))?`)
+	signatureSpec = regexp.MustCompile(`putKind\.(?P<kind>[A-Z_]+): \d+>, arg=TensorArgument\(name='(?P<name>\w+)'\), target='(?P<target>[^']*)'`)
 )
 
 // pythonStrings reads a printed list such as ['a', 'b'].
@@ -61,36 +55,58 @@ func (n *node) scope() string {
 	return strings.Join(path, ".")
 }
 
+// class is that of the module that n came from, or "" if the file does not say.
+func (n *node) class() string {
+	if classes := pythonStrings(n.metadata.get(keyClasses)); len(classes) >= 2 {
+		return leaf(classes[len(classes)-2])
+	}
+	return ""
+}
+
 // noteClasses records the classes of the modules around n. Only torch.export gives them.
 func (n *node) noteClasses(m *ir.Module) {
 	scopes, classes := pythonStrings(n.metadata.get(keyScopes)), pythonStrings(n.metadata.get(keyClasses))
 	for i := 1; i < len(scopes)-1 && len(classes) == len(scopes); i++ {
-		m.SetClass(scopes[i], classes[i][strings.LastIndexByte(classes[i], '.')+1:])
+		m.SetClass(scopes[i], leaf(classes[i]))
 	}
 }
 
-// signature lists the parameters that a module had when torch.export traced it.
+// signature lists the state that a module had when torch.export traced it.
 type signature struct {
-	names         []string
-	byPlaceholder map[string]string // p_fc_weight → fc.weight
+	names      []string          // of the parameters
+	parameters map[string]string // by placeholder: p_fc_weight → fc.weight
+	buffers    map[string]string // likewise, with the tensors that are plain attributes
+	mutations  []mutation
+}
+
+// mutation says that the forward pass leaves the result of a call in a buffer or a parameter.
+type mutation struct {
+	call, target string
+	parameter    bool
 }
 
 func parseSignature(text string) signature {
-	s := signature{byPlaceholder: map[string]string{}}
-	for _, pattern := range []*regexp.Regexp{parameterLine, parameterSpec} {
+	s := signature{parameters: map[string]string{}, buffers: map[string]string{}}
+	for _, pattern := range []*regexp.Regexp{signatureLine, signatureSpec} {
 		for _, match := range pattern.FindAllStringSubmatch(text, -1) {
-			s.names = append(s.names, match[2])
-			s.byPlaceholder[match[1]] = match[2]
+			name, target := match[pattern.SubexpIndex("name")], match[pattern.SubexpIndex("target")]
+			switch kind := match[pattern.SubexpIndex("kind")]; kind {
+			case "PARAMETER":
+				s.names, s.parameters[name] = append(s.names, target), target
+			case "BUFFER", "CONSTANT_TENSOR":
+				s.buffers[name] = target
+			case "BUFFER_MUTATION", "PARAMETER_MUTATION":
+				s.mutations = append(s.mutations, mutation{name, target, kind == "PARAMETER_MUTATION"})
+			}
 		}
 	}
 	return s
 }
 
-// arguments lists the parameters passed to the PyTorch call that n is part of.
-func (s signature) arguments(n *node) []string {
-	var names []string
-	for _, match := range placeholder.FindAllStringSubmatch(n.metadata.get(keyCall), -1) {
-		if name, ok := s.byPlaceholder[match[1]]; ok {
+// arguments lists those of some targets that are passed to the PyTorch call that n is part of.
+func arguments(n *node, targets map[string]string) (names []string) {
+	for _, placeholder := range n.call.values() {
+		if name, ok := targets[placeholder]; ok {
 			names = append(names, name)
 		}
 	}
@@ -99,32 +115,40 @@ func (s signature) arguments(n *node) []string {
 
 // linear names the parameters of the linear layer that n is part of. Either may be "".
 func (s signature) linear(n *node) (matrix, bias string) {
-	if match := linearCall.FindStringSubmatch(n.metadata.get(keyCall)); match != nil {
-		return s.byPlaceholder[match[1]], s.byPlaceholder[match[2]]
+	if n.call.op != "linear" {
+		return "", ""
 	}
-	return "", ""
+	return s.parameters[n.call.value(1, "weight")], s.parameters[n.call.value(2, "bias")]
 }
 
-// paddingRow is the row of an embedding that gets no gradient, if n is part of one that has such a row.
-func (n *node) paddingRow() (row int, ok bool) {
-	match := paddingIndex.FindStringSubmatch(n.metadata.get(keyCall))
-	if match == nil {
-		return 0, false
-	}
-	row, err := strconv.Atoi(match[1])
-	return row, err == nil
-}
-
-// tracedInTraining reports whether n is a batch norm that was in training mode. torch.export's node says that it was not.
-func (n *node) tracedInTraining() bool { return trainingNorm.MatchString(n.metadata.get(keyCall)) }
-
-// changedBuffers lists the buffers that the forward pass writes, but for those of batch norms.
-func changedBuffers(signature string) (names []string) {
-	for _, match := range mutationLine.FindAllStringSubmatch(signature, -1) {
-		if !slices.Contains([]string{"running_mean", "running_var", "num_batches_tracked"}, leaf(match[1])) {
-			names = append(names, match[1])
+// tracedValues maps the names that calls use to those of the graph. A value that the optimizer removed has none.
+func tracedValues(g *graph, s signature) map[string]string {
+	names := map[string]string{}
+	for _, n := range g.nodes {
+		if len(n.outputs) > 0 && n.call.name != "" {
+			names[n.call.name] = n.outputs[0] // a result that is also an output has been renamed, but comes last
 		}
 	}
+	for _, n := range g.nodes {
+		for _, name := range n.outputs {
+			names[name] = name
+		}
+	}
+	stored := map[string]bool{}
+	for _, t := range g.initializers {
+		stored[t.name] = true
+	}
+	for _, targets := range []map[string]string{s.parameters, s.buffers} {
+		for placeholder, target := range targets {
+			if stored[target] {
+				names[placeholder] = target
+			}
+		}
+	}
+	for _, v := range g.inputs {
+		names[v.name], names[v.metadata.get(keyPlaceholder)] = v.name, v.name
+	}
+	delete(names, "")
 	return names
 }
 

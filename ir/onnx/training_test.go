@@ -2,7 +2,6 @@ package onnx_test
 
 import (
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -84,15 +83,6 @@ func TestMaxPoolFavoursTheFirstOfEquals(t *testing.T) {
 		node("MaxPool image -> top", attr("kernel_shape", []int{2, 2})), node("ReduceSum top -> y", flat))), single)
 	state := after(t, m, ir.Model, "loss", "autodiff")
 	expect(t, state[m.Global(ir.Grad, "image")], floats(shape{1, 1, 2, 2}, 0, 1, 0, 0))
-}
-
-func TestTorchScriptBuffers(t *testing.T) {
-	m, warnings := loadWarned(t, save(t, append(model(row, initializer("fc.weight", vector(1, 2)), initializer("encoder.pe", vector(3, 4)),
-		initializer("token", vector(5, 6)), node("Sum x fc.weight encoder.pe token -> y")), torchScript...)))
-	expectParameters(t, m, "fc.weight token")
-	if names(m, ir.Buffer) != "encoder.pe" || len(warnings) != 1 || !strings.Contains(warnings[0], `parameters: "token"; --freeze`) {
-		t.Errorf("got buffers %q and warnings %q", names(m, ir.Buffer), warnings)
-	}
 }
 
 func TestTiedParameterHasItsOtherName(t *testing.T) {

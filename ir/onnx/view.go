@@ -124,7 +124,7 @@ func expand(c *call) *ir.Value {
 	if !ok {
 		ir.Fail("%v does not stretch to %v", x.Type, wanted)
 	}
-	return c.Broadcast(x, shape)
+	return c.stretch(x, shape, c.in(1))
 }
 
 func tile(c *call) *ir.Value {
@@ -187,7 +187,7 @@ func slice(c *call) *ir.Value {
 	if shape.Equal(x.Shape) && !slices.Contains(step, -1) {
 		return x
 	}
-	return c.Slice(x, start, step, shape)
+	return c.pickExtents(c.Slice(x, start, step, shape))
 }
 
 func split(c *call) *ir.Value {

@@ -2,11 +2,9 @@ package onnx
 
 import (
 	"fmt"
-	"math"
-	"regexp"
 	"slices"
-	"strings"
 
+	"github.com/dscc-dev/dscc/internal/glob"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -18,7 +16,11 @@ type weight struct {
 	name       string
 	data       *ir.Tensor
 	parameter  bool
+	frozen     bool
+	doubt      string   // why it may not be meant for training after all
 	buffer     bool     // it is saved and loaded, but not trained
+	statistic  bool     // a buffer that the converter of a norm updates
+	next       string   // for any other buffer that changes, the value that it takes
 	aliases    []string // the other names of a tied parameter
 	element    elementType
 	source     *tensor  // nil if it was restored
@@ -27,41 +29,71 @@ type weight struct {
 }
 
 type weights struct {
-	graph  *graph
-	all    []*weight
-	byName map[string]*weight
-	warn   func(format string, args ...any)
+	graph     *graph
+	all       []*weight
+	byName    map[string]*weight
+	trainable func(name string) bool
+	inference bool
+	fresh     []string // running statistics whose values the file lacks
+	unsaved   []string // buffers that change, but that nothing reads and the file lacks
+
+	importer *importer
 }
 
-// readWeights lists the initializers of m. It may change the nodes of m to restore a parameter.
-func (im *importer) readWeights(m *model) []*weight {
+// warn is for what concerns training alone.
+func (ws *weights) warn(format string, args ...any) {
+	if !ws.inference {
+		ws.importer.warn(format, args...)
+	}
+}
+
+// untrainable refuses a model that could only be evaluated, unless that is all that is asked.
+func (ws *weights) untrainable(format string, args ...any) {
+	if !ws.inference {
+		ir.Fail("%s", fmt.Sprintf(format, args...))
+	}
+}
+
+// readWeights lists the initializers of m. It may change the nodes of m to restore a parameter or a buffer.
+func (im *importer) readWeights(m *model) *weights {
 	g, notes := m.graph, map[string]metadata{}
 	for _, v := range slices.Concat(g.inputs, g.values) {
 		notes[v.name] = slices.Concat(notes[v.name], v.metadata)
 	}
-	ws := &weights{graph: g, byName: map[string]*weight{}, warn: im.warn}
+	ws := &weights{graph: g, byName: map[string]*weight{}, trainable: glob.Compile(im.options.Trainable...), inference: im.options.Inference, importer: im}
 	for _, t := range g.initializers {
 		note := slices.Concat(notes[t.name], t.metadata)
 		ws.add(&weight{name: t.name, data: t.read(im.files), element: t.element, source: t,
 			kind: note.get(keyKind), foldedFrom: pythonStrings(note.get(keyFoldedFrom))})
 	}
 
-	text := g.metadata.get(keySignature)
-	if text != "" || slices.ContainsFunc(ws.all, func(w *weight) bool { return w.kind != "" }) {
-		ws.followSignature(parseSignature(text))
+	s, marked := im.signature, slices.ContainsFunc(ws.all, func(w *weight) bool { return w.kind != "" })
+	im.torchScript = im.fromTorch && !marked && g.metadata.get(keySignature) == ""
+	if marked || g.metadata.get(keySignature) != "" {
+		ws.followSignature(s)
 	} else {
-		ws.guess(m.producer == "pytorch")
+		ws.guess(im.torchScript)
 	}
-	ws.findStatistics()
-	if changed := changedBuffers(text); changed != nil {
-		im.warn("the model's forward pass changes a buffer, which ONNX cannot express, so these keep their first values: %s", quoted(changed))
+	ws.findStatistics(s, im.facts, im.torchScript)
+	ws.findUpdates(s, im.facts, im.tracedValues)
+	if im.facts.recorded() {
+		ws.followFacts(im.facts)
+	} else if im.fromTorch {
+		ws.guessFrozen()
 	}
-	for _, t := range g.initializers {
-		if ws.byName[t.name].parameter {
-			im.noteWidened(t.element)
+	if ws.fresh != nil {
+		ws.warn("the exporter left out the values of %s, so these start as a new layer's do; to keep them, give --weights, or %s", someOf(ws.fresh), helperHint)
+	}
+	if ws.unsaved != nil {
+		ws.warn("no output depends on %s, which the forward pass updates, so the exporter left them out and they are not saved; to keep them, %s",
+			someOf(ws.unsaved), helperHint)
+	}
+	for _, w := range ws.all {
+		if w.parameter && w.source != nil {
+			im.noteWidened(w.element)
 		}
 	}
-	return ws.all
+	return ws
 }
 
 func (ws *weights) add(w *weight) {
@@ -69,17 +101,6 @@ func (ws *weights) add(w *weight) {
 		ir.Fail("initializer %q appears twice; export the model again", w.name)
 	}
 	ws.all, ws.byName[w.name] = append(ws.all, w), w
-}
-
-// findStatistics marks the means and variances that batch norms keep.
-func (ws *weights) findStatistics() {
-	for _, n := range ws.graph.nodes {
-		for _, w := range []*weight{ws.floatOperand(n, 3), ws.floatOperand(n, 4)} {
-			if w != nil && n.op.name == "BatchNormalization" {
-				w.buffer, w.parameter = true, false
-			}
-		}
-	}
 }
 
 // followSignature handles a model from torch.export, which says what its parameters were.
@@ -92,15 +113,14 @@ func (ws *weights) followSignature(s signature) {
 		w.parameter = w.data.DType.IsFloat() && (w.kind == "PARAMETER" || listed[w.name])
 	}
 	ws.restoreLinearLayers(s)
+	ws.separateMergedBuffers(s)
 	ws.findAliases(s)
-	lost, absent := ws.missing(s)
-	if lost != nil {
+	if ws.importer.facts.recorded() {
+		return
+	}
+	if lost := ws.lost(s); lost != nil {
 		ir.Fail("the exporter's optimizer merged these parameters with equal ones, or folded them away, so they cannot be trained: %s; "+
 			"export again with torch.onnx.export(..., optimize=False)", quoted(lost))
-	}
-	if absent != nil {
-		ws.warn("the exporter left out these parameters, so they are neither trained nor saved: %s; "+
-			"if the model uses them, export again with optimize=False", quoted(absent))
 	}
 }
 
@@ -122,9 +142,9 @@ func (ws *weights) findAliases(s signature) {
 	}
 }
 
-// missing lists the parameters that have no initializer: those that the model may have used, and those
-// that nothing suggests it did. A tied parameter is stored under one of its names, so is in neither.
-func (ws *weights) missing(s signature) (lost, absent []string) {
+// lost lists the parameters that have no initializer, and that the model may have used. Any other that has none is
+// another name of a tied one, or is not used, and PyTorch would not train it either.
+func (ws *weights) lost(s signature) (lost []string) {
 	var (
 		passed    = map[string]bool{} // parameters that a node's call took
 		folded    = map[string]bool{} // parameters that a constant was computed from
@@ -133,13 +153,13 @@ func (ws *weights) missing(s signature) (lost, absent []string) {
 		untraced  = false             // some table of floats was computed from values that the file does not name
 	)
 	for _, n := range ws.graph.nodes {
-		for _, name := range s.arguments(n) {
+		for _, name := range arguments(n, s.parameters) {
 			passed[name] = true
 		}
 		for i := range n.inputs {
 			switch w := ws.floatOperand(n, i); {
 			case w == nil:
-			case w.parameter && n.metadata.get(keyCall) == "":
+			case w.parameter && n.call.name == "":
 				rewritten[owner(w.name)] = true
 			case w.parameter && owner(w.name) != n.scope():
 				borrows[n.scope()] = true
@@ -158,114 +178,7 @@ func (ws *weights) missing(s signature) (lost, absent []string) {
 		case stored, borrows[owner(name)] && owner(name) != "":
 		case untraced, rewritten[owner(name)]:
 			lost = append(lost, name)
-		default:
-			absent = append(absent, name)
 		}
 	}
-	return lost, absent
-}
-
-// guess handles a model that does not say what its parameters are.
-func (ws *weights) guess(torchScript bool) {
-	if torchScript {
-		ws.separateEqualWeights()
-	}
-	settings := map[string]bool{}
-	for _, n := range ws.graph.nodes {
-		if slices.Contains([]string{"Dropout", "OneHot", "Range"}, n.op.name) {
-			for i, input := range n.inputs {
-				settings[input] = settings[input] || i > 0 || n.op.name == "Range"
-			}
-		}
-	}
-	for _, w := range ws.all {
-		if w.data.DType.IsFloat() && w.data.Size() > 0 && !settings[w.name] && !isMask(w.data) {
-			w.buffer = bufferName.MatchString(w.name)
-			w.parameter = !w.buffer
-		}
-	}
-	ws.refuseFolded(torchScript)
-	if torchScript {
-		ws.warnOfDoubts()
-	}
-}
-
-// warnOfDoubts names the parameters that are not called as torch.nn calls its own, and so may be buffers.
-func (ws *weights) warnOfDoubts() {
-	var doubtful []string
-	for _, w := range ws.all {
-		if name := leaf(w.name); w.parameter && !strings.Contains(name, "weight") && !strings.Contains(name, "bias") {
-			doubtful = append(doubtful, w.name)
-		}
-	}
-	if doubtful != nil {
-		ws.warn("TorchScript does not say which tensors are buffers, so these are taken for parameters: %s; "+
-			"--freeze any that is a buffer, or export with dynamo=True", quoted(doubtful))
-	}
-}
-
-var (
-	// The statistics of norms, and the tables of sinusoidal and rotary positions.
-	bufferName    = regexp.MustCompile(`running_(mean|var)$|(^|\.)(pe|inv_freq|(cos|sin)_cached|freqs_(cos|sin))$`)
-	generatedName = regexp.MustCompile(`^onnx::\w+_\d+$`)
-	numberedName  = regexp.MustCompile(`^\d+$`)
-)
-
-// refuseFolded refuses the results of TorchScript's constant folding. Nothing records what they were
-// computed from, and a tied weight would be trained as two.
-func (ws *weights) refuseFolded(torchScript bool) {
-	scopes := map[string]string{}
-	for _, n := range ws.graph.nodes {
-		for _, input := range n.inputs {
-			if ws.byName[input] != nil {
-				scopes[input] = n.scope()
-			}
-		}
-	}
-	const most = 20
-	var folded []string
-	for _, w := range ws.all {
-		if generated := generatedName.MatchString(w.name) || torchScript && numberedName.MatchString(w.name); !w.parameter || !generated {
-			continue
-		}
-		if len(folded) == most {
-			folded = append(folded, "and more")
-			break
-		}
-		description := fmt.Sprintf("%q", w.name)
-		if scope := scopes[w.name]; scope != "" {
-			description += fmt.Sprintf(" in %q", scope)
-		}
-		if twin := ws.transposeOf(w); twin != nil {
-			description += fmt.Sprintf(" (an untied, transposed copy of %q)", twin.name)
-		}
-		folded = append(folded, description)
-	}
-	if folded != nil {
-		ir.Fail("the exporter's constant folding replaced parameters with tensors computed from them, which would not train as meant: %s; "+
-			"export again with torch.onnx.export(..., do_constant_folding=False, training=torch.onnx.TrainingMode.TRAINING)", strings.Join(folded, ", "))
-	}
-}
-
-func (ws *weights) transposeOf(w *weight) *weight {
-	if w.data.Rank() != 2 {
-		return nil
-	}
-	data := transposed(w.data)
-	for _, other := range ws.all {
-		if other != w && other.data.Equal(data) {
-			return other
-		}
-	}
-	return nil
-}
-
-// isMask reports whether t holds an infinity, or the largest float32, which often stands for one.
-func isMask(t *ir.Tensor) bool {
-	for i := range t.Size() {
-		if math.Abs(t.Float(i)) >= math.MaxFloat32 {
-			return true
-		}
-	}
-	return false
+	return lost
 }

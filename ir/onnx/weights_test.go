@@ -82,7 +82,7 @@ func TestMarkedParameters(t *testing.T) {
 		node("Mul x fc.weight -> h", called("fc", "mul", "fc.weight")), node("Add h offset -> y"))))
 	expectParameters(t, m, "fc.weight")
 	expect(t, run(t, m, floats(shape{1, 2}, 1, 1))[0], floats(shape{1, 2}, 3, 4))
-	if len(warnings) != 1 || !strings.Contains(warnings[0], `"spare.weight"`) {
+	if warnings != nil { // PyTorch would not train the spare one either
 		t.Errorf("got warnings %q", warnings)
 	}
 }

@@ -24,9 +24,14 @@ var maxInline = 3 << 29
 func Export(output, path string, weights map[string]*ir.Tensor, warn func(string)) error {
 	files := newFiles(path)
 	defer files.unmap()
-	e := exporter{importer: &importer{files: files, options: Options{Warn: warn}, warned: map[string]bool{}}, used: map[string]bool{}}
+	e := exporter{used: map[string]bool{}}
 	var model pieces
-	if err := ir.Try(func() { model = e.model(files.model(), weights, filepath.Base(output)+".data") }); err != nil {
+	if err := ir.Try(func() {
+		data := files.model()
+		m := decodeModel(data)
+		e.importer = newImporter(m, files, Options{Warn: warn, Inference: true})
+		model = e.model(m, data, weights, filepath.Base(output)+".data")
+	}); err != nil {
 		return badinput.Errorf("%s: %w", path, err)
 	}
 	if e.external != nil {
@@ -66,6 +71,13 @@ func (p *pieces) texts(number protowire.Number, texts ...string) {
 	}
 }
 
+func (p *pieces) entry(number protowire.Number, key, value string) {
+	var pair pieces
+	pair.texts(1, key)
+	pair.texts(2, value)
+	p.nest(number, pair...)
+}
+
 func (p *pieces) integer(number protowire.Number, x int) {
 	*p = append(*p, protowire.AppendVarint(protowire.AppendTag(nil, number, protowire.VarintType), uint64(x)))
 }
@@ -91,19 +103,27 @@ type exporter struct {
 	external pieces
 }
 
-func (e *exporter) model(data []byte, trained map[string]*ir.Tensor, dataFile string) pieces {
-	m := decodeModel(data)
-	restoreBernoulli(m.graph)
-	all, p := e.readWeights(m), without(data, 7, 25)
+func (e *exporter) model(m *model, data []byte, trained map[string]*ir.Tensor, dataFile string) pieces {
+	ws, p := e.readWeights(m), without(data, 7, 14, 25)
+	outputs := e.facts.ownOutputs(m.graph)
+	nodes := liveNodes(e.inferenceNodes(ws), outputs, ws)
+	for _, entry := range m.metadata {
+		if string(entry.key) != keyFacts { // they describe the training that has been taken out
+			p.entry(14, string(entry.key), string(entry.value))
+		}
+	}
 	for _, name := range m.functionOrder {
 		fn := m.functions[name]
 		p.nest(25, slices.Concat(without(fn.message, 7), e.nodes(7, fn.nodes))...)
 	}
-	graph, size := slices.Concat(without(m.graph.message, 1, 5), e.nodes(1, m.graph.nodes)), 0
-	for _, v := range slices.Concat(m.graph.inputs, m.graph.outputs) {
+	graph, size := slices.Concat(without(m.graph.message, 1, 5, 12), e.nodes(1, nodes)), 0
+	for _, v := range outputs {
+		graph.nest(12, v.message)
+	}
+	for _, v := range slices.Concat(m.graph.inputs, outputs) {
 		e.used[v.name] = true
 	}
-	all = slices.DeleteFunc(all, func(w *weight) bool { return !e.used[w.name] })
+	all := slices.DeleteFunc(ws.all, func(w *weight) bool { return !e.used[w.name] })
 	for _, w := range all {
 		w.take(trained)
 		size += w.data.Bytes()
@@ -126,7 +146,7 @@ func (w *weight) take(trained map[string]*ir.Tensor) {
 	case !w.parameter && !w.buffer:
 	case i >= 0:
 		t := trained[names[i]]
-		if !t.Shape.Equal(w.data.Shape) || !t.DType.IsFloat() {
+		if !t.Shape.Equal(w.data.Shape) || t.DType.IsFloat() != w.data.DType.IsFloat() {
 			ir.Fail("%q is %v, but in the weights it is %v; use weights saved from this model", w.name, w.data.Type, t.Type)
 		}
 		w.data = t
@@ -137,7 +157,7 @@ func (w *weight) take(trained map[string]*ir.Tensor) {
 
 func (e *exporter) initializer(w *weight, dataFile string) (p pieces) {
 	var data []byte
-	if w.parameter || w.buffer {
+	if w.parameter || w.buffer || w.source == nil {
 		data = w.data.Convert(elementTypes[w.element].stored).Data
 	} else {
 		data = w.source.bytes(e.files)
@@ -152,12 +172,9 @@ func (e *exporter) initializer(w *weight, dataFile string) (p pieces) {
 		p.nest(9, data)
 		return p
 	}
-	for _, entry := range [][]string{{"location", dataFile}, {"offset", strconv.Itoa(e.external.size())}, {"length", strconv.Itoa(len(data))}} {
-		var pair pieces
-		pair.texts(1, entry[0])
-		pair.texts(2, entry[1])
-		p.nest(13, pair...)
-	}
+	p.entry(13, "location", dataFile)
+	p.entry(13, "offset", strconv.Itoa(e.external.size()))
+	p.entry(13, "length", strconv.Itoa(len(data)))
 	p.integer(14, 1)
 	e.external = append(e.external, data, make([]byte, -len(data)&(page-1)))
 	return p
@@ -191,17 +208,4 @@ func (e *exporter) attribute(a *attribute) pieces {
 	p := without(a.message, 6)
 	p.nest(6, slices.Concat(without(a.graph.message, 1), e.nodes(1, a.graph.nodes))...)
 	return p
-}
-
-// forInference makes n do what it does in dscc's own evaluation.
-func (n *node) forInference() {
-	switch n.op {
-	case opName{name: "Dropout"}:
-		n.inputs = n.inputs[:min(len(n.inputs), 2)]
-	case opName{name: "Bernoulli"}:
-		n.op.name = "Identity"
-	case opName{name: "BatchNormalization"}:
-		n.outputs = n.outputs[:min(len(n.outputs), 1)]
-		n.attributes = slices.DeleteFunc(n.attributes, func(a *attribute) bool { return a.name == "training_mode" })
-	}
 }

@@ -54,7 +54,7 @@ func TestLargeWeightsAreExportedBesideTheModel(t *testing.T) {
 	if info, err := os.Stat(path); err != nil || info.Size() > 1000 {
 		t.Fatalf("the model's own file is %v, %v", info, err)
 	}
-	expect(t, run(t, load(t, path, single))[0], table(3))
+	expect(t, run(t, load(t, path, onnx.Options{MicroBatch: 1, Inference: true}))[0], table(3))
 }
 
 func TestExportRefusesOtherWeights(t *testing.T) {

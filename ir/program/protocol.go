@@ -59,7 +59,7 @@ func (c Chore) Due(n int) bool {
 // See also ir.RandomKey and ir.MicroBatch.
 const (
 	// The runtime writes this before Forward.
-	Samples = "samples" // i32: how many rows of the micro-batch are real; the rest is padding
+	Samples = ir.Samples // i32: how many rows of the micro-batch are real; the rest is padding
 
 	// The runtime writes this before each call.
 	Scale = "loss_scale"

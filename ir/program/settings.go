@@ -16,6 +16,8 @@ type Settings struct {
 
 	// Padding says that the loss ignores the rows past Samples, so a batch may be short.
 	Padding bool `json:"padding"`
+	// Coupling says why the result depends on how a batch is cut into micro-batches, if it does.
+	Coupling string `json:"coupling,omitempty"`
 	// Tokens is the length of a sample when the model is a language model, and otherwise 0.
 	Tokens int `json:"tokens,omitempty"`
 	// IndexChecks describes each lookup whose indices can only be checked as the model runs.
@@ -31,6 +33,14 @@ type Settings struct {
 	Heartbeat float64 `json:"heartbeat,omitempty"`
 	// CollectiveTimeout is the most seconds that a rank waits for the others, or 0 for no limit.
 	CollectiveTimeout float64 `json:"collective_timeout,omitempty"`
+}
+
+// WhyWhole says, for a message, why a program without Padding takes only whole batches.
+func (s *Settings) WhyWhole() string {
+	if s.Coupling == "" {
+		return "the loss cannot ignore padding"
+	}
+	return "the loss cannot ignore padding, since " + s.Coupling
 }
 
 // Patience is CollectiveTimeout as a duration.

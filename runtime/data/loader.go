@@ -35,8 +35,8 @@ func (s *Set) Loader(settings program.Settings, rank int, o Order) (*Loader, err
 		return nil, badinput.Errorf("%s: there are %d samples, and one step takes %d; use more data, or a smaller train_batch_size", s.path, s.samples, batch)
 	case !short || o.DropLast:
 	case !settings.Padding:
-		return nil, badinput.Errorf("%s: %d samples leave a short last batch, which a loss inside the model cannot take; "+
-			"drop that batch, or use a multiple of %d samples", s.path, s.samples, batch)
+		return nil, badinput.Errorf("%s: %d samples leave a short last batch, and %s; "+
+			"drop that batch, or use a multiple of %d samples", s.path, s.samples, settings.WhyWhole(), batch)
 	default:
 		steps++
 	}

@@ -1,0 +1,182 @@
+package passes
+
+import (
+	"cmp"
+	"math"
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// lossWeight is the control global that carries, to the loss pass, how much a loss in the model counts in its step.
+// It is 1 for a micro-batch that has no padding and no ignored label.
+const lossWeight = "loss_weight"
+
+// maskPadding keeps the rows that fill out a short batch from every sum, maximum and softmax over samples, and makes
+// each mean divide by the real rows. Where it cannot, the program takes only whole batches. It runs before fold, which
+// would blur means into products, and it leaves no extent or rows_like behind.
+//
+//	div(reduce_sum(x), 8)  →  div(reduce_sum(select(lt(iota, samples), x, 0)), samples)
+func maskPadding(c *compilation) {
+	f, outputs := c.Func(ir.Model), c.modelOutputs()
+	var roots []*ir.Value
+	for _, v := range f.Values {
+		if v.Op == ir.OpStore && (v.Global.Role == ir.Buffer || v.Global == outputs[0] || c.Loss == NoLoss) {
+			roots = append(roots, v)
+		}
+	}
+	s := followSamples(f, c.Config.MicroBatch, c.Global(ir.Control, ir.Samples) != nil, roots)
+	for _, store := range roots {
+		x := store.Args[0]
+		s.useAsIs(x)
+		switch stat := s.statistics[x]; {
+		case store.Global.Role == ir.Buffer && (stat.kind != none || s.axes[x] != nil):
+			s.coupling = cmp.Or(s.coupling, "each micro-batch updates "+store.Global.String())
+		case stat.kind == total || stat.kind == nonlinear:
+			s.coupling = cmp.Or(s.coupling, "the loss is not a mean over one count of samples or labels")
+		}
+	}
+	settings := &c.program.Settings
+	settings.Padding = s.unmaskable == "" && c.Loss != OutputGradient
+	settings.Coupling = cmp.Or(s.unmaskable, s.coupling)
+
+	m := masker{sampleFlow: s, c: c, on: settings.Padding && len(c.WithRole(ir.Input)) > 0, rebuilt: map[*ir.Value]*ir.Value{}, real: map[*ir.Value]*ir.Value{}}
+	m.fromData = f.Downstream(func(v *ir.Value) bool { return s.axes[v] != nil || s.statistics[v].kind != none }, nil)
+	m.shared = f.Downstream(func(v *ir.Value) bool { return v.Op == ir.OpAllReduce }, nil)
+	loss, originals := storedTo(f, outputs[0]), slices.Clone(f.Values)
+	f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
+		old := originals[0]
+		m.Builder, originals = b, originals[1:]
+		m.rebuilt[old] = m.rewrite(old, v)
+		return m.rebuilt[old]
+	})
+	if c.Loss == LossInGraph {
+		m.Builder = c.extend(ir.Model)
+		m.Store(c.control(lossWeight, ir.F32), m.weight(loss))
+	}
+	f.Prune()
+}
+
+type masker struct {
+	*sampleFlow
+	*ir.Builder
+	c        *compilation
+	on       bool
+	fromData map[*ir.Value]bool
+	shared   map[*ir.Value]bool      // depends on other ranks
+	rebuilt  map[*ir.Value]*ir.Value // from the analysed values to the new ones
+	real     map[*ir.Value]*ir.Value // likewise, for batch sizes that leave the padding out
+}
+
+// rewrite emits v, which is old with rebuilt operands.
+func (m *masker) rewrite(old, v *ir.Value) *ir.Value {
+	if v.Op == ir.OpExtent || v.Op == ir.OpRowsLike {
+		return m.Decompose(v)
+	}
+	if m.dividesByCount(old) && !m.folder.IsConstant(old.Args[1]) { // a count of zero has a sum of zero, and no weight
+		v.Args[1] = nonzero(m.Builder, v.Args[1])
+	}
+	if !m.on {
+		return m.Emit(*v)
+	}
+	for i, axes := range m.combined[old] {
+		for _, a := range axes {
+			v.Args[i] = m.mask(v.Args[i], a, neutral(v.Op))
+		}
+	}
+	switch {
+	case v.Op == ir.OpCast && v.DType.IsFloat() && m.batchSizes[old.Args[0]]:
+		v.Args[0] = m.withoutPadding(old.Args[0])
+	case m.dividesByTerms(old):
+		v.Args[1] = m.shrink(v.Args[1], m.statistics[old.Args[0]].order)
+	case v.Op == ir.OpAllReduce:
+		for i, x := range v.Args {
+			if m.fromData[old.Args[i]] {
+				v.Args[i] = m.Where(m.hasSamples(), x)
+			}
+		}
+	case v.Op == ir.OpStore && v.Global.Role == ir.Buffer && !m.shared[old]:
+		v.Args[0] = m.Select(m.hasSamples(), v.Args[0], m.Load(v.Global))
+	}
+	return m.Emit(*v)
+}
+
+// neutral is the element that an op over samples takes no notice of. That of a softmax is finite, so that its
+// logarithm times a gradient of zero is zero.
+func neutral(op ir.Op) float64 {
+	switch op {
+	case ir.OpReduceMax:
+		return math.Inf(-1)
+	case ir.OpSoftmax, ir.OpLogSoftmax, ir.OpLogSumExp, ir.OpCrossEntropy:
+		return -1e30
+	}
+	return 0
+}
+
+func (m *masker) samples() *ir.Value { return m.Load(m.c.control(ir.Samples, ir.I32)) }
+
+func (m *masker) hasSamples() *ir.Value { return m.Op(ir.OpLt, m.Scalar(ir.I32, 0), m.samples()) }
+
+// rows is how many rows count. A micro-batch of nothing but padding counts its first, so that all its values are
+// finite, and then has no weight.
+func (m *masker) rows(dtype ir.DType) *ir.Value {
+	return m.Cast(m.Op(ir.OpMax, m.samples(), m.Scalar(ir.I32, 1)), dtype)
+}
+
+// mask fills the padding along one sample axis of x.
+func (m *masker) mask(x *ir.Value, a sampleAxis, fill float64) *ir.Value {
+	if m.batch == 1 {
+		return x
+	}
+	line := ir.Shape(slices.Repeat([]int{1}, x.Rank())).With(a.axis, x.Shape[a.axis])
+	sample := m.Iota(ir.Type{DType: ir.I32, Shape: line}, a.axis)
+	if x.Shape[a.axis] != m.batch {
+		sample = m.Op(ir.OpRem, m.Div(sample, m.Like(sample, float64(a.inner))), m.Like(sample, float64(m.batch)))
+	}
+	return m.Select(m.Op(ir.OpLt, sample, m.rows(ir.I32)), x, m.Like(x, fill))
+}
+
+// shrink takes the padding out of a number that has the micro-batch as a factor so many times.
+func (m *masker) shrink(n *ir.Value, order int) *ir.Value {
+	for i := 0; i < order && m.batch > 1; i++ {
+		n = m.Mul(m.Div(n, m.Like(n, float64(m.batch))), m.rows(n.DType))
+	}
+	return n
+}
+
+// withoutPadding computes a batch size again, from the real rows.
+func (m *masker) withoutPadding(old *ir.Value) *ir.Value {
+	switch {
+	case !m.batchSizes[old]:
+		return m.rebuilt[old]
+	case m.real[old] != nil:
+	case old.Op == ir.OpExtent:
+		m.real[old] = m.shrink(m.rebuilt[old], m.samplesAlong(old))
+	case old.Op == ir.OpRowsLike:
+		m.real[old] = m.withoutPadding(old.Args[0])
+	default:
+		twin := *old
+		twin.Args = nil
+		for _, arg := range old.Args {
+			twin.Args = append(twin.Args, m.withoutPadding(arg))
+		}
+		m.real[old] = m.Emit(twin)
+	}
+	return m.real[old]
+}
+
+// weight is the share of its labels that a loss counts, if it is a mean over them, and otherwise the share of real rows.
+// Weighted so, the means of the micro-batches average to the mean of the global batch.
+func (m *masker) weight(loss *ir.Value) *ir.Value {
+	share := m.Scalar(ir.F32, 1)
+	if stat := m.statistics[loss]; stat.kind == mean && stat.count != nil && stat.count.Size() == 1 {
+		count := m.Op(ir.OpAbs, m.Cast(m.Reshape(m.rebuilt[stat.count]), ir.F32))
+		share = m.Div(count, m.Like(count, float64(max(m.statistics[stat.count].terms, 1))))
+		if m.on {
+			share = m.Where(m.hasSamples(), share)
+		}
+	} else if m.on {
+		share = m.Div(m.Cast(m.samples(), ir.F32), m.Like(share, float64(m.batch)))
+	}
+	return share
+}
