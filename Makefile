@@ -25,8 +25,11 @@ demo:
 	@scripts/install.sh llvm
 	go run ./examples/gpt
 
+# go test hides skips, and all of internal/launched is skipped here.
 test: tools
 	go test ./...
+	@echo "Left to .ci/checks/mpi, since they need MPI, Slurm and root:"
+	@go test -v ./internal/launched | grep -e '^--- SKIP'
 
 # WORKLOADS picks among those in bench/workloads.py.
 bench: dscc

@@ -41,6 +41,7 @@ func embeddingProgram() (status int) {
 }
 
 func TestFromGo(t *testing.T) {
+	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		r := succeed(t, mpirun, "-n", "3", must(os.Executable()), "-embedded")
 		wantOnce(t, r.stdout, `^a step on 3 ranks\na step on 3 ranks\n.*inside one dscc.Session\n$`)

@@ -27,7 +27,7 @@ func TestMain(m *testing.M) {
 	if flag.Parse(); *embedded {
 		os.Exit(embeddingProgram())
 	} else if !*enabled {
-		return
+		os.Exit(m.Run()) // each test skips itself
 	}
 	dir := must(os.MkdirTemp("", "dscc-launched"))
 	defer os.RemoveAll(dir)
@@ -42,6 +42,13 @@ func TestMain(m *testing.M) {
 		check(os.Setenv(name, value))
 	}
 	m.Run()
+}
+
+func needLaunchers(t testing.TB) {
+	t.Helper()
+	if !*enabled {
+		t.Skip("this needs MPI, Slurm and root; .ci/checks/mpi installs them and runs it")
+	}
 }
 
 func check(err error) {

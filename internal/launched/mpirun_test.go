@@ -11,6 +11,7 @@ import (
 var seconds = regexp.MustCompile(`"seconds":[^,]*`)
 
 func TestSameBitsAsLocalRanks(t *testing.T) {
+	needLaunchers(t)
 	for name, c := range map[string]struct {
 		ranks    int
 		settings string
@@ -43,6 +44,7 @@ func TestSameBitsAsLocalRanks(t *testing.T) {
 }
 
 func TestEval(t *testing.T) {
+	needLaunchers(t)
 	want := succeed(t, words(binary, "eval --json --ranks 2", gpt2)...).stdout
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		if got := succeed(t, words(mpirun, "-n 2", binary, "eval --json", gpt2)...).stdout; got != want {
@@ -52,6 +54,7 @@ func TestEval(t *testing.T) {
 }
 
 func TestP11AnotherJobIsRefusedBeforeStep1(t *testing.T) {
+	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		for other, message := range map[string]string{
 			strings.Replace(gpt2, "gpt2.onnx", "llama.onnx", 1):       `rank 1: this is not rank 0's job: the hash of the compiled model is \w+ there and \w+ here`,
@@ -69,6 +72,7 @@ func TestP11AnotherJobIsRefusedBeforeStep1(t *testing.T) {
 }
 
 func TestAHostWithoutLLVMIsRefused(t *testing.T) {
+	needLaunchers(t)
 	const train = "train testdata/models/mlp.onnx --loss cross_entropy --data testdata/data/digits.safetensors --steps 1"
 	r := run(t, words("mpirun.mpich -n 1", binary, train, ": -n 1 env PATH=/nowhere", binary, train)...)
 	if wantOnce(t, r.stderr, "dscc: rank 1: .*LLVM is present there and missing here"); r.status != 2 || strings.Contains(r.stderr, "step 1/") {
@@ -77,6 +81,7 @@ func TestAHostWithoutLLVMIsRefused(t *testing.T) {
 }
 
 func TestACheckpointFolderThatIsNotSharedIsRefusedBeforeStep1(t *testing.T) {
+	needLaunchers(t)
 	train := "train " + gpt2 + " --steps 2 --checkpoint-dir " + t.TempDir()
 	r := run(t, words("mpirun.openmpi -n 1", binary, train+"/here", ": -n 1", binary, train+"/there")...)
 	if wantOnce(t, r.stderr, "some ranks cannot see"); r.status != 2 || strings.Contains(r.stderr, "step 1/") {
@@ -85,6 +90,7 @@ func TestACheckpointFolderThatIsNotSharedIsRefusedBeforeStep1(t *testing.T) {
 }
 
 func TestP11ARankThatNeverComesEndsTheOthers(t *testing.T) {
+	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		r := run(t, words(mpirun, "-n 1", binary, "train", gpt2, "--set dscc.collective_timeout=1 : -n 1 sleep 100")...)
 		if wantOnce(t, r.stderr, "rank 0 is still in MPI_Init.*collective_timeout"); r.status == 0 {
@@ -94,6 +100,7 @@ func TestP11ARankThatNeverComesEndsTheOthers(t *testing.T) {
 }
 
 func TestEveryRanksMistakeIsReportedOnce(t *testing.T) {
+	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		for flags, message := range map[string]string{"--stpes 3": "unknown flag", "--backend local": "each would train alone"} {
 			r := run(t, words(mpirun, "-n 3", binary, "train", gpt2, flags)...)
@@ -105,6 +112,7 @@ func TestEveryRanksMistakeIsReportedOnce(t *testing.T) {
 }
 
 func TestTheOtherLibraryTrainsNothing(t *testing.T) {
+	needLaunchers(t)
 	t.Setenv("DSCC_MPI_LIBRARY", "libmpich.so.12")
 	if r := run(t, words("mpirun.openmpi -n 2", binary, "train", gpt2)...); r.status != 2 || !strings.Contains(r.stderr, "they are not of one MPI") {
 		t.Errorf("got %+v", r)
@@ -112,6 +120,7 @@ func TestTheOtherLibraryTrainsNothing(t *testing.T) {
 }
 
 func TestASignalToOneRankStopsAllAtOneStep(t *testing.T) {
+	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		dir := t.TempDir()
 		j := startEndless(t, words(mpirun), "--save "+dir+"/stopped")
@@ -127,6 +136,7 @@ func TestASignalToOneRankStopsAllAtOneStep(t *testing.T) {
 const timedOut = `collective_timeout\): rank \d is in step \d+, .*waiting for all_(reduce|max)`
 
 func TestP11ADeadOrStoppedRankEndsTheOthers(t *testing.T) {
+	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		t.Run("rank 2 is stopped", func(t *testing.T) {
 			j := startEndless(t, words(mpirun), "")
@@ -145,6 +155,7 @@ func TestP11ADeadOrStoppedRankEndsTheOthers(t *testing.T) {
 
 // Over TCP, MPI may notice before the timeout does.
 func TestADeadRankEndsTheOthersOverTCP(t *testing.T) {
+	needLaunchers(t)
 	t.Setenv("UCX_TLS", "tcp,self")
 	t.Setenv("MPIR_CVAR_NOLOCAL", "1")
 	j := startEndless(t, words("mpirun.mpich"), "")
@@ -154,6 +165,7 @@ func TestADeadRankEndsTheOthersOverTCP(t *testing.T) {
 
 // Without a pause before MPI_Finalize, up to half of these runs hang in it.
 func TestMPICHEndsOverTCP(t *testing.T) {
+	needLaunchers(t)
 	t.Setenv("UCX_TLS", "tcp,self")
 	t.Setenv("MPIR_CVAR_NOLOCAL", "1")
 	for range 15 {
@@ -162,6 +174,7 @@ func TestMPICHEndsOverTCP(t *testing.T) {
 }
 
 func TestUCXLeavesTheCLibraryAlone(t *testing.T) {
+	needLaunchers(t)
 	t.Setenv("UCX_MEM_LOG_LEVEL", "debug")
 	r := succeed(t, words("mpirun.mpich -n 2", binary, "train", gpt2, "--steps 1")...)
 	if said := r.stdout + r.stderr; strings.Contains(said, "installing") {
@@ -171,6 +184,7 @@ func TestUCXLeavesTheCLibraryAlone(t *testing.T) {
 
 // Such a read fails if the other rank has just died, and UCX then aborts the reader.
 func TestNoRankReadsAnothersMemory(t *testing.T) {
+	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		trace := t.TempDir() + "/trace"
 		succeed(t, words("strace -f -e trace=execve,process_vm_readv -o", trace, mpirun, "-n 2", binary, "train", gpt2, "--steps 2")...)
@@ -181,6 +195,7 @@ func TestNoRankReadsAnothersMemory(t *testing.T) {
 }
 
 func TestEachProcessWritesItsOwnTrace(t *testing.T) {
+	needLaunchers(t)
 	trace := t.TempDir() + "/trace"
 	r := succeed(t, words("mpirun.openmpi -n 2", binary, "train", gpt2, "--steps 1 --set pipeline.stages=2 --profile", trace)...)
 	wantOnce(t, r.stderr, "Peaks of one thread")

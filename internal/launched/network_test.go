@@ -75,6 +75,7 @@ func (n *network) launcher(mpirun string) []string {
 }
 
 func TestFourHostsAndThenOneIsCutOff(t *testing.T) {
+	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		const steps, gradientBytes = 6, 500_000
 		n, dir := newNetwork(t), t.TempDir()

@@ -60,6 +60,7 @@ func startSlurm(t *testing.T) (inside string) {
 }
 
 func TestSlurm(t *testing.T) {
+	needLaunchers(t)
 	inside, dir := startSlurm(t), t.TempDir()
 	check(os.Symlink(must(filepath.Abs("testdata")), dir+"/testdata"))
 	script := regexp.MustCompile("(?s)```bash\n(.*?)```").FindStringSubmatch(contents("docs/hosts.md"))[1]

@@ -13,6 +13,7 @@ var job = flag.String("job", gpt2+" --steps 100", "the arguments of dscc train, 
 // BenchmarkSpeed gives the speed of two ranks over each library, as a share of that of two local ranks.
 // The three take turns, and each is judged by its median step.
 func BenchmarkSpeed(b *testing.B) {
+	needLaunchers(b)
 	dir, steps := b.TempDir(), map[string][]float64{}
 	measure := func(name, launcher string) {
 		succeed(b, words(launcher, binary, "train", *job, "--ranks 2 --threads 1 --log", dir+"/log")...)
