@@ -21,7 +21,7 @@ type graph struct {
 	rounds  bool // some value is a 16-bit float
 }
 
-var extents = []int{1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 32, 35}
+var extents = []int{1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 32, 35, 64, 131}
 
 const largest = 6000
 
@@ -130,6 +130,27 @@ func (g *graph) window(whole ir.Shape) (start, step []int, part ir.Shape) {
 	return start, step, part
 }
 
+func transpose(g *graph, x *ir.Value) *ir.Value {
+	return g.Transpose(x, rapid.Permutation(ir.AxisRange(0, x.Rank())).Draw(g.t, "axes")...)
+}
+
+// withConstant gives the simplifier its identities, and their near misses.
+func withConstant(g *graph, x *ir.Value) *ir.Value {
+	c := g.Like(x, []float64{0, 1, -1, 2}[g.choose(4)])
+	switch op := []ir.Op{ir.OpAdd, ir.OpSub, ir.OpMul, ir.OpDiv, ir.OpNeg, ir.OpSelect}[g.choose(6)]; {
+	case op == ir.OpDiv:
+		return g.Div(x, g.Like(x, []float64{1, 2, -2, 3}[g.choose(4)]))
+	case op == ir.OpNeg:
+		return g.Op(op, g.Op(op, x))
+	case op == ir.OpSelect:
+		return g.Select(g.Scalar(ir.Bool, float64(g.choose(2))), x, g.Op(ir.OpSin, x))
+	case g.choose(2) == 0:
+		return g.Op(op, c, x)
+	default:
+		return g.Op(op, x, c)
+	}
+}
+
 var steps = []func(g *graph, x *ir.Value) *ir.Value{
 	func(g *graph, x *ir.Value) *ir.Value {
 		return g.Op([]ir.Op{ir.OpTanh, ir.OpLogistic, ir.OpErf, ir.OpSin, ir.OpCos, ir.OpNeg, ir.OpAbs}[g.choose(7)], x)
@@ -154,8 +175,16 @@ var steps = []func(g *graph, x *ir.Value) *ir.Value{
 		return g.Select(g.Op(ir.OpLt, g.Cast(g.indices(8, x.Dim(-1)), ir.I32), position), x, g.partner(x))
 	},
 
+	withConstant, withConstant,
 	func(g *graph, x *ir.Value) *ir.Value {
-		return g.Transpose(x, rapid.Permutation(ir.AxisRange(0, x.Rank())).Draw(g.t, "axes")...)
+		return g.Op(ir.OpPow, g.positive(g.Op(ir.OpSin, x)), g.Like(x, []float64{-2, -1, -0.5, 0.5, 1, 1.5, 2, 3}[g.choose(8)]))
+	},
+
+	transpose,
+	func(g *graph, x *ir.Value) *ir.Value { return transpose(g, transpose(g, x)) },
+	func(g *graph, x *ir.Value) *ir.Value {
+		start, step, part := g.window(x.Shape)
+		return g.Add(x, g.Pad(g.Broadcast(g.param(1), part), start, step, x.Shape))
 	},
 	func(g *graph, x *ir.Value) *ir.Value {
 		shape := ir.Shape{x.Size()}

@@ -20,6 +20,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/ptxsim"
 	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/interp"
 	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/ir/target"
 )
@@ -90,10 +91,8 @@ type machine struct {
 	path, ptx string // a GPU's code
 }
 
-func newMachine(t tester, m *ir.Module, p *program.Program, to target.Target) *machine {
-	code, err := codegen.Generate(m, to)
-	check(t, err)
-	p.Kernels = code.Kernels
+// withArena returns a machine that has a module's initial state, and no code yet.
+func withArena(t tester, m *ir.Module, p *program.Program) *machine {
 	// Nothing may depend on what a temporary held before.
 	x := &machine{t: t, program: p, arena: bytes.Repeat([]byte{0xff}, p.ArenaBytes)}
 	for _, g := range m.Globals {
@@ -103,6 +102,33 @@ func newMachine(t tester, m *ir.Module, p *program.Program, to target.Target) *m
 			clear(x.tensor(g.Role, g.Name).Data)
 		}
 	}
+	return x
+}
+
+// newInterpreter evaluates each kernel's IR, and so needs no LLVM.
+func newInterpreter(t tester, m *ir.Module, p *program.Program) *machine {
+	x, kernels := withArena(t, m, p), map[string]*ir.Func{}
+	p.Kernels = nil
+	for _, kernel := range m.Kernels {
+		p.Kernels, kernels[kernel.Name] = append(p.Kernels, program.Kernel{Name: kernel.Name}), kernel
+	}
+	x.launch = func(k program.Kernel, buffers [][]byte) {
+		var args []*ir.Tensor
+		for i, arg := range kernels[k.Name].Args() {
+			args = append(args, &ir.Tensor{Type: arg.Type, Data: bytes.Clone(buffers[i])}) // a result may lie over it
+		}
+		for i, result := range interp.Call(kernels[k.Name], args) {
+			copy(buffers[len(args)+i], result.Data)
+		}
+	}
+	return x
+}
+
+func newMachine(t tester, m *ir.Module, p *program.Program, to target.Target) *machine {
+	code, err := codegen.Generate(m, to)
+	check(t, err)
+	p.Kernels = code.Kernels
+	x := withArena(t, m, p)
 	if to.IsGPU() {
 		x.loadPTX(build(t, to, code.Units))
 	} else {
