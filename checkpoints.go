@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -55,15 +54,26 @@ func (c Checkpoints) claim() (release func(), err error) {
 	return release, nil
 }
 
-// checkShared finds before step 1 what the first save would find hours later.
+// checkShared finds before step 1 what the first save would find hours later. Hosts may each have
+// a folder of the same name, so the others look for a draft that rank 0 has just begun.
 func (r *rankTrainer) checkShared(ctx context.Context) error {
-	if r.Checkpoints.Dir == "" || !launch().Several() {
+	dir := r.Checkpoints.Dir
+	if dir == "" || !launch().Several() {
 		return nil
 	}
-	_, unseen := os.Stat(r.Checkpoints.Dir) // rank 0 has made it
-	hidden, err := r.engine.Any(ctx, unseen != nil)
+	if r.leads() {
+		draft, err := checkpoint.Begin(dir)
+		if err != nil {
+			return err
+		}
+		defer draft.Discard()
+	}
+	if err := r.engine.Barrier(ctx); err != nil {
+		return err
+	}
+	hidden, err := r.engine.Any(ctx, !checkpoint.HasDraft(dir))
 	if err == nil && hidden {
-		return badinput.Errorf("some ranks cannot see %s; choose a --checkpoint-dir on a file system that all hosts share", r.Checkpoints.Dir)
+		return badinput.Errorf("some ranks cannot see what rank 0 writes to %s; choose a --checkpoint-dir on a file system that all hosts share", dir)
 	}
 	return err
 }

@@ -124,6 +124,9 @@ func (r *rankTrainer) mayReplace(stopped bool, failure error) bool {
 		return !atomicfile.HoldsData(r.Save)
 	case stopped && !r.Checkpoints.Resume: // a resumed run made that file, or has already kept it
 		return r.backUpSave() == nil
+	case !r.guard.good() && atomicfile.HoldsData(r.Save): // too little to call it divergence, but that file may be better
+		r.notify("the loss on a sample of the data has risen from %.3g to %.3g", r.guard.Best, r.guard.loss)
+		return r.backUpSave() == nil
 	}
 	return true
 }

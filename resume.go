@@ -184,6 +184,9 @@ func (r *rankTrainer) changesSince(from *runtime.Resumed, was *record) map[Chang
 	if was.TotalSteps != now.TotalSteps && (!was.FollowsRun || !now.FollowsRun) && changes[ChangeSchedule] == "" {
 		differ(ChangeSchedule, "it was %d steps long, and is now %d", was.TotalSteps, now.TotalSteps)
 	}
+	if rate := r.engine.LR(); !sameRate(rate, from.LR) && was.TotalSteps == now.TotalSteps && changes[ChangeSchedule] == "" {
+		differ(ChangeSchedule, "the next learning rate was to be %g, and is now %g", from.LR, rate)
+	}
 	if difference := was.Model.difference(now.Model); difference != "" {
 		differ(ChangeModel, "%s", difference)
 	}

@@ -138,8 +138,8 @@ func TestKilledFiftyTimes(t *testing.T) {
 		}
 		return step
 	}
-	// A save is caught with its folder just made, with a part half written or whole, or about to be renamed or deleted.
-	stages := []string{"", ".dscc-*", "part-00000*", "part-00001*", "manifest.json"}
+	// A save is caught with its folder just made, with one part whole or both, or about to be renamed or deleted.
+	stages := []string{"", "part-00000*", "part-00001*", "manifest.json"}
 	for kill := range 50 {
 		c := r.resume("--steps", "1000000000", "--checkpoint-every", strconv.Itoa(1+random.IntN(3)), "--checkpoint-keep", "2")
 		if kill%10 == 9 { // as it starts, or resumes

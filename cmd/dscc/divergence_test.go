@@ -39,6 +39,19 @@ func TestADivergedRunFailsAndKeepsWhatWasGood(t *testing.T) {
 	f.run(digitsSGD+"1000 --steps 2 --allow-divergence --save bad", exitOK)
 }
 
+func TestWeightsThatHaveOnlyWorsenedKeepTheEarlierFile(t *testing.T) {
+	f := newDigitsFolder(t)
+	f.run(digitsSGD+"0.3 --steps 200 --save weights", exitOK)
+	good := f.read("weights")
+	f.run(digitsSGD+"0.01 --steps 5 --weights weights --save better", exitOK)
+	f.run(digitsSGD+"0.01 --steps 5 --weights weights --save better", exitOK)
+	f.wantNames("better*", "better")
+	f.run(digitsSGD+"2 --steps 50 --weights weights --save weights", exitOK, "has risen", "kept as weights.1")
+	if !bytes.Equal(f.read("weights.1"), good) {
+		t.Error("the earlier weights are lost")
+	}
+}
+
 func TestHardDataIsNoDivergence(t *testing.T) {
 	f := newDigitsFolder(t)
 	f.write("digits", readFile(t, edited(t, digits, func(d map[string]*ir.Tensor) {

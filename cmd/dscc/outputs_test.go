@@ -131,7 +131,6 @@ func TestNoOutputReplacesAnInput(t *testing.T) {
 	f.write("m.onnx", externalONNX())
 	f.write("w.data", make([]byte, 36))
 	f.write("ds.json", []byte(`{"train_batch_size": 2}`))
-	f.write("01-freeze.ir", f.read("model.ir"))
 	for name, tensor := range readTensors(t, tinyData) {
 		f.write("arrays/"+name+".npy", npyFile(tensor.Data))
 	}
@@ -139,7 +138,8 @@ func TestNoOutputReplacesAnInput(t *testing.T) {
 	f.write("tokens-1.bin", make([]byte, 512))
 	const job = "m.onnx --loss mse --data arrays --config ds.json"
 	f.run("train "+job+" --steps 1 --save start --checkpoint-dir run", exitOK)
-	f.run("compile "+job+" -o compiled", exitOK)
+	f.run("compile "+job+" -o compiled --dump-passes passes", exitOK)
+	f.write(f.names("passes/01-*"), f.read("model.ir"))
 	f.write("shards/a.safetensors", f.read("start"))
 	f.write("shards/model.safetensors.index.json", []byte(`{"weight_map": {"weight": "a.safetensors"}}`))
 	check(t, os.Symlink("w.data", f.path("soft")))
@@ -163,9 +163,9 @@ func TestNoOutputReplacesAnInput(t *testing.T) {
 		"plan JOB --html linked/x.npy":                                   "--data",
 		"export m.onnx --weights start -o w.data":                        "the model's",
 		"export m.onnx --weights shards -o shards/a.safetensors":         "--weights",
-		"compile 01-freeze.ir --loss mse --dump-passes . -o other":       "MODEL",
+		"compile DUMP --loss mse --dump-passes passes -o other":          "MODEL",
 	} {
-		f.run(strings.Replace(line, "JOB", job, 1), exitBadInput, "would overwrite "+input)
+		f.run(strings.NewReplacer("JOB", job, "DUMP", f.names("passes/01-*")).Replace(line), exitBadInput, "would overwrite "+input)
 	}
 	f.run("train "+job+" --weights run/step-00000001 --checkpoint-dir run --resume", exitBadInput, "deletes the older checkpoints", "move the later ones away")
 }

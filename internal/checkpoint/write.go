@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/safetensors"
@@ -27,6 +28,12 @@ func Begin(dir string) (Draft, error) {
 	discardDrafts(dir)
 	path := unfinishedIn(dir)
 	return Draft(path), os.Mkdir(path, 0o777)
+}
+
+// HasDraft reports whether a draft can be seen in dir.
+func HasDraft(dir string) bool {
+	entries, _ := os.ReadDir(dir)
+	return slices.ContainsFunc(entries, func(entry os.DirEntry) bool { return unfinishedName.MatchString(entry.Name()) })
 }
 
 func discardDrafts(dir string) {

@@ -82,9 +82,21 @@ func TestAHostWithoutLLVMIsRefused(t *testing.T) {
 
 func TestACheckpointFolderThatIsNotSharedIsRefusedBeforeStep1(t *testing.T) {
 	needLaunchers(t)
-	train := "train " + gpt2 + " --steps 2 --checkpoint-dir " + t.TempDir()
-	r := run(t, words("mpirun.openmpi -n 1", binary, train+"/here", ": -n 1", binary, train+"/there")...)
+	train := "train " + gpt2 + " --steps 2 --checkpoint-dir " // each rank has a folder, but not the same one
+	r := run(t, words("mpirun.openmpi -n 1", binary, train+t.TempDir(), ": -n 1", binary, train+t.TempDir())...)
 	if wantOnce(t, r.stderr, "some ranks cannot see"); r.status != 2 || strings.Contains(r.stderr, "step 1/") {
+		t.Errorf("got %+v", r)
+	}
+}
+
+func TestDivergenceEndsEveryRankOnce(t *testing.T) {
+	dir := t.TempDir()
+	train := words("mpirun.openmpi -n 2", binary, "train", gpt2, "--set optimizer.type=SGD --set zero_optimization.stage=2",
+		"--checkpoint-every 1 --resume --checkpoint-dir", dir, "--save", dir+"/weights")
+	succeed(t, append(train, words("--steps 2 --set optimizer.params.lr=0.1")...)...)
+	good := contents(dir, "weights")
+	r := run(t, append(train, words("--steps 9 --set optimizer.params.lr=1e4 --allow-change schedule")...)...)
+	if wantOnce(t, r.stderr, "training diverged.*step-00000002"); r.status != 1 || contents(dir, "weights") != good {
 		t.Errorf("got %+v", r)
 	}
 }
