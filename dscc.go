@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
@@ -60,6 +61,9 @@ type Job struct {
 	// weights have is ignored, and one that they lack or have in another shape keeps the model's value.
 	AllowMismatch []string
 
+	// NoVerify keeps Train and Save from first comparing an ONNX model with its record; see [Verify].
+	NoVerify bool
+
 	Warn      func(message string)            // receives warnings and notices, now and when the program runs
 	AfterPass func(pass string, m *ir.Module) // sees the IR as each pass leaves it
 }
@@ -104,6 +108,8 @@ type Program struct {
 	final  *ir.Module
 	units  []string // LLVM IR
 	origin origin
+
+	verified atomic.Bool // the model has been compared with its record
 
 	mu          sync.Mutex // guards the rest
 	code        []byte     // a shared object, or PTX

@@ -81,6 +81,9 @@ func (p *Program) Save(ctx context.Context, dir string) error {
 	if err := cmp.Or(CheckFolder(dir), p.inputFiles().Write("-o", dir)); err != nil {
 		return err
 	}
+	if err := p.verifyOnce(ctx, 0); err != nil { // a folder has no record
+		return err
+	}
 	model, err := p.origin.fingerprint()
 	if err != nil {
 		return err

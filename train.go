@@ -129,6 +129,9 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 		}
 	}
 	o.Same = o.same(t.digest)
+	if err := p.verifyOnce(ctx, o.Threads); err != nil {
+		return nil, err
+	}
 	if err := p.run(ctx, o.RunOptions, t.runRank); err != nil {
 		return nil, err
 	}

@@ -13,6 +13,7 @@ trap 'rm -rf "$work"' EXIT
 
 mkdir -p "$out" "$work/common/"{completions,licenses}
 cp -r README.md docs "$work/common/"
+install -D -m 644 python/dscc_export.py "$work/common/python/dscc_export.py"
 go build -trimpath -o "$work/dscc" ./cmd/dscc
 for shell in bash zsh fish; do
 	"$work/dscc" completion $shell >"$work/common/completions/dscc.$shell"

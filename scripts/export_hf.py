@@ -2,17 +2,21 @@
 
     python scripts/export_hf.py distilbert/distilgpt2 book.txt out
 
-writes out/model.onnx; out/train.safetensors and out/held-out.safetensors, which is the last part of
-the text; and the config and the tokenizer, so that transformers can load the folder once dscc has
-saved out/model.safetensors. It needs torch, transformers and onnxscript.
+writes out/model.onnx with its record; out/train.safetensors and out/held-out.safetensors, which is the
+last part of the text; and the config and the tokenizer, so that transformers can load the folder once
+dscc has saved out/model.safetensors. It needs torch, transformers and onnxscript.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
+from dscc_export import export
 
 
 def main() -> None:
@@ -44,11 +48,8 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     model.config.save_pretrained(args.out)
     tokenizer.save_pretrained(args.out)
-    model.config.use_cache = False
     model.train(not args.no_dropout)
-    # The optimizer would merge and fold parameters.
-    torch.onnx.export(model, (samples[:2],), args.out / "model.onnx", optimize=False, verbose=False,
-                      input_names=["input_ids"], output_names=["logits"], dynamic_shapes=({0: "batch"},))
+    export(model, {"input_ids": samples[:2], "use_cache": False}, args.out / "model.onnx", "causal_lm", allow_eval_mode=args.no_dropout)
     print(f"{args.out}: model.onnx, {count - args.held_out} samples to train on and {args.held_out} held out")
 
 

@@ -30,6 +30,7 @@ func compileCommand(c console) *cobra.Command {
 	job := addJobFlags(command, c)
 	job.addOfflineFlags(command)
 	job.addWeightsFlags(command, "store")
+	command.Flags().BoolVar(&job.NoVerify, "no-verify", false, noVerifyUsage)
 	command.Flags().StringVar(&dump.dir, "dump-passes", "", "write the IR after each pass to `DIR`")
 	command.Flags().StringVarP(&output, "output", "o", "", "the `DIR` to write")
 

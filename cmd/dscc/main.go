@@ -52,7 +52,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		PersistentPreRun: func(*cobra.Command, []string) { understood = true },
 	}
 	root.AddCommand(trainCommand(c), evalCommand(c), predictCommand(c), exportCommand(c), compileCommand(c), planCommand(c), doctorCommand(aloud))
-	root.AddCommand(versionCommand(c))
+	root.AddCommand(verifyCommand(c), versionCommand(c))
 	completeFlags(root)
 	root.SetArgs(args)
 	root.SetOut(c.out)

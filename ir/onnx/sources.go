@@ -8,8 +8,8 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// Files lists the files that the model at path may read: itself, and each place where its external data is looked for.
-// It reads no weights. Of a file that [Load] would refuse, it lists what it can.
+// Files lists the files that the model at path may read: itself, its [Record], and each place where its external data
+// is looked for. It reads no weights. Of a file that [Load] would refuse, it lists what it can.
 func Files(path string) []string {
 	paths, files := []string{path}, newFiles(path)
 	defer files.unmap()
@@ -24,8 +24,28 @@ func Files(path string) []string {
 				paths = append(paths, filepath.Join(folder, location))
 			}
 		}
+		if record := readFacts(m).recordBeside(path); record != "" {
+			paths = append(paths, record)
+		}
 	})
 	return paths
+}
+
+// Record is the path of the file in which python/dscc_export.py stored PyTorch's results for the model at path.
+// It is empty if the model names none, or cannot be read.
+func Record(path string) (record string) {
+	files := newFiles(path)
+	defer files.unmap()
+	_ = ir.Try(func() { record = readFacts(decodeModel(files.model())).recordBeside(path) })
+	return record
+}
+
+func (f facts) recordBeside(model string) string {
+	if f.Record == "" {
+		return ""
+	}
+	folder, _ := filepath.Split(model)
+	return folder + filepath.Base(f.Record)
 }
 
 // addLocations notes where the external tensors of g and its subgraphs are.

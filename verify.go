@@ -1,0 +1,137 @@
+package dscc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"runtime/debug"
+	"strings"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/internal/verify"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/onnx"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// ErrDiffers means that a model does not compute what its record says that PyTorch did.
+var ErrDiffers = errors.New("would not train as it does in PyTorch")
+
+// VerifyOptions are those fields of [Job] and [RunOptions] that a comparison takes. A model from the helper needs none.
+type VerifyOptions struct {
+	Freeze, Trainable []string
+	Threads           int
+	Warn              func(message string)
+}
+
+// Verification describes a step that agrees with PyTorch's.
+type Verification struct {
+	Loss      float64
+	Gradients int     // the number of parameters that have one
+	Error     float64 // of all the gradients together, relative to their norm
+	Allowed   float64 // likewise, the error that would have passed
+}
+
+// Verify compares an ONNX model with a record that python/dscc_export.py wrote: its loss, gradients and buffers after
+// one batch. It runs in float32 on this machine's CPU, and alone, even under a launcher. A difference is an [ErrDiffers].
+func Verify(ctx context.Context, model, record string, o VerifyOptions) (*Verification, error) {
+	r, err := verify.Read(record)
+	if err != nil {
+		return nil, err
+	}
+	v := verifier{model, r, Job{
+		Ranks: 1, Loss: passes.Loss(r.Loss), Device: CPU, Freeze: o.Freeze, Trainable: o.Trainable, Warn: o.Warn, InputShapes: map[string]ir.Shape{},
+		Set: []string{"optimizer.type=SGD", "optimizer.params.lr=1"}, // it has no state to make room for
+	}, RunOptions{Threads: o.Threads}}
+	for name, t := range r.Batch {
+		v.job.InputShapes[name] = t.Shape
+	}
+	outcome, err := v.compare(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("comparing with %s: %w", record, err)
+	}
+	if differences := outcome.Differences(); len(differences) > 0 {
+		return nil, fmt.Errorf("%s %w, by the record %s:\n  %s\nexport it again with python/dscc_export.py; if it still differs, write that module with other ops",
+			model, ErrDiffers, record, strings.Join(differences, "\n  "))
+	}
+	return &Verification{outcome.Loss, outcome.Gradients, outcome.Error, outcome.Allowed}, nil
+}
+
+type verifier struct {
+	model   string
+	record  *verify.Record
+	job     Job
+	options RunOptions
+}
+
+func (v verifier) compare(ctx context.Context) (outcome *verify.Outcome, err error) {
+	m, err := onnx.Load(v.model, v.job.onnxOptions(v.record.Samples))
+	if err != nil {
+		return nil, err
+	}
+	verify.PinDraws(m)
+	err = v.run(ctx, m, func(engine *runtime.Engine, batch runtime.Batch) (err error) {
+		outcome, err = v.record.Compare(ctx, m, engine, batch)
+		return err
+	})
+	if err != nil || outcome.State != "" || outcome.Forward+outcome.Updates+outcome.Backward == "" {
+		return outcome, err
+	}
+	// Keeping every module's result costs memory and hinders fusion, so it waits until there is something to find.
+	probes := v.record.AddProbes(m)
+	v.job.Outputs, v.job.Warn = probes.Outputs, nil
+	return outcome, v.run(ctx, m, func(engine *runtime.Engine, batch runtime.Batch) (err error) {
+		outcome.Module, err = probes.FirstDifference(ctx, engine, batch)
+		return err
+	})
+}
+
+// run compiles m, and calls use with an engine and the record's batch.
+func (v verifier) run(ctx context.Context, m *ir.Module, use func(*runtime.Engine, runtime.Batch) error) error {
+	p, err := compileModule(v.model, m, v.job)
+	if err != nil {
+		return err
+	}
+	defer p.Close()
+	batch := runtime.Tensors{}
+	for _, in := range p.Inputs() {
+		if t := v.record.Batch[in.Name]; t != nil {
+			batch[in.Name] = t.Convert(in.DType)
+		}
+	}
+	return p.runRanks(ctx, v.options, func(_ context.Context, engine *runtime.Engine) error { return use(engine, batch) },
+		func(transport local.Options) []collective.Group { return local.New(1, transport) })
+}
+
+// verifyOnce compares p's model with the record that it names, if any. Under a launcher that is left to rank 0, whose
+// failure reaches the others as they join it.
+func (p *Program) verifyOnce(ctx context.Context, threads int) error {
+	if p.job.NoVerify || p.job.Inference || Rank() != 0 || p.verified.Load() {
+		return nil
+	}
+	model := p.origin.path
+	record := onnx.Record(model)
+	if record == "" {
+		return nil
+	}
+	if _, err := os.Stat(record); errors.Is(err, fs.ErrNotExist) {
+		p.job.warn(fmt.Sprintf("%s is not compared with PyTorch, because its record %s is missing; copy that beside it", model, record))
+		return nil
+	}
+	defer debug.FreeOSMemory()
+	result, err := Verify(ctx, model, record, VerifyOptions{Threads: threads})
+	if err != nil {
+		return fmt.Errorf("%w; --no-verify goes on without the comparison", err)
+	}
+	p.verified.Store(true)
+	p.job.warn(fmt.Sprintf("%s %v", model, result))
+	return nil
+}
+
+func (v *Verification) String() string {
+	return fmt.Sprintf("agrees with PyTorch: a loss of %.6g, and %d gradients within %.1e (%.1e is allowed)", v.Loss, v.Gradients, v.Error, v.Allowed)
+}
