@@ -46,7 +46,8 @@ func TestWeightsThatHaveOnlyWorsenedKeepTheEarlierFile(t *testing.T) {
 	f.run(digitsSGD+"0.01 --steps 5 --weights weights --save better", exitOK)
 	f.run(digitsSGD+"0.01 --steps 5 --weights weights --save better", exitOK)
 	f.wantNames("better*", "better")
-	f.run(digitsSGD+"2 --steps 50 --weights weights --save weights", exitOK, "has risen", "kept as weights.1")
+	// A high rate would be chaotic, and end otherwise on each CPU. Weight decay shrinks the weights steadily.
+	f.run(digitsSGD+"0.01 --set optimizer.params.weight_decay=5 --steps 50 --weights weights --save weights", exitOK, "has risen", "kept as weights.1")
 	if !bytes.Equal(f.read("weights.1"), good) {
 		t.Error("the earlier weights are lost")
 	}

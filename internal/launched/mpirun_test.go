@@ -90,6 +90,7 @@ func TestACheckpointFolderThatIsNotSharedIsRefusedBeforeStep1(t *testing.T) {
 }
 
 func TestDivergenceEndsEveryRankOnce(t *testing.T) {
+	needLaunchers(t)
 	dir := t.TempDir()
 	train := words("mpirun.openmpi -n 2", binary, "train", gpt2, "--set optimizer.type=SGD --set zero_optimization.stage=2",
 		"--checkpoint-every 1 --resume --checkpoint-dir", dir, "--save", dir+"/weights")
