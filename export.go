@@ -60,7 +60,7 @@ func importAnyShape(path string) (m *ir.Module, err error) {
 				shapes[in.Name] = append(shapes[in.Name], cmp.Or(d.Size, extent))
 			}
 		}
-		if m, err = onnx.Load(path, onnx.Options{MicroBatch: batch, InputShapes: shapes}); err == nil {
+		if m, err = onnx.Load(path, onnx.Options{MicroBatch: batch, InputShapes: shapes, Inference: true}); err == nil {
 			break
 		}
 	}

@@ -3,13 +3,13 @@ package dscc
 import (
 	"fmt"
 	"maps"
-	"path"
 	"regexp"
 	"slices"
 	"strings"
 	"sync"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/glob"
 	"github.com/dscc-dev/dscc/internal/weightfile"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -33,10 +33,7 @@ func (p *Program) stateDict() stateDict {
 // match returns a file's tensors under the model's own names. It refuses every difference that could change a result,
 // but for those in tensors that a glob allows.
 func (d stateDict) match(file *weightfile.Weights, globs []string, warn func(string)) (Weights, error) {
-	allowed, err := compileGlobs(globs)
-	if err != nil {
-		return nil, err
-	}
+	allowed := glob.Compile(globs...)
 	taken, rest := Weights{}, maps.Clone(file.Tensors)
 	var missing, kept []string
 	for _, g := range d.weights {
@@ -159,18 +156,4 @@ func isCausalMask(t *ir.Tensor) bool {
 		}
 	}
 	return true
-}
-
-func compileGlobs(globs []string) (matches func(name string) bool, err error) {
-	match := func(glob, name string) (bool, error) { // a slash is no more special than a dot
-		return path.Match(strings.ReplaceAll(glob, "/", "\x00"), strings.ReplaceAll(name, "/", "\x00"))
-	}
-	for _, glob := range globs {
-		if _, err := match(glob, ""); err != nil {
-			return nil, badinput.Errorf("--allow-mismatch %q: %w; write a name, with * for any text", glob, err)
-		}
-	}
-	return func(name string) bool {
-		return slices.ContainsFunc(globs, func(glob string) bool { ok, _ := match(glob, name); return ok })
-	}, nil
 }

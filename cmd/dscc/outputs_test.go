@@ -101,19 +101,21 @@ func TestARunOutlivesTheReaderOfItsMessages(t *testing.T) {
 	f.wantNames("weights", "weights")
 }
 
+// message encodes pairs of a protobuf field's number and its value.
+func message(fields ...any) (m []byte) {
+	for pair := range slices.Chunk(fields, 2) {
+		field := protowire.Number(pair[0].(int))
+		if number, ok := pair[1].(int); ok {
+			m = protowire.AppendVarint(protowire.AppendTag(m, field, protowire.VarintType), uint64(number))
+		} else {
+			m = protowire.AppendString(protowire.AppendTag(m, field, protowire.BytesType), fmt.Sprintf("%s", pair[1]))
+		}
+	}
+	return m
+}
+
 // externalONNX multiplies x by a weight that is in the file w.data.
 func externalONNX() []byte {
-	message := func(fields ...any) (m []byte) {
-		for pair := range slices.Chunk(fields, 2) {
-			field := protowire.Number(pair[0].(int))
-			if number, ok := pair[1].(int); ok {
-				m = protowire.AppendVarint(protowire.AppendTag(m, field, protowire.VarintType), uint64(number))
-			} else {
-				m = protowire.AppendString(protowire.AppendTag(m, field, protowire.BytesType), fmt.Sprintf("%s", pair[1]))
-			}
-		}
-		return m
-	}
 	matrix := message(1, message(1, 1, 2, message(1, message(1, 2), 1, message(1, 3))))
 	return message(1, 8, 8, message(2, 17), 7, message(
 		1, message(1, "x", 1, "weight", 2, "y", 4, "MatMul"),

@@ -60,3 +60,18 @@ func TestExtraWeightsAreRefusedUnlessNamed(t *testing.T) {
 		f.run(line+" --weights deeper --allow-mismatch layers.6.*", exitOK, `ignored: "layers.6.bias"`)
 	}
 }
+
+func TestExportChecksTheWeightsOfAModelThatNeedsFlagsToTrain(t *testing.T) {
+	f := newFolder(t)
+	matrix, ones := message(1, message(1, 1, 2, message(1, message(1, 2), 1, message(1, 3)))), bytes.Repeat([]byte{0, 0, 0x80, 0x3f}, 9)
+	f.write("m.onnx", message(1, 8, 8, message(2, 17), 7, message(
+		1, message(1, "x", 1, "weight", 2, "h", 4, "MatMul"), 1, message(1, "h", 1, "gain", 2, "y", 4, "Mul"),
+		5, message(1, 3, 1, 3, 2, 1, 8, "weight", 9, ones), 5, message(1, 3, 2, 1, 8, "gain", 9, ones[:12]),
+		11, message(1, "x", 2, matrix), 12, message(1, "y", 2, matrix))))
+	const train = "train m.onnx --loss mse --data data.safetensors --steps 1 --save weights"
+	f.run(train, exitBadInput, "--trainable")
+	f.run(train+" --trainable gain", exitOK)
+	f.run("export m.onnx --weights weights -o out.onnx", exitOK)
+	f.write("more", readFile(t, edited(t, f.path("weights"), func(w map[string]*ir.Tensor) { w["shift"] = w["gain"] })))
+	f.run("export m.onnx --weights more -o out.onnx", exitBadInput, `no place for "shift"`)
+}
