@@ -41,6 +41,8 @@ const recordKey = "dscc.run"
 type record struct {
 	Model   *fingerprint `json:"model,omitempty"`
 	Loss    string       `json:"loss"`
+	Output  string       `json:"output,omitempty"`
+	Axis    int          `json:"class_axis,omitempty"`
 	Samples string       `json:"samples"` // a checksum of the first few as the model gets them, which flags can change
 
 	// Settings is the config's keys for the optimizer and the schedule, but for the schedule's length.
@@ -55,7 +57,7 @@ type record struct {
 func (p *Program) newRecord(t *trainer) (r record, err error) {
 	total := t.settings.Schedule.TotalSteps
 	r = record{
-		Loss: cmp.Or(string(p.job.Loss), "absent"), Batch: t.settings.GlobalBatch(),
+		Loss: cmp.Or(string(p.job.Loss), "absent"), Output: p.job.Output, Axis: p.job.ClassAxis, Batch: t.settings.GlobalBatch(),
 		TotalSteps: total, FollowsRun: total > 0 && (total == t.lastStep(0) || total == p.job.TotalSteps),
 		Settings: map[string]string{"scheduler.type": "absent", "dscc.param_groups": "absent"},
 	}
@@ -192,6 +194,12 @@ func (r *rankTrainer) changesSince(from *runtime.Resumed, was *record) map[Chang
 	}
 	if was.Loss != now.Loss {
 		differ(ChangeModel, "--loss was %s, and is now %s", was.Loss, now.Loss)
+	}
+	if was.Output != now.Output {
+		differ(ChangeModel, "--loss-output was %s, and is now %s", cmp.Or(was.Output, "absent"), cmp.Or(now.Output, "absent"))
+	}
+	if was.Axis != now.Axis {
+		differ(ChangeModel, "--class-axis was %d, and is now %d", was.Axis, now.Axis)
 	}
 	return changes
 }

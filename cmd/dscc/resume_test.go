@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -37,4 +38,16 @@ func TestResumingRefusesAnotherJobUnlessItIsMeant(t *testing.T) {
 		f.run("train "+line, exitOK, "after step 3")
 	}
 	f.run("train model.ir"+job+"--allow-change weather", exitBadInput, "weather", "schedule")
+}
+
+func TestResumingRefusesAnotherLossOfTheSameModel(t *testing.T) {
+	f := newFolder(t)
+	f.write("two.ir", []byte(strings.NewReplacer("param @w :", "output @z : f32[2,3]\nparam @w :", "store output @y %y",
+		"store output @y %y\n%z = sub %kept, %b\nstore output @z %z").Replace(string(f.read("model.ir")))))
+	const train = "train two.ir --loss mse --data data.safetensors --resume --checkpoint-dir run "
+	f.run(train+"--steps 1", exitOK)
+	f.run(train+"--steps 2 --loss-output z", exitBadInput, "--loss-output was absent, and is now z", "--allow-change model")
+	f.run(train+"--steps 2 --class-axis 1", exitBadInput, "--class-axis", "--allow-change model")
+	f.run(train+"--steps 2 --loss-output z --allow-change model", exitOK, "after step 1")
+	f.run(train+"--steps 3 --loss-output z", exitOK, "after step 2")
 }
