@@ -117,6 +117,7 @@ type Program struct {
 	library     *cpu.Library
 	interpreted bool
 	weights     heldWeights
+	metadata    map[string]string // the layout of the table that the weights learnt, if any
 }
 
 // Compile compiles a model: a module whose one function is [ir.Model], as package nn builds them.

@@ -133,7 +133,7 @@ func (p *Program) files() map[string]func(io.Writer) error {
 	files := map[string]func(io.Writer) error{
 		irFile:               text(p.final.Outline()),
 		codeFile(p.Target()): text(string(p.code)),
-		weightsFile:          func(w io.Writer) error { return safetensors.Write(w, weights) },
+		weightsFile:          func(w io.Writer) error { return safetensors.WriteWith(w, weights, p.metadata) },
 	}
 	for i, unit := range p.units {
 		files[unitFile(i)] = text(unit)
@@ -203,5 +203,6 @@ func (p *Program) readFiles(dir string, m *manifest) error {
 	for _, g := range p.weightGlobals() {
 		g.Init = weights[g.Name]
 	}
+	p.metadata = layoutIn(safetensors.Metadata(content))
 	return nil
 }

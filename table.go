@@ -2,6 +2,7 @@ package dscc
 
 import (
 	"encoding/json"
+	"path/filepath"
 
 	"github.com/dscc-dev/dscc/internal/weightfile"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -20,9 +21,20 @@ func metadataOf(source *data.Source) map[string]string {
 	return map[string]string{layoutKey: string(text)}
 }
 
-// SavedLayout returns that of the table on which [Program.Train] trained some weights or a checkpoint, for [data.Options].
+// layoutIn drops all of some metadata but the layout.
+func layoutIn(metadata map[string]string) map[string]string {
+	if text, ok := metadata[layoutKey]; ok {
+		return map[string]string{layoutKey: text}
+	}
+	return nil
+}
+
+// SavedLayout returns that of the table on which [Program.Train] trained some weights, a checkpoint or the weights of a compiled folder, for [data.Options].
 // It is zero if there is none, or if they cannot be read, which [Program.LoadWeights] reports.
 func SavedLayout(path string) (layout data.Layout) {
+	if FolderFiles(path) != nil {
+		path = filepath.Join(path, weightsFile)
+	}
 	_ = json.Unmarshal([]byte(weightfile.Metadata(path)[layoutKey]), &layout)
 	return layout
 }

@@ -136,7 +136,7 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 		return nil, err
 	}
 	if t.failure == nil && !o.KeepInitialWeights {
-		p.adoptSummary(t.summary)
+		p.adoptSummary(t.summary, t.metadata)
 	}
 	return t.summary, t.failure
 }
@@ -232,6 +232,9 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
 		return err
 	}
 	if r.reading.loader, err = t.loader(engine.Replica(), r.seed); err != nil {
+		return err
+	}
+	if err := r.checkColumnOrder(ctx); err != nil {
 		return err
 	}
 	r.last = t.lastStep(r.next - engine.Progress().Steps)

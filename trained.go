@@ -37,9 +37,10 @@ func lostWeights(format string, args ...any) func() (Weights, error) {
 }
 
 // adoptSummary takes the weights that Train ended with. Those that it discarded are read back when they are next needed.
-func (p *Program) adoptSummary(s *Summary) {
+func (p *Program) adoptSummary(s *Summary, metadata map[string]string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.metadata = metadata
 	stored := s.Checkpoint
 	if stored == "" {
 		stored = s.Saved

@@ -76,6 +76,7 @@ func (p *Program) setWeights(file *weightfile.Weights) error {
 		}
 	}
 	p.install(w.clone())
+	p.metadata = layoutIn(file.Metadata)
 	return nil
 }
 

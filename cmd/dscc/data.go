@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"strings"
 
@@ -49,7 +50,7 @@ func (j *jobFlags) addDataFlags(command *cobra.Command) {
 
 func (j *jobFlags) openData() (*data.Source, error) {
 	o := j.reading
-	o.Like, o.Untrained = dscc.SavedLayout(j.weights), !j.Inference && j.weights == ""
+	o.Like, o.Untrained = dscc.SavedLayout(cmp.Or(j.weights, j.model)), !j.Inference && j.weights == ""
 	source, err := data.OpenWith(j.data, o)
 	if err == nil {
 		j.dataFiles = source.Files()

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"os"
@@ -162,5 +163,50 @@ func TestDropLast(t *testing.T) {
 		if steps := len(readLog(t, log)); steps != test.steps {
 			t.Errorf("%q takes %d steps; want %d", test.args, steps, test.steps)
 		}
+	}
+}
+
+// writeShapes writes a table whose class is the place of its largest number. The names are not in their sorted order.
+func writeShapes(f folder) {
+	text := "width,age,mass,label\n"
+	for row := range 96 {
+		cells := []int{row % 5, row % 7, row % 4, row % 3}
+		cells[row%3] += 8
+		text += fmt.Sprintf("%d,%d,%d,%d\n", cells[0], cells[1], cells[2], cells[3])
+	}
+	f.write("shapes.csv", []byte(text))
+}
+
+func TestAModelThatLearntTheFilesOrderDoesNotGetItsColumnsSorted(t *testing.T) {
+	f := newFolder(t)
+	writeShapes(f)
+	const weights = "[0.5, -0.25, 0.125, 0.75, 0.5, -0.5, -0.125, 0.25, 1]"
+	f.write("learnt.ir", bytes.Replace(f.read("model.ir"), []byte(weights), []byte("[1, 0, 0, 0, 1, 0, 0, 0, 1]"), 1))
+	// This one always answers class 0 in the file's order, which is right for every sample of skewed.csv, and reads nothing.
+	f.write("lucky.ir", bytes.Replace(f.read("model.ir"), []byte(weights), []byte("[1, 0, 0, 0, 1, 0, 0, 0, 0]"), 1))
+	f.write("skewed.csv", []byte("width,age,mass,label\n"+strings.Repeat("9,1,1,0\n", 40)))
+	const job = " --loss cross_entropy --steps 1 --no-save --data "
+	for _, plan := range []string{"", " --ranks 2 --set zero_optimization.stage=3", " --no-shuffle --set gradient_accumulation_steps=5"} {
+		f.run("train learnt.ir"+job+"shapes.csv"+plan, exitBadInput, "has learnt the columns in the file's order", "--column-order file")
+	}
+	f.run("train learnt.ir"+job+"shapes.csv --column-order file", exitOK)
+	f.run("train learnt.ir"+job+"shapes.csv --column-order name", exitOK)
+	f.run("train lucky.ir"+job+"skewed.csv", exitOK)
+}
+
+func TestACompiledFolderKeepsTheColumnsAndClassesOfItsWeights(t *testing.T) {
+	f := newFolder(t)
+	f.write("a.csv", []byte("width,age,mass,label\n1,2,3,low\n5,1,0,mid\n2,7,1,high\n"))
+	f.write("b.csv", []byte("mass,label,width,age\n3,low,1,2\n0,mid,5,1\n1,high,2,7\n"))
+	const model = " model.ir --loss cross_entropy "
+	f.run("train"+model+"--data a.csv --column-order file --classes low,mid,high --save first", exitOK)
+	f.run("compile"+model+"--weights first -o once", exitOK)
+	f.run("compile once -o compiled", exitOK)
+	if got, want := f.run("eval compiled --data b.csv --json", exitOK), f.run("eval"+model+"--data a.csv --weights first --json", exitOK); got != want {
+		t.Errorf("the folder gives %s, and its weights give %s", got, want)
+	}
+	f.run("train"+model+"--data a.csv --weights first --save want", exitOK)
+	if f.run("train compiled --data b.csv --save got", exitOK); !bytes.Equal(f.read("got"), f.read("want")) {
+		t.Error("the folder trains otherwise than its model and weights")
 	}
 }

@@ -21,12 +21,14 @@ type jobFlags struct {
 	data    string
 	reading data.Options
 	weights string
+	model   string
 
 	dataFiles []string // what data stands for, once it has been opened
 }
 
 func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	j := &jobFlags{Job: dscc.Job{Dims: map[string]int{}, Warn: func(message string) { c.say("%s", message) }}}
+	command.PreRun = func(_ *cobra.Command, args []string) { j.model = args[0] }
 	flags := command.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&j.Config, "config", "", "DeepSpeed config `FILE` (default: AdamW in float32)")

@@ -14,14 +14,17 @@ import (
 )
 
 // Write writes tensors as one file. The same tensors always give the same bytes.
-func Write(w io.Writer, tensors map[string]*ir.Tensor) error {
+func Write(w io.Writer, tensors map[string]*ir.Tensor) error { return WriteWith(w, tensors, nil) }
+
+// WriteWith is [Write] with some entries for the file's metadata.
+func WriteWith(w io.Writer, tensors map[string]*ir.Tensor, metadata map[string]string) error {
 	types := make(map[string]ir.Type, len(tensors))
 	for name, t := range tensors {
 		if types[name] = t.Type; len(t.Data) != t.Bytes() {
 			return fmt.Errorf("tensor %q: %d bytes are not a %v", name, len(t.Data), t.Type)
 		}
 	}
-	return WriteEach(w, types, func(name string) ([]byte, error) { return tensors[name].Data, nil })
+	return WriteEachWith(w, types, metadata, func(name string) ([]byte, error) { return tensors[name].Data, nil })
 }
 
 // WriteEach writes the file that [Write] would, and needs only one tensor at a time. It asks for them in an

@@ -133,3 +133,17 @@ func (t *table) checkOrder(in program.Tensor) error {
 	t.warn("the model gets the columns in the order of their names, %s, and not in the file's, which --column-order file keeps", some(names))
 	return nil
 }
+
+// FileOrder is nil unless s is a table whose columns were sorted only because [Options.Untrained] allowed it.
+// It then gives, for each feature in the file's order, the place at which the model gets it.
+func (s *Source) FileOrder() (places []int) {
+	t, ok := s.content.(*table)
+	if !ok || !t.order.sorted || !t.order.moved || s.options.ColumnOrder != "" {
+		return nil
+	}
+	for place := range t.features {
+		places = append(places, place)
+	}
+	slices.SortFunc(places, func(a, b int) int { return cmp.Compare(t.features[a], t.features[b]) })
+	return places
+}
