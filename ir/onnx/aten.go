@@ -21,15 +21,14 @@ var amendments = map[lowering]converter{
 	{"scaled_dot_product_attention", "Add"}:     attentionMask,
 	{"scaled_dot_product_attention", "Softmax"}: attentionWeights,
 
-	{"max", "ReduceMax"}: firstExtreme((*call).greatest),
-	{"min", "ReduceMin"}: firstExtreme((*call).least),
+	{"max", "ReduceMax"}:  firstExtreme((*call).greatest),
+	{"amax", "ReduceMax"}: firstExtreme((*call).greatest),
+	{"min", "ReduceMin"}:  firstExtreme((*call).least),
 
 	{"clamp", "Max"}:     atLeastBound,
 	{"clamp_min", "Max"}: atLeastBound,
 	{"clamp", "Min"}:     atMostBound,
 	{"clamp_max", "Min"}: atMostBound,
-	{"hardtanh", "Clip"}: hardTanh,
-	{"relu6", "Clip"}:    hardTanh,
 	{"maximum", "Max"}:   maximum,
 
 	{"log1p", "Log"}:     log1p,
@@ -37,6 +36,7 @@ var amendments = map[lowering]converter{
 	{"logaddexp", "Log"}: logAddExp,
 
 	{"linalg_vector_norm", "Pow"}: normRoot,
+	{"sqrt", "Sqrt"}:              deviation,
 }
 
 func (c *call) detach(x *ir.Value) *ir.Value {
@@ -75,36 +75,20 @@ func attentionWeights(c *call) *ir.Value {
 	return c.drop(weights, c.traced.number(4, "dropout_p", 0))
 }
 
-// firstExtreme is for x.max(dim), whose gradient goes to the first of equal elements. x.max() and x.amax(dim) share it.
+// firstExtreme is for x.max(dim), whose gradient goes to the first of equal elements. x.max() and x.amax(dim) share
+// it among them, except that an adaptive pool to one element is decomposed to an amax.
 func firstExtreme(extreme reducer) converter {
 	return reduction(func(c *call, x *ir.Value, axes ...int) *ir.Value {
-		best := extreme(c, x, axes...)
-		if c.traced.overload != "dim" || len(axes) != 1 || !x.DType.IsFloat() {
-			return best
+		pools := strings.HasPrefix(c.node.class(), "AdaptiveMaxPool")
+		if c.traced.overload != "dim" && !pools || !x.DType.IsFloat() {
+			return extreme(c, x, axes...)
 		}
-		first := c.Op(ir.OpEq, c.Iota(ir.TypeOf(ir.I64, x.Shape...), axes[0]), c.locate(x, best, axes[0], false))
-		return c.Sum(c.Where(first, x), axes[0])
+		for _, axis := range slices.Backward(slices.Sorted(slices.Values(axes))) {
+			first := c.Op(ir.OpEq, c.Iota(ir.TypeOf(ir.I64, x.Shape...), axis), c.locate(x, extreme(c, x, axis), axis, false))
+			x = c.Sum(c.Where(first, x), axis)
+		}
+		return x
 	})
-}
-
-// As in [clip], an element on a bound that is a tensor keeps its whole gradient.
-func atLeastBound(c *call) *ir.Value {
-	return c.Select(c.Op(ir.OpLt, c.in(0), c.in(1)), c.in(1), c.in(0))
-}
-func atMostBound(c *call) *ir.Value {
-	return c.Select(c.Op(ir.OpLt, c.in(1), c.in(0)), c.in(1), c.in(0))
-}
-
-// hardTanh differs from [clip] on a bound, where it has no gradient.
-func hardTanh(c *call) *ir.Value {
-	x := c.in(0)
-	if low := c.optional(1); low != nil {
-		x = c.Select(c.Op(ir.OpLe, x, low), low, x)
-	}
-	if high := c.optional(2); high != nil {
-		x = c.Select(c.Op(ir.OpLe, high, x), high, x)
-	}
-	return x
 }
 
 // maximum finds max(log p, -100), which is how binary_cross_entropy is decomposed. PyTorch's slope for it is
@@ -182,6 +166,14 @@ func normRoot(c *call) *ir.Value {
 	return c.zeroWhere(zero, c.Op(ir.OpPow, c.Select(zero, c.Like(base, 1), base), exponent))
 }
 
+// deviation does the same for std, which is decomposed to the root of a variance.
+func deviation(c *call) *ir.Value {
+	if !isNamed(c.traced.value(0, "self"), "var") {
+		return c.Op(ir.OpSqrt, c.in(0))
+	}
+	return c.flatRoot(c.in(0))
+}
+
 // refuseCalls refuses the PyTorch calls whose training no import can match.
 func refuseCalls(g *graph) {
 	for _, n := range g.nodes {
@@ -199,6 +191,9 @@ func refuseCalls(g *graph) {
 // Putting it back is not safe: the optimizer then merges what is computed with and without it.
 func lostDetach(n *node, traced map[string]string) bool {
 	return slices.ContainsFunc(n.call.values(), func(name string) bool {
-		return strings.TrimRight(name, "_0123456789") == "detach" && traced[name] == ""
+		return isNamed(name, "detach") && traced[name] == ""
 	})
 }
+
+// isNamed reports whether torch.export named a value after some op.
+func isNamed(value, op string) bool { return strings.TrimRight(value, "_0123456789") == op }

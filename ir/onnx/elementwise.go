@@ -85,18 +85,6 @@ func isInf(c *call) *ir.Value {
 	return found
 }
 
-// clip uses selects so that, as in torch.clamp, an element on a bound keeps its whole gradient.
-func clip(c *call) *ir.Value {
-	x := c.in(0)
-	if low := c.optional(1); low != nil {
-		x = c.Select(c.Op(ir.OpLt, x, low), low, x)
-	}
-	if high := c.optional(2); high != nil {
-		x = c.Select(c.Op(ir.OpLt, high, x), high, x)
-	}
-	return x
-}
-
 func cast(c *call) *ir.Value {
 	x, to := c.in(0), elementType(c.required("to", kindInt).integer)
 	c.flag("saturate") // applies only to 8-bit floats, which dtype refuses

@@ -34,6 +34,7 @@ type importer struct {
 
 	// What the file says of itself.
 	fromTorch, torchScript bool
+	torch                  release
 	halfModel              bool // it has 16-bit parameters
 	facts                  facts
 	signature              signature
@@ -47,7 +48,7 @@ func newImporter(m *model, files *files, o Options) *importer {
 		Builder: new(ir.Module).NewFunc(ir.Model), files: files, functions: m.functions, options: o,
 		warned: map[string]bool{}, isData: map[*ir.Value]bool{}, updates: map[*ir.Value]*ir.Value{}, sizes: map[*function]int{},
 		logarithms: map[*ir.Value]*ir.Value{}, layers: map[string]int{}, dropouts: map[string]bool{},
-		fromTorch: m.producer == "pytorch", facts: readFacts(m), signature: parseSignature(m.graph.metadata.get(keySignature)),
+		fromTorch: m.producer == "pytorch", torch: torchRelease(m), facts: readFacts(m), signature: parseSignature(m.graph.metadata.get(keySignature)),
 		types: map[string]elementType{}, keepMasks: findKeepMasks(m.graph),
 	}
 	im.tracedValues = tracedValues(m.graph, im.signature)

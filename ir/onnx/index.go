@@ -196,6 +196,10 @@ func (c *call) scatter(table, rows *ir.Value) *ir.Value {
 		sums := c.Op(ir.OpScatterAdd, c.Full(table.Type, 0), rows, updates)
 		writes := c.Op(ir.OpScatterAdd, c.Full(ir.TypeOf(table.DType, table.Dim(0)), 0), rows, c.Full(ir.TypeOf(table.DType, rows.Shape...), 1))
 		writes = c.addAxes(writes, ir.AxisRange(1, table.Rank())...)
+		// The exporter writes scatter_reduce's mean as such a scatter, and forgets that it counts what was there.
+		if c.traced.op == "scatter_reduce" && c.traced.arg(4, "reduce") == "mean" && c.traced.kwargs["include_self"] != "False" {
+			sums, writes = c.Add(sums, table), c.plus(writes, 1)
+		}
 		table = c.Select(c.above(writes, 0), c.Div(sums, c.Op(ir.OpMax, writes, c.Like(writes, 1))), table)
 	}
 	return c.Reshape(c.Cast(table, x.DType), x.Shape...)

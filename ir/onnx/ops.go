@@ -27,7 +27,6 @@ func init() {
 		"Cast":           cast,
 		"CastLike":       castLike,
 		"Ceil":           ceil,
-		"Clip":           clip,
 		"Cos":            unary(ir.OpCos),
 		"Cosh":           cosh,
 		"Div":            binaryOp(ir.OpDiv),
@@ -81,6 +80,9 @@ func init() {
 		"Swish":           swish,
 		"Tanh":            unary(ir.OpTanh),
 		"ThresholdedRelu": thresholdedRelu,
+
+		// clamp.go
+		"Clip": clip,
 
 		// trig.go
 		"Acos":  ofOperand((*call).acos),

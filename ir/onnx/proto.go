@@ -27,6 +27,7 @@ const (
 
 type model struct {
 	producer  string
+	version   string           // of the producer
 	opsets    map[string]int64 // by domain
 	graph     *graph
 	metadata  metadata
@@ -185,6 +186,8 @@ func decodeModel(data []byte) *model {
 		switch f.number {
 		case 2:
 			m.producer = f.text()
+		case 3:
+			m.version = f.text()
 		case 7:
 			m.graph = d.graph(f)
 		case 8:

@@ -54,11 +54,14 @@ func (c *call) sumOfSquares(x *ir.Value, axes ...int) *ir.Value { return c.Sum(c
 func (c *call) normL1(x *ir.Value, axes ...int) *ir.Value       { return c.Sum(c.Op(ir.OpAbs, x), axes...) }
 func (c *call) logSum(x *ir.Value, axes ...int) *ir.Value       { return c.Op(ir.OpLog, c.Sum(x, axes...)) }
 
-// normL2 keeps zero away from the square root, so that the gradient there is 0, as in PyTorch.
 func (c *call) normL2(x *ir.Value, axes ...int) *ir.Value {
-	squares := c.Cast(c.sumOfSquares(x, axes...), ir.F32)
-	zero := c.equals(squares, 0)
-	return c.Cast(c.zeroWhere(zero, c.Op(ir.OpSqrt, c.Select(zero, c.Like(squares, 1), squares))), x.DType)
+	return c.Cast(c.flatRoot(c.Cast(c.sumOfSquares(x, axes...), ir.F32)), x.DType)
+}
+
+// flatRoot keeps zero away from the square root, so that the gradient there is 0, as that of PyTorch's norms is.
+func (c *call) flatRoot(x *ir.Value) *ir.Value {
+	zero := c.equals(x, 0)
+	return c.zeroWhere(zero, c.Op(ir.OpSqrt, c.Select(zero, c.Like(x, 1), x)))
 }
 
 func (c *call) logSumExp(x *ir.Value, axes ...int) *ir.Value {

@@ -1,7 +1,9 @@
 package onnx
 
 import (
+	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -25,6 +27,20 @@ var (
 	// Older exporters print the signature as one Python value.
 	signatureSpec = regexp.MustCompile(`putKind\.(?P<kind>[A-Z_]+): \d+>, arg=TensorArgument\(name='(?P<name>\w+)'\), target='(?P<target>[^']*)'`)
 )
+
+// release is the major and minor version of the PyTorch that wrote a file, or zeros.
+type release [2]int
+
+func torchRelease(m *model) (r release) {
+	if m.producer == "pytorch" {
+		_, _ = fmt.Sscanf(m.version, "%d.%d", &r[0], &r[1])
+	}
+	return r
+}
+
+func (r release) atLeast(major, minor int) bool {
+	return slices.Compare(r[:], []int{major, minor}) >= 0
+}
 
 // pythonStrings reads a printed list such as ['a', 'b'].
 func pythonStrings(list string) []string {
