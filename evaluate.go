@@ -88,6 +88,10 @@ type outcome struct {
 }
 
 func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome, error) {
+	defer engine.ForgetLabels()
+	if err := v.countLabels(ctx, engine); err != nil {
+		return nil, err
+	}
 	var total runtime.Tally
 	firstBad := 0
 	err := v.each(ctx, engine, func(first int, batches runtime.Batches) error {
@@ -109,6 +113,22 @@ func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome,
 		return nil, shared{badinput.Errorf("%s has no label to count; -100 marks a label to ignore, so give some another value", v.set.Name())}
 	}
 	return &outcome{Evaluation{Loss: total.Sum / total.Count, Samples: v.samples}, firstBad}, nil
+}
+
+// countLabels goes through the data first, if the loss must know its counts.
+func (v *sweep) countLabels(ctx context.Context, engine *runtime.Engine) error {
+	s, quiet := engine.Settings(), sweep{source: v.source, set: v.set, samples: v.samples}
+	if s.Counts == 0 {
+		return nil
+	}
+	return quiet.each(ctx, engine, func(first int, batches runtime.Batches) error {
+		return engine.CountLabels(ctx, func(micro int) runtime.Batch {
+			if first+(engine.Replica()*s.Accumulation+micro)*s.MicroBatch >= v.samples {
+				return nil
+			}
+			return batches(micro)
+		})
+	})
 }
 
 // each calls run with the place of each global batch's first sample, and this replica's part of it.

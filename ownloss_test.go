@@ -117,6 +117,22 @@ func TestOwnMeanIsThatOfTheGlobalBatch(t *testing.T) {
 	expectNear(t, "an attached loss", attached.outcome(t, Job{Loss: passes.CrossEntropy}, tensors, cutting{2, 4, 1}), want)
 }
 
+// twoHeads adds a mean over the tokens, one over the first of them, and one over the samples.
+func twoHeads(b *nn.Builder, batch int) {
+	h, labels := b.Linear("body", b.Input("x", ir.F32, batch, 3, 2), 4), b.Input("labels", ir.I64, batch, 3)
+	tokens := b.CrossEntropyLoss(b.Linear("tokens", h, 3), labels)
+	first := b.CrossEntropyLoss(b.Linear("first", b.Narrow(h, 1, 0, 1), 3), b.Narrow(labels, 1, 0, 1))
+	b.Output("loss", b.Add(b.Scale(b.Add(tokens, first), 0.5), b.MSELoss(h, b.Full(h.Type, 0))))
+}
+
+func TestEachOfSeveralMeansIsThatOfTheGlobalBatch(t *testing.T) {
+	tensors := Weights{"x": noise(fewSamples, 3, 2), "labels": unevenLabels}
+	want := modelOf(twoHeads).outcome(t, Job{}, tensors, cutting{1, fewSamples, 1})
+	for setting, c := range map[string]cutting{"zero_optimization.stage=0": {1, 2, 4}, "zero_optimization.stage=3": {3, 1, 3}, "pipeline.stages=2": {4, 2, 3}} {
+		expectNear(t, setting, modelOf(twoHeads).outcome(t, Job{Set: []string{setting}}, tensors, c), want)
+	}
+}
+
 func TestPaddingRowsEnterNoStatistic(t *testing.T) {
 	tensors := Weights{"x": noise(fewSamples, 3, 2)}
 	for name, model := range map[string]modelOf{"batch norm": normalized, "in-batch negatives": contrastive} {
@@ -129,7 +145,7 @@ func TestSuggestionKeepsTheMicroBatchWhereSamplesMeet(t *testing.T) {
 	for name, c := range map[string]struct {
 		model modelOf
 		meet  bool
-	}{"tagger": {tagger, false}, "batch norm": {normalized, true}, "in-batch negatives": {contrastive, true}} {
+	}{"tagger": {tagger, false}, "two heads": {twoHeads, false}, "batch norm": {normalized, true}, "in-batch negatives": {contrastive, true}} {
 		compile := func(job Job) (*Program, error) {
 			const key = "train_micro_batch_size_per_gpu="
 			batch := 4096

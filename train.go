@@ -275,6 +275,9 @@ func (r *rankTrainer) read(batch int) error {
 
 // step reports before it saves, so that a log is never behind a checkpoint.
 func (r *rankTrainer) step(ctx context.Context, start time.Time) error {
+	if err := r.engine.CountLabels(ctx, r.batches); err != nil {
+		return r.locate(err, r.engine.Progress().Steps+1)
+	}
 	result, err := r.engine.TrainBatch(ctx, r.batches)
 	if errors.Is(err, runtime.ErrNoProgress) {
 		err = shared{err}

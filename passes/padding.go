@@ -26,14 +26,18 @@ func maskPadding(c *compilation) {
 		}
 	}
 	s := followSamples(f, c.Config.MicroBatch, c.Global(ir.Control, ir.Samples) != nil, roots)
+	loss, terms := storedTo(f, outputs[0]), lossTerms{}
+	if c.Loss == LossInGraph {
+		terms = s.findTerms(f, loss)
+	}
 	for _, store := range roots {
 		x := store.Args[0]
 		s.useAsIs(x)
 		switch stat := s.statistics[x]; {
 		case store.Global.Role == ir.Buffer && (stat.kind != none || s.axes[x] != nil):
 			s.coupling = cmp.Or(s.coupling, "each micro-batch updates "+store.Global.String())
-		case stat.kind == total || stat.kind == nonlinear:
-			s.coupling = cmp.Or(s.coupling, "the loss is not a mean over one count of samples or labels")
+		case stat.kind == total || stat.kind == nonlinear && !terms.exact:
+			s.coupling = cmp.Or(s.coupling, "the loss is not a sum of means over samples or labels")
 		}
 	}
 	settings := &c.program.Settings
@@ -43,7 +47,7 @@ func maskPadding(c *compilation) {
 	m := masker{sampleFlow: s, c: c, on: settings.Padding && len(c.WithRole(ir.Input)) > 0, rebuilt: map[*ir.Value]*ir.Value{}, real: map[*ir.Value]*ir.Value{}}
 	m.fromData = f.Downstream(func(v *ir.Value) bool { return s.axes[v] != nil || s.statistics[v].kind != none }, nil)
 	m.shared = f.Downstream(func(v *ir.Value) bool { return v.Op == ir.OpAllReduce }, nil)
-	loss, originals := storedTo(f, outputs[0]), slices.Clone(f.Values)
+	originals := slices.Clone(f.Values)
 	f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		old := originals[0]
 		m.Builder, originals = b, originals[1:]
@@ -51,7 +55,9 @@ func maskPadding(c *compilation) {
 		return m.rebuilt[old]
 	})
 	if c.Loss == LossInGraph {
-		m.Builder = c.extend(ir.Model)
+		if m.Builder = c.extend(ir.Model); terms.counted != nil {
+			m.weighTerms(terms, outputs[0])
+		}
 		m.Store(c.control(lossWeight, ir.F32), m.weight(loss))
 	}
 	f.Prune()
@@ -168,15 +174,20 @@ func (m *masker) withoutPadding(old *ir.Value) *ir.Value {
 // weight is the share of its labels that a loss counts, if it is a mean over them, and otherwise the share of real rows.
 // Weighted so, the means of the micro-batches average to the mean of the global batch.
 func (m *masker) weight(loss *ir.Value) *ir.Value {
-	share := m.Scalar(ir.F32, 1)
+	one := m.Scalar(ir.F32, 1)
 	if stat := m.statistics[loss]; stat.kind == mean && stat.count != nil && stat.count.Size() == 1 {
-		count := m.Op(ir.OpAbs, m.Cast(m.Reshape(m.rebuilt[stat.count]), ir.F32))
-		share = m.Div(count, m.Like(count, float64(max(m.statistics[stat.count].terms, 1))))
-		if m.on {
-			share = m.Where(m.hasSamples(), share)
-		}
+		return m.Div(m.labels(stat.count), m.Like(one, float64(max(m.statistics[stat.count].terms, 1))))
 	} else if m.on {
-		share = m.Div(m.Cast(m.samples(), ir.F32), m.Like(share, float64(m.batch)))
+		return m.Div(m.Cast(m.samples(), ir.F32), m.Like(one, float64(m.batch)))
 	}
-	return share
+	return one
+}
+
+// labels is the count of a mean as a float, and 0 for a micro-batch of nothing but padding.
+func (m *masker) labels(count *ir.Value) *ir.Value {
+	n := m.Op(ir.OpAbs, m.Cast(m.Reshape(m.rebuilt[count]), ir.F32))
+	if m.on {
+		return m.Where(m.hasSamples(), n)
+	}
+	return n
 }

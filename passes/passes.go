@@ -70,6 +70,7 @@ const (
 	checkOrderFunc = "check_order"
 	replicateFunc  = "replicate"
 	evaluateFunc   = "evaluate"
+	countFunc      = "count"
 	backwardFunc   = "backward"
 	noSyncFunc     = "backward.no_sync"
 	reduceFunc     = "reduce"

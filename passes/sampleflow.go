@@ -201,12 +201,14 @@ func isLinear(v *ir.Value, first bool) bool {
 
 // dividesByTerms reports whether v is a sum over the samples, divided by a constant that counts its terms.
 func (s *sampleFlow) dividesByTerms(v *ir.Value) bool {
-	if v.Op != ir.OpDiv {
+	if v.Op != ir.OpDiv || s.statistics[v.Args[0]].terms == 0 || s.statistics[v.Args[1]].kind != none {
 		return false
 	}
 	n, constant := v.Args[1].Splat()
-	terms := s.statistics[v.Args[0]].terms
-	return constant && terms > 0 && float32(n) == float32(terms)
+	if t, err := s.folder.Value(v.Args[1]); err == nil && t.Size() == 1 {
+		n, constant = t.Float(0), true
+	}
+	return constant && float32(n) == float32(s.statistics[v.Args[0]].terms)
 }
 
 // dividesByCount reports whether v is one total over another that has no gradient.

@@ -41,6 +41,12 @@ func cutStages(c *compilation) {
 			c.stages[s].program.Modules = append(c.stages[s].program.Modules, l.path)
 		}
 	}
+	if count, last := c.Func(countFunc), c.stages[n-1]; count != nil {
+		for _, v := range count.Values {
+			v.Global = last.adopt(v.Global)
+		}
+		last.Funcs = append(last.Funcs, count)
+	}
 	k.shareOutGlobals()
 	c.Globals, c.Funcs, c.Classes = nil, nil, nil
 }

@@ -90,6 +90,10 @@ func only(condition bool, routine string) string {
 func (c *compilation) allowPasses(from state, allow allower) {
 	check, replicate := only(from.unchecked, checkOrderFunc), only(from.gradients != unreduced, replicateFunc)
 	backup, backedUp := only(!from.backedUp, backupFunc), c.Func(backupFunc) != nil
+	if idle := from; c.program.Settings.Counts > 0 {
+		idle.held = false
+		allow(program.CountLabels, idle, countFunc)
+	}
 	if c.staged() {
 		allow(program.TrainBatch, state{gradients: unreduced, backedUp: backedUp}, only(from.gradients == reduced, reopenFunc), backup, replicate)
 		allow(program.EvalBatch, from, replicate)

@@ -55,6 +55,7 @@ type Engine struct {
 	accumulation
 	progress Progress
 	lineage  lineage
+	census   *census
 	loads    int // calls of Load
 	pulse    pulse
 	ballot   *collective.Call // see Any
@@ -75,7 +76,7 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 		inputs: Inputs(p), traffic: Traffic{}, reported: Traffic{}, progress: Progress{Scaler: p.Settings.LossScale.Start()},
 	}
 	e.entries, e.named = catalogue(whole.Parts(), e.Stage())
-	e.histories = historyType(whole)
+	e.histories, e.census = historyType(whole), newCensus(p.Settings.Counts)
 	cmp.Or(o.Watchdog, new(Watchdog)).watch(e)
 	if err := e.open(); err != nil {
 		return nil, errors.Join(err, e.Close())
@@ -196,7 +197,7 @@ var methods = map[program.Call]string{
 	program.Load: "Load", program.Forward: "Forward", program.Evaluate: "Forward",
 	program.Backward: "Backward", program.Accumulate: "Backward", program.BackwardNoSync: "Backward",
 	program.Reduce: "AllReduceGradients", program.Inspect: "Gradient", program.Clear: "ZeroGrad", program.Update: "Step",
-	program.TrainBatch: "TrainBatch", program.EvalBatch: "EvalBatch",
+	program.TrainBatch: "TrainBatch", program.EvalBatch: "EvalBatch", program.CountLabels: "CountLabels",
 }
 
 // call makes a call, if it is legal.

@@ -57,6 +57,7 @@ func (e *Engine) prepare(batch Batch, n int) error {
 	steps := e.program.Settings.Accumulation
 	round, place := n/steps, n%steps
 	e.setInt(program.Samples, int64(samples))
+	e.writeDensities()
 	e.setInt(ir.RandomKey, int64(mix(mix(e.seed+uint64(round)<<32)+uint64(e.progress.Steps))))
 	e.setInt(ir.MicroBatch, int64(e.Replica()*steps+place))
 	return nil

@@ -97,6 +97,7 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 	}
 	e.pulse.step.Add(1)
 	e.restart()
+	e.ForgetLabels()
 	e.traffic, e.reported = e.reported, e.traffic
 	clear(e.traffic)
 	result := StepResult{

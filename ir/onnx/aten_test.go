@@ -34,8 +34,8 @@ func TestGradientsArePyTorchs(t *testing.T) {
 	clampedLog := summed(vector(0, 0.5), scalar("floor", -100), node("Log w -> log"),
 		node("Max log floor -> out", traced("maximum.default](args = (%log, %floor)")))
 	pool := append(entry(9, "pkg.torch.onnx.class_hierarchy", "['Net', 'torch.nn.modules.pooling.AdaptiveMaxPool2d', 'aten.amax.default']"),
-		traced("amax.default](args = (%w, [-1, -2], True)")...)
-	smoothed := traced("cross_entropy_loss.default](args = (%w, %labels, None, 1, -100, 0.2)")
+		traced("amax.default](args = (%p_w, [-1, -2], True)")...)
+	smoothed := traced("cross_entropy_loss.default](args = (%p_w, %labels, None, 1, -100, 0.2)")
 	logits := floats(shape{2, 2}, 0, ln(3), 5, 0) // the first row's probabilities are 1/4 and 3/4
 
 	for name, c := range map[string]struct {
@@ -43,36 +43,36 @@ func TestGradientsArePyTorchs(t *testing.T) {
 		loss     float64
 		gradient *ir.Tensor
 	}{
-		"detach": {summed(vector(3), node("Identity w -> d", traced("detach.default](args = (%w,)")), node("Mul w d -> out")), 9, vector(3)},
+		"detach": {summed(vector(3), node("Identity w -> d", traced("detach.default](args = (%p_w,)")), node("Mul w d -> out")), 9, vector(3)},
 		"an op without a gradient, off the gradient's path": {
 			summed(vector(1, 5), node("ArgMax w -> i"), node("Cast i -> f", attr("to", 1)), node("Mul w f -> out"), node("Det w -> unused")), 6, vector(1, 1)},
 
 		"max along an axis picks the first": {
-			summed(tied, node("ReduceMax w -> out", attr("axes", []int{1}), traced("max.dim](args = (%w, 1)"))), 7, floats(shape{1, 3}, 1, 0, 0)},
+			summed(tied, node("ReduceMax w -> out", attr("axes", []int{1}), traced("max.dim](args = (%p_w, 1)"))), 7, floats(shape{1, 3}, 1, 0, 0)},
 		"so does min": {
-			summed(floats(shape{1, 3}, 7, 2, 2), node("ReduceMin w -> out", attr("axes", []int{1}), traced("min.dim](args = (%w, 1)"))), 2, floats(shape{1, 3}, 0, 1, 0)},
+			summed(floats(shape{1, 3}, 7, 2, 2), node("ReduceMin w -> out", attr("axes", []int{1}), traced("min.dim](args = (%p_w, 1)"))), 2, floats(shape{1, 3}, 0, 1, 0)},
 		"and an adaptive pool": {summed(floats(shape{2, 2}, 0, 7, 7, 7), node("ReduceMax w -> out", pool)), 7, floats(shape{2, 2}, 0, 1, 0, 0)},
 		"amax shares": {
-			summed(tied, node("ReduceMax w -> out", attr("axes", []int{1}), traced("amax.default](args = (%w, [1])"))), 7, floats(shape{1, 3}, 0.5, 0, 0.5)},
+			summed(tied, node("ReduceMax w -> out", attr("axes", []int{1}), traced("amax.default](args = (%p_w, [1])"))), 7, floats(shape{1, 3}, 0.5, 0, 0.5)},
 		"topk": {summed(tied, constant("k", list(1)), node("TopK w k -> out places")), 7, floats(shape{1, 3}, 1, 0, 0)},
 
-		"an older clamp keeps the gradient on its bound": {exportedBy("2.13.0", clamp("Max", "clamp_min.default](args = (%w, 0)")), 1, vector(0, 1, 1)},
-		"a newer one loses it to a number":               {exportedBy("2.14.0+cpu", clamp("Clip", "clamp.default](args = (%w, 0)")), 1, vector(0, 0, 1)},
+		"an older clamp keeps the gradient on its bound": {exportedBy("2.13.0", clamp("Max", "clamp_min.default](args = (%p_w, 0)")), 1, vector(0, 1, 1)},
+		"a newer one loses it to a number":               {exportedBy("2.14.0+cpu", clamp("Clip", "clamp.default](args = (%p_w, 0)")), 1, vector(0, 0, 1)},
 		"even one that the exporter made a tensor": {
-			exportedBy("2.16.0", clamp("Max", "clamp.Tensor](args = (%w, %scalar_tensor_default_1)")), 1, vector(0, 0, 1)},
-		"and shares it with a tensor": {exportedBy("2.16.0", clamp("Min", "clamp_max.Tensor](args = (%w, %zero)")), -1, vector(1, 0.5, 0)},
-		"hardtanh always loses it":    {exportedBy("2.5.1", clamp("Clip", "hardtanh.default](args = (%w, 0.0, 6.0)")), 1, vector(0, 0, 1)},
+			exportedBy("2.16.0", clamp("Max", "clamp.Tensor](args = (%p_w, %scalar_tensor_default_1)")), 1, vector(0, 0, 1)},
+		"and shares it with a tensor": {exportedBy("2.16.0", clamp("Min", "clamp_max.Tensor](args = (%p_w, %zero)")), -1, vector(1, 0.5, 0)},
+		"hardtanh always loses it":    {exportedBy("2.5.1", clamp("Clip", "hardtanh.default](args = (%p_w, 0.0, 6.0)")), 1, vector(0, 0, 1)},
 
 		"logsigmoid of a large margin":                  {summed(vector(-200), node("Sigmoid w -> p"), node("Log p -> out")), -200, vector(1)},
 		"binary cross-entropy of a probability of zero": {clampedLog, -100 - ln(2), vector(1e12, 2)},
 		"log1p of a small number": {
-			summed(vector(1e-10), scalar("one", 1), node("Add w one -> sum"), node("Log sum -> out", traced("log1p.default](args = (%w,)"))), 1e-10, vector(1)},
+			summed(vector(1e-10), scalar("one", 1), node("Add w one -> sum"), node("Log sum -> out", traced("log1p.default](args = (%p_w,)"))), 1e-10, vector(1)},
 		"expm1 of a small number": {
-			summed(vector(1e-10), scalar("one", 1), node("Exp w -> power"), node("Sub power one -> out", traced("expm1.default](args = (%w,)"))), 1e-10, vector(1)},
+			summed(vector(1e-10), scalar("one", 1), node("Exp w -> power"), node("Sub power one -> out", traced("expm1.default](args = (%p_w,)"))), 1e-10, vector(1)},
 		"logaddexp of a large number": {summed(vector(200), scalar("zero", 0), node("Exp w -> a"), node("Exp zero -> b"), node("Add a b -> sum"),
-			node("Log sum -> out", traced("logaddexp.default](args = (%w, %zero)"))), 200, vector(1)},
+			node("Log sum -> out", traced("logaddexp.default](args = (%p_w, %zero)"))), 200, vector(1)},
 		"the norm of zeros": {summed(vector(0, 0), scalar("half", 0.5), node("ReduceSumSquare w -> squares"),
-			node("Pow squares half -> out", traced("linalg_vector_norm.default](args = (%w, 2)"))), 0, vector(0, 0)},
+			node("Pow squares half -> out", traced("linalg_vector_norm.default](args = (%p_w, 2)"))), 0, vector(0, 0)},
 		"the deviation of equal numbers": {summed(vector(3, 3), node("ReduceMean w -> mean"), node("Sub w mean -> off"), node("ReduceSumSquare off -> var"),
 			node("Sqrt var -> out", traced("sqrt.default](args = (%var,)"))), 0, vector(0, 0)},
 
@@ -81,7 +81,7 @@ func TestGradientsArePyTorchs(t *testing.T) {
 		"soft labels": {summed(floats(shape{1, 2}, 0, ln(3)), constant("labels", floats(shape{1, 2}, 0.5, 0.5)), node("SoftmaxCrossEntropyLoss w labels -> out")),
 			-0.5*ln(0.25) - 0.5*ln(0.75), floats(shape{1, 2}, -0.25, 0.25)},
 		"scatter_reduce's mean counts what was there": {summed(vector(3, 6), constant("base", vector(9, 1)), constant("places", list(0, 0)),
-			node("ScatterElements base places w -> out", traced("scatter_reduce.two](args = (%base, 0, %places, %w, mean)"))), 7, vector(1./3, 1./3)},
+			node("ScatterElements base places w -> out", traced("scatter_reduce.two](args = (%base, 0, %places, %p_w, mean)"))), 7, vector(1./3, 1./3)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := load(t, save(t, c.model), single)

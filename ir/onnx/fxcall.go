@@ -1,6 +1,8 @@
 package onnx
 
 import (
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -93,9 +95,9 @@ func (c fxCall) value(position int, keyword string) string {
 	return name
 }
 
-// values names every tensor among the positional arguments, those in lists included.
+// values names every tensor among the arguments, those in lists included.
 func (c fxCall) values() (names []string) {
-	for _, arg := range c.args {
+	for _, arg := range slices.Concat(c.args, slices.Sorted(maps.Values(c.kwargs))) {
 		for _, item := range splitList(strings.Trim(arg, "[]")) {
 			if name, ok := strings.CutPrefix(item, "%"); ok {
 				names = append(names, name)

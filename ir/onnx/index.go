@@ -157,7 +157,7 @@ func (c *call) tupleRows(x, indices *ir.Value, batch int) (table, rows *ir.Value
 		if axis < batch {
 			position = c.Iota(rowType, axis)
 		} else {
-			position = c.positions(c.Reshape(c.Narrow(indices, last, axis-batch, 1), rowType.Shape...), n)
+			position = c.positions(c.Reshape(c.column(indices, axis-batch), rowType.Shape...), n)
 		}
 		if rows != nil {
 			position = c.Add(c.times(rows, float64(n)), position)
@@ -168,6 +168,15 @@ func (c *call) tupleRows(x, indices *ir.Value, batch int) (table, rows *ir.Value
 		rows = c.Full(rowType, 0)
 	}
 	return c.Reshape(x, slices.Concat([]int{indexed.Size()}, x.Shape[len(indexed):])...), rows
+}
+
+// column is one of each tuple of indices. That of x[arange(n), i] is then known to be a constant.
+func (c *call) column(tuples *ir.Value, i int) *ir.Value {
+	wide := func(part *ir.Value) bool { return part.Dim(-1) != 1 }
+	if tuples.Op == ir.OpConcat && tuples.Axis == tuples.Rank()-1 && !slices.ContainsFunc(tuples.Args, wide) {
+		return tuples.Args[i]
+	}
+	return c.Narrow(tuples, -1, i, 1)
 }
 
 func gatherElements(c *call) *ir.Value {

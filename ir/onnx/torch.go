@@ -24,6 +24,7 @@ const (
 var (
 	pythonString  = regexp.MustCompile(`'([^']*)'|"([^"]*)"`)
 	signatureLine = regexp.MustCompile(`(?m)^(?P<name>\w+): (?P<kind>[A-Z_]+) target='(?P<target>.*)'`)
+	outputLine    = regexp.MustCompile(`(?m)^(\w+): USER_OUTPUT`)
 	// Older exporters print the signature as one Python value.
 	signatureSpec = regexp.MustCompile(`putKind\.(?P<kind>[A-Z_]+): \d+>, arg=TensorArgument\(name='(?P<name>\w+)'\), target='(?P<target>[^']*)'`)
 )
@@ -93,6 +94,7 @@ type signature struct {
 	parameters map[string]string // by placeholder: p_fc_weight → fc.weight
 	buffers    map[string]string // likewise, with the tensors that are plain attributes
 	mutations  []mutation
+	outputs    []string // the calls whose results the model returns
 }
 
 // mutation says that the forward pass leaves the result of a call in a buffer or a parameter.
@@ -115,6 +117,9 @@ func parseSignature(text string) signature {
 				s.mutations = append(s.mutations, mutation{name, target, kind == "PARAMETER_MUTATION"})
 			}
 		}
+	}
+	for _, match := range outputLine.FindAllStringSubmatch(text, -1) {
+		s.outputs = append(s.outputs, match[1])
 	}
 	return s
 }

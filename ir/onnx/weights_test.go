@@ -130,9 +130,13 @@ func TestOptimizedGPT2IsRefused(t *testing.T) {
 
 func TestLostParametersAreRefused(t *testing.T) {
 	for name, graph := range map[string]message{
-		"merged":               append(parameter("a.scale", vector(1, 1)), node("Mul x a.scale -> y", called("b", "mul", "b.scale"))...),
-		"folded":               append(initializer("exp", vector(2), foldedFrom("b.scale")), node("Mul x exp -> y")...),
-		"folded without trace": append(initializer("exp", vector(2, 3)), node("Mul x exp -> y")...),
+		"merged":                  append(parameter("a.scale", vector(1, 1)), node("Mul x a.scale -> y", called("b", "mul", "b.scale"))...),
+		"folded":                  append(initializer("exp", vector(2), foldedFrom("b.scale")), node("Mul x exp -> y")...),
+		"folded without trace":    append(initializer("exp", vector(2, 3)), node("Mul x exp -> y")...),
+		"folded to its own value": append(parameter("b.scale", vector(0)), node("Mul x b.scale -> y", traced("mul.Tensor](args = (%x, %tanh)"))...),
+		"merged with a norm's ones": append(parameter("b.scale", vector(1, 1)),
+			node("LayerNormalization x b.scale -> y", traced("layer_norm.default](args = (%x, [2], None, None)"))...),
+		"dropped as a factor of 1": node("Relu x -> y", traced("relu.default](args = (%mul_3,)")),
 		"folded in one of its uses": slices.Concat(parameter("b.scale", vector(1)), initializer("exp", vector(2), foldedFrom("b.scale")),
 			node("Sum x exp b.scale -> y")),
 	} {

@@ -1,6 +1,10 @@
 package program
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"fmt"
+
+	"github.com/dscc-dev/dscc/ir"
+)
 
 // Call is something that a user of the engine asks for.
 type Call string
@@ -16,6 +20,7 @@ const (
 	Reduce         Call = "reduce"           // do the reductions that were put off
 	Inspect        Call = "inspect"          // compute GradFactor
 	Clear          Call = "clear"            // drop the gradients
+	CountLabels    Call = "count_labels"     // compute each LabelTotal; see Settings.Counts
 	Update         Call = "update"           // apply the optimizer and clear the gradients
 
 	// A pipeline has these in place of single passes. Each runs its routines and then its [Timetable].
@@ -91,3 +96,9 @@ const (
 	// The runtime reads this after Inspect.
 	GradFactor = "grad_factor" // what turns the stored gradients into those of the mean loss
 )
+
+// LabelTotal names the control that the runtime reads after CountLabels: one of the micro-batch's counts.
+func LabelTotal(count int) string { return fmt.Sprint("label_total.", count) }
+
+// LabelDensity names the control that the runtime writes before Forward: that count for each sample of the step, or else 0.
+func LabelDensity(count int) string { return fmt.Sprint("label_density.", count) }

@@ -18,6 +18,8 @@ type Settings struct {
 	Padding bool `json:"padding"`
 	// Coupling says why the result depends on how a batch is cut into micro-batches, if it does.
 	Coupling string `json:"coupling,omitempty"`
+	// Counts is how many of the loss's terms are means whose labels must be counted before a step.
+	Counts int `json:"counts,omitempty"`
 	// Tokens is the length of a sample when the model is a language model, and otherwise 0.
 	Tokens int `json:"tokens,omitempty"`
 	// IndexChecks describes each lookup whose indices can only be checked as the model runs.
@@ -76,6 +78,8 @@ func (s *Settings) Check() error {
 	switch {
 	case min(s.Ranks, s.MicroBatch, s.Accumulation) < 1 || batch > math.MaxInt32:
 		return fmt.Errorf("micro-batch %d × accumulation %d × %d ranks is no batch size", s.MicroBatch, s.Accumulation, s.Ranks)
+	case s.Counts < 0 || s.Counts > math.MaxUint16:
+		return fmt.Errorf("the loss has %d counts", s.Counts)
 	case s.Tokens < 0:
 		return fmt.Errorf("a sample has %d tokens", s.Tokens)
 	case !areBetas(s.Betas[:]...):
