@@ -1,6 +1,8 @@
 package onnx_test
 
 import (
+	"cmp"
+	"math"
 	"slices"
 	"testing"
 
@@ -89,5 +91,48 @@ func TestTiedParameterHasItsOtherName(t *testing.T) {
 	head := load(t, models+"gpt2.onnx", onnx.Options{MicroBatch: 1}).Global(ir.Param, "lm_head.weight")
 	if !slices.Equal(head.Aliases, []string{"transformer.wte.weight"}) {
 		t.Errorf("got aliases %q", head.Aliases)
+	}
+}
+
+func TestDrawsHaveTheirDistributions(t *testing.T) {
+	const n = 10000
+	chances := constant("x", floats(shape{n, 2}, slices.Repeat([]float64{0, math.Log(3)}, n)...))
+	for name, c := range map[string]struct {
+		nodes          message
+		mean, variance float64
+	}{
+		"uniform":     {node("RandomUniformLike x -> y", attr("low", 1.0), attr("high", 4.0)), 2.5, 0.75},
+		"normal":      {node("RandomNormalLike x -> y", attr("mean", 1.0), attr("scale", 0.5)), 1, 0.25},
+		"Bernoulli":   {append(node("Sigmoid x -> p"), node("Bernoulli p -> y")...), 0.625, 0.625 * 0.375},
+		"multinomial": {node("Multinomial x -> y"), 0.75, 0.75 * 0.25},
+	} {
+		ys, mean, variance := run(t, load(t, save(t, model(chances, c.nodes)), single))[0].Floats(), 0.0, 0.0
+		for _, y := range ys {
+			mean, variance = mean+y/float64(len(ys)), variance+(y-c.mean)*(y-c.mean)/float64(len(ys))
+		}
+		if math.Abs(mean-c.mean) > 0.02 || math.Abs(variance-c.variance) > 0.02 {
+			t.Errorf("%s has a mean of %v and a variance of %v; want %v and %v", name, mean, variance, c.mean, c.variance)
+		}
+	}
+}
+
+func TestTopKOfMostOfARowSorts(t *testing.T) {
+	const n = 37
+	xs, order := make([]float64, n), make([]int, n)
+	for i := range xs {
+		xs[i], order[i] = float64(i*i%11), i
+	}
+	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(xs[b], xs[a]) })
+	expect(t, run(t, load(t, save(t, model(constant("x", vector(xs...)), constant("k", list(n-1)), node("TopK x k -> values y"))), single))[0], list(order[:n-1]...))
+}
+
+// The tuples of x[arange(n), i] are joined from a constant and data, and each row still stays within its sample.
+func TestPickingFromEachRowKeepsAShortBatch(t *testing.T) {
+	m := load(t, save(t, model(input("x", ir.F32, 2, 3), input("i", ir.I64, 2, 1), initializer("weight", vector(1, 2, 3)), constant("rows", ints(shape{2, 1}, 0, 1)),
+		node("Mul x weight -> scores"), node("Concat rows i -> tuples", attr("axis", -1)), node("GatherND scores tuples -> picked"), node("ReduceMean picked -> y", flat))),
+		onnx.Options{MicroBatch: 2})
+	p, err := passes.RunOnly(m, passes.Job{Config: config.Config{Ranks: 1, MicroBatch: 2, Accumulation: 1}}, "padding")
+	if err != nil || !p.Settings.Padding || p.Settings.Coupling != "" {
+		t.Errorf("got %+v and %v", p, err)
 	}
 }

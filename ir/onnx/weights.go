@@ -82,7 +82,7 @@ func (im *importer) readWeights(m *model) *weights {
 		ws.guessFrozen()
 	}
 	if ws.fresh != nil {
-		ws.warn("the exporter left out the values of %s, so these start as a new layer's do; to keep them, give --weights, or %s", someOf(ws.fresh), helperHint)
+		ws.warn("the exporter left out the values of %s, so unless --weights or a checkpoint has them, they start as a new layer's do; to keep them, %s", someOf(ws.fresh), helperHint)
 	}
 	if ws.unsaved != nil {
 		ws.warn("no output depends on %s, which the forward pass updates, so the exporter left them out and they are not saved; to keep them, %s",

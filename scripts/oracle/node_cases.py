@@ -54,6 +54,8 @@ def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     for case in collect_testcases():
+        if case.name.startswith("test_bernoulli"):  # what they expect is one draw of NumPy's generator
+            continue
         assert case.model is not None and case.data_sets is not None
         modernise(case.model)
         graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
