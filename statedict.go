@@ -56,7 +56,7 @@ func (d stateDict) match(file *weightfile.Weights, globs []string, warn func(str
 	var extra, ignored []string
 	for _, name := range slices.Sorted(maps.Keys(rest)) {
 		switch {
-		case d.isHarmless(name, rest[name]):
+		case d.isHarmless(name, rest[name]), d.isTiedCopy(rest[name], taken):
 		case allowed(name):
 			ignored = append(ignored, name)
 		default:
@@ -120,6 +120,14 @@ func (d stateDict) isHarmless(name string, t *ir.Tensor) bool {
 	}
 	return derivedName.MatchString(name) || strings.HasSuffix(name, "position_ids") && isRange(t) || isCausalMask(t) ||
 		slices.Contains(d.constants(), valueHash(t))
+}
+
+// isTiedCopy reports whether t is a tied weight under one more name. An export keeps only the names that some op
+// uses, and T5's "shared" is not among them.
+func (d stateDict) isTiedCopy(t *ir.Tensor, taken Weights) bool {
+	return t != nil && slices.ContainsFunc(d.weights, func(g *ir.Global) bool {
+		return len(g.Aliases) > 0 && taken[g.Name] != nil && taken[g.Name].Equal(t)
+	})
 }
 
 // mayLack reports whether the model's own value of a buffer is the one that a file without it was trained with.

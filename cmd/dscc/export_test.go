@@ -22,6 +22,10 @@ func TestTiedWeightsGoBackUnderEveryName(t *testing.T) {
 	expect(t, command(t, "compile", c.Model, c.job(), "--weights", asTransformers, "-o", t.TempDir()), exitOK)
 	untied := edited(t, weights, func(w map[string]*ir.Tensor) { w[alias] = ir.NewTensor(w[alias].Type) })
 	expect(t, command(t, "compile", c.Model, c.job(), "--weights", untied, "-o", t.TempDir()), exitBadInput, "the model ties them")
+	asT5 := edited(t, weights, func(w map[string]*ir.Tensor) { w["shared.weight"] = w[alias] })
+	expect(t, command(t, "export", c.Model, "--weights", asT5, "-o", output), exitOK)
+	another := edited(t, weights, func(w map[string]*ir.Tensor) { w["shared.weight"] = ir.NewTensor(w[alias].Type) })
+	expect(t, command(t, "export", c.Model, "--weights", another, "-o", output), exitBadInput, `no place for "shared.weight"`)
 
 	expect(t, command(t, "export", c.Model, "--weights", asTransformers, "-o", output), exitOK)
 	m, err := onnx.Load(output, onnx.Options{MicroBatch: 1})
