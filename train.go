@@ -76,7 +76,7 @@ type Summary struct {
 // trained weights, so a second Train goes on from them, with a new optimizer; see [RunOptions.KeepInitialWeights].
 //
 // A run that fails with sound weights, as when its data changes, still stores them, and returns a summary with the error.
-// It replaces no file at Save.
+// It replaces no file at Save, and the program has those weights.
 func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions) (*Summary, error) {
 	if o.Steps < 0 || o.Epochs < 0 {
 		return nil, badinput.Errorf("the numbers of steps and epochs are %d and %d; neither may be negative", o.Steps, o.Epochs)
@@ -135,7 +135,7 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	if err := p.run(ctx, o.RunOptions, t.runRank); err != nil {
 		return nil, err
 	}
-	if t.failure == nil && !o.KeepInitialWeights {
+	if t.summary != nil && !o.KeepInitialWeights {
 		p.adoptSummary(t.summary, t.metadata)
 	}
 	return t.summary, t.failure

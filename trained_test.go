@@ -94,7 +94,8 @@ func TestDataThatChangesEndsTheRunWithItsWorkSaved(t *testing.T) {
 	} {
 		source, save := tinyData(t), filepath.Join(t.TempDir(), "weights.safetensors")
 		check(t, os.WriteFile(save, []byte("earlier"), 0o666))
-		got, err := loadTiny(t).Train(t.Context(), source, TrainOptions{Steps: 9, Save: save, OnStep: func(s Step) error {
+		trained := loadTiny(t)
+		got, err := trained.Train(t.Context(), source, TrainOptions{Steps: 9, Save: save, OnStep: func(s Step) error {
 			if s.Step == 4 {
 				return change(source.Name())
 			}
@@ -107,6 +108,9 @@ func TestDataThatChangesEndsTheRunWithItsWorkSaved(t *testing.T) {
 		check(t, p.LoadWeights(got.Saved))
 		if earlier, _ := os.ReadFile(save); string(earlier) != "earlier" || !cmp.Equal(weightsOf(p), want.Weights) {
 			t.Errorf("the data %s: the earlier file must stay, and the new one have the weights of step 4", name)
+		}
+		if lossOf(t, trained) != lossOf(t, p) {
+			t.Errorf("the data %s: the program must have the weights that it saved", name)
 		}
 	}
 }
