@@ -78,3 +78,11 @@ func TestAResultThatIsNoNumberFails(t *testing.T) {
 	f.write("huge", readFile(t, edited(t, tinyData, func(d map[string]*ir.Tensor) { d["x"].SetFloat(7*3, 1e30) })))
 	f.run("eval model.ir --loss mse --data huge", exitFailed, "samples 6 to 7", "not finite")
 }
+
+func TestWorseCheckpointsDoNotRotateOutTheGoodOne(t *testing.T) {
+	f := newDigitsFolder(t)
+	const outputs = " --checkpoint-dir run --checkpoint-every 200 --checkpoint-keep 1 --resume"
+	f.run(digitsSGD+"0.3 --steps 200"+outputs, exitOK)
+	f.run(digitsSGD+"0.01 --set optimizer.params.weight_decay=5 --steps 600 --allow-change schedule,optimizer"+outputs, exitOK)
+	f.wantNames("run/*", "run/step-00000200 run/step-00000600")
+}
