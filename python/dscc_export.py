@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import io
 import itertools
 import json
 import os
@@ -63,15 +64,14 @@ def export(
     """
     path, step = Path(path), _Step(module, batch, loss)
     _check_modules(module)
-    fused_inference = mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False)
-    with _borrowed(module), torch.enable_grad(), torch.random.fork_rng(devices=[]), fused_inference:
+    with _borrowed(module), torch.enable_grad(), torch.random.fork_rng(devices=[]), _patched("_is_fastpath_enabled", {torch.backends.mha: False}):
         step.watch()
         first = step.run()
         _check_repeats(step, first)
         if not allow_eval_mode:
             _check_mode(step, first)
-        record = _record(step, first)
         facts = {"version": 1, "record": path.name + ".record", **_observe(step)}
+        record = _record(step, first, facts["tied"])
         program, facts["updates"] = _trace(step, first, dynamic_axes or {})
         program.model.metadata_props["dscc.training"] = json.dumps(facts)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -117,13 +117,9 @@ def _flatten(value: Any, name: str = "") -> dict[str, Tensor]:
     """The tensors in a module's result, by their keys or positions."""
     if isinstance(value, Tensor):
         return {name or "output": value}
-    items: Any = ()
-    if isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, tuple | list):
+    items: Any = value.items() if isinstance(value, Mapping) else vars(value).items() if dataclasses.is_dataclass(value) else ()
+    if isinstance(value, tuple | list):
         items = zip(getattr(value, "_fields", None) or (i if name else f"output_{i}" for i in range(len(value))), value, strict=True)
-    elif dataclasses.is_dataclass(value):
-        items = vars(value).items()
     return {path: t for key, item in items for path, t in _flatten(item, f"{name}.{key}" if name else str(key)).items()}
 
 
@@ -150,7 +146,9 @@ class _PinnedDraws(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags and func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:  # under inference_mode, dropout and the like arrive whole
                 return func.decompose(*args, **kwargs or {})
-        out, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        if (name := func.overloadpacket.__name__) in ("_softmax", "_log_softmax"):  # a float32 sum over a vocabulary can cost a gradient 0.5%
+            return func(args[0].double(), *args[1:]).to(args[0].dtype)
+        out = func(*args, **kwargs or {})
         if torch.Tag.nondeterministic_seeded not in func.tags or "attention" in name:  # one with dropout is not fused on a CPU
             return out
         self.count += 1
@@ -548,9 +546,9 @@ def _trace(step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, 
     vars(shell).update({key: vars(module)[key] for key in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")})
     unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
     uncounted = _patched("momentum", dict.fromkeys(_cumulative_norms(module).values(), 0.1))  # the tracer cannot read a count; the facts have it
-    with _functions_spelled_out(step, first.functions), unchecked, uncounted, warnings.catch_warnings(action="ignore"):
+    shapes, quiet = tuple(dict.fromkeys(own, torch.export.Dim.AUTO) for own in axes), contextlib.redirect_stderr(io.StringIO())
+    with _functions_spelled_out(step, first.functions), unchecked, uncounted, quiet, warnings.catch_warnings(action="ignore"):
         try:
-            shapes = tuple(dict.fromkeys(own, torch.export.Dim.AUTO) for own in axes)
             traced = torch.export.export(shell, tuple(step.inputs.values()), dynamic_shapes=(shapes,), strict=False)
         except Exception as error:
             _refuse(step.inside(), f"cannot be traced, as when a branch or a shape depends on the data: {str(error).splitlines()[0]}")
@@ -581,7 +579,7 @@ def _refuse_op(error: BaseException) -> NoReturn:
     raise error
 
 
-def _record(step: _Step, first: _Result) -> bytes:
+def _record(step: _Step, first: _Result, tied: list[list[str]]) -> bytes:
     """Each entry has its noise: how far it moves when the parameters are nudged. Both ways, to cross any kink that rounding might."""
     nudged = [step.run(NUDGE), step.run(-NUDGE)]
     for name, t in _state(step.module).items():
@@ -595,4 +593,4 @@ def _record(step: _Step, first: _Result) -> bytes:
         _refuse(broken[0].rpartition(".")[0], f"has a gradient or a value of {broken[0]!r} that is not finite for this batch; give another")
     batch = step.inputs | ({} if step.labels is None else {"labels": step.labels})
     tensors = {"sketches": torch.stack(list(first.sketches.values()))} | {f"batch/{name}": x for name, x in batch.items()}
-    return save(tensors, {"dscc.record": json.dumps({"version": 1, "loss": step.loss or "", "entries": entries})})
+    return save(tensors, {"dscc.record": json.dumps({"version": 1, "loss": step.loss or "", "tied": tied, "entries": entries})})

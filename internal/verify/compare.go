@@ -1,6 +1,7 @@
 package verify
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -66,6 +67,11 @@ func (r *Record) Compare(ctx context.Context, m *ir.Module, engine *runtime.Engi
 	for _, g := range slices.Concat(m.WithRole(ir.Param), m.WithRole(ir.Buffer)) {
 		for _, name := range append([]string{g.Name}, g.Aliases...) {
 			c.state[name] = g
+		}
+	}
+	for _, names := range r.tied { // a plain export has only the names that the forward pass reads
+		for _, name := range names {
+			c.state[names[0]] = cmp.Or(c.state[names[0]], c.state[name])
 		}
 	}
 	loss, err := engine.Forward(ctx, batch)

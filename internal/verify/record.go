@@ -35,7 +35,8 @@ type Record struct {
 	Samples int
 	Loss    string // that was attached, if any
 
-	entries []entry // in the order that PyTorch computed them
+	entries []entry    // in the order that PyTorch computed them
+	tied    [][]string // the names of each parameter that has several
 }
 
 type entry struct {
@@ -60,9 +61,10 @@ func Read(path string) (r *Record, err error) {
 func parse(path string, content []byte) (*Record, error) {
 	const fix = "give the .record file that python/dscc_export.py wrote beside the model"
 	var header struct {
-		Version int     `json:"version"`
-		Loss    string  `json:"loss"`
-		Entries []entry `json:"entries"`
+		Version int        `json:"version"`
+		Loss    string     `json:"loss"`
+		Tied    [][]string `json:"tied"`
+		Entries []entry    `json:"entries"`
 	}
 	err := json.Unmarshal([]byte(safetensors.Metadata(content)[metadataKey]), &header)
 	if header.Version > version {
@@ -74,7 +76,7 @@ func parse(path string, content []byte) (*Record, error) {
 	if err != nil {
 		return nil, err
 	}
-	r, sketches := &Record{Batch: map[string]*ir.Tensor{}, Loss: header.Loss, entries: header.Entries}, tensors["sketches"]
+	r, sketches := &Record{Batch: map[string]*ir.Tensor{}, Loss: header.Loss, entries: header.Entries, tied: header.Tied}, tensors["sketches"]
 	sound := sketches != nil && sketches.Type.Equal(ir.TypeOf(ir.F64, len(r.entries), buckets)) && len(r.ofKind(kindLoss)) == 1
 	for i := 0; sound && i < len(r.entries); i++ {
 		e := &r.entries[i]

@@ -18,7 +18,7 @@ class Case:
     batch: dict[str, Any]
     loss: Any = None
     refusal: str = ""  # a pattern for the helper's message; without one, the model must pass dscc verify
-    plain: str = ""  # if given, a plain export must fail dscc verify with this pattern
+    plain: str = ""  # if given, a pattern for what dscc verify says of a plain export
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -408,3 +408,28 @@ def spectral_norm() -> Case:
 @case
 def frozen_batch_norm() -> Case:
     return around(nn.BatchNorm1d(8).eval(), allow_eval_mode=True)
+
+
+class Shared(nn.Module):
+    """As in BART, the first name of the tied weight is one that the forward pass never reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shared, self.embed, self.head = nn.Embedding(VOCAB, 8), nn.Embedding(VOCAB, 8), nn.Linear(8, VOCAB)
+        self.embed.weight = self.head.weight = self.shared.weight
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return self.head(self.embed(input_ids).tanh())
+
+
+@case
+def tied_under_an_unused_name() -> Case:
+    return Case(Shared(), {"input_ids": tokens()}, "causal_lm", plain="agrees with PyTorch")
+
+
+@case
+def large_vocabulary() -> Case:
+    """A trained model is sure of one token, and a float32 sum loses the chances of all the others."""
+    head = nn.Linear(8, 150_000)
+    nn.init.constant_(head.bias[:1], 18)
+    return Case(nn.Sequential(nn.Embedding(VOCAB, 8), head), {"input_ids": tokens()}, "causal_lm")
