@@ -9,11 +9,13 @@ Copy this file beside your script. It needs torch, onnxscript and safetensors; d
 import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
 import io
 import itertools
 import json
 import os
+import pickle
 import random
 import traceback
 import warnings
@@ -31,7 +33,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["Refused", "export"]
 
@@ -215,22 +217,19 @@ class _Step:
         if loss and self.labels is None:
             raise ValueError(f"loss={loss!r} needs batch['labels']")
         self.output = ""  # the one that is the loss, or that it is attached to
-        self.stack: list[tuple[str, Any]] = []  # the modules that are running, and the state of Python's generators as each began
+        self.stack: list[tuple[str, Any]] = []  # the modules that are running, and the state of the generators as each began
+        self.generators: list[Any] = []  # Python's and NumPy's, while they are watched
         self.result: _Result | None = None  # that is being recorded
 
     def inside(self) -> str:
         return self.stack[-1][0] if self.stack else ""
 
     def watch(self) -> None:
-        def generators() -> Any:
-            state: Any = numpy.random.get_state()
-            return random.getstate(), state[1].tobytes(), state[2:]
-
         def enter(name: str, *_: Any) -> None:
-            self.stack.append((name, self.result and generators()))
+            self.stack.append((name, self.generators and pickle.dumps(self.generators)))
 
         def leave(name: str, _module: Any, _args: Any, output: Any) -> None:
-            if self.result and self.stack[-1][1] != generators():
+            if self.generators and self.stack[-1][1] != pickle.dumps(self.generators):
                 _refuse(name, "draws from Python's or NumPy's generator, and an export keeps one draw for good; draw with torch, or in the data")
             for x in _flatten(output).values():
                 if self.result and x.is_floating_point() and not x.isnan().any():
@@ -346,16 +345,18 @@ def _check_modules(module: nn.Module) -> None:
 def _check_repeats(step: _Step, first: _Result) -> None:
     """Refuse state that Python holds. The first call is over, so caches are no longer changing."""
 
-    def summary(x: Any) -> Any:
-        if isinstance(x, Tensor):
-            return repr(_sketch(x).tolist())
-        return len(x) if isinstance(x, dict | list | set) else repr(x) if isinstance(x, int | float | str) else None
+    def summary(x: Any) -> list[Any]:
+        leaves = tree_leaves(x if isinstance(x, Tensor) else [x, getattr(x, "__dict__", None)])
+        values = (_sketch(v).tolist() if isinstance(v, Tensor) else len(v) if isinstance(v, set) else v for v in leaves)
+        return [isinstance(v, int | float | str | list) and repr(v) for v in values]
 
     def attributes() -> dict[tuple[str, str], Any]:
         return {(name, key): summary(x) for name, m in step.module.named_modules() for key, x in vars(m).items() if not key.endswith("hooks")}
 
     before = attributes()
+    step.generators = [x for x in gc.get_objects() if type(x) in (random.Random, numpy.random.RandomState, numpy.random.Generator)]
     step.run(nudge=0.01)  # so that what a call leaves for the next is not what it was
+    step.generators = []
     if (name := first.first_difference(step.run())) is not None:
         _refuse(name, "gives another result when it is called again; keep its state in buffers, and draw its random numbers with torch")
     for (owner, key), x in attributes().items():

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 from typing import Any
 
 import numpy
@@ -86,6 +87,12 @@ def python_layer_drop() -> Case:
     return around(Apply(lambda x: x if random.random() < 0.01 else x.tanh()), "module '1' draws from Python's or NumPy's")
 
 
+@case
+def own_generator() -> Case:
+    generator = numpy.random.default_rng(0)
+    return around(Apply(lambda x: x if generator.random() < 0.01 else x.tanh()), "module '1' draws from Python's or NumPy's")
+
+
 class Annealed(nn.Module):
     steps = 0
 
@@ -97,6 +104,21 @@ class Annealed(nn.Module):
 @case
 def python_counter() -> Case:
     return around(Annealed(), "module '1' changes its attribute 'steps'")
+
+
+class Scheduled(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.schedule = SimpleNamespace(counts={"steps": 0})
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.schedule.counts["steps"] += 1
+        return x if self.schedule.counts["steps"] < 1000 else x.round()
+
+
+@case
+def nested_counter() -> Case:
+    return around(Scheduled(), "module '1' changes its attribute 'schedule'")
 
 
 class Remembering(nn.Module):
