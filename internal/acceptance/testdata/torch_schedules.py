@@ -2,8 +2,11 @@
 
 import json
 import pathlib
+from typing import Any
 
 import torch
+
+Section = dict[str, Any]
 
 SGD = {"type": "SGD", "params": {"lr": 0.1}}
 NESTEROV = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.5, "nesterov": True, "weight_decay": 0.1}}
@@ -12,7 +15,7 @@ ADAGRAD = {"type": "Adagrad", "params": {}}
 CYCLE = {"base_lr": 0.01, "max_lr": 0.1}
 STEPS = 12
 
-CASES = [
+CASES: list[tuple[Section, str, Section]] = [
     (SGD, "StepLR", {"step_size": 5}),
     (SGD, "MultiStepLR", {"milestones": [7, 0, 3, 3], "gamma": 0.5}),
     (ADAGRAD, "ExponentialLR", {"gamma": 0.9}),
@@ -33,7 +36,7 @@ CASES = [
 ]
 
 
-def record(optimizer: dict, kind: str, params: dict) -> dict:
+def record(optimizer: Section, kind: str, params: Section) -> Section:
     """Trains a weight that starts at 1, and whose gradient in update n is n."""
     weight = torch.ones((), dtype=torch.float64, requires_grad=True)
     arguments = {name: value for name, value in optimizer["params"].items() if name != "torch_adam"}
