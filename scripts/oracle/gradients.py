@@ -80,7 +80,7 @@ def check(dscc: str, folder: Path, name: str) -> str:
     save_file({**a.inputs, "labels": labels}, folder / "data.safetensors")
     (folder / "ds.json").write_text(json.dumps(CONFIG))
     job = ["model.onnx", "--config", "ds.json", "--data", "data.safetensors"]
-    run("train", *job, "--loss", "mse", "--steps", "1", "--threads", "1", "--save", "model.safetensors")
+    run("train", *job, "--loss", "mse", "--steps", "1", "--threads", "1", "--save", "model.safetensors", "--allow-divergence")
     after = load_file(folder / "model.safetensors")
 
     gradients = {key: p.grad for key, p in parameters.items() if p.grad is not None and key in after}
