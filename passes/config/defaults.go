@@ -21,7 +21,7 @@ func (r resolver) noteDefaults(c Config) {
 		}
 	}
 	narrow, reduces := c.Precision != ir.F32, c.Replicas() > 1
-	uses(true, c.Clip, "0 in older releases, 1 in newer ones", "gradient_clipping")
+	uses(true, c.Clip, "0 in older releases, 1 in newer ones", keyClipping)
 	uses(!ownsRate(c.Schedule.Kind), c.Schedule.MaxLR, "the training script's", keyLR, keyOptimizer, keyMaxLR)
 	uses(c.Schedule.Kind == program.WarmupLR, c.Schedule.MaxLR, "0.001 in older releases, the optimizer's lr in newer ones", keyMaxLR)
 	uses(c.Schedule.Kind == program.WarmupDecayLR, c.Schedule.MaxLR, "0.001", keyMaxLR)

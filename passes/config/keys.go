@@ -21,6 +21,7 @@ const (
 	keyBatch         = "train_batch_size"
 	keyMicroBatch    = "train_micro_batch_size_per_gpu"
 	keyAccumulation  = "gradient_accumulation_steps"
+	keyClipping      = "gradient_clipping"
 	keyOptimizer     = "optimizer.type"
 	keyLR            = optimizerParams + "lr"
 	keyDecay         = optimizerParams + "weight_decay"
@@ -181,7 +182,7 @@ var keys = slices.Concat(
 		built(keyBatch, count).orAuto(derived{}),
 		built(keyMicroBatch, count).orAuto(derived{}),
 		built(keyAccumulation, count).orAuto(derived{}),
-		built("gradient_clipping", limit).orAuto(1.0),
+		built(keyClipping, limit).orAuto(1.0),
 		unbuilt("sparse_gradients", boolean, false),
 		unbuilt("gradient_allreduce_op", oneOf("mean", "sum"), "mean"),
 		unbuilt("managed_gradient_accumulation", boolean, true),
@@ -355,7 +356,7 @@ var keys = slices.Concat(
 	feature(`autotuning curriculum_learning data_efficiency eigenvalue elasticity expert_parallel hybrid_engine nebula
 		progressive_layer_drop quantize_training torch_autocast`),
 
-	idle("", limit, "steps_per_print vocabulary_size"),
+	idle("", number(-1, math.Inf(1)), "steps_per_print vocabulary_size"),
 	idle("", boolean, `wall_clock_breakdown memory_breakdown dump_state zero_allow_untested_optimizer
 		zero_force_ds_cpu_optimizer graph_harvesting use_data_before_expert_parallelism disable_allgather disable_python_gc
 		deterministic_mode`),

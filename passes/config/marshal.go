@@ -21,7 +21,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		keyBatch:            c.MicroBatch * c.Accumulation * c.Replicas(),
 		keyMicroBatch:       c.MicroBatch,
 		keyAccumulation:     c.Accumulation,
-		"gradient_clipping": c.Clip,
+		keyClipping:         c.Clip,
 		"bf16":              object{"enabled": c.Precision == ir.BF16},
 		"fp16":              fp16Object(c.Precision, c.LossScale),
 		"data_types":        object{"grad_accum_dtype": dtypeNames[c.GradType]},

@@ -11,7 +11,7 @@ type resolver struct {
 }
 
 func (r resolver) resolve() (c Config, err error) {
-	c = Config{Ranks: r.Ranks, Clip: get(r.values, "gradient_clipping", 0.0), Sharding: r.sharding(), Run: r.run()}
+	c = Config{Ranks: r.Ranks, Clip: get(r.values, keyClipping, 0.0), Sharding: r.sharding(), Run: r.run()}
 	if c.Clip > math.MaxFloat32 { // no norm passes it
 		c.Clip = 0
 	}

@@ -2,6 +2,7 @@ package config
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -12,8 +13,8 @@ import (
 
 // synonyms gives the right key for a name that other trainers use, or that DeepSpeed refuses.
 var synonyms = map[string]string{
-	"max_grad_norm":               "gradient_clipping",
-	"clip_grad":                   "gradient_clipping",
+	"max_grad_norm":               keyClipping,
+	"clip_grad":                   keyClipping,
 	"learning_rate":               keyLR,
 	"epsilon":                     optimizerParams + "eps",
 	"batch_size":                  keyBatch,
@@ -33,6 +34,7 @@ func meantKey(path string) (meant string) {
 			return known
 		case knownName == name || known == synonyms[name]:
 			namesakes = append(namesakes, known)
+		case strings.HasPrefix(path, known+"_") && isIdle(known): // a script's "checkpoint_dir" is not "checkpoint"
 		case knownParent == parent && isNearMiss(name, knownName) && (meant == "" || distance(path, known) < distance(path, meant)):
 			meant = known
 		}
@@ -43,12 +45,30 @@ func meantKey(path string) (meant string) {
 	return meant
 }
 
-// couldBeMisplaced is false for an idle key, which does no less in the wrong place, and for an argument of
-// one optimizer or scheduler that is far from home: a script's own "epochs" is not OneCycleLR's.
+func isIdle(path string) bool {
+	k := lookUp(path)
+	return k != nil && k.status == statusIdle
+}
+
+// couldBeMisplaced is false for an idle key, which does no less in the wrong place, and for an argument of one optimizer,
+// scheduler or monitor that is far from home: a script's own "epochs" is not OneCycleLR's, nor its "job_name" TensorBoard's.
 func couldBeMisplaced(known, path string) bool {
 	k := lookUp(known)
 	home, _, _ := strings.Cut(known, ".")
-	return k == nil || k.status != statusIdle && (k.owners == nil || strings.HasPrefix(path, home+"."))
+	return k == nil || k.status != statusIdle && (k.owners == nil && home != "tensorboard" || strings.HasPrefix(path, home+"."))
+}
+
+// couldBeFor is false for a word where a key takes a number, as in a script's "stage": "sft", and for a clip that is off.
+func couldBeFor(path string, value any) bool {
+	k := lookUp(path)
+	if k == nil {
+		return true
+	}
+	_, fits := k.kind.convert(value)
+	text, isText := value.(string)
+	isWord := isText && !fits && text != "auto" && math.IsNaN(asNumber(value))
+	_, takesNumber := k.kind.convert(1.0)
+	return (!isWord || !takesNumber) && (path != keyClipping || !isOff(value))
 }
 
 // knownPaths lists every key and every object, in each spelling.
@@ -69,7 +89,7 @@ var knownPaths = sync.OnceValue(func() (paths []string) {
 func (v *values) admitUnknown(s setting, gives map[string]bool) {
 	switch meant := canonical(meantKey(s.path)); {
 	case firstUnder(s.path) != nil && asksForNothing(s.value): // as in "fp16": false
-	case s.fromSet || firstUnder(s.path) != nil || meant != "" && !gives[meant]:
+	case s.fromSet || firstUnder(s.path) != nil || meant != "" && !gives[meant] && couldBeFor(meant, s.value):
 		v.mistake(s, "%s", whyUnknown(s))
 	default:
 		v.unknown = append(v.unknown, s.path)

@@ -20,6 +20,11 @@ func parseNoted(text string, o Options) (c Config, notes string, err error) {
 func TestUnknownKeysAreNamedOnceAndIgnored(t *testing.T) {
 	for more, name := range map[string]string{
 		`"seed": 1`:                                          "seed",
+		`"checkpoint_dir": "x"`:                              "checkpoint_dir",
+		`"stage": "sft"`:                                     "stage",
+		`"job_name": "x"`:                                    "job_name",
+		`"gradient_accumulation_dtype": "fp32"`:              "gradient_accumulation_dtype",
+		`"max_grad_norm": 0`:                                 "max_grad_norm",
 		`"epochs": 3`:                                        "epochs",
 		`"steps_per_epoch": 3`:                               "steps_per_epoch",
 		`"gradient_checkpointing": true`:                     "gradient_checkpointing",
@@ -42,8 +47,10 @@ func TestUnknownKeysAreNamedOnceAndIgnored(t *testing.T) {
 
 func TestNearMissesOfKeysThatAreNotGivenAreRefused(t *testing.T) {
 	for more, meant := range map[string]string{
-		`"gradient_clip": 1`:                                                 "gradient_clipping",
-		`"gradientClipping": 1`:                                              "gradient_clipping",
+		`"gradient_clip": 1`:         "gradient_clipping",
+		`"gradient_cliping": "auto"`: "gradient_clipping",
+		`"stage": 2`:                 "zero_optimization.stage",
+		`"gradientClipping": 1`:      "gradient_clipping",
 		`"gradient_cliping": 1, "gradient_clipping": null`:                   "gradient_clipping",
 		`"gradient_accumulation": 2`:                                         "gradient_accumulation_steps",
 		`"bf16": {"enable": true}`:                                           "bf16.enabled",
@@ -79,6 +86,7 @@ func TestValuesThatAskForNothing(t *testing.T) {
 		`"fp16": {"enabled": false, "loss_scale": "dynamic", "fp16_master_weights_and_grads": true, "loss_scale_windw": 5}`,
 		`"fp16": false, "bf16": {"enabled": 0}`,
 		`"steps_per_print": Infinity, "dump_state": true`,
+		`"steps_per_print": -1`,
 		`"steps_per_print": "inf", "gradient_clipping": 1e999`,
 		`"log_level": "WARNING", "managed_gradient_accumulation": true, "gradient_allreduce_op": "mean", "use_data_before_expert_parallelism": true`,
 		`"data_types": {"param_dtype": "fp32", "buffer_dtype": "bf16", "keep_in_fp32_modules": "auto"}`,
