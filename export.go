@@ -2,6 +2,7 @@ package dscc
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"sync"
 
@@ -28,10 +29,14 @@ func ExportONNX(output, model, weights string, warn func(string), allowMismatch 
 	}
 	job := Job{Warn: warn}
 	return readWeights(weights, job.warn, func(file *weightfile.Weights) error {
+		layout := layoutIn(file.Metadata)
+		if l := parseLayout(layout[layoutKey]); l.Sorted {
+			job.warn(fmt.Sprintf("the model takes a table's columns in the order of their names, %s; its metadata %q lists them", someOf(l.Columns), layoutKey))
+		}
 		m, err := importAnyShape(model)
 		if err != nil {
 			job.warn("the names in " + file.Path + " are not all checked, since the model cannot be imported without its data: " + err.Error())
-			return onnx.Export(output, model, file.Tensors, warn)
+			return onnx.Export(output, model, file.Tensors, layout, warn)
 		}
 		dict := stateDictOf(m)
 		trained, err := dict.match(file, allowMismatch, job.warn)
@@ -42,7 +47,7 @@ func ExportONNX(output, model, weights string, warn func(string), allowMismatch 
 		for _, g := range dict.weights {
 			trained[g.Name], initial = cmp.Or(trained[g.Name], g.Init), append(initial, g.Init.Data)
 		}
-		return mapfile.WatchBytes(initial...).Read(func() error { return onnx.Export(output, model, trained, warn) })
+		return mapfile.WatchBytes(initial...).Read(func() error { return onnx.Export(output, model, trained, layout, warn) })
 	})
 }
 

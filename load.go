@@ -129,7 +129,11 @@ func loadONNX(path string, job Job) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	return compile(path, m, c, job, shorter...)
+	p, err := compile(path, m, c, job, shorter...)
+	if layout := onnx.Metadata(path, layoutKey); err == nil && layout != "" {
+		p.metadata = map[string]string{layoutKey: layout}
+	}
+	return p, err
 }
 
 func (j *Job) onnxOptions(microBatch int) onnx.Options {

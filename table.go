@@ -1,14 +1,16 @@
 package dscc
 
 import (
+	"cmp"
 	"encoding/json"
 	"path/filepath"
 
 	"github.com/dscc-dev/dscc/internal/weightfile"
+	"github.com/dscc-dev/dscc/ir/onnx"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
-// layoutKey is the entry of a weights file's metadata, or of a checkpoint's notes, that holds a [data.Layout], as JSON.
+// layoutKey is the entry of the metadata of weights or an ONNX model, or of a checkpoint's notes, that holds a [data.Layout], as JSON.
 const layoutKey = "dscc.table"
 
 // metadataOf records a table's columns and classes, which a model knows only by their places.
@@ -29,12 +31,16 @@ func layoutIn(metadata map[string]string) map[string]string {
 	return nil
 }
 
-// SavedLayout returns that of the table on which [Program.Train] trained some weights, a checkpoint or the weights of a compiled folder, for [data.Options].
-// It is zero if there is none, or if they cannot be read, which [Program.LoadWeights] reports.
-func SavedLayout(path string) (layout data.Layout) {
+// SavedLayout returns that of the table on which [Program.Train] trained some weights, for [data.Options].
+// They may be in a file, a checkpoint, a compiled folder or a model that [ExportONNX] wrote. It is zero if there is none, or if they cannot be read, which [Program.LoadWeights] reports.
+func SavedLayout(path string) data.Layout {
 	if FolderFiles(path) != nil {
 		path = filepath.Join(path, weightsFile)
 	}
-	_ = json.Unmarshal([]byte(weightfile.Metadata(path)[layoutKey]), &layout)
+	return parseLayout(cmp.Or(weightfile.Metadata(path)[layoutKey], onnx.Metadata(path, layoutKey)))
+}
+
+func parseLayout(text string) (layout data.Layout) {
+	_ = json.Unmarshal([]byte(text), &layout)
 	return layout
 }

@@ -48,6 +48,14 @@ func TestTableTrainsAsTensorsDo(t *testing.T) {
 	// The weights remember the columns and the classes.
 	got := expect(t, command(t, "eval", mlp, mlpJob, "--data", reversed, "--label", "ziffer", "--weights", fromTable, "--json"), 0)
 	want := expect(t, command(t, "eval", mlp, mlpJob, "--data", tensors, "--weights", fromTensors, "--json"), 0)
+	exported, compiled := filepath.Join(dir, "trained.onnx"), filepath.Join(dir, "compiled")
+	expect(t, command(t, "export", mlp, "--weights", fromTable, "-o", exported), 0)
+	expect(t, command(t, "compile", exported, mlpJob, "-o", compiled), 0)
+	for _, model := range []string{exported, compiled} { // and so does what is made from them
+		if got := expect(t, command(t, "eval", model, mlpJob, "--data", reversed, "--label", "ziffer", "--json"), 0); got != want {
+			t.Errorf("%s gives %s, want %s", model, got, want)
+		}
+	}
 	if got != want || !strings.Contains(got, `"samples":100}`) {
 		t.Errorf("the table gives %s, and the tensors %s", got, want)
 	}

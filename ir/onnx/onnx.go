@@ -8,9 +8,12 @@
 package onnx
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
+
+	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
@@ -65,6 +68,21 @@ func Inputs(path string) ([]Input, error) {
 		return nil, badinput.Errorf("%s: %w", path, err)
 	}
 	return inputs, nil
+}
+
+// Metadata returns an entry of the metadata of the model at path. It is empty if there is none, or no such model.
+func Metadata(path, key string) (value string) {
+	files := newFiles(path)
+	defer files.unmap()
+	_ = ir.Try(func() {
+		var d decoder
+		for f := range d.fields(field{wire: protowire.BytesType, value: files.model()}) {
+			if f.number == 14 {
+				value = cmp.Or(d.entry(nil, f).get(key), value)
+			}
+		}
+	})
+	return value
 }
 
 // within runs build, and says where any mistake in it was.

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"io"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -20,11 +21,12 @@ var maxInline = 3 << 29
 
 // Export writes the model at path to output, with other weights and ready for inference: without dropout, and with
 // batch norms that use their running statistics. The weights must have every parameter, under any of its names.
-// If they are too large for one file, they go in a second, whose name is output's with ".data" added.
-func Export(output, path string, weights map[string]*ir.Tensor, warn func(string)) error {
+// The entries of metadata are added to the model's.
+// If the weights are too large for one file, they go in a second, whose name is output's with ".data" added.
+func Export(output, path string, weights map[string]*ir.Tensor, metadata map[string]string, warn func(string)) error {
 	files := newFiles(path)
 	defer files.unmap()
-	e := exporter{used: map[string]bool{}}
+	e := exporter{used: map[string]bool{}, metadata: metadata}
 	var model pieces
 	if err := ir.Try(func() {
 		data := files.model()
@@ -100,6 +102,7 @@ func without(message []byte, numbers ...protowire.Number) (p pieces) {
 type exporter struct {
 	*importer
 	used     map[string]bool // the names that a node or the graph's outputs read
+	metadata map[string]string
 	external pieces
 }
 
@@ -108,9 +111,12 @@ func (e *exporter) model(m *model, data []byte, trained map[string]*ir.Tensor, d
 	outputs := e.facts.ownOutputs(m.graph)
 	nodes := liveNodes(e.inferenceNodes(ws), outputs, ws)
 	for _, entry := range m.metadata {
-		if string(entry.key) != keyFacts { // they describe the training that has been taken out
-			p.entry(14, string(entry.key), string(entry.value))
+		if key := string(entry.key); key != keyFacts && e.metadata[key] == "" { // the facts describe the training that has been taken out
+			p.entry(14, key, string(entry.value))
 		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(e.metadata)) {
+		p.entry(14, key, e.metadata[key])
 	}
 	for _, name := range m.functionOrder {
 		fn := m.functions[name]

@@ -18,7 +18,7 @@ type weights = map[string]*ir.Tensor
 func exported(t *testing.T, m message, w weights) string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "trained.onnx")
-	if err := onnx.Export(path, save(t, m), w, nil); err != nil {
+	if err := onnx.Export(path, save(t, m), w, nil, nil); err != nil {
 		t.Fatal(err)
 	}
 	return path
@@ -61,7 +61,7 @@ func TestExportRefusesOtherWeights(t *testing.T) {
 	path := save(t, model(row, initializer("w", vector(1, 2)), node("Mul x w -> y")))
 	for phrase, w := range map[string]weights{`no tensor for "w"`: {"v": vector(1, 2)}, "it is f32[3]": {"w": vector(1, 2, 3)}} {
 		output := filepath.Join(t.TempDir(), "trained.onnx")
-		if err := onnx.Export(output, path, w, nil); !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), phrase) {
+		if err := onnx.Export(output, path, w, nil, nil); !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), phrase) {
 			t.Errorf("got %v, want bad input that says %q", err, phrase)
 		}
 		if _, err := os.Stat(output); err == nil {

@@ -68,14 +68,24 @@ var labelNames = []string{"labels", "label", "target", "class", "y"}
 func (t *table) findLabel(taken []int) ([]int, error) {
 	var columns []int
 	for _, name := range labelNames {
-		if name != "y" || columns == nil && t.matches("z") == nil { // y may be a coordinate
+		if name != "y" || !t.hasCoordinates(columns != nil) {
 			columns = append(columns, slices.DeleteFunc(t.matches(name), func(column int) bool { return slices.Contains(taken, column) })...)
 		}
 	}
 	if len(columns) > 1 {
 		return nil, fmt.Errorf("any of the columns %s may be the label; choose with --label", some(t.names(columns)))
 	}
+	if len(columns) == 1 && sameName(t.name(columns[0]), "class") { // it may as well be a passenger's or a pupil's
+		t.warn("the label is the column %q; --label chooses another", t.name(columns[0]))
+	}
 	return columns, nil
+}
+
+// hasCoordinates reports whether a column y may be one of a point's, and no label.
+func (t *table) hasCoordinates(otherLabel bool) bool {
+	x, y := t.matches("x"), t.matches("y")
+	paired := len(x) == 1 && len(y) == 1 && y[0] == x[0]+1
+	return t.matches("z") != nil || x != nil && otherLabel || paired && slices.ContainsFunc(t.header[y[0]+1:], func(name string) bool { return name != "" })
 }
 
 // findRecorded finds the columns that the model was trained on. One that had no name was recorded by its number.

@@ -3,6 +3,7 @@ package data
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"regexp"
 	"slices"
 	"strconv"
@@ -73,6 +74,20 @@ func isSeries(keys []sortKey) bool {
 	return numbered || lettered
 }
 
+// isUneven reports whether sorted names with one number each go by unequal steps. Those of pm1, pm10 and pm25 are no places.
+func isUneven(keys []sortKey) bool {
+	if slices.ContainsFunc(keys, func(k sortKey) bool { return len(k.numbers) != 1 }) {
+		return false
+	}
+	step := keys[1].numbers[0] - keys[0].numbers[0]
+	for i, k := range keys[1:] {
+		if math.Abs(k.numbers[0]-keys[i].numbers[0]-step) > step/100 {
+			return true
+		}
+	}
+	return false
+}
+
 // isTransposed reports whether names such as x0_y0, x1_y0 go through a grid with the first number varying fastest.
 func isTransposed(keys []sortKey) bool {
 	return len(keys[0].numbers) > 1 && !slices.IsSortedFunc(keys, sortKey.compare) && slices.IsSortedFunc(keys, func(a, b sortKey) int {
@@ -101,7 +116,8 @@ func (t *table) orderFeatures() {
 	}
 	inFile := inOrder()
 	slices.SortStableFunc(t.features, func(a, b int) int { return cmp.Or(keys[a].compare(keys[b]), cmp.Compare(t.name(a), t.name(b))) })
-	t.order = featureOrder{sorted: !isSeries(inOrder()) || isTransposed(inFile), moved: !slices.IsSorted(t.features)}
+	moved := !slices.IsSorted(t.features)
+	t.order = featureOrder{sorted: !isSeries(inOrder()) || isTransposed(inFile) || moved && isUneven(inOrder()), moved: moved}
 }
 
 // checkOrder refuses an order that may not be the one which an input expects.

@@ -150,6 +150,9 @@ func (t *table) explain(r row, err error) error {
 	if t.header == nil && r.filled() == t.width && r.count(isValue) == 0 {
 		return fmt.Errorf("line %d has no numbers; if it is the header, add --header %[1]d", r.line)
 	}
+	if t.header != nil && slices.Equal(slices.Sorted(slices.Values(r.cells)), slices.Sorted(slices.Values(t.header))) {
+		return fmt.Errorf("line %d names the columns again, in another order than line %d; give all parts of the table the same order", r.line, t.start-1)
+	}
 	at := slices.IndexFunc(r.cells, summaryWord.MatchString)
 	if at < 0 && (r.count(isNumber) == 0 || 2*r.filled() <= t.width) {
 		at = slices.IndexFunc(r.cells, func(cell string) bool { return cell != "" && !isValue(cell) })
@@ -184,6 +187,8 @@ func (t *table) readRow(r row) error {
 		x, err := t.notation.parse(r.cell(column))
 		if errors.Is(err, errNotNumber) {
 			err = fmt.Errorf("%w; correct it, or say what the column is with --label or --ignore-column", err)
+		} else if errors.Is(err, errMissing) {
+			err = fmt.Errorf("%w, or leave out the column with --ignore-column", err)
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %.40q %w", t.place(r.line, column), r.cell(column), err)

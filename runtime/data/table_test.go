@@ -63,6 +63,11 @@ func tables() (files []file) {
 		file{content: "a,b,label\n1,2,cat\n3,4,cat\n", refusal: "the labels name 1 classes"},
 		file{content: "id,a,b,label\n7,1,2,1\n8,3,4,0\n", refusal: "takes 2 numbers, and the table has 3 columns"},
 		file{content: "1,2,1\n3,4,0\n", refusal: "--label first"},
+		file{content: "x,y,kind\n1,0,1\n3,1,0\n", refusal: "name it with --label"},
+		file{content: "class,age,y\n1,0,1\n0,1,0\n", refusal: "choose with --label"},
+		file{content: "class,a,b\n1,1234.5,-2\n0,0.25,3\n", want: want, notice: `the label is the column "class"`},
+		file{content: "a,b,label\n1,2,1\nb,a,label\n4,3,0\n", refusal: "line 3 names the columns again, in another order than line 1"},
+		file{content: "a,b,notes,label\n1,2,,1\n3,4,,0\n", refusal: "--ignore-column"},
 		file{content: "x,y,z\n1,0,1\n3,1,0\n", refusal: "name it with --label"},
 		file{content: "a,b,label\nr1,1,2,1\nr2,3,4,0\n", refusal: "line 1 names 3 columns, and line 2 has 4"},
 		file{content: "a,b,,label\n" + strings.Repeat("1,2,,1\n", headRows) + "3,4,5,0\n", refusal: "gives column 3 no name"},
@@ -107,7 +112,7 @@ func orders() (files []file) {
 	}
 	flat, image := []program.Tensor{input("x", ir.F32, 2, 4)}, []program.Tensor{input("x", ir.F32, 2, 2, 2)}
 	want, untrained := [][]float64{{1, 2, 3, 4, 5, 6, 7, 8}}, Options{Untrained: true}
-	for _, names := range []string{"pixel8,pixel9,Pixel10,pixel11", "9x9,9x10,10x9,10x10", "a,b,c,d", "w0.25,w0.5,w1,w10", "-2 V,-1 V,0 V,1 V"} {
+	for _, names := range []string{"pixel8,pixel9,Pixel10,pixel11", "9x9,9x10,10x9,10x10", "a,b,c,d", "w0.5,w5.25,w10,w14.75", "-2 V,-1 V,0 V,1 V"} {
 		for _, order := range [][]int{{0, 1, 2, 3}, {3, 2, 1, 0}, {2, 0, 3, 1}} {
 			files = append(files, file{content: table(names, order...), inputs: image, want: want})
 		}
@@ -125,6 +130,7 @@ func orders() (files []file) {
 
 		file{content: table(free, 3, 1, 0, 2), inputs: flat, refusal: "in which order the model learnt the columns; add --column-order file"},
 		file{content: table(free, 3, 1, 0, 2), options: untrained, inputs: image, refusal: "needs its numbers in a certain order"},
+		file{content: table("pm1,pm10,pm25,pm100", 1, 2, 0, 3), inputs: flat, refusal: "--column-order file"},
 		file{content: table("t-3,t-2,t-1,t-0", 0, 1, 2, 3), inputs: flat, refusal: "--column-order file"},
 		file{content: table("x0_y0,x1_y0,x0_y1,x1_y1", 0, 1, 2, 3), options: untrained, inputs: image, refusal: "--column-order file"},
 		file{content: table("a,b,b,c", 0, 1, 2, 3), options: untrained, inputs: flat, refusal: `columns 2 and 3 are both called "b"`},

@@ -89,7 +89,7 @@ func (n *named) feeds(inputs []program.Tensor) (feeds []feed, unused []string, e
 		delete(unread, name)
 	}
 	if len(missing) > 0 {
-		return nil, nil, fmt.Errorf("there is no tensor %s; the file has %s; save one under each input's name, or add --input INPUT=TENSOR",
+		return nil, nil, fmt.Errorf("there is no tensor %s; the file has %s; save one under each input's name, or add --input INPUT=TENSOR, or --label TENSOR for the labels",
 			strings.Join(missing, ", and no "), some(n.names()))
 	}
 	for _, f := range feeds {
