@@ -87,7 +87,7 @@ func (r *rankTrainer) saveCheckpoint(ctx context.Context) error {
 	}
 	record, health := r.record, r.guard.health
 	if r.guard.good() {
-		health.Good = step
+		health.Good, health.Stored = step, min(health.Stored, r.guard.loss)
 	}
 	if r.guard.batches != nil {
 		record.Health = &health
@@ -101,7 +101,7 @@ func (r *rankTrainer) saveCheckpoint(ctx context.Context) error {
 	path, err := r.engine.SaveCheckpoint(ctx, r.Checkpoints.Dir,
 		runtime.CheckpointOptions{Keep: r.Checkpoints.Keep, Spare: health.Good, Data: new(r.position()), Notes: notes})
 	if err == nil {
-		r.saved, r.checkpoint, r.guard.Good = step, path, health.Good
+		r.saved, r.checkpoint, r.guard.health = step, path, health
 	} else if errors.Is(err, runtime.ErrNotSaved) && r.checkpoint != "" {
 		err = fmt.Errorf("%w; the newest is still %s", err, r.checkpoint)
 	}

@@ -27,6 +27,10 @@ const (
 	highRise      = 10   // over the start
 	explodedRise  = 100  // over the start
 
+	// These are multiples of an earlier loss, since the first one says little about a model that has learnt much.
+	goodRatio      = 1.25 // of the lowest that is stored
+	collapsedRatio = 4    // of the best so far
+
 	settlingSteps = 10  // in which an optimizer may overshoot by highRise
 	recoverySteps = 100 // that exploded weights get to come back
 	firstCheck    = 32  // weights are checked at this step and each doubling of it, to learn how good they have been
@@ -37,6 +41,7 @@ const (
 type health struct {
 	Start    float64 `json:"start"`              // the probe's loss under the first weights
 	Best     float64 `json:"best"`               // and the lowest since
+	Stored   float64 `json:"stored"`             // the lowest under the first weights or a checkpoint's
 	Exploded int     `json:"exploded,omitempty"` // the step at which the weights exploded, until they recover
 	Good     int     `json:"good,omitempty"`     // the step of the newest checkpoint with good weights
 }
@@ -45,6 +50,11 @@ type health struct {
 func (h *health) scale() float64 { return max(math.Abs(h.Start), -h.Best, 1) }
 
 func (h *health) isHigh(loss float64) bool { return !(loss <= h.Start+highRise*h.scale()) }
+
+// isSound reports whether a loss is near the best, or well below the first.
+func (h *health) isSound(loss float64) bool {
+	return loss <= h.Best+recoveredRise*h.scale() || loss < h.Start-goodRise*h.scale()
+}
 
 // guard is one rank's watch for divergence. With no batches, it finds nothing.
 type guard struct {
@@ -62,7 +72,21 @@ type guard struct {
 	pause, resumeAt int // a loss prompts no check before this step
 }
 
-func (g *guard) good() bool { return g.batches == nil || g.loss <= g.Best+goodRise*g.scale() }
+// hasRisen reports whether the weights are plainly worse than they have been.
+func (g *guard) hasRisen() bool { return g.batches != nil && g.loss > g.Best+goodRise*g.scale() }
+
+// good reports whether the weights may take the place of any that were stored before them.
+func (g *guard) good() bool {
+	return g.batches == nil || !g.hasRisen() && g.loss <= g.Stored+(goodRatio-1)*math.Abs(g.Stored)
+}
+
+// judged is the loss that can fail a run.
+func (g *guard) judged() float64 {
+	if g.lagging && !math.IsInf(g.loss, 1) {
+		return min(g.loss, g.trainLoss)
+	}
+	return g.loss
+}
 
 // startGuard chooses the probe's batches, evenly over an epoch, and scores the first weights. earlier is a checkpoint's, or nil.
 func (r *rankTrainer) startGuard(ctx context.Context, earlier *health) error {
@@ -85,7 +109,7 @@ func (r *rankTrainer) startGuard(ctx context.Context, earlier *health) error {
 		return nil
 	}
 	g.loss, g.updates, g.lagging, g.trainLoss = median(losses), r.engine.Progress().Updates, r.lagging, math.Inf(1)
-	if g.health = (health{Start: g.loss, Best: g.loss, Good: r.saved}); earlier != nil {
+	if g.health = (health{Start: g.loss, Best: g.loss, Stored: g.loss, Good: r.saved}); earlier != nil {
 		g.health = *earlier
 	}
 	return nil
@@ -152,10 +176,7 @@ func (r *rankTrainer) checkWeights(ctx context.Context) error {
 		}
 	}
 	g.loss, g.updates = median(losses), p.Updates
-	loss := g.loss
-	if g.lagging && !math.IsInf(loss, 1) {
-		loss = min(loss, g.trainLoss)
-	}
+	loss := g.judged()
 	exploded := loss > g.Start+explodedRise*g.scale()
 	if !exploded && g.Exploded == 0 && g.isHigh(loss) && p.Steps >= settlingSteps {
 		// Sorted data makes a model forget what it saw first, but not what it has just seen.
@@ -168,11 +189,26 @@ func (r *rankTrainer) checkWeights(ctx context.Context) error {
 	switch {
 	case exploded && g.Exploded == 0:
 		g.Exploded = p.Steps
-	case loss <= g.Best+recoveredRise*g.scale(), loss < g.Start-goodRise*g.scale():
+	case g.isSound(loss):
 		g.Exploded = 0
 	}
 	g.Best, g.high = min(g.Best, g.loss), g.Exploded > 0 && g.isHigh(loss)
 	return nil
+}
+
+// checkCollapse fails a finished run that has lost all that it knew, as when its ReLUs have died. Such a loss stays
+// bounded, so it never explodes. A model's own loss is spared: an adversary's or a policy's may rise as training succeeds.
+func (r *rankTrainer) checkCollapse(ctx context.Context) error {
+	g, steps := &r.guard, r.engine.Progress().Steps
+	collapsed := func(loss float64) bool { return !g.isSound(loss) && loss > collapsedRatio*g.Best }
+	if g.batches == nil || !r.attachedLoss || g.Exploded > 0 || steps < firstCheck || !collapsed(g.judged()) {
+		return nil
+	}
+	latest, err := r.score(ctx, r.next-1)
+	if err == nil && collapsed(latest) {
+		g.Exploded = steps
+	}
+	return err
 }
 
 // divergence describes weights that exploded and have not recovered.

@@ -1,6 +1,7 @@
 package dscc
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -39,7 +40,7 @@ func (p *Program) Evaluate(ctx context.Context, source *data.Source, o EvalOptio
 	err = p.run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {
 		evaluation, err := v.evaluate(ctx, engine)
 		if err == nil && !isFinite(evaluation.Loss) {
-			return p.notFinite(fmt.Sprintf("the loss on %s, first for samples %d to %d,", source.Name(), evaluation.firstBad, min(evaluation.firstBad+p.Settings().MicroBatch, v.samples)-1))
+			return p.notFinite(v.locate(evaluation, engine))
 		} else if err == nil && engine.Rank() == 0 {
 			result = &evaluation.Evaluation
 		}
@@ -85,6 +86,11 @@ func (p *Program) newEvaluator(source *data.Source) (*sweep, error) {
 type outcome struct {
 	Evaluation
 	firstBad int // then, the first sample of the micro-batch that made it so
+}
+
+// locate names a loss that is not finite.
+func (v *sweep) locate(o *outcome, engine *runtime.Engine) string {
+	return fmt.Sprintf("the loss on %s, first for samples %d to %d,", v.source.Name(), o.firstBad, min(o.firstBad+engine.Settings().MicroBatch, v.samples)-1)
 }
 
 func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome, error) {
@@ -187,6 +193,7 @@ func (p *Program) checkTrains() error {
 type heldOut struct {
 	*sweep
 	every int // steps
+	warn  func(string)
 }
 
 func (p *Program) newHeldOut(o *TrainOptions, perEpoch int) (*heldOut, error) {
@@ -199,10 +206,7 @@ func (p *Program) newHeldOut(o *TrainOptions, perEpoch int) (*heldOut, error) {
 		return nil, nil
 	}
 	v, err := p.newEvaluator(o.EvalData)
-	if o.EvalEvery > 0 {
-		return &heldOut{v, o.EvalEvery}, err
-	}
-	return &heldOut{v, perEpoch}, err
+	return &heldOut{v, cmp.Or(o.EvalEvery, perEpoch), p.job.warn}, err
 }
 
 // after evaluates the weights that a step left, if that is due. Every rank calls it.
@@ -213,6 +217,9 @@ func (h *heldOut) after(ctx context.Context, engine *runtime.Engine, step, last 
 	result, err := h.evaluate(ctx, engine)
 	if err != nil {
 		return nil, err
+	}
+	if !isFinite(result.Loss) && engine.Rank() == 0 {
+		h.warn(notFiniteInData(h.locate(result, engine)).Error())
 	}
 	return &result.Evaluation, nil
 }

@@ -30,6 +30,11 @@ func (r *rankTrainer) finish(ctx context.Context, failure error) error {
 	}
 	p := r.engine.Progress()
 	stopped := failure == nil && p.Steps < r.last
+	if failure == nil && !stopped {
+		if failure = r.checkCollapse(ctx); failure != nil && !isShared(failure) {
+			return failure
+		}
+	}
 	if r.guard.Exploded > 0 {
 		return r.abandon(ctx, failure, stopped || errors.Is(failure, ErrInputChanged))
 	}
@@ -46,6 +51,7 @@ func (r *rankTrainer) finish(ctx context.Context, failure error) error {
 	if p.Updates == 0 {
 		return failure
 	}
+	r.noteRise()
 	s := Summary{Steps: p.Steps, Skipped: p.Steps - p.Updates, Stopped: stopped}
 	if r.saved == p.Steps {
 		s.Checkpoint = r.checkpoint
@@ -124,11 +130,21 @@ func (r *rankTrainer) mayReplace(stopped bool, failure error) bool {
 		return !atomicfile.HoldsData(r.Save)
 	case stopped && !r.Checkpoints.Resume: // a resumed run made that file, or has already kept it
 		return r.backUpSave() == nil
-	case !r.guard.good() && atomicfile.HoldsData(r.Save): // too little to call it divergence, but that file may be better
-		r.notify("the loss on a sample of the data has risen from %.3g to %.3g", r.guard.Best, r.guard.loss)
+	case !r.guard.good(): // too little to call it divergence, but that file may be better
 		return r.backUpSave() == nil
 	}
 	return true
+}
+
+// noteRise says that the last weights are worse than earlier ones, if that is plain or those are at hand.
+func (r *rankTrainer) noteRise() {
+	g, better := &r.guard, ""
+	if g.Good > 0 {
+		better = fmt.Sprintf("; the last good checkpoint is that of step %d", g.Good)
+	}
+	if r.leads() && !g.good() && (g.hasRisen() || better != "" || atomicfile.HoldsData(r.Save)) {
+		r.notify("the loss on a sample of the data has risen from %.3g to %.3g%s", g.Best, g.loss, better)
+	}
 }
 
 // backUpSave keeps a copy of the file at Save, if there is one.

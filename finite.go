@@ -42,6 +42,10 @@ func (p *Program) notFinite(result string) error {
 	if bad != nil {
 		return fmt.Errorf("%s %w, because the weights are not, in %s; use earlier weights or a checkpoint", result, ErrNotFinite, someOf(bad))
 	}
+	return notFiniteInData(result)
+}
+
+func notFiniteInData(result string) error {
 	return fmt.Errorf("%s %w; look there for a value that is NaN or huge, or if the job is in fp16, use bf16 or float32", result, ErrNotFinite)
 }
 

@@ -65,6 +65,8 @@ func (f *fingerprint) difference(other *fingerprint) string {
 		return fmt.Sprintf("its ops were [%s], and are now [%s]", f.Ops, other.Ops)
 	case f.Inputs == other.Inputs && f.Graph != other.Graph:
 		return "it has the same tensors, but not the same ops or constants"
+	case f.Inputs != other.Inputs && f.File != "" && other.File != "":
+		return "it is another file, and under another micro-batch the two graphs cannot be compared"
 	}
 	return ""
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
@@ -101,7 +102,8 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	defer p.monitor(&o)()
 	t := &trainer{
 		TrainOptions: o, metadata: metadataOf(source), settings: p.Settings(), source: source, set: set, warn: p.job.warn, hashes: p.config.Reproducible.On,
-		lagging: slices.ContainsFunc(p.weightGlobals(), func(g *ir.Global) bool { return p.updatesBuffer(g.Name) }),
+		lagging:      slices.ContainsFunc(p.weightGlobals(), func(g *ir.Global) bool { return p.updatesBuffer(g.Name) }),
+		attachedLoss: p.job.Loss != passes.LossInGraph,
 	}
 	loader, err := t.loader(0, o.Seed)
 	if err != nil {
@@ -174,8 +176,10 @@ type trainer struct {
 	perEpoch int
 	warn     func(string)
 	hashes   bool
-	lagging  bool              // the model keeps running statistics
 	metadata map[string]string // of the saved weights
+
+	lagging      bool // the model keeps running statistics
+	attachedLoss bool // and not its own
 
 	// This process's first rank alone writes these.
 	summary *Summary

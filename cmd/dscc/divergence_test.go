@@ -47,10 +47,27 @@ func TestWeightsThatHaveOnlyWorsenedKeepTheEarlierFile(t *testing.T) {
 	f.run(digitsSGD+"0.01 --steps 5 --weights weights --save better", exitOK)
 	f.wantNames("better*", "better")
 	// A high rate would be chaotic, and end otherwise on each CPU. Weight decay shrinks the weights steadily.
-	f.run(digitsSGD+"0.01 --set optimizer.params.weight_decay=5 --steps 50 --weights weights --save weights", exitOK, "has risen", "kept as weights.1")
+	const decay = digitsSGD + "0.01 --set optimizer.params.weight_decay=5 --weights weights "
+	f.run(decay+"--steps 20 --save fresh", exitOK, "has risen")
+	f.run(decay+"--steps 6 --save weights", exitOK, "has risen", "kept as weights.1") // by much of itself, and by little of 1
 	if !bytes.Equal(f.read("weights.1"), good) {
 		t.Error("the earlier weights are lost")
 	}
+}
+
+func TestARunThatFallsBackToChanceFails(t *testing.T) {
+	f := newDigitsFolder(t)
+	const outputs = " --save weights --checkpoint-dir run --checkpoint-every 200 --checkpoint-keep 1 --resume"
+	f.run(digitsSGD+"0.3 --steps 200"+outputs, exitOK)
+	good := f.read("weights")
+	const decay = digitsSGD + "0.01 --set optimizer.params.weight_decay=5 --steps 600"
+	f.run(decay+" --allow-change schedule,optimizer"+outputs, exitFailed, "diverged", "the last good checkpoint is run/step-00000200")
+	f.run(decay+" --weights weights --save weights", exitFailed, "diverged")
+	f.wantNames("run/step-????????", "run/step-00000200")
+	if !bytes.Equal(f.read("weights"), good) {
+		t.Error("the good weights were replaced")
+	}
+	f.run(decay+" --no-save", exitOK) // it never knew better
 }
 
 func TestHardDataIsNoDivergence(t *testing.T) {
@@ -77,12 +94,14 @@ func TestAResultThatIsNoNumberFails(t *testing.T) {
 	f.wantNames("out", "")
 	f.write("huge", readFile(t, edited(t, tinyData, func(d map[string]*ir.Tensor) { d["x"].SetFloat(7*3, 1e30) })))
 	f.run("eval model.ir --loss mse --data huge", exitFailed, "samples 6 to 7", "not finite")
+	f.run(trainTiny+" --eval-data huge", exitOK, "samples 6 to 7", "not finite")
 }
 
 func TestWorseCheckpointsDoNotRotateOutTheGoodOne(t *testing.T) {
 	f := newDigitsFolder(t)
-	const outputs = " --checkpoint-dir run --checkpoint-every 200 --checkpoint-keep 1 --resume"
+	const outputs = " --checkpoint-dir run --checkpoint-keep 1 --resume"
 	f.run(digitsSGD+"0.3 --steps 200"+outputs, exitOK)
-	f.run(digitsSGD+"0.01 --set optimizer.params.weight_decay=5 --steps 600 --allow-change schedule,optimizer"+outputs, exitOK)
-	f.wantNames("run/*", "run/step-00000200 run/step-00000600")
+	// The loss grows by much of itself, and by little of the first.
+	f.run(digitsSGD+"0.01 --set optimizer.params.weight_decay=5 --steps 208 --checkpoint-every 7 --allow-change schedule,optimizer"+outputs, exitOK, "has risen", "that of step 200")
+	f.wantNames("run/*", "run/step-00000200 run/step-00000208")
 }

@@ -20,7 +20,8 @@ import (
 // stepLog is the file that --log names, if there is one.
 type stepLog struct {
 	path    string
-	kept    int // the last step that a resumed run does not take again
+	kept    int  // the last step that a resumed run does not take again
+	trimmed bool // some later steps were moved away
 	file    *os.File
 	failure error
 }
@@ -98,6 +99,7 @@ func (l *stepLog) trim() error {
 			if err := l.abandon(io.MultiReader(bytes.NewReader(line), lines)); err != nil {
 				return err
 			}
+			l.trimmed = true
 			return os.Truncate(l.path, end)
 		}
 		end += int64(len(line))

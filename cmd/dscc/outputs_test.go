@@ -185,7 +185,7 @@ func TestARerunKeepsTheLogAndTheCurves(t *testing.T) {
 
 	// A resumed run goes on in both, and keeps the steps that it takes again.
 	f.write("log", log)
-	f.run(train+" --steps 4 --checkpoint-dir run --resume", exitOK)
+	f.run(train+" --steps 4 --checkpoint-dir run --resume", exitOK, "are now in log.abandoned")
 	f.wantNames("log*", "log log.1 log.abandoned")
 	f.wantNames("board/earlier*", "board/earlier-1")
 	if again := readLog(t, f.path("log.abandoned")); len(readLog(t, f.path("log"))) != 4 || len(again) != 1 || again[0].Step != 3 {

@@ -14,6 +14,7 @@ func TestResumingRefusesAnotherJobUnlessItIsMeant(t *testing.T) {
 	f.write("other.safetensors", readFile(t, edited(t, tinyData, func(d map[string]*ir.Tensor) { d["x"].SetFloat(100, 7) })))
 	f.write("fewer.safetensors", readFile(t, edited(t, tinyData, firstRows(20))))
 	f.write("other.ir", bytes.Replace(f.read("model.ir"), []byte("add %kept"), []byte("sub %kept"), 1))
+	f.write("wider.ir", bytes.ReplaceAll(f.read("other.ir"), []byte("[2,"), []byte("[4,")))
 	f.write("moved.ir", append(f.read("model.ir"), '\n'))
 	const job = " --loss mse --data data.safetensors --resume --checkpoint-dir run --steps 4 "
 	f.run("train model.ir"+job+"--steps 3 --checkpoint-dir first", exitOK)
@@ -26,6 +27,7 @@ func TestResumingRefusesAnotherJobUnlessItIsMeant(t *testing.T) {
 		"model.ir" + job + "--set scheduler.type=WarmupLR":           "schedule",
 		"model.ir" + job + "--set optimizer.params.weight_decay=0.5": "optimizer",
 		"other.ir" + job: "model",
+		"wider.ir" + job: "model",
 		"moved.ir" + job: "",
 	} {
 		check(t, os.RemoveAll(f.path("run")))

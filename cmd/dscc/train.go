@@ -174,7 +174,11 @@ func (t *training) start(steps int) error {
 	}
 	t.display.Start(steps, unit)
 	t.running.Store(true)
-	return t.log.open()
+	err := t.log.open()
+	if t.log.trimmed {
+		t.say("the steps after %d in %s are now in %s", t.log.kept, t.log.path, t.log.abandoned())
+	}
+	return err
 }
 
 func (t *training) step(s dscc.Step) error {
