@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc"
@@ -115,7 +116,7 @@ func (s *suite) open(b subject, target string) (*dscc.Program, error) {
 		return nil, err
 	}
 	weights := dscc.Weights{}
-	for _, g := range m.WithRole(ir.Param) {
+	for _, g := range slices.Concat(m.WithRole(ir.Param), m.WithRole(ir.Buffer)) {
 		weights[g.Name] = g.Init
 	}
 	p, err := dscc.Load(filepath.Join(s.dir, target, b.name), dscc.Job{})
