@@ -133,6 +133,37 @@ func TestEachOfSeveralMeansIsThatOfTheGlobalBatch(t *testing.T) {
 	}
 }
 
+func TestAMaskedMeanIsThatOfTheGlobalBatchHoweverItIsWritten(t *testing.T) {
+	type v = *ir.Value
+	average := func(b *nn.Builder, x v) v { return b.Reshape(b.Mean(x, ir.AxisRange(0, x.Rank())...)) }
+	atLeastOne := func(b *nn.Builder, n v) v { return b.Op(ir.OpMax, n, b.Like(n, 1)) }
+	guarded := func(b *nn.Builder, l, m v) v {
+		return b.Where(b.Op(ir.OpLt, b.Like(l, 0), b.Total(m)), b.Div(b.Total(b.Mul(l, m)), atLeastOne(b, b.Total(m))))
+	}
+	for name, mean := range map[string]func(b *nn.Builder, l, m v) v{
+		"guarded":           guarded,
+		"guarded, in a sum": func(b *nn.Builder, l, m v) v { return b.Add(guarded(b, l, m), average(b, l)) },
+		"a ratio of means": func(b *nn.Builder, l, m v) v {
+			return b.Div(average(b, b.Mul(l, m)), b.Add(average(b, m), b.Like(m, 1e-8)))
+		},
+		"weights with sum 1":  func(b *nn.Builder, l, m v) v { return b.Total(b.Mul(l, b.Div(m, b.Total(m)))) },
+		"weights with mean 1": func(b *nn.Builder, l, m v) v { return average(b, b.Mul(l, b.Div(m, average(b, m)))) },
+		"capped": func(b *nn.Builder, l, m v) v {
+			return b.Op(ir.OpMin, b.Div(b.Total(b.Mul(l, m)), b.Total(m)), b.Like(l, 100))
+		},
+		"for each task": func(b *nn.Builder, l, m v) v {
+			return average(b, b.Div(b.Sum(b.Mul(l, m), 0), atLeastOne(b, b.Sum(m, 0))))
+		},
+	} {
+		model := modelOf(func(b *nn.Builder, batch int) {
+			y := b.Op(ir.OpTanh, b.Linear("fc", b.Input("x", ir.F32, batch, 2), 3))
+			b.Output("loss", mean(b, b.Mul(y, y), b.Cast(b.Counted(b.Input("labels", ir.I64, batch, 3)), ir.F32)))
+		})
+		tensors := Weights{"x": noise(fewSamples, 2), "labels": unevenLabels}
+		expectNear(t, name, model.outcome(t, Job{}, tensors, cutting{2, 2, 3}), model.outcome(t, Job{}, tensors, cutting{1, fewSamples, 1}))
+	}
+}
+
 func TestPaddingRowsEnterNoStatistic(t *testing.T) {
 	tensors := Weights{"x": noise(fewSamples, 3, 2)}
 	for name, model := range map[string]modelOf{"batch norm": normalized, "in-batch negatives": contrastive} {

@@ -32,17 +32,32 @@ func (s *sampleFlow) findTerms(f *ir.Func, loss *ir.Value) lossTerms {
 	}, nil)
 	t, reached := lossTerms{exact: true}, f.Upstream(s.addsUp, loss)
 	for _, v := range f.Values {
-		switch stat := s.statistics[v]; {
+		switch stat, count := s.statistics[v], s.countOf(v); {
 		case !reached[v] || stat.kind == none:
 		case s.addsUp(v):
 			t.sums = append(t.sums, v)
-		case stat.kind != mean || stat.count != nil && (stat.count.Size() != 1 || varies[stat.count]):
-			t.exact = false
-		case stat.count != nil && !s.folder.IsConstant(stat.count) && v != loss: // the loss's own weight sees to a lone mean
-			t.counted = append(t.counted, v)
+		case count == nil || varies[count] || count.Size() != 1 && !s.hasCountForEach(v):
+			t.exact = t.exact && stat.kind == mean && count == nil
+		default:
+			if t.exact = t.exact && stat.kind == mean; !s.folder.IsConstant(count) && v != loss { // the loss's own weight sees to a lone mean
+				t.counted = append(t.counted, v)
+			}
 		}
 	}
 	return t
+}
+
+// maxTasks is the most means with counts of their own that one tensor may hold. Each costs a control.
+const maxTasks = 1024
+
+// hasCountForEach reports whether v holds means whose counts lie in the same places, as a mean for each task does.
+func (s *sampleFlow) hasCountForEach(v *ir.Value) bool {
+	count := s.statistics[v].count
+	if s.statistics[v].kind != mean || count == nil || count.Size() != v.Size() || !slices.Contains(count.Shape, v.Size()) || v.Size() > maxTasks {
+		return false
+	}
+	keepsPlaces := slices.Contains([]ir.Op{ir.OpMul, ir.OpDiv, ir.OpNeg, ir.OpReshape, ir.OpCast, ir.OpCopy}, v.Op)
+	return s.dividesByCount(v) || keepsPlaces && slices.ContainsFunc(v.Args, s.hasCountForEach)
 }
 
 // addsUp reports whether v is no mean itself, but is linear in the statistics among its operands.
@@ -62,16 +77,27 @@ func (s *sampleFlow) addsUp(v *ir.Value) bool {
 // weighTerms adds @count, and stores to output a loss whose terms are scaled.
 func (m *masker) weighTerms(t lossTerms, output *ir.Global) {
 	scaled, totals := map[*ir.Value]*ir.Value{}, map[*ir.Global]bool{}
-	for i, term := range t.counted {
-		count, density := m.labels(m.statistics[term].count), m.Load(m.c.control(program.LabelDensity(i), ir.F32))
-		total, rows := m.c.control(program.LabelTotal(i), ir.F32), m.Like(count, float64(m.batch))
-		if totals[total] = true; m.on {
+	for _, term := range t.counted {
+		count := m.labels(m.countOf(term))
+		count = m.Reshape(count, count.Size())
+		var densities []*ir.Value
+		for i := range count.Size() {
+			densities = append(densities, m.Reshape(m.Load(m.c.control(program.LabelDensity(len(totals)), ir.F32)), 1))
+			total := m.c.control(program.LabelTotal(len(totals)), ir.F32)
+			totals[total] = true
+			m.Store(total, m.Reshape(m.Narrow(count, 0, i, 1)))
+		}
+		density, rows := m.Concat(0, densities...), m.Like(count, float64(m.batch))
+		if m.on {
 			rows = m.rows(ir.F32)
 		}
-		m.Store(total, count)
 		uncounted := m.Op(ir.OpEq, density, m.Like(density, 0))
 		factor := m.Select(uncounted, m.Like(count, 1), m.Div(count, m.Mul(rows, nonzero(m.Builder, density))))
-		scaled[term] = m.Mul(m.rebuilt[term], m.Cast(factor, term.DType))
+		var shape ir.Shape
+		if count.Size() > 1 {
+			shape = term.Shape
+		}
+		scaled[term] = m.Mul(m.rebuilt[term], m.Cast(m.Reshape(factor, shape...), term.DType))
 	}
 	for _, old := range t.sums {
 		twin := *m.rebuilt[old]
@@ -85,7 +111,7 @@ func (m *masker) weighTerms(t lossTerms, output *ir.Global) {
 	}
 	count := m.Func.Clone(countFunc)
 	dropStores(count, func(g *ir.Global) bool { return !totals[g] })
-	m.c.Funcs, m.c.program.Settings.Counts = append(m.c.Funcs, count), len(t.counted)
+	m.c.Funcs, m.c.program.Settings.Counts = append(m.c.Funcs, count), len(totals)
 
 	at := storeTo(m.Func, output)
 	m.Func.Values = slices.Delete(m.Func.Values, at, at+1)

@@ -79,7 +79,7 @@ func (m *masker) rewrite(old, v *ir.Value) *ir.Value {
 	if v.Op == ir.OpExtent || v.Op == ir.OpRowsLike {
 		return m.Decompose(v)
 	}
-	if m.dividesByCount(old) && !m.folder.IsConstant(old.Args[1]) { // a count of zero has a sum of zero, and no weight
+	if (m.dividesByCount(old) || m.dividesEachByCount(old)) && !m.folder.IsConstant(old.Args[1]) { // a count of zero has a sum of zero, and no weight
 		v.Args[1] = nonzero(m.Builder, v.Args[1])
 	}
 	if !m.on {
@@ -175,17 +175,17 @@ func (m *masker) withoutPadding(old *ir.Value) *ir.Value {
 // Weighted so, the means of the micro-batches average to the mean of the global batch.
 func (m *masker) weight(loss *ir.Value) *ir.Value {
 	one := m.Scalar(ir.F32, 1)
-	if stat := m.statistics[loss]; stat.kind == mean && stat.count != nil && stat.count.Size() == 1 {
-		return m.Div(m.labels(stat.count), m.Like(one, float64(max(m.statistics[stat.count].terms, 1))))
+	if count := m.countOf(loss); count != nil && count.Size() == 1 {
+		return m.Div(m.Reshape(m.labels(count)), m.Like(one, float64(max(m.statistics[count].terms, 1))))
 	} else if m.on {
 		return m.Div(m.Cast(m.samples(), ir.F32), m.Like(one, float64(m.batch)))
 	}
 	return one
 }
 
-// labels is the count of a mean as a float, and 0 for a micro-batch of nothing but padding.
+// labels is the counts of a mean as floats, and 0 for a micro-batch of nothing but padding.
 func (m *masker) labels(count *ir.Value) *ir.Value {
-	n := m.Op(ir.OpAbs, m.Cast(m.Reshape(m.rebuilt[count]), ir.F32))
+	n := m.Op(ir.OpAbs, m.Cast(m.rebuilt[count], ir.F32))
 	if m.on {
 		return m.Where(m.hasSamples(), n)
 	}

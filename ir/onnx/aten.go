@@ -15,7 +15,8 @@ import (
 type lowering struct{ call, op string }
 
 var amendments = map[lowering]converter{
-	{"detach", "Identity"}: func(c *call) *ir.Value { return c.detach(c.in(0)) },
+	{"detach", "Identity"}:             func(c *call) *ir.Value { return c.detach(c.in(0)) },
+	{"_local_scalar_dense", "Reshape"}: func(c *call) *ir.Value { return c.detach(reshape(c)) }, // item()
 
 	{"scaled_dot_product_attention", "Where"}:   attentionSelect,
 	{"scaled_dot_product_attention", "Add"}:     attentionMask,

@@ -114,7 +114,7 @@ func (im *importer) checkTraining(top *frame, nodes []*node, ws *weights) {
 
 	switch {
 	case im.torchScript:
-		im.warn("TorchScript does not record detach, no_grad, requires_grad, padding_idx or a custom backward; if the model has any, %s", helperHint)
+		im.warn("TorchScript does not record detach, no_grad, requires_grad, padding_idx, writes to buffers or a custom backward; if the model has any, %s", helperHint)
 	case im.fromTorch && !im.facts.recorded():
 		im.warn("a plain export does not record no_grad, requires_grad or a custom backward; if the model has any, %s", helperHint)
 	}
