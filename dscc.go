@@ -61,7 +61,7 @@ type Job struct {
 	// weights have is ignored, and one that they lack or have in another shape keeps the model's value.
 	AllowMismatch []string
 
-	// NoVerify keeps Train and Save from first comparing an ONNX model with its record; see [Verify].
+	// NoVerify keeps Train, Evaluate, Predict and Save from first comparing an ONNX model with its record; see [Verify].
 	NoVerify bool
 
 	Warn      func(message string)            // receives warnings and notices, now and when the program runs
@@ -109,7 +109,8 @@ type Program struct {
 	units  []string // LLVM IR
 	origin origin
 
-	verified atomic.Bool // the model has been compared with its record
+	verified  atomic.Bool // the model has been compared with its record
+	evaluates atomic.Bool // and so has its evaluation
 
 	mu          sync.Mutex // guards the rest
 	code        []byte     // a shared object, or PTX

@@ -35,6 +35,9 @@ func (p *Program) Evaluate(ctx context.Context, source *data.Source, o EvalOptio
 	if err != nil {
 		return nil, err
 	}
+	if err := p.verifyEvaluationOnce(ctx, o.Threads); err != nil {
+		return nil, err
+	}
 	var result *Evaluation
 	v.onProgress = o.OnProgress
 	err = p.run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {

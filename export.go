@@ -2,6 +2,7 @@ package dscc
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -25,6 +26,9 @@ func ExportONNX(output, model, weights string, warn func(string), allowMismatch 
 	files.Read("the model's", ModelFiles(model)...)
 	files.Read("--weights", WeightFiles(weights)...)
 	if err := cmp.Or(files.Write("-o", output), files.Write("-o, whose large weights go in", output+".data"), atomicfile.Check(output)); err != nil {
+		return err
+	}
+	if err := verifyEvaluation(context.Background(), model, 0); err != nil {
 		return err
 	}
 	job := Job{Warn: warn}

@@ -28,6 +28,9 @@ func (p *Program) Predict(ctx context.Context, source *data.Source, o EvalOption
 	if err != nil {
 		return err
 	}
+	if err := p.verifyEvaluationOnce(ctx, o.Threads); err != nil {
+		return err
+	}
 	return p.run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error { return r.predict(ctx, engine, each) })
 }
 
@@ -40,6 +43,9 @@ func (p *Program) SavePredictions(ctx context.Context, source *data.Source, path
 		return nil, err
 	}
 	if err := p.inputFiles(source).Write("-o", path); err != nil && Rank() == 0 {
+		return nil, err
+	}
+	if err := p.verifyEvaluationOnce(ctx, o.Threads); err != nil {
 		return nil, err
 	}
 	var types map[string]ir.Type

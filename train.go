@@ -134,6 +134,11 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	if err := p.verifyOnce(ctx, o.Threads); err != nil {
 		return nil, err
 	}
+	if o.EvalData != nil {
+		if err := p.verifyEvaluationOnce(ctx, o.Threads); err != nil {
+			return nil, err
+		}
+	}
 	if err := p.run(ctx, o.RunOptions, t.runRank); err != nil {
 		return nil, err
 	}

@@ -43,20 +43,16 @@ func Verify(ctx context.Context, model, record string, o VerifyOptions) (*Verifi
 	if err != nil {
 		return nil, err
 	}
-	v := verifier{model, r, Job{
-		Ranks: 1, Loss: passes.Loss(r.Loss), Device: CPU, Freeze: o.Freeze, Trainable: o.Trainable, Warn: o.Warn, InputShapes: map[string]ir.Shape{},
-		Set: []string{"optimizer.type=SGD", "optimizer.params.lr=1"}, // it has no state to make room for
-	}, RunOptions{Threads: o.Threads}}
-	for name, t := range r.Batch {
-		v.job.InputShapes[name] = t.Shape
-	}
-	outcome, err := v.compare(ctx)
+	outcome, evaluation, err := newVerifier(model, r, o).compare(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("comparing with %s: %w", record, err)
 	}
 	if differences := outcome.Differences(); len(differences) > 0 {
 		return nil, fmt.Errorf("%s %w, by the record %s:\n  %s\nexport it again with python/dscc_export.py; if it still differs, write that module with other ops",
 			model, ErrDiffers, record, strings.Join(differences, "\n  "))
+	}
+	if evaluation != "" && o.Warn != nil {
+		o.Warn(evaluationDiffers(model, evaluation).Error())
 	}
 	return &Verification{outcome.Loss, outcome.Gradients, outcome.Error, outcome.Allowed}, nil
 }
@@ -68,23 +64,43 @@ type verifier struct {
 	options RunOptions
 }
 
-func (v verifier) compare(ctx context.Context) (outcome *verify.Outcome, err error) {
-	m, err := onnx.Load(v.model, v.job.onnxOptions(v.record.Samples))
-	if err != nil {
-		return nil, err
+func newVerifier(model string, r *verify.Record, o VerifyOptions) verifier {
+	v := verifier{model, r, Job{
+		Ranks: 1, Loss: passes.Loss(r.Loss), Device: CPU, Freeze: o.Freeze, Trainable: o.Trainable, Warn: o.Warn, InputShapes: map[string]ir.Shape{},
+		Set: []string{"optimizer.type=SGD", "optimizer.params.lr=1"}, // it has no state to make room for
+	}, RunOptions{Threads: o.Threads}}
+	for name, t := range r.Batch {
+		v.job.InputShapes[name] = t.Shape
 	}
-	verify.PinDraws(m)
+	return v
+}
+
+func (v verifier) load() (*ir.Module, error) {
+	m, err := onnx.Load(v.model, v.job.onnxOptions(v.record.Samples))
+	if err == nil {
+		verify.PinDraws(m)
+	}
+	return m, err
+}
+
+func (v verifier) compare(ctx context.Context) (outcome *verify.Outcome, evaluation string, err error) {
+	m, err := v.load()
+	if err != nil {
+		return nil, "", err
+	}
 	err = v.run(ctx, m, func(engine *runtime.Engine, batch runtime.Batch) (err error) {
-		outcome, err = v.record.Compare(ctx, m, engine, batch)
+		if evaluation, err = v.record.CompareEvaluation(ctx, engine, batch); err == nil { // before the buffers move
+			outcome, err = v.record.Compare(ctx, m, engine, batch)
+		}
 		return err
 	})
 	if err != nil || outcome.State != "" || outcome.Forward+outcome.Updates+outcome.Backward == "" {
-		return outcome, err
+		return outcome, evaluation, err
 	}
 	// Keeping every module's result costs memory and hinders fusion, so it waits until there is something to find.
 	probes := v.record.AddProbes(m)
 	v.job.Outputs, v.job.Warn = probes.Outputs, nil
-	return outcome, v.run(ctx, m, func(engine *runtime.Engine, batch runtime.Batch) (err error) {
+	return outcome, evaluation, v.run(ctx, m, func(engine *runtime.Engine, batch runtime.Batch) (err error) {
 		outcome.Module, err = probes.FirstDifference(ctx, engine, batch)
 		return err
 	})
@@ -130,6 +146,51 @@ func (p *Program) verifyOnce(ctx context.Context, threads int) error {
 	p.verified.Store(true)
 	p.job.warn(fmt.Sprintf("%s %v", model, result))
 	return nil
+}
+
+// verifyEvaluation refuses to evaluate a model whose record shows that PyTorch computes something else then.
+func verifyEvaluation(ctx context.Context, model string, threads int) error {
+	record := onnx.Record(model)
+	if _, err := os.Stat(record); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	r, err := verify.Read(record)
+	if err != nil || !r.HasEvaluation() {
+		return err
+	}
+	defer debug.FreeOSMemory()
+	v := newVerifier(model, r, VerifyOptions{Threads: threads})
+	v.job.Inference = true
+	m, err := v.load()
+	if err != nil {
+		return err
+	}
+	var difference string
+	err = v.run(ctx, m, func(engine *runtime.Engine, batch runtime.Batch) (err error) {
+		difference, err = r.CompareEvaluation(ctx, engine, batch)
+		return err
+	})
+	if err == nil && difference != "" {
+		return evaluationDiffers(model, difference)
+	}
+	return err
+}
+
+// verifyEvaluationOnce is to verifyEvaluation as verifyOnce is to Verify.
+func (p *Program) verifyEvaluationOnce(ctx context.Context, threads int) error {
+	if p.job.NoVerify || Rank() != 0 || p.evaluates.Load() {
+		return nil
+	}
+	if err := verifyEvaluation(ctx, p.origin.path, threads); err != nil {
+		return fmt.Errorf("%w; --no-verify goes on without the comparison", err)
+	}
+	p.evaluates.Store(true)
+	return nil
+}
+
+func evaluationDiffers(model, difference string) error {
+	return fmt.Errorf("%s does not evaluate as it does in PyTorch, as when it branches on self.training: %s; to evaluate it, export it again after model.eval(), "+
+		"with allow_eval_mode=True, and give that your weights with --weights", model, difference)
 }
 
 func (v *Verification) String() string {

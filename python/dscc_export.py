@@ -6,6 +6,8 @@
 Copy this file beside your script. It needs torch, onnxscript and safetensors; docs/export.md is its manual.
 """
 
+import bisect
+import builtins
 import contextlib
 import dataclasses
 import functools
@@ -17,6 +19,7 @@ import json
 import os
 import pickle
 import random
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +29,7 @@ from unittest import mock
 
 import numpy
 import onnx_ir
+import sympy
 import torch
 from safetensors.torch import save
 from torch import Tensor, nn
@@ -74,7 +78,7 @@ def export(
             _check_mode(step, first)
         facts = {"version": 1, "record": path.name + ".record", **_observe(step)}
         record = _record(step, first, facts["tied"])
-        program, facts["updates"] = _trace(step, first, dynamic_axes or {})
+        program, facts["updates"], facts["sizes"] = _trace(step, first, dynamic_axes or {})
         program.model.metadata_props["dscc.training"] = json.dumps(facts)
         path.parent.mkdir(parents=True, exist_ok=True)
         program.save(path, external_data=True)
@@ -94,14 +98,15 @@ def _borrowed(module: nn.Module) -> Iterator[None]:
     """Undo whatever is done to a module. A deep copy would not do: hooks that are closures go on writing to the original."""
     holders = [h for m in module.modules() for h in (vars(m), *vars(m).values()) if isinstance(h, dict | list | set)]
     contents = [list(h.items() if isinstance(h, dict) else h) for h in holders]
-    tensors = {t: (t.data, t.grad) for h in holders for t in (h.values() if isinstance(h, dict) else h) if isinstance(t, Tensor) and t.is_leaf}
+    held = [x for h in holders for x in (h.values() if isinstance(h, dict) else h)]
+    tensors = {t: (t.data, t.grad, t.requires_grad) for t in held if isinstance(t, Tensor) and t.is_leaf}
     try:
         for t in tensors.keys() - _state(module).values():  # each trial copies the rest
             t.data = t.data.clone()
         yield
     finally:
-        for t, (data, grad) in tensors.items():
-            t.data, t.grad = data, grad
+        for t, before in tensors.items():
+            t.data, t.grad, t.requires_grad = before
         for holder, items in zip(holders, contents, strict=True):
             holder.clear()
             (holder.extend if isinstance(holder, list) else holder.update)(items)
@@ -130,7 +135,7 @@ def _flatten(value: Any, name: str = "") -> dict[str, Tensor]:
 
 def _sketch(tensor: Tensor) -> Tensor:
     """Signed sums of the elements. Two tensors are about as far apart as their sketches."""
-    x = tensor.detach().reshape(-1).float().nan_to_num(nan=torch.nan, posinf=0, neginf=0).numpy()
+    x = tensor.detach().to_dense().reshape(-1).float().nan_to_num(nan=torch.nan, posinf=0, neginf=0).numpy()
     whole, n = len(x) // PERIOD * PERIOD, min(len(x), PERIOD)
     folded = x[:whole].reshape(-1, PERIOD)[:, :n].sum(0, dtype=float)
     folded[: len(x) - whole] += x[whole:]
@@ -142,7 +147,7 @@ class _PinnedDraws(TorchDispatchMode):
 
     def __init__(self, step: "_Step") -> None:
         super().__init__()
-        self.step, self.count = step, 0
+        self.step, self.modules = step, set[str]()  # that have drawn
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags and func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
@@ -153,7 +158,7 @@ class _PinnedDraws(TorchDispatchMode):
         out = func(*args, **kwargs or {})
         if torch.Tag.nondeterministic_seeded not in func.tags or "attention" in name:  # one with dropout is not fused on a CPU
             return out
-        self.count += 1
+        self.modules.add(self.step.inside())
         given = {a.name: args[i] if i < len(args) else a.default_value for i, a in enumerate(func._schema.arguments)} | (kwargs or {})
         shape = out.shape if isinstance(out, Tensor) else out[0].shape
         u = (((torch.arange(1, shape.numel() + 1) * STRIDE % PERIOD).float() + 0.25) / PERIOD).view(shape)
@@ -282,7 +287,7 @@ class _Step:
     def run(self, nudge: float = 0) -> _Result:
         """Run forward and backward, with the parameters moved at random by a share of about nudge."""
         result = self.result = _Result()
-        versions = {t: t._version for t in self.module.buffers()}
+        versions = {t: t._version for t in _state(self.module).values()}
         with self.trial(nudge) as (before, _), contextlib.ExitStack() as hooks:
             loss = self.attach_loss(self.forward({name: x.clone() for name, x in self.inputs.items()}))
             if not loss.requires_grad or not loss.isfinite():
@@ -296,7 +301,7 @@ class _Step:
                 if not isinstance(t, nn.Parameter):
                     if changed or t._version != versions.get(t):
                         result.add("update", name, t.double() - before[name].double())
-                elif changed and not nudge:
+                elif changed and not nudge or t._version != versions.get(t):
                     _refuse(name.rpartition(".")[0], f"writes to its parameter {name!r} in the forward pass, which dscc cannot do; make it a buffer")
                 elif t.requires_grad:
                     t.grad = None
@@ -304,6 +309,14 @@ class _Step:
             loss.backward()
         self.result = None
         return result
+
+    def evaluate(self, nudge: float = 0) -> tuple[Tensor | None, list[str] | None]:
+        """The loss in evaluation mode, and the modules that draw in it. A model may have no loss there, or need other arguments."""
+        loss = drawing = None
+        with self.trial(nudge) as (_, draws), _patched("training", dict.fromkeys(self.module.modules(), False)), contextlib.suppress(Exception):
+            outputs, drawing = self.forward({name: x.clone() for name, x in self.inputs.items()}), sorted(draws.modules)
+            loss = self.attach_loss(outputs).detach()
+        return loss, drawing
 
 
 def _graph(x: Tensor) -> set[Any]:
@@ -332,12 +345,17 @@ def _find_loss(outputs: dict[str, Tensor]) -> str:
 def _check_modules(module: nn.Module) -> None:
     for name, m in module.named_modules():
         for own, p in m.named_parameters(recurse=False):
-            if nn.parameter.is_lazy(p) or p.dtype != torch.float32 or p.device.type != "cpu":
+            if nn.parameter.is_lazy(p):
+                _refuse(name, f"has no shape for {own!r} yet; call the model once before you export it")
+            if p.dtype != torch.float32 or p.device.type != "cpu":
                 _refuse(name, f"has {own!r} in {p.dtype} on {p.device}; export float32 values from the CPU, and set the precision in dscc's config")
             if p._backward_hooks or p._post_accumulate_grad_hooks:
                 _refuse(name, f"has a hook on the gradient of {own!r}, which dscc cannot run; remove it")
         if m._backward_hooks or m._backward_pre_hooks:
             _refuse(name, "has a backward hook, which dscc cannot run; remove it")
+        if isinstance(m, nn.RNNBase) and (m.proj_size or isinstance(m, nn.RNN) and m.dropout and m.num_layers > 1):
+            _refuse(name, "has a proj_size, or is an RNN with dropout, which the exporter loses; "
+                          "stack single layers, with nn.Linear or nn.Dropout between them")
         if getattr(m, "max_norm", None) is not None and isinstance(m, nn.Embedding | nn.EmbeddingBag):
             _refuse(name, "has max_norm, which rewrites its weight in the forward pass; leave it out, or normalize the rows that are looked up")
 
@@ -385,6 +403,8 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.register_hook:
             _refuse(self.step.inside(), "puts a hook on a gradient, which dscc cannot run; to scale one, write x * k + x.detach() * (1 - k)")
+        if getattr(func, "__name__", "") == "_pack_padded_sequence":
+            _refuse(self.step.inside(), "packs sequences, whose shapes depend on the data; run the padded ones, and gather each one's last step")
         widens_weight = func is Tensor.float and isinstance(args[0], nn.Parameter)
         if widens_weight or not (torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda")):
             self.float32.add(self.step.inside())
@@ -406,10 +426,6 @@ def _observe(step: _Step) -> dict[str, Any]:
             torch.set_autocast_dtype(device, torch.float32)
         with calls:
             step.forward(step.inputs)
-    deterministic = False
-    with step.trial() as (_, draws), _patched("training", dict.fromkeys(module.modules(), False)), contextlib.suppress(Exception):
-        step.forward(step.inputs)  # which may fail: a model may need other arguments in evaluation
-        deterministic = draws.count == 0
     for name, p in module.named_parameters(remove_duplicate=False):
         names.setdefault(p, []).append(name)
     return {
@@ -417,7 +433,7 @@ def _observe(step: _Step) -> dict[str, Any]:
         "tied": [own for own in names.values() if len(own) > 1],
         "cumulative": {name: int(m.num_batches_tracked) for name, m in _cumulative_norms(module).items()},
         "float32": sorted(calls.float32),
-        "deterministic_evaluation": deterministic,
+        "evaluation_draws": step.evaluate()[1],
     }
 
 
@@ -516,19 +532,36 @@ def _functions_spelled_out(step: _Step, functions: set[Any]) -> Any:
 class _Detaching(TorchFunctionMode):
     """Writes no_grad, .data and the calls that pass no gradient as detach, which the exporter notes."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.paused = set[Tensor]()  # parameters whose requires_grad the forward pass has turned off, as a GAN's does
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == inspect.getattr_static(Tensor, "data").__get__:
             return args[0].detach()
         if func == inspect.getattr_static(Tensor, "data").__set__:
             return args[0].detach().copy_(args[1].detach())
         name = getattr(func, "__name__", "")
-        if name in ("item", "tolist", "__float__", "normal") or not torch.is_grad_enabled() and name != "__get__":
-            args, kwargs = tree_map_only(Tensor, lambda x: x.detach() if x.requires_grad else x, (args, kwargs))
+        switches = name == "requires_grad_" or func == inspect.getattr_static(Tensor, "requires_grad").__set__
+        if switches and args[0].is_leaf and args[0].requires_grad:
+            (self.paused.discard if (*args[1:], *(kwargs or {}).values(), True)[0] else self.paused.add)(args[0])
+            return args[0] if name == "requires_grad_" else None
+        if name == "__get__" and not isinstance(value := func(*args), Tensor):
+            return value
+        if name == "detach_":
+            return args[0].copy_(args[0].detach())
+        stops = name in ("item", "tolist", "__float__", "normal") or not torch.is_grad_enabled() and name != "__get__"
+        target = args[0] if args else None
+        args, kwargs = tree_map_only(Tensor, lambda x: x.detach() if x.requires_grad and stops or x in self.paused else x, (args, kwargs))
+        if stops and re.fullmatch(r"[a-z].*_|__i[a-z]+__|__setitem__", name) and isinstance(target, Tensor) and target.grad_fn:
+            func(changed := args[0].clone(), *args[1:], **kwargs or {})
+            with torch.enable_grad():  # autograd takes no notice of the write, so the gradient goes straight through
+                return target.copy_(target - target.detach() + changed)
         return func(*args, **kwargs or {})
 
 
-def _trace(step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, str]]) -> tuple[Any, dict[str, str]]:
-    """Return the ONNX program, and the output that is the next value of each buffer that changes."""
+def _trace(step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, str]]) -> tuple[Any, dict[str, str], dict[str, list[int]]]:
+    """Return the ONNX program, the output that is the next value of each buffer that changes, and the sizes that the trace holds for."""
     module, state, names = step.module, _state(step.module), list[str]()
     if unknown := dynamic_axes.keys() - step.inputs.keys():
         raise ValueError(f"dynamic_axes names {sorted(unknown)}, and the module's inputs are {list(step.inputs)}")
@@ -537,7 +570,8 @@ def _trace(step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, 
 
     class Shell(nn.Module):
         def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-            with _Detaching():
+            # len(x) would fix the size of the batch, and x.shape[0] does not.
+            with _Detaching(), mock.patch.object(builtins, "len", lambda x, own=len: x.shape[0] if issubclass(type(x), Tensor) else own(x)):
                 outputs = step.forward(dict(zip(step.inputs, inputs, strict=True)))
             outputs = {step.output if step.loss else "loss": outputs.pop(step.output)} | outputs
             names[:] = [name + ".output" if name in step.inputs or name in state else name for name in outputs] + list(updates.values())
@@ -553,22 +587,46 @@ def _trace(step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, 
             traced = torch.export.export(shell, tuple(step.inputs.values()), dynamic_shapes=(shapes,), strict=False)
         except Exception as error:
             _refuse(step.inside(), f"cannot be traced, as when a branch or a shape depends on the data: {str(error).splitlines()[0]}")
+    examples = [node.meta["val"] for node in traced.graph.nodes if node.name in traced.graph_signature.user_inputs]
     try:
         program: Any = torch.onnx.export(traced, input_names=list(step.inputs), output_names=names, optimize=False, verbose=False)
     except torch.onnx.OnnxExporterError as error:
         _refuse_op(error)
 
     graph = program.model.graph
-    for x, own in zip(graph.inputs, axes, strict=True):
-        x.shape = onnx_ir.Shape(n if isinstance(n, int) else own.get(axis, n) for axis, n in enumerate(x.shape))
-        if fixed := [own[axis] for axis in own if isinstance(x.shape[axis], int)]:
-            warnings.warn(f"the module fixes {fixed} in {x.name!r}, as len(x) does and x.shape[0] does not; dscc will need {x.shape}", stacklevel=3)
+    symbols = {}
+    for x, own, example in zip(graph.inputs, axes, examples, strict=True):
+        free = {axis: n for axis, n in enumerate(example.shape) if isinstance(n, torch.SymInt) and not n.node.expr.is_number}
+        x.shape = onnx_ir.Shape(own[axis] if axis in free else n for axis, n in enumerate(step.inputs[x.name].shape))
+        symbols |= {n.node.expr: (own[axis], n.node) for axis, n in free.items()}
+        if fixed := [own[axis] for axis in own.keys() - free.keys()]:
+            warnings.warn(f"the module fixes {fixed} in {x.name!r}, as int() or range() of a size does; dscc will need {x.shape}", stacklevel=3)
     stored = {t for name, t in (state | dict(module.named_parameters(remove_duplicate=False))).items() if name in graph.initializers}
     for name, t in state.items():  # the exporter leaves out what no output reads
         kept = isinstance(t, nn.Parameter) or name in first.names("update") and not name.endswith("num_batches_tracked")
         if kept and t not in stored:
             graph.register_initializer(onnx_ir.val(name, const_value=onnx_ir.tensor(t.detach().numpy(), name=name)))
-    return program, updates
+    return program, updates, _sizes(symbols)
+
+
+def _sizes(symbols: dict[Any, tuple[str, Any]]) -> dict[str, list[int]]:
+    """The least and the most of each axis for which Python's branches on sizes go as they did for the example."""
+    sizes, most, home = {}, 1 << 30, torch.__path__[0] + os.sep
+    for name, node in dict(symbols.values()).items():
+        # Where PyTorch itself tests that two sizes differ, it only chooses among strides.
+        guards = [g.expr for g in node.shape_env.guards if not (isinstance(g.expr, sympy.Ne) and home in str(g.sloc.framework_loc))]
+
+        def fails(n: int, name: str = name, node: Any = node, guards: list[Any] = guards) -> bool:
+            values = {symbol: sympy.Integer(n if own == name else other.hint) for symbol, (own, other) in symbols.items()}
+            return any(node.shape_env.replace(guard).xreplace(values) is sympy.false for guard in guards)
+
+        ends = []
+        for tried in (range(node.hint, 1, -1), range(node.hint, most + 1)):  # the tracer assumes that no size is 1
+            near = next((i for i, n in enumerate(tried[:64]) if fails(n)), None)  # a test of a remainder fails soon, and not for good
+            ends.append(tried[(near or bisect.bisect(tried, False, key=fails)) - 1])
+        if ends != [2, most]:
+            sizes[name] = [1 if ends[0] == 2 else ends[0], ends[1]]
+    return sizes
 
 
 def _refuse_op(error: BaseException) -> NoReturn:
@@ -576,13 +634,17 @@ def _refuse_op(error: BaseException) -> NoReturn:
     stack = traceback.walk_tb((error.__cause__ or error).__traceback__)
     for node in (x for frame, _ in stack for x in frame.f_locals.values() if isinstance(x, torch.fx.Node)):
         scopes = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        _refuse(scopes[-1] if scopes else "", f"calls {node.target}, which PyTorch cannot write as ONNX; compute it with other ops")
-    raise error
+        if node.op == "call_function":
+            _refuse(scopes[-1] if scopes else "", f"calls {node.target}, which PyTorch cannot write as ONNX in this form; compute it with other ops")
+    _refuse("", f"cannot be written as ONNX by PyTorch: {str(error.__cause__ or error).splitlines()[0]}")
 
 
 def _record(step: _Step, first: _Result, tied: list[list[str]]) -> bytes:
     """Each entry has its noise: how far it moves when the parameters are nudged. Both ways, to cross any kink that rounding might."""
-    nudged = [step.run(NUDGE), step.run(-NUDGE)]
+    nudged, (loss, drawing) = [step.run(NUDGE), step.run(-NUDGE)], step.evaluate()
+    if loss is not None and loss.isfinite() and (drawing or not _sketch(loss).equal(first.sketches["loss", "", 0])):  # the mode matters
+        for result, own in zip([first, *nudged], [loss, step.evaluate(NUDGE)[0], step.evaluate(-NUDGE)[0]], strict=True):
+            result.add("evaluation", "", loss if own is None else own)
     for name, t in _state(step.module).items():
         first.add("state", name, t)
     entries: list[dict[str, Any]] = [

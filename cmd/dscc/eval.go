@@ -34,6 +34,7 @@ func newInference(command *cobra.Command, c console) *inference {
 	flags.StringVar(&n.job.data, "data", "", dataUsage)
 	n.job.addWeightsFlags(command, "use")
 	flags.Var(positive(&n.options.Threads), "threads", "threads for each rank (default: share out the cores)")
+	flags.BoolVar(&n.job.NoVerify, "no-verify", false, noVerifyUsage)
 	n.job.addDeviceFlag(command)
 	flags.Var(oneOf(&n.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
 	return n

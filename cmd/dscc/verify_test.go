@@ -112,6 +112,23 @@ func studentData(t *testing.T) []string {
 	}))
 }
 
+func TestAModelThatEvaluatesOtherwiseIsNotEvaluated(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	job, saved, output := studentData(t), filepath.Join(dir, "weights"), filepath.Join(dir, "output")
+	expect(t, command(t, "eval", student, job), exitOK)
+	quiet := patched(t, dir, student, `"evaluation_draws": [""]`, `"evaluation_draws": [  ]`)
+	patched(t, dir, studentRecord)
+	const differs = "does not evaluate as it does in PyTorch"
+	expect(t, command(t, "train", quiet, job, "--save", saved), exitOK)
+	expect(t, command(t, "verify", quiet, "--against", studentRecord), exitOK, differs)
+	expect(t, command(t, "train", quiet, job, "--no-save", "--eval-data", job[len(job)-1]), exitFailed, differs)
+	expect(t, command(t, "eval", quiet, job), exitFailed, differs, "model.eval()")
+	expect(t, command(t, "predict", quiet, job[2:], "-o", output), exitFailed, differs)
+	expect(t, command(t, "export", quiet, "--weights", saved, "-o", output), exitFailed, differs)
+	expect(t, command(t, "eval", quiet, job, "--no-verify"), exitOK)
+}
+
 func TestTrainVerifiesFirst(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()

@@ -98,6 +98,18 @@ func (r *Record) Compare(ctx context.Context, m *ir.Module, engine *runtime.Engi
 	return &c.Outcome, nil
 }
 
+// CompareEvaluation runs the record's batch in evaluation mode. It returns a clause that describes a difference, if there is one.
+func (r *Record) CompareEvaluation(ctx context.Context, engine *runtime.Engine, batch runtime.Batch) (string, error) {
+	engine.Eval()
+	defer engine.Train()
+	for _, want := range r.ofKind(kindEvaluation) {
+		if loss, err := engine.Forward(ctx, batch); err != nil || !want.agrees(sketch{loss}, lossTolerance, 1) {
+			return fmt.Sprintf("the loss is %.7g, and PyTorch's is %.7g", loss, want.sketch[0]), err
+		}
+	}
+	return "", nil
+}
+
 func (c *comparison) compareState() {
 	for _, e := range c.ofKind(kindState) {
 		if g := c.state[e.Name]; g != nil && (!g.Shape.Equal(e.Shape) || !e.agrees(sketchOf(g.Init), rounding, 0)) {

@@ -10,7 +10,7 @@ func PinDraws(m *ir.Module) {
 			return pinned(b, v.Shape)
 		case ir.OpDropout: // PyTorch draws its mask as bernoulli(1 - rate)
 			kept := b.Op(ir.OpLt, pinned(b, v.Shape), b.Scalar(ir.F32, 1-v.Rate))
-			return b.Where(kept, b.Scale(v.Args[0], 1/(1-v.Rate)))
+			return b.Op(ir.OpIfTraining, b.Where(kept, b.Scale(v.Args[0], 1/(1-v.Rate))), v.Args[0])
 		}
 		return nil
 	})

@@ -27,6 +27,8 @@ const (
 	kindLoss     = "loss"     // of the batch
 	kindUpdate   = "update"   // what the forward pass added to a buffer
 	kindGradient = "gradient" // of a parameter that has one
+
+	kindEvaluation = "evaluation" // the loss in evaluation mode, if the mode matters
 )
 
 // Record is a batch, and sketches of what PyTorch computed from it.
@@ -96,6 +98,9 @@ func parse(path string, content []byte) (*Record, error) {
 	}
 	return r, nil
 }
+
+// HasEvaluation reports whether there is a loss in evaluation mode to compare.
+func (r *Record) HasEvaluation() bool { return len(r.ofKind(kindEvaluation)) > 0 }
 
 func (r *Record) ofKind(kind string) []entry {
 	return slices.DeleteFunc(slices.Clone(r.entries), func(e entry) bool { return e.Kind != kind })

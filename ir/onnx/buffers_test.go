@@ -124,9 +124,17 @@ func TestNoiseIsForTrainingWhereTheHelperSaysSo(t *testing.T) {
 	if y := evaluated(load(t, save(t, noisy), single)); y.Equal(vector(11, 12)) {
 		t.Error("a model that may sample in evaluation drew nothing")
 	}
-	quiet := withFacts(noisy, `, "deterministic_evaluation": true`)
+	quiet := withFacts(noisy, `, "evaluation_draws": []`)
 	expect(t, evaluated(load(t, save(t, quiet), single)), vector(11, 12))
 	expect(t, run(t, load(t, exported(t, quiet, nil), single))[0], vector(11, 12))
+}
+
+func TestASizeBeyondTheExportedBranchIsRefused(t *testing.T) {
+	path := save(t, withFacts(model(input("x", ir.F32, "batch", 2), node("Relu x -> y")), `, "sizes": {"batch": [2, 3]}`))
+	load(t, path, onnx.Options{MicroBatch: 3})
+	for _, batch := range []int{1, 4} {
+		refused(t, path, onnx.Options{MicroBatch: batch}, "holds from 2 to 3")
+	}
 }
 
 func TestExportChangesNoBuffer(t *testing.T) {

@@ -24,8 +24,9 @@ type facts struct {
 	Updates    map[string]string `json:"updates"`    // from a buffer to the output that is its next value
 	Cumulative map[string]int    `json:"cumulative"` // from a batch norm with no momentum to the batches that it has seen
 	Float32    []string          `json:"float32"`    // modules whose own products stay float32 in mixed precision
+	Sizes      map[string][2]int `json:"sizes"`      // the least and the most of a dimension that the model branches on
 
-	DeterministicEvaluation bool `json:"deterministic_evaluation"` // the model draws random numbers in training alone
+	EvaluationDraws []string `json:"evaluation_draws"` // the modules that draw in evaluation mode too; nil if that is not known
 }
 
 func readFacts(m *model) (f facts) {
@@ -42,6 +43,24 @@ func readFacts(m *model) (f facts) {
 }
 
 func (f facts) recorded() bool { return f.Version > 0 }
+
+// drawsInEvaluation reports whether the module of n is known to, and whether it is known not to.
+func (f facts) drawsInEvaluation(n *node) (draws, rests bool) {
+	draws = slices.Contains(f.EvaluationDraws, n.scope())
+	return draws, !draws && f.EvaluationDraws != nil
+}
+
+// checkSizes refuses a size for which the model would have taken another branch than the one that was exported.
+func (f facts) checkSizes(inputs []Input, types []ir.Type) {
+	for i, in := range inputs {
+		for axis, dim := range in.Dims {
+			if span, ok := f.Sizes[dim.Name]; ok && (types[i].Shape[axis] < span[0] || types[i].Shape[axis] > span[1]) {
+				ir.Fail("%q is %d, but the model branches on that size or limits it, and this export holds from %d to %d; export it with an example of the size that you need",
+					dim.Name, types[i].Shape[axis], span[0], span[1])
+			}
+		}
+	}
+}
 
 // ownOutputs lists the outputs of g, but for those that only keep the next value of a buffer in the file.
 func (f facts) ownOutputs(g *graph) []*valueInfo {

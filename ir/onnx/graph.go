@@ -49,9 +49,9 @@ func newImporter(m *model, files *files, o Options) *importer {
 		warned: map[string]bool{}, isData: map[*ir.Value]bool{}, updates: map[*ir.Value]*ir.Value{}, sizes: map[*function]int{},
 		logarithms: map[*ir.Value]*ir.Value{}, layers: map[string]int{}, dropouts: map[string]bool{},
 		fromTorch: m.producer == "pytorch", torch: torchRelease(m), facts: readFacts(m), signature: parseSignature(m.graph.metadata.get(keySignature)),
-		types: map[string]elementType{}, keepMasks: findKeepMasks(m.graph),
+		types: map[string]elementType{},
 	}
-	im.tracedValues = tracedValues(m.graph, im.signature)
+	im.tracedValues, im.keepMasks = tracedValues(m.graph, im.signature), im.trainingMasks(m.graph)
 	for _, v := range slices.Concat(m.graph.values, m.graph.outputs) {
 		im.types[v.name] = v.element
 	}
@@ -114,7 +114,9 @@ func convert(m *model, files *files, o Options) *ir.Module {
 	refuseUnsupported(m, nodes)
 
 	top, inputs := &frame{objects: map[string]*object{}}, declaredInputs(g)
-	for i, t := range inputTypes(inputs, o) {
+	types := inputTypes(inputs, o)
+	im.facts.checkSizes(inputs, types)
+	for i, t := range types {
 		top.define(inputs[i].Name, &object{tensor: im.Load(im.Module.Declare(ir.Input, inputs[i].Name, t))})
 		if inputs[i].Dims[0].Size == 0 { // so no constant in the file stands for the batch size
 			im.Module.Declare(ir.Control, ir.Samples, ir.TypeOf(ir.I32))

@@ -39,6 +39,7 @@ func (e *exporter) inferenceNodes(ws *weights) (nodes []*node) {
 	}
 	for _, n := range ws.graph.nodes {
 		mask, isMask := e.keepMasks[n]
+		_, rests := e.facts.drawsInEvaluation(n)
 		switch mean, isNoise := meanOfDraw(n); {
 		case len(n.outputs) != 1:
 			nodes = append(nodes, n)
@@ -46,7 +47,7 @@ func (e *exporter) inferenceNodes(ws *weights) (nodes []*node) {
 			emit("Identity", n.outputs[0], previous[n.outputs[0]])
 		case isMask:
 			fill(n, mask.draw, mask.probability)
-		case isNoise && e.facts.DeterministicEvaluation:
+		case isNoise && rests:
 			w := &weight{name: n.outputs[0] + ", mean", data: ir.TensorOf(ir.TypeOf(ir.F32), mean), element: cmp.Or(e.types[n.outputs[0]], typeFloat)}
 			ws.add(w)
 			fill(n, n, w.name)

@@ -3,6 +3,7 @@ package onnx
 import (
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -59,10 +60,10 @@ func (c *call) drawLike(x *ir.Value) *ir.Value {
 	return c.RowsLike(c.Uniform(x.Shape), x, 0)
 }
 
-// noise gives evaluation the mean of a draw, if the model is known to draw nothing then.
+// noise gives evaluation the mean of a draw, if its module is known to draw nothing then.
 func (c *call) noise(drawn *ir.Value, mean float64) *ir.Value {
 	c.precision("dtype")
-	if c.facts.DeterministicEvaluation {
+	if _, rests := c.facts.drawsInEvaluation(c.node); rests {
 		return c.Op(ir.OpIfTraining, drawn, c.Full(drawn.Type, mean))
 	}
 	return drawn
@@ -154,6 +155,21 @@ func findKeepMasks(g *graph) map[*node]keepMask {
 			if producers[name] == nil && !slices.Contains(n.inputs, name) {
 				producers[name] = n
 			}
+		}
+	}
+	return masks
+}
+
+// trainingMasks finds the masks that are for training alone.
+func (im *importer) trainingMasks(g *graph) map[*node]keepMask {
+	masks := findKeepMasks(g)
+	for _, n := range g.nodes {
+		if mask, ok := masks[n]; !ok {
+			continue
+		} else if draws, _ := im.facts.drawsInEvaluation(mask.draw); draws { // as a masked autoencoder's does
+			delete(masks, n)
+		} else if im.options.Inference && strings.HasSuffix(n.class(), "AlphaDropout") {
+			ir.Fail("%v: no constant mask undoes an alpha dropout; export the model after model.eval(), and give that your weights with --weights", n)
 		}
 	}
 	return masks

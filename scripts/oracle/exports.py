@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import zoo_libraries  # noqa: F401 (it adds cases)
+import zoo_habits  # noqa: F401 (it adds cases)
+import zoo_libraries  # noqa: F401
 import zoo_refused  # noqa: F401
 from dscc_export import Refused, export
-from zoo import CASES, Case
+from safetensors.torch import save_file
+from zoo import BATCH, CASES, Case
 
 
 def fingerprint(model: torch.nn.Module) -> Any:
@@ -45,6 +47,12 @@ def check(dscc: str, case: Case, path: Path) -> str:
     run = verify(dscc, path, record)
     assert run.returncode == 0, run.stderr
     outcome = run.stdout.strip().removeprefix(f"{path} ")
+    if case.evaluated:
+        save_file(case.batch, data := path.with_suffix(".safetensors"))
+        job = ["--data", str(data), "--set", f"train_batch_size={2 * BATCH}", *(["--loss", case.loss] if case.loss else [])]
+        evaluation = subprocess.run([dscc, "eval", str(path), *job], capture_output=True, text=True)
+        assert re.search(case.evaluated, evaluation.stdout + evaluation.stderr), f"dscc eval: {evaluation.stdout}{evaluation.stderr}"
+    assert "does not evaluate" in case.evaluated or "does not evaluate" not in run.stderr, run.stderr
     if case.plain:
         inputs = {name: x for name, x in case.batch.items() if name != "labels" or not case.loss}
         plain = path.with_suffix(".plain.onnx")

@@ -20,6 +20,7 @@ class Case:
     refusal: str = ""  # a pattern for the helper's message; without one, the model must pass dscc verify
     plain: str = ""  # if given, a pattern for what dscc verify says of a plain export
     options: dict[str, Any] = field(default_factory=dict)
+    evaluated: str = ""  # if given, a pattern for what dscc eval says of the batch, in a micro-batch of twice its size
 
 
 CASES: dict[str, Callable[[], Case]] = {}

@@ -153,3 +153,29 @@ def evaluation_mode() -> Case:
     own = around(nn.Dropout(0.1), "module '1' is in evaluation mode")
     own.model.eval()
     return own
+
+
+class Scaled(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            self.scale.clamp_(0, 100)
+        return x * self.scale
+
+
+@case
+def clamped_parameter() -> Case:
+    return around(Scaled(), "module '1' writes to its parameter")
+
+
+@case
+def rnn_with_dropout() -> Case:
+    return around(nn.RNN(8, 8, num_layers=2, dropout=0.5), "module '1' has a proj_size, or is an RNN with dropout")
+
+
+@case
+def packed_sequence() -> Case:
+    return around(Apply(lambda x: nn.utils.rnn.pack_padded_sequence(x[None], [1] * BATCH).data), "module '1' packs sequences")
