@@ -78,7 +78,7 @@ def export(
             _check_mode(step, first)
         facts = {"version": 1, "record": path.name + ".record", **_observe(step)}
         record = _record(step, first, facts["tied"])
-        program, facts["updates"], facts["sizes"] = _trace(step, first, dynamic_axes or {})
+        program, facts["updates"], facts["sizes"] = _trace(step, first, dynamic_axes or {}, facts["buffers"])
         program.model.metadata_props["dscc.training"] = json.dumps(facts)
         path.parent.mkdir(parents=True, exist_ok=True)
         program.save(path, external_data=True)
@@ -415,6 +415,16 @@ def _cumulative_norms(module: nn.Module) -> dict[str, Any]:
     return {name: m for name, m in module.named_modules() if isinstance(m, _BatchNorm) and m.momentum is None and m.track_running_stats}
 
 
+def _resting_buffers(step: _Step) -> list[str]:
+    """The buffers of modules in evaluation mode that training would change. Weights from an export for training have them."""
+    module, changed = step.module, []
+    if not all(m.training for m in module.modules()):
+        with step.trial() as (before, _), _patched("training", dict.fromkeys(module.modules(), True)), contextlib.suppress(Exception):
+            step.forward({name: x.clone() for name, x in step.inputs.items()})
+            changed = [name for name, t in module.named_buffers() if name in before and not t.equal(before[name])]
+    return [name for name in changed if not module.get_submodule(name.rpartition(".")[0]).training and not name.endswith("num_batches_tracked")]
+
+
 def _observe(step: _Step) -> dict[str, Any]:
     """The facts that dscc's importer reads."""
     module, calls, names = step.module, _Calls(step), dict[Tensor, list[str]]()
@@ -432,6 +442,7 @@ def _observe(step: _Step) -> dict[str, Any]:
         "frozen": [name for p, own in names.items() if not p.requires_grad for name in own],
         "tied": [own for own in names.values() if len(own) > 1],
         "cumulative": {name: int(m.num_batches_tracked) for name, m in _cumulative_norms(module).items()},
+        "buffers": _resting_buffers(step),
         "float32": sorted(calls.float32),
         "evaluation_draws": step.evaluate()[1],
     }
@@ -560,7 +571,9 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _trace(step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, str]]) -> tuple[Any, dict[str, str], dict[str, list[int]]]:
+def _trace(
+    step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, str]], resting: list[str]
+) -> tuple[Any, dict[str, str], dict[str, list[int]]]:
     """Return the ONNX program, the output that is the next value of each buffer that changes, and the sizes that the trace holds for."""
     module, state, names = step.module, _state(step.module), list[str]()
     if unknown := dynamic_axes.keys() - step.inputs.keys():
@@ -594,7 +607,7 @@ def _trace(step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, 
         _refuse_op(error)
 
     graph = program.model.graph
-    symbols = {}
+    symbols = dict[Any, tuple[str, Any]]()
     for x, own, example in zip(graph.inputs, axes, examples, strict=True):
         free = {axis: n for axis, n in enumerate(example.shape) if isinstance(n, torch.SymInt) and not n.node.expr.is_number}
         x.shape = onnx_ir.Shape(own[axis] if axis in free else n for axis, n in enumerate(step.inputs[x.name].shape))
@@ -603,7 +616,7 @@ def _trace(step: _Step, first: _Result, dynamic_axes: Mapping[str, Mapping[int, 
             warnings.warn(f"the module fixes {fixed} in {x.name!r}, as int() or range() of a size does; dscc will need {x.shape}", stacklevel=3)
     stored = {t for name, t in (state | dict(module.named_parameters(remove_duplicate=False))).items() if name in graph.initializers}
     for name, t in state.items():  # the exporter leaves out what no output reads
-        kept = isinstance(t, nn.Parameter) or name in first.names("update") and not name.endswith("num_batches_tracked")
+        kept = isinstance(t, nn.Parameter) or name in resting or name in first.names("update") and not name.endswith("num_batches_tracked")
         if kept and t not in stored:
             graph.register_initializer(onnx_ir.val(name, const_value=onnx_ir.tensor(t.detach().numpy(), name=name)))
     return program, updates, _sizes(symbols)

@@ -129,6 +129,13 @@ func TestNoiseIsForTrainingWhereTheHelperSaysSo(t *testing.T) {
 	expect(t, run(t, load(t, exported(t, quiet, nil), single))[0], vector(11, 12))
 }
 
+func TestABufferAtRestTakesTrainedWeights(t *testing.T) {
+	resting := withFacts(model(centre, node("Sub x centre -> y")), `, "buffers": ["centre"]`)
+	if m := load(t, save(t, resting), single); m.Global(ir.Buffer, "centre") == nil {
+		t.Error("it is a constant, which no weights can set")
+	}
+}
+
 func TestASizeBeyondTheExportedBranchIsRefused(t *testing.T) {
 	path := save(t, withFacts(model(input("x", ir.F32, "batch", 2), node("Relu x -> y")), `, "sizes": {"batch": [2, 3]}`))
 	load(t, path, onnx.Options{MicroBatch: 3})

@@ -22,6 +22,7 @@ type facts struct {
 	Frozen     []string          `json:"frozen"`     // parameters whose requires_grad is false
 	Tied       [][]string        `json:"tied"`       // the names of each parameter that has several
 	Updates    map[string]string `json:"updates"`    // from a buffer to the output that is its next value
+	Buffers    []string          `json:"buffers"`    // that change in training mode, of the modules that are not in it
 	Cumulative map[string]int    `json:"cumulative"` // from a batch norm with no momentum to the batches that it has seen
 	Float32    []string          `json:"float32"`    // modules whose own products stay float32 in mixed precision
 	Sizes      map[string][2]int `json:"sizes"`      // the least and the most of a dimension that the model branches on
@@ -68,13 +69,18 @@ func (f facts) ownOutputs(g *graph) []*valueInfo {
 	return slices.DeleteFunc(slices.Clone(g.outputs), func(v *valueInfo) bool { return slices.Contains(updates, v.name) })
 }
 
-// followFacts ties and freezes the parameters as they were in PyTorch.
+// followFacts ties and freezes the parameters as they were in PyTorch, and keeps its buffers from being constants.
 func (ws *weights) followFacts(f facts) {
 	for _, names := range f.Tied {
 		for _, name := range names {
 			if w := ws.byName[name]; w != nil {
 				w.aliases = slices.DeleteFunc(slices.Clone(names), func(other string) bool { return ws.byName[other] != nil })
 			}
+		}
+	}
+	for _, name := range f.Buffers {
+		if w := ws.byName[name]; w != nil {
+			w.buffer = true
 		}
 	}
 	for _, name := range f.Frozen {
