@@ -45,6 +45,7 @@ Loss = Literal["causal_lm", "cross_entropy", "mse"]
 
 PERIOD, STRIDE, BUCKETS = 65521, 40493, 64  # of the pinned draws and the sketches; internal/verify has the same
 SIGNS = 1 - numpy.arange(PERIOD) ** 2 * STRIDE % PERIOD % 2 * 2
+IN_PLACE = re.compile(r"[a-z].*_|__i(add|sub|mul|truediv|floordiv|mod|pow)__|__setitem__")  # calls that write to their first argument
 NUDGE = 1e-5  # well above what rounding does to an activation
 
 
@@ -87,6 +88,10 @@ def export(
 
 def _refuse(module: str, problem: str) -> NoReturn:
     raise Refused(f"{f'module {module!r}' if module else 'the top module'} {problem}")
+
+
+def _refuse_write(name: str) -> NoReturn:
+    _refuse(name.rpartition(".")[0], f"writes to its parameter {name!r} in the forward pass, which dscc cannot do; make it a buffer")
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:
@@ -287,7 +292,7 @@ class _Step:
     def run(self, nudge: float = 0) -> _Result:
         """Run forward and backward, with the parameters moved at random by a share of about nudge."""
         result = self.result = _Result()
-        versions = {t: t._version for t in _state(self.module).values()}
+        versions = {t: t._version for t in self.module.buffers()}
         with self.trial(nudge) as (before, _), contextlib.ExitStack() as hooks:
             loss = self.attach_loss(self.forward({name: x.clone() for name, x in self.inputs.items()}))
             if not loss.requires_grad or not loss.isfinite():
@@ -301,8 +306,8 @@ class _Step:
                 if not isinstance(t, nn.Parameter):
                     if changed or t._version != versions.get(t):
                         result.add("update", name, t.double() - before[name].double())
-                elif changed and not nudge or t._version != versions.get(t):
-                    _refuse(name.rpartition(".")[0], f"writes to its parameter {name!r} in the forward pass, which dscc cannot do; make it a buffer")
+                elif changed and not nudge:
+                    _refuse_write(name)
                 elif t.requires_grad:
                     t.grad = None
                     hooks.enter_context(t.register_post_accumulate_grad_hook(lambda p, name=name: result.add("gradient", name, p.grad)))
@@ -399,11 +404,16 @@ class _Calls(TorchFunctionMode):
     def __init__(self, step: _Step) -> None:
         super().__init__()
         self.step, self.float32 = step, set[str]()
+        self.parameters = dict[int, str]()  # by the address of their storage
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.register_hook:
             _refuse(self.step.inside(), "puts a hook on a gradient, which dscc cannot run; to scale one, write x * k + x.detach() * (1 - k)")
-        if getattr(func, "__name__", "") == "_pack_padded_sequence":
+        name = getattr(func, "__name__", "")
+        writes = IN_PLACE.fullmatch(name) and name != "requires_grad_" or func == inspect.getattr_static(Tensor, "data").__set__
+        if writes and args and isinstance(args[0], Tensor) and (written := self.parameters.get(args[0].untyped_storage().data_ptr())):
+            _refuse_write(written)  # though it may change nothing yet, as a clamp within its bounds does
+        if name == "_pack_padded_sequence":
             _refuse(self.step.inside(), "packs sequences, whose shapes depend on the data; run the padded ones, and gather each one's last step")
         widens_weight = func is Tensor.float and isinstance(args[0], nn.Parameter)
         if widens_weight or not (torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda")):
@@ -434,6 +444,7 @@ def _observe(step: _Step) -> dict[str, Any]:
             undo.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
             torch.set_autocast_enabled(device, True)
             torch.set_autocast_dtype(device, torch.float32)
+        calls.parameters = {p.untyped_storage().data_ptr(): name for name, p in module.named_parameters() if p.numel()}
         with calls:
             step.forward(step.inputs)
     for name, p in module.named_parameters(remove_duplicate=False):
@@ -564,7 +575,7 @@ class _Detaching(TorchFunctionMode):
         stops = name in ("item", "tolist", "__float__", "normal") or not torch.is_grad_enabled() and name != "__get__"
         target = args[0] if args else None
         args, kwargs = tree_map_only(Tensor, lambda x: x.detach() if x.requires_grad and stops or x in self.paused else x, (args, kwargs))
-        if stops and re.fullmatch(r"[a-z].*_|__i[a-z]+__|__setitem__", name) and isinstance(target, Tensor) and target.grad_fn:
+        if stops and IN_PLACE.fullmatch(name) and isinstance(target, Tensor) and target.grad_fn:
             func(changed := args[0].clone(), *args[1:], **kwargs or {})
             with torch.enable_grad():  # autograd takes no notice of the write, so the gradient goes straight through
                 return target.copy_(target - target.detach() + changed)
@@ -637,6 +648,8 @@ def _sizes(symbols: dict[Any, tuple[str, Any]]) -> dict[str, list[int]]:
         for tried in (range(node.hint, 1, -1), range(node.hint, most + 1)):  # the tracer assumes that no size is 1
             near = next((i for i, n in enumerate(tried[:64]) if fails(n)), None)  # a test of a remainder fails soon, and not for good
             ends.append(tried[(near or bisect.bisect(tried, False, key=fails)) - 1])
+        if name == "batch" and ends[0] > 2:
+            _refuse("", f"does something else for fewer than {ends[0]} samples, as the last batch of an epoch may have; remove that branch")
         if ends != [2, most]:
             sizes[name] = [1 if ends[0] == 2 else ends[0], ends[1]]
     return sizes

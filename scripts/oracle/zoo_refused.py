@@ -161,14 +161,18 @@ class Scaled(nn.Module):
         self.scale = nn.Parameter(torch.ones(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            self.scale.clamp_(0, 100)
+        self.scale.data = self.scale.data.clamp(0, 100)
         return x * self.scale
 
 
 @case
 def clamped_parameter() -> Case:
     return around(Scaled(), "module '1' writes to its parameter")
+
+
+@case
+def branch_on_short_batch() -> Case:
+    return around(Apply(lambda x: x.tanh() if len(x) > 2 else x), "does something else for fewer than 3 samples")
 
 
 @case
