@@ -82,5 +82,5 @@ func stateDictOf(m *ir.Module) stateDict {
 			return v.Op == ir.OpStore && v.Global.Role == ir.Buffer && v.Global.Name == name
 		})
 	}
-	return stateDict{slices.Concat(m.WithRole(ir.Param), m.WithRole(ir.Buffer)), sync.OnceValue(origin{model: m}.constantHashes), updates, m.Classes}
+	return stateDict{slices.Concat(m.WithRole(ir.Param), m.WithRole(ir.Buffer)), sync.OnceValue(origin{model: m}.constantHashes), updates, m.Classes, runsIn(m)}
 }

@@ -20,6 +20,7 @@ type stateDict struct {
 	constants func() []string        // their hashes
 	updates   func(name string) bool // the forward pass writes this buffer
 	classes   map[string]string      // of modules, by path
+	runs      func(module string) bool
 }
 
 func (p *Program) stateDict() stateDict {
@@ -27,7 +28,19 @@ func (p *Program) stateDict() stateDict {
 	for _, part := range p.final.Parts() {
 		maps.Copy(classes, part.Classes)
 	}
-	return stateDict{p.weightGlobals(), sync.OnceValue(p.origin.constantHashes), p.updatesBuffer, classes}
+	return stateDict{p.weightGlobals(), sync.OnceValue(p.origin.constantHashes), p.updatesBuffer, classes, runsIn(p.final.Parts()...)}
+}
+
+// runsIn reports whether a module, or one inside it, has a weight or an op in some IR.
+func runsIn(parts ...*ir.Module) func(module string) bool {
+	return func(module string) bool {
+		inside := func(path string) bool { return strings.HasPrefix(path+".", module+".") }
+		return slices.ContainsFunc(parts, func(m *ir.Module) bool {
+			return slices.ContainsFunc(m.Globals, func(g *ir.Global) bool { return inside(g.Name) }) || slices.ContainsFunc(m.Funcs, func(f *ir.Func) bool {
+				return slices.ContainsFunc(f.Values, func(v *ir.Value) bool { return inside(v.Scope) })
+			})
+		})
+	}
 }
 
 // match returns a file's tensors under the model's own names. It refuses every difference that could change a result,
@@ -56,7 +69,7 @@ func (d stateDict) match(file *weightfile.Weights, globs []string, warn func(str
 	var extra, ignored []string
 	for _, name := range slices.Sorted(maps.Keys(rest)) {
 		switch {
-		case d.isHarmless(name, rest[name]), d.isTiedCopy(rest[name], taken):
+		case d.isHarmless(name, rest[name]), d.isTiedCopy(name, rest[name], taken):
 		case allowed(name):
 			ignored = append(ignored, name)
 		default:
@@ -123,10 +136,11 @@ func (d stateDict) isHarmless(name string, t *ir.Tensor) bool {
 }
 
 // isTiedCopy reports whether t is a tied weight under one more name. An export keeps only the names that some op
-// uses, and T5's "shared" is not among them.
-func (d stateDict) isTiedCopy(t *ir.Tensor, taken Weights) bool {
+// uses, and T5's "shared" is not among them. TorchScript keeps one, and then only the other's module shows the tie.
+func (d stateDict) isTiedCopy(name string, t *ir.Tensor, taken Weights) bool {
+	dot := strings.LastIndexByte(name, '.')
 	return t != nil && slices.ContainsFunc(d.weights, func(g *ir.Global) bool {
-		return len(g.Aliases) > 0 && taken[g.Name] != nil && taken[g.Name].Equal(t)
+		return taken[g.Name] != nil && taken[g.Name].Equal(t) && (len(g.Aliases) > 0 || dot > 0 && d.runs(name[:dot]))
 	})
 }
 

@@ -75,3 +75,11 @@ func TestExportChecksTheWeightsOfAModelThatNeedsFlagsToTrain(t *testing.T) {
 	f.write("more", readFile(t, edited(t, f.path("weights"), func(w map[string]*ir.Tensor) { w["shift"] = w["gain"] })))
 	f.run("export m.onnx --weights more -o out.onnx", exitBadInput, `no place for "shift"`)
 }
+
+func TestACopyOfAWeightIsATieOnlyInAModuleOfTheModel(t *testing.T) {
+	f := newDigitsFolder(t)
+	for name, status := range map[string]int{"layers.4.tied": exitOK, "layers.9.weight": exitBadInput} {
+		f.write("weights", readFile(t, edited(t, mlpWeights, func(w map[string]*ir.Tensor) { w[name] = w["layers.0.weight"] })))
+		f.run("eval"+digitsJob+"--weights weights", status)
+	}
+}
