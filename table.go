@@ -32,7 +32,8 @@ func layoutIn(metadata map[string]string) map[string]string {
 }
 
 // SavedLayout returns that of the table on which [Program.Train] trained some weights, for [data.Options].
-// They may be in a file, a checkpoint, a compiled folder or a model that [ExportONNX] wrote. It is zero if there is none, or if they cannot be read, which [Program.LoadWeights] reports.
+// They may be in a file, a checkpoint, a compiled folder or a model that [ExportONNX] wrote.
+// It is zero if there is none, or if they cannot be read, which [Program.LoadWeights] reports.
 func SavedLayout(path string) data.Layout {
 	if FolderFiles(path) != nil {
 		path = filepath.Join(path, weightsFile)

@@ -184,7 +184,7 @@ type trainer struct {
 	metadata map[string]string // of the saved weights
 
 	lagging      bool // the model keeps running statistics
-	attachedLoss bool // and not its own
+	attachedLoss bool // the job names a loss, so it is not the model's own
 
 	// This process's first rank alone writes these.
 	summary *Summary

@@ -34,6 +34,8 @@ type Verification struct {
 	Gradients int     // the number of parameters that have one
 	Error     float64 // of all the gradients together, relative to their norm
 	Allowed   float64 // likewise, the error that would have passed
+
+	evaluates bool // the loss in evaluation mode agrees too
 }
 
 // Verify compares an ONNX model with a record that python/dscc_export.py wrote: its loss, gradients and buffers after
@@ -54,7 +56,7 @@ func Verify(ctx context.Context, model, record string, o VerifyOptions) (*Verifi
 	if evaluation != "" && o.Warn != nil {
 		o.Warn(evaluationDiffers(model, evaluation).Error())
 	}
-	return &Verification{outcome.Loss, outcome.Gradients, outcome.Error, outcome.Allowed}, nil
+	return &Verification{outcome.Loss, outcome.Gradients, outcome.Error, outcome.Allowed, evaluation == ""}, nil
 }
 
 type verifier struct {
@@ -144,6 +146,7 @@ func (p *Program) verifyOnce(ctx context.Context, threads int) error {
 		return fmt.Errorf("%w; --no-verify goes on without the comparison", err)
 	}
 	p.verified.Store(true)
+	p.evaluates.Store(result.evaluates)
 	p.job.warn(fmt.Sprintf("%s %v", model, result))
 	return nil
 }

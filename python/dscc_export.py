@@ -78,7 +78,11 @@ def export(
         if not allow_eval_mode:
             _check_mode(step, first)
         facts = {"version": 1, "record": path.name + ".record", **_observe(step)}
-        record = _record(step, first, facts["tied"])
+        evaluated, facts["evaluation_draws"] = step.evaluate()
+        mode_matters = evaluated is not None and evaluated.isfinite() and (
+            facts["evaluation_draws"] or not _sketch(evaluated).equal(first.sketches["loss", "", 0])
+        )
+        record = _record(step, first, facts["tied"], evaluated if mode_matters else None)
         program, facts["updates"], facts["sizes"] = _trace(step, first, dynamic_axes or {}, facts["buffers"])
         program.model.metadata_props["dscc.training"] = json.dumps(facts)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -455,7 +459,6 @@ def _observe(step: _Step) -> dict[str, Any]:
         "cumulative": {name: int(m.num_batches_tracked) for name, m in _cumulative_norms(module).items()},
         "buffers": _resting_buffers(step),
         "float32": sorted(calls.float32),
-        "evaluation_draws": step.evaluate()[1],
     }
 
 
@@ -665,12 +668,12 @@ def _refuse_op(error: BaseException) -> NoReturn:
     _refuse("", f"cannot be written as ONNX by PyTorch: {str(error.__cause__ or error).splitlines()[0]}")
 
 
-def _record(step: _Step, first: _Result, tied: list[list[str]]) -> bytes:
+def _record(step: _Step, first: _Result, tied: list[list[str]], evaluated: Tensor | None) -> bytes:
     """Each entry has its noise: how far it moves when the parameters are nudged. Both ways, to cross any kink that rounding might."""
-    nudged, (loss, drawing) = [step.run(NUDGE), step.run(-NUDGE)], step.evaluate()
-    if loss is not None and loss.isfinite() and (drawing or not _sketch(loss).equal(first.sketches["loss", "", 0])):  # the mode matters
-        for result, own in zip([first, *nudged], [loss, step.evaluate(NUDGE)[0], step.evaluate(-NUDGE)[0]], strict=True):
-            result.add("evaluation", "", loss if own is None else own)
+    nudged = [step.run(NUDGE), step.run(-NUDGE)]
+    if evaluated is not None:
+        for result, own in zip([first, *nudged], [evaluated, step.evaluate(NUDGE)[0], step.evaluate(-NUDGE)[0]], strict=True):
+            result.add("evaluation", "", evaluated if own is None else own)
     for name, t in _state(step.module).items():
         first.add("state", name, t)
     entries: list[dict[str, Any]] = [

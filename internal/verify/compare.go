@@ -48,6 +48,14 @@ func (e entry) agrees(s sketch, tolerance, scale float64) bool {
 	return s.minus(e.sketch).norm() <= e.allowance(tolerance, scale)
 }
 
+// lossDifference is a clause that describes how a loss differs from e's, or is empty.
+func (e entry) lossDifference(loss float64) string {
+	if e.agrees(sketch{loss}, lossTolerance, 1) {
+		return ""
+	}
+	return fmt.Sprintf("the loss is %.7g, and PyTorch's is %.7g", loss, e.sketch[0])
+}
+
 // distance is relative to the larger of the two, so that it is finite.
 func (e entry) distance(s sketch) string {
 	return fmt.Sprintf("%.3g%%", 100*s.minus(e.sketch).norm()/max(e.sketch.norm(), s.norm()))
@@ -81,10 +89,7 @@ func (r *Record) Compare(ctx context.Context, m *ir.Module, engine *runtime.Engi
 	if err := engine.Backward(ctx); err != nil {
 		return nil, err
 	}
-	want := r.ofKind(kindLoss)[0]
-	if c.Outcome.Loss = loss; !want.agrees(sketch{loss}, lossTolerance, 1) {
-		c.Forward = fmt.Sprintf("the loss is %.7g, and PyTorch's is %.7g", loss, want.sketch[0])
-	}
+	c.Outcome.Loss, c.Forward = loss, r.ofKind(kindLoss)[0].lossDifference(loss)
 	c.compareTrained()
 	if err := c.compareUpdates(ctx); err != nil {
 		return nil, err
@@ -100,14 +105,16 @@ func (r *Record) Compare(ctx context.Context, m *ir.Module, engine *runtime.Engi
 
 // CompareEvaluation runs the record's batch in evaluation mode. It returns a clause that describes a difference, if there is one.
 func (r *Record) CompareEvaluation(ctx context.Context, engine *runtime.Engine, batch runtime.Batch) (string, error) {
+	if !r.HasEvaluation() {
+		return "", nil
+	}
 	engine.Eval()
 	defer engine.Train()
-	for _, want := range r.ofKind(kindEvaluation) {
-		if loss, err := engine.Forward(ctx, batch); err != nil || !want.agrees(sketch{loss}, lossTolerance, 1) {
-			return fmt.Sprintf("the loss is %.7g, and PyTorch's is %.7g", loss, want.sketch[0]), err
-		}
+	loss, err := engine.Forward(ctx, batch)
+	if err != nil {
+		return "", err
 	}
-	return "", nil
+	return r.ofKind(kindEvaluation)[0].lossDifference(loss), nil
 }
 
 func (c *comparison) compareState() {

@@ -30,8 +30,7 @@ type facts struct {
 	EvaluationDraws []string `json:"evaluation_draws"` // the modules that draw in evaluation mode too; nil if that is not known
 }
 
-func readFacts(m *model) (f facts) {
-	text := m.metadata.get(keyFacts)
+func parseFacts(text string) (f facts) {
 	if text == "" {
 		return f
 	}

@@ -48,7 +48,7 @@ func newImporter(m *model, files *files, o Options) *importer {
 		Builder: new(ir.Module).NewFunc(ir.Model), files: files, functions: m.functions, options: o,
 		warned: map[string]bool{}, isData: map[*ir.Value]bool{}, updates: map[*ir.Value]*ir.Value{}, sizes: map[*function]int{},
 		logarithms: map[*ir.Value]*ir.Value{}, layers: map[string]int{}, dropouts: map[string]bool{},
-		fromTorch: m.producer == "pytorch", torch: torchRelease(m), facts: readFacts(m), signature: parseSignature(m.graph.metadata.get(keySignature)),
+		fromTorch: m.producer == "pytorch", torch: torchRelease(m), facts: parseFacts(m.metadata.get(keyFacts)), signature: parseSignature(m.graph.metadata.get(keySignature)),
 		types: map[string]elementType{},
 	}
 	im.tracedValues, im.keepMasks = tracedValues(m.graph, im.signature), im.trainingMasks(m.graph)

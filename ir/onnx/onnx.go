@@ -78,7 +78,7 @@ func Metadata(path, key string) (value string) {
 		var d decoder
 		for f := range d.fields(field{wire: protowire.BytesType, value: files.model()}) {
 			if f.number == 14 {
-				value = cmp.Or(d.entry(nil, f).get(key), value)
+				value = cmp.Or(value, d.entry(nil, f).get(key))
 			}
 		}
 	})

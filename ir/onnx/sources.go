@@ -24,7 +24,7 @@ func Files(path string) []string {
 				paths = append(paths, filepath.Join(folder, location))
 			}
 		}
-		if record := readFacts(m).recordBeside(path); record != "" {
+		if record := parseFacts(m.metadata.get(keyFacts)).recordBeside(path); record != "" {
 			paths = append(paths, record)
 		}
 	})
@@ -34,9 +34,7 @@ func Files(path string) []string {
 // Record is the path of the file in which python/dscc_export.py stored PyTorch's results for the model at path.
 // It is empty if the model names none, or cannot be read.
 func Record(path string) (record string) {
-	files := newFiles(path)
-	defer files.unmap()
-	_ = ir.Try(func() { record = readFacts(decodeModel(files.model())).recordBeside(path) })
+	_ = ir.Try(func() { record = parseFacts(Metadata(path, keyFacts)).recordBeside(path) })
 	return record
 }
 
