@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/onnx"
 )
 
 // This file tests the PyTorch calls that train otherwise than the nodes that they are lowered to.
@@ -44,6 +45,8 @@ func TestGradientsArePyTorchs(t *testing.T) {
 		gradient *ir.Tensor
 	}{
 		"detach": {summed(vector(3), node("Identity w -> d", traced("detach.default](args = (%p_w,)")), node("Mul w d -> out")), 9, vector(3)},
+		"item": {summed(vector(3), constant("flat", list(-1)), node("Reshape w flat -> d", traced("_local_scalar_dense.default](args = (%p_w,)")),
+			node("Mul w d -> out")), 9, vector(3)},
 		"an op without a gradient, off the gradient's path": {
 			summed(vector(1, 5), node("ArgMax w -> i"), node("Cast i -> f", attr("to", 1)), node("Mul w f -> out"), node("Det w -> unused")), 6, vector(1, 1)},
 
@@ -130,6 +133,13 @@ func TestRecurrentLayersKeepTheDropoutBetweenThem(t *testing.T) {
 		constant("w", floats(shape{1, 3, 1}, 0, 0, 2)), constant("r", floats(shape{1, 3, 1}, 0, 0, 0)), // half of twice the input
 		layer("x w r -> _ first"), layer("first w r -> _ y"))
 	expectDropped(t, load(t, save(t, m), single), small)
+}
+
+func TestAlphaDropoutIsNotEvaluated(t *testing.T) {
+	class := entry(9, "pkg.torch.onnx.class_hierarchy", "['Net', 'torch.nn.modules.dropout.AlphaDropout', 'aten.bernoulli.p']")
+	path := save(t, model(scalar("keep", 0.75), node("Bernoulli keep -> y", class)))
+	load(t, path, single)
+	refused(t, path, onnx.Options{MicroBatch: 1, Inference: true}, "alpha dropout", "model.eval()")
 }
 
 func TestQueryThatSeesOnlyPaddingGivesZeros(t *testing.T) {

@@ -356,7 +356,8 @@ var keys = slices.Concat(
 	feature(`autotuning curriculum_learning data_efficiency eigenvalue elasticity expert_parallel hybrid_engine nebula
 		progressive_layer_drop quantize_training torch_autocast`),
 
-	idle("", number(-1, math.Inf(1)), "steps_per_print vocabulary_size"),
+	idle("", number(-1, math.Inf(1)), "steps_per_print"),
+	idle("", limit, "vocabulary_size"),
 	idle("", boolean, `wall_clock_breakdown memory_breakdown dump_state zero_allow_untested_optimizer
 		zero_force_ds_cpu_optimizer graph_harvesting use_data_before_expert_parallelism disable_allgather disable_python_gc
 		deterministic_mode`),

@@ -58,7 +58,8 @@ def check(dscc: str, case: Case, path: Path) -> str:
         plain = path.with_suffix(".plain.onnx")
         torch.onnx.export(case.model, tuple(inputs.values()), plain, input_names=list(inputs), optimize=False, verbose=False)
         other = verify(dscc, plain, record)
-        assert re.search(case.plain, other.stdout + other.stderr), f"the plain export: {other.stdout}{other.stderr}"
+        status, said = (0, other.stdout) if case.plain == "agrees with PyTorch" else (1, other.stderr)
+        assert other.returncode == status and re.search(case.plain, said), f"the plain export: {other.stdout}{other.stderr}"
         outcome += "; its plain export " + ("is caught" if other.returncode else "agrees")
     return outcome
 
