@@ -18,18 +18,18 @@ GPU_CHECK := out/gpu-check
 
 gpu-check:
 	@scripts/install.sh llvm llvm-ptx
-	scripts/cuda-env.sh go build -tags cuda -ldflags=-s -o $(GPU_CHECK)/gpu-check ./internal/gpucheck
-	go run ./internal/gpucheck -pack $(GPU_CHECK) $(GPU_CHECK_FLAGS)
+	scripts/cuda-env.sh go build -tags cuda -ldflags=-s -o $(GPU_CHECK)/gpu-check ./internal/testing/gpucheck
+	go run ./internal/testing/gpucheck -pack $(GPU_CHECK) $(GPU_CHECK_FLAGS)
 
 demo:
 	@scripts/install.sh llvm
 	go run ./examples/gpt
 
-# go test hides skips, and all of internal/launched is skipped here.
+# go test hides skips, and all of internal/testing/launched is skipped here.
 test: tools
 	go test ./...
 	@echo "Left to .ci/checks/mpi, since they need MPI, Slurm and root:"
-	@go test -v ./internal/launched | grep -e '^--- SKIP'
+	@go test -v ./internal/testing/launched | grep -e '^--- SKIP'
 
 # WORKLOADS picks among those in bench/workloads.py.
 bench: dscc

@@ -9,13 +9,13 @@ import (
 	"time"
 
 	"github.com/dscc-dev/dscc/codegen"
+	"github.com/dscc-dev/dscc/internal/device/cpu"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
-	"github.com/dscc-dev/dscc/runtime/cpu"
 )
 
 // graph is a function whose operands are random numbers in memory.

@@ -7,14 +7,14 @@ package codegen
 import (
 	"regexp"
 
-	"github.com/dscc-dev/dscc/codegen/cpu"
+	"github.com/dscc-dev/dscc/codegen/internal/cpu"
 	"github.com/dscc-dev/dscc/codegen/internal/emit"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
-	"github.com/dscc-dev/dscc/codegen/ptx"
+	"github.com/dscc-dev/dscc/codegen/internal/ptx"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/ir/target"
 )
 
 // Code is the kernels of a module, ready for LLVM.

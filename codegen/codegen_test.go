@@ -9,10 +9,10 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/ir/target"
 )
 
 // A kernel of each nest, for tensors of type T whose sums have type S. No extent fills whole vectors.

@@ -7,11 +7,11 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // job is the inputs of an archive of passes. The package's comment gives their form.

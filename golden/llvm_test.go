@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/codegen"
-	"github.com/dscc-dev/dscc/ir/target"
+	"github.com/dscc-dev/dscc/internal/target"
 )
 
 // No LLVM runs here: the text is what dscc hands to llc.

@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // keepsMeaning lists the passes after which a program must compute what it did before, each with

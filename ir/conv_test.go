@@ -5,8 +5,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // position is where element i of a shape lies on each axis.

@@ -3,8 +3,8 @@ package passes
 import (
 	"math/bits"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // adderBytes is the most terms that a rank holds at once. A larger reduction takes several rounds.

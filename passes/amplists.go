@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // listing is the list that an op is on.

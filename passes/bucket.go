@@ -5,8 +5,8 @@ import (
 	"math"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // bucket merges the collectives of single parameters, since each collective has a fixed cost. They

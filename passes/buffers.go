@@ -3,8 +3,8 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // buffer is storage for one or more values of a function, in turn.

@@ -1,8 +1,8 @@
 package passes
 
 import (
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // compilation is what passes work on: the whole model, or one stage of a pipeline.

@@ -4,8 +4,8 @@ import (
 	"math"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // findComposites recognises norms, softmax and attention where an exporter spelt them out. A

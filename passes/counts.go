@@ -3,8 +3,8 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // A loss may add up means over different counts, such as one over tokens and one over sentences. No one weight for each

@@ -3,8 +3,8 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // addEvaluation adds @evaluate: the model without dropout and with running statistics, which stores the outputs

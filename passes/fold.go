@@ -3,8 +3,8 @@ package passes
 import (
 	"bytes"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // fold computes whatever does not depend on data or state: shape arithmetic, masks, position

@@ -3,9 +3,9 @@ package passes
 import (
 	"fmt"
 
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // These name the groups of ranks that collectives run in. A group of one rank needs none, and is "".

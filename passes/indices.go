@@ -3,8 +3,8 @@ package passes
 import (
 	"fmt"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // checkIndices makes sure that no token id or label out of range goes unnoticed. Kernels clamp

@@ -4,8 +4,8 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // layer is a run of the model's ops that a pipeline does not cut: one call of a module that has

@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // AddLength compiles short, which is a model at a shorter sequence length, and links it into the

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // Loss is a loss to attach to a model's first output.

@@ -3,9 +3,9 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // offload moves state from a GPU to the host. It assumes scheduled IR, and changes no value.

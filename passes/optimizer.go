@@ -3,8 +3,8 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // addOptimizer adds @update, which assumes that the gradients are summed over the ranks. It takes

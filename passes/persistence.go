@@ -4,8 +4,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // describePersistence tells checkpoints what they cannot see in a tensor's layout: which ranks have

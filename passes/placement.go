@@ -1,8 +1,8 @@
 package passes
 
 import (
+	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // placement says where the state of one parameter lives, and when it is gathered and reduced.

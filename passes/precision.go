@@ -4,9 +4,9 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // lowerPrecision makes the model compute in 16 bits. A matmul takes 16-bit operands. Any other op

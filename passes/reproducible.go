@@ -3,8 +3,8 @@ package passes
 import (
 	"math"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // accumulateExactly makes every sum over a step a sum of integers, which neither order nor grouping

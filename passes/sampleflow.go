@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // sampleFlow follows the samples of a micro-batch through a model. A value has sample axes (sampleaxes.go), or is a

@@ -4,8 +4,8 @@ import (
 	"hash/fnv"
 	"math"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // scaledValue is a tensor in a narrow type, stretched to fill that type's range. Its value is data·factor.

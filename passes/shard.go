@@ -3,8 +3,8 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // shard cuts each parameter's state among the ranks, as its placement says, and adds the collectives

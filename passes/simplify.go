@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // simplify removes dead and repeated ops, and applies small identities until none applies.

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // cutStages cuts @model into the stages of a pipeline, between layers. Each stage is then a model of

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // The functions that join a stage to its neighbours.

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // rootUnit names the FSDP unit of the parameters that no other unit holds.

@@ -1,9 +1,9 @@
 package passes
 
 import (
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // updateRules give the direction that a weight moves against, from its gradient.

@@ -4,8 +4,8 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // Batch is one rank's micro-batch.

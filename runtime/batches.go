@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // Batches gives a replica's micro-batches of one step, which count from 0. In a pipeline, every stage

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // census is what CountLabels has found. Each vector has a place for every count of the loss, and then one for the samples.

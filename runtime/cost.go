@@ -3,7 +3,7 @@ package runtime
 import (
 	"fmt"
 
-	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/internal/program"
 )
 
 // Traffic is what a rank's collectives carried, by kind.

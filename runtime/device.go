@@ -6,7 +6,7 @@ import (
 	"context"
 
 	"github.com/dscc-dev/dscc/collective"
-	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/internal/program"
 )
 
 // Device is the memory and the processor of one rank: a [HostDevice] or an [Accelerator].

@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // Options are the choices that a compiled program leaves to run time.

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // This file saves the histories of amaxes that FP8's delayed scaling keeps. They belong to a rank, and

@@ -5,8 +5,8 @@ import (
 	"math"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // This file moves tensors between the model's form, whole, and the form that a program's layout gives

@@ -6,8 +6,8 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // length is all that an engine does differently at one sequence length.

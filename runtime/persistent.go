@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/dscc-dev/dscc/internal/checkpoint"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
 )
 

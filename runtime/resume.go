@@ -10,10 +10,10 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // ErrDamaged means that a checkpoint is not as it was written.

@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // instr is an instruction with its spans resolved, so that running it allocates nothing.

@@ -9,9 +9,9 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/checkpoint"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // ErrNotSaved means that a checkpoint could not be written, as on a full disk. The engine can go on, and the

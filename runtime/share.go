@@ -9,7 +9,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/checkpoint"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
 )
 

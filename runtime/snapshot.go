@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // Snapshot is the state of training between two optimizer steps, in memory: masters, buffers and optimizer

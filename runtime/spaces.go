@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/internal/program"
 )
 
 // This file is the part of Validate that only a GPU's program needs.

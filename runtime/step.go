@@ -6,7 +6,7 @@ import (
 	"math"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/internal/program"
 )
 
 // StepResult describes a call of [Engine.Step]. Between accumulation boundaries it is zero.

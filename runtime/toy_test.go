@@ -6,9 +6,9 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
-	"github.com/dscc-dev/dscc/internal/interpreter"
+	"github.com/dscc-dev/dscc/internal/device/interpreter"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/runtime"
 )
 

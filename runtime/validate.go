@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // Limits on a program. They keep sizes far from overflow.

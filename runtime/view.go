@@ -3,8 +3,8 @@ package runtime
 import (
 	"context"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // view is a tensor in the arena. On a host device its Data is that part of the arena. On an accelerator,

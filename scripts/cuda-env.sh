@@ -22,7 +22,7 @@ if [[ ! -f $prefix/include/cuda.h ]]; then
 fi
 
 export CGO_ENABLED=1
-export CGO_CFLAGS="-O2 -Wno-deprecated-declarations '-I$root/runtime/cuda/include' '-I$prefix/include' ${CGO_CFLAGS:-}"
+export CGO_CFLAGS="-O2 -Wno-deprecated-declarations '-I$root/internal/device/cuda/include' '-I$prefix/include' ${CGO_CFLAGS:-}"
 # Binding is lazy, so that a driver need not have every function that the headers do.
 export CGO_LDFLAGS="-Wl,-z,lazy '-L$prefix/lib/stubs' '-L$prefix/lib64/stubs' ${CGO_LDFLAGS:-}"
 exec "$@"

@@ -22,8 +22,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/internal/overlap"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 )
 
 // tinyRun is a compiled model with dropout, in fp16 and sharded over two ranks, and data that fills ten and a half batches.

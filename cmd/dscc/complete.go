@@ -6,7 +6,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/dscc-dev/dscc/passes/config"
+	"github.com/dscc-dev/dscc/internal/config"
 )
 
 // completeFlags teaches the shell the values of flags. Cobra knows the rest, and writes the scripts.

@@ -11,11 +11,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc/collective/mpi"
+	"github.com/dscc-dev/dscc/internal/device/cpu"
+	"github.com/dscc-dev/dscc/internal/device/cuda"
 	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/toolchain"
-	"github.com/dscc-dev/dscc/ir/target"
-	"github.com/dscc-dev/dscc/runtime/cpu"
-	"github.com/dscc-dev/dscc/runtime/cuda"
 )
 
 func doctorCommand(c console) *cobra.Command {

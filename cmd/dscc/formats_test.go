@@ -14,8 +14,8 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc"
-	"github.com/dscc-dev/dscc/internal/checkpoint"
-	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 

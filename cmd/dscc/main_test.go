@@ -11,9 +11,9 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/runtime"
 )
 

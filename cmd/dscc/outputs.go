@@ -9,8 +9,8 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/internal/overlap"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 )
 
 // This file finds, before any work is done, an output that could not be written or that would destroy an input.

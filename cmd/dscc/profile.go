@@ -7,7 +7,7 @@ import (
 
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
-	"github.com/dscc-dev/dscc/runtime/profile"
+	"github.com/dscc-dev/dscc/internal/profile"
 )
 
 // profiledKernels is the length of the table that --profile prints.

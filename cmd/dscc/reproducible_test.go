@@ -81,7 +81,7 @@ func runPlans(t *testing.T, settings string, plans ...plan) outcome {
 
 func TestOneResultUnderEveryPlan(t *testing.T) {
 	if !*everyPlan {
-		t.Skip(".ci/checks/reproducible runs this; internal/acceptance has a small part of it")
+		t.Skip(".ci/checks/reproducible runs this; internal/testing/acceptance has a small part of it")
 	}
 	const on = "dscc.reproducible=true "
 	runs := map[string][][]plan{

@@ -11,7 +11,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
-	"github.com/dscc-dev/dscc/internal/conformance"
+	"github.com/dscc-dev/dscc/internal/testing/conformance"
 	"github.com/dscc-dev/dscc/ir"
 )
 

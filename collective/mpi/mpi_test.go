@@ -15,8 +15,8 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/conformance"
 	"github.com/dscc-dev/dscc/internal/launcher"
+	"github.com/dscc-dev/dscc/internal/testing/conformance"
 	"github.com/dscc-dev/dscc/ir"
 )
 

@@ -1,5 +1,5 @@
 // The part of NCCL's binary interface that dscc uses, so that building needs no nccl.h.
-// Where that header comes first, as in internal/cudasim, the compiler checks this one against it.
+// Where that header comes first, as in internal/testing/cudasim, the compiler checks this one against it.
 
 #include <stddef.h>
 

@@ -1,8 +1,8 @@
 package planpage
 
 import (
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // use is what a buffer that comes and goes is for.

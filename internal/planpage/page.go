@@ -13,9 +13,9 @@ import (
 	"io"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/simulate"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 var (

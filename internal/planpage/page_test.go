@@ -9,13 +9,13 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/codegen"
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/simulate"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
-	"github.com/dscc-dev/dscc/ir/program"
-	"github.com/dscc-dev/dscc/ir/target"
 	"github.com/dscc-dev/dscc/passes"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 func must[T any](value T, err error) T {

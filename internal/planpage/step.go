@@ -3,8 +3,8 @@ package planpage
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/runtime"
 )
 

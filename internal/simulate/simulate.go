@@ -9,8 +9,8 @@ import (
 	"errors"
 	"math/bits"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 	"github.com/dscc-dev/dscc/runtime"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/dscc-dev/dscc/ir/target"
+	"github.com/dscc-dev/dscc/internal/target"
 )
 
 var sm80 = target.Target{Arch: target.PTX, SM: "sm_80"}

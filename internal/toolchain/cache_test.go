@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/dscc-dev/dscc/ir/target"
+	"github.com/dscc-dev/dscc/internal/target"
 )
 
 // cachedBuilds returns a machine with stand-in tools, and a function that builds units there.

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/dscc-dev/dscc/ir/target"
+	"github.com/dscc-dev/dscc/internal/target"
 )
 
 // linkFlags make a shared object that needs no other, not even libc, and whose calls to itself stay inside it.

@@ -18,7 +18,7 @@ import (
 	"time"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/ir/target"
+	"github.com/dscc-dev/dscc/internal/target"
 )
 
 // The major versions of LLVM that are supported.

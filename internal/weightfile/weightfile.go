@@ -11,8 +11,8 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/checkpoint"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
 )
 

@@ -5,8 +5,8 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // The opsets whose ops the table describes.

@@ -5,8 +5,8 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 )
 
 // This file undoes those changes of an exporter that leave enough behind to be undone exactly.

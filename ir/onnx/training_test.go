@@ -6,11 +6,11 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 	"github.com/dscc-dev/dscc/ir/onnx"
 	"github.com/dscc-dev/dscc/passes"
-	"github.com/dscc-dev/dscc/passes/config"
 )
 
 // This file tests what a file says about training, which ONNX itself has no words for.

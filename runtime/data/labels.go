@@ -5,8 +5,8 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 // This file settles a language model's labels: whether the tokens may stand in for them, and which of them are padding.

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 func rows(dtype ir.DType, values ...float64) *ir.Tensor {

@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/internal/program"
 )
 
 // Order says how an epoch goes through the samples.

@@ -15,8 +15,8 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/dscc-dev/dscc/ir/program"
+	"github.com/dscc-dev/dscc/internal/program"
 )
 
 // A model knows its features only by their places, and a file's order of columns is an accident. So the

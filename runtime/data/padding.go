@@ -4,8 +4,8 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 const maskInput = "attention_mask"

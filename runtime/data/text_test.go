@@ -4,8 +4,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/program"
 )
 
 func texts() []file {

@@ -10,8 +10,8 @@ import (
 	"os"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/toolchain"
-	"github.com/dscc-dev/dscc/ir/target"
 )
 
 // The exit statuses of a failure.

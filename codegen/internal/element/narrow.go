@@ -5,8 +5,8 @@ import (
 	"math"
 
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/target"
 )
 
 // Halves and 8-bit floats have fewer exponents than a float32, and so subnormals of their own.

@@ -12,8 +12,8 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/ir/interp"
 	"github.com/dscc-dev/dscc/ir/onnx"
 )
 

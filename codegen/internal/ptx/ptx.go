@@ -1,0 +1,104 @@
+// Package ptx arranges the loops of kernels for an NVIDIA GPU. A task is a block of threads.
+// No kernel uses atomics, so a rerun gives the same bits.
+package ptx
+
+import (
+	"fmt"
+
+	llvm "github.com/llir/llvm/ir"
+	"github.com/llir/llvm/ir/enum"
+	"github.com/llir/llvm/ir/types"
+	"github.com/llir/llvm/ir/value"
+
+	"github.com/dscc-dev/dscc/codegen/internal/element"
+	"github.com/dscc-dev/dscc/codegen/internal/emit"
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+const (
+	warpSize     = 32
+	blockThreads = 256
+	maxBlocks    = 1<<31 - 1
+
+	globalSpace types.AddrSpace = 1
+	sharedSpace types.AddrSpace = 3
+)
+
+// Machine is what the loops need to know of a GPU.
+type Machine struct {
+	processors    int
+	multipliesFP8 bool
+	hasWarpGroups bool
+	conversions   element.Conversions
+}
+
+// New describes a GPU target.
+func New(t target.Target) Machine {
+	return Machine{processors: t.Processors, multipliesFP8: t.SM != "sm_80", hasWarpGroups: t.SM == "sm_90a", conversions: element.ConversionsOf(t)}
+}
+
+// kernel is one kernel being built.
+type kernel struct {
+	*element.Lowerer
+	Machine
+	blocks, threads int
+	block, thread   index.Index
+	team            int // how many threads share a row
+}
+
+// Lower builds the loops of a kernel.
+func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
+	k := &kernel{Lowerer: element.New(f, m.conversions), Machine: m, team: 1}
+	k.Team, k.IsGPU = k, true
+	map[ir.Nest]func(){
+		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,
+		ir.NestChain: k.chainNest,
+	}[f.Nest]()
+	return k.Kernel, program.Kernel{Name: f.Name, Tasks: k.blocks, Threads: k.threads, Shared: k.Kernel.LocalBytes, Work: element.Work(f)}
+}
+
+const threadRegister = "llvm.nvvm.read.ptx.sreg.tid.x"
+
+// launch fixes the shape of the grid. Each nest begins with it.
+func (k *kernel) launch(blocks, threads int) {
+	if blocks > maxBlocks {
+		ir.Fail("%v%v needs %d blocks, and a GPU launches at most %d; use a smaller micro-batch", k.Func.Nest, k.Func.Domain, blocks, maxBlocks)
+	}
+	k.blocks, k.block = blocks, index.Of(k.Register("llvm.nvvm.read.ptx.sreg.ctaid.x", false), blocks)
+	k.threads, k.thread = threads, index.Of(k.Register(threadRegister, true), threads)
+}
+
+// Triple is the LLVM triple.
+func (Machine) Triple() string { return "nvptx64-nvidia-cuda" }
+
+// Declare gives a kernel one pointer for each buffer, and its shared memory.
+func (Machine) Declare(module *llvm.Module, k *loop.Kernel) emit.Frame {
+	var params []*llvm.Param
+	for _, buffer := range k.Buffers {
+		if buffer.Space != loop.Local {
+			params = append(params, llvm.NewParam(fmt.Sprint("buffer", buffer.Slot), &types.PointerType{ElemType: types.I8, AddrSpace: globalSpace}))
+		}
+	}
+	f := module.NewFunc(k.Name, types.Void, params...)
+	f.CallingConv = enum.CallingConvPTXKernel
+	entry := f.NewBlock("")
+	frame := emit.Frame{Func: f, Arena: func(slot int) value.Value { return params[slot] }}
+	if k.LocalBytes > 0 {
+		frame.Local = entry.NewBitCast(sharedMemory(module), &types.PointerType{ElemType: types.I8, AddrSpace: sharedSpace})
+	}
+	return frame
+}
+
+// sharedMemory is the module's one global. It is dynamic, for static shared memory is limited to 48 KB.
+func sharedMemory(module *llvm.Module) *llvm.Global {
+	if len(module.Globals) == 0 {
+		shared := module.NewGlobal("shared$memory", types.NewArray(0, types.I8)) // no kernel can have this name
+		shared.Linkage, shared.Align = enum.LinkageExternal, swizzleRows*rowBytes
+		shared.AddrSpace, shared.Typ.AddrSpace = sharedSpace, sharedSpace // llir caches the type
+	}
+	return module.Globals[0]
+}

@@ -1,0 +1,68 @@
+// Package cuda is the device that runs PTX on an NVIDIA GPU, through the driver alone.
+//
+// A binary that links the driver cannot start without it, so the device is built only with the cuda tag.
+// Without the tag, [Cards] and [New] say how to get it.
+package cuda
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/dscc-dev/dscc/internal/target"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// ErrNoMemory means that a GPU cannot give a rank the memory it needs.
+var ErrNoMemory = errors.New("not enough GPU memory")
+
+// Card is one of this machine's GPUs.
+type Card struct {
+	Ordinal    int
+	Name       string
+	Capability int // 86 for compute capability 8.6
+	Bytes      int
+}
+
+// Options places a device.
+type Options struct {
+	Card     Card
+	NCCL     bool // each rank has a card of its own, and NCCL joins them; otherwise collectives pass through the host
+	NoGraphs bool // queue every kernel anew in each step, inside a profiler's range for its module
+
+	// Host is a device for the program's HostPart, if it has one. The GPU's device then owns it.
+	Host runtime.HostDevice
+}
+
+func (c Card) String() string {
+	return fmt.Sprintf("GPU %d (%s, compute capability %d.%d)", c.Ordinal, c.Name, c.Capability/10, c.Capability%10)
+}
+
+// Runs reports whether the driver can compile a target's PTX for c. What ends in "a" is for one generation only.
+func (c Card) Runs(t target.Target) bool {
+	return t.SM == "sm_80" && c.Capability >= 80 || t.SM == "sm_89" && c.Capability >= 89 || t.SM == "sm_90a" && c.Capability == 90
+}
+
+// Target is the richest target that all of some cards run.
+func Target(cards []Card) (target.Target, error) {
+	var unfit error
+	for _, name := range []string{"sm_90a", "sm_89", "sm_80"} {
+		t, err := target.Parse(name)
+		if err != nil {
+			return t, err
+		}
+		if unfit = Check(cards, t); unfit == nil {
+			return t, nil
+		}
+	}
+	return target.Target{}, fmt.Errorf("%w, which is the oldest target; choose other GPUs with CUDA_VISIBLE_DEVICES, or use --device cpu", unfit)
+}
+
+// Check names the first of some cards that does not run a target.
+func Check(cards []Card, t target.Target) error {
+	for _, c := range cards {
+		if !c.Runs(t) {
+			return fmt.Errorf("%v cannot run code for %v", c, t)
+		}
+	}
+	return nil
+}

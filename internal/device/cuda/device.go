@@ -1,0 +1,230 @@
+//go:build cuda
+
+package cuda
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	goruntime "runtime"
+	"slices"
+
+	"gorgonia.org/cu"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/collective/nccl"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// Built says whether this binary has the device.
+const Built = true
+
+// Cards lists the GPUs that the driver shows.
+func Cards() ([]Card, error) {
+	n, err := cu.NumDevices()
+	if err != nil {
+		return nil, check("cuDeviceGetCount", err)
+	} else if n == 0 {
+		return nil, errors.New("the NVIDIA driver shows no GPU; check CUDA_VISIBLE_DEVICES, or use --device cpu")
+	}
+	cards := make([]Card, n)
+	for i := range cards {
+		gpu, err := cu.GetDevice(i)
+		name, noName := gpu.Name()
+		size, noSize := gpu.TotalMem()
+		major, noMajor := gpu.Attribute(cu.ComputeCapabilityMajor)
+		minor, noMinor := gpu.Attribute(cu.ComputeCapabilityMinor)
+		if err := errors.Join(err, noName, noSize, noMajor, noMinor); err != nil {
+			return nil, check(fmt.Sprint("describing GPU ", i), err)
+		}
+		cards[i] = Card{i, name, 10*major + minor, int(size)}
+	}
+	return cards, nil
+}
+
+// NCCLVersion loads NCCL, and says which release it is.
+func NCCLVersion() (string, error) { return nccl.Version() }
+
+// device takes all that it needs from the driver before the first step.
+type device struct {
+	Options
+	program *program.Program
+	gpu     cu.Device
+	context cu.CUContext
+	arena   []byte        // GPU memory
+	kernels []cu.Function // by their index in the program
+
+	// Kernels run on compute. What overlaps with them has a stream for each group and each direction of copy,
+	// which starts from compute and returns to it. So when compute is empty, all are.
+	compute   stream
+	channels  map[string]*channel
+	transfers map[program.Opcode]stream
+	fork      cu.Event
+	joins     map[int]cu.Event // by ticket
+
+	mailbox mailbox
+	staging [][]byte         // pinned blocks that no collective holds, at the point that binding has reached
+	alone   collective.Group // under NCCL, this rank by itself: its barrier never waits, and fails once any rank has aborted
+
+	failure  error // the first, after which the arena means nothing
+	graphs   []graph
+	releases []func() error // of all else, in the order of acquisition
+}
+
+// New returns a device for one rank of a valid program, whose kernels are in ptx.
+func New(ptx []byte, p *program.Program, o Options) (runtime.Accelerator, error) {
+	d := &device{Options: o, program: p, channels: map[string]*channel{}, transfers: map[program.Opcode]stream{}, joins: map[int]cu.Event{}}
+	var err error
+	if d.gpu, err = cu.GetDevice(o.Card.Ordinal); err == nil {
+		d.context, err = d.gpu.RetainPrimaryCtx()
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("%v: %w", o.Card, check("opening it", err)), d.closeHost())
+	}
+	if err := d.do(func() error { return d.open(ptx) }); err != nil {
+		return nil, errors.Join(fmt.Errorf("%v: %w", o.Card, err), d.Close())
+	}
+	return d, nil
+}
+
+// do runs f with the GPU's context current, which is a property of a thread, unless the device has failed.
+func (d *device) do(f func() error) error {
+	if d.failure == nil {
+		d.failure = d.inContext(f)
+	}
+	return d.failure
+}
+
+func (d *device) inContext(f func() error) error {
+	goruntime.LockOSThread()
+	defer goruntime.UnlockOSThread()
+	if err := cu.SetCurrentContext(d.context); err != nil {
+		return check("cuCtxSetCurrent", err)
+	}
+	return f()
+}
+
+func (d *device) onClose(release func() error) { d.releases = append(d.releases, release) }
+
+func (d *device) open(ptx []byte) (err error) {
+	if err := d.allocateArena(); err != nil {
+		return err
+	}
+	if d.mailbox.memory, err = d.newPinned(mailboxBytes(d.program)); err != nil {
+		return err
+	}
+	if err := d.openHost(); err != nil {
+		return err
+	}
+	if d.fork, err = d.newEvent(); err != nil {
+		return err
+	}
+	if err := d.loadKernels(ptx); err != nil {
+		return err
+	}
+	if d.compute, err = d.newStream(ordinary); err != nil {
+		return err
+	}
+	return d.compute.Clear(d.arena)
+}
+
+func (d *device) allocateArena() error {
+	address, err := cu.MemAlloc(int64(max(d.program.ArenaBytes, 1)))
+	if errors.Is(err, cu.OutOfMemory) {
+		if free, _, err := cu.MemInfo(); err == nil {
+			return fmt.Errorf("%w: a rank needs %s, and %s is free", ErrNoMemory, show.Bytes(d.program.ArenaBytes), show.Bytes(int(free)))
+		}
+	}
+	if err != nil {
+		return check("cuMemAlloc", err)
+	}
+	d.onClose(func() error { return check("cuMemFree", cu.MemFree(address)) })
+	d.arena = gpuMemory(address, d.program.ArenaBytes)
+	return nil
+}
+
+func (d *device) loadKernels(ptx []byte) error {
+	log := &cu.JITErrorLogBuffer{Buffer: make([]byte, 4096)}
+	module, err := cu.LoadDataEx(string(ptx), log)
+	if said, _, _ := bytes.Cut(log.Buffer, []byte{0}); err != nil {
+		return fmt.Errorf("%w; the driver, which is for CUDA %d.%d, says: %s",
+			check("compiling the PTX", err), cu.Version()/1000, cu.Version()%1000/10, said)
+	}
+	d.onClose(func() error { return check("cuModuleUnload", module.Unload()) })
+	d.kernels = make([]cu.Function, len(d.program.Kernels))
+	for i, k := range d.program.Kernels {
+		if k.Host {
+			continue
+		}
+		f, err := module.Function(k.Name)
+		if err = check("cuModuleGetFunction", err); err == nil {
+			err = allowShared(f, k.Shared)
+		}
+		if err != nil {
+			return fmt.Errorf("kernel %q: %w", k.Name, err)
+		}
+		d.kernels[i] = f
+	}
+	return nil
+}
+
+func (d *device) newPinned(size int) ([]byte, error) {
+	memory, err := allocatePinned(size)
+	if err == nil {
+		d.onClose(func() error { return check("cuMemFreeHost", cu.MemFreeHost(hostAddress(memory))) })
+	}
+	return memory, err
+}
+
+// The priorities of streams. An urgent one's kernels get the next free processor, as other ranks are waiting for them.
+const (
+	ordinary = 0
+	urgent   = -1
+)
+
+func (d *device) newStream(priority int) (stream, error) {
+	s, err := cu.MakeStreamWithPriority(priority, cu.NonBlocking)
+	if err == nil {
+		d.onClose(func() error { return check("cuStreamDestroy", s.Destroy()) })
+	}
+	return stream{s}, check("cuStreamCreateWithPriority", err)
+}
+
+func (d *device) newEvent() (cu.Event, error) {
+	e, err := cu.MakeEvent(cu.DisableTiming)
+	if err == nil {
+		d.onClose(func() error { return check("cuEventDestroy", cu.DestroyEvent(&e)) })
+	}
+	return e, check("cuEventCreate", err)
+}
+
+// Close waits for whatever is queued, and then frees everything. It waits for no rank that has failed.
+func (d *device) Close() error {
+	failed := d.failure != nil
+	unfinished := d.do(func() error { return d.finish(context.Background(), d.compute) })
+	err := errors.Join(d.inContext(d.release), check("cuDevicePrimaryCtxRelease", d.gpu.ReleasePrimaryCtx()), d.closeHost())
+	if failed {
+		return nil // the failure has been reported, and after a fault in a kernel every call repeats it
+	}
+	return cmp.Or(unfinished, err)
+}
+
+// release ends the collectives before it frees memory, since freeing waits for the GPU. And NCCL waits for its graphs to go.
+func (d *device) release() error {
+	var errs []error
+	for _, g := range d.graphs {
+		errs = append(errs, g.destroy())
+	}
+	errs = append(errs, d.closeChannels())
+	if d.failure != nil {
+		errs = append(errs, check("cuCtxSynchronize", cu.Synchronize())) // copies may still be using the host's memory
+	}
+	for _, release := range slices.Backward(d.releases) {
+		errs = append(errs, release())
+	}
+	return errors.Join(errs...)
+}

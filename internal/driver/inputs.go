@@ -1,0 +1,80 @@
+package driver
+
+import (
+	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/overlap"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime"
+	"github.com/dscc-dev/dscc/runtime/data"
+)
+
+// This file looks after the files that a run reads. The run must not write them, and must notice if something else does.
+
+// ErrInputChanged means that a file of data or weights was written to while it was in use.
+var ErrInputChanged = mapfile.ErrChanged
+
+// inputFiles is what p and some sources, which may be nil, are read from.
+func (p *Program) inputFiles(sources ...*data.Source) *overlap.Files {
+	files := new(overlap.Files)
+	files.Read("the model's", ModelFiles(p.origin.path)...)
+	files.Read("the config", p.job.Config)
+	for _, source := range sources {
+		if source != nil {
+			files.Read("the data", source.Files()...)
+		}
+	}
+	return files
+}
+
+// watchModel watches the files, if any, that p's weights and constants still lie in. The caller holds mu.
+func (p *Program) watchModel() mapfile.Watch {
+	var all [][]byte
+	for _, t := range p.origin.constants() {
+		all = append(all, t.Data)
+	}
+	for _, g := range p.globals() {
+		if g.Init != nil {
+			all = append(all, g.Init.Data)
+		}
+	}
+	return mapfile.WatchBytes(all...)
+}
+
+func watchState(state runtime.State) mapfile.Watch {
+	var all [][]byte
+	for _, t := range state {
+		all = append(all, t.Data)
+	}
+	return mapfile.WatchBytes(all...)
+}
+
+func watchData(source *data.Source) mapfile.Watch { return mapfile.WatchFiles(source.Files()...) }
+
+// bind binds a source to p's inputs by one of its methods, which reads all of it.
+func (p *Program) bind(source *data.Source, method func([]program.Tensor) (*data.Set, error)) (set *data.Set, err error) {
+	err = watchData(source).Read(func() error {
+		set, err = method(p.Inputs())
+		return err
+	})
+	return set, err
+}
+
+// digestOf is empty if the data has been cut short, which reading the next batch reports.
+func digestOf(source *data.Source) (digest string) {
+	_ = mapfile.Guard(func() error {
+		digest = source.Digest()
+		return nil
+	})
+	return digest
+}
+
+// updatesBuffer reports whether the model's forward pass writes a buffer, which each replica then has its own value of.
+func (p *Program) updatesBuffer(name string) bool {
+	for _, part := range p.layout.Parts() {
+		if t := part.Tensor(ir.Buffer, name); t != nil && t.SharedBy == 1 {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,111 @@
+package driver
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+
+	"github.com/dscc-dev/dscc/codegen"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/device/cpu"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
+	"github.com/dscc-dev/dscc/internal/toolchain"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// hostCode is the CPU's side of a GPU program that offloads.
+type hostCode struct {
+	units []string // LLVM IR
+	code  []byte   // a shared object
+}
+
+func hostUnitFile(i int) string { return fmt.Sprintf("host-%d.ll", i) }
+
+func (p *Program) offloads() bool { return p.layout.HostTarget.Arch != "" }
+
+// hostTarget stops at AVX2. An update is bound by memory, and the GPUs are often on another machine than the compiler.
+func hostTarget() target.Target {
+	if host := target.Host(); target.AVX2.RunsOn(host) != nil {
+		return host
+	}
+	return target.AVX2
+}
+
+// generate lowers each of m's kernels for the processor that runs it, and completes the layout.
+func generate(m *ir.Module, t target.Target, layout *program.Program) (units []string, host hostCode, err error) {
+	layout.Target, layout.Kernels = t, make([]program.Kernel, len(m.Kernels))
+	side := func(t target.Target, onHost bool) ([]string, error) {
+		code, err := codegen.Generate(&ir.Module{Kernels: slices.DeleteFunc(slices.Clone(m.Kernels), func(k *ir.Func) bool { return k.Host != onHost })}, t)
+		if err != nil {
+			return nil, err
+		}
+		for i, k := range m.Kernels {
+			if k.Host == onHost {
+				layout.Kernels[i], code.Kernels = code.Kernels[0], code.Kernels[1:]
+				layout.Kernels[i].Host = onHost
+			}
+		}
+		return code.Units, nil
+	}
+	units, err = side(t, false)
+	if err == nil && slices.ContainsFunc(layout.Parts(), func(part *program.Program) bool { return part.HostBytes > 0 }) {
+		layout.HostTarget = hostTarget()
+		host.units, err = side(layout.HostTarget, true)
+	}
+	return units, host, err
+}
+
+// buildHost gives the host's kernels their machine code, if there are any and they lack it. The caller holds mu.
+func (p *Program) buildHost(ctx context.Context) error {
+	if !p.offloads() || p.host.code != nil {
+		return nil
+	}
+	llvm, err := toolchain.Find(p.layout.HostTarget)
+	if err != nil {
+		return err
+	}
+	path, err := llvm.Build(ctx, p.layout.HostTarget, p.host.units)
+	if err == nil {
+		p.host.code, err = os.ReadFile(path)
+	}
+	return err
+}
+
+// loadHost loads the built kernels of the host, if there are any. The caller holds mu.
+func (p *Program) loadHost() (err error) {
+	if !p.offloads() {
+		return nil
+	}
+	if err := p.layout.HostTarget.RunsOn(target.Host()); err != nil {
+		return badinput.Errorf("%s offloads to the CPU, and %w; compile the model on this machine", p.source, err)
+	}
+	p.library, err = cpu.Load(p.host.code)
+	return err
+}
+
+// addHostFiles adds the host's side to the files of p's folder.
+func (p *Program) addHostFiles(files map[string]func(io.Writer) error, text func(string) func(io.Writer) error) {
+	if p.offloads() {
+		files[codeFile(p.layout.HostTarget)] = text(string(p.host.code))
+	}
+	for i, unit := range p.host.units {
+		files[hostUnitFile(i)] = text(unit)
+	}
+}
+
+func (p *Program) readHostFiles(dir string, m *manifest) (err error) {
+	for i := 0; m.Files[hostUnitFile(i)] != ""; i++ {
+		unit, err := m.read(dir, hostUnitFile(i))
+		if err != nil {
+			return err
+		}
+		p.host.units = append(p.host.units, string(unit))
+	}
+	if p.offloads() {
+		p.host.code, err = m.read(dir, codeFile(p.layout.HostTarget))
+	}
+	return err
+}

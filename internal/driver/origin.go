@@ -1,0 +1,141 @@
+package driver
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// origin is what a program knows of the model that it was compiled from.
+type origin struct {
+	path   string       // that it was loaded from, if any
+	model  *ir.Module   // before any pass, and without its weights; nil in a folder
+	stored *fingerprint // a folder's
+}
+
+func originOf(m *ir.Module) origin {
+	model := m.Clone()
+	for _, g := range model.Globals {
+		if g.Role == ir.Param || g.Role == ir.Buffer {
+			g.Init = nil
+		}
+	}
+	return origin{model: model}
+}
+
+// fingerprint tells one model from another, whatever its weights and whatever job it is compiled for.
+type fingerprint struct {
+	File   string `json:"file,omitempty"` // a checksum of the model's own file
+	Inputs string `json:"inputs"`         // their types, which have the micro-batch in them
+	Graph  string `json:"graph"`          // a hash of its IR, for those inputs
+	Ops    string `json:"ops"`            // those kinds of op that no batch size adds or removes
+
+	Constants []string `json:"constants,omitempty"` // their hashes, which only a folder needs
+}
+
+// fingerprint is nil for a folder that has none.
+func (o origin) fingerprint() (f *fingerprint, err error) {
+	if o.model == nil {
+		return o.stored, nil
+	}
+	f = &fingerprint{File: fileChecksum(o.path), Ops: distinctiveOps(o.model)}
+	for _, in := range o.model.WithRole(ir.Input) {
+		f.Inputs += fmt.Sprintf("%q %v;", in.Name, in.Type)
+	}
+	return f, mapfile.Guard(func() error {
+		f.Graph, f.Constants = checksum([]byte(o.model.Outline())), o.constantHashes()
+		return nil
+	})
+}
+
+// difference says how another model differs from f's, or is empty. One file is one model, whichever release imports it.
+func (f *fingerprint) difference(other *fingerprint) string {
+	switch {
+	case f == nil || other == nil || f.File != "" && f.File == other.File:
+		return ""
+	case f.Ops != other.Ops:
+		return fmt.Sprintf("its ops were [%s], and are now [%s]", f.Ops, other.Ops)
+	case f.Inputs == other.Inputs && f.Graph != other.Graph:
+		return "it has the same tensors, but not the same ops or constants"
+	case f.Inputs != other.Inputs && f.File != "" && other.File != "":
+		return "it is another file, and under another micro-batch the two graphs cannot be compared"
+	}
+	return ""
+}
+
+// fileChecksum is empty for what cannot be read.
+func fileChecksum(path string) string {
+	file, err := os.Open(path)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	sum := crc32.New(crc32.MakeTable(crc32.Castagnoli))
+	size, err := io.Copy(sum, file)
+	if err != nil {
+		return ""
+	}
+	return fmt.Sprintf("%d bytes with checksum %08x", size, sum.Sum32())
+}
+
+func distinctiveOps(m *ir.Module) string {
+	functions := []ir.Op{ir.OpAbs, ir.OpExp, ir.OpLog, ir.OpSqrt, ir.OpTanh, ir.OpLogistic, ir.OpErf, ir.OpSin, ir.OpCos, ir.OpMax, ir.OpMin}
+	kinds := map[string]bool{}
+	for _, v := range m.Func(ir.Model).Values {
+		switch {
+		case v.Rate > 0:
+			kinds[fmt.Sprintf("%v(%.4g)", v.Op, v.Rate)] = true
+		case v.Op.Class() == ir.Composite, v.DType.IsFloat() && slices.Contains(functions, v.Op):
+			kinds[v.Op.String()] = true
+		}
+	}
+	return strings.Join(slices.Sorted(maps.Keys(kinds)), " ")
+}
+
+// constants lists the values that are built into the model.
+func (o origin) constants() (all []*ir.Tensor) {
+	if o.model == nil {
+		return nil
+	}
+	for _, v := range o.model.Func(ir.Model).Values {
+		if v.Op == ir.OpConst {
+			all = append(all, v.Data)
+		} else if v.Op == ir.OpLoad && v.Global.Role == ir.Constant && v.Global.Init != nil {
+			all = append(all, v.Global.Init)
+		}
+	}
+	return all
+}
+
+// constantHashes leaves out a lone 0 or 1, which every model has.
+func (o origin) constantHashes() (hashes []string) {
+	if o.stored != nil {
+		return o.stored.Constants
+	}
+	for _, t := range o.constants() {
+		if t.Size() != 1 || t.Float(0) != 0 && t.Float(0) != 1 {
+			hashes = append(hashes, valueHash(t))
+		}
+	}
+	return asSet(hashes)
+}
+
+// valueHash depends on a tensor's shape and elements, and not on their width.
+func valueHash(t *ir.Tensor) string {
+	wide := ir.I64
+	if t.DType.IsFloat() {
+		wide = ir.F32
+	}
+	sum := sha256.New()
+	fmt.Fprint(sum, wide, t.Shape)
+	sum.Write(t.Convert(wide).Data)
+	return fmt.Sprintf("%.8x", sum.Sum(nil))
+}

@@ -1,0 +1,196 @@
+package driver
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/device/cpu"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// Plan is what a program will use on each rank, known before it runs.
+type Plan struct {
+	Target           string           `json:"target"`
+	Ranks            int              `json:"ranks"`
+	Training         string           `json:"training"`   // the optimizer, precision and strategy, in words
+	Parameters       int              `json:"parameters"` // trainable elements
+	FrozenParameters int              `json:"frozen_parameters"`
+	PeakBytes        int              `json:"peak_bytes"` // the arena, and the scratch of one thread
+	ArenaBytes       int              `json:"arena_bytes"`
+	HostBytes        int              `json:"host_bytes,omitempty"` // what a GPU offloads, beside PeakBytes
+	StateBytes       int              `json:"model_state_bytes"`    // weights, gradients and optimizer state
+	Memory           []MemoryUse      `json:"memory"`               // adds up to PeakBytes
+	Kernels          int              `json:"kernels"`              // distinct ones
+	Launches         int              `json:"launches"`
+	Collectives      runtime.Traffic  `json:"collectives"` // of a steady step
+	Buckets          []Bucket         `json:"buckets"`     // in the order they start
+	Ops              program.OpCounts `json:"ops"`         // the model's own, by the type they compute in
+	Stages           []Stage          `json:"stages,omitempty"`
+	Estimate         *Estimate        `json:"estimate,omitempty"` // for the caller to fill in; see [Program.Estimate]
+	Config           config.Config    `json:"config"`
+}
+
+// MemoryUse is the memory that goes to one purpose.
+type MemoryUse struct {
+	Purpose string `json:"purpose"`
+	Bytes   int    `json:"bytes"`
+}
+
+// Bucket is one reduction of the backward pass.
+type Bucket struct {
+	Tensors int `json:"tensors"`
+	Bytes   int `json:"bytes"`
+}
+
+// Stage is one stage of a pipeline.
+type Stage struct {
+	Modules     []string        `json:"modules"`
+	PeakBytes   int             `json:"peak_bytes"`
+	Slots       int             `json:"live_micro_batches"`
+	Bubble      float64         `json:"bubble"` // the share of a step in which it idles, estimated from arithmetic alone
+	Collectives runtime.Traffic `json:"collectives"`
+}
+
+// Plan describes p. It needs no LLVM. For a pipeline, the memory is that of the largest stage, and the
+// launches and collectives are those of the first.
+func (p *Program) Plan() (*Plan, error) {
+	var costs []runtime.Cost
+	for _, part := range p.layout.Parts() {
+		cost, err := runtime.StepCost(part)
+		if err != nil {
+			return nil, err
+		}
+		costs = append(costs, cost)
+	}
+	largest := p.largest()
+	plan := &Plan{
+		Target: p.Target().String(), Ranks: p.config.Ranks, Config: p.config, Ops: p.layout.Ops, Stages: p.stages(costs),
+		Training:  fmt.Sprintf("%s in %s, %s", p.config.Optimizer.Algorithm, precisionOf(p.config), strategyOf(p.config)),
+		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: memoryUses(largest),
+		Kernels: len(p.layout.Kernels), Launches: costs[0].Launches, Collectives: costs[0].Traffic, Buckets: buckets(p.layout.PartOf(0)),
+	}
+	for _, g := range p.weightGlobals() {
+		if g.Frozen {
+			plan.FrozenParameters += g.WholeType().Size()
+		} else if g.Role == ir.Param {
+			plan.Parameters += g.WholeType().Size()
+		}
+	}
+	for _, t := range largest.Tensors {
+		if slices.Contains([]ir.Role{ir.Param, ir.Working, ir.Grad, ir.Pending, ir.Optimizer}, t.Role) && t.Offset < program.HostBase {
+			plan.StateBytes += t.Bytes()
+		}
+	}
+	return plan, nil
+}
+
+func precisionOf(c config.Config) string {
+	if c.FP8 > 0 {
+		return fmt.Sprintf("%v with FP8 O%d", c.Precision, c.FP8)
+	}
+	return strings.TrimSpace(c.Precision.String() + " " + string(c.AMP.Level))
+}
+
+func strategyOf(c config.Config) string {
+	switch {
+	case c.Backend == config.FullySharded:
+		return "FSDP " + string(c.FSDP.Strategy)
+	case c.Backend == config.DDP && c.Sharding.Stage == 0:
+		return "DDP"
+	case c.Backend != config.DDP:
+		return string(c.Backend)
+	}
+	return fmt.Sprint("ZeRO stage ", c.Sharding.Stage)
+}
+
+// largest is the part of p that needs the most memory.
+func (p *Program) largest() *program.Program {
+	return slices.MaxFunc(p.layout.Parts(), func(a, b *program.Program) int { return a.ArenaBytes - b.ArenaBytes })
+}
+
+// stages reckons that one micro-batch goes through every stage, and the slowest stage paces the rest.
+func (p *Program) stages(costs []runtime.Cost) (stages []Stage) {
+	if len(costs) == 1 {
+		return nil
+	}
+	var all, slowest float64
+	for _, cost := range costs {
+		all, slowest = all+cost.Work, max(slowest, cost.Work)
+	}
+	step := slowest + (all-slowest)/float64(p.config.Accumulation)
+	for i, part := range p.layout.Parts() {
+		stages = append(stages, Stage{part.Modules, cpu.Footprint(part, 1), part.Slots.Count, 1 - costs[i].Work/step, costs[i].Traffic})
+	}
+	return stages
+}
+
+func memoryUses(part *program.Program) []MemoryUse {
+	bytes := map[ir.Role]int{}
+	for _, t := range part.Tensors {
+		if !t.Transient && t.Offset < program.HostBase {
+			bytes[t.Role] += t.Bytes()
+		}
+	}
+	uses := []MemoryUse{
+		{"parameters", bytes[ir.Param]},
+		{"working copies", bytes[ir.Working]},
+		{"gradients", bytes[ir.Grad] + bytes[ir.Pending]},
+		{"optimizer state", bytes[ir.Optimizer]},
+		{"buffers and constants", bytes[ir.Buffer] + bytes[ir.Constant] + bytes[ir.Scaling]},
+		{"inputs and outputs", bytes[ir.Input] + bytes[ir.Output] + bytes[ir.Cotangent] + bytes[ir.Boundary] + bytes[ir.Control]},
+		{"scratch of a thread", cpu.ScratchBytes(part)},
+	}
+	// Activations share their memory with one another and with temporaries, so sizes do not add up to it.
+	rest := cpu.Footprint(part, 1)
+	for _, use := range uses {
+		rest -= use.Bytes
+	}
+	return append(uses, MemoryUse{"activations and temporaries", rest})
+}
+
+func buckets(part *program.Program) []Bucket {
+	buckets, reduces := []Bucket{}, program.Backward
+	if part.Timetables != nil {
+		reduces = program.Reduce
+	}
+	for _, t := range part.Transitions {
+		if t.Call != reduces || len(t.Run) == 0 {
+			continue
+		}
+		for _, name := range t.Run {
+			for _, in := range part.Routine(name).Instrs {
+				if gradients, _ := in.Operands(); in.Op == program.AllReduce || in.Op == program.ReduceScatter {
+					buckets = append(buckets, Bucket{len(gradients), in.Payload()})
+				}
+			}
+		}
+		break // every variant of the call reduces the same gradients
+	}
+	return buckets
+}
+
+func (p *Program) checkMemoryLimit() error {
+	if peak, limit := cpu.Footprint(p.largest(), 1), p.job.MemoryLimit; limit > 0 && peak > limit {
+		return badinput.Errorf("%s needs %d bytes on each rank, and --memory-limit is %d (%s); raise the limit, or %s",
+			p.source, peak, limit, p.describeMemory(), lessMemory)
+	}
+	return nil
+}
+
+const lessMemory = "use a smaller micro-batch with more accumulation steps, or a higher ZeRO stage"
+
+func (p *Program) describeMemory() string {
+	var parts []string
+	for _, use := range memoryUses(p.largest()) {
+		if use.Bytes > 0 {
+			parts = append(parts, fmt.Sprintf("%s %s", use.Purpose, show.Bytes(use.Bytes)))
+		}
+	}
+	return strings.Join(parts, ", ")
+}

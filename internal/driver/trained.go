@@ -1,0 +1,126 @@
+package driver
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/weightfile"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// This file makes the weights that a run ends with the program's own.
+
+// heldWeights says where a program's weights are. By default they are the first values of its globals.
+type heldWeights struct {
+	version int                     // counts the times that they were replaced
+	recall  func() (Weights, error) // if not nil, training has left them elsewhere, or nowhere
+}
+
+// recallWeights fetches the weights that training left elsewhere. The caller holds mu.
+func (p *Program) recallWeights() error {
+	if p.weights.recall == nil {
+		return nil
+	}
+	w, err := p.weights.recall()
+	if err == nil {
+		p.install(w)
+	}
+	return err
+}
+
+func lostWeights(format string, args ...any) func() (Weights, error) {
+	return func() (Weights, error) { return nil, badinput.Errorf(format, args...) }
+}
+
+// adoptSummary takes the weights that Train ended with. Those that it discarded are read back when they are next needed.
+func (p *Program) adoptSummary(s *Summary, metadata map[string]string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.metadata = metadata
+	stored := s.Checkpoint
+	if stored == "" {
+		stored = s.Saved
+	}
+	switch stamp := weightfile.Stamp(stored); {
+	case s.Weights != nil:
+		p.install(s.Weights.clone())
+	case stored != "" && Rank() != 0 && stamp == "": // only rank 0 need reach the file, and its values count
+	case stamp == "":
+		p.weights.recall = lostWeights("%s was trained with DiscardWeights, and its weights were stored nowhere; train without that, or with Save", p.source)
+	default:
+		p.weights.recall = func() (w Weights, err error) {
+			if weightfile.Stamp(stored) != stamp {
+				return nil, badinput.Errorf("%s was trained with DiscardWeights, and %s is no longer as training left it; call LoadWeights", p.source, stored)
+			}
+			err = readWeights(stored, p.job.warn, func(file *weightfile.Weights) error {
+				w = Weights(file.Tensors).clone()
+				return nil
+			})
+			return w, err
+		}
+	}
+}
+
+// capture collects the weights of this process's engines as their ranks return. It cannot communicate, since
+// the other ranks may return much later, or be waiting to hear that this one has left.
+type capture struct {
+	program *Program
+	version int
+
+	mu      sync.Mutex
+	weights Weights // nil until an engine has changed them
+	partial bool
+}
+
+func (p *Program) newCapture() *capture {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return &capture{program: p, version: p.weights.version}
+}
+
+func (c *capture) add(ctx context.Context, engine *runtime.Engine) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case !engine.Changed() || c.partial:
+		return
+	case !c.program.holdsAllWeights():
+		c.partial = true
+		return
+	case c.weights == nil:
+		c.weights = Weights{}
+		for _, g := range c.program.weightGlobals() {
+			c.weights[g.Name] = ir.NewTensor(g.WholeType())
+		}
+	}
+	c.partial = engine.CopyWeights(ctx, c.weights) != nil
+}
+
+func (c *capture) adopt() {
+	p := c.program
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.weights.version != c.version: // the run has set them itself
+	case c.partial:
+		p.weights.recall = lostWeights("Run has trained %s, and this process's engines did not hold all its weights at the end; "+
+			"pass Engine.Weights to SetWeights, or set KeepInitialWeights", p.source)
+	case c.weights != nil:
+		p.install(c.weights)
+	}
+}
+
+// holdsAllWeights reports whether this process's ranks can put the weights together without communicating.
+func (p *Program) holdsAllWeights() bool {
+	some := func(is func(program.Tensor) bool) bool {
+		return slices.ContainsFunc(p.layout.Parts(), func(part *program.Program) bool {
+			return slices.ContainsFunc(part.Tensors, func(t program.Tensor) bool { return t.Role == ir.Param && is(t) })
+		})
+	}
+	spread := len(p.layout.Parts()) > 1 || some(func(t program.Tensor) bool { return t.Sharded() })
+	return !some(func(t program.Tensor) bool { return t.Drifts }) && (!spread || !launch().Several())
+}

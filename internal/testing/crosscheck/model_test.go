@@ -1,0 +1,98 @@
+package crosscheck
+
+import (
+	"flag"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/dscc-dev/dscc/codegen"
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
+	"github.com/dscc-dev/dscc/internal/toolchain"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/nn"
+	"github.com/dscc-dev/dscc/passes"
+)
+
+// compileGPT runs every pass on a GPT. The settings are those of --set.
+func compileGPT(t *testing.T, c nn.GPTConfig, targetName string, ranks int, settings string) (*ir.Module, *program.Program, target.Target) {
+	to, err := target.Parse(targetName)
+	check(t, err)
+	m, err := nn.GPT(c)
+	check(t, err)
+	cfg, err := config.Parse("config", []byte(`{"optimizer": {"type": "AdamW"}, "gradient_clipping": 1}`),
+		config.Options{Ranks: ranks, Set: append(strings.Fields(settings), fmt.Sprint("train_micro_batch_size_per_gpu=", c.Batch))})
+	check(t, err)
+	p, err := passes.Run(m, passes.Job{Target: to, Config: cfg, Loss: "causal_lm"})
+	check(t, err)
+	return m, p, to
+}
+
+// With as many tokens in a micro-batch, longer samples cost a GPU only their position embeddings. They cost a CPU much more.
+func TestGPUMemoryIsLinearInTheSequence(t *testing.T) {
+	const tokens = 1 << 16
+	for settings, ranks := range map[string]int{"": 1, "bf16.enabled=true": 1, "fp16.enabled=true dscc.recompute=true": 1,
+		"bf16.enabled=true msamp.enabled=true msamp.opt_level=O2": 1, "pipeline.stages=2 gradient_accumulation_steps=4": 2} {
+		growth := func(targetName string) float64 {
+			arena := func(length int) int {
+				c := nn.GPTConfig{Batch: tokens / length, Context: length, Vocab: 8, Width: 16, Heads: 2, Layers: 2, Dropout: 0.1}
+				_, p, _ := compileGPT(t, c, targetName, ranks, settings)
+				return p.ArenaBytes
+			}
+			return float64(arena(4096)) / float64(arena(256))
+		}
+		if gpu, cpu := growth("sm_80"), growth("avx2"); gpu > 1.05 || cpu < 4 {
+			t.Errorf("with %q, samples 16 times as long take %.2f times the memory on a GPU, and %.2f on a CPU", settings, gpu, cpu)
+		}
+	}
+}
+
+var cuobjdump = flag.String("cuobjdump", "", "NVIDIA's program of that name, for TestGPUMachineCode")
+
+var spills = regexp.MustCompile(`for (\w+)\n.* [1-9]\d* bytes spill`)
+
+func TestGPUMachineCode(t *testing.T) {
+	if *cuobjdump == "" {
+		t.Skip(".ci/checks/ptx runs this")
+	}
+	ptxas, err := toolchain.FindPtxas()
+	check(t, err)
+	gpt2 := nn.GPTConfig{Batch: 2, Context: 256, Vocab: 50257, Width: 768, Heads: 12, Layers: 12}
+	wideHeads := nn.GPTConfig{Batch: 1, Context: 512, Vocab: 256, Width: 256, Heads: 2, Layers: 1, Dropout: 0.1}
+	for _, sm := range []string{"sm_80", "sm_89", "sm_90a"} {
+		for _, c := range []nn.GPTConfig{gpt2, wideHeads} {
+			t.Run(fmt.Sprint(sm, "/heads_of_", c.Width/c.Heads), func(t *testing.T) {
+				m, _, to := compileGPT(t, c, sm, 1, "bf16.enabled=true")
+				code, err := codegen.Generate(m, to)
+				check(t, err)
+				cubin := filepath.Join(t.TempDir(), "kernels.cubin")
+				report := output(t, ptxas.Path, "-v", "-arch="+sm, "-o", cubin, build(t, to, code.Units))
+				if strings.Count(report, "bytes spill stores") != len(m.Kernels) || spills.MatchString(report) || strings.Contains(report, "(C75") {
+					t.Errorf("ptxas spills registers, or serialises multiplies, in %q:\n%s", spills.FindAllString(report, -1), report)
+				}
+				multiply, multiplying := map[bool]string{false: " HMMA.", true: " HGMMA."}[sm == "sm_90a"], map[string]bool{}
+				for function := range strings.SplitSeq(output(t, *cuobjdump, "-sass", cubin), "Function : ") {
+					multiplying[strings.Fields(function)[0]] = strings.Contains(function, multiply)
+				}
+				for _, k := range m.Kernels {
+					if multiplying[k.Name] != (k.Nest == ir.NestMatMul || k.Nest == ir.NestChain) {
+						t.Errorf("%s has%s: %v", k.Name, multiply, multiplying[k.Name])
+					}
+				}
+			})
+		}
+	}
+}
+
+func output(t *testing.T, name string, args ...string) string {
+	text, err := exec.CommandContext(t.Context(), name, args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", name, err, text)
+	}
+	return string(text)
+}
