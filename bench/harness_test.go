@@ -60,7 +60,7 @@ func compile(b *testing.B, to target.Target, build func(graph) *ir.Value) subjec
 	device := s.open(p)
 	for _, global := range g.Module.Globals {
 		if global.Init != nil {
-			device.Write(p.Tensor(global.Role, global.Name).Offset, global.Init.Data)
+			device.Write(p.Tensor(global.Role, global.Name).Offset, global.Literal().Data)
 		}
 	}
 	var launches []program.Instr

@@ -15,21 +15,21 @@ import (
 // keepsMeaning lists the passes after which a program must compute what it did before, each with
 // how far a value may move, as a share of the largest in its tensor.
 var keepsMeaning = map[string]float64{
-	"fold":       rounding, // it simplifies too
-	"composites": rounding, // a composite's definition orders its ops in its own way
-	"attention":  rounding, // it normalises after the product
-	"decompose":  0,
-	"simplify":   rounding, // a power becomes products
-	"tidy":       rounding,
-	"chunk":      rounding, // a long sum is rounded between its two rounds
-	"deep":       rounding, // likewise
-	"units":      0,
-	"split":      0,
-	"order":      0,
-	"bucket":     0,
-	"fuse":       0,
-	"schedule":   0,
-	"offload":    0,
+	"fold":             rounding, // it simplifies too
+	"composites":       rounding, // a composite's definition orders its ops in its own way
+	"attention":        rounding, // it normalises after the product
+	"decompose":        0,
+	"simplify":         rounding, // a power becomes products
+	"tidy":             rounding,
+	"chunk":            rounding, // a long sum is rounded between its two rounds
+	"split-k":          rounding, // likewise
+	"units":            0,
+	"split":            0,
+	"fsdp-order-check": 0,
+	"bucket":           0,
+	"fuse":             0,
+	"schedule":         0,
+	"offload":          0,
 }
 
 // rounding is a few units in the last place of a float32.

@@ -240,6 +240,6 @@ func (b *Builder) ReduceScatter(group string, x *Value, length int) *Value {
 }
 
 // AllGather is the whole tensor of which each rank holds a shard.
-func (b *Builder) AllGather(of Shard, shard *Value) *Value {
+func (b *Builder) AllGather(of Sharding, shard *Value) *Value {
 	return b.Await(b.with(Attrs{Group: of.Group, Shapes: []Shape{of.Whole}}, OpAllGather, shard))[0]
 }

@@ -102,7 +102,7 @@ func TestEveryFP8CodeSurvivesText(t *testing.T) {
 		t.Fatal(err)
 	}
 	for i, g := range m.Globals {
-		if got := parsed.Globals[i].Init; !got.Equal(g.Init) {
+		if got := parsed.Globals[i].Literal(); !got.Equal(g.Literal()) {
 			t.Errorf("%v is read back as %#02x", g, got.Data)
 		}
 	}
@@ -110,7 +110,7 @@ func TestEveryFP8CodeSurvivesText(t *testing.T) {
 
 func TestFP8LiteralsDoNotSaturate(t *testing.T) {
 	for _, literal := range []string{"e4m3[] = 500", "e4m3[] = -inf", "e5m2[] = -65536"} {
-		if _, err := ir.Parse("dscc 1\nbuffer @b : " + literal); err == nil || !strings.Contains(err.Error(), "out of the range of "+literal[:4]) {
+		if _, err := ir.Parse("dscc 2\nbuffer @b : " + literal); err == nil || !strings.Contains(err.Error(), "out of the range of "+literal[:4]) {
 			t.Errorf("%s: got %v", literal, err)
 		}
 	}

@@ -8,7 +8,6 @@
 package ir
 
 import (
-	"fmt"
 	"maps"
 	"slices"
 )
@@ -16,110 +15,72 @@ import (
 // Model names the function that a front end produces.
 const Model = "model"
 
-// Module is a program at any point between a front end and code generation.
+// Module is a program at any point between a front end and code generation. It is a pass's whole input.
 type Module struct {
-	Globals []*Global
-	Kernels []*Func // the fused groups that OpCall runs
+	Mesh    *Mesh     // nil until the module is compiled for several ranks
+	Globals []*Global // may be reordered freely; [Module.Add] and [Module.Remove] change which there are
+	Kernels []*Func   // the fused groups that OpCall runs
 	Funcs   []*Func
 
 	Classes map[string]string // of the model's modules, by path, where the front end knows them
+	Facts   Facts
 
-	// A pipeline has no globals or functions but those of its stages, which call its kernels.
+	// A pipeline has no globals or functions but those of its stages, which share its mesh and call its kernels.
 	Stages    []*Module
 	Schedules []Schedule // of a stage
+
+	index map[globalKey]*Global
 }
 
-// Role says what a global is for. Each role is its own name space, so no name in a model can
-// collide with one that the compiler makes.
-type Role uint8
+// Facts is what passes have found out about the model as a whole, for later passes and the runtime.
+type Facts struct {
+	Padding     bool     // the loss ignores the rows past [Samples], so a batch may be short
+	Coupling    string   // why the result depends on how a batch is cut into micro-batches, if it does
+	Counts      int      // how many of the loss's terms are means whose labels must be counted before a step
+	Tokens      int      // the length of a sample, if the model is a language model
+	IndexChecks []string // describes each lookup whose indices can only be checked as the model runs
+	Recomputed  []string // the modules whose activations the backward pass computes again
+	Layers      []string // of a stage: the modules that it was given
+	Ops         OpCounts
+}
 
-// The roles.
+// OpCounts is how many of the model's ops, by name, run in each precision.
+type OpCounts map[string]map[DType]int
+
+// Phase is the part of a training step that a function belongs to. It decides what is live while the function
+// runs, and where it runs if the optimizer is offloaded.
+type Phase string
+
+// The phases. A function with none, such as the model itself, needs no activations and keeps none.
 const (
-	Input      Role = iota // one micro-batch of data; the first axis counts samples
-	Output                 // a result of the model
-	Param                  // a weight; in mixed precision, its float32 master
-	Buffer                 // state of the model that no optimizer changes
-	Constant               // a table that kernels read
-	Working                // the copy of a Param that the model computes with: in 16 bits, or whole beside a shard
-	Grad                   // the accumulated gradient of the Param with the same name
-	Pending                // this rank's own part of a gradient, whole, where the Grad is a shard of the sum
-	Cotangent              // the gradient of an Output that the caller gives, or of a value that crosses between stages
-	Optimizer              // moments and the like
-	Activation             // kept by forward for backward
-	Boundary               // what ranks hand to each other, such as a stage of a pipeline to the next
-	Scaling                // the factors of scaled tensors, and the histories they follow from
-	Control                // scalars through which the runtime and the program talk
+	Forward  Phase = "forward"  // writes activations
+	Backward Phase = "backward" // reads them
+	Evaluate Phase = "evaluate" // writes outputs that training has no room for
+	Update   Phase = "update"   // is the optimizer's
 )
 
-var roleNames = []string{
-	"input", "output", "param", "buffer", "constant", "working", "grad", "pending", "cotangent", "optimizer", "activation",
-	"boundary", "scaling", "control",
+// Hook says with which updates a function runs. They count from 1, and leave out skipped steps.
+// Of the hooks that are due at one moment, only the first runs. The zero value is never due.
+type Hook struct {
+	First  int  `json:"first"`
+	Every  int  `json:"every,omitempty"`  // 0 for only once
+	Before bool `json:"before,omitempty"` // it runs before the update, and otherwise after
 }
 
-func (r Role) String() string { return roleNames[r] }
-
-// MarshalText gives the name that IR text uses.
-func (r Role) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
-
-// UnmarshalText reads the name that IR text uses.
-func (r *Role) UnmarshalText(text []byte) error {
-	i := slices.Index(roleNames, string(text))
-	if i < 0 {
-		return fmt.Errorf("unknown role %q", text)
-	}
-	*r = Role(i)
-	return nil
+// Due reports whether h goes with update n.
+func (h Hook) Due(n int) bool {
+	return n == h.First || n > h.First && h.Every > 0 && (n-h.First)%h.Every == 0
 }
-
-// Global is a named tensor that outlives a function call.
-type Global struct {
-	Role Role
-	Name string
-	Type
-	Shard
-	Init   *Tensor // the first value, whole; nil means zeros, except that a Param must be given one to train
-	Scaled bool    // its value is what it holds times the Scaling that [FactorName] names
-	Frozen bool    // a Param that is not trained
-	Host   bool    // a GPU program keeps it in host memory
-	Unit   string  // the FSDP unit that a Param is gathered and reduced with, if any
-
-	Aliases []string // the other names of a tied Param, which files of weights use too
-}
-
-// Shard says that each rank of a group holds one flat piece of a tensor: rank r the r-th run of its
-// elements, with zeros past the end. The zero value says that every rank holds all of it.
-type Shard struct {
-	Group string `json:"group,omitempty"`
-	Whole Shape  `json:"whole,omitempty"`
-}
-
-// Sharded reports whether a rank holds only a piece.
-func (s Shard) Sharded() bool { return s.Group != "" }
-
-// WholeOf is the type of the tensor of which a rank holds a piece of the given type.
-func (s Shard) WholeOf(piece Type) Type {
-	if s.Sharded() {
-		piece.Shape = s.Whole
-	}
-	return piece
-}
-
-// WholeType is g's type in the model, however it is stored.
-func (g *Global) WholeType() Type {
-	t := g.WholeOf(g.Type)
-	if g.Scaled {
-		t.DType = F32
-	}
-	return t
-}
-
-// FactorName names the [Scaling] that a scaled global is multiplied by. Each shard has its own.
-func FactorName(role Role, name string) string { return role.String() + "/" + name }
 
 // Func is a list of ops in the order they run.
 type Func struct {
 	Name   string
+	Entry  string // the entry point that it belongs to; "" for the main one, and for a function of the shared state alone
 	Values []*Value
+
+	Phase         Phase
+	BetweenPasses bool // it may run between a forward pass and its backward pass, so it must spare the activations
+	Hook          Hook
 
 	// A kernel reads its OpArg values and yields Results. Nest says how its loops are arranged.
 	Nest    Nest
@@ -151,65 +112,50 @@ type Value struct {
 	Args []*Value
 	Type
 	Attrs
-	Scope string // the path of the module it came from, such as transformer.h.3.attn
+	Sharding *Sharding // if not nil, how the ranks' values make up one tensor
+	Scope    string    // the path of the module it came from, such as transformer.h.3.attn
 }
 
-// Global returns the global with this role and name, or nil.
-func (m *Module) Global(role Role, name string) *Global {
-	for _, g := range m.Globals {
-		if g.Role == role && g.Name == name {
-			return g
-		}
-	}
-	return nil
-}
+// Func returns the function with this name, or nil. It is the main entry point's, if others have their own.
+func (m *Module) Func(name string) *Func { return m.FuncOf("", name) }
 
-// Declare returns the global with this role and name, adding it if there is none.
-func (m *Module) Declare(role Role, name string, t Type) *Global {
-	if g := m.Global(role, name); g != nil {
-		if !g.Type.Equal(t) {
-			Fail("%v %q is declared as both %v and %v", role, name, g.Type, t)
-		}
-		return g
-	}
-	if err := t.Shape.Check(); err != nil {
-		Fail("%v %q: %v", role, name, err)
-	}
-	g := &Global{Role: role, Name: name, Type: t}
-	m.Globals = append(m.Globals, g)
-	return g
-}
-
-// WithRole lists the globals that have a role, in the order they were declared.
-func (m *Module) WithRole(role Role) []*Global {
-	return slices.DeleteFunc(slices.Clone(m.Globals), func(g *Global) bool { return g.Role != role })
-}
-
-// Func returns the function with this name, or nil.
-func (m *Module) Func(name string) *Func {
+// FuncOf returns an entry point's own function with this name, or nil.
+func (m *Module) FuncOf(entry, name string) *Func {
 	for _, f := range m.Funcs {
-		if f.Name == name {
+		if f.Name == name && f.Entry == entry {
 			return f
 		}
 	}
 	return nil
 }
 
-// Clone returns a copy of m that passes may change. Tensor data is shared, since nothing writes to it.
+// Entries lists the entry points, in the order of their first functions. The main one is "".
+func (m *Module) Entries() []string {
+	entries := []string{""}
+	for _, f := range m.Funcs {
+		if !slices.Contains(entries, f.Entry) {
+			entries = append(entries, f.Entry)
+		}
+	}
+	return entries
+}
+
+// Clone returns a copy of m that passes may change. Tensor data and lists of names are shared, since nothing writes to it.
 func (m *Module) Clone() *Module {
 	kernels := map[*Func]*Func{}
 	for _, k := range m.Kernels {
 		kernels[k] = k.Clone(k.Name)
 	}
-	return m.clone(kernels)
+	out := m.clone(kernels)
+	out.Mesh = m.Mesh.Clone()
+	return out
 }
 
 func (m *Module) clone(kernels map[*Func]*Func) *Module {
-	out, globals := &Module{Classes: maps.Clone(m.Classes), Schedules: slices.Clone(m.Schedules)}, map[*Global]*Global{}
+	out, globals := &Module{Classes: maps.Clone(m.Classes), Facts: m.Facts, Schedules: slices.Clone(m.Schedules)}, map[*Global]*Global{}
 	for _, g := range m.Globals {
 		twin := *g
-		globals[g] = &twin
-		out.Globals = append(out.Globals, &twin)
+		globals[g] = out.Add(&twin)
 	}
 	for _, k := range m.Kernels {
 		out.Kernels = append(out.Kernels, kernels[k])

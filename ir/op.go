@@ -124,9 +124,11 @@ type Attrs struct {
 	Epsilon     float64
 	Scale       float64
 	Causal      bool
-	Safe        bool // a row that is all -inf gives zeros, not NaN
-	Group       string
-	Shapes      []Shape // of a collective's results
+	Safe        bool   // a row that is all -inf gives zeros, not NaN
+	Group       string // of a collective: its name in the module's mesh
+	Purpose     Purpose
+	Params      []string // for each operand of a collective, the parameter that it belongs to, if it does
+	Shapes      []Shape  // of a collective's results
 	Distance    int
 	Untracked   bool // the gradient passes as if nothing had been summed
 	Triangle    Triangle
@@ -150,8 +152,16 @@ const (
 // IgnoreLabel is the label that cross-entropy does not count.
 const IgnoreLabel = -100
 
-// World is the group of all ranks.
-const World = "world"
+// Purpose says what a collective carries.
+type Purpose string
+
+// The purposes. A collective that a model starts itself need not give one.
+const (
+	ForGradients   Purpose = "gradient"
+	ForWeights     Purpose = "weights"
+	ForActivations Purpose = "activation" // and their cotangents
+	ForStatistics  Purpose = "statistic"  // losses, norms, scales and buffers
+)
 
 const variadic = -1
 
@@ -238,14 +248,14 @@ func init() {
 		OpExtent:        {"extent", Composite, 1, "axis", inferExtent},
 		OpRowsLike:      {"rows_like", Composite, 2, "axis", inferRowsLike},
 
-		OpAllReduce:     {"all_reduce", Collective, variadic, "group untracked", inferAllReduce},
-		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group shapes", inferReduceScatter},
-		OpAllGather:     {"all_gather", Collective, variadic, "group shapes", inferAllGather},
-		OpReplicate:     {"replicate", Collective, variadic, "group", inferTransfer},
-		OpShift:         {"shift", Collective, variadic, "group distance", inferTransfer},
-		OpAllMax:        {"all_max", Collective, variadic, "group", inferAllReduce},
-		OpSend:          {"send", Collective, variadic, "group", inferTransfer},
-		OpRecv:          {"recv", Collective, variadic, "group", inferTransfer},
+		OpAllReduce:     {"all_reduce", Collective, variadic, "group purpose params untracked", inferAllReduce},
+		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group purpose params shapes", inferReduceScatter},
+		OpAllGather:     {"all_gather", Collective, variadic, "group purpose params shapes", inferAllGather},
+		OpReplicate:     {"replicate", Collective, variadic, "group purpose params", inferTransfer},
+		OpShift:         {"shift", Collective, variadic, "group purpose params distance", inferTransfer},
+		OpAllMax:        {"all_max", Collective, variadic, "group purpose params", inferAllReduce},
+		OpSend:          {"send", Collective, variadic, "group purpose params", inferTransfer},
+		OpRecv:          {"recv", Collective, variadic, "group purpose params", inferTransfer},
 		OpToHost:        {"to_host", Collective, variadic, "", inferCopy},
 		OpToDevice:      {"to_device", Collective, variadic, "", inferCopy},
 		OpUnshard:       {"unshard", Plumbing, 0, "", func(*Value) Type { return Type{} }},
@@ -274,7 +284,7 @@ func (a *Attrs) fields() map[string]any {
 	return map[string]any{
 		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "dilation": &a.Dilation, "axis": &a.Axis, "index": &a.Index,
 		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
-		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "shapes": &a.Shapes,
+		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "purpose": (*string)(&a.Purpose), "params": &a.Params, "shapes": &a.Shapes,
 		"distance": &a.Distance, "untracked": &a.Untracked, "fp8": &a.FP8, "triangle": (*string)(&a.Triangle),
 		"transient": &a.Transient, "float32": &a.Float32,
 	}

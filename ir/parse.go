@@ -85,6 +85,17 @@ func (p *parser) declaration(l *line) {
 		path := l.symbol()
 		l.expect(":")
 		p.module.SetClass(path, l.text())
+	case l.accept("mesh"):
+		p.mesh(l)
+	case l.accept("group"):
+		if p.root.Mesh == nil {
+			Fail("a group needs a mesh before it")
+		}
+		g := Group{Name: l.text()}
+		l.properties(g.properties())
+		p.root.Mesh.Groups = append(p.root.Mesh.Groups, g)
+	case l.accept("fact"):
+		parseFact(l, &p.module.Facts)
 	case l.accept("stage"):
 		if n := l.integer(); n != len(p.root.Stages) {
 			Fail("stage %d must be stage %d", n, len(p.root.Stages))
@@ -97,6 +108,37 @@ func (p *parser) declaration(l *line) {
 	default:
 		p.global(l)
 	}
+}
+
+func (p *parser) mesh(l *line) {
+	if p.root.Mesh != nil {
+		Fail("the mesh is declared twice")
+	}
+	mesh := &Mesh{}
+	l.list(func() {
+		name := l.text()
+		l.expect("=")
+		mesh.Axes = append(mesh.Axes, MeshAxis{name, l.integer()})
+	})
+	p.root.Mesh = mesh
+}
+
+func parseFact(l *line, f *Facts) {
+	if !l.accept("ops") {
+		l.properties(f.properties())
+		return
+	}
+	op := l.symbol()
+	l.expect(":")
+	dtype := parseDType(l)
+	l.expect("=")
+	if f.Ops == nil {
+		f.Ops = OpCounts{}
+	}
+	if f.Ops[op] == nil {
+		f.Ops[op] = map[DType]int{}
+	}
+	f.Ops[op][dtype] = l.integer()
 }
 
 func (p *parser) loop(l *line) {
@@ -114,36 +156,48 @@ func (p *parser) loop(l *line) {
 }
 
 func (p *parser) global(l *line) {
-	role, name := parseRole(l), l.symbol()
-	if g := p.module.Global(role, name); g != nil {
+	role, name, entry := parseRole(l), l.symbol(), ""
+	if role.IsData() && l.accept("entry") {
+		entry = l.text()
+	}
+	if g := p.module.GlobalOf(entry, role, name); g != nil {
 		Fail("%v is declared twice", g)
 	}
 	l.expect(":")
-	g := p.module.Declare(role, name, parseType(l))
-	if l.accept("shard") {
-		l.expect("of")
-		g.Whole = parseShape(l)
-		l.expect("in")
-		g.Group = l.text()
-	}
+	g := p.module.DeclareIn(entry, role, name, parseType(l))
+	g.Sharding = parseSharding(l)
 	for l.accept("alias") {
 		g.Aliases = append(g.Aliases, l.text())
 	}
-	if l.accept("unit") {
-		g.Unit = l.text()
-	}
-	g.Scaled = l.accept("scaled")
-	g.Frozen = l.accept("frozen")
-	g.Host = l.accept("host")
+	l.properties(g.properties())
 	if l.accept("=") {
-		g.Init = parseLiteral(l, g.WholeType())
+		stored := g.WholeType()
+		if stored.DType.UnmarshalText([]byte(l.peek())) == nil {
+			l.next()
+		}
+		g.Init = parseLiteral(l, stored)
 	}
+}
+
+func parseSharding(l *line) (s Sharding) {
+	if l.accept("shard") {
+		l.expect("of")
+		s.Whole = parseShape(l)
+		if l.properties(s.properties()); !s.Sharded() {
+			l.unexpected(`"split" or "in"`)
+		}
+	}
+	if l.accept("partial") {
+		s.Partial = l.text()
+	}
+	return s
 }
 
 func (p *parser) function(l *line) {
 	p.values = map[string]*Value{}
 	if l.next() == "func" {
 		p.open = p.module.NewFunc(l.symbol())
+		l.properties(p.open.Func.properties())
 	} else {
 		k := &Func{Name: l.symbol()}
 		nest := slices.Index(nestNames, l.peek())
@@ -152,7 +206,7 @@ func (p *parser) function(l *line) {
 		}
 		l.next()
 		k.Nest, k.Domain = Nest(nest), l.integers()
-		k.Host = l.accept("host")
+		l.properties(k.properties())
 		p.root.Kernels = append(p.root.Kernels, k)
 		p.open = &Builder{Module: p.module, Func: k}
 	}
@@ -184,6 +238,10 @@ func (p *parser) op(l *line) {
 		l.expect("=")
 		v.Data = parseLiteral(l, v.Type)
 	}
+	if l.accept("{") {
+		v.Sharding = new(parseSharding(l))
+		l.expect("}")
+	}
 	if l.accept("in") {
 		v.Scope = l.text()
 	}
@@ -200,7 +258,7 @@ func (p *parser) subject(l *line, v *Value) {
 	switch v.Op {
 	case OpLoad, OpStore:
 		role, name := parseRole(l), l.symbol()
-		if v.Global = p.module.Global(role, name); v.Global == nil {
+		if v.Global = p.module.GlobalOf(p.open.Func.Entry, role, name); v.Global == nil {
 			Fail("%v %s is not declared", role, symbol(name))
 		}
 	case OpCall:
@@ -229,23 +287,10 @@ func (p *parser) operands(l *line) []*Value {
 func parseAttrs(l *line, v *Value) {
 	for slices.Contains(strings.Fields(ops[v.Op].attrs), l.peek()) {
 		field := v.fields()[l.next()]
-		if flag, ok := field.(*bool); ok {
-			*flag = true
-			continue
+		if _, isFlag := field.(*bool); !isFlag {
+			l.expect("=")
 		}
-		l.expect("=")
-		switch field := field.(type) {
-		case *[]int:
-			*field = l.integers()
-		case *[]Shape:
-			l.list(func() { *field = append(*field, parseShape(l)) })
-		case *int:
-			*field = l.integer()
-		case *float64:
-			*field = l.float(64)
-		case *string:
-			*field = l.text()
-		}
+		l.value(field)
 	}
 }
 
@@ -256,13 +301,14 @@ func parseRole(l *line) (role Role) {
 	return role
 }
 
-func parseType(l *line) (t Type) {
-	if err := t.DType.UnmarshalText([]byte(l.text())); err != nil {
+func parseDType(l *line) (dtype DType) {
+	if err := dtype.UnmarshalText([]byte(l.text())); err != nil {
 		Fail("%.80v", err)
 	}
-	t.Shape = parseShape(l)
-	return t
+	return dtype
 }
+
+func parseType(l *line) Type { return Type{parseDType(l), parseShape(l)} }
 
 func parseShape(l *line) Shape {
 	s := Shape(l.integers())

@@ -12,12 +12,12 @@ import (
 )
 
 // TextVersion is the version of the text form that this package writes. It reads every version up to it.
-const TextVersion = 1
+const TextVersion = 2
 
 // Tensors with more elements than this are printed in base64.
 const maxListedElements = 64
 
-// String returns the text form, which [Parse] reads back to an equal module.
+// String returns the text form, which [Parse] reads back to an equal module. It reads every first value.
 func (m *Module) String() string { return m.text(true) }
 
 // Outline is the text form without the first values of parameters and buffers, which can be huge.
@@ -26,6 +26,7 @@ func (m *Module) Outline() string { return m.text(false) }
 func (m *Module) text(weights bool) string {
 	var w strings.Builder
 	fmt.Fprintf(&w, "dscc %d\n", TextVersion)
+	m.Mesh.write(&w)
 	m.write(&w, weights)
 	for i, stage := range m.Stages {
 		fmt.Fprintf(&w, "\nstage %d\n", i)
@@ -34,7 +35,64 @@ func (m *Module) text(weights bool) string {
 	return w.String()
 }
 
+func (m *Mesh) write(w *strings.Builder) {
+	if m == nil {
+		return
+	}
+	axes := make([]string, len(m.Axes))
+	for i, axis := range m.Axes {
+		axes[i] = fmt.Sprintf("%q = %d", axis.Name, axis.Size)
+	}
+	fmt.Fprintf(w, "\nmesh [%s]\n", strings.Join(axes, ", "))
+	for _, g := range m.Groups {
+		fmt.Fprintf(w, "group %q%s\n", g.Name, propertyText(g.properties()))
+	}
+}
+
+func (f *Facts) text() string {
+	var w strings.Builder
+	for _, p := range f.properties() {
+		if text := p.String(); text != "" {
+			w.WriteString("fact" + text + "\n")
+		}
+	}
+	for _, op := range slices.Sorted(maps.Keys(f.Ops)) {
+		for _, dtype := range slices.Sorted(maps.Keys(f.Ops[op])) {
+			fmt.Fprintf(&w, "fact ops %s : %v = %d\n", symbol(op), dtype, f.Ops[op][dtype])
+		}
+	}
+	return w.String()
+}
+
+func (s *Sharding) text() (text string) {
+	if s.Sharded() {
+		text = " shard of " + s.Whole.String() + propertyText(s.properties())
+	}
+	return text + property{"partial", &s.Partial}.String()
+}
+
+func (g *Global) write(w *strings.Builder, weights bool) {
+	fmt.Fprintf(w, "%v%v : %v%s", g, property{"entry", &g.Entry}, g.Type, g.Sharding.text())
+	for _, alias := range g.Aliases {
+		fmt.Fprintf(w, " alias %q", alias)
+	}
+	w.WriteString(propertyText(g.properties()))
+	if g.Init != nil && (weights || g.Role == Constant) {
+		if value, err := ReadAll(g.Init); err != nil {
+			fmt.Fprintf(w, " # its first value cannot be read: %q", err)
+		} else if value.DType == g.WholeType().DType {
+			w.WriteString(" = " + literal(value))
+		} else {
+			fmt.Fprintf(w, " = %v %s", value.DType, literal(value))
+		}
+	}
+	w.WriteByte('\n')
+}
+
 func (m *Module) write(w *strings.Builder, weights bool) {
+	if facts := m.Facts.text(); facts != "" {
+		w.WriteString("\n" + facts)
+	}
 	if len(m.Globals)+len(m.Classes) > 0 {
 		w.WriteByte('\n')
 	}
@@ -42,29 +100,7 @@ func (m *Module) write(w *strings.Builder, weights bool) {
 		fmt.Fprintf(w, "class %s : %q\n", symbol(path), m.Classes[path])
 	}
 	for _, g := range m.Globals {
-		fmt.Fprintf(w, "%v : %v", g, g.Type)
-		if g.Sharded() {
-			fmt.Fprintf(w, " shard of %v in %q", g.Whole, g.Group)
-		}
-		for _, alias := range g.Aliases {
-			fmt.Fprintf(w, " alias %q", alias)
-		}
-		if g.Unit != "" {
-			fmt.Fprintf(w, " unit %q", g.Unit)
-		}
-		if g.Scaled {
-			w.WriteString(" scaled")
-		}
-		if g.Frozen {
-			w.WriteString(" frozen")
-		}
-		if g.Host {
-			w.WriteString(" host")
-		}
-		if g.Init != nil && (weights || g.Role == Constant) {
-			w.WriteString(" = " + literal(g.Init))
-		}
-		w.WriteByte('\n')
+		g.write(w, weights)
 	}
 	for _, f := range slices.Concat(m.Kernels, m.Funcs) {
 		w.WriteString("\n" + f.String())
@@ -91,9 +127,9 @@ func (g *Global) String() string { return g.Role.String() + " " + symbol(g.Name)
 func (f *Func) String() string {
 	var w strings.Builder
 	if f.Nest == NestNone {
-		fmt.Fprintf(&w, "func %s {\n", symbol(f.Name))
+		fmt.Fprintf(&w, "func %s%s {\n", symbol(f.Name), propertyText(f.properties()))
 	} else {
-		fmt.Fprintf(&w, "kernel %s %v%v%s {\n", symbol(f.Name), f.Nest, f.Domain, map[bool]string{true: " host"}[f.Host])
+		fmt.Fprintf(&w, "kernel %s %v%v%s {\n", symbol(f.Name), f.Nest, f.Domain, propertyText(f.properties()))
 	}
 	numbers := make(map[*Value]int, len(f.Values))
 	list := func(values []*Value) string {
@@ -115,6 +151,9 @@ func (f *Func) String() string {
 		}
 		if v.Op == OpConst {
 			w.WriteString(" = " + literal(v.Data))
+		}
+		if v.Sharding != nil {
+			w.WriteString(" {" + strings.TrimSpace(v.Sharding.text()) + "}")
 		}
 		if v.Scope != "" {
 			w.WriteString(" in " + strconv.Quote(v.Scope))
@@ -157,6 +196,10 @@ func (v *Value) attrText() string {
 			text += " " + name + "=" + Shape(*field).String()
 		case *[]Shape:
 			text += " " + name + "=" + strings.ReplaceAll(fmt.Sprint(*field), " ", ",")
+		case *[]string:
+			if len(*field) > 0 {
+				text += " " + name + "=" + quoteAll(*field)
+			}
 		case *int:
 			if name != "stream" || *field != 0 {
 				text += " " + name + "=" + strconv.Itoa(*field)

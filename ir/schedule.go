@@ -58,7 +58,7 @@ func (m *Module) Parts() []*Module {
 
 // verifyPipeline proves that the stages cannot deadlock, by running their communication. A schedule
 // is one such run. So is each function that no schedule calls, which all stages call at once.
-func verifyPipeline(stages []*Module) {
+func verifyPipeline(stages []*Module, mesh *Mesh) {
 	var names []string
 	runs, scheduled := map[string][]Schedule{}, map[string]bool{}
 	add := func(name string, stage int, s Schedule) {
@@ -67,20 +67,13 @@ func verifyPipeline(stages []*Module) {
 		}
 		runs[name][stage] = s
 	}
-	members := map[string][]int{World: AxisRange(0, len(stages))} // any other group is the stages that use it
+	members := stagesOfGroups(stages, mesh)
 	for i, stage := range stages {
 		for _, s := range stage.Schedules {
 			add("schedule "+symbol(s.Name), i, s)
 			for _, loop := range s.Loops {
 				for _, name := range loop.Funcs {
 					scheduled[name] = true
-				}
-			}
-		}
-		for _, f := range stage.Funcs {
-			for _, v := range f.Values {
-				if v.Group != "" && !slices.Contains(members[v.Group], i) {
-					members[v.Group] = append(members[v.Group], i)
 				}
 			}
 		}
@@ -93,25 +86,46 @@ func verifyPipeline(stages []*Module) {
 		}
 	}
 	for _, name := range names {
-		if err := Try(func() { rehearse(stages, runs[name], members) }); err != nil {
+		if err := Try(func() { simulate(stages, runs[name], members) }); err != nil {
 			Fail("%s: %v", name, err)
 		}
 	}
 }
 
-// rehearsal is one stage's progress through its starts and waits.
-type rehearsal struct {
-	todo    []*Value
-	started map[string][]*Value // by group
-	turn    map[*Value]int      // a start's place in its group, the last time it ran
+// stagesOfGroups lists the stages that meet in each group. Without a mesh, those are the ones that use it.
+func stagesOfGroups(stages []*Module, mesh *Mesh) map[string][]int {
+	members := map[string][]int{World: AxisRange(0, len(stages))}
+	for i, stage := range stages {
+		for _, f := range stage.Funcs {
+			for _, v := range f.Values {
+				switch {
+				case v.Group == "" || slices.Contains(members[v.Group], i):
+				case mesh == nil:
+					members[v.Group] = append(members[v.Group], i)
+				default:
+					if members[v.Group] = mesh.StagesOf(v.Group); members[v.Group] != nil && !slices.Contains(members[v.Group], i) {
+						Fail("stage %d takes no part in group %q", i, v.Group)
+					}
+				}
+			}
+		}
+	}
+	return members
 }
 
-// rehearse assumes the least of a transport: a wait returns only when every stage in the group has
+// cursor is one stage's progress through its starts and waits.
+type cursor struct {
+	todo    []*Value
+	started map[string][]*Value // by group
+	turn    map[*Value]int      // a start's position in its group, the last time it ran
+}
+
+// simulate assumes the least of a transport: a wait returns only when every stage in the group has
 // started the same collective. So not even a send is buffered.
-func rehearse(stages []*Module, schedules []Schedule, members map[string][]int) {
-	all := make([]rehearsal, len(stages))
+func simulate(stages []*Module, schedules []Schedule, members map[string][]int) {
+	all := make([]cursor, len(stages))
 	for i, stage := range stages {
-		all[i] = rehearsal{communication(stage, schedules[i]), map[string][]*Value{}, map[*Value]int{}}
+		all[i] = cursor{communication(stage, schedules[i]), map[string][]*Value{}, map[*Value]int{}}
 	}
 	for moved := true; moved; {
 		moved = false
@@ -143,7 +157,7 @@ func communication(stage *Module, s Schedule) (all []*Value) {
 }
 
 // take runs a start or a wait, unless it would block.
-func (r *rehearsal) take(v *Value, all []rehearsal, members map[string][]int) bool {
+func (r *cursor) take(v *Value, all []cursor, members map[string][]int) bool {
 	if v.Op != OpWait {
 		r.turn[v], r.started[v.Group] = len(r.started[v.Group]), append(r.started[v.Group], v)
 		return true

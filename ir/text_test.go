@@ -14,7 +14,7 @@ import (
 )
 
 // printed has every statement and every kind of attribute, in the form that the printer gives them.
-const printed = `dscc 1
+const printed = `dscc 2
 
 input @ids : i64[2]
 param @h.0/weight : f32[2,2] frozen = [1, -0, 1e-45, +inf]
@@ -67,7 +67,7 @@ func checkRoundTrip(t *testing.T, m *ir.Module) {
 // drops the method Equal that they inherit from their types, which is all that cmp would compare.
 func flatten(m *ir.Module) (parts [][]any) {
 	for _, g := range m.Globals {
-		parts = append(parts, []any{g.Role, g.Name, g.Type, g.Frozen, contents(g.Init)})
+		parts = append(parts, []any{g.Role, g.Name, g.Type, g.Frozen, contents(g.Literal())})
 	}
 	for _, f := range slices.Concat(m.Kernels, m.Funcs) {
 		at := map[*ir.Value]int{}
@@ -183,8 +183,8 @@ func TestLiterals(t *testing.T) {
 }
 
 func TestOutlineLeavesOutWeightsAndKeepsTables(t *testing.T) {
-	m := parse(t, "dscc 1\nparam @w : f32[] = 1\nbuffer @b : f32[] = 2\nconstant @c : f32[] = 3")
-	if got, want := m.Outline(), "dscc 1\n\nparam @w : f32[]\nbuffer @b : f32[]\nconstant @c : f32[] = 3\n"; got != want {
+	m := parse(t, "dscc 2\nparam @w : f32[] = 1\nbuffer @b : f32[] = 2\nconstant @c : f32[] = 3")
+	if got, want := m.Outline(), "dscc 2\n\nparam @w : f32[]\nbuffer @b : f32[]\nconstant @c : f32[] = 3\n"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
@@ -193,11 +193,11 @@ func TestOutlineLeavesOutWeightsAndKeepsTables(t *testing.T) {
 func FuzzParse(f *testing.F) {
 	f.Add(printed)
 	f.Add(printed[:len(printed)/2])
-	f.Add("\ufeffdscc 1\r\nparam @\"\\xff\" : bf16[2] = \"gX8AAA==\" # NaN\r\n")
-	f.Add("dscc 1\nbuffer @b : i64[1048576,1048576] = [1]")
-	f.Add("dscc 1\nkernel @k map[1] {\n%0 = call @k\nyield %0\n}")
-	f.Add("dscc 1\nfunc @f {\n%x = const : f32[0] = []\n%y = pad %x start=[-5] step=[9] : f32[3]\n%z = concat %x, %y axis=0\n}")
-	f.Add("dscc 1\nfunc @f {\n%i = iota axis=0 : i64[2]\n%r = random %i, %i\n%s = scatter_add %r, %i, %r\n%m = reduce_max %s axes=[0]\n}")
+	f.Add("\ufeffdscc 2\r\nparam @\"\\xff\" : bf16[2] = \"gX8AAA==\" # NaN\r\n")
+	f.Add("dscc 2\nbuffer @b : i64[1048576,1048576] = [1]")
+	f.Add("dscc 2\nkernel @k map[1] {\n%0 = call @k\nyield %0\n}")
+	f.Add("dscc 2\nfunc @f {\n%x = const : f32[0] = []\n%y = pad %x start=[-5] step=[9] : f32[3]\n%z = concat %x, %y axis=0\n}")
+	f.Add("dscc 2\nfunc @f {\n%i = iota axis=0 : i64[2]\n%r = random %i, %i\n%s = scatter_add %r, %i, %r\n%m = reduce_max %s axes=[0]\n}")
 	f.Fuzz(func(t *testing.T, text string) {
 		if m, err := ir.Parse(text); err == nil {
 			checkRoundTrip(t, m)

@@ -14,24 +14,31 @@ import (
 func (m *Module) Verify() error {
 	return Try(func() {
 		kernels := map[*Func]bool{}
-		verifyPart(m, kernels)
+		if m.Mesh != nil {
+			if err := m.Mesh.Check(); err != nil {
+				Fail("%v", err)
+			} else if n := len(m.Stages); n > 0 && n != m.Mesh.Extent(PipelineAxis) {
+				Fail("there are %d stages, and the mesh has room for %d", n, m.Mesh.Extent(PipelineAxis))
+			}
+		}
+		verifyPart(m, m.Mesh, kernels)
 		if len(m.Stages) > 0 && len(m.Globals)+len(m.Funcs) > 0 {
 			Fail("a pipeline's globals and functions belong in its stages")
 		}
 		for i, stage := range m.Stages {
-			if len(stage.Kernels)+len(stage.Stages) > 0 {
-				Fail("stage %d has kernels or stages of its own", i)
+			if len(stage.Kernels)+len(stage.Stages) > 0 || stage.Mesh != nil {
+				Fail("stage %d has a mesh, kernels or stages of its own", i)
 			}
-			if err := Try(func() { verifyPart(stage, kernels) }); err != nil {
+			if err := Try(func() { verifyPart(stage, m.Mesh, kernels) }); err != nil {
 				Fail("stage %d: %v", i, err)
 			}
 		}
-		verifyPipeline(m.Stages)
+		verifyPipeline(m.Stages, m.Mesh)
 	})
 }
 
-func verifyPart(m *Module, kernels map[*Func]bool) {
-	v := verifier{globals: map[*Global]bool{}, kernels: kernels, names: map[string]bool{}}
+func verifyPart(m *Module, mesh *Mesh, kernels map[*Func]bool) {
+	v := verifier{module: m, mesh: mesh, globals: map[*Global]bool{}, kernels: kernels, names: map[string]bool{}}
 	for _, g := range m.Globals {
 		v.global(g)
 	}
@@ -55,6 +62,8 @@ func verifyPart(m *Module, kernels map[*Func]bool) {
 }
 
 type verifier struct {
+	module  *Module
+	mesh    *Mesh
 	globals map[*Global]bool
 	kernels map[*Func]bool
 	names   map[string]bool
@@ -68,24 +77,40 @@ func (v *verifier) declare(name string) {
 }
 
 func (v *verifier) global(g *Global) {
-	v.declare(g.String())
+	v.declare(g.String() + property{"entry", &g.Entry}.String())
 	if err := g.Shape.Check(); err != nil {
 		Fail("%v: %v", g, err)
 	}
 	if g.DType == Void {
 		Fail("%v has no element type", g)
 	}
-	if g.Sharded() && (g.Rank() != 1 || g.Whole.Check() != nil) {
-		Fail("%v is a shard, so it must be flat, and part of a tensor within the limits", g)
+	if err := v.mesh.CheckSharding(g.Sharding, g.Shape); err != nil {
+		Fail("%v: %v", g, err)
 	}
-	if whole := g.WholeType(); g.Init != nil && (!g.Init.Type.Equal(whole) || len(g.Init.Data) != whole.Bytes()) {
-		Fail("%v is %v, but its first value is not", g, whole)
+	if g.Init != nil && !canStart(g) {
+		Fail("%v is %v, but its first value is not", g, g.WholeType())
+	}
+	if g.Of != "" && v.module.Global(Param, g.Of) == nil {
+		Fail("%v is state of %q, which is no parameter", g, g.Of)
 	}
 	v.globals[g] = true
 }
 
+// canStart reports whether g's first value suits it. Weights may be kept in floats of another width, and are converted as they are loaded.
+func canStart(g *Global) bool {
+	stored, whole, literal := g.Init.Stored(), g.WholeType(), g.Literal()
+	if g.Role == Constant && literal == nil || literal != nil && len(literal.Data) != stored.Bytes() {
+		return false
+	}
+	converts := (g.Role == Param || g.Role == Buffer) && stored.DType.IsFloat() && whole.DType.IsFloat()
+	return stored.Shape.Equal(whole.Shape) && (stored.DType == whole.DType || converts)
+}
+
 func (v *verifier) function(f *Func) {
-	v.declare(symbol(f.Name))
+	v.declare(symbol(f.Name) + property{"entry", &f.Entry}.String())
+	if !slices.Contains([]Phase{"", Forward, Backward, Evaluate, Update}, f.Phase) {
+		Fail("%s has the unknown phase %q", symbol(f.Name), f.Phase)
+	}
 	defined, stored, waits := map[*Value]bool{}, map[*Global]bool{}, map[*Value]int{}
 	for i, value := range f.Values {
 		err := Try(func() {
@@ -126,6 +151,17 @@ func (v *verifier) value(f *Func, value *Value) {
 	if value.Global != nil && !v.globals[value.Global] {
 		Fail("%v is not in the module", value.Global)
 	}
+	if g := value.Global; g != nil && g.Role.IsData() && g.Entry != f.Entry {
+		Fail("%v belongs to another entry point", g)
+	}
+	if value.Sharding != nil {
+		if err := v.mesh.CheckSharding(*value.Sharding, value.Shape); err != nil {
+			Fail("%v", err)
+		}
+	}
+	if value.Group != "" {
+		v.collective(value)
+	}
 	if value.Kernel != nil && !v.kernels[value.Kernel] {
 		Fail("kernel %s is not in the module", value.Kernel.Name)
 	}
@@ -138,6 +174,31 @@ func (v *verifier) value(f *Func, value *Value) {
 	}
 	if !inKernel && value.Op == OpArg {
 		Fail("only a kernel has arguments")
+	}
+}
+
+func (v *verifier) collective(start *Value) {
+	if !slices.Contains([]Purpose{"", ForGradients, ForWeights, ForActivations, ForStatistics}, start.Purpose) {
+		Fail("unknown purpose %q", start.Purpose)
+	}
+	unknown := func(name string) bool { return v.module.Global(Param, name) == nil }
+	if start.Params != nil && (len(start.Params) != len(start.Args) || slices.ContainsFunc(start.Params, unknown)) {
+		Fail("%v must name a parameter of the module for each operand, or none", start.Op)
+	}
+	if v.mesh == nil {
+		return
+	}
+	if v.mesh.Size(start.Group) == 0 {
+		Fail("there is no group %q", start.Group)
+	}
+	for i, shape := range start.Shapes {
+		whole, shard := start.Args[i].Shape, shape
+		if start.Op == OpAllGather {
+			whole, shard = shard, whole
+		}
+		if err := v.mesh.CheckSharding(Sharding{Whole: whole, Group: start.Group}, shard); err != nil {
+			Fail("%v", err)
+		}
 	}
 }
 

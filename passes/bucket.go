@@ -51,7 +51,7 @@ func (c *compilation) queues(f *ir.Func, users map[*ir.Value][]*ir.Value) (queue
 		case fetches(v):
 			result := users[users[v][0]][0]
 			due[v] = at[users[result][0]]
-		case c.Config.Backend == config.LegacyDDP || c.groups[v.Group].Stages != nil: // an order that stages share
+		case c.Config.Backend == config.LegacyDDP || c.mesh.StagesOf(v.Group) != nil: // an order that stages share
 			due[v] = slices.Index(c.Globals, c.carried(v))
 		default:
 			due[v] = at[v.Args[0]]
@@ -89,7 +89,7 @@ func (c *compilation) fill(queue []*ir.Value) (buckets [][]*ir.Value) {
 func (c *compilation) bucketCap(v *ir.Value) int {
 	zero, size := c.Config.Sharding, v.Args[0].DType.Size()
 	switch {
-	case c.carried(v).Unit != "" || c.Config.Backend == config.TPU || c.groups[v.Group].Stages != nil:
+	case c.carried(v).Unit != "" || c.Config.Backend == config.TPU || c.mesh.StagesOf(v.Group) != nil:
 		return math.MaxInt
 	case v.Op != ir.OpAllGather:
 		return (c.Config.Reduction.BucketBytes + size - 1) / size

@@ -11,12 +11,12 @@ type compilation struct {
 	*ir.Module
 	*shared
 	program program.Program
-	groups  map[string]program.Group // those that have been named
 	stage   int
 }
 
 // shared is what all stages know.
 type shared struct {
+	mesh    *ir.Mesh
 	stages  []*compilation
 	inputs  map[string]*program.Tensor // what is known of each input's data
 	ties    map[string][]int           // the stages that hold each parameter that several do
@@ -28,7 +28,14 @@ type shared struct {
 }
 
 func newCompilation(m *ir.Module, job Job) *compilation {
-	return &compilation{Job: job, Module: m, groups: map[string]program.Group{}, shared: &shared{
+	mesh := job.Config.Mesh()
+	if m.Mesh != nil {
+		mesh = m.Mesh
+	} else if mesh.Ranks() > 1 {
+		m.Mesh = mesh
+	}
+	return &compilation{Job: job, Module: m, shared: &shared{
+		mesh:   mesh,
 		inputs: map[string]*program.Tensor{}, ties: map[string][]int{}, fp8: map[string]bool{}, uses: map[string]int{},
 		kernels: kernelSet{module: m, byText: map[string]*ir.Func{}},
 	}}
@@ -50,6 +57,7 @@ func (c *compilation) run(p pass) {
 
 // result is the program, in which stages leave what they have in common to the pipeline.
 func (c *compilation) result() *program.Program {
+	c.program.Mesh = *c.mesh
 	for _, stage := range c.stages {
 		c.program.Settings, stage.program.Settings = stage.program.Settings, program.Settings{}
 		c.program.Stages = append(c.program.Stages, &stage.program)

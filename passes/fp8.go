@@ -123,6 +123,10 @@ func (q *quantizer) delayed(b *ir.Builder, kind string, amax *ir.Value) *ir.Valu
 		return amax
 	}
 	g := q.Declare(ir.Scaling, fmt.Sprint(kind, ".", q.histories), ir.TypeOf(ir.F32, length))
+	g.Kind = ir.InputHistory
+	if kind == gradientHistory {
+		g.Kind = ir.GradientHistory
+	}
 	q.histories++
 	positive := func(x *ir.Value) *ir.Value { return b.Op(ir.OpLt, b.Like(x, 0), x) }
 	history := b.Load(g)

@@ -8,23 +8,28 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// These name the groups of ranks that collectives run in. A group of one rank needs none, and is "".
+// These declare the groups that collectives run in, and return their names. A group of one rank needs none, and is "".
 
 // world is all ranks.
-func (c *compilation) world() string { return c.group(ir.World, c.Config.Ranks, 1) }
+func (c *compilation) world() string {
+	return c.group(ir.World, ir.PipelineAxis, ir.NodeAxis, ir.DataAxis)
+}
 
 // replicas is the ranks that run the same part of the model.
-func (c *compilation) replicas() string {
-	return c.group(fmt.Sprint("stage.", c.stage), c.Config.Replicas(), 1)
-}
+func (c *compilation) replicas() string { return c.group("replicas", ir.NodeAxis, ir.DataAxis) }
+
+// intraNode is the consecutive ranks that form a node.
+func (c *compilation) intraNode() string { return c.group("intra_node", ir.DataAxis) }
+
+// interNode is the ranks that have the same position in each node.
+func (c *compilation) interNode() string { return c.group("inter_node", ir.NodeAxis) }
 
 // allStages is this replica's ranks.
 func (c *compilation) allStages() string {
 	if !c.staged() {
 		return ""
 	}
-	c.groups[program.Pipeline] = program.Group{Size: len(c.stages), Stages: ir.AxisRange(0, len(c.stages))}
-	return program.Pipeline
+	return c.mesh.Declare(ir.Group{Name: program.Pipeline, Axes: []string{ir.PipelineAxis}})
 }
 
 // acrossStages is this replica's ranks in some stages. Each purpose has a group of its own, so that
@@ -34,45 +39,42 @@ func (c *compilation) acrossStages(purpose string, stages ...int) string {
 	for _, stage := range stages {
 		name += fmt.Sprint(".", stage)
 	}
-	c.groups[name] = program.Group{Size: len(stages), Stages: stages}
-	return name
+	return c.mesh.Declare(ir.Group{Name: name, Axes: []string{ir.PipelineAxis}, Stages: stages})
 }
 
-// node is the consecutive ranks that form a node.
-func (c *compilation) node() string { return c.group("node", c.Config.NodeRanks, 1) }
-
-// nodes is the ranks that have the same place in each node.
-func (c *compilation) nodes() string {
-	return c.group("nodes", c.Config.Ranks/c.Config.NodeRanks, c.Config.NodeRanks)
+// ownReplicas is [compilation.replicas] for a collective that must run even if there is only one.
+func (c *compilation) ownReplicas() string {
+	if group := c.replicas(); group != "" {
+		return group
+	}
+	return c.mesh.Declare(ir.Group{Name: "replicas"})
 }
 
-// averagers is the ranks whose gradients are averaged.
-func (c *compilation) averagers() string {
+// dataParallelGroup is the ranks whose gradients are averaged.
+func (c *compilation) dataParallelGroup() string {
 	if c.Config.Backend == config.SlowMomentum {
-		return c.node()
+		return c.intraNode()
 	}
 	return c.replicas()
 }
 
-// drifts reports whether replicas train different weights.
-func (c *compilation) drifts() bool {
-	return c.Config.Backend == config.SlowMomentum && c.nodes() != ""
+// replicasDiverge reports whether replicas train different weights.
+func (c *compilation) replicasDiverge() bool {
+	return c.Config.Backend == config.SlowMomentum && c.interNode() != ""
 }
 
-func (c *compilation) group(name string, size, stride int) string {
-	switch {
-	case size <= 1:
+func (c *compilation) group(name string, axes ...string) string {
+	g, size := ir.Group{Name: name}, 1
+	for _, axis := range axes {
+		if extent := c.mesh.Extent(axis); extent > 1 {
+			g.Axes, size = append(g.Axes, axis), size*extent
+		}
+	}
+	switch size {
+	case 1:
 		return ""
-	case size == c.Config.Ranks:
+	case c.mesh.Ranks():
 		return ir.World
 	}
-	c.groups[name] = program.Group{Size: size, Stride: stride}
-	return name
-}
-
-func (c *compilation) groupSize(name string) int {
-	if name == ir.World {
-		return c.Config.Ranks
-	}
-	return max(c.groups[name].Size, 1)
+	return c.mesh.Declare(g)
 }

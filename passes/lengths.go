@@ -24,7 +24,7 @@ func AddLength(final *ir.Module, p *program.Program, short *ir.Module, job Job) 
 	}
 	job.Warn, job.After = nil, nil
 	if g := final.Global(ir.Constant, capacity); g != nil {
-		job.labelSlots = int(g.Init.Float(0)) / job.Config.Replicas()
+		job.labelSlots = int(g.Literal().Float(0)) / job.Config.Replicas()
 	}
 	own, err := Run(short, job)
 	if err != nil {
@@ -127,7 +127,7 @@ func (l *linker) place(t program.Tensor) {
 		t.Offset += l.shift
 	case isData(t.Role) && place != nil && !place.Transient && t.Bytes() <= place.Bytes():
 		t.Offset = place.Offset
-	case place != nil && t.Type.Equal(place.Type) && t.Group == place.Group && (t.Role != ir.Constant || g.Init.Equal(full.Init)):
+	case place != nil && t.Type.Equal(place.Type) && t.Group == place.Group && (t.Role != ir.Constant || g.Literal().Equal(full.Literal())):
 		l.globals[g], l.moves = full, append(l.moves, move{from, place.Offset})
 		return
 	case t.Role == ir.Constant:
@@ -144,7 +144,7 @@ func (l *linker) place(t program.Tensor) {
 	}
 	twin := *g
 	twin.Name = l.length.Twin(g.Name)
-	l.globals[g], l.final.Globals = &twin, append(l.final.Globals, &twin)
+	l.globals[g] = l.final.Add(&twin)
 }
 
 // take adds one of short's functions, its routine and its kernels.

@@ -31,9 +31,9 @@ func planMemory(c *compilation) {
 		for _, g := range globals {
 			if pick(g) {
 				t := *c.input(g)
-				t.Role, t.Name, t.Type, t.Shard, t.Offset, t.Transient = g.Role, g.Name, g.Type, g.Shard, at, transient
-				t.Scaled, t.Drifts = g.Scaled, g.Role == ir.Param && !g.Frozen && c.drifts()
-				t.Aliases = g.Aliases
+				t.Role, t.Name, t.Type, t.Sharding, t.Offset, t.Transient = g.Role, g.Name, g.Type, g.Sharding, at, transient
+				t.Scaled, t.Diverges = g.Scaled, g.Role == ir.Param && !g.Frozen && c.replicasDiverge()
+				t.Aliases, t.Kind, t.Of, t.Frozen = g.Aliases, g.Kind, g.Of, g.Frozen
 				c.describePersistence(&t)
 				p.Tensors, places[g], at = append(p.Tensors, t), t, at+footprint(g.Bytes())
 				c.reserve(at)
@@ -94,7 +94,6 @@ func planMemory(c *compilation) {
 		p.Timetables = append(p.Timetables, program.Timetable{Schedule: schedule, Feeds: []string{forwardFunc, evaluateFunc}[i]})
 	}
 	writeTransitions(c)
-	p.Groups = c.groups
 }
 
 // sparesActivations lists the functions that may run between a forward pass and its backward pass.

@@ -100,7 +100,7 @@ func (u *updater) totals(weights []weight) (t stepTotals) {
 	}
 	n := len(sums)
 	switch world := u.c.world(); {
-	case u.c.drifts():
+	case u.c.replicasDiverge():
 		sums = u.sumOver(world, append(sums, whole)...)
 		t.squares, t.anywhere = whole, sums[n]
 	case shards == world: // one collective serves both
@@ -110,7 +110,7 @@ func (u *updater) totals(weights []weight) (t stepTotals) {
 		sums = u.sumOver(world, sums...)
 		pieces = u.sumOver(shards, pieces)[0]
 	}
-	if !u.c.drifts() {
+	if !u.c.replicasDiverge() {
 		t.squares = u.withStrays(settle(u.Builder, u.sumOver(u.c.allStages(), u.Add(whole, pieces))[0]))
 		t.anywhere = t.squares
 	}
@@ -199,7 +199,7 @@ func (u *updater) refresh(p *ir.Global, master *ir.Value) {
 		u.Store(factorOf(u.Module, working), s.factor)
 	}
 	if p.Sharded() && !working.Sharded() {
-		fresh = u.AllGather(p.Shard, fresh)
+		fresh = u.AllGather(p.Sharding, fresh)
 	}
 	u.Store(working, fresh)
 }

@@ -15,53 +15,6 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-type pass struct {
-	name string
-	run  func(*compilation)
-}
-
-// pipeline is every pass, in order. A comment gives the reason where the order matters.
-var pipeline = []pass{
-	{"output", chooseOutput},
-	{"padding", maskPadding},
-	{"freeze", freeze},
-	{"fold", fold},
-	{"composites", findComposites}, // after fold, which turns masks and scales into constants
-	{"layout", keepChannelsLast},
-	{"indices", checkIndices}, // before loss, which states the range of its own labels
-	{"units", assignUnits},
-	{"precision", lowerPrecision}, // before loss, which stays float32, and autodiff, so that gradients round where values do
-	{"loss", attachLoss},
-	{"isolate", isolateUses},
-	{"stages", cutStages}, // from here on, each stage of a pipeline is compiled alone
-	{"evaluate", addEvaluation},
-	{"attention", fuseAttention}, // before autodiff, which has another rule for what it marks
-	{"autodiff", differentiate},
-	{"reproducible", accumulateExactly}, // before simplify, while each term is still added on its own
-	{"decompose", decompose},
-	{"simplify", simplify}, // merges what gradient rules rebuilt with the forward pass's own
-	{"fp8", lowerToFP8},    // after simplify, so that all matmuls of a tensor share its 8-bit form
-	{"split", split},
-	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them
-	{"reduce", insertReductions},
-	{"order", addOrderCheck},
-	{"replicate", replicateBuffers},
-	{"optimizer", addOptimizer},
-	{"elide", elideSync},
-	{"wire", castForWire}, // after elide, which looks for bare reductions
-	{"slowmo", addSlowMo}, // after wire, which would take its weights for gradients
-	{"adders", addAdders}, // after wire, which makes the 8-bit sums
-	{"timetable", addTimetable},
-	{"deep", splitDeepMatMuls},
-	{"chunk", chunkReductions},
-	{"tidy", simplify},
-	{"fuse", fuse},
-	{"bucket", bucket}, // after fuse, which settles the order of kernels
-	{"schedule", schedule},
-	{"offload", offload}, // after schedule, so that copies go next to the kernels that need them
-	{"memory", planMemory},
-}
-
 // The functions of a compiled module.
 const (
 	loadFunc       = "load"
@@ -201,7 +154,7 @@ func (c *compilation) takeStore(f *ir.Func, g *ir.Global) *ir.Value {
 	i := storeTo(f, g)
 	stored := f.Values[i].Args[0]
 	f.Values = slices.Delete(f.Values, i, i+1)
-	c.Globals = slices.DeleteFunc(c.Globals, func(other *ir.Global) bool { return other == g })
+	c.Remove(func(other *ir.Global) bool { return other == g })
 	return stored
 }
 

@@ -12,9 +12,9 @@ import (
 // values of their own, and what only a strategy needs.
 func (c *compilation) describePersistence(t *program.Tensor) {
 	switch kind, weight, _ := strings.Cut(t.Name, "/"); {
-	case t.Drifts:
+	case t.Diverges:
 		t.SharedBy = c.Config.NodeRanks
-	case t.Role == ir.Optimizer && c.drifts():
+	case t.Role == ir.Optimizer && c.replicasDiverge():
 		t.SharedBy, t.Optional = c.Config.NodeRanks, kind == slowWeight || kind == slowMomentum
 		if kind == slowWeight {
 			t.Default = weight

@@ -25,7 +25,7 @@ const (
 
 func (c *compilation) placementOf(p *ir.Global) (place placement) {
 	zero, fsdp, size := c.Config.Sharding, c.Config.FSDP, p.WholeType().Size()
-	across := c.averagers()
+	across := c.dataParallelGroup()
 	switch {
 	case size == 0:
 	case zero.Stage > 0:
@@ -36,7 +36,7 @@ func (c *compilation) placementOf(p *ir.Global) (place placement) {
 	case p.Unit != "" && fsdp.Strategy != config.NoShard:
 		place, across = placement{group: across, eager: !fsdp.NoSync, gather: atEachUse}, ""
 		if fsdp.Strategy == config.HybridShard {
-			place.group, across = c.node(), c.nodes()
+			place.group, across = c.intraNode(), c.interNode()
 		}
 		if p.Unit == rootUnit || fsdp.Strategy == config.ShardGradOp { // backward begins with the root
 			place.gather = inForward

@@ -56,12 +56,12 @@ func (s sharder) cutState(p *ir.Global, place placement) {
 
 // cut makes g one rank's shard of what it was.
 func (s sharder) cut(g *ir.Global, group string) {
-	ranks := s.groupSize(group)
+	ranks := s.mesh.Size(group)
 	length := (g.Size() + ranks - 1) / ranks
 	if length >= longReduction { // padded, so that its norm can be summed in runs
 		length = (length + shortestRun - 1) / shortestRun * shortestRun
 	}
-	g.Shard, g.Shape = ir.Shard{Group: group, Whole: g.Shape}, ir.Shape{length}
+	g.Sharding, g.Shape = ir.Sharding{Group: group, Whole: g.Shape}, ir.Shape{length}
 }
 
 func (s sharder) rewrite(b *ir.Builder, v *ir.Value) *ir.Value {
@@ -89,11 +89,11 @@ func (s sharder) loadWeights(b *ir.Builder, p, read *ir.Global) *ir.Value {
 	policy, working := s.placementOf(p).gather, s.Global(ir.Working, p.Name)
 	switch name := b.Func.Name; {
 	case policy == atEachUse:
-		return b.AllGather(p.Shard, b.Load(read))
+		return b.AllGather(p.Sharding, b.Load(read))
 	case policy == afterUpdate || name != forwardFunc && name != evaluateFunc:
 		return b.Load(working)
 	}
-	whole := b.AllGather(p.Shard, b.Cast(b.Load(p), working.DType))
+	whole := b.AllGather(p.Sharding, b.Cast(b.Load(p), working.DType))
 	if b.Func.Name == forwardFunc {
 		b.Store(working, whole)
 	}

@@ -22,10 +22,10 @@ const (
 //	@average   x = mean(x)
 //	@gossip.j  x = (x + x of the node 2ʲ before) / 2
 func addSlowMo(c *compilation) {
-	if !c.drifts() {
+	if !c.replicasDiverge() {
 		return
 	}
-	s, nodes := c.Config.SlowMo, c.groupSize(c.nodes())
+	s, nodes := c.Config.SlowMo, c.mesh.Size(c.interNode())
 	chore := func(when program.Chore, mix func(u *updater, w weight, x *ir.Value) *ir.Value) {
 		u := newUpdater(c, when.Routine)
 		for _, w := range c.trainedWeights() {
@@ -38,7 +38,7 @@ func addSlowMo(c *compilation) {
 		c.program.Chores = append(c.program.Chores, when)
 	}
 	mean := func(u *updater, _ weight, x *ir.Value) *ir.Value {
-		return u.AllReduce(c.nodes(), u.Div(x, u.Like(x, float64(nodes))))[0]
+		return u.AllReduce(c.interNode(), u.Div(x, u.Like(x, float64(nodes))))[0]
 	}
 
 	if s.Momentum != 0 || s.Rate != 1 {
@@ -57,7 +57,7 @@ func addSlowMo(c *compilation) {
 	rounds := bits.Len(uint(nodes - 1))
 	for j := range rounds {
 		chore(program.Chore{Routine: fmt.Sprint("gossip.", j), First: j + 1, Every: rounds}, func(u *updater, _ weight, x *ir.Value) *ir.Value {
-			start := u.Emit(ir.Value{Op: ir.OpShift, Args: []*ir.Value{x}, Attrs: ir.Attrs{Group: c.nodes(), Distance: 1 << j}})
+			start := u.Emit(ir.Value{Op: ir.OpShift, Args: []*ir.Value{x}, Attrs: ir.Attrs{Group: c.interNode(), Distance: 1 << j}})
 			return u.Scale(u.Add(x, u.Await(start)[0]), 0.5)
 		})
 	}

@@ -1,11 +1,9 @@
 package passes
 
 import (
-	"fmt"
 	"slices"
 	"strconv"
 
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -48,7 +46,8 @@ func cutStages(c *compilation) {
 		last.Funcs = append(last.Funcs, count)
 	}
 	k.shareOutGlobals()
-	c.Globals, c.Funcs, c.Classes = nil, nil, nil
+	c.Remove(func(*ir.Global) bool { return true })
+	c.Funcs, c.Classes = nil, nil
 }
 
 type cutter struct {
@@ -170,7 +169,7 @@ const (
 )
 
 func (k *cutter) build(stage int) *compilation {
-	c := &compilation{Job: k.Job, Module: &ir.Module{}, shared: k.shared, stage: stage, groups: map[string]program.Group{}}
+	c := &compilation{Job: k.Job, Module: &ir.Module{}, shared: k.shared, stage: stage}
 	c.program.Settings = k.program.Settings
 	b, copies := c.NewFunc(ir.Model), map[*ir.Value]*ir.Value{}
 	edge := func(role ir.Role, name string, v *ir.Value, differentiated bool) *ir.Global {
@@ -188,7 +187,7 @@ func (k *cutter) build(stage int) *compilation {
 				twin.Args = append(twin.Args, copyOf(arg))
 			}
 			if v.Op.Class() == ir.Collective {
-				twin.Group = c.ownRanks()
+				twin.Group = c.ownReplicas()
 			}
 			copies[v] = b.Emit(twin)
 		}
@@ -249,11 +248,4 @@ func (k *cutter) shareOutGlobals() {
 		}
 		slices.SortStableFunc(c.Globals, func(a, b *ir.Global) int { return places[a] - places[b] })
 	}
-}
-
-// ownRanks names the group of this stage's replicas, even if there is only one.
-func (c *compilation) ownRanks() string {
-	name := fmt.Sprint("stage.", c.stage)
-	c.groups[name] = program.Group{Size: c.Config.Replicas(), Stride: 1}
-	return name
 }

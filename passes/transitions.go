@@ -108,7 +108,7 @@ func (c *compilation) allowPasses(from state, allow allower) {
 	}
 	reopen, local, accumulated := only(from.gradients == reduced, reopenFunc), noSyncFunc, state{gradients: unreduced, gathered: keeps, backedUp: backedUp}
 	if c.Func(noSyncFunc) == nil {
-		if local = backwardFunc; c.averagers() != "" { // no reduction can wait
+		if local = backwardFunc; c.dataParallelGroup() != "" { // no reduction can wait
 			accumulated.gradients = reduced
 		}
 	}

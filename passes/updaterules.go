@@ -53,7 +53,7 @@ func (u *updater) state(name string, w weight) stored {
 		t.DType = fp8States[name]
 	}
 	g := u.c.Declare(ir.Optimizer, name+"/"+w.Name, t)
-	g.Shard, g.Scaled = w.Shard, scaled
+	g.Kind, g.Of, g.Sharding, g.Scaled = ir.Kind(name), w.Name, w.Sharding, scaled
 	return u.read(g)
 }
 

@@ -94,9 +94,11 @@ func CheckGroup(p *program.Program, group collective.Group) error {
 
 func (e *Engine) open() (err error) {
 	p := e.program
-	for _, name := range slices.Sorted(maps.Keys(p.Groups)) {
-		if e.groups[name], err = e.group.Subgroup(p.Groups[name].Members(e.Rank(), p.Settings.Replicas())); err != nil {
-			return err
+	for _, g := range p.Mesh.Groups {
+		if members := p.Mesh.Members(g.Name, e.Rank()); members != nil {
+			if e.groups[g.Name], err = e.group.Subgroup(members); err != nil {
+				return err
+			}
 		}
 	}
 	if err := e.joinDevice(); err != nil {

@@ -31,7 +31,7 @@ func (e *Engine) Parameter(ctx context.Context, name string) (*ir.Tensor, error)
 // Saved is [Engine.Tensor], except that a parameter of which each rank trains its own is their mean.
 func (e *Engine) Saved(ctx context.Context, role ir.Role, name string) (*ir.Tensor, error) {
 	t, err := e.Tensor(ctx, role, name)
-	if err != nil || !e.named[Key{role, name}].Drifts {
+	if err != nil || !e.named[Key{role, name}].Diverges {
 		return t, err
 	}
 	t = scaled(t, 1/float64(e.group.Size()))

@@ -50,7 +50,7 @@ func validateGPU(p *program.Program) error {
 	for _, r := range p.Routines {
 		for _, in := range r.Instrs {
 			adds := (in.Op == program.AllReduce || in.Op == program.ReduceScatter) && in.DType.IsFP8()
-			if adds && p.Target.IsGPU() && !isAdder(p.Routine(program.SumRoutine(in.Group, in.DType)), p.Group(in.Group).Size) {
+			if adds && p.Target.IsGPU() && !isAdder(p.Routine(program.SumRoutine(in.Group, in.DType)), p.Mesh.Size(in.Group)) {
 				return errors.New("a sum of 8-bit floats has no kernel to add them")
 			}
 		}

@@ -67,6 +67,7 @@ func toy(t *testing.T, ranks, accumulation int) (*program.Program, *ir.Module) {
 		t.Fatal(err)
 	}
 	p := &program.Program{
+		Mesh: ir.Mesh{Axes: []ir.MeshAxis{{Name: ir.DataAxis, Size: ranks}}},
 		Settings: program.Settings{
 			Ranks: ranks, MicroBatch: 2, Accumulation: accumulation, Padding: true, IndexChecks: []string{"the table of nines"},
 			Schedule: program.Schedule{Kind: program.WarmupLR, MinLR: 1, MaxLR: 5, WarmupSteps: 4, LinearWarmup: true},

@@ -28,6 +28,11 @@ func Validate(p *program.Program, final *ir.Module) error {
 	if n := len(p.Stages); n != s.Stages || n != len(final.Stages) || s.Ranks%max(n, 1) != 0 || slices.Contains(p.Stages, nil) {
 		return fmt.Errorf("%d ranks, %d stages, and %d in the IR, do not make a pipeline", s.Ranks, n, len(final.Stages))
 	}
+	if err := p.Mesh.Check(); err != nil {
+		return err
+	} else if p.Mesh.Ranks() != s.Ranks || p.Mesh.Extent(ir.PipelineAxis) != max(s.Stages, 1) {
+		return fmt.Errorf("the mesh %v does not hold %d ranks in %d stages", p.Mesh.Axes, s.Ranks, max(s.Stages, 1))
+	}
 	for stage, part := range p.Parts() {
 		if err := validatePart(part, stage, &ir.Module{Globals: final.Parts()[stage].Globals, Kernels: final.Kernels}); err != nil {
 			return err
@@ -44,15 +49,10 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 	if p.ArenaBytes < 0 || p.ArenaBytes > maxBytes {
 		return fmt.Errorf("the arena has %d bytes; the limit is %d", p.ArenaBytes, maxBytes)
 	}
-	for name, g := range p.Groups {
-		if name == ir.World || !formsGroup(&p.Settings, stage, g) {
-			return fmt.Errorf("%d ranks cannot form group %q: %+v", p.Settings.Ranks, name, g)
-		}
-	}
 	if err := validateTimetables(p); err != nil {
 		return err
 	}
-	v := validator{program: p}
+	v := validator{program: p, stage: stage}
 	for _, check := range []func(*ir.Module) error{v.tensors, v.kernels, v.lengths} {
 		if err := check(final); err != nil {
 			return err
@@ -86,13 +86,6 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 	return err
 }
 
-func formsGroup(s *program.Settings, stage int, g program.Group) bool {
-	if g.Stages != nil {
-		return len(g.Stages) == g.Size && slices.Contains(g.Stages, stage) && slices.Min(g.Stages) >= 0 && slices.Max(g.Stages) < s.Stages
-	}
-	return min(g.Size, g.Stride) >= 1 && max(g.Size, g.Stride) <= s.Ranks && s.Ranks%(g.Size*g.Stride) == 0
-}
-
 func validateTimetables(p *program.Program) error {
 	for _, t := range p.Timetables {
 		for _, loop := range t.Loops {
@@ -103,7 +96,7 @@ func validateTimetables(p *program.Program) error {
 		if s := p.Slots; s.Count < 1 || s.Count > maxCount || s.Offset < 0 || s.Bytes < 0 || s.Bytes > (p.ArenaBytes-s.Offset)/s.Count {
 			return fmt.Errorf("slots %+v are not inside the arena of %d", s, p.ArenaBytes)
 		}
-		if p.Group(program.Pipeline).Size != p.Settings.Stages {
+		if p.Mesh.Size(program.Pipeline) != p.Settings.Stages {
 			return fmt.Errorf("a stage needs the group %q", program.Pipeline)
 		}
 	}
@@ -112,6 +105,7 @@ func validateTimetables(p *program.Program) error {
 
 type validator struct {
 	program    *program.Program
+	stage      int
 	signatures [][]int // for each kernel, the size of each buffer
 	slots      int     // that the routine under check runs in
 }
@@ -136,12 +130,12 @@ func (v *validator) tensors(final *ir.Module) error {
 	}
 	for _, t := range v.program.Tensors {
 		key := Key{t.Role, t.Name}
-		if g := unplaced[key]; g == nil || !g.Equal(t.Type) || g.Group != t.Group || !g.Whole.Equal(t.Whole) {
+		if g := unplaced[key]; g == nil || !g.Type.Equal(t.Type) || !g.Sharding.Matches(t.Sharding) {
 			return fmt.Errorf("%v is placed twice, or the IR does not declare it as %v", key, t.Type)
 		}
 		delete(unplaced, key)
-		if t.Sharded() && !covers(t.Bytes(), v.program.Group(t.Group), t.WholeOf(t.Type).Bytes()) {
-			return fmt.Errorf("%v: shards of %v in group %q do not cover %v", key, t.Type, t.Group, t.Whole)
+		if err := v.program.Mesh.CheckSharding(t.Sharding, t.Shape); err != nil {
+			return fmt.Errorf("%v: %w", key, err)
 		}
 		if t.Scaled && !v.hasFactor(t) {
 			return fmt.Errorf("%v is scaled, and has no factor", key)
@@ -239,13 +233,13 @@ func (v *validator) instr(in program.Instr, inFlight map[int]bool) error {
 }
 
 func (v *validator) collective(in program.Instr, sizes []int) error {
-	group := v.program.Group(in.Group)
+	size, stages := v.program.Mesh.Size(in.Group), v.program.Mesh.StagesOf(in.Group)
 	switch {
 	case !in.Op.IsCollective():
 		return fmt.Errorf("unknown opcode %q", in.Op)
-	case (in.Op == program.Send || in.Op == program.Recv) && group.Size != 2:
+	case (in.Op == program.Send || in.Op == program.Recv) && size != 2:
 		return fmt.Errorf("%s needs a group of two, and %q is not one", in.Op, in.Group)
-	case group.Size == 0:
+	case size == 0 || in.Group == "" || stages != nil && !slices.Contains(stages, v.stage):
 		return fmt.Errorf("there is no group %q", in.Group)
 	case in.DType == ir.Void || slices.ContainsFunc(sizes, func(n int) bool { return n%in.DType.Size() != 0 }):
 		return fmt.Errorf("buffers of %v bytes cannot hold %v", sizes, in.DType)
@@ -255,14 +249,10 @@ func (v *validator) collective(in program.Instr, sizes []int) error {
 		wholes, shards = shards, wholes
 	}
 	fits := func(whole, shard program.Span) bool {
-		return covers(shard.Bytes, group, whole.Bytes) && (in.Op != program.Shift || shard.Bytes == whole.Bytes)
+		return shard.Bytes >= (whole.Bytes+size-1)/size && (in.Op != program.Shift || shard.Bytes == whole.Bytes)
 	}
 	if shards != nil && !slices.EqualFunc(wholes, shards, fits) {
-		return fmt.Errorf("buffers of %v bytes are not tensors and their shards among %d ranks", sizes, group.Size)
+		return fmt.Errorf("buffers of %v bytes are not tensors and their shards among %d ranks", sizes, size)
 	}
 	return nil
-}
-
-func covers(shard int, among program.Group, whole int) bool {
-	return among.Size > 0 && shard >= (whole+among.Size-1)/among.Size
 }

@@ -68,7 +68,7 @@ func (e *Engine) beat() {
 
 // block and unblock go around whatever may wait for another rank.
 func (e *Engine) block() {
-	timeout := e.program.Settings.Patience()
+	timeout := e.program.Settings.Timeout()
 	switch p := &e.pulse; {
 	case timeout == 0 || e.group.Size() == 1:
 	case p.blocked == nil:

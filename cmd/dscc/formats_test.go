@@ -16,6 +16,7 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
+	"github.com/dscc-dev/dscc/internal/store/migrate"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
@@ -69,11 +70,12 @@ func TestCompiledFoldersOfEveryVersionOpen(t *testing.T) {
 		if plan := expect(t, command(t, "plan", sample, "--json"), exitOK); !strings.Contains(plan, `"parameters": 12`) {
 			t.Errorf("version %d: the plan is %s", version, plan)
 		}
-		var manifest struct {
-			Contents struct{ Program json.RawMessage }
-		}
+		var manifest struct{ Contents json.RawMessage }
+		var contents struct{ Program json.RawMessage }
 		check(t, json.Unmarshal(readFile(t, filepath.Join(sample, "manifest.json")), &manifest))
-		strict := json.NewDecoder(bytes.NewReader(manifest.Contents.Program))
+		current, err := migrate.Folder(version, manifest.Contents)
+		check(t, errors.Join(err, json.Unmarshal(current, &contents)))
+		strict := json.NewDecoder(bytes.NewReader(contents.Program))
 		strict.DisallowUnknownFields()
 		if err := strict.Decode(new(program.Program)); err != nil {
 			t.Errorf("version %d: a field would be dropped in silence: %v", version, err)

@@ -2,6 +2,9 @@
 package config
 
 import (
+	"cmp"
+	"slices"
+
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -42,6 +45,13 @@ type Config struct {
 
 // Replicas is the number of copies of the model, which share out each batch.
 func (c Config) Replicas() int { return c.Ranks / max(c.Pipeline.Stages, 1) }
+
+// Mesh arranges the ranks. It leaves out the axes of size 1.
+func (c Config) Mesh() *ir.Mesh {
+	local := cmp.Or(c.NodeRanks, c.Replicas(), 1)
+	axes := []ir.MeshAxis{{Name: ir.PipelineAxis, Size: c.Pipeline.Stages}, {Name: ir.NodeAxis, Size: c.Replicas() / local}, {Name: ir.DataAxis, Size: local}}
+	return &ir.Mesh{Axes: slices.DeleteFunc(axes, func(axis ir.MeshAxis) bool { return axis.Size <= 1 })}
+}
 
 // AMP chooses each op's precision from lists, as Paddle does.
 type AMP struct {

@@ -36,7 +36,7 @@ func (p *Program) facts(o RunOptions) (map[string]string, error) {
 	hash.Write([]byte(p.final.Outline()))
 	for _, g := range p.globals() {
 		if g.Role == ir.Constant && g.Init != nil {
-			hash.Write(g.Init.Data)
+			hash.Write(g.Literal().Data)
 		}
 	}
 	facts := map[string]string{programFact: fmt.Sprintf("%.8x", hash.Sum(nil)), targetFact: p.Target().String(), "--seed": fmt.Sprint(o.Seed)}

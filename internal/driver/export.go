@@ -49,7 +49,7 @@ func ExportONNX(output, model, weights string, warn func(string), allowMismatch 
 		}
 		var initial [][]byte
 		for _, g := range dict.weights {
-			trained[g.Name], initial = cmp.Or(trained[g.Name], g.Init), append(initial, g.Init.Data)
+			trained[g.Name], initial = cmp.Or(trained[g.Name], g.Literal()), append(initial, g.Literal().Data)
 		}
 		return mapfile.WatchBytes(initial...).Read(func() error { return onnx.Export(output, model, trained, layout, warn) })
 	})

@@ -35,7 +35,7 @@ func (p *Program) notFinite(result string) error {
 	var bad []string
 	for _, g := range p.weightGlobals() {
 		mayMask := g.Role == ir.Buffer && !statistic.MatchString(g.Name)
-		if firstWhere(g.Init, func(x float64) bool { return math.IsNaN(x) || !mayMask && !isFinite(x) }) >= 0 {
+		if firstWhere(g.Literal(), func(x float64) bool { return math.IsNaN(x) || !mayMask && !isFinite(x) }) >= 0 {
 			bad = append(bad, g.Name)
 		}
 	}

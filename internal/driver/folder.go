@@ -127,7 +127,7 @@ func (p *Program) files() map[string]func(io.Writer) error {
 	weights := Weights{}
 	for _, g := range p.weightGlobals() {
 		if g.Init != nil {
-			weights[g.Name] = g.Init
+			weights[g.Name] = g.Literal()
 		}
 	}
 	files := map[string]func(io.Writer) error{
@@ -201,7 +201,9 @@ func (p *Program) readFiles(dir string, m *manifest) error {
 		return damaged(dir, "%w", err)
 	}
 	for _, g := range p.weightGlobals() {
-		g.Init = weights[g.Name]
+		if t := weights[g.Name]; t != nil {
+			g.Init = t
+		}
 	}
 	p.metadata = layoutIn(safetensors.Metadata(content))
 	return nil

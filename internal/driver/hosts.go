@@ -57,7 +57,7 @@ func (p *Program) overMPI(backend Backend) (bool, error) {
 
 // runOverMPI is Run for one of a launcher's processes, inside a Session.
 func (p *Program) runOverMPI(ctx context.Context, o RunOptions, rank rankFunc) (err error) {
-	world, err := session.join(ctx, p.layout.Settings.Patience())
+	world, err := session.join(ctx, p.layout.Settings.Timeout())
 	if err != nil {
 		return err
 	}
@@ -90,7 +90,7 @@ func (p *Program) greet(ctx context.Context, o RunOptions, group collective.Grou
 	if err != nil {
 		return neighbours{}, err
 	}
-	ctx, cancel := withPatience(ctx, p.layout.Settings.Patience())
+	ctx, cancel := withPatience(ctx, p.layout.Settings.Timeout())
 	defer cancel()
 	if err := compareFacts(ctx, group, facts); err != nil {
 		return neighbours{}, err
@@ -103,7 +103,7 @@ func (p *Program) compareCode(ctx context.Context, group collective.Group) error
 	if _, err := p.prepare(ctx); err != nil {
 		return err
 	}
-	ctx, cancel := withPatience(ctx, p.layout.Settings.Patience())
+	ctx, cancel := withPatience(ctx, p.layout.Settings.Timeout())
 	defer cancel()
 	return compareFacts(ctx, group, map[string]string{llvmFact: map[bool]string{false: "present", true: "missing"}[p.interpreted]})
 }

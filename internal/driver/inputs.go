@@ -35,7 +35,7 @@ func (p *Program) watchModel() mapfile.Watch {
 	}
 	for _, g := range p.globals() {
 		if g.Init != nil {
-			all = append(all, g.Init.Data)
+			all = append(all, g.Literal().Data)
 		}
 	}
 	return mapfile.WatchBytes(all...)

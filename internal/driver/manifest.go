@@ -12,11 +12,12 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/store/migrate"
 	"github.com/dscc-dev/dscc/passes"
 )
 
 // FolderVersion is the version of the compiled folders that this package writes. It reads every version up to it.
-const FolderVersion = 1
+const FolderVersion = 2
 
 const (
 	folderFormat = "dscc compiled folder"
@@ -81,7 +82,11 @@ func readManifest(dir string) (*manifest, error) {
 		return nil, damaged(dir, "%s does not match its checksum", manifestFile)
 	}
 	m := new(manifest)
-	if err := json.Unmarshal(e.Contents, m); err != nil {
+	current, err := migrate.Folder(e.Version, e.Contents)
+	if err == nil {
+		err = json.Unmarshal(current, m)
+	}
+	if err != nil {
 		return nil, damaged(dir, "%s: %w", manifestFile, err)
 	}
 	return m, nil

@@ -51,7 +51,8 @@ func (o origin) fingerprint() (f *fingerprint, err error) {
 		f.Inputs += fmt.Sprintf("%q %v;", in.Name, in.Type)
 	}
 	return f, mapfile.Guard(func() error {
-		f.Graph, f.Constants = checksum([]byte(o.model.Outline())), o.constantHashes()
+		_, graph, _ := strings.Cut(o.model.Outline(), "\n") // checkpoints hold this hash, so it must not follow the version of the text
+		f.Graph, f.Constants = checksum([]byte("dscc 1\n"+graph)), o.constantHashes()
 		return nil
 	})
 }
@@ -109,7 +110,7 @@ func (o origin) constants() (all []*ir.Tensor) {
 		if v.Op == ir.OpConst {
 			all = append(all, v.Data)
 		} else if v.Op == ir.OpLoad && v.Global.Role == ir.Constant && v.Global.Init != nil {
-			all = append(all, v.Global.Init)
+			all = append(all, v.Global.Literal())
 		}
 	}
 	return all

@@ -122,5 +122,5 @@ func (p *Program) holdsAllWeights() bool {
 		})
 	}
 	spread := len(p.layout.Parts()) > 1 || some(func(t program.Tensor) bool { return t.Sharded() })
-	return !some(func(t program.Tensor) bool { return t.Drifts }) && (!spread || !launch().Several())
+	return !some(func(t program.Tensor) bool { return t.Diverges }) && (!spread || !launch().Several())
 }

@@ -118,7 +118,7 @@ func TestDataThatChangesEndsTheRunWithItsWorkSaved(t *testing.T) {
 func weightsOf(p *Program) Weights {
 	w := Weights{}
 	for _, g := range p.weightGlobals() {
-		w[g.Name] = g.Init
+		w[g.Name] = g.Literal()
 	}
 	return w
 }

@@ -127,7 +127,7 @@ func (p *Program) initialState() (runtime.State, error) {
 	for _, g := range p.globals() {
 		switch key := (runtime.Key{Role: g.Role, Name: g.Name}); {
 		case g.Init != nil && g.Role != ir.Input && g.Role != ir.Output:
-			state[key] = g.Init
+			state[key] = g.Literal()
 		case g.Role == ir.Constant:
 			if free, known := cpu.AvailableMemory(); known && g.Bytes() > free {
 				return nil, badinput.Errorf("%s: %v is %v, and this machine has %s available; make it smaller", p.source, g, g.Type, show.Bytes(free))

@@ -19,15 +19,18 @@ func (s State) Get(g *ir.Global) *ir.Tensor {
 	switch {
 	case s[g] != nil:
 		return s[g]
-	case g.Scaled: // only an engine knows how to scale a first value
+	case g.Scaled || g.Init == nil: // only an engine knows how to scale a first value
 		return ir.NewTensor(g.Type)
-	case g.Init != nil && !g.Sharded():
-		return g.Init
+	}
+	whole, err := ir.ReadAll(g.Init)
+	if err != nil {
+		ir.Fail("%v: %w", g, err)
+	}
+	if whole = whole.Convert(g.DType); !g.Sharded() {
+		return whole
 	}
 	t := ir.NewTensor(g.Type)
-	if g.Init != nil {
-		copy(t.Data, g.Init.Data)
-	}
+	copy(t.Data, whole.Data)
 	return t
 }
 

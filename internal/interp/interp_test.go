@@ -47,7 +47,7 @@ func (e example) evaluate(t *testing.T) (got, want *ir.Tensor) {
 		e.want, strings.Join(constants, ""), op, strings.Join(names, ", "), attrs, resultType))
 	s, y := State{}, m.Globals[0]
 	run(t, s, m)
-	return s[y], y.Init
+	return s[y], y.Literal()
 }
 
 const (

@@ -17,6 +17,7 @@ const Alignment = 64
 type Program struct {
 	Target   target.Target `json:"target,omitzero"`
 	Settings Settings      `json:"settings,omitzero"`
+	Mesh     ir.Mesh       `json:"mesh,omitzero"`
 	Kernels  []Kernel      `json:"kernels,omitempty"`
 	Ops      OpCounts      `json:"ops,omitempty"`
 
@@ -25,15 +26,14 @@ type Program struct {
 	// A pipeline has the fields above, and a program for each stage that has the rest. See [Program.Parts].
 	Stages []*Program `json:"stages,omitempty"`
 
-	ArenaBytes  int              `json:"arena_bytes"`
-	HostBytes   int              `json:"host_bytes,omitempty"` // see [HostBase]
-	Tensors     []Tensor         `json:"tensors"`
-	Routines    []Routine        `json:"routines"`
-	Transitions []Transition     `json:"transitions"`
-	Groups      map[string]Group `json:"groups,omitempty"`   // those beside [ir.World]
-	Refusals    map[Call]string  `json:"refusals,omitempty"` // why a call has no transition at all
-	Chores      []Chore          `json:"chores,omitempty"`
-	Lengths     []Length         `json:"lengths,omitempty"` // from the shortest
+	ArenaBytes  int             `json:"arena_bytes"`
+	HostBytes   int             `json:"host_bytes,omitempty"` // see [HostBase]
+	Tensors     []Tensor        `json:"tensors"`
+	Routines    []Routine       `json:"routines"`
+	Transitions []Transition    `json:"transitions"`
+	Refusals    map[Call]string `json:"refusals,omitempty"` // why a call has no transition at all
+	Chores      []Chore         `json:"chores,omitempty"`
+	Lengths     []Length        `json:"lengths,omitempty"` // from the shortest
 
 	// These describe a stage.
 	Modules    []string    `json:"modules,omitempty"`
@@ -49,18 +49,23 @@ type Tensor struct {
 	Role ir.Role `json:"role"`
 	Name string  `json:"name"`
 	ir.Type
-	ir.Shard
+	ir.Sharding
 	Offset int `json:"offset"`
 	// Transient says that other calls reuse its memory. So it is with activations, and with the
 	// outputs that only Evaluate writes.
 	Transient bool `json:"transient,omitempty"`
 
+	// Kind tells apart the tensors of one role, and Of is the parameter that optimizer state belongs to.
+	Kind ir.Kind `json:"kind,omitempty"`
+	Of   string  `json:"of,omitempty"`
+	// Frozen says that a parameter is not trained.
+	Frozen bool `json:"frozen,omitempty"`
 	// Aliases are the other names of a tied parameter.
 	Aliases []string `json:"aliases,omitempty"`
 	// Scaled says that the value is what is stored times the scaling that [ir.FactorName] names.
 	Scaled bool `json:"scaled,omitempty"`
-	// Drifts says that each rank trains its own value of a parameter. The one to save is their mean.
-	Drifts bool `json:"drifts,omitempty"`
+	// Diverges says that each rank trains its own value of a parameter. The one to save is their mean.
+	Diverges bool `json:"diverges,omitempty"`
 	// SharedBy, if not 0, says that each run of so many replicas has a value of its own, which a checkpoint keeps.
 	SharedBy int `json:"shared_by,omitempty"`
 	// Optional marks the state of a strategy. Where a checkpoint lacks it, it is the parameter that Default names, or zero.
@@ -76,7 +81,7 @@ type Tensor struct {
 
 // WholeType is t's type in the model, however it is stored.
 func (t *Tensor) WholeType() ir.Type {
-	return (&ir.Global{Type: t.Type, Shard: t.Shard, Scaled: t.Scaled}).WholeType()
+	return (&ir.Global{Type: t.Type, Sharding: t.Sharding, Scaled: t.Scaled}).WholeType()
 }
 
 // Span is a run of bytes in the arena.
@@ -84,40 +89,6 @@ type Span struct {
 	Offset int `json:"offset"`
 	Bytes  int `json:"bytes"`
 }
-
-// Kernel is the symbol and launch shape of one generated function.
-//
-// On a CPU it is `void name(void **buffers, int64 begin, int64 end, void *scratch)`, and runs the
-// tasks in [begin, end), which must not be empty. However the tasks are shared among threads, the
-// bits are the same. On a GPU it takes one pointer for each buffer, and a task is a block.
-type Kernel struct {
-	Name    string `json:"name"` // also the name of its definition in the final IR
-	Tasks   int    `json:"tasks"`
-	Threads int    `json:"threads,omitempty"` // GPU: threads in a block
-	Shared  int    `json:"shared,omitempty"`  // GPU: bytes of dynamic shared memory for a block, which may be over 48 KB
-	Scratch int    `json:"scratch,omitempty"` // CPU: bytes that each thread needs for itself, aligned as buffers are
-	Work    int    `json:"work"`              // roughly how many arithmetic operations all tasks do
-	Host    bool   `json:"host,omitempty"`    // it is for the CPU in a GPU program, and its buffers are in the host arena
-}
-
-// SumKernel is the symbol of the CPU function that transports add with. It has a kernel's
-// signature and adds buffers[1][i] to buffers[0][i] for each element i in [begin, end).
-func SumKernel(dtype ir.DType) string { return "sum_" + dtype.String() }
-
-// PeakKernel is the symbol of the CPU function that does nothing but the multiply-adds of a type's
-// matmuls. It has a kernel's signature, needs a page of scratch, and does PeakWork operations in a task.
-func PeakKernel(dtype ir.DType) string { return "peak_" + dtype.String() }
-
-// PeakWork is the operations in a task of a [PeakKernel].
-const PeakWork = 3 << 19
-
-// SumRoutine names the routine with which a GPU's transport adds 8-bit floats for a group. It is one launch,
-// which takes a row from each rank and gives their sum, as package collective defines it.
-func SumRoutine(group string, dtype ir.DType) string { return "sum." + dtype.String() + "." + group }
-
-// ListKernel is the symbol of the CPU function that runs whole kernels one after another. It has a
-// kernel's signature, and its task i is the kernel buffers[3i], on buffers[3i+1], for buffers[3i+2] tasks.
-const ListKernel = "run_list"
 
 // Routine is a function of the final IR, as instructions.
 type Routine struct {

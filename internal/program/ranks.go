@@ -1,6 +1,10 @@
 package program
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"iter"
+
+	"github.com/dscc-dev/dscc/ir"
+)
 
 // Parts returns the programs that ranks run, each complete: one for each stage, or else p itself.
 func (p *Program) Parts() []*Program {
@@ -10,7 +14,8 @@ func (p *Program) Parts() []*Program {
 	parts := make([]*Program, len(p.Stages))
 	for i, stage := range p.Stages {
 		part := *stage
-		part.Target, part.HostTarget, part.Settings, part.Kernels, parts[i] = p.Target, p.HostTarget, p.Settings, p.Kernels, &part
+		part.Target, part.HostTarget, part.Settings, part.Kernels = p.Target, p.HostTarget, p.Settings, p.Kernels
+		part.Mesh, parts[i] = p.Mesh, &part
 	}
 	return parts
 }
@@ -36,31 +41,7 @@ func (s Slots) In(slot int, span Span) Span {
 // Pipeline names the group of one replica's ranks, in all stages.
 const Pipeline = "pipeline"
 
-// Group is a way to deal the ranks into sets of Size. Their members are Stride apart, or else they are
-// the same replica in each of some Stages.
-type Group struct {
-	Size   int   `json:"size"`
-	Stride int   `json:"stride,omitempty"`
-	Stages []int `json:"stages,omitempty"`
-}
-
-// Members lists the set that a rank belongs to.
-func (g Group) Members(rank, replicas int) []int {
-	members := make([]int, g.Size)
-	for i := range members {
-		if g.Stages != nil {
-			members[i] = g.Stages[i]*replicas + rank%replicas
-		} else {
-			members[i] = rank + (i-rank/g.Stride%g.Size)*g.Stride
-		}
-	}
-	return members
-}
-
-// Group returns the group with this name. Its size is 0 if there is none.
-func (p *Program) Group(name string) Group {
-	if name == ir.World {
-		return Group{Size: p.Settings.Ranks, Stride: 1}
-	}
-	return p.Groups[name]
+// Slices yields what a rank holds of a tensor.
+func (p *Program) Slices(t *Tensor, rank int) iter.Seq[ir.Slice] {
+	return p.Mesh.Slices(t.Sharding, t.Shape, rank)
 }

@@ -45,8 +45,8 @@ func (s *Settings) WhyWhole() string {
 	return "the loss cannot ignore padding, since " + s.Coupling
 }
 
-// Patience is CollectiveTimeout as a duration.
-func (s *Settings) Patience() time.Duration {
+// Timeout is CollectiveTimeout as a duration.
+func (s *Settings) Timeout() time.Duration {
 	return time.Duration(math.Ceil(min(max(s.CollectiveTimeout, 0), math.MaxInt32) * float64(time.Second)))
 }
 

@@ -36,3 +36,25 @@ func Bytes(n int) string {
 	}
 	return fmt.Sprintf("%.1f %ciB", size, prefixes[power])
 }
+
+// Names quotes the first few of some names, and counts the rest.
+func Names(names []string) string {
+	quoted := make([]string, min(len(names), listed))
+	for i := range quoted {
+		quoted[i] = fmt.Sprintf("%q", names[i])
+	}
+	return list(quoted, len(names))
+}
+
+// List is [Names] for phrases, which it does not quote.
+func List(phrases []string) string { return list(phrases, len(phrases)) }
+
+// listed is how many items a message shows of a long list.
+const listed = 6
+
+func list(first []string, all int) string {
+	if all > listed {
+		return fmt.Sprintf("%s and %d more", strings.Join(first[:listed], ", "), all-listed)
+	}
+	return strings.Join(first, ", ")
+}

@@ -8,6 +8,7 @@ package simulate
 import (
 	"errors"
 	"math/bits"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
@@ -117,11 +118,8 @@ func (s *simulation) advance(st *stage) bool {
 }
 
 func (s *simulation) join(st *stage, in start) *transfer {
-	group, key := st.Group(in.Group), lineKey{in.Group, -1}
-	stages := len(group.Stages)
-	if in.Group == ir.World {
-		stages = len(s.stages)
-	} else if stages == 0 {
+	stages, key := len(st.Mesh.StagesOf(in.Group)), lineKey{in.Group, -1}
+	if stages == 0 {
 		stages, key.stage = 1, st.index
 	}
 	if s.lines[key] == nil {
@@ -135,7 +133,7 @@ func (s *simulation) join(st *stage, in start) *transfer {
 	t := l.transfers[number]
 	t.absent, t.begin, t.starts = t.absent-1, max(t.begin, st.now, l.free), append(t.starts, in)
 	if t.absent == 0 {
-		t.end = t.begin + s.seconds(in.Instr, s.size(group, st.Settings.Replicas()))
+		t.end = t.begin + s.seconds(in.Instr, s.size(&st.Mesh, in.Group))
 		l.free = t.end
 		delete(l.transfers, number)
 		for _, in := range t.starts {
@@ -152,11 +150,15 @@ func (s *simulation) record(in start, begin, end float64) {
 }
 
 // size is that of a group once the replicas have been multiplied. A node and a pipeline stay as they are.
-func (m Model) size(g program.Group, replicas int) int {
-	if g.Stages != nil || g.Stride == 1 && g.Size < replicas {
-		return g.Size
+func (m Model) size(mesh *ir.Mesh, group string) int {
+	grows := ir.DataAxis
+	if mesh.Extent(ir.NodeAxis) > 1 {
+		grows = ir.NodeAxis
 	}
-	return g.Size * m.Scale
+	if g, _ := mesh.Group(group); group == ir.World || slices.Contains(g.Axes, grows) {
+		return mesh.Size(group) * m.Scale
+	}
+	return mesh.Size(group)
 }
 
 // seconds is the cost of the best known algorithms: the latency of a tree, and the bytes of a ring.

@@ -119,7 +119,7 @@ func (r *Record) CompareEvaluation(ctx context.Context, engine *runtime.Engine, 
 
 func (c *comparison) compareState() {
 	for _, e := range c.ofKind(kindState) {
-		if g := c.state[e.Name]; g != nil && (!g.Shape.Equal(e.Shape) || !e.agrees(sketchOf(g.Init), rounding, 0)) {
+		if g := c.state[e.Name]; g != nil && (!g.Shape.Equal(e.Shape) || !e.agrees(sketchOf(g.Literal()), rounding, 0)) {
 			c.State = fmt.Sprintf("%s has other values than when the record was made, so that belongs to another export", owned(e.Name))
 			return
 		}
@@ -159,7 +159,7 @@ func (c *comparison) compareUpdates(ctx context.Context) error {
 			return err
 		}
 		g := c.state[name]
-		before := sketchOf(g.Init)
+		before := sketchOf(g.Literal())
 		if e, change := updates[g], sketchOf(next).minus(before); !e.agrees(change, tolerance, before.norm()) && c.Updates == "" {
 			c.Updates = fmt.Sprintf("the update of %s differs by %s", owned(name), e.distance(change))
 		}

@@ -22,7 +22,10 @@ func Extend(model *ir.Module, seed uint64, define func(b *Builder, base Base)) (
 	base := Base{b, m.WithRole(ir.Input), m.WithRole(ir.Output)}
 	return b.build(func(b *Builder) {
 		define(b, base)
-		m.Globals = append(slices.DeleteFunc(m.Globals, func(g *ir.Global) bool { return slices.Contains(base.outputs, g) }), base.outputs...)
+		m.Remove(func(g *ir.Global) bool { return slices.Contains(base.outputs, g) })
+		for _, g := range base.outputs {
+			m.Add(g)
+		}
 	})
 }
 

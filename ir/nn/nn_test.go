@@ -88,7 +88,7 @@ func TestByHand(t *testing.T) {
 // reference computes layers in plain loops, from a model's parameters by name.
 type reference struct{ *ir.Module }
 
-func (r reference) param(name string) []float64 { return r.Global(ir.Param, name).Init.Floats() }
+func (r reference) param(name string) []float64 { return r.Global(ir.Param, name).Literal().Floats() }
 
 func dot(x, y []float64) (sum float64) {
 	for i := range x {

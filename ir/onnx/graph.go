@@ -175,10 +175,9 @@ func (im *importer) loadWeight(w *weight) *ir.Value {
 		im.Scope = ""
 		return im.Const(w.data)
 	}
-	// Names are known to be distinct, so there is no need for Declare's search.
 	g := &ir.Global{Role: role, Name: w.name, Type: w.data.Type, Init: w.data, Aliases: w.aliases, Frozen: w.frozen}
-	im.Module.Globals, im.Scope = append(im.Module.Globals, g), owner(w.name)
-	return im.Load(g)
+	im.Scope = owner(w.name)
+	return im.Load(im.Module.Add(g))
 }
 
 func (im *importer) storeOutputs(top *frame, outputs []*valueInfo) {

@@ -117,7 +117,7 @@ func (c *call) paddingRow(table, indices *ir.Value, axis int) (row int, ok bool)
 	}
 	var zeroRows []int
 	for i, size := 0, table.Dim(1)*table.DType.Size(); i < table.Dim(0); i++ {
-		if len(bytes.TrimLeft(table.Global.Init.Data[i*size:][:size], "\x00")) == 0 {
+		if len(bytes.TrimLeft(table.Global.Literal().Data[i*size:][:size], "\x00")) == 0 {
 			zeroRows = append(zeroRows, i)
 		}
 	}

@@ -99,7 +99,7 @@ func TestOptimizedLinearLayersAreRestored(t *testing.T) {
 	m, warnings := loadWarned(t, save(t, optimizedMLP))
 	expectParameters(t, m, "a.weight b.bias a.bias b.weight c.weight c.bias")
 	expectUses(t, m, 1, 1, 1, 1, 1, 1)
-	expect(t, m.Global(ir.Param, "b.weight").Init, matrix)
+	expect(t, m.Global(ir.Param, "b.weight").Literal(), matrix)
 	expect(t, run(t, m, floats(shape{1, 2}, 1, 0))[0], floats(shape{1, 2}, 41, 89))
 	if warnings != nil {
 		t.Errorf("got warnings %q", warnings)

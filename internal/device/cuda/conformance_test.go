@@ -89,7 +89,7 @@ func (b *bench) compileAdders(t *testing.T, ranks int) {
 	}
 	m, gpu := must(ir.Parse(text)), must(Target(b.cards))
 	job := passes.Job{Target: gpu, Config: config.Config{Ranks: ranks, Accumulation: 1}}
-	p := must(passes.RunOnly(m, job, "adders", "fuse", "memory"))
+	p := must(passes.RunOnly(m, job, "fp8-sum", "fuse", "memory"))
 	code := must(codegen.Generate(m, gpu))
 	p.Kernels = code.Kernels
 	path := must(must(toolchain.Find(gpu)).Build(t.Context(), gpu, code.Units))

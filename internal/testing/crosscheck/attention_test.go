@@ -100,7 +100,7 @@ func (a attention) build() *ir.Module {
 func (a attention) compile(t tester, to target.Target) (*ir.Module, *machine) {
 	m := a.build()
 	p, err := passes.RunOnly(m, passes.Job{Target: to, Config: config.Config{GradType: ir.F32}},
-		"attention", "autodiff", "decompose", "simplify", "deep", "fuse", "memory")
+		"attention", "autodiff", "decompose", "simplify", "split-k", "fuse", "memory")
 	check(t, err)
 	return m, newMachine(t, m, p, to)
 }

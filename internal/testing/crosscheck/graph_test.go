@@ -260,7 +260,7 @@ var steps = []func(g *graph, x *ir.Value) *ir.Value{
 	func(g *graph, x *ir.Value) *ir.Value { return g.Dropout(x, 0.25) },
 	func(g *graph, x *ir.Value) *ir.Value {
 		labels := g.indices(x.Dim(-1), x.Shape[:x.Rank()-1]...)
-		labels.Global.Init.SetInt(0, []int64{0, ir.IgnoreLabel}[g.choose(2)])
+		labels.Global.Literal().SetInt(0, []int64{0, ir.IgnoreLabel}[g.choose(2)])
 		return g.CrossEntropy(x, labels)
 	},
 	func(g *graph, x *ir.Value) *ir.Value {

@@ -97,7 +97,7 @@ func withArena(t tester, m *ir.Module, p *program.Program) *machine {
 	x := &machine{t: t, program: p, arena: bytes.Repeat([]byte{0xff}, p.ArenaBytes)}
 	for _, g := range m.Globals {
 		if g.Init != nil {
-			copy(x.tensor(g.Role, g.Name).Data, g.Init.Data)
+			copy(x.tensor(g.Role, g.Name).Data, g.Literal().Data)
 		} else if g.Role != ir.Activation {
 			clear(x.tensor(g.Role, g.Name).Data)
 		}

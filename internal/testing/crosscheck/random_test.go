@@ -115,7 +115,7 @@ func TestKernelsAgreeWithInterpreter(t *testing.T) {
 			_, err := passes.RunOnly(m, job, "autodiff")
 			check(t, err)
 			plain := m.Clone()
-			p, err := passes.RunOnly(m, job, "decompose", "simplify", "deep", "chunk", "fuse", "memory")
+			p, err := passes.RunOnly(m, job, "decompose", "simplify", "split-k", "chunk", "fuse", "memory")
 			check(t, err)
 			x, state := newMachine(t, m, p, to), interpret(t, plain, interp.State{}, ir.Model)
 			x.run(ir.Model)
@@ -176,7 +176,7 @@ func checkGradients(t *rapid.T) {
 	for _, p := range model.WithRole(ir.Param) {
 		direction := g.noise(p.Shape)
 		lossAt := func(distance float64) float64 {
-			moved := &ir.Tensor{Type: p.Type, Data: slices.Clone(p.Init.Data)}
+			moved := &ir.Tensor{Type: p.Type, Data: slices.Clone(p.Literal().Data)}
 			for i := range p.Size() {
 				moved.SetFloat(i, moved.Float(i)+distance*direction.Float(i))
 			}

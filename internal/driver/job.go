@@ -1,0 +1,88 @@
+package driver
+
+import (
+	"cmp"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/target"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes"
+)
+
+// ErrBadInput matches, under [errors.Is], every error that a change to a file or an option would fix.
+var ErrBadInput = badinput.Err
+
+// Job is everything but the model that decides what is compiled. Its zero value is AdamW in float32
+// on one rank of this machine, for a model whose first output is its loss.
+type Job struct {
+	Config string      // the path of a DeepSpeed config
+	Set    []string    // KEY=VALUE, for dotted config keys
+	Ranks  int         // the world size; under a launcher, its own by default
+	Loss   passes.Loss // attached to the model's output
+	Freeze []string    // globs of the parameters not to train
+	Target string      // a name that [target.Parse] reads
+	Device Device      // chooses a target that suits this machine, where Target is empty
+
+	// These settle what a model leaves open. A job that needs one is refused without it.
+	Trainable []string // globs of the tensors to train, where the file cannot tell or marks them as frozen
+	Output    string   // the output that is the loss, or that Loss is attached to
+	ClassAxis int      // of the logits for cross-entropy: 1, or -1 for the last
+
+	// Outputs names the outputs that Forward computes in training too, for the engine's Output to read.
+	Outputs []string
+
+	// Inference compiles only what Evaluate and Predict need: no gradients and no optimizer state.
+	// The loss NoLoss implies it.
+	Inference bool
+
+	// Lengths are shorter sequences to compile an ONNX model for too. They share one state, and Train
+	// runs each step at the shortest that holds its samples without their padding.
+	Lengths []int
+
+	Dims        map[string]int      // the values of an ONNX model's symbolic dimensions
+	InputShapes map[string]ir.Shape // the data's shapes, which give the dimensions that Dims does not
+	TotalSteps  int                 // for a config with "auto" step counts; without it, such a program only plans or infers
+	Epochs      int                 // likewise, with the number of samples that InputShapes gives
+	MemoryLimit int                 // the most bytes that a rank may use; 0 for no limit
+
+	// AllowMismatch is globs of the tensors in which weights that are loaded may differ from the model. One that only the
+	// weights have is ignored, and one that they lack or have in another shape keeps the model's value.
+	AllowMismatch []string
+
+	// NoVerify keeps Train, Evaluate, Predict and Save from first comparing an ONNX model with its record; see [Verify].
+	NoVerify bool
+
+	Warn      func(message string)            // receives warnings and notices, now and when the program runs
+	AfterPass func(pass string, m *ir.Module) // sees the IR as each pass leaves it
+}
+
+func (j *Job) warn(message string) {
+	if j.Warn != nil {
+		j.Warn(message)
+	}
+}
+
+func (j *Job) configOptions(microBatch int) config.Options {
+	o := config.Options{
+		Ranks: max(cmp.Or(j.Ranks, launch().Size), 1), Set: j.Set, DefaultMicroBatch: microBatch, Note: j.warn,
+		TotalSteps: j.TotalSteps, Epochs: j.Epochs, OpenEnded: true,
+	}
+	for _, shape := range j.InputShapes {
+		if len(shape) > 0 {
+			o.Samples = max(o.Samples, shape[0])
+		}
+	}
+	return o
+}
+
+func (j *Job) target() (target.Target, error) {
+	if j.Target == "" {
+		return j.deviceTarget()
+	}
+	t, err := target.Parse(j.Target)
+	if err != nil {
+		return t, badinput.Errorf("%w", err)
+	}
+	return t, nil
+}
