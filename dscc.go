@@ -5,7 +5,10 @@
 // own, and [Program.Save] writes a folder that runs where there is no LLVM.
 package dscc
 
-import "github.com/dscc-dev/dscc/internal/driver"
+import (
+	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/launch"
+)
 
 // These come from the driver.
 type (
@@ -65,7 +68,7 @@ var (
 	FolderFiles     = driver.FolderFiles
 	Load            = driver.Load
 	ModelFiles      = driver.ModelFiles
-	Rank            = driver.Rank
+	Rank            = launch.Rank
 	SavedLayout     = driver.SavedLayout
 	Session         = driver.Session
 	Suggest         = driver.Suggest

@@ -8,7 +8,7 @@ import (
 
 	"github.com/ebitengine/purego"
 
-	"github.com/dscc-dev/dscc/internal/launcher"
+	"github.com/dscc-dev/dscc/internal/launch/launcher"
 )
 
 // LibraryVariable is the environment variable that names the MPI library to load.

@@ -11,7 +11,7 @@ import (
 	"github.com/ebitengine/purego"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/launcher"
+	"github.com/dscc-dev/dscc/internal/launch/launcher"
 )
 
 // library is the [link] that MPI gives. All that it points MPI to is on Go's heap, which does not move.

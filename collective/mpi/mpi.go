@@ -20,7 +20,7 @@ import (
 	"sync/atomic"
 
 	"github.com/dscc-dev/dscc/collective"
-	"github.com/dscc-dev/dscc/internal/launcher"
+	"github.com/dscc-dev/dscc/internal/launch/launcher"
 	"github.com/dscc-dev/dscc/ir"
 )
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/launcher"
+	"github.com/dscc-dev/dscc/internal/launch/launcher"
 	"github.com/dscc-dev/dscc/internal/testing/conformance"
 	"github.com/dscc-dev/dscc/ir"
 )

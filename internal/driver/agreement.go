@@ -18,6 +18,9 @@ import (
 // checkAgreement refuses a job that contradicts the one that p's folder was compiled for.
 // What the job leaves unset is no contradiction.
 func (p *Program) checkAgreement(job Job) error {
+	if inputs := p.Inputs(); len(inputs) > 0 {
+		job.nameShape(inputs[0].Name, inputs[0].Shape)
+	}
 	var differences []string
 	differ := func(what string, compiled, asked any) {
 		differences = append(differences, fmt.Sprintf("%s is %v there and %v here", what, compiled, asked))

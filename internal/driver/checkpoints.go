@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -37,7 +38,7 @@ func (c Checkpoints) claim() (release func(), err error) {
 		return nil, badinput.Errorf("--allow-change is for a run that goes on from a checkpoint; add --resume, or leave it out")
 	case c.Dir == "" && (c.Every > 0 || c.Keep > 0 || c.Resume):
 		return nil, badinput.Errorf("--resume, --checkpoint-every and --checkpoint-keep need a folder; name it with --checkpoint-dir DIR")
-	case c.Dir == "" || Rank() != 0:
+	case c.Dir == "" || launch.Rank() != 0:
 		return func() {}, nil
 	}
 	if release, err = checkpoint.Claim(c.Dir); err != nil {
@@ -58,7 +59,7 @@ func (c Checkpoints) claim() (release func(), err error) {
 // a folder of the same name, so the others look for a draft that rank 0 has just begun.
 func (r *rankTrainer) checkShared(ctx context.Context) error {
 	dir := r.Checkpoints.Dir
-	if dir == "" || !launch().Several() {
+	if dir == "" || !launch.Several() {
 		return nil
 	}
 	if r.leads() {

@@ -126,7 +126,7 @@ func (r *rankTrainer) score(ctx context.Context, batch int) (float64, error) {
 	for _, t := range tallies {
 		sum, count = sum+t.Sum, count+t.Count
 	}
-	if loss := sum / count; isFinite(loss) {
+	if loss := sum / count; IsFinite(loss) {
 		return loss, nil
 	}
 	return math.Inf(1), r.locate(err, batch+1)

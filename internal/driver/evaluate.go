@@ -9,6 +9,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
@@ -42,7 +43,7 @@ func (p *Program) Evaluate(ctx context.Context, source *data.Source, o EvalOptio
 	v.onProgress = o.OnProgress
 	err = p.run(ctx, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {
 		evaluation, err := v.evaluate(ctx, engine)
-		if err == nil && !isFinite(evaluation.Loss) {
+		if err == nil && !IsFinite(evaluation.Loss) {
 			return p.notFinite(v.locate(evaluation, engine))
 		} else if err == nil && engine.Rank() == 0 {
 			result = &evaluation.Evaluation
@@ -72,7 +73,7 @@ func (p *Program) newEvaluator(source *data.Source) (*sweep, error) {
 		return nil, err
 	}
 	if unused := set.Unused(); len(unused) > 0 {
-		p.job.warn(fmt.Sprintf("%s: no input of the model reads %s", source.Name(), someOf(unused)))
+		p.job.warn(fmt.Sprintf("%s: no input of the model reads %s", source.Name(), show.Names(unused)))
 	}
 	s, samples := p.Settings(), set.Len()
 	if left := samples % s.MicroBatch; left > 0 && !s.Padding {
@@ -107,7 +108,7 @@ func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome,
 		tallies, err := engine.EvalTallies(ctx, batches)
 		for i, t := range tallies {
 			if place := first + i*engine.Settings().MicroBatch; place < v.samples {
-				if isFinite(total.Sum) {
+				if IsFinite(total.Sum) {
 					firstBad = place
 				}
 				total.Sum, total.Count = total.Sum+t.Sum, total.Count+t.Count
@@ -186,7 +187,7 @@ func (b *sweepBatch) Fill(_ []program.Tensor, dst [][]byte) (int, error) {
 }
 
 func (p *Program) checkTrains() error {
-	if !slices.ContainsFunc(p.weightGlobals(), func(g *ir.Global) bool { return g.Role == ir.Param && !g.Frozen }) {
+	if !slices.ContainsFunc(p.WeightGlobals(), func(g *ir.Global) bool { return g.Role == ir.Param && !g.Frozen }) {
 		return badinput.Errorf("%s is compiled for inference, and cannot train; compile it with a loss, and without Inference", p.source)
 	}
 	return p.checkLengths()
@@ -221,7 +222,7 @@ func (h *heldOut) after(ctx context.Context, engine *runtime.Engine, step, last 
 	if err != nil {
 		return nil, err
 	}
-	if !isFinite(result.Loss) && engine.Rank() == 0 {
+	if !IsFinite(result.Loss) && engine.Rank() == 0 {
 		h.warn(notFiniteInData(h.locate(result, engine)).Error())
 	}
 	return &result.Evaluation, nil

@@ -2,7 +2,6 @@ package driver
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -16,10 +15,11 @@ import (
 	"github.com/dscc-dev/dscc/ir/onnx"
 )
 
-// ExportONNX writes the ONNX file model to output, with other weights and ready for inference, as [onnx.Export] describes.
+// Export writes the ONNX file model to output, with other weights and ready for inference, as [onnx.Export] describes.
 // The weights are read as by [Program.LoadWeights], under a job with these Warn and AllowMismatch. warn may be nil.
-func ExportONNX(output, model, weights string, warn func(string), allowMismatch ...string) error {
-	if isText, err := holdsText(model); err != nil || isText {
+// It calls verify once the paths are known to be usable.
+func Export(output, model, weights string, verify func() error, warn func(string), allowMismatch ...string) error {
+	if !isONNX(model) {
 		return badinput.Errorf("%s is no ONNX file that can be read; give the one that the weights were trained from", model)
 	}
 	var files overlap.Files
@@ -28,7 +28,7 @@ func ExportONNX(output, model, weights string, warn func(string), allowMismatch 
 	if err := cmp.Or(files.Write("-o", output), files.Write("-o, whose large weights go in", output+".data"), atomicfile.Check(output)); err != nil {
 		return err
 	}
-	if err := verifyEvaluation(context.Background(), model, 0); err != nil {
+	if err := verify(); err != nil {
 		return err
 	}
 	job := Job{Warn: warn}
@@ -53,27 +53,6 @@ func ExportONNX(output, model, weights string, warn func(string), allowMismatch 
 		}
 		return mapfile.WatchBytes(initial...).Read(func() error { return onnx.Export(output, model, trained, layout, warn) })
 	})
-}
-
-// importAnyShape imports a model for the sake of its weights, whose shapes no input decides. Symbolic dimensions
-// get a length that suits a short sequence, or else an image.
-func importAnyShape(path string) (m *ir.Module, err error) {
-	inputs, err := onnx.Inputs(path)
-	if err != nil {
-		return nil, err
-	}
-	for _, extent := range []int{8, 224, 256} {
-		batch, shapes := cmp.Or(fixedBatch(inputs, nil), 2), map[string]ir.Shape{}
-		for _, in := range inputs {
-			for _, d := range in.Dims {
-				shapes[in.Name] = append(shapes[in.Name], cmp.Or(d.Size, extent))
-			}
-		}
-		if m, err = onnx.Load(path, onnx.Options{MicroBatch: batch, InputShapes: shapes, Inference: true}); err == nil {
-			break
-		}
-	}
-	return m, err
 }
 
 func stateDictOf(m *ir.Module) stateDict {

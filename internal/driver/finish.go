@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
@@ -78,7 +79,7 @@ func isShared(err error) bool {
 
 // report leaves the outcome for Train to return. A rank that returned an error would cancel those that are still finishing.
 func (r *rankTrainer) report(s *Summary, failure error) error {
-	if r.engine.Rank() == Rank() {
+	if r.engine.Rank() == launch.Rank() {
 		r.summary, r.failure = s, failure
 	}
 	return nil
@@ -188,7 +189,7 @@ func (r *rankTrainer) collectWeights(ctx context.Context) (Weights, error) {
 			if err != nil {
 				return nil, err
 			}
-			if r.engine.Rank() == Rank() {
+			if r.engine.Rank() == launch.Rank() {
 				weights[name] = weight
 			}
 		}

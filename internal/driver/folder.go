@@ -73,15 +73,16 @@ func FolderFiles(dir string) []string {
 	return paths
 }
 
-// Save writes p as a folder, whole or not at all. [Load] opens it, and it runs without LLVM.
-func (p *Program) Save(ctx context.Context, dir string) error {
+// WriteFolder writes p as a folder, whole or not at all. [Load] opens it, and it runs without LLVM.
+// It calls verify once dir is known to be writable, since a folder keeps no record of PyTorch's to compare with later.
+func (p *Program) WriteFolder(ctx context.Context, dir string, verify func() error) error {
 	if err := p.checkSchedule(); err != nil {
 		return err
 	}
-	if err := cmp.Or(CheckFolder(dir), p.inputFiles().Write("-o", dir)); err != nil {
+	if err := cmp.Or(CheckFolder(dir), p.InputFiles().Write("-o", dir)); err != nil {
 		return err
 	}
-	if err := p.verifyOnce(ctx, 0); err != nil { // a folder has no record
+	if err := verify(); err != nil {
 		return err
 	}
 	model, err := p.origin.fingerprint()
@@ -125,7 +126,7 @@ func (p *Program) files() map[string]func(io.Writer) error {
 		}
 	}
 	weights := Weights{}
-	for _, g := range p.weightGlobals() {
+	for _, g := range p.WeightGlobals() {
 		if g.Init != nil {
 			weights[g.Name] = g.Literal()
 		}
@@ -152,9 +153,6 @@ func openFolder(dir string, job Job) (*Program, error) {
 	p.job.Trainable, p.job.Output, p.job.ClassAxis = m.Trainable, m.Output, m.ClassAxis
 	if p.config, err = config.Parse(manifestFile, m.Config, config.Options{Ranks: m.Program.Settings.Ranks, OpenEnded: true}); err != nil {
 		return nil, damaged(dir, "%w", err)
-	}
-	if inputs := p.Inputs(); len(inputs) > 0 {
-		job.nameShape(inputs[0].Name, inputs[0].Shape)
 	}
 	if err := p.checkAgreement(job); err != nil {
 		return nil, err
@@ -200,7 +198,7 @@ func (p *Program) readFiles(dir string, m *manifest) error {
 	if err != nil {
 		return damaged(dir, "%w", err)
 	}
-	for _, g := range p.weightGlobals() {
+	for _, g := range p.WeightGlobals() {
 		if t := weights[g.Name]; t != nil {
 			g.Init = t
 		}

@@ -7,7 +7,7 @@ import (
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/launcher"
+	"github.com/dscc-dev/dscc/internal/launch/launcher"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -20,16 +20,6 @@ const (
 	MPI   Backend = "mpi"   // each rank is a process that mpirun or srun started
 	NCCL  Backend = "nccl"  // the ranks are GPUs. Under a launcher, MPI introduces them
 )
-
-// Rank is the first rank that this process runs: the one that mpirun or srun gave it, and otherwise 0.
-// A program should print, and write its logs, only where it is 0.
-func Rank() int { return launch().Rank }
-
-// launch is for callers that have no error to return. Run refuses a launcher that cannot be read.
-func launch() launcher.Launch {
-	l, _ := launcher.Detect()
-	return l
-}
 
 // overMPI decides whether a program's ranks are a launcher's processes. It never lets several of those train apart.
 func (p *Program) overMPI(backend Backend) (bool, error) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -46,8 +47,8 @@ func TestTheLauncherGivesTheWorldSize(t *testing.T) {
 	t.Setenv("PMI_RANK", "2")
 	t.Setenv("PMI_SIZE", "3")
 	p := load(t, "../../testdata/models/mlp.onnx", Job{Loss: passes.CrossEntropy, Set: []string{"train_batch_size=12"}})
-	if s := p.Settings(); s.Ranks != 3 || s.MicroBatch != 4 || Rank() != 2 {
-		t.Errorf("this is rank %d of %d, with micro-batches of %d", Rank(), s.Ranks, s.MicroBatch)
+	if s := p.Settings(); s.Ranks != 3 || s.MicroBatch != 4 || launch.Rank() != 2 {
+		t.Errorf("this is rank %d of %d, with micro-batches of %d", launch.Rank(), s.Ranks, s.MicroBatch)
 	}
 }
 

@@ -3,7 +3,6 @@ package driver
 import (
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/overlap"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -14,8 +13,8 @@ import (
 // ErrInputChanged means that a file of data or weights was written to while it was in use.
 var ErrInputChanged = mapfile.ErrChanged
 
-// inputFiles is what p and some sources, which may be nil, are read from.
-func (p *Program) inputFiles(sources ...*data.Source) *overlap.Files {
+// InputFiles is what p and some sources, which may be nil, are read from.
+func (p *Program) InputFiles(sources ...*data.Source) *overlap.Files {
 	files := new(overlap.Files)
 	files.Read("the model's", ModelFiles(p.origin.path)...)
 	files.Read("the config", p.job.Config)
@@ -49,28 +48,8 @@ func watchState(state runtime.State) mapfile.Watch {
 	return mapfile.WatchBytes(all...)
 }
 
-func watchData(source *data.Source) mapfile.Watch { return mapfile.WatchFiles(source.Files()...) }
-
-// bind binds a source to p's inputs by one of its methods, which reads all of it.
-func (p *Program) bind(source *data.Source, method func([]program.Tensor) (*data.Set, error)) (set *data.Set, err error) {
-	err = watchData(source).Read(func() error {
-		set, err = method(p.Inputs())
-		return err
-	})
-	return set, err
-}
-
-// digestOf is empty if the data has been cut short, which reading the next batch reports.
-func digestOf(source *data.Source) (digest string) {
-	_ = mapfile.Guard(func() error {
-		digest = source.Digest()
-		return nil
-	})
-	return digest
-}
-
-// updatesBuffer reports whether the model's forward pass writes a buffer, which each replica then has its own value of.
-func (p *Program) updatesBuffer(name string) bool {
+// UpdatesBuffer reports whether the model's forward pass writes a buffer, which each replica then has its own value of.
+func (p *Program) UpdatesBuffer(name string) bool {
 	for _, part := range p.layout.Parts() {
 		if t := part.Tensor(ir.Buffer, name); t != nil && t.SharedBy == 1 {
 			return true

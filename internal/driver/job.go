@@ -5,6 +5,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
@@ -65,7 +66,7 @@ func (j *Job) warn(message string) {
 
 func (j *Job) configOptions(microBatch int) config.Options {
 	o := config.Options{
-		Ranks: max(cmp.Or(j.Ranks, launch().Size), 1), Set: j.Set, DefaultMicroBatch: microBatch, Note: j.warn,
+		Ranks: max(cmp.Or(j.Ranks, launch.Size()), 1), Set: j.Set, DefaultMicroBatch: microBatch, Note: j.warn,
 		TotalSteps: j.TotalSteps, Epochs: j.Epochs, OpenEnded: true,
 	}
 	for _, shape := range j.InputShapes {

@@ -2,12 +2,14 @@ package driver
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -168,4 +170,56 @@ func resolvedDims(inputs []onnx.Input, m *ir.Module, dims map[string]int) map[st
 		}
 	}
 	return resolved
+}
+
+// loadShorter imports an ONNX model again for each of the job's lengths. The job's Dims are resolved.
+func loadShorter(path string, inputs []onnx.Input, microBatch int, job Job) (models []*ir.Module, err error) {
+	if len(job.Lengths) == 0 || job.Inference {
+		return nil, nil
+	}
+	i := slices.IndexFunc(inputs, func(in onnx.Input) bool { return len(in.Dims) > 1 && in.Dims[1].Size == 0 })
+	if i < 0 {
+		return nil, badinput.Errorf("%s has a fixed sequence length; export it with a dynamic second axis, or leave out --lengths", path)
+	}
+	name, dims := inputs[i].Dims[1].Name, maps.Clone(job.Dims)
+	for _, dims[name] = range slices.Compact(slices.Sorted(slices.Values(job.Lengths))) {
+		if dims[name] > job.Dims[name] {
+			return nil, badinput.Errorf("--lengths has %d, and the full length is %d; give only shorter ones", dims[name], job.Dims[name])
+		} else if dims[name] < job.Dims[name] {
+			o := job.onnxOptions(microBatch)
+			o.Dims, o.InputShapes, o.Warn = dims, nil, nil
+			m, err := onnx.Load(path, o)
+			if err != nil {
+				return nil, err
+			}
+			models = append(models, m)
+		}
+	}
+	return models, nil
+}
+
+// importAnyShape imports a model for the sake of its weights, whose shapes no input decides. Symbolic dimensions
+// get a length that suits a short sequence, or else an image.
+func importAnyShape(path string) (m *ir.Module, err error) {
+	inputs, err := onnx.Inputs(path)
+	if err != nil {
+		return nil, err
+	}
+	for _, extent := range []int{8, 224, 256} {
+		batch, shapes := cmp.Or(fixedBatch(inputs, nil), 2), map[string]ir.Shape{}
+		for _, in := range inputs {
+			for _, d := range in.Dims {
+				shapes[in.Name] = append(shapes[in.Name], cmp.Or(d.Size, extent))
+			}
+		}
+		if m, err = onnx.Load(path, onnx.Options{MicroBatch: batch, InputShapes: shapes, Inference: true}); err == nil {
+			break
+		}
+	}
+	return m, err
+}
+
+func isONNX(path string) bool {
+	isText, err := holdsText(path)
+	return err == nil && !isText
 }

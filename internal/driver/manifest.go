@@ -39,7 +39,7 @@ type manifest struct {
 	Config  json.RawMessage   `json:"config"`
 	Files   map[string]string `json:"files"` // the SHA-256 of every other file in the folder
 	Program program.Program   `json:"program"`
-	Model   *fingerprint      `json:"model,omitempty"` // nil in the first release's folders
+	Model   *Fingerprint      `json:"model,omitempty"` // nil in the first release's folders
 
 	Trainable []string `json:"trainable,omitempty"`
 	Output    string   `json:"output,omitempty"`

@@ -18,7 +18,7 @@ import (
 type origin struct {
 	path   string       // that it was loaded from, if any
 	model  *ir.Module   // before any pass, and without its weights; nil in a folder
-	stored *fingerprint // a folder's
+	stored *Fingerprint // a folder's
 }
 
 func originOf(m *ir.Module) origin {
@@ -31,8 +31,8 @@ func originOf(m *ir.Module) origin {
 	return origin{model: model}
 }
 
-// fingerprint tells one model from another, whatever its weights and whatever job it is compiled for.
-type fingerprint struct {
+// Fingerprint tells one model from another, whatever its weights and whatever job it is compiled for.
+type Fingerprint struct {
 	File   string `json:"file,omitempty"` // a checksum of the model's own file
 	Inputs string `json:"inputs"`         // their types, which have the micro-batch in them
 	Graph  string `json:"graph"`          // a hash of its IR, for those inputs
@@ -41,12 +41,15 @@ type fingerprint struct {
 	Constants []string `json:"constants,omitempty"` // their hashes, which only a folder needs
 }
 
+// Fingerprint identifies the model that p was compiled from. It is nil for a folder that has none.
+func (p *Program) Fingerprint() (*Fingerprint, error) { return p.origin.fingerprint() }
+
 // fingerprint is nil for a folder that has none.
-func (o origin) fingerprint() (f *fingerprint, err error) {
+func (o origin) fingerprint() (f *Fingerprint, err error) {
 	if o.model == nil {
 		return o.stored, nil
 	}
-	f = &fingerprint{File: fileChecksum(o.path), Ops: distinctiveOps(o.model)}
+	f = &Fingerprint{File: fileChecksum(o.path), Ops: distinctiveOps(o.model)}
 	for _, in := range o.model.WithRole(ir.Input) {
 		f.Inputs += fmt.Sprintf("%q %v;", in.Name, in.Type)
 	}
@@ -57,8 +60,8 @@ func (o origin) fingerprint() (f *fingerprint, err error) {
 	})
 }
 
-// difference says how another model differs from f's, or is empty. One file is one model, whichever release imports it.
-func (f *fingerprint) difference(other *fingerprint) string {
+// Difference says how another model differs from f's, or is empty. One file is one model, whichever release imports it.
+func (f *Fingerprint) Difference(other *Fingerprint) string {
 	switch {
 	case f == nil || other == nil || f.File != "" && f.File == other.File:
 		return ""

@@ -77,7 +77,7 @@ func (model modelOf) outcome(t *testing.T, job Job, tensors Weights, c cutting) 
 	if all = append(all, score.Loss); len(all) != 3 || score.Samples != fewSamples {
 		t.Fatalf("%+v took %d steps, and evaluated %d samples", c, len(all)-1, score.Samples)
 	}
-	for _, g := range p.weightGlobals() {
+	for _, g := range p.WeightGlobals() {
 		all = append(all, summary.Weights[g.Name].Floats()...)
 	}
 	return all

@@ -75,7 +75,7 @@ func (p *Program) Plan() (*Plan, error) {
 		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: memoryUses(largest),
 		Kernels: len(p.layout.Kernels), Launches: costs[0].Launches, Collectives: costs[0].Traffic, Buckets: buckets(p.layout.PartOf(0)),
 	}
-	for _, g := range p.weightGlobals() {
+	for _, g := range p.WeightGlobals() {
 		if g.Frozen {
 			plan.FrozenParameters += g.WholeType().Size()
 		} else if g.Role == ir.Param {

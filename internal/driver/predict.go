@@ -8,7 +8,9 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -42,7 +44,7 @@ func (p *Program) SavePredictions(ctx context.Context, source *data.Source, path
 	if err != nil {
 		return nil, err
 	}
-	if err := p.inputFiles(source).Write("-o", path); err != nil && Rank() == 0 {
+	if err := p.InputFiles(source).Write("-o", path); err != nil && launch.Rank() == 0 {
 		return nil, err
 	}
 	if err := p.verifyEvaluationOnce(ctx, o.Threads); err != nil {
@@ -90,16 +92,16 @@ func (p *Program) newPredictor(source *data.Source, o EvalOptions) (*predictor, 
 		}
 	}
 	if len(r.outputs) == 0 {
-		return nil, badinput.Errorf("%s has no output with a row for each sample, only %s; export the model with its predictions as an output", p.source, someOf(others))
+		return nil, badinput.Errorf("%s has no output with a row for each sample, only %s; export the model with its predictions as an output", p.source, show.Names(others))
 	} else if len(others) > 0 {
-		p.job.warn(fmt.Sprintf("the predictions leave out %s: the first axis must count samples", someOf(others)))
+		p.job.warn(fmt.Sprintf("the predictions leave out %s: the first axis must count samples", show.Names(others)))
 	}
 	set, err := p.bind(source, source.BindWithoutLabels)
 	if err != nil {
 		return nil, err
 	}
 	if unused := slices.DeleteFunc(slices.Clone(set.Unused()), func(name string) bool { return name == "labels" }); len(unused) > 0 {
-		p.job.warn(fmt.Sprintf("%s: no input of the model reads %s", source.Name(), someOf(unused)))
+		p.job.warn(fmt.Sprintf("%s: no input of the model reads %s", source.Name(), show.Names(unused)))
 	}
 	r.sweep = sweep{source: source, set: set, samples: set.Len(), onProgress: o.OnProgress}
 	return r, nil

@@ -26,8 +26,8 @@ type Program struct {
 	units  []string // LLVM IR
 	origin origin
 
-	verified  atomic.Bool // the model has been compared with its record
-	evaluates atomic.Bool // and so has its evaluation
+	// Verified says in which modes the model has been found to agree with PyTorch's record of it.
+	Verified struct{ Training, Evaluation atomic.Bool }
 
 	mu          sync.Mutex // guards the rest
 	code        []byte     // a shared object, or PTX

@@ -39,7 +39,7 @@ const recordKey = "dscc.run"
 
 // record is what a checkpoint says of the run that wrote it, beside its place in the data.
 type record struct {
-	Model   *fingerprint `json:"model,omitempty"`
+	Model   *Fingerprint `json:"model,omitempty"`
 	Loss    string       `json:"loss"`
 	Output  string       `json:"output,omitempty"`
 	Axis    int          `json:"class_axis,omitempty"`
@@ -69,7 +69,7 @@ func (p *Program) newRecord(t *trainer) (r record, err error) {
 	}
 	flatten("", text, r.Settings)
 	maps.DeleteFunc(r.Settings, func(key, _ string) bool { return changeOf(key) == "" })
-	if model, err := p.origin.fingerprint(); err != nil {
+	if model, err := p.Fingerprint(); err != nil {
 		return r, err
 	} else if model != nil {
 		r.Model = new(*model)
@@ -189,7 +189,7 @@ func (r *rankTrainer) changesSince(from *runtime.Resumed, was *record) map[Chang
 	if rate := r.engine.LR(); !sameRate(rate, from.LR) && was.TotalSteps == now.TotalSteps && changes[ChangeSchedule] == "" {
 		differ(ChangeSchedule, "the next learning rate was to be %g, and is now %g", from.LR, rate)
 	}
-	if difference := was.Model.difference(now.Model); difference != "" {
+	if difference := was.Model.Difference(now.Model); difference != "" {
 		differ(ChangeModel, "%s", difference)
 	}
 	if was.Loss != now.Loss {

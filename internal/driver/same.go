@@ -4,12 +4,13 @@ import (
 	"fmt"
 	"maps"
 
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
 // same adds to o.Same whatever decides which samples a step takes, and which step is the last.
 func (o *TrainOptions) same(digest string) map[string]string {
-	if !launch().Several() {
+	if !launch.Several() {
 		return o.Same
 	}
 	same := map[string]string{
@@ -30,7 +31,7 @@ func (o *TrainOptions) same(digest string) map[string]string {
 // same adds the data to o.Same.
 func (o *EvalOptions) same(source *data.Source) RunOptions {
 	run := o.RunOptions
-	if launch().Several() {
+	if launch.Several() {
 		run.Same = map[string]string{"the data": digestOf(source)}
 		maps.Copy(run.Same, o.Same)
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/dscc-dev/dscc/collective/mpi"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -87,7 +88,7 @@ func (m *membership) exit(failure error) (*mpi.World, time.Duration) {
 	}
 	// A mistake in a flag or a file is usually every process's. They join briefly, so that it is reported once.
 	const briefly = 10 * time.Second
-	if failure != nil && m.world == nil && launch().Several() {
+	if failure != nil && m.world == nil && launch.Several() {
 		m.open(context.Background(), briefly)
 	}
 	world := m.world

@@ -28,7 +28,7 @@ func (p *Program) stateDict() stateDict {
 	for _, part := range p.final.Parts() {
 		maps.Copy(classes, part.Classes)
 	}
-	return stateDict{p.weightGlobals(), sync.OnceValue(p.origin.constantHashes), p.updatesBuffer, classes, runsIn(p.final.Parts()...)}
+	return stateDict{p.WeightGlobals(), sync.OnceValue(p.origin.constantHashes), p.UpdatesBuffer, classes, runsIn(p.final.Parts()...)}
 }
 
 // runsIn reports whether a module, or one inside it, has a weight or an op in some IR.

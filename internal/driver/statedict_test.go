@@ -111,3 +111,17 @@ func TestTheFirstReleasesCheckpointFitsAModelWhoseRolesHaveChanged(t *testing.T)
 		}))
 	}
 }
+
+func stepTiny(ctx context.Context, e *runtime.Engine) error {
+	ones := ir.TensorOf(ir.TypeOf(ir.F32, 2, 3), 1, 1, 1, 1, 1, 1)
+	_, err := e.TrainBatch(ctx, func(int) runtime.Batch { return runtime.Tensors{"x": ones, "labels": ones} })
+	return err
+}
+
+func weightsOf(p *Program) Weights {
+	w := Weights{}
+	for _, g := range p.WeightGlobals() {
+		w[g.Name] = g.Literal()
+	}
+	return w
+}

@@ -13,8 +13,8 @@ import (
 // layoutKey is the entry of the metadata of weights or an ONNX model, or of a checkpoint's notes, that holds a [data.Layout], as JSON.
 const layoutKey = "dscc.table"
 
-// metadataOf records a table's columns and classes, which a model knows only by their places.
-func metadataOf(source *data.Source) map[string]string {
+// TableMetadata records a table's columns and classes, which a model knows only by their places.
+func TableMetadata(source *data.Source) map[string]string {
 	layout := source.Layout()
 	if layout.Columns == nil && layout.Classes == nil {
 		return nil

@@ -12,7 +12,9 @@ import (
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
@@ -85,7 +87,7 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 	if err := p.checkTrains(); err != nil {
 		return nil, err
 	}
-	if _, err := p.initialState(); err != nil {
+	if err := p.CheckWeights(); err != nil {
 		return nil, err
 	}
 	if err := p.checkOutputs(source, &o); err != nil {
@@ -96,13 +98,13 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 		return nil, err
 	}
 	if unused := set.Unused(); len(unused) > 0 {
-		p.job.warn("no input of the model reads the data's " + someOf(unused))
+		p.job.warn("no input of the model reads the data's " + show.Names(unused))
 	}
 	o.DropLast = o.DropLast || p.config.DropLast
 	defer p.monitor(&o)()
 	t := &trainer{
-		TrainOptions: o, metadata: metadataOf(source), settings: p.Settings(), source: source, set: set, warn: p.job.warn, hashes: p.config.Reproducible.On,
-		lagging:      slices.ContainsFunc(p.weightGlobals(), func(g *ir.Global) bool { return p.updatesBuffer(g.Name) }),
+		TrainOptions: o, metadata: TableMetadata(source), settings: p.Settings(), source: source, set: set, warn: p.job.warn, hashes: p.config.Reproducible.On,
+		lagging:      slices.ContainsFunc(p.WeightGlobals(), func(g *ir.Global) bool { return p.UpdatesBuffer(g.Name) }),
 		attachedLoss: p.job.Loss != passes.LossInGraph,
 	}
 	loader, err := t.loader(0, o.Seed)
@@ -122,7 +124,7 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 		return nil, err
 	}
 	defer release()
-	if o.Checkpoints.Dir != "" || launch().Several() {
+	if o.Checkpoints.Dir != "" || launch.Several() {
 		t.digest = digestOf(source)
 	}
 	if o.Checkpoints.Dir != "" {
@@ -143,14 +145,14 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 		return nil, err
 	}
 	if t.summary != nil && !o.KeepInitialWeights {
-		p.adoptSummary(t.summary, t.metadata)
+		p.AdoptWeights(t.summary.Weights, cmp.Or(t.summary.Checkpoint, t.summary.Saved), t.metadata)
 	}
 	return t.summary, t.failure
 }
 
 // checkOutputs finds now what would otherwise lose a finished run, or destroy one of its inputs.
 func (p *Program) checkOutputs(source *data.Source, o *TrainOptions) error {
-	if Rank() != 0 {
+	if launch.Rank() != 0 {
 		return nil
 	}
 	if o.Save == "" && o.Checkpoints.Dir == "" && o.Fallback != "" {
@@ -166,7 +168,7 @@ func (p *Program) checkOutputs(source *data.Source, o *TrainOptions) error {
 			return err
 		}
 	}
-	return cmp.Or(p.inputFiles(source, o.EvalData).Write("--save", o.Save), atomicfile.Check(o.Save))
+	return cmp.Or(p.InputFiles(source, o.EvalData).Write("--save", o.Save), atomicfile.Check(o.Save))
 }
 
 // trainer is what the ranks of one run share.
@@ -357,4 +359,21 @@ func (c *cursor) at(micro int) runtime.Batch {
 
 func (c *cursor) Fill(_ []program.Tensor, dst [][]byte) (int, error) {
 	return c.loader.Fill(c.step, c.micro, dst), nil
+}
+
+// checkLengths refuses a model for which training cannot tell padding from data.
+func (p *Program) checkLengths() error {
+	if inputs := p.ShrinkingInputs(); len(inputs) > 0 && !data.CanTrim(inputs, p.Settings().Tokens > 0) {
+		return badinput.Errorf("%s would see its padding, so it cannot be cut short; --lengths needs --loss causal_lm, or an attention_mask and labels that are classes", p.source)
+	}
+	return nil
+}
+
+// fitLength gives an engine the shortest length that holds every sample of a step.
+func fitLength(engine *runtime.Engine, loader *data.Loader, step int) int {
+	full := engine.SetLength(math.MaxInt)
+	if full == 0 {
+		return 0
+	}
+	return engine.SetLength(loader.Longest(step, full))
 }

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/weightfile"
 	"github.com/dscc-dev/dscc/ir"
@@ -36,19 +37,16 @@ func lostWeights(format string, args ...any) func() (Weights, error) {
 	return func() (Weights, error) { return nil, badinput.Errorf(format, args...) }
 }
 
-// adoptSummary takes the weights that Train ended with. Those that it discarded are read back when they are next needed.
-func (p *Program) adoptSummary(s *Summary, metadata map[string]string) {
+// AdoptWeights takes the weights that training ended with. If trained is nil, they are read back from the file or
+// checkpoint at stored when they are next needed.
+func (p *Program) AdoptWeights(trained Weights, stored string, metadata map[string]string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.metadata = metadata
-	stored := s.Checkpoint
-	if stored == "" {
-		stored = s.Saved
-	}
 	switch stamp := weightfile.Stamp(stored); {
-	case s.Weights != nil:
-		p.install(s.Weights.clone())
-	case stored != "" && Rank() != 0 && stamp == "": // only rank 0 need reach the file, and its values count
+	case trained != nil:
+		p.install(trained.clone())
+	case stored != "" && launch.Rank() != 0 && stamp == "": // only rank 0 need reach the file, and its values count
 	case stamp == "":
 		p.weights.recall = lostWeights("%s was trained with DiscardWeights, and its weights were stored nowhere; train without that, or with Save", p.source)
 	default:
@@ -93,7 +91,7 @@ func (c *capture) add(ctx context.Context, engine *runtime.Engine) {
 		return
 	case c.weights == nil:
 		c.weights = Weights{}
-		for _, g := range c.program.weightGlobals() {
+		for _, g := range c.program.WeightGlobals() {
 			c.weights[g.Name] = ir.NewTensor(g.WholeType())
 		}
 	}
@@ -122,5 +120,5 @@ func (p *Program) holdsAllWeights() bool {
 		})
 	}
 	spread := len(p.layout.Parts()) > 1 || some(func(t program.Tensor) bool { return t.Sharded() })
-	return !some(func(t program.Tensor) bool { return t.Diverges }) && (!spread || !launch().Several())
+	return !some(func(t program.Tensor) bool { return t.Diverges }) && (!spread || !launch.Several())
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/verify"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/onnx"
@@ -128,7 +129,7 @@ func (v verifier) run(ctx context.Context, m *ir.Module, use func(*runtime.Engin
 // verifyOnce compares p's model with the record that it names, if any. Under a launcher that is left to rank 0, whose
 // failure reaches the others as they join it.
 func (p *Program) verifyOnce(ctx context.Context, threads int) error {
-	if p.job.NoVerify || p.job.Inference || Rank() != 0 || p.verified.Load() {
+	if p.job.NoVerify || p.job.Inference || launch.Rank() != 0 || p.Verified.Training.Load() {
 		return nil
 	}
 	model := p.origin.path
@@ -145,8 +146,8 @@ func (p *Program) verifyOnce(ctx context.Context, threads int) error {
 	if err != nil {
 		return fmt.Errorf("%w; --no-verify goes on without the comparison", err)
 	}
-	p.verified.Store(true)
-	p.evaluates.Store(result.evaluates)
+	p.Verified.Training.Store(true)
+	p.Verified.Evaluation.Store(result.evaluates)
 	p.job.warn(fmt.Sprintf("%s %v", model, result))
 	return nil
 }
@@ -181,13 +182,13 @@ func verifyEvaluation(ctx context.Context, model string, threads int) error {
 
 // verifyEvaluationOnce is to verifyEvaluation as verifyOnce is to Verify.
 func (p *Program) verifyEvaluationOnce(ctx context.Context, threads int) error {
-	if p.job.NoVerify || Rank() != 0 || p.evaluates.Load() {
+	if p.job.NoVerify || launch.Rank() != 0 || p.Verified.Evaluation.Load() {
 		return nil
 	}
 	if err := verifyEvaluation(ctx, p.origin.path, threads); err != nil {
 		return fmt.Errorf("%w; --no-verify goes on without the comparison", err)
 	}
-	p.evaluates.Store(true)
+	p.Verified.Evaluation.Store(true)
 	return nil
 }
 
@@ -198,4 +199,14 @@ func evaluationDiffers(model, difference string) error {
 
 func (v *Verification) String() string {
 	return fmt.Sprintf("agrees with PyTorch: a loss of %.6g, and %d gradients within %.1e (%.1e is allowed)", v.Loss, v.Gradients, v.Error, v.Allowed)
+}
+
+// Save is WriteFolder for a model that agrees with its record.
+func (p *Program) Save(ctx context.Context, dir string) error {
+	return p.WriteFolder(ctx, dir, func() error { return p.verifyOnce(ctx, 0) })
+}
+
+// ExportONNX is Export for a model that agrees with its record.
+func ExportONNX(output, model, weights string, warn func(string), allowMismatch ...string) error {
+	return Export(output, model, weights, func() error { return verifyEvaluation(context.Background(), model, 0) }, warn, allowMismatch...)
 }

@@ -70,7 +70,7 @@ func (p *Program) setWeights(file *weightfile.Weights) error {
 	if err != nil {
 		return err
 	}
-	if len(w) < len(p.weightGlobals()) { // the rest keep their values, which must be at hand
+	if len(w) < len(p.WeightGlobals()) { // the rest keep their values, which must be at hand
 		if err := p.recallWeights(); err != nil {
 			return err
 		}
@@ -90,7 +90,7 @@ func (w Weights) clone() Weights {
 
 // install makes some tensors p's own, in the model's types. The caller holds mu.
 func (p *Program) install(w Weights) {
-	for _, g := range p.weightGlobals() {
+	for _, g := range p.WeightGlobals() {
 		if t := w[g.Name]; t != nil {
 			g.Init = t.Convert(g.WholeType().DType)
 		}
@@ -98,7 +98,8 @@ func (p *Program) install(w Weights) {
 	p.weights = heldWeights{version: p.weights.version + 1}
 }
 
-func (p *Program) weightGlobals() []*ir.Global {
+// WeightGlobals lists the parameters and buffers.
+func (p *Program) WeightGlobals() []*ir.Global {
 	return slices.DeleteFunc(p.globals(), func(g *ir.Global) bool { return g.Role != ir.Param && g.Role != ir.Buffer })
 }
 
@@ -113,6 +114,12 @@ func (p *Program) globals() (all []*ir.Global) {
 		}
 	}
 	return all
+}
+
+// CheckWeights returns the error that opening an engine would give for want of weights.
+func (p *Program) CheckWeights() error {
+	_, err := p.initialState()
+	return err
 }
 
 // initialState is what a new engine loads.

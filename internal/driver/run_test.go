@@ -179,7 +179,7 @@ func TestFolderIsCheckedBeyondItsChecksums(t *testing.T) {
 		"not inside the arena":                   func(p *program.Program) { p.ArenaBytes /= 2 },
 	} {
 		dir := filepath.Join(t.TempDir(), "mlp")
-		check(t, loadMLP(t, Job{}).Save(t.Context(), dir))
+		check(t, loadMLP(t, Job{}).WriteFolder(t.Context(), dir, func() error { return nil }))
 		m, err := readManifest(dir)
 		check(t, err)
 		change(&m.Program)

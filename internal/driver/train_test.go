@@ -12,7 +12,6 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
-	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -39,12 +38,6 @@ func lossOf(t *testing.T, p *Program) float64 {
 	result, err := p.Evaluate(t.Context(), tinyData(t), EvalOptions{})
 	check(t, err)
 	return result.Loss
-}
-
-func stepTiny(ctx context.Context, e *runtime.Engine) error {
-	ones := ir.TensorOf(ir.TypeOf(ir.F32, 2, 3), 1, 1, 1, 1, 1, 1)
-	_, err := e.TrainBatch(ctx, func(int) runtime.Batch { return runtime.Tensors{"x": ones, "labels": ones} })
-	return err
 }
 
 func TestAProgramHasTheWeightsThatItWasTrainedTo(t *testing.T) {
@@ -113,14 +106,6 @@ func TestDataThatChangesEndsTheRunWithItsWorkSaved(t *testing.T) {
 			t.Errorf("the data %s: the program must have the weights that it saved", name)
 		}
 	}
-}
-
-func weightsOf(p *Program) Weights {
-	w := Weights{}
-	for _, g := range p.weightGlobals() {
-		w[g.Name] = g.Literal()
-	}
-	return w
 }
 
 func TestARollbackAbandonsTheLaterCheckpoints(t *testing.T) {
