@@ -78,9 +78,11 @@ func (t *trial) at(micro int) runtime.Batch {
 
 func (t *trial) Fill(inputs []program.Tensor, dst [][]byte) (int, error) {
 	x := slices.IndexFunc(inputs, func(in program.Tensor) bool { return !in.Labels && in.Name != passes.Labels })
-	t.features.Fill(t.step, t.micro, dst)
+	if _, err := t.features.Batches(t.step)(t.micro).Fill(inputs, dst); err != nil {
+		return 0, err
+	}
 	features := bytes.Clone(dst[x])
-	samples := t.labels.Fill(t.step, t.micro, dst)
+	samples, err := t.labels.Batches(t.step)(t.micro).Fill(inputs, dst)
 	size := len(features) / inputs[x].Size()
 	for i := range inputs[x].Size() {
 		from := i
@@ -89,5 +91,5 @@ func (t *trial) Fill(inputs []program.Tensor, dst [][]byte) (int, error) {
 		}
 		copy(dst[x][i*size:][:size], features[from*size:])
 	}
-	return samples, nil
+	return samples, err
 }

@@ -179,9 +179,10 @@ func (b *sweepBatch) at(micro int) runtime.Batch {
 	return b
 }
 
-func (b *sweepBatch) Fill(_ []program.Tensor, dst [][]byte) (int, error) {
-	if samples := b.loader.Fill(b.step, b.micro, dst); !b.whole {
-		return samples, nil
+func (b *sweepBatch) Fill(inputs []program.Tensor, dst [][]byte) (int, error) {
+	b.loader.Seek(b.step, b.micro)
+	if samples, err := b.loader.Fill(inputs, dst); err != nil || !b.whole {
+		return samples, err
 	}
 	return b.size, nil
 }

@@ -102,8 +102,10 @@ func firstSamples(set *data.Set, inputs []program.Tensor) (string, error) {
 	for i, in := range inputs {
 		rows[i] = make([]byte, in.Bytes()/in.Shape[0])
 	}
-	for sample := range min(samples, set.Len()) {
-		loader.Fill(sample, 0, rows)
+	for range min(samples, set.Len()) {
+		if _, err := loader.Fill(inputs, rows); err != nil {
+			return "", err
+		}
 		for i, row := range rows {
 			sums[i] = crc32.Update(sums[i], crc32.IEEETable, row)
 		}

@@ -96,7 +96,7 @@ func TestOnlyTheLastMicroBatchReducesGradients(t *testing.T) {
 			group.take() // loading broadcasts the weights
 			loader, err := set.Loader(p.Settings(), g.Rank(), data.Order{})
 			for i := 0; i < 8 && err == nil; i++ {
-				_, forwardErr := engine.Forward(ctx, &cursor{loader, i / 4, i % 4})
+				_, forwardErr := engine.Forward(ctx, loader)
 				inForward, backwardErr := group.take(), engine.Backward(ctx)
 				inBackward := group.take()
 				result, stepErr := engine.Step(ctx)

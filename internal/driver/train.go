@@ -279,7 +279,7 @@ func (r *rankTrainer) takeSteps(ctx context.Context) error {
 // read makes one of the data's batches ready in r.batches.
 func (r *rankTrainer) read(batch int) error {
 	return r.prefetch.read(r.engine, func() batchSource {
-		r.reading.step, r.length = batch, fitLength(r.engine, r.reading.loader, batch)
+		r.reading.step, r.length = batch, r.reading.loader.FitLength(r.engine, batch)
 		return &r.reading
 	})
 }
@@ -357,8 +357,9 @@ func (c *cursor) at(micro int) runtime.Batch {
 	return c
 }
 
-func (c *cursor) Fill(_ []program.Tensor, dst [][]byte) (int, error) {
-	return c.loader.Fill(c.step, c.micro, dst), nil
+func (c *cursor) Fill(inputs []program.Tensor, dst [][]byte) (int, error) {
+	c.loader.Seek(c.step, c.micro)
+	return c.loader.Fill(inputs, dst)
 }
 
 // checkLengths refuses a model for which training cannot tell padding from data.
@@ -367,13 +368,4 @@ func (p *Program) checkLengths() error {
 		return badinput.Errorf("%s would see its padding, so it cannot be cut short; --lengths needs --loss causal_lm, or an attention_mask and labels that are classes", p.source)
 	}
 	return nil
-}
-
-// fitLength gives an engine the shortest length that holds every sample of a step.
-func fitLength(engine *runtime.Engine, loader *data.Loader, step int) int {
-	full := engine.SetLength(math.MaxInt)
-	if full == 0 {
-		return 0
-	}
-	return engine.SetLength(loader.Longest(step, full))
 }

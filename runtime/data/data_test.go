@@ -93,7 +93,7 @@ func TestFill(t *testing.T) {
 			}
 			a, b := ir.NewTensor(test.inputs[0].Type), ir.NewTensor(test.inputs[1].Type)
 			dst := [][]byte{a.Data, b.Data}
-			if allocs := testing.AllocsPerRun(10, func() { loader.Fill(0, 0, dst) }); allocs > 0 {
+			if allocs := testing.AllocsPerRun(10, func() { fill(t, loader, test.inputs, dst) }); allocs > 0 {
 				t.Errorf("Fill allocates %v times", allocs)
 			}
 			if diff := cmp.Diff(test.want, [][]float64{a.Floats(), b.Floats()}); diff != "" {
@@ -177,7 +177,8 @@ func epoch(t *testing.T, set *Set, s program.Settings, o Order, number int) (ste
 		for step := range steps {
 			for micro := range s.Accumulation {
 				dst := ir.TensorOf(ir.TypeOf(ir.I64, s.MicroBatch), slices.Repeat([]int{-1}, s.MicroBatch)...)
-				for row := range loader.Fill(number*len(steps)+step, micro, [][]byte{dst.Data}) {
+				batch := loader.Batches(number*len(steps) + step)(micro)
+				for row := range fill(t, batch.(*Loader), []program.Tensor{set.feeds[0].in}, [][]byte{dst.Data}) {
 					steps[step] = append(steps[step], int(dst.Int(row)))
 				}
 				if slices.Contains(dst.Floats(), -1) {

@@ -30,6 +30,12 @@ func constantFeed(in program.Tensor, value func(position int) int) feed {
 	return feed{in: in, data: newArray(element{kind: signed, size: 8}, row.Shape, row.Data), constant: true}
 }
 
+// fills reports whether in is the input that f was bound to, at its full length or a shorter one.
+func (f feed) fills(in program.Tensor) bool {
+	return in.Name == f.in.Name && in.DType == f.in.DType && in.Rank() == f.in.Rank() &&
+		in.Shape[0] == f.in.Shape[0] && in.Size() <= f.in.Size()
+}
+
 // first is the place of a sample's first element.
 func (f *feed) first(sample int) int {
 	if f.constant {

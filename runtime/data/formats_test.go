@@ -50,6 +50,14 @@ func classifier() []program.Tensor {
 	return []program.Tensor{input("x", ir.F32, 2, 2), labels}
 }
 
+func fill(t *testing.T, l *Loader, inputs []program.Tensor, dst [][]byte) (samples int) {
+	samples, err := l.Fill(inputs, dst)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return samples
+}
+
 // firstBatch returns the first two samples of each input.
 func firstBatch(t *testing.T, set *Set, inputs []program.Tensor) (values [][]float64) {
 	t.Helper()
@@ -61,7 +69,7 @@ func firstBatch(t *testing.T, set *Set, inputs []program.Tensor) (values [][]flo
 	for _, in := range inputs {
 		dst = append(dst, make([]byte, in.Bytes()))
 	}
-	loader.Fill(0, 0, dst)
+	fill(t, loader, inputs, dst)
 	for i, in := range inputs {
 		values = append(values, (&ir.Tensor{Type: in.Type, Data: dst[i]}).Floats())
 	}

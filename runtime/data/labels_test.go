@@ -107,7 +107,8 @@ func TestAMaskThatOnlyTheLabelsReadShortensAStep(t *testing.T) {
 		t.Errorf("the steps have lengths %v, and %q is unused", got, set.Unused())
 	}
 	dst := [][]byte{make([]byte, 2*4), make([]byte, 2*8)}
-	if allocs := testing.AllocsPerRun(1, func() { loader.Fill(0, 0, dst) }); allocs > 0 || string(dst[1]) != pack([]int64{1, -100}) {
+	shorter := languageModel(5, 2)
+	if allocs := testing.AllocsPerRun(1, func() { loader.Seek(0, 0); fill(t, loader, shorter, dst) }); allocs > 0 || string(dst[1]) != pack([]int64{1, -100}) {
 		t.Errorf("at a length of 2 the labels are %v, after %v allocations", dst[1], allocs)
 	}
 }

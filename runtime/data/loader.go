@@ -2,9 +2,12 @@ package data
 
 import (
 	"fmt"
+	"math"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/runtime"
 )
 
 // Order says how an epoch goes through the samples.
@@ -14,13 +17,35 @@ type Order struct {
 	DropLast bool // leave out the samples that do not fill a last batch
 }
 
-// Loader gives one rank its share of each step. It keeps no position, so a run can start at any step.
+// Loader gives one rank its share of each step. It is a [runtime.Batch] that moves on each time it is read, so a
+// loop of Forward calls goes through the data, epoch after epoch. What a step holds depends only on its number,
+// so a run can start at any step. A loader allocates nothing, and is not safe for concurrent use.
 type Loader struct {
 	set      *Set
 	settings program.Settings
 	rank     int
 	order    Order
-	steps    int
+	steps    int // in an epoch
+
+	next    int             // the micro-batch that Fill writes, counted over all steps
+	step    int             // the one that batches reads
+	batches runtime.Batches // l.batch, which would be allocated each time it was taken
+}
+
+// Loader binds s to an engine's inputs, and returns that rank's loader. It starts at the step that the engine
+// has reached, and puts the engine at its full length. Ranks may call it at the same time, and share one [Set].
+func (s *Source) Loader(engine *runtime.Engine, o Order) (*Loader, error) {
+	engine.SetLength(math.MaxInt)
+	set, err := s.shared(engine.Inputs())
+	if err != nil {
+		return nil, err
+	}
+	l, err := set.Loader(engine.Settings(), engine.Replica(), o)
+	if err != nil {
+		return nil, err
+	}
+	l.Seek(engine.Progress().Steps, 0)
+	return l, nil
 }
 
 // Loader returns the loader of one data-parallel rank, which in a pipeline is a replica.
@@ -40,17 +65,41 @@ func (s *Set) Loader(settings program.Settings, rank int, o Order) (*Loader, err
 	default:
 		steps++
 	}
-	return &Loader{s, settings, rank, o, steps}, nil
+	l := &Loader{set: s, settings: settings, rank: rank, order: o, steps: steps}
+	l.batches = l.batch
+	return l, nil
 }
 
 // StepsPerEpoch is the number of optimizer steps in one pass over the samples.
 func (l *Loader) StepsPerEpoch() int { return l.steps }
 
-// Fill writes a micro-batch of a step, both counted from 0, to dst, which has one slice for each
-// input in the order given to [Source.Bind]. It returns how many rows are real. The others, in the
-// short last batch of an epoch, repeat a valid sample. Fill allocates nothing.
-func (l *Loader) Fill(step, micro int, dst [][]byte) (samples int) {
+// Seek moves to a micro-batch of a step. Both count from 0, and steps count on over all epochs.
+func (l *Loader) Seek(step, micro int) { l.next = step*l.settings.Accumulation + micro }
+
+// Batches gives a step's micro-batches to [runtime.Engine.TrainBatch] and its like. The result is valid until
+// the next call, and may be used more than once.
+func (l *Loader) Batches(step int) runtime.Batches {
+	l.step = step
+	return l.batches
+}
+
+func (l *Loader) batch(micro int) runtime.Batch {
+	l.Seek(l.step, micro)
+	return l
+}
+
+// Fill implements [runtime.Batch]: it writes the micro-batch at the loader's position, and moves to the next.
+// In the short last batch of an epoch, the rows after the samples repeat a valid sample. An engine at a
+// shorter length gets the start of each row.
+func (l *Loader) Fill(inputs []program.Tensor, dst [][]byte) (samples int, err error) {
+	if !slices.EqualFunc(l.set.feeds, inputs, feed.fills) {
+		return 0, badinput.Errorf("%s is bound to the inputs of another program; take a loader from this one", l.set.path)
+	}
+	if l.next < 0 {
+		return 0, badinput.Errorf("%s: the loader is before its first step; steps and micro-batches count from 0", l.set.path)
+	}
 	s, n := &l.settings, l.set.samples
+	step, micro := l.next/s.Accumulation, l.next%s.Accumulation
 	first := step%l.steps*s.GlobalBatch() + (l.rank*s.Accumulation+micro)*s.MicroBatch
 	shuffle := newPermutation(n, l.order.Seed, step/l.steps)
 	for row := range s.MicroBatch {
@@ -63,5 +112,16 @@ func (l *Loader) Fill(step, micro int, dst [][]byte) (samples int) {
 			l.set.feeds[i].copySample(dst[i][row*size:][:size], sample)
 		}
 	}
-	return min(max(n-first, 0), s.MicroBatch)
+	l.next++
+	return min(max(n-first, 0), s.MicroBatch), nil
+}
+
+// FitLength moves an engine to the shortest compiled length that holds every sample of a step, on every rank,
+// and returns it. Like [runtime.Engine.SetLength], it returns 0 for a program with one length.
+func (l *Loader) FitLength(engine *runtime.Engine, step int) int {
+	full := engine.SetLength(math.MaxInt)
+	if full == 0 {
+		return 0
+	}
+	return engine.SetLength(l.Longest(step, full))
 }

@@ -1,13 +1,14 @@
 // Package data feeds a program from files: safetensors, NumPy arrays, token files, text and CSV.
 //
-// [Open] gives a [Source]. Binding it to a program's inputs checks every value once and gives a
-// [Set], from which each rank takes a [Loader].
+// [Open] gives a [Source], and [Source.Loader] gives an engine its share of the samples. On the way the source is
+// bound to the program's inputs, which checks every value once and gives a [Set].
 package data
 
 import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"reflect"
 	"slices"
 	"sync"
 
@@ -48,6 +49,10 @@ type Source struct {
 	files   []*mapfile.File
 	scratch []*mapfile.File // what was unpacked from them
 	said    []string
+
+	sharing sync.Mutex
+	bound   []program.Tensor // the inputs of the last engine that took a loader
+	set     *Set             // and its samples
 }
 
 // content is what one kind of file holds.
@@ -173,6 +178,21 @@ func (s *Source) Bind(inputs []program.Tensor) (*Set, error) {
 		return nil, badinput.Errorf("%s: %w", s.path, err)
 	}
 	return set, nil
+}
+
+// shared is [Source.Bind], once for all the ranks that have the same inputs.
+func (s *Source) shared(inputs []program.Tensor) (_ *Set, err error) {
+	inputs = slices.Clone(inputs)
+	for i := range inputs {
+		inputs[i].Offset = 0 // each stage of a pipeline has its own
+	}
+	s.sharing.Lock()
+	defer s.sharing.Unlock()
+	if s.set == nil || !reflect.DeepEqual(inputs, s.bound) {
+		s.set, err = s.Bind(inputs)
+		s.bound = inputs
+	}
+	return s.set, err
 }
 
 // BindWithoutLabels is [Source.Bind] for predicting. An input that only the loss reads gets zeros.
