@@ -72,7 +72,7 @@ func parse(t *testing.T, text string) *ir.Module {
 
 func everyNestAndType(t *testing.T) *ir.Module {
 	text := ""
-	for _, dtype := range []ir.DType{ir.Bool, ir.I32, ir.I64, ir.E4M3, ir.E5M2, ir.BF16, ir.F16, ir.F32} {
+	for _, dtype := range slices.DeleteFunc(ir.DTypes(), func(d ir.DType) bool { return d == ir.F64 }) {
 		kernels, sum := mapKernel+rowsKernel+scatterKernel, dtype.Accumulator()
 		if dtype == ir.Bool {
 			sum = ir.I32

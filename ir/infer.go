@@ -48,7 +48,7 @@ var (
 	integers = family{"integers", DType.IsInt}
 	bools    = family{"booleans", func(d DType) bool { return d == Bool }}
 	// Sums are never kept in 8 or 16 bits.
-	summable = family{"integers or floats of 32 bits or more", func(d DType) bool { return numbers.has(d) && d.Size() >= 4 }}
+	summable = family{"integers or floats of 32 bits or more", func(d DType) bool { return numbers.has(d) && d.Bits() >= 32 }}
 )
 
 // common returns the one element type of some of v's operands.

@@ -30,68 +30,78 @@ func TensorOf[E int | int64 | float32 | float64](t Type, elements ...E) *Tensor 
 
 var le = binary.LittleEndian
 
+// code returns the bits of element i.
+func (t *Tensor) code(i int) uint64 {
+	switch bits := t.DType.Bits(); bits {
+	case 64:
+		return le.Uint64(t.Data[8*i:])
+	case 32:
+		return uint64(le.Uint32(t.Data[4*i:]))
+	case 16:
+		return uint64(le.Uint16(t.Data[2*i:]))
+	default:
+		return uint64(t.Data[i*bits/8]>>(i*bits%8)) & (1<<bits - 1)
+	}
+}
+
+// setCode stores the low bits of code in element i.
+func (t *Tensor) setCode(i int, code uint64) {
+	switch bits := t.DType.Bits(); bits {
+	case 64:
+		le.PutUint64(t.Data[8*i:], code)
+	case 32:
+		le.PutUint32(t.Data[4*i:], uint32(code))
+	case 16:
+		le.PutUint16(t.Data[2*i:], uint16(code))
+	case 8:
+		t.Data[i] = byte(code)
+	default:
+		shared, shift := &t.Data[i*bits/8], i*bits%8
+		mask := byte(1<<bits-1) << shift
+		*shared = *shared&^mask | byte(code)<<shift&mask
+	}
+}
+
 // Float returns element i as a float64.
 func (t *Tensor) Float(i int) float64 {
-	switch t.DType {
-	case E4M3, E5M2:
-		return fp8Value(t.DType, t.Data[i])
-	case BF16:
-		return float64(math.Float32frombits(uint32(le.Uint16(t.Data[2*i:])) << 16))
-	case F16:
-		return f16Value(le.Uint16(t.Data[2*i:]))
-	case F32:
-		return float64(math.Float32frombits(le.Uint32(t.Data[4*i:])))
-	case F64:
-		return math.Float64frombits(le.Uint64(t.Data[8*i:]))
+	if t.DType.IsFloat() {
+		return dtypes[t.DType].decode(t.code(i))
 	}
 	return float64(t.Int(i))
 }
 
 // Int returns element i as an int64. A float is cut toward zero.
 func (t *Tensor) Int(i int) int64 {
-	switch t.DType {
-	case Bool:
-		return int64(min(t.Data[i], 1))
-	case I32:
-		return int64(int32(le.Uint32(t.Data[4*i:])))
-	case I64:
-		return int64(le.Uint64(t.Data[8*i:]))
+	switch dtypes[t.DType].kind {
+	case boolKind:
+		return int64(min(t.code(i), 1))
+	case floatKind:
+		return saturate(t.Float(i), 63)
 	}
-	return saturate(t.Float(i), 63)
+	unused := 64 - t.DType.Bits()
+	return int64(t.code(i)) << unused >> unused
 }
 
 // SetFloat converts x as [OpCast] does and stores it in element i.
 func (t *Tensor) SetFloat(i int, x float64) {
-	switch t.DType {
-	case E4M3, E5M2:
-		t.Data[i] = fp8Bits(t.DType, float32(x))
-	case BF16:
-		le.PutUint16(t.Data[2*i:], bf16Bits(float32(x)))
-	case F16:
-		le.PutUint16(t.Data[2*i:], f16Bits(float32(x)))
-	case F32:
-		le.PutUint32(t.Data[4*i:], math.Float32bits(float32(x)))
-	case F64:
-		le.PutUint64(t.Data[8*i:], math.Float64bits(x))
-	case Bool:
+	switch dtypes[t.DType].kind {
+	case floatKind:
+		t.setCode(i, dtypes[t.DType].encode(x))
+	case boolKind:
 		t.SetBool(i, x != 0)
 	default:
-		t.SetInt(i, saturate(x, 8*t.DType.Size()-1))
+		t.SetInt(i, saturate(x, t.DType.Bits()-1))
 	}
 }
 
 // SetInt converts x as [OpCast] does and stores it in element i.
 func (t *Tensor) SetInt(i int, x int64) {
-	switch t.DType {
-	case Bool:
-		t.SetBool(i, x != 0)
-	case I32:
-		le.PutUint32(t.Data[4*i:], uint32(x))
-	case I64:
-		le.PutUint64(t.Data[8*i:], uint64(x))
-	case F64:
+	switch {
+	case t.DType.IsInt():
+		t.setCode(i, uint64(x))
+	case t.DType.Bits() == 64:
 		t.SetFloat(i, float64(x))
-	default:
+	default: // by way of float64, it would be rounded twice
 		t.SetFloat(i, float64(float32(x)))
 	}
 }
@@ -104,7 +114,23 @@ func (t *Tensor) SetBool(i int, x bool) {
 	}
 }
 
-// Element returns the bytes of element i.
+// setUnsaturated stores x in element i of a float tensor, and reports whether it is in the type's range.
+// Unlike a cast, it keeps an infinity in any type that has one.
+func (t *Tensor) setUnsaturated(i int, x float64) (fits bool) {
+	t.SetFloat(i, x)
+	switch f := t.DType.Format(); {
+	case math.IsNaN(x):
+		return f.Specials != OnlyFinite
+	case !f.Saturates:
+		return math.IsInf(x, 0) || !math.IsInf(t.Float(i), 0)
+	case math.IsInf(x, 0) && f.Specials == InfinityAndNaN:
+		t.setCode(i, t.code(i)+1) // the code after the largest
+		return true
+	}
+	return math.Abs(x) <= t.DType.Max()
+}
+
+// Element returns the bytes of element i, whose type must fill whole bytes.
 func (t *Tensor) Element(i int) []byte {
 	size := t.DType.Size()
 	return t.Data[i*size : (i+1)*size]

@@ -1,63 +1,117 @@
 package ir
 
-import (
-	"fmt"
-	"math"
-	"slices"
-	"strconv"
-	"strings"
-)
+import "fmt"
 
-// DType is the type of a tensor's elements.
+// DType is the type of a tensor's elements. All that is known of one is its row in the table below.
 type DType uint8
 
-// The element types. F64 exists for constants and the interpreter; no target computes in it.
+// The element types. Their order means nothing, and stored files hold their names.
 const (
 	Void DType = iota // an op with no tensor result
 	Bool
 	I32
 	I64
-	E4M3 // 8 bits, with no infinity
-	E5M2 // 8 bits: the high byte of an F16
+	E4M3
+	E5M2
 	BF16
 	F16
 	F32
-	F64
+	F64 // for constants and the interpreter; no target computes in it
 )
 
-var dtypes = [...]struct {
-	name string
-	size int
-}{
-	Void: {"void", 0}, Bool: {"bool", 1}, I32: {"i32", 4}, I64: {"i64", 8},
-	E4M3: {"e4m3", 1}, E5M2: {"e5m2", 1}, BF16: {"bf16", 2}, F16: {"f16", 2}, F32: {"f32", 4}, F64: {"f64", 8},
+var dtypes = []traits{
+	Void: {name: "void"},
+	Bool: {name: "bool", bits: 8, kind: boolKind},
+	I32:  {name: "i32", bits: 32, kind: intKind},
+	I64:  {name: "i64", bits: 64, kind: intKind},
+	E4M3: float("e4m3", FloatFormat{ExponentBits: 4, MantissaBits: 3, Specials: OnlyNaN, Saturates: true}),
+	E5M2: float("e5m2", FloatFormat{ExponentBits: 5, MantissaBits: 2, Saturates: true}),
+	BF16: float("bf16", FloatFormat{ExponentBits: 8, MantissaBits: 7}),
+	F16:  float("f16", FloatFormat{ExponentBits: 5, MantissaBits: 10}),
+	F32:  float("f32", FloatFormat{ExponentBits: 8, MantissaBits: 23}),
+	F64:  float("f64", FloatFormat{ExponentBits: 11, MantissaBits: 52}),
+}
+
+type traits struct {
+	name string // in IR text
+	bits int    // of an element in memory: 8, 16, 32, 64, or a divisor of 8
+	kind kind
+
+	// Only floats have the rest. Integers are in two's complement, and a bool is 0 or 1.
+	format                  FloatFormat
+	max, minNormal, epsilon float64
+	decode                  func(code uint64) float64
+	encode                  func(x float64) (code uint64)
+}
+
+type kind uint8
+
+const (
+	boolKind kind = iota + 1
+	intKind
+	floatKind
+)
+
+// float derives a type's traits from its format.
+func float(name string, f FloatFormat) traits {
+	return traits{name: name, bits: f.bits(), kind: floatKind, format: f, decode: f.decode, encode: f.encode,
+		max: f.decode(f.largestCode()), minNormal: f.decode(1 << f.MantissaBits), epsilon: powerOfTwo(-f.MantissaBits)}
+}
+
+// DTypes lists every element type but [Void].
+func DTypes() []DType {
+	var all []DType
+	for d := range dtypes {
+		if DType(d) != Void {
+			all = append(all, DType(d))
+		}
+	}
+	return all
 }
 
 func (d DType) String() string { return dtypes[d].name }
 
-// Size is the number of bytes in one element.
-func (d DType) Size() int { return dtypes[d].size }
+// Bits is the width of one element in memory. Elements narrower than a byte share one, the first in its low bits.
+func (d DType) Bits() int { return dtypes[d].bits }
+
+// Size is the number of bytes that one element needs when it is alone. For several, see [Type.Bytes].
+func (d DType) Size() int { return bytesFor(d.Bits()) }
+
+func bytesFor(bits int) int { return (bits + 7) / 8 }
 
 // IsFloat reports whether d is a floating-point type.
-func (d DType) IsFloat() bool { return d >= E4M3 }
+func (d DType) IsFloat() bool { return dtypes[d].kind == floatKind }
 
-// IsFP8 reports whether d is one of the 8-bit floats. A cast to one saturates.
-func (d DType) IsFP8() bool { return d == E4M3 || d == E5M2 }
+// IsFP8 reports whether d is a float of 8 bits.
+func (d DType) IsFP8() bool { return d.IsFloat() && d.Bits() == 8 }
 
 // IsInt reports whether d is an integer type. Bool is not one.
-func (d DType) IsInt() bool { return d == I32 || d == I64 }
+func (d DType) IsInt() bool { return dtypes[d].kind == intKind }
 
 // Accumulator is the type that sums of d are kept in.
 func (d DType) Accumulator() DType {
-	if d.IsFloat() && d.Size() < F32.Size() {
+	if d.IsFloat() && d.Bits() < F32.Bits() {
 		return F32
 	}
 	return d
 }
 
+// Format is the layout of a float type, and zero for any other.
+func (d DType) Format() FloatFormat { return dtypes[d].format }
+
 // Max is the largest finite value of a float type, and 0 for any other.
-func (d DType) Max() float64 {
-	return [...]float64{E4M3: 448, E5M2: 57344, BF16: 0x1.fep127, F16: 65504, F32: math.MaxFloat32, F64: math.MaxFloat64}[d]
+func (d DType) Max() float64 { return dtypes[d].max }
+
+// MinNormal is the least positive normal value of a float type, and 0 for any other.
+func (d DType) MinNormal() float64 { return dtypes[d].minNormal }
+
+// Epsilon is the gap from 1 to the next value of a float type, and 0 for any other.
+func (d DType) Epsilon() float64 { return dtypes[d].epsilon }
+
+// Holds reports whether d and other are floats, and every finite value of other is exact in d.
+func (d DType) Holds(other DType) bool {
+	return d.IsFloat() && other.IsFloat() && d.Max() >= other.Max() && d.Epsilon() <= other.Epsilon() &&
+		d.MinNormal()*d.Epsilon() <= other.MinNormal()*other.Epsilon()
 }
 
 // MarshalText gives the name that IR text uses.
@@ -72,101 +126,6 @@ func (d *DType) UnmarshalText(text []byte) error {
 		}
 	}
 	return fmt.Errorf("unknown element type %q", text)
-}
-
-// Limits on one tensor. They keep every size and offset far from overflow.
-const (
-	MaxRank     = 12
-	MaxElements = 1 << 40
-)
-
-// Shape is the extent of each axis, outermost first. Tensors are dense and row-major.
-type Shape []int
-
-// Size is the number of elements.
-func (s Shape) Size() int {
-	n := 1
-	for _, d := range s {
-		n *= d
-	}
-	return n
-}
-
-// Equal reports whether s and t have the same axes.
-func (s Shape) Equal(t Shape) bool { return slices.Equal(s, t) }
-
-// With returns a copy of s in which axis has the given extent.
-func (s Shape) With(axis, extent int) Shape {
-	t := slices.Clone(s)
-	t[axis] = extent
-	return t
-}
-
-// Strides is the distance, in elements, between neighbours along each axis.
-func (s Shape) Strides() []int {
-	strides, n := make([]int, len(s)), 1
-	for axis := len(s) - 1; axis >= 0; axis-- {
-		strides[axis] = n
-		n *= s[axis]
-	}
-	return strides
-}
-
-// Repeats is n if stretching s to wide repeats each element n times in a row, and otherwise 0.
-func (s Shape) Repeats(wide Shape) int {
-	n := 1
-	for axis := 1; axis <= len(wide) && (axis > len(s) || s[len(s)-axis] == 1); axis++ {
-		n *= wide[len(wide)-axis]
-	}
-	if n*s.Size() != wide.Size() {
-		return 0
-	}
-	return n
-}
-
-// Check refuses a negative extent, and a shape past [MaxRank] or [MaxElements].
-func (s Shape) Check() error {
-	if len(s) > MaxRank {
-		return fmt.Errorf("a shape has %d axes; the limit is %d", len(s), MaxRank)
-	}
-	n := 1
-	for _, d := range s {
-		if d < 0 {
-			return fmt.Errorf("shape %v has a negative extent", s)
-		}
-		if d > MaxElements/n {
-			return fmt.Errorf("shape %v is over the limit of %d elements", s, MaxElements)
-		}
-		n *= max(d, 1)
-	}
-	return nil
-}
-
-func (s Shape) String() string {
-	words := make([]string, len(s))
-	for i, d := range s {
-		words[i] = strconv.Itoa(d)
-	}
-	return "[" + strings.Join(words, ",") + "]"
-}
-
-// BroadcastShapes joins shapes by NumPy's rule: aligned at the last axis, with extent 1 stretching.
-func BroadcastShapes(shapes ...Shape) (Shape, bool) {
-	var joined Shape
-	for _, s := range shapes {
-		for len(joined) < len(s) {
-			joined = slices.Insert(joined, 0, 1)
-		}
-		tail := joined[len(joined)-len(s):]
-		for i, d := range s {
-			if tail[i] == 1 {
-				tail[i] = d
-			} else if d != 1 && d != tail[i] {
-				return nil, false
-			}
-		}
-	}
-	return joined, true
 }
 
 // Type is the type of a tensor.
@@ -185,7 +144,7 @@ func (t Type) Size() int { return t.Shape.Size() }
 func (t Type) Rank() int { return len(t.Shape) }
 
 // Bytes is the storage that one tensor of this type needs.
-func (t Type) Bytes() int { return t.Size() * t.DType.Size() }
+func (t Type) Bytes() int { return bytesFor(t.Size() * t.DType.Bits()) }
 
 // Equal reports whether t and u are the same type.
 func (t Type) Equal(u Type) bool { return t.DType == u.DType && t.Shape.Equal(u.Shape) }

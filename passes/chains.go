@@ -3,16 +3,14 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
 // This is the part of fuse that makes chains: kernels that sum over transient values, and compute them on the way.
 
-// chainColumns is the most sums that a chain keeps for a row.
-const chainColumns = 128
-
 // chainedOps finds what every chain computes for itself: the transient values, and the equally large ones that
-// only they need, such as the draws of a dropout.
+// only they need, such as a dropout's random numbers.
 func chainedOps(f *ir.Func, transients ir.Transients) map[*ir.Value]bool {
 	users, chained := f.Users(), map[*ir.Value]bool{}
 	for _, v := range slices.Backward(f.Values) {
@@ -23,8 +21,8 @@ func chainedOps(f *ir.Func, transients ir.Transients) map[*ir.Value]bool {
 	return chained
 }
 
-// admit is [group.admit], but that a sum over transient values makes a chain of a plain group.
-// A chain also takes the values for its rows, and the reductions whose terms it all but computes anyway.
+// admit extends [group.admit] to chains. A sum over transient values turns a map into a chain. A chain also
+// takes values that have one element for each of its rows, and reductions over the transient matmuls that it computes.
 func (s *grouping) admit(v *ir.Value, u use, shared bool) bool {
 	g, sums := u.group, s.transients.Feed(v)
 	switch {
@@ -72,7 +70,7 @@ func (s *grouping) joinChains(f *ir.Func) {
 		neededSooner := func(v *ir.Value) bool {
 			return slices.ContainsFunc(s.uses[v], func(u use) bool { return u.group != last && u.group.at <= g.at })
 		}
-		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > chainColumns ||
+		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > target.MaxChainColumns ||
 			!s.covers(g.anchor, last.anchor) || slices.ContainsFunc(members[last], neededSooner) {
 			last = g
 			continue

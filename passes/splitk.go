@@ -1,12 +1,19 @@
 package passes
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"github.com/dscc-dev/dscc/internal/target"
+	"github.com/dscc-dev/dscc/ir"
+)
 
-// splitDeepMatMuls cuts k into parts where a product has too few tiles to keep a GPU's processors busy.
+// splitDeepMatMuls is split-K, for a product that has too few tiles to keep the target's processors busy.
 // The parts, of which the last may end in zeros, become a batch, and a reduction then adds them in a fixed order.
 //
 //	matmul(f32[64,4096], f32[4096,64])  →  reduce_sum(matmul(f32[8,64,512], f32[8,512,64]))
 func splitDeepMatMuls(c *compilation) {
+	limits := c.Target.MatMul()
+	if limits.Concurrent == 0 {
+		return
+	}
 	for _, f := range c.Funcs {
 		transients, originals := f.Transients(), f.Values
 		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
@@ -17,7 +24,7 @@ func splitDeepMatMuls(c *compilation) {
 			}
 			m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)
 			batch := v.Size() / (m * n)
-			parts, depth := partsOfDepth(k, c.Target.Processors/(batch*tiles(m)*tiles(n)))
+			parts, depth := partsOfDepth(limits, batch, m, n, k)
 			if parts == 1 {
 				return nil
 			}
@@ -28,13 +35,12 @@ func splitDeepMatMuls(c *compilation) {
 	}
 }
 
-// tiles is how many of a GPU's smallest tiles cover an extent.
-func tiles(extent int) int { return (extent + 63) / 64 }
-
-// partsOfDepth cuts k into as many parts, up to a limit, as are each worth a pipeline. Their depth keeps rows aligned.
-func partsOfDepth(k, limit int) (parts, depth int) {
-	const shallowest, alignment = 512, 64
-	parts = max(min(limit, k/shallowest), 1)
-	depth = (k + parts*alignment - 1) / (parts * alignment) * alignment
-	return (k + depth - 1) / depth, depth
+// partsOfDepth splits k into parts of equal depth, until every processor has a tile of the product.
+// Each part keeps enough of k to fill the load pipeline, and begins at an aligned position.
+func partsOfDepth(limits target.MatMulLimits, batch, m, n, k int) (parts, depth int) {
+	covering := func(extent, unit int) int { return (extent + unit - 1) / unit }
+	tiles := batch * covering(m, limits.MinTile) * covering(n, limits.MinTile)
+	parts = max(min(limits.Concurrent/tiles, k/limits.MinDepth), 1)
+	depth = covering(k, parts*limits.DepthAlign) * limits.DepthAlign
+	return covering(k, depth), depth
 }

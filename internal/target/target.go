@@ -24,7 +24,7 @@ type Target struct {
 	Features []string `json:"features,omitempty"` // a CPU's extensions, under LLVM's names
 	SM       string   `json:"sm,omitempty"`       // a GPU's generation, such as sm_80
 
-	// Processors is how many multiprocessors a GPU's kernels are cut up for. They run on any number.
+	// Processors is how many multiprocessors a GPU's kernels are tiled for. They run on any number.
 	Processors int `json:"processors,omitempty"`
 }
 
@@ -36,9 +36,6 @@ var (
 	AVX512BF16 = AVX512.with("avx512bf16")
 	NEON       = Target{Arch: ARM64, Features: []string{"neon"}}
 )
-
-// gpus gives each generation the processors of an A100, an RTX 4090 or an H100.
-var gpus = map[string]int{"sm_80": 108, "sm_89": 128, "sm_90a": 132}
 
 func (t Target) with(features ...string) Target {
 	t.Features = slices.Concat(t.Features, features)
@@ -67,8 +64,8 @@ func Parse(name string) (Target, error) {
 	if t, ok := cpus[name]; ok {
 		return t, nil
 	}
-	if processors, ok := gpus[name]; ok {
-		return Target{Arch: PTX, SM: name, Processors: processors}, nil
+	if gpu, ok := gpus[name]; ok {
+		return Target{Arch: PTX, SM: name, Processors: gpu.processors}, nil
 	}
 	return Target{}, fmt.Errorf("unknown target %q; use cpu (this machine), sse4, avx2, avx512, avx512bf16, neon, %s",
 		name, strings.Join(slices.Sorted(maps.Keys(gpus)), ", "))

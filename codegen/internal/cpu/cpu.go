@@ -28,12 +28,12 @@ type Machine struct {
 	blockWords  int // 32-bit words of a matmul's right operand that stay in the second-level cache
 	lacksFMA    bool
 	dotsBF16    bool // multiplies pairs of bfloat16s
-	conversions element.Conversions
+	target      target.Target
 }
 
 // New describes a CPU target.
 func New(t target.Target) Machine {
-	m := Machine{arch: t.Arch, dotsBF16: t.Has("avx512bf16"), conversions: element.ConversionsOf(t)}
+	m := Machine{arch: t.Arch, dotsBF16: t.Has("avx512bf16"), target: t}
 	// A tile is tileRows × tileVectors accumulators, a row of the right operand and one element of
 	// the left: 15 of 16 registers, or 29 of 32.
 	switch {
@@ -62,7 +62,7 @@ type kernel struct {
 // Lower builds the loops of a kernel.
 func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
 	// Two registers a step give the processor two chains of work to overlap.
-	k := &kernel{Lowerer: element.New(f, m.conversions), Machine: m, width: 2 * m.lanes}
+	k := &kernel{Lowerer: element.New(f, m.target), Machine: m, width: 2 * m.lanes}
 	k.Team, k.LacksFMA, k.begin, k.end = k, m.lacksFMA, k.Param(), k.Param()
 	tasks := map[ir.Nest]func() int{
 		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,

@@ -251,7 +251,7 @@ func (mm *matMul) step(sums []*loop.Value, p part, i, j, word index.Index) {
 
 // perWord is how many elements of a type go in a word.
 func (m Machine) perWord(dtype ir.DType) int {
-	if m.dotsBF16 && (dtype == ir.BF16 || dtype.IsFP8()) {
+	if m.dotsBF16 && ir.BF16.Holds(dtype) {
 		return 2
 	}
 	return 1

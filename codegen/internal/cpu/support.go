@@ -20,7 +20,7 @@ func (m Machine) sum(dtype ir.DType) *loop.Kernel {
 	b, operand := new(ir.Module).NewFunc(program.SumKernel(dtype)), ir.Value{Op: ir.OpArg, Type: ir.TypeOf(dtype, longest)}
 	b.Func.Results = []*ir.Value{b.Add(b.Emit(operand), b.Emit(operand))}
 
-	l := element.New(b.Func, m.conversions)
+	l := element.New(b.Func, m.target)
 	l.Kernel.Buffers[2].Slot = 0 // the result lies over the first operand
 	add := func(from, to *loop.Value, lanes int) {
 		l.For(from, to, lanes, func(i *loop.Value) {

@@ -52,9 +52,9 @@ func (l *Lowerer) elementwise(v *ir.Value, args []*loop.Value) *loop.Value {
 	return l.round(l.Op(direct[v.Op], x, y), v.DType)
 }
 
-// extreme finishes a max or a min. Only an infinite E5M2 is changed by rounding to its own type.
+// extreme finishes a max or a min. Rounding a value to its own type changes only an infinity that the type saturates.
 func (l *Lowerer) extreme(chosen, y *loop.Value, dtype ir.DType) *loop.Value {
-	if dtype == ir.E5M2 {
+	if f := dtype.Format(); f.Saturates && f.Specials == ir.InfinityAndNaN {
 		chosen = l.round(chosen, dtype)
 	}
 	return l.keepNaN(chosen, y)

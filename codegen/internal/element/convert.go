@@ -15,15 +15,17 @@ const (
 	mantissaBits = 23
 )
 
+// registerKind refuses a type that has no conversion.
 func registerKind(dtype ir.DType) loop.Kind {
-	switch dtype {
-	case ir.Bool:
+	_, isNarrow := narrowFloats[dtype]
+	switch {
+	case dtype == ir.Bool:
 		return loop.I1
-	case ir.I32:
+	case dtype.IsInt() && dtype.Bits() == 32:
 		return loop.I32
-	case ir.I64:
+	case dtype.IsInt() && dtype.Bits() == 64:
 		return loop.I64
-	case ir.E4M3, ir.E5M2, ir.BF16, ir.F16, ir.F32:
+	case dtype == ir.F32 || isNarrow:
 		return loop.F32
 	}
 	ir.Fail("no target computes in %v; use f32", dtype)
@@ -31,13 +33,14 @@ func registerKind(dtype ir.DType) loop.Kind {
 }
 
 func memoryKind(dtype ir.DType) loop.Kind {
-	switch dtype.Size() {
-	case 1:
+	kind := registerKind(dtype)
+	switch dtype.Bits() {
+	case 8:
 		return loop.I8
-	case 2:
+	case 16:
 		return loop.I16
 	}
-	return registerKind(dtype)
+	return kind
 }
 
 // widened is a register that was made from the bits of a narrow float.
@@ -46,21 +49,16 @@ type widened struct {
 	from  ir.DType
 }
 
-func (l *Lowerer) fromMemory(bits *loop.Value, dtype ir.DType) (v *loop.Value) {
-	switch dtype {
-	case ir.Bool:
-		return l.Imm(loop.Ne, bits, 0)
-	case ir.BF16:
-		v = l.Bitcast(l.Imm(loop.ShiftLeft, l.ZeroExtend(bits, loop.I32), 16), loop.F32)
-	case ir.F16:
-		v = l.fromHalf(bits)
-	case ir.E4M3, ir.E5M2:
-		v = l.fromFP8(bits, dtype)
-	default:
-		return bits
+func (l *Lowerer) fromMemory(bits *loop.Value, dtype ir.DType) *loop.Value {
+	if c, isNarrow := narrowFloats[dtype]; isNarrow {
+		v := c.decode(l, bits, dtype)
+		l.bitsOf[widened{v, dtype}] = bits
+		return v
 	}
-	l.bitsOf[widened{v, dtype}] = bits
-	return v
+	if dtype == ir.Bool {
+		return l.Imm(loop.Ne, bits, 0)
+	}
+	return bits
 }
 
 // toMemory does not round: v is a value of the type already.
@@ -68,40 +66,19 @@ func (l *Lowerer) toMemory(v *loop.Value, dtype ir.DType) *loop.Value {
 	if bits := l.bitsOf[widened{v, dtype}]; bits != nil {
 		return bits
 	}
-	switch dtype {
-	case ir.Bool:
+	if c, isNarrow := narrowFloats[dtype]; isNarrow {
+		return c.encode(l, v, dtype)
+	}
+	if dtype == ir.Bool {
 		return l.ZeroExtend(v, loop.I8)
-	case ir.BF16:
-		return l.BF16Bits(v)
-	case ir.F16:
-		return l.toHalf(v)
-	case ir.E4M3, ir.E5M2:
-		return l.toFP8(v, dtype)
 	}
 	return v
 }
 
-// BF16Bits returns the 16 bits of a bfloat16 in a register. Every 8-bit float is one too.
-func (l *Lowerer) BF16Bits(v *loop.Value) *loop.Value {
-	return l.Convert(l.Imm(loop.ShiftRight, l.Bitcast(v, loop.I32), 16), loop.I16)
-}
-
-// round rounds a float32 to the nearest value of a type, ties to even.
+// round rounds a float32 to the nearest value of a type, ties to even. It leaves any other register as it is.
 func (l *Lowerer) round(x *loop.Value, dtype ir.DType) *loop.Value {
-	m := maths{l.Builder}
-	switch dtype {
-	case ir.BF16:
-		if l.Native.bf16 { // a pair whose low half is zero is the float32 with the value of its high half
-			return m.float(l.Instruction("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", loop.I32, x))
-		}
-		bits := m.bits(x)
-		odd := l.Imm(loop.And, l.Imm(loop.ShiftRight, bits, 16), 1)
-		rounded := l.Imm(loop.And, l.Op(loop.Add, l.Imm(loop.Add, bits, 0x7fff), odd), 0xffff0000)
-		return l.Select(l.Op(loop.Ne, x, x), l.Float(math.NaN()), m.float(rounded))
-	case ir.F16:
-		return l.roundToHalf(x)
-	case ir.E4M3, ir.E5M2:
-		return l.roundToFP8(x, dtype)
+	if c, isNarrow := narrowFloats[dtype]; isNarrow {
+		return c.round(l, x, dtype)
 	}
 	return x
 }

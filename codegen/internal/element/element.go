@@ -7,6 +7,7 @@ import (
 
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -26,31 +27,32 @@ type Team interface {
 // Lowerer builds the code for the values of one kernel.
 type Lowerer struct {
 	*loop.Builder
-	Func   *ir.Func
-	Team   Team
-	Native Conversions
+	Func *ir.Func
+	Team Team
 
 	// DownColumns, if set, sees each load of a reduction's terms whose next ones lie stride elements further on.
 	DownColumns func(address loop.Address, lanes, stride int)
 
+	target   target.Target
 	buffers  map[*ir.Value]*loop.Buffer
 	results  []*loop.Buffer
-	known    map[place]*loop.Value
+	known    map[site]*loop.Value
 	bitsOf   map[widened]*loop.Value // spares narrowing again what was only widened
 	provided map[*ir.Value]func(at index.Index) *loop.Value
 	observe  func(address loop.Address) // sees every load of an argument
 	margins  func(inside []*loop.Value) // sees the conditions of every pad
 }
 
-type place struct {
+// site is one element of a value.
+type site struct {
 	value *ir.Value
 	index string
 }
 
 // New starts the code of a kernel and declares its buffers: arguments, then results.
-func New(kernel *ir.Func, native Conversions) *Lowerer {
-	l := &Lowerer{Builder: loop.NewBuilder(kernel.Name), Func: kernel, Native: native,
-		buffers: map[*ir.Value]*loop.Buffer{}, known: map[place]*loop.Value{}, bitsOf: map[widened]*loop.Value{},
+func New(kernel *ir.Func, t target.Target) *Lowerer {
+	l := &Lowerer{Builder: loop.NewBuilder(kernel.Name), Func: kernel, target: t,
+		buffers: map[*ir.Value]*loop.Buffer{}, known: map[site]*loop.Value{}, bitsOf: map[widened]*loop.Value{},
 		provided: map[*ir.Value]func(index.Index) *loop.Value{}}
 	for _, arg := range kernel.Args() {
 		l.buffers[arg] = l.Buffer(loop.Argument, memoryKind(arg.DType), arg.Size())
@@ -64,7 +66,7 @@ func New(kernel *ir.Func, native Conversions) *Lowerer {
 // At computes the element of v at a flat index, or a vector of them. Where all lanes would be
 // equal it returns a scalar.
 func (l *Lowerer) At(v *ir.Value, at index.Index) *loop.Value {
-	key := place{v, at.String()}
+	key := site{v, at.String()}
 	if known := l.known[key]; known == nil || !known.InScope() {
 		l.known[key] = l.compute(v, at)
 	}
@@ -243,7 +245,7 @@ func (l *Lowerer) Scatter(columns func(row index.Index, visit func(column index.
 // is dead, and is never printed.
 func (l *Lowerer) Reads(v *ir.Value, at index.Index) (addresses []loop.Address) {
 	probe := *l
-	probe.known = map[place]*loop.Value{}
+	probe.known = map[site]*loop.Value{}
 	probe.provided = map[*ir.Value]func(index.Index) *loop.Value{l.Anchor(): func(index.Index) *loop.Value { return l.Float(0) }}
 	probe.observe = func(address loop.Address) { addresses = append(addresses, address) }
 	probe.At(v, at)
@@ -253,7 +255,7 @@ func (l *Lowerer) Reads(v *ir.Value, at index.Index) (addresses []loop.Address) 
 // Inside lists the conditions under which an element of a view is in no pad's margin.
 func (l *Lowerer) Inside(view *ir.Value, at index.Index) (conditions []*loop.Value) {
 	probe := *l
-	probe.known = map[place]*loop.Value{}
+	probe.known = map[site]*loop.Value{}
 	probe.margins = func(inside []*loop.Value) { conditions = append(conditions, inside...) }
 	probe.At(view, at)
 	return conditions

@@ -81,9 +81,9 @@ func (k *kernel) newMatMul(product *ir.Value) *matMul {
 }
 
 func (mm *matMul) slabs() int           { return index.CeilDiv(mm.k, mm.slab) }
-func (mm *matMul) isFP8() bool          { return mm.a.dtype.Size() == 1 }
+func (mm *matMul) isFP8() bool          { return mm.a.dtype.IsFP8() }
 func (mm *matMul) onlyCopies() bool     { return mm.a.copied && mm.b.copied }
-func (mm *matMul) usesWarpGroups() bool { return mm.hasWarpGroups && mm.a.dtype != ir.F32 }
+func (mm *matMul) usesWarpGroups() bool { return mm.HasWarpGroups && mm.a.dtype != ir.F32 }
 
 // zeros is a thread's sums before any multiply.
 func (mm *matMul) zeros() []*loop.Value {
@@ -102,7 +102,7 @@ func (mm *matMul) chooseTiling() tiling {
 	}
 	for _, t := range large {
 		blocks := mm.batch * index.CeilDiv(mm.m, t.rows) * index.CeilDiv(mm.n, t.columns)
-		if 4*mm.m > 3*t.rows && 4*mm.n > 3*t.columns && 4*blocks >= 3*mm.processors {
+		if 4*mm.m > 3*t.rows && 4*mm.n > 3*t.columns && 4*blocks >= 3*mm.target.MatMul().Concurrent {
 			return t
 		}
 	}

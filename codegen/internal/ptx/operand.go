@@ -39,11 +39,20 @@ type operand struct {
 
 func (mm *matMul) newOperand(side, extent int) *operand {
 	v := mm.product.Args[side]
-	o := &operand{matMul: mm, side: side, value: v, dtype: v.DType, extent: extent}
-	if o.dtype.Size() == 1 && !mm.multipliesFP8 {
-		o.dtype = ir.F16 // which holds every 8-bit float
+	return &operand{matMul: mm, side: side, value: v, dtype: mm.stagedType(v.DType), extent: extent}
+}
+
+// stagedType is an operand's own type if tensor cores multiply both operands as they are.
+// Otherwise both are widened, exactly, to a half or a float32.
+func (mm *matMul) stagedType(own ir.DType) ir.DType {
+	left, right := mm.product.Args[0].DType, mm.product.Args[1].DType
+	switch {
+	case slices.Contains(mm.NarrowFloats, left) && slices.Contains(mm.NarrowFloats, right):
+		return own
+	case ir.F16.Holds(left) && ir.F16.Holds(right):
+		return ir.F16
 	}
-	return o
+	return ir.F32
 }
 
 // followMemory stages the operand the way that it lies.
@@ -54,7 +63,7 @@ func (o *operand) followMemory() {
 
 // runAlong makes the staged rows run along k, or else along x.
 func (o *operand) runAlong(k bool) {
-	o.turned = !k && o.dtype.Size() == 1
+	o.turned = !k && o.dtype.IsFP8()
 	o.alongK = k || o.turned
 	o.copied = o.dtype == o.value.DType && !o.turned && o.canCopy()
 }

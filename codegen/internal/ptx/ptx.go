@@ -30,15 +30,13 @@ const (
 
 // Machine is what the loops need to know of a GPU.
 type Machine struct {
-	processors    int
-	multipliesFP8 bool
-	hasWarpGroups bool
-	conversions   element.Conversions
+	target.GPU
+	target target.Target
 }
 
 // New describes a GPU target.
 func New(t target.Target) Machine {
-	return Machine{processors: t.Processors, multipliesFP8: t.SM != "sm_80", hasWarpGroups: t.SM == "sm_90a", conversions: element.ConversionsOf(t)}
+	return Machine{t.GPU(), t}
 }
 
 // kernel is one kernel being built.
@@ -52,7 +50,7 @@ type kernel struct {
 
 // Lower builds the loops of a kernel.
 func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
-	k := &kernel{Lowerer: element.New(f, m.conversions), Machine: m, team: 1}
+	k := &kernel{Lowerer: element.New(f, m.target), Machine: m, team: 1}
 	k.Team, k.IsGPU = k, true
 	map[ir.Nest]func(){
 		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,

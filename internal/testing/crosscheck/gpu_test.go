@@ -144,7 +144,7 @@ func TestGPUDeepMatMulIsCut(t *testing.T) {
 		dtype := map[string]ir.DType{"sm_80": ir.BF16, "sm_89": ir.E4M3, "sm_90a": ir.F16}[b.to.SM]
 		b.result("aligned", b.MatMul(b.matrices(dtype, false, 1, 8, 1552), b.matrices(dtype, true, 1, 1552, 16)))
 		b.result("odd", b.Add(b.MatMul(b.matrices(dtype, true, 1, 16, 1031), b.matrices(dtype, true, 1, 1031, 5)), b.integers(ir.F32, 5)))
-		x := b.check("deep")
+		x := b.check("split-k")
 		if blocks := x.program.Kernels[0].Tasks; blocks != 3 || x.copied() != 1 {
 			t.Errorf("the aligned product has %d blocks for 3 processors, and %d are copied", blocks, x.copied())
 		}

@@ -4,13 +4,14 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
-var fp8s = []ir.DType{ir.E4M3, ir.E5M2}
+var fp8s = slices.DeleteFunc(ir.DTypes(), func(d ir.DType) bool { return !d.IsFP8() })
 
 // identical tells the zeros apart, but not the NaNs.
 func identical(t *testing.T) func(name string, got, want *ir.Tensor) {
@@ -55,7 +56,7 @@ func nearTies(dtype ir.DType) *ir.Tensor {
 
 func TestNarrowFloatsConvertExactly(t *testing.T) {
 	eachTarget(t, func(t *testing.T, to target.Target) {
-		b, narrow := newBench(), []ir.DType{ir.E4M3, ir.E5M2, ir.F16}
+		b, narrow := newBench(), append(slices.Clone(fp8s), ir.F16)
 		for _, dtype := range narrow {
 			codes := b.given(everyCode(dtype))
 			for _, other := range append(narrow, ir.BF16, ir.F32) {

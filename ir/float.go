@@ -1,0 +1,103 @@
+package ir
+
+import "math"
+
+// FloatFormat is the layout of a binary float: a sign bit, a biased exponent and a mantissa, with subnormals.
+type FloatFormat struct {
+	ExponentBits, MantissaBits int
+	Specials                   Specials
+	Saturates                  bool // a cast gives the largest finite value in place of an infinity
+}
+
+// Specials says which codes of a format are not finite numbers. A format without infinities must saturate.
+type Specials uint8
+
+// The conventions.
+const (
+	InfinityAndNaN Specials = iota // as in IEEE 754, the top exponent is for them
+	OnlyNaN                        // the code of all ones, with either sign
+	OnlyFinite                     // a cast of NaN gives the largest value
+)
+
+// Bias is the exponent field of 1.
+func (f FloatFormat) Bias() int { return 1<<(f.ExponentBits-1) - 1 }
+
+func (f FloatFormat) bits() int       { return 1 + f.ExponentBits + f.MantissaBits }
+func (f FloatFormat) signBit() uint64 { return 1 << (f.bits() - 1) }
+
+// largestCode is that of the largest finite value. The infinity, if there is one, comes next.
+func (f FloatFormat) largestCode() uint64 {
+	switch f.Specials {
+	case OnlyFinite:
+		return f.signBit() - 1
+	case OnlyNaN:
+		return f.signBit() - 2
+	}
+	return f.signBit() - 1<<f.MantissaBits - 1
+}
+
+// nanCode is the NaN that a cast gives: all ones, as from a GPU's saturating casts, or else IEEE's quiet NaN.
+func (f FloatFormat) nanCode() uint64 {
+	if f.Saturates {
+		return f.signBit() - 1
+	}
+	return f.largestCode() + 1 + 1<<(f.MantissaBits-1)
+}
+
+// The fields of a float32.
+const (
+	f32ExponentBits = 8
+	f32MantissaBits = 23
+	f32Bias         = 127
+)
+
+func powerOfTwo(exponent int) float64 { return math.Float64frombits(uint64(exponent+1023) << 52) }
+
+func (f FloatFormat) decode(code uint64) float64 {
+	switch {
+	case f.bits() == 64:
+		return math.Float64frombits(code)
+	case f.ExponentBits == f32ExponentBits && f.Specials == InfinityAndNaN: // the high bits of a float32
+		return float64(math.Float32frombits(uint32(code) << (32 - f.bits())))
+	}
+	var magnitude float64
+	switch unsigned := code &^ f.signBit(); {
+	case unsigned <= f.largestCode():
+		exponent := max(unsigned>>f.MantissaBits, 1) // subnormals have the scale of the first binade
+		significand := unsigned - (exponent-1)<<f.MantissaBits
+		magnitude = float64(significand) * powerOfTwo(int(exponent)-f.Bias()-f.MantissaBits)
+	case f.Specials == InfinityAndNaN && unsigned == f.largestCode()+1:
+		magnitude = math.Inf(1)
+	default:
+		return math.NaN()
+	}
+	if code&f.signBit() != 0 {
+		return -magnitude
+	}
+	return magnitude
+}
+
+// encode rounds to nearest, ties to even. A format narrower than float32 is reached by way of one, as in a kernel.
+func (f FloatFormat) encode(x float64) uint64 {
+	if f.bits() == 64 {
+		return math.Float64bits(x)
+	}
+	wide := uint64(math.Float32bits(float32(x)))
+	switch {
+	case f.bits() == 32:
+		return wide
+	case math.IsNaN(x):
+		return f.nanCode()
+	}
+	sign, unsigned := wide>>31*f.signBit(), wide&math.MaxInt32
+	// Rebias the exponent. Below the least normal number, drop one more bit for each binade.
+	exponent, minNormal := max(unsigned>>f32MantissaBits, 1), uint64(f32Bias+1-f.Bias())
+	unsigned -= (min(exponent, minNormal) - 1) << f32MantissaBits
+	dropped := min(uint64(f32MantissaBits-f.MantissaBits)+max(exponent, minNormal)-exponent, 32)
+	// A mantissa that rounds up to the next binade carries into the exponent, as it should.
+	code := (unsigned + 1<<(dropped-1) - 1 + unsigned>>dropped&1) >> dropped
+	if f.Saturates {
+		return sign | min(code, f.largestCode())
+	}
+	return sign | min(code, f.largestCode()+1)
+}
