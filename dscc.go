@@ -12,7 +12,7 @@ import (
 
 // These come from the driver.
 type (
-	Backend       = driver.Backend
+	Backend       = launch.Backend
 	Bucket        = driver.Bucket
 	Candidate     = driver.Candidate
 	Change        = driver.Change
@@ -42,9 +42,9 @@ type (
 // These come from the driver.
 const (
 	FolderVersion   = driver.FolderVersion
-	Local           = driver.Local
-	MPI             = driver.MPI
-	NCCL            = driver.NCCL
+	Local           = launch.Local
+	MPI             = launch.MPI
+	NCCL            = launch.NCCL
 	ChangeData      = driver.ChangeData
 	ChangeShuffle   = driver.ChangeShuffle
 	ChangeSchedule  = driver.ChangeSchedule
@@ -70,7 +70,7 @@ var (
 	ModelFiles      = driver.ModelFiles
 	Rank            = launch.Rank
 	SavedLayout     = driver.SavedLayout
-	Session         = driver.Session
+	Session         = launch.Session
 	Suggest         = driver.Suggest
 	Verify          = driver.Verify
 	WeightFiles     = driver.WeightFiles

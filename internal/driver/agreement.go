@@ -10,6 +10,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
@@ -22,27 +23,27 @@ func (p *Program) checkAgreement(job Job) error {
 		job.nameShape(inputs[0].Name, inputs[0].Shape)
 	}
 	var differences []string
-	differ := func(what string, compiled, asked any) {
-		differences = append(differences, fmt.Sprintf("%s is %v there and %v here", what, compiled, asked))
+	differ := func(what, compiled, asked any) {
+		differences = append(differences, fmt.Sprintf("%v is %v there and %v here", what, compiled, asked))
 	}
 	if job.Loss != "" && job.Loss != passes.NoLoss && job.Loss != p.job.Loss {
-		differ("--loss", cmp.Or(p.job.Loss, "absent"), job.Loss)
+		differ(option.Loss, cmp.Or(p.job.Loss, "absent"), job.Loss)
 	}
-	compareGlobs := func(flag string, compiled, asked []string) {
+	compareGlobs := func(what option.Name, compiled, asked []string) {
 		if len(asked) > 0 && !slices.Equal(asSet(asked), asSet(compiled)) {
-			differ(flag, fmt.Sprintf("%q", compiled), fmt.Sprintf("%q", asked))
+			differ(what, fmt.Sprintf("%q", compiled), fmt.Sprintf("%q", asked))
 		}
 	}
-	compareGlobs("--freeze", p.job.Freeze, job.Freeze)
-	compareGlobs("--trainable", p.job.Trainable, job.Trainable)
+	compareGlobs(option.Freeze, p.job.Freeze, job.Freeze)
+	compareGlobs(option.Trainable, p.job.Trainable, job.Trainable)
 	if job.Output != "" && job.Output != p.job.Output {
-		differ("--loss-output", cmp.Or(p.job.Output, "absent"), job.Output)
+		differ(option.LossOutput, cmp.Or(p.job.Output, "absent"), job.Output)
 	}
 	if job.ClassAxis != 0 && job.ClassAxis != p.job.ClassAxis {
-		differ("--class-axis", p.job.ClassAxis, job.ClassAxis)
+		differ(option.ClassAxis, p.job.ClassAxis, job.ClassAxis)
 	}
 	if slices.ContainsFunc(job.Lengths, func(n int) bool { return !p.hasLength(n) }) {
-		differ("--lengths", p.Lengths(), job.Lengths)
+		differ(option.Lengths, p.Lengths(), job.Lengths)
 	}
 	for _, name := range job.Outputs {
 		keeps := func(part *program.Program) bool { t := part.Tensor(ir.Output, name); return t != nil && !t.Transient }
@@ -52,9 +53,9 @@ func (p *Program) checkAgreement(job Job) error {
 	}
 	for _, name := range slices.Sorted(maps.Keys(job.Dims)) {
 		if compiled, ok := p.job.Dims[name]; !ok {
-			differ("--dim "+name, "absent", job.Dims[name])
+			differ(fmt.Sprintf("%v %s", option.Dims, name), "absent", job.Dims[name])
 		} else if compiled != job.Dims[name] {
-			differ("--dim "+name, compiled, job.Dims[name])
+			differ(fmt.Sprintf("%v %s", option.Dims, name), compiled, job.Dims[name])
 		}
 	}
 	if err := job.checkDevice(p.source, p.Target()); err != nil {
@@ -64,11 +65,11 @@ func (p *Program) checkAgreement(job Job) error {
 		if t, err := job.target(); err != nil {
 			return err
 		} else if t.String() != p.Target().String() {
-			differ("--target", p.Target(), t)
+			differ(option.Target, p.Target(), t)
 		}
 	}
 	if job.Ranks != 0 && job.Ranks != p.config.Ranks {
-		differ("--ranks", p.config.Ranks, job.Ranks)
+		differ(option.Ranks, p.config.Ranks, job.Ranks)
 	} else if err := p.compareConfig(job, differ); err != nil {
 		return err
 	}
@@ -81,7 +82,7 @@ func (p *Program) checkAgreement(job Job) error {
 
 func asSet(words []string) []string { return slices.Compact(slices.Sorted(slices.Values(words))) }
 
-func (p *Program) compareConfig(job Job, differ func(key string, compiled, asked any)) error {
+func (p *Program) compareConfig(job Job, differ func(key, compiled, asked any)) error {
 	text, err := json.Marshal(p.config)
 	if err != nil {
 		return err

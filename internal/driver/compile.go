@@ -5,38 +5,58 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
-// Compile compiles a model: a module whose one function is [ir.Model], as package nn builds them.
-// Any shorter models are the same one, built for shorter sequences; see [Job.Lengths]. It changes none of them.
+// Compile compiles a module whose one function is [ir.Model], as package nn builds them. Any shorter modules are the
+// same model, built for shorter sequences. It changes none of them.
 func Compile(m *ir.Module, job Job, shorter ...*ir.Module) (*Program, error) {
-	return compileModule("the model", m, job, shorter...)
+	var models []frontend.Model
+	for _, m := range append([]*ir.Module{m}, shorter...) {
+		model, err := frontend.FromModule("the model", m)
+		if err != nil {
+			return nil, err
+		}
+		models = append(models, model)
+	}
+	return CompileModel(models[0], job, models[1:]...)
 }
 
-func compileModule(source string, m *ir.Module, job Job, shorter ...*ir.Module) (*Program, error) {
-	if len(job.Lengths) > 0 {
-		return nil, badinput.Errorf("%s has fixed shapes, and --lengths needs an ONNX model with a symbolic one; in Go, give Compile a model for each length", source)
+// CompileModel is the path that every model takes, whatever its front end. It resolves the config, which gives the
+// micro-batch, builds the model at its full length and at each shorter one, and compiles the modules.
+func CompileModel(model frontend.Model, job Job, shorter ...frontend.Model) (*Program, error) {
+	job.Inference = job.Inference || job.Loss == passes.NoLoss
+	if inputs := model.Inputs(); len(inputs) > 0 {
+		job.nameShape(inputs[0].Name, inputs[0].Shape(job.Dims))
 	}
-	models := append([]*ir.Module{m}, shorter...)
-	for i, model := range models {
-		if err := model.Verify(); err != nil {
-			return nil, badinput.Errorf("%s: %w", source, err)
-		}
-		models[i] = model.Clone()
-	}
-	microBatch := 0
-	if inputs := m.WithRole(ir.Input); len(inputs) > 0 && inputs[0].Rank() > 0 {
-		microBatch = inputs[0].Shape[0]
-		job.nameShape(inputs[0].Name, inputs[0].Shape)
-	}
-	c, err := config.Load(job.Config, job.configOptions(microBatch))
+	c, err := config.Load(job.Config, job.configOptions(frontend.FixedBatch(model, job.Dims)))
 	if err != nil {
 		return nil, err
 	}
-	return compile(source, models[0], c, job, models[1:]...)
+	options := job.BuildOptions(c.MicroBatch)
+	full, err := model.Build(options)
+	if err != nil {
+		return nil, err
+	}
+	if job.Dims = frontend.ResolvedDims(model, full, job.Dims); len(shorter) == 0 && !job.Inference {
+		if shorter, err = frontend.AtLengths(model, job.Dims, job.Lengths); err != nil {
+			return nil, err
+		}
+	}
+	modules := make([]*ir.Module, len(shorter))
+	for i, model := range shorter {
+		if modules[i], err = model.Build(options); err != nil {
+			return nil, err
+		}
+	}
+	p, err := compile(model.Name(), full, c, job, modules...)
+	if layout := model.Metadata(layoutKey); err == nil && layout != "" {
+		p.metadata = map[string]string{layoutKey: layout}
+	}
+	return p, err
 }
 
 // compile turns m, in place, into the final IR.
@@ -51,7 +71,7 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if err := checkNames(m); err != nil {
 		return nil, badinput.Errorf("%s: %w", source, err)
 	}
-	if job.Inference = job.Inference || job.Loss == passes.NoLoss; job.Inference && c.Pipeline.Stages <= 1 {
+	if job.Inference && c.Pipeline.Stages <= 1 {
 		c.Accumulation = 1 // only a pipeline gains from taking several micro-batches at once
 	}
 	origin := originOf(m)

@@ -10,7 +10,8 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/device/cuda"
-	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/launch"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -55,7 +56,7 @@ func (j *Job) checkDevice(source string, t target.Target) error {
 	case !slices.Contains([]Device{"", CPU, CUDA, AnyDevice}, j.Device):
 		return badinput.Errorf("there is no device %q; use cpu or cuda", j.Device)
 	case j.Device == CPU && t.IsGPU(), j.Device == CUDA && !t.IsGPU():
-		return badinput.Errorf("%s is compiled for %v, which --device %s cannot run; leave out --device, or compile it with another --target", source, t, j.Device)
+		return badinput.Errorf("%s is compiled for %v, which %v %s cannot run; leave out %[3]v, or compile it with another %[5]v", source, t, option.Device, j.Device, option.Target)
 	}
 	return nil
 }
@@ -63,7 +64,7 @@ func (j *Job) checkDevice(source string, t target.Target) error {
 // prepareGPU builds p's code, and loads any that is for the host. The caller holds mu.
 func (p *Program) prepareGPU(ctx context.Context) error {
 	if _, err := cuda.Cards(); err != nil {
-		return fmt.Errorf("%s is compiled for %v, and only --target cpu would run here: %w", p.source, p.Target(), err)
+		return fmt.Errorf("%s is compiled for %v, and only %v cpu would run here: %w", p.source, p.Target(), option.Target, err)
 	}
 	if err := p.build(ctx); err != nil {
 		return err
@@ -90,7 +91,7 @@ func (p *Program) openGPU(rank int, library *cpu.Library, host cpu.Options, o Ru
 	return device, err
 }
 
-// placeOnGPU deals the ranks of this machine to its cards. A launcher's processes always meet through NCCL,
+// placeOnGPU assigns the ranks of this machine to its cards in turn. A launcher's processes always communicate through NCCL,
 // as each may be shown only its own card.
 func (p *Program) placeOnGPU(rank int, o RunOptions) (cuda.Options, error) {
 	cards, err := chooseCards(o.GPUs)
@@ -98,25 +99,25 @@ func (p *Program) placeOnGPU(rank int, o RunOptions) (cuda.Options, error) {
 		return cuda.Options{}, err
 	}
 	ranks := p.config.Ranks
-	options := cuda.Options{NoGraphs: os.Getenv("DSCC_CUDA_GRAPHS") == "0", NCCL: o.Backend == NCCL || ranks > 1 && o.Backend != Local}
+	options := cuda.Options{NoGraphs: os.Getenv("DSCC_CUDA_GRAPHS") == "0", NCCL: o.Backend == launch.NCCL || ranks > 1 && o.Backend != launch.Local}
 	switch {
-	case o.neighbours.onHost > 0:
-		rank = o.neighbours.place
+	case o.neighbours.OnHost > 0:
+		rank = o.neighbours.LocalRank
 	case ranks <= len(cards):
-	case o.Backend == NCCL:
-		return options, badinput.Errorf("NCCL needs a GPU for each of the %d ranks, and there are %d; use fewer ranks, or --backend local", ranks, len(cards))
+	case o.Backend == launch.NCCL:
+		return options, badinput.Errorf("NCCL needs a GPU for each of the %d ranks, and there are %d; use fewer ranks, or %v local", ranks, len(cards), option.Backend)
 	default:
-		if options.NCCL = false; rank == 0 && o.Backend != Local {
+		if options.NCCL = false; rank == 0 && o.Backend != launch.Local {
 			p.job.warn(fmt.Sprintf("there are fewer GPUs than ranks (%d for %d), so ranks share them, and collectives pass through host memory", len(cards), ranks))
 		}
 	}
 	options.Card = cards[rank%len(cards)]
 	if err := cuda.Check([]cuda.Card{options.Card}, p.Target()); err != nil {
-		return options, badinput.Errorf("%s: %w; compile the model on this machine, or with a --target that it has", p.source, err)
+		return options, badinput.Errorf("%s: %w; compile the model on this machine, or with a %v that it has", p.source, err, option.Target)
 	}
 	if options.NCCL {
 		if _, err := cuda.NCCLVersion(); err != nil {
-			return options, fmt.Errorf("%w; ranks of one process can also do without it, under --backend local", err)
+			return options, fmt.Errorf("%w; ranks of one process can also do without it, under %v local", err, option.Backend)
 		}
 	}
 	return options, nil
@@ -135,12 +136,4 @@ func chooseCards(ordinals []int) ([]cuda.Card, error) {
 		chosen = append(chosen, all[n])
 	}
 	return chosen, nil
-}
-
-// hostSide is the part of a rank's program that takes this machine's own memory.
-func hostSide(part *program.Program) *program.Program {
-	if part.Target.IsGPU() {
-		return part.HostPart()
-	}
-	return part
 }

@@ -2,13 +2,16 @@ package driver
 
 import (
 	"cmp"
+	"maps"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/runtime/data"
 )
 
 // ErrBadInput matches, under [errors.Is], every error that a change to a file or an option would fix.
@@ -86,4 +89,28 @@ func (j *Job) target() (target.Target, error) {
 		return t, badinput.Errorf("%w", err)
 	}
 	return t, nil
+}
+
+// BuildOptions is what a front end needs to know of the job.
+func (j *Job) BuildOptions(microBatch int) frontend.Options {
+	return frontend.Options{
+		MicroBatch: microBatch, Dims: j.Dims, InputShapes: j.InputShapes, Lengths: j.Lengths,
+		Freeze: j.Freeze, Trainable: j.Trainable, Inference: j.Inference, Warn: j.warn,
+	}
+}
+
+// nameShape gives the shape of data that has no name to the model's first input, whose extents are 0
+// where they are symbolic. A stream of tokens is cut into samples of that input's length.
+func (j *Job) nameShape(input string, extents ir.Shape) {
+	shape, ok := j.InputShapes[data.Unnamed]
+	if !ok {
+		return
+	}
+	j.InputShapes = maps.Clone(j.InputShapes)
+	delete(j.InputShapes, data.Unnamed)
+	if len(shape) != 1 || len(extents) != 2 {
+		j.InputShapes[input] = shape
+	} else if length := extents[1]; length > 0 {
+		j.InputShapes[input] = ir.Shape{shape[0] / length, length}
+	}
 }

@@ -53,7 +53,7 @@ func @model {
 	table := sparse(t, "a.csv", "a,b\n", 3<<30)
 	for phrase, refused := range map[string]func() error{
 		"bytes, over the limit of 2147483648 for IR text": train(sparse(t, "a.ir", "dscc 1"+strings.Repeat("\n", 512), 3<<30), Job{}),
-		"lines, over the limit":                           train(sparse(t, "a.ir", "dscc 1"+strings.Repeat("\n", maxTextLines+1), 0), Job{}),
+		"lines, over the limit":                           train(sparse(t, "a.ir", "dscc 1"+strings.Repeat("\n", 1<<22+1), 0), Job{}),
 		"globals, over the limit":                         train(sparse(t, "a.ir", "dscc 1\n"+globals.String(), 0), Job{}),
 		"over the limit of 1099511627776 elements":        train(sparse(t, "a.ir", fmt.Sprintf(model, "1048576,1048577"), 0), Job{}),
 		"this machine has":                                train(sparse(t, "a.ir", fmt.Sprintf(model, "1048576,1048576"), 0), Job{}),

@@ -82,9 +82,9 @@ func TestABufferInTheWrongArenaIsRefused(t *testing.T) {
 
 func TestTheDeviceMustSuitTheTarget(t *testing.T) {
 	for want, job := range map[string]Job{
-		"--device cpu cannot run":  {Device: CPU, Target: "sm_80"},
-		"--device cuda cannot run": {Device: CUDA, Target: "avx2"},
-		`no device "tpu"`:          {Device: "tpu"},
+		"Job.Device cpu cannot run":  {Device: CPU, Target: "sm_80"},
+		"Job.Device cuda cannot run": {Device: CUDA, Target: "avx2"},
+		`no device "tpu"`:            {Device: "tpu"},
 	} {
 		if _, err := compileStack(1, job, ""); !errors.Is(err, ErrBadInput) || !strings.Contains(err.Error(), want) {
 			t.Errorf("want a refusal that says %q, got %v", want, err)

@@ -5,11 +5,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/program"
-	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -34,12 +32,6 @@ type Plan struct {
 	Stages           []Stage          `json:"stages,omitempty"`
 	Estimate         *Estimate        `json:"estimate,omitempty"` // for the caller to fill in; see [Program.Estimate]
 	Config           config.Config    `json:"config"`
-}
-
-// MemoryUse is the memory that goes to one purpose.
-type MemoryUse struct {
-	Purpose string `json:"purpose"`
-	Bytes   int    `json:"bytes"`
 }
 
 // Bucket is one reduction of the backward pass.
@@ -68,11 +60,11 @@ func (p *Program) Plan() (*Plan, error) {
 		}
 		costs = append(costs, cost)
 	}
-	largest := p.largest()
+	largest := p.Largest()
 	plan := &Plan{
 		Target: p.Target().String(), Ranks: p.config.Ranks, Config: p.config, Ops: p.layout.Ops, Stages: p.stages(costs),
 		Training:  fmt.Sprintf("%s in %s, %s", p.config.Optimizer.Algorithm, precisionOf(p.config), strategyOf(p.config)),
-		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: memoryUses(largest),
+		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: MemoryUses(largest),
 		Kernels: len(p.layout.Kernels), Launches: costs[0].Launches, Collectives: costs[0].Traffic, Buckets: buckets(p.layout.PartOf(0)),
 	}
 	for _, g := range p.WeightGlobals() {
@@ -109,11 +101,6 @@ func strategyOf(c config.Config) string {
 	return fmt.Sprint("ZeRO stage ", c.Sharding.Stage)
 }
 
-// largest is the part of p that needs the most memory.
-func (p *Program) largest() *program.Program {
-	return slices.MaxFunc(p.layout.Parts(), func(a, b *program.Program) int { return a.ArenaBytes - b.ArenaBytes })
-}
-
 // stages reckons that one micro-batch goes through every stage, and the slowest stage paces the rest.
 func (p *Program) stages(costs []runtime.Cost) (stages []Stage) {
 	if len(costs) == 1 {
@@ -128,30 +115,6 @@ func (p *Program) stages(costs []runtime.Cost) (stages []Stage) {
 		stages = append(stages, Stage{part.Modules, cpu.Footprint(part, 1), part.Slots.Count, 1 - costs[i].Work/step, costs[i].Traffic})
 	}
 	return stages
-}
-
-func memoryUses(part *program.Program) []MemoryUse {
-	bytes := map[ir.Role]int{}
-	for _, t := range part.Tensors {
-		if !t.Transient && t.Offset < program.HostBase {
-			bytes[t.Role] += t.Bytes()
-		}
-	}
-	uses := []MemoryUse{
-		{"parameters", bytes[ir.Param]},
-		{"working copies", bytes[ir.Working]},
-		{"gradients", bytes[ir.Grad] + bytes[ir.Pending]},
-		{"optimizer state", bytes[ir.Optimizer]},
-		{"buffers and constants", bytes[ir.Buffer] + bytes[ir.Constant] + bytes[ir.Scaling]},
-		{"inputs and outputs", bytes[ir.Input] + bytes[ir.Output] + bytes[ir.Cotangent] + bytes[ir.Boundary] + bytes[ir.Control]},
-		{"scratch of a thread", cpu.ScratchBytes(part)},
-	}
-	// Activations share their memory with one another and with temporaries, so sizes do not add up to it.
-	rest := cpu.Footprint(part, 1)
-	for _, use := range uses {
-		rest -= use.Bytes
-	}
-	return append(uses, MemoryUse{"activations and temporaries", rest})
 }
 
 func buckets(part *program.Program) []Bucket {
@@ -173,24 +136,4 @@ func buckets(part *program.Program) []Bucket {
 		break // every variant of the call reduces the same gradients
 	}
 	return buckets
-}
-
-func (p *Program) checkMemoryLimit() error {
-	if peak, limit := cpu.Footprint(p.largest(), 1), p.job.MemoryLimit; limit > 0 && peak > limit {
-		return badinput.Errorf("%s needs %d bytes on each rank, and --memory-limit is %d (%s); raise the limit, or %s",
-			p.source, peak, limit, p.describeMemory(), lessMemory)
-	}
-	return nil
-}
-
-const lessMemory = "use a smaller micro-batch with more accumulation steps, or a higher ZeRO stage"
-
-func (p *Program) describeMemory() string {
-	var parts []string
-	for _, use := range memoryUses(p.largest()) {
-		if use.Bytes > 0 {
-			parts = append(parts, fmt.Sprintf("%s %s", use.Purpose, show.Bytes(use.Bytes)))
-		}
-	}
-	return strings.Join(parts, ", ")
 }

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/launch"
 )
 
 // Candidate is one way to train a job. All of a job's have its ranks, global batch, precision and optimizer.
@@ -44,7 +45,7 @@ func Suggest(compile func(Job) (*Program, error), job Job, c Cluster) ([]Candida
 	strategies := strategiesFor(own.Config)
 	found := make([]*Candidate, len(strategies))
 	var searches errgroup.Group
-	searches.SetLimit(min(cores(), 4))
+	searches.SetLimit(min(launch.Cores(), 4))
 	for i, strategy := range strategies {
 		searches.Go(func() (err error) {
 			found[i], err = s.fit(strategy, own.Config)

@@ -9,8 +9,7 @@ import (
 	"runtime/debug"
 	"strings"
 
-	"github.com/dscc-dev/dscc/collective"
-	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/verify"
 	"github.com/dscc-dev/dscc/ir"
@@ -79,7 +78,11 @@ func newVerifier(model string, r *verify.Record, o VerifyOptions) verifier {
 }
 
 func (v verifier) load() (*ir.Module, error) {
-	m, err := onnx.Load(v.model, v.job.onnxOptions(v.record.Samples))
+	model, err := frontend.ONNX.Open(v.model)
+	if err != nil {
+		return nil, err
+	}
+	m, err := model.Build(v.job.BuildOptions(v.record.Samples))
 	if err == nil {
 		verify.PinDraws(m)
 	}
@@ -111,7 +114,11 @@ func (v verifier) compare(ctx context.Context) (outcome *verify.Outcome, evaluat
 
 // run compiles m, and calls use with an engine and the record's batch.
 func (v verifier) run(ctx context.Context, m *ir.Module, use func(*runtime.Engine, runtime.Batch) error) error {
-	p, err := compileModule(v.model, m, v.job)
+	model, err := frontend.FromModule(v.model, m)
+	if err != nil {
+		return err
+	}
+	p, err := CompileModel(model, v.job)
 	if err != nil {
 		return err
 	}
@@ -122,8 +129,7 @@ func (v verifier) run(ctx context.Context, m *ir.Module, use func(*runtime.Engin
 			batch[in.Name] = t.Convert(in.DType)
 		}
 	}
-	return p.runRanks(ctx, v.options, func(_ context.Context, engine *runtime.Engine) error { return use(engine, batch) },
-		func(transport local.Options) []collective.Group { return local.New(1, transport) })
+	return p.RunAlone(ctx, v.options, func(_ context.Context, engine *runtime.Engine) error { return use(engine, batch) })
 }
 
 // verifyOnce compares p's model with the record that it names, if any. Under a launcher that is left to rank 0, whose

@@ -18,17 +18,17 @@ func TestALaunchersProcessesNeverTrainApart(t *testing.T) {
 	p := loadMLP(t, Job{})
 	for _, c := range []struct {
 		environment string
-		backend     Backend
+		backend     launch.Backend
 		phrase      string
 	}{
 		{"RANK=1 WORLD_SIZE=2", "", "torchrun started 2 processes"},
 		{"SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", "", "give srun --mpi=pmix"},
-		{"PMI_RANK=1 PMI_SIZE=3", "", "leave out --ranks"},
-		{mpirun, Local, "each would train alone"},
-		{mpirun, NCCL, "compiled for the CPU"},
+		{"PMI_RANK=1 PMI_SIZE=3", "", "leave out Job.Ranks"},
+		{mpirun, launch.Local, "each would train alone"},
+		{mpirun, launch.NCCL, "compiled for the CPU"},
 		{mpirun, "gloo", "use local, mpi or nccl"},
 		{mpirun + " DSCC_MPI_LIBRARY=/no/such/libmpi.so", "", "no Open MPI library could be loaded"},
-		{"", MPI, "needs a launcher"},
+		{"", launch.MPI, "needs a launcher"},
 	} {
 		t.Run(c.phrase, func(t *testing.T) {
 			for _, pair := range strings.Fields(c.environment) {
@@ -59,20 +59,20 @@ func TestP11ProcessesCompareTheirJobs(t *testing.T) {
 		*Program
 		RunOptions
 	}{
-		"":                                    {load(t, folder, Job{}), RunOptions{Threads: 3}},
-		"--seed is 0 there and 7 here;":       {first, RunOptions{Seed: 7}},
-		"the data is absent there and x here": {first, RunOptions{Same: map[string]string{"the data": "x"}}},
-		"and 0.125 here;":                     {loadMLP(t, Job{}, "gradient_clipping=0.125"), RunOptions{}},
-		"the hash of the compiled model is":   {loadMLP(t, Job{Freeze: []string{"*bias"}}), RunOptions{}},
-		"with a --target that they all have":  {loadMLP(t, Job{Target: "sm_80"}), RunOptions{}},
+		"":                                       {load(t, folder, Job{}), RunOptions{Threads: 3}},
+		"RunOptions.Seed is 0 there and 7 here;": {first, RunOptions{Seed: 7}},
+		"the data is absent there and x here":    {first, RunOptions{Same: map[string]string{"the data": "x"}}},
+		"and 0.125 here;":                        {loadMLP(t, Job{}, "gradient_clipping=0.125"), RunOptions{}},
+		"the hash of the compiled model is":      {loadMLP(t, Job{Freeze: []string{"*bias"}}), RunOptions{}},
+		"with a Job.Target that they all have":   {loadMLP(t, Job{Target: "sm_80"}), RunOptions{}},
 	} {
 		err := runtime.RunRanks(t.Context(), local.New(2, local.Options{}), func(ctx context.Context, group collective.Group) error {
 			p, o := first, RunOptions{}
 			if group.Rank() == 1 {
 				p, o = second.Program, second.RunOptions
 			}
-			n, err := p.greet(ctx, o, group)
-			if want := (neighbours{onHost: 2, place: group.Rank(), onCores: 2}); err == nil && (phrase != "" || n != want) {
+			n, err := p.handshake(ctx, o, group)
+			if want := (launch.Neighbours{OnHost: 2, LocalRank: group.Rank(), OnCores: 2}); err == nil && (phrase != "" || n != want) {
 				t.Errorf("expecting %q, rank %d went ahead with %+v", phrase, group.Rank(), n)
 			}
 			return err
