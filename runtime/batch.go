@@ -8,15 +8,18 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
+// Input describes one input of a program. A [Batch] needs its Name, and its DType and Shape, whose first axis is the micro-batch.
+type Input = program.Tensor
+
 // Batch is one rank's micro-batch.
 type Batch interface {
 	// Fill writes all of each input to the matching slice of dst, and returns how many rows are real
 	// samples. The rows after those must hold valid data too.
-	Fill(inputs []program.Tensor, dst [][]byte) (samples int, err error)
+	Fill(inputs []Input, dst [][]byte) (samples int, err error)
 }
 
 // Inputs lists a program's inputs, in the order that a [Batch] fills them.
-func Inputs(p *program.Program) []program.Tensor {
+func Inputs(p *program.Program) []Input {
 	return slices.DeleteFunc(slices.Clone(p.Tensors), func(t program.Tensor) bool { return t.Role != ir.Input })
 }
 
@@ -25,7 +28,7 @@ func Inputs(p *program.Program) []program.Tensor {
 type Tensors map[string]*ir.Tensor
 
 // Fill implements [Batch].
-func (b Tensors) Fill(inputs []program.Tensor, dst [][]byte) (samples int, err error) {
+func (b Tensors) Fill(inputs []Input, dst [][]byte) (samples int, err error) {
 	samples = -1
 	for i, in := range inputs {
 		t := b[in.Name]
@@ -87,7 +90,7 @@ func (e *Engine) feed(batch Batch) (samples int, err error) {
 }
 
 // checkIndices refuses what kernels would survive but not notice: a token id or label out of range.
-func checkIndices(in *program.Tensor, data []byte) error {
+func checkIndices(in *Input, data []byte) error {
 	if in.Limit <= 0 {
 		return nil
 	}

@@ -10,10 +10,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/overlap"
+	"github.com/dscc-dev/dscc/internal/parity"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -35,7 +36,7 @@ func compileCommand(c console) *cobra.Command {
 	command.Flags().StringVarP(&output, "output", "o", "", "the `DIR` to write")
 
 	command.RunE = func(command *cobra.Command, args []string) error {
-		if err := cmp.Or(dscc.CheckFolder(output), job.takeShapes()); err != nil {
+		if err := cmp.Or(driver.CheckFolder(output), job.takeShapes()); err != nil {
 			return err
 		}
 		dump.files = job.inputsWithWeights(args[0])
@@ -60,7 +61,7 @@ func compileCommand(c console) *cobra.Command {
 		}
 		ctx, release := interruptible(command.Context(), nil)
 		defer release()
-		if err := p.Save(ctx, output); err != nil {
+		if err := parity.Save(ctx, p, output); err != nil {
 			return err
 		}
 		_, err = fmt.Fprintf(c.out, "compiled for %v: %s\n", p.Target(), show.Printable(output))

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
@@ -50,7 +50,7 @@ func (j *jobFlags) addDataFlags(command *cobra.Command) {
 
 func (j *jobFlags) openData() (*data.Source, error) {
 	o := j.reading
-	o.Like, o.Untrained = dscc.SavedLayout(cmp.Or(j.weights, j.model)), !j.Inference && j.weights == ""
+	o.Like, o.Untrained = driver.SavedLayout(cmp.Or(j.weights, j.model)), !j.Inference && j.weights == ""
 	source, err := data.OpenWith(j.data, o)
 	if err == nil {
 		j.dataFiles = source.Files()

@@ -12,11 +12,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/plan"
 )
 
-func addClusterFlags(command *cobra.Command) *dscc.Cluster {
-	c, flags := new(dscc.Cluster), command.Flags()
+func addClusterFlags(command *cobra.Command) *plan.Cluster {
+	c, flags := new(plan.Cluster), command.Flags()
 	flags.Var(rate(&c.FLOPS, "150T", map[string]float64{"flop": 1, "flops": 1}), "flops",
 		"for the estimate: operations that a rank sustains in a second, such as 150T")
 	flags.Var(rate(&c.Bandwidth, "25GB/s or 200Gb/s", map[string]float64{"B": 1, "b": 0.125, "bit": 0.125, "bps": 0.125}), "bandwidth",
@@ -55,12 +55,12 @@ func rate(value *float64, example string, units map[string]float64) parsed {
 	}}
 }
 
-func writeEstimate(out io.Writer, e *dscc.Estimate) error {
+func writeEstimate(out io.Writer, e *plan.Estimate) error {
 	fmt.Fprintf(out, "\nEstimate, not a measurement: at --flops %s, --bandwidth %sB/s and --latency %v for each rank\n",
 		withPrefix(e.Assumed.FLOPS), withPrefix(e.Assumed.Bandwidth), time.Duration(math.Round(e.Assumed.Latency*1e9)))
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', tabwriter.AlignRight)
 	fmt.Fprintln(w, "ranks\tstep\twaiting\tsamples/s\tefficiency\t")
-	for _, t := range append([]dscc.StepTime{e.StepTime}, e.Scaling...) {
+	for _, t := range append([]plan.StepTime{e.StepTime}, e.Scaling...) {
 		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%.0f%%\t\n",
 			grouped(t.Ranks), seconds(t.Seconds), seconds(t.Seconds-t.ComputeSeconds), withPrefix(t.SamplesPerSecond), 100*t.Efficiency())
 	}

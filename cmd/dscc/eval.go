@@ -12,8 +12,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/train"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
@@ -22,7 +24,7 @@ import (
 type inference struct {
 	console
 	job     *jobFlags
-	options dscc.EvalOptions
+	options train.EvalOptions
 	output  string
 }
 
@@ -36,17 +38,17 @@ func newInference(command *cobra.Command, c console) *inference {
 	flags.Var(positive(&n.options.Threads), "threads", "threads for each rank (default: share out the cores)")
 	flags.BoolVar(&n.job.NoVerify, "no-verify", false, noVerifyUsage)
 	n.job.addDeviceFlag(command)
-	flags.Var(oneOf(&n.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
+	flags.Var(oneOf(&n.options.Backend, launch.Local, launch.MPI, launch.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
 	return n
 }
 
-func (n *inference) run(ctx context.Context, model string, body func(context.Context, *dscc.Program, *data.Source) error) error {
+func (n *inference) run(ctx context.Context, model string, body func(context.Context, *driver.Program, *data.Source) error) error {
 	source, err := n.job.openData()
 	if err != nil {
 		return err
 	}
 	defer source.Close()
-	if n.output != "" && dscc.Rank() == 0 {
+	if n.output != "" && launch.Rank() == 0 {
 		if err := checkOutput(n.job.inputsWithWeights(model), "-o", n.output); err != nil {
 			return err
 		}
@@ -74,8 +76,8 @@ func evalCommand(c console) *cobra.Command {
 	n := newInference(command, c)
 	asJSON := command.Flags().Bool("json", false, "write the result as JSON")
 	command.RunE = func(command *cobra.Command, args []string) error {
-		return n.run(command.Context(), args[0], func(ctx context.Context, p *dscc.Program, source *data.Source) error {
-			result, err := p.Evaluate(ctx, source, n.options)
+		return n.run(command.Context(), args[0], func(ctx context.Context, p *driver.Program, source *data.Source) error {
+			result, err := train.Evaluate(ctx, p, source, n.options)
 			if c.display.Finish(); result == nil {
 				return err
 			}
@@ -92,7 +94,7 @@ func evalCommand(c console) *cobra.Command {
 	return command
 }
 
-func describeEvaluation(e *dscc.Evaluation, languageModel bool) string {
+func describeEvaluation(e *train.Evaluation, languageModel bool) string {
 	text := fmt.Sprintf("loss %.4f", e.Loss)
 	if languageModel {
 		text += fmt.Sprintf(" (perplexity %.2f)", math.Exp(e.Loss))
@@ -111,8 +113,8 @@ func predictCommand(c console) *cobra.Command {
 	command.Flags().StringVarP(&n.output, "output", "o", "", "the safetensors `FILE` to write")
 	command.RunE = func(command *cobra.Command, args []string) error {
 		n.job.Loss = passes.NoLoss
-		return n.run(command.Context(), args[0], func(ctx context.Context, p *dscc.Program, source *data.Source) error {
-			types, err := p.SavePredictions(ctx, source, n.output, n.options)
+		return n.run(command.Context(), args[0], func(ctx context.Context, p *driver.Program, source *data.Source) error {
+			types, err := train.SavePredictions(ctx, p, source, n.output, n.options)
 			if c.display.Finish(); types == nil {
 				return err
 			}

@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/parity"
 	"github.com/dscc-dev/dscc/internal/show"
 )
 
@@ -22,7 +22,7 @@ func exportCommand(c console) *cobra.Command {
 	command.Flags().StringVarP(&output, "output", "o", "", "the ONNX `FILE` to write")
 
 	command.RunE = func(_ *cobra.Command, args []string) error {
-		if err := dscc.ExportONNX(output, args[0], weights, func(message string) { c.say("%s", message) }, *mismatches...); err != nil {
+		if err := parity.ExportONNX(output, args[0], weights, func(message string) { c.say("%s", message) }, *mismatches...); err != nil {
 			return err
 		}
 		_, err := fmt.Fprintf(c.out, "exported %s\n", show.Printable(output))

@@ -10,14 +10,14 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
 // jobFlags are the flags that say what to compile.
 type jobFlags struct {
-	dscc.Job
+	driver.Job
 	data    string
 	reading data.Options
 	weights string
@@ -27,7 +27,7 @@ type jobFlags struct {
 }
 
 func addJobFlags(command *cobra.Command, c console) *jobFlags {
-	j := &jobFlags{Job: dscc.Job{Dims: map[string]int{}, Warn: func(message string) { c.say("%s", message) }}}
+	j := &jobFlags{Job: driver.Job{Dims: map[string]int{}, Warn: func(message string) { c.say("%s", message) }}}
 	command.PreRun = func(_ *cobra.Command, args []string) { j.model = args[0] }
 	flags := command.Flags()
 	flags.SortFlags = false
@@ -66,8 +66,8 @@ func (j *jobFlags) addWeightsFlags(command *cobra.Command, verb string) {
 
 // addDeviceFlag is for commands that run a model.
 func (j *jobFlags) addDeviceFlag(command *cobra.Command) {
-	j.Device = dscc.AnyDevice
-	command.Flags().Var(oneOf(&j.Device, dscc.CPU, dscc.CUDA), "device", "where to compute: cpu or cuda (default: a compiled folder's, or the GPUs if this build has CUDA)")
+	j.Device = driver.AnyDevice
+	command.Flags().Var(oneOf(&j.Device, driver.CPU, driver.CUDA), "device", "where to compute: cpu or cuda (default: a compiled folder's, or the GPUs if this build has CUDA)")
 }
 
 func (j *jobFlags) setDim(text string) error {
@@ -104,11 +104,11 @@ func (j *jobFlags) setMemoryLimit(text string) error {
 }
 
 // load compiles or opens a model, with the shapes of source if there is one.
-func (j *jobFlags) load(model string, source *data.Source) (*dscc.Program, error) {
+func (j *jobFlags) load(model string, source *data.Source) (*driver.Program, error) {
 	if source != nil {
 		j.InputShapes = source.Shapes()
 	}
-	p, err := dscc.Load(model, j.Job)
+	p, err := driver.Load(model, j.Job)
 	if err == nil && j.weights != "" {
 		err = p.LoadWeights(j.weights)
 	}
@@ -116,7 +116,7 @@ func (j *jobFlags) load(model string, source *data.Source) (*dscc.Program, error
 }
 
 // loadOffline is load for a command that wants no more of --data than its shapes.
-func (j *jobFlags) loadOffline(model string) (*dscc.Program, error) {
+func (j *jobFlags) loadOffline(model string) (*driver.Program, error) {
 	if err := j.takeShapes(); err != nil {
 		return nil, err
 	}

@@ -10,10 +10,10 @@ import (
 	"math"
 	"os"
 
-	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/overlap"
+	"github.com/dscc-dev/dscc/internal/train"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -120,7 +120,7 @@ func (l *stepLog) abandon(steps io.Reader) error {
 }
 
 // write returns an error once. A full disk is no reason to lose the run, but close reports it too.
-func (l *stepLog) write(s dscc.Step) error {
+func (l *stepLog) write(s train.Step) error {
 	if l.file == nil || l.failure != nil {
 		return nil
 	}

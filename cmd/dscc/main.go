@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -39,7 +39,7 @@ func (c console) say(format string, args ...any) {
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	aloud := console{stdout, progress.New(stderr)}
 	c := aloud
-	if dscc.Rank() != 0 {
+	if launch.Rank() != 0 {
 		c = console{io.Discard, progress.New(io.Discard)}
 	}
 	understood := false
@@ -58,7 +58,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root.SetOut(c.out)
 	root.SetErr(stderr)
 
-	err := dscc.Session(func() error {
+	err := launch.Session(func() error {
 		command, err := root.ExecuteContextC(ctx)
 		if c.display.Finish(); err != nil && !understood {
 			return badinput.Errorf("%w\nSee '%s --help'.", err, command.CommandPath())
@@ -68,7 +68,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	switch {
 	case err == nil:
 		return exitOK
-	case errors.Is(err, dscc.ErrBadInput):
+	case errors.Is(err, badinput.Err):
 		return exitBadInput
 	}
 	return exitFailed

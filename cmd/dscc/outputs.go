@@ -6,9 +6,10 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 )
@@ -18,7 +19,7 @@ import (
 // inputs is the files of the model, the config and the data, which must have been opened.
 func (j *jobFlags) inputs(model string) *overlap.Files {
 	files := new(overlap.Files)
-	files.Read("MODEL", dscc.ModelFiles(model)...)
+	files.Read("MODEL", driver.ModelFiles(model)...)
 	files.Read("--config", j.Config)
 	files.Read("--data", j.dataFiles...)
 	return files
@@ -27,7 +28,7 @@ func (j *jobFlags) inputs(model string) *overlap.Files {
 // inputsWithWeights is for an output that may not replace the weights either.
 func (j *jobFlags) inputsWithWeights(model string) *overlap.Files {
 	files := j.inputs(model)
-	files.Read("--weights", dscc.WeightFiles(j.weights)...)
+	files.Read("--weights", driver.WeightFiles(j.weights)...)
 	return files
 }
 
@@ -47,8 +48,8 @@ func (t *training) checkOutputs(model string) (*overlap.Files, error) {
 	if t.options.EvalData != nil {
 		files.Read("--eval-data", t.options.EvalData.Files()...)
 	}
-	save, weights := t.options.Save, dscc.WeightFiles(t.job.weights)
-	if dscc.Rank() != 0 {
+	save, weights := t.options.Save, driver.WeightFiles(t.job.weights)
+	if launch.Rank() != 0 {
 		files.Read("--save", save)
 		save = ""
 	} else if err := t.checkCheckpoints(files, weights); err != nil {

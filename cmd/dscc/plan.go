@@ -13,8 +13,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/plan"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -23,7 +23,7 @@ import (
 type planning struct {
 	console
 	job     *jobFlags
-	cluster *dscc.Cluster
+	cluster *plan.Cluster
 	asJSON  bool
 	page    string
 }
@@ -59,27 +59,27 @@ func (p *planning) run(model string, suggests bool) error {
 			return err
 		}
 	}
-	var history dscc.History
+	var history plan.History
 	if p.page != "" {
 		p.job.AfterPass = history.Record
 	}
 	program, err := p.job.loadOffline(model)
 	if err == nil && p.page != "" {
-		err = atomicfile.Write(p.page, func(w io.Writer) error { return program.WritePage(w, *p.cluster, &history) })
+		err = atomicfile.Write(p.page, func(w io.Writer) error { return plan.WritePage(w, program, *p.cluster, &history) })
 	}
 	if err != nil || suggests || isStdout(p.page) {
 		return err
 	}
-	plan, err := program.Plan()
+	result, err := plan.Of(program)
 	if err != nil {
 		return err
 	}
-	if plan.Estimate, err = program.Estimate(*p.cluster); err != nil {
+	if result.Estimate, err = plan.EstimateOf(program, *p.cluster); err != nil {
 		return err
 	} else if p.asJSON {
-		return writeJSON(p.out, plan)
+		return writeJSON(p.out, result)
 	}
-	return errors.Join(writePlan(p.out, plan), writeEstimate(p.out, plan.Estimate))
+	return errors.Join(writePlan(p.out, result), writeEstimate(p.out, result.Estimate))
 }
 
 func writeJSON(out io.Writer, value any) error {
@@ -88,52 +88,52 @@ func writeJSON(out io.Writer, value any) error {
 	return encoder.Encode(value)
 }
 
-func writePlan(out io.Writer, plan *dscc.Plan) error {
-	w, c := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), plan.Config
-	fmt.Fprintf(w, "Target\t%s\n", show.Printable(plan.Target))
-	fmt.Fprintf(w, "Training\t%s\n", plan.Training)
+func writePlan(out io.Writer, p *plan.Plan) error {
+	w, c := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), p.Config
+	fmt.Fprintf(w, "Target\t%s\n", show.Printable(p.Target))
+	fmt.Fprintf(w, "Training\t%s\n", p.Training)
 	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.Replicas()*c.Accumulation*c.MicroBatch,
 		count(c.Replicas(), "replica", "replicas"), count(c.Accumulation, "micro-batch", "micro-batches"), count(c.MicroBatch, "sample", "samples"))
-	fmt.Fprintf(w, "Parameters\t%s trainable, %s frozen\n", grouped(plan.Parameters), grouped(plan.FrozenParameters))
-	fmt.Fprintf(w, "Kernels\t%d distinct, %s in a step\n", plan.Kernels, count(plan.Launches, "launch", "launches"))
+	fmt.Fprintf(w, "Parameters\t%s trainable, %s frozen\n", grouped(p.Parameters), grouped(p.FrozenParameters))
+	fmt.Fprintf(w, "Kernels\t%d distinct, %s in a step\n", p.Kernels, count(p.Launches, "launch", "launches"))
 
 	memory, collectives := "Memory of each rank", "Collectives in a step"
-	if len(plan.Stages) > 0 {
+	if len(p.Stages) > 0 {
 		memory, collectives = "Memory in the largest stage", "Collectives in a step of stage 0"
 	}
-	fmt.Fprintf(w, "\n%s\t%10s\n", memory, show.Bytes(plan.PeakBytes))
-	for _, use := range plan.Memory {
+	fmt.Fprintf(w, "\n%s\t%10s\n", memory, show.Bytes(p.PeakBytes))
+	for _, use := range p.Memory {
 		if use.Bytes > 0 {
-			fmt.Fprintf(w, "  %s\t%10s\t%3.0f%%\n", use.Purpose, show.Bytes(use.Bytes), 100*float64(use.Bytes)/float64(plan.PeakBytes))
+			fmt.Fprintf(w, "  %s\t%10s\t%3.0f%%\n", use.Purpose, show.Bytes(use.Bytes), 100*float64(use.Bytes)/float64(p.PeakBytes))
 		}
 	}
-	fmt.Fprintf(w, "Model state among that\t%10s\n", show.Bytes(plan.StateBytes))
-	if plan.HostBytes > 0 {
-		fmt.Fprintf(w, "Offloaded to the host\t%10s\n", show.Bytes(plan.HostBytes))
+	fmt.Fprintf(w, "Model state among that\t%10s\n", show.Bytes(p.StateBytes))
+	if p.HostBytes > 0 {
+		fmt.Fprintf(w, "Offloaded to the host\t%10s\n", show.Bytes(p.HostBytes))
 	}
-	writeStages(w, plan.Stages)
-	writeOps(w, plan)
-	if len(plan.Collectives) > 0 {
+	writeStages(w, p.Stages)
+	writeOps(w, p)
+	if len(p.Collectives) > 0 {
 		fmt.Fprintf(w, "\n%s\n", collectives)
 	}
-	for _, kind := range slices.Sorted(maps.Keys(plan.Collectives)) {
-		total := plan.Collectives[kind]
+	for _, kind := range slices.Sorted(maps.Keys(p.Collectives)) {
+		total := p.Collectives[kind]
 		fmt.Fprintf(w, "  %s\t%10s\t%s\n", kind, show.Bytes(total.Bytes), count(total.Calls, "call", "calls"))
 	}
-	if len(plan.Buckets) > 0 {
+	if len(p.Buckets) > 0 {
 		fmt.Fprintf(w, "\nGradient buckets, which close at %s\n", show.Bytes(c.Reduction.BucketBytes))
 	}
 	const listed = 20
-	for i, b := range plan.Buckets[:min(len(plan.Buckets), listed)] {
+	for i, b := range p.Buckets[:min(len(p.Buckets), listed)] {
 		fmt.Fprintf(w, "  %d\t%10s\t%s\n", i+1, show.Bytes(b.Bytes), count(b.Tensors, "tensor", "tensors"))
 	}
-	if more := len(plan.Buckets) - listed; more > 0 {
+	if more := len(p.Buckets) - listed; more > 0 {
 		fmt.Fprintf(w, "  and %d more, which --json lists\n", more)
 	}
 	return w.Flush()
 }
 
-func writeStages(w io.Writer, stages []dscc.Stage) {
+func writeStages(w io.Writer, stages []plan.Stage) {
 	if len(stages) > 0 {
 		fmt.Fprintf(w, "\nPipeline stages\t%10s\tbubble (estimated)\tlive micro-batches\tmodules\n", "memory")
 	}
@@ -143,9 +143,9 @@ func writeStages(w io.Writer, stages []dscc.Stage) {
 }
 
 // writeOps counts the model's ops by precision, if there is more than one.
-func writeOps(w io.Writer, plan *dscc.Plan) {
+func writeOps(w io.Writer, p *plan.Plan) {
 	used := map[ir.DType]int{}
-	for _, counts := range plan.Ops {
+	for _, counts := range p.Ops {
 		maps.Copy(used, counts)
 	}
 	delete(used, ir.F32)
@@ -157,10 +157,10 @@ func writeOps(w io.Writer, plan *dscc.Plan) {
 	for _, dtype := range dtypes {
 		fmt.Fprintf(w, "\t%10v", dtype)
 	}
-	for _, name := range slices.Sorted(maps.Keys(plan.Ops)) {
+	for _, name := range slices.Sorted(maps.Keys(p.Ops)) {
 		fmt.Fprint(w, "\n  ", show.Printable(name))
 		for _, dtype := range dtypes {
-			fmt.Fprintf(w, "\t%10d", plan.Ops[name][dtype])
+			fmt.Fprintf(w, "\t%10d", p.Ops[name][dtype])
 		}
 	}
 	fmt.Fprintln(w)

@@ -5,8 +5,8 @@ import (
 	"os"
 	"strings"
 
-	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/profile"
 )
 
@@ -18,7 +18,7 @@ func (t *training) nameOwnProfile() {
 	if info, err := os.Stat(t.profile); t.profile == "" || err == nil && !info.Mode().IsRegular() || isStdout(t.profile) {
 		t.profile = ""
 	} else {
-		t.profile += fmt.Sprint(".rank", dscc.Rank())
+		t.profile += fmt.Sprint(".rank", launch.Rank())
 	}
 }
 
@@ -32,7 +32,7 @@ func (t *training) writeProfile() error {
 	if t.profile == "" {
 		return nil
 	}
-	if err := atomicfile.Write(t.profile, t.options.Profile.WriteTrace); err != nil || dscc.Rank() != 0 {
+	if err := atomicfile.Write(t.profile, t.options.Profile.WriteTrace); err != nil || launch.Rank() != 0 {
 		return err
 	}
 	var table strings.Builder

@@ -31,19 +31,19 @@ var strategies = map[string]string{
 	"recompute":      "dscc.recompute=true",
 }
 
-// plan is a way to train the GPT-2 case with micro-batch 2 and global batch 24.
-type plan struct {
+// setup is a way to train the GPT-2 case with micro-batch 2 and global batch 24.
+type setup struct {
 	ranks    int
 	strategy string
 	launcher string // empty for local ranks
 }
 
-func (p plan) String() string {
+func (p setup) String() string {
 	return strings.TrimSuffix(fmt.Sprintf("%s on %d %s", p.strategy, p.ranks, p.launcher), " ")
 }
 
 // train returns the command. The threads vary with the ranks.
-func (p plan) train(t *testing.T, settings string, flags ...string) *exec.Cmd {
+func (p setup) train(t *testing.T, settings string, flags ...string) *exec.Cmd {
 	args := words("train", gpt2, "--loss", "causal_lm", "--data", opticks, "--config", testdata+"cases/gpt2-ddp/config.json",
 		"--steps", "12", "--threads", strconv.Itoa(1+p.ranks%3), flags)
 	replicas := p.ranks
@@ -70,11 +70,11 @@ type outcome struct {
 	log     []loggedStep
 }
 
-// runPlans trains under each plan in turn, each for an equal share of the steps.
-func runPlans(t *testing.T, settings string, plans ...plan) outcome {
+// runSetups trains under each setup in turn, each for an equal share of the steps.
+func runSetups(t *testing.T, settings string, setups ...setup) outcome {
 	dir := t.TempDir()
-	for i, p := range plans {
-		expect(t, p.train(t, settings, "--steps", strconv.Itoa(12*(i+1)/len(plans)), "--checkpoint-dir", dir, "--resume", "--log", dir+"/log", "--save", dir+"/weights"), exitOK)
+	for i, p := range setups {
+		expect(t, p.train(t, settings, "--steps", strconv.Itoa(12*(i+1)/len(setups)), "--checkpoint-dir", dir, "--resume", "--log", dir+"/log", "--save", dir+"/weights"), exitOK)
 	}
 	return outcome{dir + "/weights", readFile(t, dir+"/weights"), readLog(t, dir+"/log")}
 }
@@ -84,34 +84,34 @@ func TestOneResultUnderEveryPlan(t *testing.T) {
 		t.Skip(".ci/checks/reproducible runs this; internal/testing/acceptance has a small part of it")
 	}
 	const on = "dscc.reproducible=true "
-	runs := map[string][][]plan{
+	runs := map[string][][]setup{
 		on + "bf16.enabled=true": {{{3, "zero3", ""}}, {{4, "pipeline-zero1", ""}}},
 		on + "fp16.enabled=true fp16.initial_scale_power=20 fp16.hysteresis=1": {{{6, "fsdp", ""}}, {{2, "pipeline", ""}}},
 	}
-	add := func(plans ...plan) { runs[on] = append(runs[on], plans) }
-	add(plan{2, "recompute", ""})
-	add(plan{6, "hybrid", ""}, plan{4, "hybrid", ""})
+	add := func(setups ...setup) { runs[on] = append(runs[on], setups) }
+	add(setup{2, "recompute", ""})
+	add(setup{6, "hybrid", ""}, setup{4, "hybrid", ""})
 	for _, launcher := range append([]string{""}, strings.FieldsFunc(*launchers, func(r rune) bool { return r == ',' })...) {
 		for _, ranks := range []int{1, 2, 3, 4, 6} {
 			for _, strategy := range []string{"zero0", "zero1", "zero2", "zero3", "fsdp", "pipeline"} {
 				if strategy != "pipeline" || ranks%2 == 0 {
-					add(plan{ranks, strategy, launcher})
+					add(setup{ranks, strategy, launcher})
 				}
 			}
 		}
-		add(plan{4, "zero3", launcher}, plan{3, "zero1", launcher})
-		add(plan{4, "pipeline", ""}, plan{3, "fsdp", launcher})
+		add(setup{4, "zero3", launcher}, setup{3, "zero1", launcher})
+		add(setup{4, "pipeline", ""}, setup{3, "fsdp", launcher})
 	}
 	for settings, all := range runs {
-		want := runPlans(t, settings, plan{1, "zero0", ""})
+		want := runSetups(t, settings, setup{1, "zero0", ""})
 		t.Logf("%s: %d runs should save %x", settings, len(all), sha256.Sum256(want.weights))
 		if settings == on {
-			wantNearOrdinary(t, want, runPlans(t, "", plan{1, "zero0", ""}))
+			wantNearOrdinary(t, want, runSetups(t, "", setup{1, "zero0", ""}))
 		}
-		for _, plans := range all {
-			t.Run(fmt.Sprint(plans, strings.TrimPrefix(settings, on)), func(t *testing.T) {
+		for _, setups := range all {
+			t.Run(fmt.Sprint(setups, strings.TrimPrefix(settings, on)), func(t *testing.T) {
 				t.Parallel()
-				got := runPlans(t, settings, plans...)
+				got := runSetups(t, settings, setups...)
 				if !bytes.Equal(got.weights, want.weights) {
 					t.Errorf("with %s the weights differ from one rank's", settings)
 				}

@@ -36,6 +36,8 @@ var flagOf = map[option.Name]string{
 	option.EvalData:        "--eval-data",
 	option.EvalEvery:       "--eval-every",
 	option.Save:            "--save",
+	option.NoSave:          "--no-save",
+	option.Output:          "-o",
 	option.AllowDivergence: "--allow-divergence",
 	option.CheckpointDir:   "--checkpoint-dir",
 	option.CheckpointEvery: "--checkpoint-every",

@@ -5,20 +5,21 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/plan"
 	"github.com/dscc-dev/dscc/internal/show"
 )
 
 // suggest shows the comparison beside the notices, so that standard output is a config file. The job becomes the best one.
 func (p *planning) suggest(model string) error {
-	if dscc.FolderFiles(model) != nil {
+	if driver.FolderFiles(model) != nil {
 		return badinput.Errorf("%s is compiled for one strategy; give --suggest the model itself", model)
 	}
 	if err := p.job.takeShapes(); err != nil {
 		return err
 	}
-	candidates, err := dscc.Suggest(func(job dscc.Job) (*dscc.Program, error) { return dscc.Load(model, job) }, p.job.Job, *p.cluster)
+	candidates, err := plan.Suggest(func(job driver.Job) (*driver.Program, error) { return driver.Load(model, job) }, p.job.Job, *p.cluster)
 	if err != nil {
 		return err
 	}
@@ -35,7 +36,7 @@ func (p *planning) suggest(model string) error {
 	return writeJSON(p.out, best.Config)
 }
 
-func compare(candidates []dscc.Candidate) string {
+func compare(candidates []plan.Candidate) string {
 	var text strings.Builder
 	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(w, "strategy\trecompute\tmicro-batches\tmemory\testimated step\t")

@@ -13,10 +13,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/train"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -24,7 +25,7 @@ import (
 type training struct {
 	console
 	job     *jobFlags
-	options dscc.TrainOptions
+	options train.Options
 	log     stepLog
 	profile string
 	heldOut string
@@ -60,7 +61,7 @@ func trainCommand(c console) *cobra.Command {
 	flags.Uint64Var(&t.options.Seed, "seed", 0, "seed `N` for the order of the data and for dropout")
 	flags.Var(positive(&t.options.Threads), "threads", "threads for each rank (default: share out the cores)")
 	t.job.addDeviceFlag(command)
-	flags.Var(oneOf(&t.options.Backend, dscc.Local, dscc.MPI, dscc.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
+	flags.Var(oneOf(&t.options.Backend, launch.Local, launch.MPI, launch.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
 	t.job.addWeightsFlags(command, "start from")
 	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")
 	flags.StringVar(&t.options.Save, "save", "", "write the final weights to `FILE`, as safetensors (default: MODEL-trained.safetensors, unless a checkpoint has them)")
@@ -85,9 +86,9 @@ func (t *training) run(ctx context.Context, model string) error {
 		t.options.Fallback = defaultSave(model)
 	}
 	for _, kind := range t.changes {
-		t.options.Checkpoints.AllowChange = append(t.options.Checkpoints.AllowChange, dscc.Change(kind))
+		t.options.Checkpoints.AllowChange = append(t.options.Checkpoints.AllowChange, train.Change(kind))
 	}
-	if dscc.Rank() != 0 { // it writes no log, and hears of no start
+	if launch.Rank() != 0 { // it writes no log, and hears of no start
 		t.log.path = ""
 		t.running.Store(true)
 		t.nameOwnProfile()
@@ -135,7 +136,7 @@ func (t *training) run(ctx context.Context, model string) error {
 	t.options.OnStuck, t.options.OnResume, t.options.DiscardWeights = t.stuck, t.resume, true
 	t.limit = p.GradientLimit()
 	t.startProfile()
-	summary, err := p.Train(ctx, source, t.options)
+	summary, err := train.Train(ctx, p, source, t.options)
 	t.over.Store(true)
 	t.display.Finish()
 	if err == nil {
@@ -181,7 +182,7 @@ func (t *training) start(steps int) error {
 	return err
 }
 
-func (t *training) step(s dscc.Step) error {
+func (t *training) step(s train.Step) error {
 	t.steps, t.lastLoss, t.elapsed = t.steps+1, s.Loss, t.elapsed+s.Duration
 	switch {
 	case s.Overflow && s.LossScale != 1:
@@ -205,8 +206,8 @@ func (t *training) step(s dscc.Step) error {
 	return nil
 }
 
-func (t *training) finish(summary *dscc.Summary) error {
-	if dscc.Rank() != 0 { // the launcher passes on rank 0's words and status
+func (t *training) finish(summary *train.Summary) error {
+	if launch.Rank() != 0 { // the launcher passes on rank 0's words and status
 		return nil
 	}
 	result := fmt.Sprintf("trained %s in %.1f s, to a loss of %.4f", count(t.steps, "step", "steps"), t.elapsed.Seconds(), t.lastLoss)

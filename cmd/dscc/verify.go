@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/parity"
 	"github.com/dscc-dev/dscc/internal/show"
 )
 
@@ -19,7 +19,7 @@ func verifyCommand(c console) *cobra.Command {
 		Args:    oneModel("against"),
 	}
 	var record string
-	o, flags := dscc.VerifyOptions{Warn: func(message string) { c.say("%s", message) }}, command.Flags()
+	o, flags := parity.Options{Warn: func(message string) { c.say("%s", message) }}, command.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&record, "against", "", "the record `FILE` that python/dscc_export.py wrote")
 	flags.StringArrayVar(&o.Freeze, "freeze", nil, "as for train: the parameters that match `GLOB` have no gradient; repeatable")
@@ -29,7 +29,7 @@ func verifyCommand(c console) *cobra.Command {
 	command.RunE = func(command *cobra.Command, args []string) error {
 		ctx, release := interruptible(command.Context(), nil)
 		defer release()
-		result, err := dscc.Verify(ctx, args[0], record, o)
+		result, err := parity.Verify(ctx, args[0], record, o)
 		if err == nil {
 			_, err = fmt.Fprintln(c.out, show.Printable(args[0]), result)
 		}

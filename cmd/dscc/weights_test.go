@@ -7,7 +7,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -18,7 +18,7 @@ func TestEveryCommandTakesEveryFormOfWeights(t *testing.T) {
 	index := map[string]string{}
 	for name, tensor := range readTensors(t, f.path("whole")) {
 		index[name] = fmt.Sprintf("model-%05d-of-00006.safetensors", len(index)+1)
-		check(t, dscc.Weights{name: tensor}.Save(f.path("shards/"+index[name])))
+		check(t, driver.Weights{name: tensor}.Save(f.path("shards/"+index[name])))
 	}
 	text, err := json.Marshal(map[string]any{"weight_map": index})
 	check(t, err)

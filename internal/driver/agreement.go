@@ -101,18 +101,29 @@ func (p *Program) compareConfig(job Job, differ func(key, compiled, asked any)) 
 		asked.Schedule.TotalSteps = p.config.Schedule.TotalSteps
 	}
 	p.config.Run, asked.Run = asked.Run, p.config.Run // these keys are the job's to choose
-	there, here := map[string]string{}, map[string]string{}
+	there := map[string]string{}
 	flatten("", text, there)
-	if text, err = json.Marshal(asked); err != nil {
+	here, err := ConfigKeys(asked)
+	if err != nil {
 		return err
 	}
-	flatten("", text, here)
 	for _, key := range asSet(slices.AppendSeq(slices.Collect(maps.Keys(there)), maps.Keys(here))) {
 		if there[key] != here[key] {
 			differ(key, cmp.Or(there[key], "absent"), cmp.Or(here[key], "absent"))
 		}
 	}
 	return nil
+}
+
+// ConfigKeys gives each value of a config, as JSON, under its dotted key.
+func ConfigKeys(c config.Config) (map[string]string, error) {
+	text, err := json.Marshal(c)
+	if err != nil {
+		return nil, err
+	}
+	values := map[string]string{}
+	flatten("", text, values)
+	return values, nil
 }
 
 // flatten records each value in nested JSON objects under its dotted key.

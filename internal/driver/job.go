@@ -54,7 +54,7 @@ type Job struct {
 	// weights have is ignored, and one that they lack or have in another shape keeps the model's value.
 	AllowMismatch []string
 
-	// NoVerify keeps Train, Evaluate, Predict and Save from first comparing an ONNX model with its record; see [Verify].
+	// NoVerify keeps Train, Evaluate, Predict and Save from first comparing an ONNX model with the record that PyTorch left beside it.
 	NoVerify bool
 
 	Warn      func(message string)            // receives warnings and notices, now and when the program runs

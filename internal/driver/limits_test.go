@@ -36,11 +36,11 @@ func @model {
   %%y = reshape %%s : f32[]
   store output @y %%y
 }`
-	train := func(path string, job Job) func() error {
+	run := func(path string, job Job) func() error {
 		return func() error {
 			p, err := Load(path, job)
 			if err == nil {
-				_, err = p.Train(t.Context(), openData(t, "digits"), TrainOptions{})
+				err = p.Run(t.Context(), RunOptions{}, doNothing)
 			}
 			return err
 		}
@@ -52,14 +52,14 @@ func @model {
 	const mlp = "../../testdata/models/mlp.onnx"
 	table := sparse(t, "a.csv", "a,b\n", 3<<30)
 	for phrase, refused := range map[string]func() error{
-		"bytes, over the limit of 2147483648 for IR text": train(sparse(t, "a.ir", "dscc 1"+strings.Repeat("\n", 512), 3<<30), Job{}),
-		"lines, over the limit":                           train(sparse(t, "a.ir", "dscc 1"+strings.Repeat("\n", 1<<22+1), 0), Job{}),
-		"globals, over the limit":                         train(sparse(t, "a.ir", "dscc 1\n"+globals.String(), 0), Job{}),
-		"over the limit of 1099511627776 elements":        train(sparse(t, "a.ir", fmt.Sprintf(model, "1048576,1048577"), 0), Job{}),
-		"this machine has":                                train(sparse(t, "a.ir", fmt.Sprintf(model, "1048576,1048576"), 0), Job{}),
-		"for a config":                                    train(mlp, Job{Config: sparse(t, "ds.json", "{", 3<<30)}),
-		"from 1 to 65536":                                 train(mlp, Job{Ranks: 65537}),
-		"the limit is 1048576":                            train(mlp, Job{Loss: passes.CrossEntropy, Set: []string{"gradient_accumulation_steps=2000000"}}),
+		"bytes, over the limit of 2147483648 for IR text": run(sparse(t, "a.ir", "dscc 1"+strings.Repeat("\n", 512), 3<<30), Job{}),
+		"lines, over the limit":                           run(sparse(t, "a.ir", "dscc 1"+strings.Repeat("\n", 1<<22+1), 0), Job{}),
+		"globals, over the limit":                         run(sparse(t, "a.ir", "dscc 1\n"+globals.String(), 0), Job{}),
+		"over the limit of 1099511627776 elements":        run(sparse(t, "a.ir", fmt.Sprintf(model, "1048576,1048577"), 0), Job{}),
+		"this machine has":                                run(sparse(t, "a.ir", fmt.Sprintf(model, "1048576,1048576"), 0), Job{}),
+		"for a config":                                    run(mlp, Job{Config: sparse(t, "ds.json", "{", 3<<30)}),
+		"from 1 to 65536":                                 run(mlp, Job{Ranks: 65537}),
+		"the limit is 1048576":                            run(mlp, Job{Loss: passes.CrossEntropy, Set: []string{"gradient_accumulation_steps=2000000"}}),
 		"for a table":                                     func() error { _, err := data.Open(table); return err },
 	} {
 		var before, after goruntime.MemStats
@@ -74,7 +74,7 @@ func @model {
 
 // FuzzCompile holds the passes to this: whatever IR text the parser accepts compiles, or is refused as bad input.
 func FuzzCompile(f *testing.F) {
-	paths, _ := filepath.Glob("golden/models/*.ir")
+	paths, _ := filepath.Glob("../../golden/models/*.ir")
 	for i, path := range paths {
 		text, err := os.ReadFile(path)
 		if err != nil {

@@ -71,7 +71,7 @@ func (p *Program) compareCode(ctx context.Context, group collective.Group) error
 
 // facts is all that the processes of a job must agree on, by name. The weights are not among them: rank 0's count.
 func (p *Program) facts(o RunOptions) (launch.Facts, error) {
-	config, err := json.Marshal(p.config)
+	keys, err := ConfigKeys(p.config)
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +87,7 @@ func (p *Program) facts(o RunOptions) (launch.Facts, error) {
 		}
 	}
 	facts := launch.Facts{launch.ProgramFact: fmt.Sprintf("%.8x", hash.Sum(nil)), launch.TargetFact: p.Target().String(), option.Seed.String(): fmt.Sprint(o.Seed)}
-	flatten("", config, facts)
+	maps.Copy(facts, keys)
 	maps.Copy(facts, o.Same)
 	return facts, nil
 }

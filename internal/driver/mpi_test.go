@@ -54,7 +54,7 @@ func TestTheLauncherGivesTheWorldSize(t *testing.T) {
 
 func TestP11ProcessesCompareTheirJobs(t *testing.T) {
 	first, folder := loadMLP(t, Job{}), t.TempDir()
-	check(t, first.Save(t.Context(), folder))
+	check(t, first.WriteFolder(t.Context(), folder, func() error { return nil }))
 	for phrase, second := range map[string]struct {
 		*Program
 		RunOptions

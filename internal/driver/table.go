@@ -13,7 +13,7 @@ import (
 // layoutKey is the entry of the metadata of weights or an ONNX model, or of a checkpoint's notes, that holds a [data.Layout], as JSON.
 const layoutKey = "dscc.table"
 
-// TableMetadata records a table's columns and classes, which a model knows only by their places.
+// TableMetadata records a table's columns and classes, which a model knows only by their positions.
 func TableMetadata(source *data.Source) map[string]string {
 	layout := source.Layout()
 	if layout.Columns == nil && layout.Classes == nil {
@@ -31,8 +31,8 @@ func layoutIn(metadata map[string]string) map[string]string {
 	return nil
 }
 
-// SavedLayout returns that of the table on which [Program.Train] trained some weights, for [data.Options].
-// They may be in a file, a checkpoint, a compiled folder or a model that [ExportONNX] wrote.
+// SavedLayout returns that of the table on which some weights were trained, for [data.Options].
+// They may be in a file, a checkpoint, a compiled folder or a model that [Export] wrote.
 // It is zero if there is none, or if they cannot be read, which [Program.LoadWeights] reports.
 func SavedLayout(path string) data.Layout {
 	if FolderFiles(path) != nil {

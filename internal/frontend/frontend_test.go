@@ -10,12 +10,12 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/nn"
 )
 
 const (
-	llama = "../../testdata/models/llama.onnx"
-	mlp   = "../../testdata/models/mlp.onnx"
-	text  = "../../testdata/formats/model.ir"
+	mlp  = "../../testdata/models/mlp.onnx"
+	text = "../../testdata/formats/model.ir"
 )
 
 func must[T any](value T, err error) T {
@@ -62,8 +62,23 @@ func TestEveryBuildIsANewModuleWithTheDeclaredInputs(t *testing.T) {
 	}
 }
 
+// anyLength is a front end whose one input has a symbolic sequence length.
+type anyLength struct{ Model }
+
+func (anyLength) Inputs() []Input {
+	return []Input{{"input_ids", []Dim{{Name: "batch"}, {Name: "sequence"}}}}
+}
+
+func (anyLength) Build(o Options) (*ir.Module, error) {
+	length := o.Dims["sequence"]
+	if shape, ok := o.InputShapes["input_ids"]; ok {
+		length = shape[1]
+	}
+	return nn.GPT(nn.GPTConfig{Batch: o.MicroBatch, Context: length, Vocab: 8, Width: 4, Heads: 1, Layers: 1})
+}
+
 func TestShorterLengths(t *testing.T) {
-	model := open(llama)
+	model := anyLength{}
 	o := Options{MicroBatch: 2, InputShapes: map[string]ir.Shape{"input_ids": {100, 16}}}
 	dims := ResolvedDims(model, must(model.Build(o)), nil)
 	var got []int

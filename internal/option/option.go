@@ -16,3 +16,11 @@ func (n Name) String() string {
 	}
 	return string(n)
 }
+
+// Taking is n with a placeholder for its value, such as FILE, which only a command's spelling shows.
+func (n Name) Taking(placeholder string) string {
+	if _, ok := spellings[n]; ok {
+		return n.String() + " " + placeholder
+	}
+	return n.String()
+}

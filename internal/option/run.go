@@ -13,6 +13,8 @@ const (
 	EvalData        Name = "TrainOptions.EvalData"
 	EvalEvery       Name = "TrainOptions.EvalEvery"
 	Save            Name = "TrainOptions.Save"
+	NoSave          Name = "an empty TrainOptions.Fallback"
+	Output          Name = "the output"
 	AllowDivergence Name = "TrainOptions.AllowDivergence"
 	CheckpointDir   Name = "Checkpoints.Dir"
 	CheckpointEvery Name = "Checkpoints.Every"

@@ -46,8 +46,11 @@ func must[T any](value T, err error) T {
 
 func compile(t *testing.T, device dscc.Device, ranks int, settings string) *dscc.Program {
 	p := must(dscc.Compile(must(nn.GPT(small)), dscc.Job{Device: device, Ranks: ranks, Loss: passes.CausalLM, Set: strings.Fields(adam + settings)}))
-	if t.Cleanup(func() { p.Close() }); p.Target().IsGPU() != (device == dscc.CUDA) {
-		t.Fatalf("the target for %s is %v", device, p.Target())
+	t.Cleanup(func() { p.Close() })
+	if plan, err := p.Plan(); err != nil {
+		t.Fatal(err)
+	} else if strings.HasPrefix(plan.Target, "sm_") != (device == dscc.CUDA) {
+		t.Fatalf("the target for %s is %s", device, plan.Target)
 	}
 	return p
 }

@@ -1,0 +1,88 @@
+package plan
+
+import (
+	"errors"
+	"math"
+	"testing"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/testing/fixture"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+func estimate(t *testing.T, p *driver.Program, c Cluster) *Estimate {
+	t.Helper()
+	e, err := EstimateOf(p, c)
+	check(t, err)
+	return e
+}
+
+func wantNear(t *testing.T, what string, got, want float64) {
+	t.Helper()
+	if !(math.Abs(got-want) <= 1e-3*want) {
+		t.Errorf("%s is %g, want %g", what, got, want)
+	}
+}
+
+func TestEstimateFollowsEachSpeed(t *testing.T) {
+	const free, instant = 1e30, 1e-30
+	p := fixture.MLP(t)
+	cost, err := runtime.StepCost(p.Layout())
+	check(t, err)
+	sums := cost.Traffic[program.AllReduce]
+	wantNear(t, "arithmetic alone", estimate(t, p, Cluster{1e9, free, instant}).Seconds, cost.Work/1e9)
+
+	bytes, hops := estimate(t, p, Cluster{free, 1e6, instant}), estimate(t, p, Cluster{free, free, 1})
+	if last := bytes.Scaling[len(bytes.Scaling)-1]; last.Ranks != 8192 {
+		t.Errorf("the scaling ends at %d ranks", last.Ranks)
+	}
+	for i, at := range bytes.Scaling {
+		n := float64(at.Ranks)
+		wantNear(t, "bandwidth alone", at.Seconds, 2*(n-1)/n*float64(sums.Bytes)/1e6)
+		wantNear(t, "latency alone", hops.Scaling[i].Seconds, 2*math.Log2(n)*float64(sums.Calls))
+		wantNear(t, "the batch", at.SamplesPerSecond*at.Seconds, n/2*float64(p.Layout().Settings.GlobalBatch()))
+	}
+	for _, c := range []Cluster{{FLOPS: -1}, {Bandwidth: math.NaN()}, {Latency: math.Inf(1)}} {
+		if _, err := EstimateOf(p, c); !errors.Is(err, badinput.Err) {
+			t.Errorf("%+v gives %v", c, err)
+		}
+	}
+}
+
+func TestEstimateSeesOverlap(t *testing.T) {
+	c := Cluster{FLOPS: 1e9, Bandwidth: 1e8, Latency: 1e-9}
+	one, many := estimate(t, fixture.MLP(t), c), estimate(t, fixture.MLP(t, "dscc.bucket_cap_mb=0.001"), c)
+	if many.Seconds >= one.Seconds || many.Seconds <= many.ComputeSeconds {
+		t.Errorf("one bucket takes %+v, and several take %+v", one.StepTime, many.StepTime)
+	}
+}
+
+func TestEstimateOfPipeline(t *testing.T) {
+	compile := func(ranks int) *driver.Program {
+		return fixture.Load(t, "../../testdata/models/mlp.onnx", driver.Job{Ranks: ranks, Loss: passes.CrossEntropy, Set: []string{
+			"pipeline.stages=2", "train_micro_batch_size_per_gpu=8", "gradient_accumulation_steps=4",
+		}})
+	}
+	p, c := compile(4), Cluster{FLOPS: 1e9, Bandwidth: 1e7, Latency: 1e-5}
+	e := estimate(t, p, c)
+	wantNear(t, "the extrapolated step", e.Scaling[1].Seconds, estimate(t, compile(16), c).Seconds)
+
+	var last, firstSent, firstUsed float64
+	model := c.model(1)
+	model.Record = func(stage int, _ string, in *program.Instr, begin, end float64) {
+		if last = max(last, end); in.Op == program.Send && firstSent == 0 {
+			firstSent = end
+		} else if stage == 1 && in.Op == program.Launch && firstUsed == 0 {
+			firstUsed = begin
+		}
+	}
+	_, err := stepTime(p, model)
+	check(t, err)
+	wantNear(t, "the end of the timeline", last, e.Seconds)
+	wantNear(t, "the start of stage 1", firstUsed, firstSent)
+}
+
+var check = fixture.Check

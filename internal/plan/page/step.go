@@ -1,0 +1,158 @@
+package page
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// maxEvents is the most instructions of a stage whose times a page holds. The middle of a longer step is left out.
+const maxEvents = 200_000
+
+// stage is a steady step of one rank of a stage.
+type stage struct {
+	Arena    int            `json:"arena"`
+	State    map[string]int `json:"state"` // bytes that are always in use, by role
+	Routines []*routine     `json:"routines"`
+	Runs     []run          `json:"runs"`
+	Omitted  int            `json:"omitted"` // runs
+}
+
+type routine struct {
+	Name   string  `json:"name"`
+	Instrs []instr `json:"instrs"`
+
+	takes, leaves bool // a micro-batch's activations
+}
+
+type instr struct {
+	Op      program.Opcode `json:"op"`
+	Kernel  int            `json:"kernel"`
+	Scope   string         `json:"scope,omitempty"`
+	Group   string         `json:"group,omitempty"`
+	DType   ir.DType       `json:"dtype,omitempty"`
+	Bytes   int            `json:"bytes,omitempty"`
+	Members []member       `json:"members,omitempty"`
+	Live    [uses]int      `json:"live"`
+}
+
+// member is a parameter in a bucket.
+type member struct {
+	Name  string `json:"name"`
+	Shape string `json:"shape"`
+	Bytes int    `json:"bytes"`
+}
+
+// run is one call of a routine.
+type run struct {
+	Routine int       `json:"routine"`
+	Held    int       `json:"held"`  // bytes of other micro-batches' activations
+	Times   []float32 `json:"times"` // the begin and the end of each instruction
+}
+
+func (p *Page) stages() (stages []*stage, err error) {
+	times := make([]map[*program.Instr][]float32, len(p.Program.Parts())) // of each time that it runs
+	for i := range times {
+		times[i] = map[*program.Instr][]float32{}
+	}
+	p.Cluster.Record = func(stage int, _ string, in *program.Instr, begin, end float64) {
+		times[stage][in] = append(times[stage][in], float32(begin), float32(end))
+	}
+	if _, _, err := p.Cluster.Step(p.Program); err != nil {
+		return nil, err
+	}
+	for i, part := range p.Program.Parts() {
+		called, err := runtime.StepRoutines(part)
+		if err != nil {
+			return nil, err
+		}
+		s := &stage{Arena: part.ArenaBytes, State: map[string]int{}}
+		activations := 0
+		for _, t := range part.Tensors {
+			if t.Role == ir.Activation {
+				activations += t.Bytes()
+			} else if !t.Transient && t.Offset < part.ArenaBytes {
+				s.State[t.Role.String()] += t.Bytes()
+			}
+		}
+		held := 0
+		for _, r := range called {
+			at := slices.IndexFunc(s.Routines, func(known *routine) bool { return known.Name == r.Name })
+			if at < 0 {
+				at, s.Routines = len(s.Routines), append(s.Routines, p.describe(part, p.Final.Parts()[i], r))
+			}
+			if s.Routines[at].takes {
+				held = max(held-1, 0)
+			}
+			s.Runs = append(s.Runs, run{at, held * activations, timesOf(r, times[i])})
+			if s.Routines[at].leaves {
+				held++
+			}
+		}
+		s.thin()
+		stages = append(stages, s)
+	}
+	return stages, nil
+}
+
+// timesOf takes the next time of each of a routine's instructions. One that takes none has zeros.
+func timesOf(r *program.Routine, recorded map[*program.Instr][]float32) []float32 {
+	times := make([]float32, 2*len(r.Instrs))
+	for i := range r.Instrs {
+		if next := recorded[&r.Instrs[i]]; len(next) > 0 {
+			recorded[&r.Instrs[i]] = next[copy(times[2*i:], next[:2]):]
+		}
+	}
+	return times
+}
+
+func (s *stage) thin() {
+	first, last := 0, len(s.Runs)
+	for events := 0; first < last-1 && events < maxEvents; first, last = first+1, last-1 {
+		events += (len(s.Runs[first].Times) + len(s.Runs[last-1].Times)) / 2
+	}
+	if last-first > 1 {
+		s.Runs, s.Omitted = slices.Delete(s.Runs, first, last), last-first
+	}
+}
+
+func (p *Page) describe(part *program.Program, m *ir.Module, r *program.Routine) *routine {
+	out, buckets := &routine{Name: r.Name, Instrs: []instr{}}, members(m, m.Func(r.Name))
+	live := p.liveBytes(part, m.Func(r.Name), r)
+	for i, in := range r.Instrs {
+		next := instr{Op: in.Op, Kernel: in.Kernel, Scope: in.Scope, Live: live[i]}
+		if in.Op.IsCollective() {
+			next.Group, next.DType, next.Bytes = in.Group, in.DType, in.Payload()
+			for _, g := range buckets[in.Ticket] {
+				whole := g.WholeType()
+				next.Members = append(next.Members, member{g.Name, whole.Shape.String(), whole.Size() * in.DType.Size()})
+			}
+		}
+		out.Instrs = append(out.Instrs, next)
+	}
+	out.takes = r.Name == "backward" || r.Name == "backward.no_sync"
+	out.leaves = r.Name == "forward" || r.Name == "forward.gathered"
+	return out
+}
+
+// members lists the parameters that each collective of f carries, by its ticket. A result's scope names its parameter.
+func members(m *ir.Module, f *ir.Func) map[int][]*ir.Global {
+	params := map[string]*ir.Global{}
+	for _, g := range m.WithRole(ir.Param) {
+		params[g.Name] = g
+	}
+	buckets, tickets := map[int][]*ir.Global{}, map[*ir.Value]int{}
+	for _, v := range f.Values {
+		switch {
+		case v.Op == ir.OpResult && v.Args[0].Op == ir.OpWait && params[v.Scope] != nil:
+			ticket := tickets[v.Args[0].Args[0]]
+			buckets[ticket] = append(buckets[ticket], params[v.Scope])
+		case v.Op == ir.OpWait:
+		case v.Op.Class() == ir.Collective:
+			tickets[v] = len(tickets)
+		}
+	}
+	return buckets
+}

@@ -1,0 +1,142 @@
+// Package plan describes a compiled program without running it: its memory and communication, an estimate of its
+// step time, and a search for the best strategy.
+package plan
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/device/cpu"
+	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// Plan is what a program will use on each rank, known before it runs.
+type Plan struct {
+	Target           string             `json:"target"`
+	Ranks            int                `json:"ranks"`
+	Training         string             `json:"training"`   // the optimizer, precision and strategy, in words
+	Parameters       int                `json:"parameters"` // trainable elements
+	FrozenParameters int                `json:"frozen_parameters"`
+	PeakBytes        int                `json:"peak_bytes"` // the arena, and the scratch of one thread
+	ArenaBytes       int                `json:"arena_bytes"`
+	HostBytes        int                `json:"host_bytes,omitempty"` // what a GPU offloads, beside PeakBytes
+	StateBytes       int                `json:"model_state_bytes"`    // weights, gradients and optimizer state
+	Memory           []driver.MemoryUse `json:"memory"`               // adds up to PeakBytes
+	Kernels          int                `json:"kernels"`              // distinct ones
+	Launches         int                `json:"launches"`
+	Collectives      runtime.Traffic    `json:"collectives"` // of a steady step
+	Buckets          []Bucket           `json:"buckets"`     // in the order they start
+	Ops              program.OpCounts   `json:"ops"`         // the model's own, by the type they compute in
+	Stages           []Stage            `json:"stages,omitempty"`
+	Estimate         *Estimate          `json:"estimate,omitempty"` // for the caller to fill in; see [EstimateOf]
+	Config           config.Config      `json:"config"`
+}
+
+// Bucket is one reduction of the backward pass.
+type Bucket struct {
+	Tensors int `json:"tensors"`
+	Bytes   int `json:"bytes"`
+}
+
+// Stage is one stage of a pipeline.
+type Stage struct {
+	Modules     []string        `json:"modules"`
+	PeakBytes   int             `json:"peak_bytes"`
+	Slots       int             `json:"live_micro_batches"`
+	Bubble      float64         `json:"bubble"` // the share of a step in which it idles, estimated from arithmetic alone
+	Collectives runtime.Traffic `json:"collectives"`
+}
+
+// Of describes p. It needs no LLVM. For a pipeline, the memory is that of the largest stage, and the
+// launches and collectives are those of the first.
+func Of(p *driver.Program) (*Plan, error) {
+	var costs []runtime.Cost
+	for _, part := range p.Layout().Parts() {
+		cost, err := runtime.StepCost(part)
+		if err != nil {
+			return nil, err
+		}
+		costs = append(costs, cost)
+	}
+	largest := p.Largest()
+	plan := &Plan{
+		Target: p.Target().String(), Ranks: p.Config().Ranks, Config: p.Config(), Ops: p.Layout().Ops, Stages: stages(p, costs),
+		Training:  fmt.Sprintf("%s in %s, %s", p.Config().Optimizer.Algorithm, precisionOf(p.Config()), strategyOf(p.Config())),
+		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: driver.MemoryUses(largest),
+		Kernels: len(p.Layout().Kernels), Launches: costs[0].Launches, Collectives: costs[0].Traffic, Buckets: buckets(p.Layout().PartOf(0)),
+	}
+	for _, g := range p.WeightGlobals() {
+		if g.Frozen {
+			plan.FrozenParameters += g.WholeType().Size()
+		} else if g.Role == ir.Param {
+			plan.Parameters += g.WholeType().Size()
+		}
+	}
+	for _, t := range largest.Tensors {
+		if slices.Contains([]ir.Role{ir.Param, ir.Working, ir.Grad, ir.Pending, ir.Optimizer}, t.Role) && t.Offset < program.HostBase {
+			plan.StateBytes += t.Bytes()
+		}
+	}
+	return plan, nil
+}
+
+func precisionOf(c config.Config) string {
+	if c.FP8 > 0 {
+		return fmt.Sprintf("%v with FP8 O%d", c.Precision, c.FP8)
+	}
+	return strings.TrimSpace(c.Precision.String() + " " + string(c.AMP.Level))
+}
+
+func strategyOf(c config.Config) string {
+	switch {
+	case c.Backend == config.FullySharded:
+		return "FSDP " + string(c.FSDP.Strategy)
+	case c.Backend == config.DDP && c.Sharding.Stage == 0:
+		return "DDP"
+	case c.Backend != config.DDP:
+		return string(c.Backend)
+	}
+	return fmt.Sprint("ZeRO stage ", c.Sharding.Stage)
+}
+
+// stages assumes that one micro-batch goes through every stage, and the slowest stage paces the rest.
+func stages(p *driver.Program, costs []runtime.Cost) (stages []Stage) {
+	if len(costs) == 1 {
+		return nil
+	}
+	var all, slowest float64
+	for _, cost := range costs {
+		all, slowest = all+cost.Work, max(slowest, cost.Work)
+	}
+	step := slowest + (all-slowest)/float64(p.Config().Accumulation)
+	for i, part := range p.Layout().Parts() {
+		stages = append(stages, Stage{part.Modules, cpu.Footprint(part, 1), part.Slots.Count, 1 - costs[i].Work/step, costs[i].Traffic})
+	}
+	return stages
+}
+
+func buckets(part *program.Program) []Bucket {
+	buckets, reduces := []Bucket{}, program.Backward
+	if part.Timetables != nil {
+		reduces = program.Reduce
+	}
+	for _, t := range part.Transitions {
+		if t.Call != reduces || len(t.Run) == 0 {
+			continue
+		}
+		for _, name := range t.Run {
+			for _, in := range part.Routine(name).Instrs {
+				if gradients, _ := in.Operands(); in.Op == program.AllReduce || in.Op == program.ReduceScatter {
+					buckets = append(buckets, Bucket{len(gradients), in.Payload()})
+				}
+			}
+		}
+		break // every variant of the call reduces the same gradients
+	}
+	return buckets
+}
