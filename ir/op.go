@@ -1,6 +1,7 @@
 package ir
 
 // Op is an operation. The table below defines each one: its name, operands, attributes and type rule.
+// The elementwise ops have a table of their own, in elementwise.go.
 type Op uint8
 
 // The ops. docs/ir.md gives their meaning.
@@ -12,38 +13,6 @@ const (
 	OpLoad
 	OpArg
 	OpStore
-
-	OpNeg
-	OpAbs
-	OpExp
-	OpLog
-	OpSqrt
-	OpTanh
-	OpLogistic
-	OpErf
-	OpSin
-	OpCos
-	OpFloor
-	OpRound
-	OpNot
-	OpAdd
-	OpSub
-	OpMul
-	OpDiv
-	OpRem
-	OpPow
-	OpMax
-	OpMin
-	OpAnd
-	OpOr
-	OpEq
-	OpNe
-	OpLt
-	OpLe
-	OpSelect
-	OpCast
-	OpRandom
-	OpCopy
 
 	OpReshape
 	OpTranspose
@@ -90,7 +59,7 @@ const (
 	OpCall
 	OpResult
 
-	opCount
+	firstElementwise // elementwise.go numbers the rest
 )
 
 // Class groups the ops that passes treat alike.
@@ -120,7 +89,7 @@ type Attrs struct {
 	Axis        int
 	Index       int
 	Stream      int     // tells one random op from another
-	Rate        float64 // the share of elements that dropout zeroes
+	Rate        float64 // the probability that dropout zeroes an element
 	Epsilon     float64
 	Scale       float64
 	Causal      bool
@@ -185,38 +154,6 @@ func init() {
 		OpArg:   {"arg", Leaf, 0, "", inferArg},
 		OpStore: {"store", Effect, 1, "", inferStore},
 
-		OpNeg:      {"neg", Elementwise, 1, "", uniform(numbers)},
-		OpAbs:      {"abs", Elementwise, 1, "", uniform(numbers)},
-		OpExp:      {"exp", Elementwise, 1, "", uniform(floats)},
-		OpLog:      {"log", Elementwise, 1, "", uniform(floats)},
-		OpSqrt:     {"sqrt", Elementwise, 1, "", uniform(floats)},
-		OpTanh:     {"tanh", Elementwise, 1, "", uniform(floats)},
-		OpLogistic: {"logistic", Elementwise, 1, "", uniform(floats)},
-		OpErf:      {"erf", Elementwise, 1, "", uniform(floats)},
-		OpSin:      {"sin", Elementwise, 1, "", uniform(floats)},
-		OpCos:      {"cos", Elementwise, 1, "", uniform(floats)},
-		OpFloor:    {"floor", Elementwise, 1, "", uniform(floats)},
-		OpRound:    {"round", Elementwise, 1, "", uniform(floats)},
-		OpNot:      {"not", Elementwise, 1, "", uniform(bools)},
-		OpAdd:      {"add", Elementwise, 2, "", uniform(numbers)},
-		OpSub:      {"sub", Elementwise, 2, "", uniform(numbers)},
-		OpMul:      {"mul", Elementwise, 2, "", uniform(numbers)},
-		OpDiv:      {"div", Elementwise, 2, "", uniform(numbers)},
-		OpRem:      {"rem", Elementwise, 2, "", uniform(integers)},
-		OpPow:      {"pow", Elementwise, 2, "", uniform(floats)},
-		OpMax:      {"max", Elementwise, 2, "", uniform(numbers)},
-		OpMin:      {"min", Elementwise, 2, "", uniform(numbers)},
-		OpAnd:      {"and", Elementwise, 2, "", uniform(bools)},
-		OpOr:       {"or", Elementwise, 2, "", uniform(bools)},
-		OpEq:       {"eq", Elementwise, 2, "", comparison(anything)},
-		OpNe:       {"ne", Elementwise, 2, "", comparison(anything)},
-		OpLt:       {"lt", Elementwise, 2, "", comparison(numbers)},
-		OpLe:       {"le", Elementwise, 2, "", comparison(numbers)},
-		OpSelect:   {"select", Elementwise, 3, "", inferSelect},
-		OpCast:     {"cast", Elementwise, 1, "", inferCast},
-		OpRandom:   {"random", Elementwise, 2, "", inferRandom},
-		OpCopy:     {"copy", Elementwise, 1, "", uniform(anything)},
-
 		OpReshape:   {"reshape", View, 1, "", inferReshape},
 		OpTranspose: {"transpose", View, 1, "axes", inferTranspose},
 		OpBroadcast: {"broadcast", View, 1, "", inferBroadcast},
@@ -263,6 +200,9 @@ func init() {
 		OpCall:          {"call", Plumbing, variadic, "", inferCall},
 		OpResult:        {"result", Plumbing, 1, "index", inferResult},
 	}
+	for op, e := range elementwiseOps {
+		ops[op] = opInfo{e.name, Elementwise, e.arity, "", e.infer}
+	}
 }
 
 func (op Op) String() string { return ops[op].name }
@@ -279,7 +219,7 @@ func Ops() []Op {
 	return all
 }
 
-// fields maps each attribute's name in the text form to its place in a.
+// fields maps each attribute's name in the text form to its field of a.
 func (a *Attrs) fields() map[string]any {
 	return map[string]any{
 		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "dilation": &a.Dilation, "axis": &a.Axis, "index": &a.Index,

@@ -18,10 +18,10 @@ const (
 	black                // never does
 )
 
-// defaultLists holds what the user's lists start from.
+// defaultLists holds what the user's lists start from. An elementwise op says for itself whether it is on the black list.
 var defaultLists = map[listing]string{
 	white: "matmul attention conv conv_transpose",
-	black: "exp log pow sin cos erf reduce_sum softmax log_softmax log_sum_exp layer_norm rms_norm cross_entropy",
+	black: "reduce_sum softmax log_softmax log_sum_exp layer_norm rms_norm cross_entropy",
 }
 
 // paddleNames gives, for the ops of the IR, the Paddle ops that they stand for. Their own names work too.
@@ -80,6 +80,11 @@ func resolveLists(amp config.AMP) map[string]listing {
 	for list, names := range defaultLists {
 		for name := range strings.FieldsSeq(names) {
 			lists[name] = list
+		}
+	}
+	for _, op := range ir.Ops() {
+		if op.NeedsFloat32() {
+			lists[op.String()] = black
 		}
 	}
 	meanings, whitened := opMeanings(), map[string]string{}

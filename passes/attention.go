@@ -29,13 +29,3 @@ func suitsChain(attention *ir.Value, limits target.ChainLimits) bool {
 		return x.DType.IsFP8() || x.Dim(-1) < limits.MinColumns || x.Dim(-1) > limits.MaxColumns || x.Dim(-2) < limits.MinLength
 	})
 }
-
-// gradientOf returns nil if v has no rule.
-func gradientOf(v *ir.Value) gradient {
-	if v.Op != ir.OpAttention || !v.Transient {
-		return gradients[v.Op]
-	}
-	return func(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
-		return b.AttentionGradient(v, narrow(b, g, v.Args[2].DType), i)
-	}
-}

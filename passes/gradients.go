@@ -1,48 +1,16 @@
 package passes
 
 import (
-	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// A gradient builds the cotangent of operand i of v from g, the cotangent of v. It returns nil for
-// zero. The caller undoes broadcasting and converts the element type.
-type gradient func(b *ir.Builder, v, g *ir.Value, i int) *ir.Value
-
-// gradients has a rule for each differentiable op. A composite without one is decomposed first.
-var gradients = map[ir.Op]gradient{
-	ir.OpNeg:  func(b *ir.Builder, _, g *ir.Value, _ int) *ir.Value { return b.Op(ir.OpNeg, g) },
-	ir.OpLog:  func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Div(g, v.Args[0]) },
-	ir.OpSqrt: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Div(g, b.Scale(v, 2)) },
-	ir.OpExp:  slope(func(_ *ir.Builder, _, y *ir.Value) *ir.Value { return y }),
-	ir.OpSin:  slope(func(b *ir.Builder, x, _ *ir.Value) *ir.Value { return b.Op(ir.OpCos, x) }),
-	ir.OpCos:  slope(func(b *ir.Builder, x, _ *ir.Value) *ir.Value { return b.Op(ir.OpNeg, b.Op(ir.OpSin, x)) }),
-	ir.OpTanh: slope(func(b *ir.Builder, _, y *ir.Value) *ir.Value { return b.Sub(b.Like(y, 1), b.Mul(y, y)) }),
-	ir.OpLogistic: slope(func(b *ir.Builder, _, y *ir.Value) *ir.Value {
-		return b.Mul(y, b.Sub(b.Like(y, 1), y))
-	}),
-	ir.OpErf: slope(func(b *ir.Builder, x, _ *ir.Value) *ir.Value {
-		return b.Scale(b.Op(ir.OpExp, b.Op(ir.OpNeg, b.Mul(x, x))), 2/math.SqrtPi)
-	}),
-	ir.OpAbs: slope(func(b *ir.Builder, x, _ *ir.Value) *ir.Value {
-		zero := b.Like(x, 0)
-		return b.Select(b.Op(ir.OpLt, x, zero), b.Like(x, -1), b.Where(b.Op(ir.OpLt, zero, x), b.Like(x, 1)))
-	}),
-
-	ir.OpAdd:       unchanged,
-	ir.OpCast:      castGradient,
-	ir.OpSub:       subGradient,
-	ir.OpMul:       func(b *ir.Builder, v, g *ir.Value, i int) *ir.Value { return b.Mul(g, v.Args[1-i]) },
-	ir.OpDiv:       divGradient,
-	ir.OpPow:       powGradient,
-	ir.OpMax:       extremeGradient,
-	ir.OpMin:       extremeGradient,
-	ir.OpSelect:    selectGradient,
-	ir.OpBroadcast: unchanged,
-
-	ir.OpReshape: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Reshape(g, v.Args[0].Shape...) },
+// gradients has a rule for each differentiable op that is not elementwise; package ir has those.
+// A composite without a rule is decomposed first.
+var gradients = map[ir.Op]ir.Gradient{
+	ir.OpBroadcast: func(_ *ir.Builder, _, g *ir.Value, _ int) *ir.Value { return g },
+	ir.OpReshape:   func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Reshape(g, v.Args[0].Shape...) },
 	ir.OpSlice: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 		return b.Pad(g, v.Start, v.Step, v.Args[0].Shape)
 	},
@@ -58,7 +26,6 @@ var gradients = map[ir.Op]gradient{
 	ir.OpReduceMax:  reduceMaxGradient,
 	ir.OpMatMul:     matMulGradient,
 
-	ir.OpCopy:          unchanged,
 	ir.OpWindow:        windowGradient,
 	ir.OpConv:          convGradient,
 	ir.OpConvTranspose: convGradient,
@@ -69,7 +36,7 @@ var gradients = map[ir.Op]gradient{
 	ir.OpLogSoftmax: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 		return b.Sub(g, b.Mul(b.Op(ir.OpExp, v), b.Sum(g, -1)))
 	},
-	ir.OpLogSumExp:    slope(func(b *ir.Builder, x, _ *ir.Value) *ir.Value { return b.Softmax(x) }),
+	ir.OpLogSumExp:    func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Mul(g, b.Softmax(v.Args[0])) },
 	ir.OpLayerNorm:    normGradient,
 	ir.OpRMSNorm:      normGradient,
 	ir.OpCrossEntropy: crossEntropyGradient,
@@ -78,55 +45,24 @@ var gradients = map[ir.Op]gradient{
 	},
 }
 
-// slope is the rule of y = f(x), given dy/dx.
-func slope(derivative func(b *ir.Builder, x, y *ir.Value) *ir.Value) gradient {
-	return func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Mul(g, derivative(b, v.Args[0], v)) }
-}
-
-func unchanged(_ *ir.Builder, _, g *ir.Value, _ int) *ir.Value { return g }
-
-func castGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Cast(g, v.Args[0].DType) }
-
-func subGradient(b *ir.Builder, _, g *ir.Value, i int) *ir.Value {
-	if i == 1 {
-		return b.Op(ir.OpNeg, g)
+// gradientOf returns nil if v has no rule.
+func gradientOf(v *ir.Value) ir.Gradient {
+	switch {
+	case v.Op.Class() == ir.Elementwise:
+		return v.Op.Gradient()
+	case v.Op == ir.OpAttention && v.Transient:
+		return fusedAttentionGradient
 	}
-	return g
+	return gradients[v.Op]
 }
 
-func divGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
-	if g = b.Div(g, v.Args[1]); i == 1 {
-		return b.Op(ir.OpNeg, b.Mul(g, v))
-	}
-	return g
-}
-
-// powGradient is 0, as in PyTorch, where the formula would be 0·∞.
-func powGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
-	x, y := v.Args[0], v.Args[1]
-	defined := b.Op(ir.OpNe, v.Args[1-i], b.Like(v, 0))
-	if i == 1 {
-		return b.Where(defined, b.Mul(g, b.Mul(v, b.Op(ir.OpLog, x))))
-	}
-	return b.Where(defined, b.Mul(g, b.Mul(y, b.Op(ir.OpPow, x, b.Sub(y, b.Like(y, 1))))))
-}
-
-// extremeGradient shares a tie equally, as PyTorch's maximum does.
-func extremeGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
-	tie := b.Op(ir.OpEq, v.Args[0], v.Args[1])
-	return b.Where(b.Op(ir.OpEq, v.Args[i], v), b.Select(tie, b.Scale(g, 0.5), g))
+func fusedAttentionGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
+	return b.AttentionGradient(v, narrow(b, g, v.Args[2].DType), i)
 }
 
 func reduceMaxGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 	wins := b.Op(ir.OpEq, v.Args[0], v)
 	return b.Where(wins, b.Div(g, b.Sum(b.Cast(wins, v.DType), v.Axes...)))
-}
-
-func selectGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
-	if i == 1 {
-		return b.Where(v.Args[0], g)
-	}
-	return b.Select(v.Args[0], b.Like(g, 0), g)
 }
 
 func transposeGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
@@ -146,7 +82,7 @@ func concatGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
 }
 
 // windowGradient gathers what each element gave to its windows. Each tap's cotangents are spread along a row as long
-// as the axis. Reading those rows a dilation shorter shifts each to its tap's place, and only zeros wrap round.
+// as the axis. Reading those rows a dilation shorter shifts each to its tap's position, and only zeros wrap round.
 func windowGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 	x, axis := v.Args[0], v.Axis
 	n, taps := x.Shape[axis], v.Shape[axis+1]

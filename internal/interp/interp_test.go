@@ -200,6 +200,10 @@ func TestEveryOpThatComputesHasAnExample(t *testing.T) {
 
 func TestRandomIsUniformAndUsesEveryBit(t *testing.T) {
 	const draws, bins = 16000, 16
+	random := func(key, position uint64) float64 {
+		scalar := ir.TypeOf(ir.I64)
+		return ir.OpRandom.Evaluate(ir.TypeOf(ir.F32), ir.TensorOf(scalar, int64(key)), ir.TensorOf(scalar, int64(position))).Float(0)
+	}
 	var counts [bins]int
 	for position := range uint64(draws) {
 		counts[int(random(7, position)*bins)]++

@@ -11,18 +11,18 @@ func reduce(v *ir.Value, x *ir.Tensor) *ir.Tensor {
 	if v.DType.IsFloat() {
 		return fold(v, x.Shape, x.Float, math.Inf(-1))
 	}
-	return fold(v, x.Shape, x.Int, -1<<(8*v.DType.Size()-1))
+	return fold(v, x.Shape, x.Int, -1<<(v.DType.Bits()-1))
 }
 
 func fold[N int64 | float64](v *ir.Value, shape ir.Shape, element func(int) N, lowest N) *ir.Tensor {
-	op, totals := ir.OpAdd, make([]N, v.Size())
+	combine, totals := func(x, y N) N { return x + y }, make([]N, v.Size())
 	if v.Op == ir.OpReduceMax {
-		op, totals = ir.OpMax, slices.Repeat([]N{lowest}, v.Size())
+		combine, totals = func(x, y N) N { return max(x, y) }, slices.Repeat([]N{lowest}, v.Size())
 	}
 	w := stretched(v.Shape, v.Rank())
 	walk(shape, func(i int, at []int) {
 		total := &totals[w.index(at)]
-		*total = arithmetic(op, *total, element(i))
+		*total = combine(*total, element(i))
 	})
 	return ir.TensorOf(v.Type, totals...)
 }

@@ -89,7 +89,7 @@ func cast(c *call) *ir.Value {
 	x, to := c.in(0), elementType(c.required("to", kindInt).integer)
 	c.flag("saturate") // applies only to 8-bit floats, which dtype refuses
 	dtype := to.dtype()
-	if x.DType != ir.Bool && (to != typeDouble || !c.folder.IsConstant(x)) { // exporters pass scalars through float64 as a habit
+	if x.DType != ir.Bool && (to != typeDouble || !c.folder.IsConstant(x)) { // exporters pass scalars through float64 as a matter of course
 		c.noteWidened(to)
 	}
 	if x.DType == ir.Bool || !to.isNarrow() {

@@ -42,7 +42,7 @@ func InStep(kernel *ir.Func) map[*ir.Value]bool {
 }
 
 // IsLong reports whether op takes dozens of instructions.
-func IsLong(op ir.Op) bool { return op == ir.OpPow || functions[op] != nil && op != ir.OpNeg }
+func IsLong(op ir.Op) bool { return functions[op] != nil }
 
 // Work estimates the arithmetic operations of a kernel.
 func Work(kernel *ir.Func) int {

@@ -4,11 +4,31 @@ import (
 	"math"
 
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // maths builds float32 functions from arithmetic alone, with no branches and no library. They
 // vectorise, and they give the same bits on every target that has a fused multiply-add.
 type maths struct{ *loop.Builder }
+
+// A function computes an op on float32s. The caller rounds the result to the op's type.
+type function func(m maths, args []*loop.Value) *loop.Value
+
+// functions has the elementwise ops that take dozens of instructions.
+var functions = map[ir.Op]function{
+	ir.OpExp:      unary(maths.exp),
+	ir.OpLog:      unary(maths.log),
+	ir.OpTanh:     unary(maths.tanh),
+	ir.OpLogistic: unary(maths.logistic),
+	ir.OpErf:      unary(maths.erf),
+	ir.OpSin:      unary(maths.sin),
+	ir.OpCos:      unary(maths.cos),
+	ir.OpPow:      func(m maths, args []*loop.Value) *loop.Value { return m.pow(args[0], args[1]) },
+}
+
+func unary(f func(m maths, x *loop.Value) *loop.Value) function {
+	return func(m maths, args []*loop.Value) *loop.Value { return f(m, args[0]) }
+}
 
 func (m maths) bits(x *loop.Value) *loop.Value  { return m.Bitcast(x, loop.I32) }
 func (m maths) float(x *loop.Value) *loop.Value { return m.Bitcast(x, loop.F32) }
@@ -55,7 +75,7 @@ func (m maths) remainder(x *loop.Value, period float64, parts int) (n, rest *loo
 	return m.bits(shifted), x
 }
 
-// expParts writes eˣ as 2ⁿ·(1 + q), and returns n in the exponent's place.
+// expParts writes eˣ as 2ⁿ·(1 + q), and returns n in a float32's exponent field.
 func (m maths) expParts(x *loop.Value) (exponent, q *loop.Value) {
 	n, r := m.remainder(x, math.Ln2, 2)
 	return m.Imm(loop.ShiftLeft, n, 23), m.mul(r, m.polynomial(r, 7, func(i int) float64 { return 1 / factorial(i+1) }))

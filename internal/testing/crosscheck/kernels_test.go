@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/dscc-dev/dscc/internal/interp"
@@ -93,6 +94,17 @@ var awkward = []float64{0, math.Copysign(0, -1), 1, -1, 2, -2, 3, -3, 0.5, -0.5,
 
 func same(x, y float64) bool { return x == y || math.IsNaN(x) && math.IsNaN(y) }
 
+var (
+	exactUnaryOps  = []ir.Op{ir.OpNeg, ir.OpAbs, ir.OpSqrt, ir.OpFloor, ir.OpRound, ir.OpNot}
+	exactBinaryOps = []ir.Op{ir.OpAdd, ir.OpSub, ir.OpMul, ir.OpDiv, ir.OpRem, ir.OpMax, ir.OpMin,
+		ir.OpAnd, ir.OpOr, ir.OpEq, ir.OpNe, ir.OpLt, ir.OpLe, ir.OpRandom}
+)
+
+// isExact includes the ops that only move or convert elements.
+func isExact(op ir.Op) bool {
+	return slices.Contains(slices.Concat(exactUnaryOps, exactBinaryOps, []ir.Op{ir.OpSelect, ir.OpCast, ir.OpCopy}), op)
+}
+
 func TestExactOpsMatchOnAwkwardValues(t *testing.T) {
 	eachWideTarget(t, func(t *testing.T, to target.Target) {
 		b, dtypes := newBench(), []ir.DType{ir.Bool, ir.I32, ir.I64, ir.BF16, ir.F16, ir.F32}
@@ -102,11 +114,10 @@ func TestExactOpsMatchOnAwkwardValues(t *testing.T) {
 			for _, other := range dtypes {
 				b.result(fmt.Sprint(dtype, " to ", other), b.Cast(x, other))
 			}
-			for _, op := range []ir.Op{ir.OpNeg, ir.OpAbs, ir.OpSqrt, ir.OpFloor, ir.OpRound, ir.OpNot} {
+			for _, op := range exactUnaryOps {
 				_ = ir.Try(func() { b.result(fmt.Sprint(op, dtype), b.Op(op, x)) }) // not every op takes every type
 			}
-			for _, op := range []ir.Op{ir.OpAdd, ir.OpSub, ir.OpMul, ir.OpDiv, ir.OpRem, ir.OpMax, ir.OpMin,
-				ir.OpAnd, ir.OpOr, ir.OpEq, ir.OpNe, ir.OpLt, ir.OpLe, ir.OpRandom} {
+			for _, op := range exactBinaryOps {
 				_ = ir.Try(func() { b.result(fmt.Sprint(op, dtype), b.Op(op, column, x)) })
 			}
 			_ = ir.Try(func() { b.result(fmt.Sprint("largest ", dtype), b.Reduce(ir.OpReduceMax, x, 0)) })
@@ -149,6 +160,11 @@ func TestMathFunctionsAreAccurate(t *testing.T) {
 		exponents := vector(0, 1, 2, 3, -1, -2, 0.5, -1.5, math.Inf(1), math.Inf(-1), math.NaN())
 		bases := vector(append(wide[:300:300], 0, 1, -1, math.Inf(1), math.Inf(-1), math.NaN())...)
 		b.result("pow", b.Op(ir.OpPow, b.Reshape(bases, bases.Size(), 1), exponents))
+		for _, op := range ir.Ops() {
+			if _, bounded := bounds[op.String()]; op.Class() == ir.Elementwise && !bounded && !isExact(op) {
+				t.Errorf("%v is neither among the exact ops nor given a bound on its error", op)
+			}
+		}
 		b.run(t, to, func(name string, got, want *ir.Tensor) {
 			for i, y := range want.Floats() {
 				limit := bounds[name].relative*math.Abs(y) + bounds[name].absolute
