@@ -50,7 +50,7 @@ func printLine(ctx context.Context, engine *runtime.Engine) error {
 	return err
 }
 
-// DeepSpeed's habit: Step follows every micro-batch, and updates after every second one here.
+// DeepSpeed's calling pattern: Step follows every micro-batch, and updates after every second one here.
 // Two ranks fit a line under ZeRO-2, and each sees two of its points.
 func ExampleProgram_Run() {
 	program := compileLine(2, passes.MSE, "gradient_accumulation_steps=2", "zero_optimization.stage=2")
@@ -76,7 +76,7 @@ func ExampleProgram_Run() {
 	// Output: after 100 steps, y = 2.000x + 1.000
 }
 
-// Paddle's habit: backward passes that do not communicate, one fused reduction, and one Step.
+// Paddle's calling pattern: backward passes that do not communicate, one fused reduction, and one Step.
 func ExampleProgram_Run_noSync() {
 	program := compileLine(2, passes.MSE, "gradient_accumulation_steps=2")
 	defer program.Close()
@@ -192,7 +192,7 @@ func ExampleProgram_Run_checkpoint() {
 	// after 4 steps, y = 1.854x + 0.940
 }
 
-// An imported classifier of digits gets a loss that no flag offers: cross-entropy, plus a penalty on large logits.
+// An imported classifier of digits gets a loss that Job.Loss does not offer: cross-entropy, plus a penalty on large logits.
 func ExampleCompile_customLoss() {
 	const batch = 32
 	imported, err := onnx.Load("testdata/models/mlp.onnx", onnx.Options{MicroBatch: batch})

@@ -86,6 +86,7 @@ func (j *jobFlags) setDim(text string) error {
 	return nil
 }
 
+// byteUnits reads a bare letter as binary, as Slurm and Docker do. humanize.ParseBytes takes it as decimal, and refuses 8e9.
 var byteUnits = map[string]float64{
 	"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12,
 	"kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40,

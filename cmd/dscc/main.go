@@ -51,8 +51,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		SilenceUsage:     true,
 		PersistentPreRun: func(*cobra.Command, []string) { understood = true },
 	}
-	root.AddCommand(trainCommand(c), evalCommand(c), predictCommand(c), exportCommand(c), compileCommand(c), planCommand(c), doctorCommand(aloud))
-	root.AddCommand(verifyCommand(c), versionCommand(c))
+	root.AddCommand(commands(c, aloud)...)
 	completeFlags(root)
 	root.SetArgs(args)
 	root.SetOut(c.out)
@@ -72,6 +71,14 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return exitBadInput
 	}
 	return exitFailed
+}
+
+// commands takes a console that only rank 0 is heard on, and one for every rank.
+func commands(c, aloud console) []*cobra.Command {
+	return []*cobra.Command{
+		trainCommand(c), evalCommand(c), predictCommand(c), exportCommand(c), compileCommand(c), planCommand(c),
+		doctorCommand(aloud), verifyCommand(c), versionCommand(c),
+	}
 }
 
 // oneModel checks a command's arguments, and that it has the flags that it cannot do without.

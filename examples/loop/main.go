@@ -5,12 +5,12 @@ package main
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"log"
 	"math"
 	"math/rand/v2"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -20,6 +20,7 @@ import (
 	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
+	"github.com/dscc-dev/dscc/runtime/data"
 )
 
 const (
@@ -41,12 +42,14 @@ func main() {
 }
 
 func run(path string, steps int, prompt string) error {
-	text, err := readText(path)
+	if prompt == "" {
+		return errors.New("give a prompt")
+	}
+	text, err := openText(path)
 	if err != nil {
 		return err
-	} else if len(text) <= shape.Context || prompt == "" {
-		return fmt.Errorf("give a prompt, and a text of more than %d bytes", shape.Context)
 	}
+	defer text.Close()
 	model, err := nn.GPT(shape)
 	if err != nil {
 		return err
@@ -72,15 +75,15 @@ func run(path string, steps int, prompt string) error {
 	})
 }
 
-func train(ctx context.Context, engine *runtime.Engine, text []byte, steps int) error {
-	random := rand.New(rand.NewPCG(1, uint64(engine.Rank()))) // so each rank has samples of its own
+func train(ctx context.Context, engine *runtime.Engine, text *data.Source, steps int) error {
+	// The loader is a batch. Each Forward takes this rank's next micro-batch from it, epoch after epoch.
+	loader, err := text.Loader(engine, data.Order{Shuffle: true})
+	if err != nil {
+		return err
+	}
 	accumulate := func() error {
 		for range microBatches {
-			rows := make([][]byte, shape.Batch)
-			for i := range rows {
-				rows[i] = text[random.IntN(len(text)-shape.Context):][:shape.Context]
-			}
-			if _, err := engine.Forward(ctx, batchOf(rows...)); err != nil {
+			if _, err := engine.Forward(ctx, loader); err != nil {
 				return err
 			}
 			if err := engine.Backward(ctx); err != nil {
@@ -136,18 +139,16 @@ func sample(ctx context.Context, engine *runtime.Engine, text []byte, n int) ([]
 	return text, nil
 }
 
-// batchOf pads short rows with zeros, which no earlier position sees. The engine pads a short batch itself.
-func batchOf(rows ...[]byte) runtime.Tensors {
-	tokens := ir.NewTensor(ir.TypeOf(ir.I64, len(rows), shape.Context))
-	for i, row := range rows {
-		for j, token := range row {
-			tokens.SetInt(i*shape.Context+j, int64(token))
-		}
+// batchOf pads a short row with zeros, which no earlier position sees. The engine pads a short batch itself.
+func batchOf(row []byte) runtime.Tensors {
+	tokens := ir.NewTensor(ir.TypeOf(ir.I64, 1, shape.Context))
+	for i, token := range row {
+		tokens.SetInt(i, int64(token))
 	}
 	return runtime.Tensors{"input_ids": tokens}
 }
 
-func readText(path string) ([]byte, error) {
+func openText(path string) (*data.Source, error) {
 	if path == "" {
 		root, err := exec.Command("go", "env", "GOROOT").Output()
 		if err != nil {
@@ -155,5 +156,5 @@ func readText(path string) ([]byte, error) {
 		}
 		path = filepath.Join(strings.TrimSpace(string(root)), "src", "testdata", "Isaac.Newton-Opticks.txt")
 	}
-	return os.ReadFile(path)
+	return data.OpenWith(path, data.Options{Format: data.Text})
 }
