@@ -124,10 +124,7 @@ func (t *table) chooseColumns() (err error) {
 	if t.features != nil {
 		return nil
 	}
-	var first row
-	for first = range t.samples() {
-		break
-	}
+	first := t.firstSample()
 	for column := range t.width {
 		switch unnamed := noName.MatchString(t.name(column)); {
 		case slices.Contains(t.labels, column) || slices.Contains(ignored, column):

@@ -107,8 +107,18 @@ type notation struct {
 	known bool // and not only usual for the file's delimiter
 }
 
+// isPlain reports whether a cell has only the characters of a decimal number in Go's syntax.
+func (s notation) isPlain(cell string) bool {
+	for _, b := range []byte(cell) {
+		if (b < '0' || b > '9') && b != '-' && b != '+' && b != 'e' && b != 'E' && (b != '.' || s.mark != '.') {
+			return false
+		}
+	}
+	return true
+}
+
 func (s notation) parse(cell string) (float64, error) {
-	if plain := "0123456789.+-eE"; strings.Trim(cell, plain) == "" && (s.mark == '.' || !strings.Contains(cell, ".")) {
+	if s.isPlain(cell) {
 		if x, err := strconv.ParseFloat(cell, 64); err == nil {
 			return x, nil
 		}

@@ -1,19 +1,19 @@
 package data
 
 import (
+	"bufio"
 	"bytes"
 	"encoding/csv"
 	"errors"
 	"fmt"
 	"io"
 	"iter"
+	"math"
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
-	"golang.org/x/text/encoding"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 	"golang.org/x/text/unicode/norm"
 )
 
@@ -27,11 +27,12 @@ const (
 
 // sheet is the text of a CSV file.
 type sheet struct {
-	text      []byte
+	text      tableText
 	delimiter rune
 }
 
-// row is a record that is not blank, with its cells trimmed and none empty at its end.
+// row is a record that is not blank, with its cells trimmed and none empty at its end. An iterator over rows
+// reuses their slice of cells.
 type row struct {
 	line  int
 	cells []string
@@ -43,6 +44,11 @@ func (r row) cell(column int) string {
 		return r.cells[column]
 	}
 	return ""
+}
+
+func (r row) clone() row {
+	r.cells = slices.Clone(r.cells)
+	return r
 }
 
 func (r row) count(is func(cell string) bool) (n int) {
@@ -67,48 +73,48 @@ func newSheet(file []byte) (sheet, error) {
 	if len(file) > maxTableBytes {
 		return sheet{}, fmt.Errorf("it has %d bytes, over the limit of %d for a table, which is read into memory; save it as .npz or safetensors", len(file), maxTableBytes)
 	}
-	text, _, err := transform.Bytes(unicode.BOMOverride(encoding.Nop.NewDecoder()), file)
-	if err != nil || bytes.IndexByte(text, 0) >= 0 {
+	text := scanText(file)
+	if text.binary {
 		return sheet{}, errors.New("this is not text; save the table as CSV in UTF-8")
 	}
-	text = unixLines(bytes.TrimRight(text, "\x1a"))
-	if hint := excelHint.FindSubmatch(text); hint != nil && bytes.ContainsAny(hint[1], ",;\t|: ") {
-		return sheet{text[len(hint[0])-1:], rune(hint[1][0])}, nil
+	var start bytes.Buffer
+	if hint := excelHint.FindReaderSubmatchIndex(bufio.NewReader(io.TeeReader(text.open(), &start))); hint != nil {
+		if delimiter := rune(start.Bytes()[hint[2]]); strings.ContainsRune(",;\t|: ", delimiter) {
+			text.start = hint[1] - 1 // its line end stays, so that lines keep their numbers
+			return sheet{text, delimiter}, nil
+		}
 	}
 	best, most := sheet{text, ','}, 0
 	for _, delimiter := range delimiters {
-		if s := (sheet{text, delimiter}); s.score() > most {
-			best, most = s, s.score()
+		s := sheet{text, delimiter}
+		if score := s.score(); score > most {
+			best, most = s, score
 		}
 	}
 	return best, nil
 }
 
-// unixLines converts the line endings of old Macs, which package csv does not know.
-func unixLines(text []byte) []byte {
-	if bytes.Count(text, []byte("\r")) > 2*bytes.Count(text, []byte("\n")) {
-		return bytes.ReplaceAll(text, []byte("\r"), []byte("\n"))
-	}
-	return text
-}
-
 // score is high for the right delimiter: it cuts most rows into the same number of cells, which are numbers.
 func (s sheet) score() (score int) {
-	head := s.head()
+	// With the wrong delimiter, a quote may never close, and would take the whole file into one cell.
+	head := headOf(s.rowsUpTo(int64(s.text.longestLine) + window))
 	width := usualWidth(head)
-	for _, r := range head {
-		if len(r.cells) == width && width > 1 && r.count(isNumber) > 0 {
-			score += 2*width - r.count(func(cell string) bool { return !isNumber(cell) })
+	if width <= 1 {
+		return 0
+	}
+	for r := range head {
+		if numbers := r.count(isNumber); len(r.cells) == width && numbers > 0 {
+			score += width + numbers
 			score -= 2 * width * r.count(func(cell string) bool { return strings.ContainsAny(cell, ";\t|") })
 		}
 	}
 	return score
 }
 
-func usualWidth(rows []row) (width int) {
+func usualWidth(rows iter.Seq[row]) (width int) {
 	counts := map[int]int{}
-	for _, r := range rows {
-		if n := len(r.cells); r.count(isNumber) > 0 {
+	for r := range rows {
+		if n := len(r.cells); slices.ContainsFunc(r.cells, isNumber) {
 			if counts[n]++; counts[n] > counts[width] || counts[n] == counts[width] && n > width {
 				width = n
 			}
@@ -117,43 +123,58 @@ func usualWidth(rows []row) (width int) {
 	return width
 }
 
-func (s sheet) head() []row { return headOf(s.rows()) }
-
-func headOf(rows iter.Seq[row]) (head []row) {
-	for r := range rows {
-		if head = append(head, r); len(head) == headRows {
-			break
+// headOf gives the first rows. They are read again for each use, since they may be most of a wide table.
+func headOf(rows iter.Seq[row]) iter.Seq[row] {
+	return func(yield func(row) bool) {
+		n := 0
+		for r := range rows {
+			if n++; !yield(r) || n == headRows {
+				return
+			}
 		}
 	}
-	return head
 }
 
-func (s sheet) reader(text []byte) *csv.Reader {
-	reader := csv.NewReader(bytes.NewReader(text))
+func firstRow(rows iter.Seq[row], is func(row) bool) (row, bool) {
+	for r := range rows {
+		if is(r) {
+			return r, true
+		}
+	}
+	return row{}, false
+}
+
+func (s sheet) reader(text io.Reader) *csv.Reader {
+	reader := csv.NewReader(text)
 	reader.Comma, reader.FieldsPerRecord, reader.TrimLeadingSpace = s.delimiter, -1, s.delimiter != '\t'
 	return reader
 }
 
-func (s sheet) rows() iter.Seq[row] {
+func (s sheet) rows() iter.Seq[row] { return s.rowsUpTo(math.MaxInt64) }
+
+// rowsUpTo stops at a record of so many bytes.
+func (s sheet) rowsUpTo(limit int64) iter.Seq[row] {
 	return func(yield func(row) bool) {
-		reader := s.reader(s.text)
-		reader.LazyQuotes = true
+		var ahead bytes.Buffer // the text from the next record on, as far as it has been read
+		text := &io.LimitedReader{R: io.TeeReader(s.text.open(), &ahead)}
+		reader := s.reader(text)
+		reader.LazyQuotes, reader.ReuseRecord = true, true
 		for {
 			start := reader.InputOffset()
+			text.N = limit
 			cells, err := reader.Read()
-			if err != nil {
-				_ = errors.Is(err, io.EOF) || yield(row{err: err})
+			if text.N == 0 || errors.Is(err, io.EOF) {
+				return
+			} else if err != nil {
+				yield(row{err: err})
 				return
 			}
 			line, _ := reader.FieldPos(0)
-			// A stray quote is harmless, unless it takes the rows after it into one cell.
-			if slices.ContainsFunc(cells, func(cell string) bool { return strings.Contains(cell, "\n") }) {
-				if _, strict := s.reader(s.text[start:reader.InputOffset()]).Read(); strict != nil {
-					err = fmt.Errorf("line %d opens a quote and does not close it; close or remove it", line)
-				}
+			if record := ahead.Next(int(reader.InputOffset() - start)); s.hasOpenQuote(record, cells) {
+				err = fmt.Errorf("line %d opens a quote and does not close it; close or remove it", line)
 			}
 			for i := range cells {
-				cells[i] = norm.NFC.String(strings.Trim(strings.TrimSpace(cells[i]), "\ufeff\u200b"))
+				cells[i] = cleanCell(cells[i])
 			}
 			for len(cells) > 0 && cells[len(cells)-1] == "" {
 				cells = cells[:len(cells)-1]
@@ -163,4 +184,22 @@ func (s sheet) rows() iter.Seq[row] {
 			}
 		}
 	}
+}
+
+// hasOpenQuote reports whether a stray quote has taken the rows after it into one cell. Any other is harmless.
+func (s sheet) hasOpenQuote(record []byte, cells []string) bool {
+	if bytes.IndexByte(record, '"') < 0 || !slices.ContainsFunc(cells, func(cell string) bool { return strings.Contains(cell, "\n") }) {
+		return false
+	}
+	_, err := s.reader(bytes.NewReader(record)).Read()
+	return err != nil
+}
+
+func cleanCell(cell string) string {
+	for _, b := range []byte(cell) {
+		if b <= ' ' || b >= utf8.RuneSelf {
+			return norm.NFC.String(strings.Trim(strings.TrimSpace(cell), "\ufeff\u200b"))
+		}
+	}
+	return cell
 }

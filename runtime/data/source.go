@@ -68,8 +68,9 @@ func Open(path string) (*Source, error) { return OpenWith(path, Options{}) }
 // OpenWith maps a data file, a folder of .npy files, or the token files that a pattern with * matches.
 func OpenWith(path string, o Options) (*Source, error) {
 	s := &Source{path: path, options: o}
-	var err error
-	if s.content, err = s.open(); err == nil {
+	content, err := s.open()
+	if err == nil {
+		s.content = content
 		err = s.checkOptions()
 	}
 	if err != nil {
@@ -127,18 +128,27 @@ func (s *Source) Close() (err error) {
 	for _, file := range slices.Concat(s.files, s.scratch) {
 		err = errors.Join(err, file.Close())
 	}
+	if t, ok := s.content.(*table); ok {
+		err = errors.Join(err, t.close())
+	}
 	return err
 }
 
 // Digest tells one data set from another, whatever their paths. It reads every file, at the speed of memory.
 // Checkpoints store it, so it must not change from one release to the next.
 func (s *Source) Digest() string {
+	t, isTable := s.content.(*table)
 	size, sum, castagnoli := 0, uint32(0), crc32.MakeTable(crc32.Castagnoli)
 	for _, file := range s.files {
-		size, sum = size+len(file.Bytes), crc32.Update(sum, castagnoli, file.Bytes)
+		for part := range slices.Chunk(file.Bytes, window) {
+			size, sum = size+len(part), crc32.Update(sum, castagnoli, part)
+			if isTable { // training reads its cells, and not its text
+				mapfile.Shed(part)
+			}
+		}
 	}
 	digest := fmt.Sprintf("%d bytes with checksum %08x", size, sum)
-	if t, ok := s.content.(*table); ok && t.order.moved { // the same bytes in the file's order are other data
+	if isTable && t.order.moved { // the same bytes in the file's order are other data
 		digest += ", under --column-order name"
 	}
 	return digest

@@ -77,6 +77,7 @@ func (s *Source) openShards() (content, error) {
 		}
 		switch tokens, ok := shard.(stream); {
 		case !ok:
+			s.content = shard // for Close
 			return nil, fmt.Errorf("%s is neither tokens nor text, and only those can be joined; name one file", path)
 		case all.array == nil:
 			all = tokens

@@ -4,14 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"maps"
-	"math"
 	"regexp"
 	"slices"
-	"strings"
 
 	"golang.org/x/text/unicode/norm"
 
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -20,7 +18,7 @@ import (
 type table struct {
 	options          Options
 	warn             func(format string, args ...any)
-	text             sheet    // until it has been read
+	sheet            sheet
 	header           []string // nil if there is none
 	start            int      // the line on which the samples start
 	width            int
@@ -28,19 +26,20 @@ type table struct {
 	order            featureOrder
 	notation         notation
 
-	lines      []int32 // of each sample
-	x, y       []byte  // float64s
-	classes    []string
-	labelCells []string // until they are known to be numbers or names
-	labelErr   error    // it does not matter to a program that takes no labels
+	count    int // of samples
+	x, y     *matrix
+	matrices []*matrix // those two, and any that they have replaced
+	classes  []string
+	classOf  map[string]int // for those that the options list
+	labelErr error          // it does not matter to a program that takes no labels
 }
 
 func (s *Source) readTable(file []byte) (content, error) {
-	text, err := newSheet(file)
+	sheet, err := newSheet(file)
 	if err != nil {
 		return nil, err
 	}
-	t := &table{options: s.options, warn: s.warn, text: text}
+	t := &table{options: s.options, warn: s.warn, sheet: sheet}
 	if t.options.Classes == nil {
 		t.options.Classes = s.options.Like.Classes
 	}
@@ -52,13 +51,27 @@ func (s *Source) readTable(file []byte) (content, error) {
 	}
 	t.findNotation()
 	if err := t.readRows(); err != nil {
-		return nil, err
+		return nil, errors.Join(err, t.close())
 	}
 	if t.options.IgnoreRows != nil {
 		t.countIgnored()
 	}
-	t.labelErr, t.text = t.readLabels(), sheet{}
 	return t, nil
+}
+
+func (t *table) newMatrix(e element, columns []int) (*matrix, error) {
+	m, err := newMatrix(e, min(t.sheet.text.lines*len(columns), t.sheet.text.end)) // a cell takes at least a byte of text
+	if err == nil {
+		t.matrices = append(t.matrices, m)
+	}
+	return m, err
+}
+
+func (t *table) close() (err error) {
+	for _, m := range t.matrices {
+		err = errors.Join(err, m.free())
+	}
+	return err
 }
 
 // samples gives the rows that must be samples. It skips only what holds no data, and what the options name.
@@ -66,13 +79,18 @@ func (t *table) samples() iter.Seq[row] {
 	return func(yield func(row) bool) {
 		// A sample may equal a header of numbers.
 		wordy := slices.ContainsFunc(t.header, func(name string) bool { return !isNumber(name) })
-		for r := range t.text.rows() {
+		for r := range t.sheet.rows() {
 			skip := r.line < t.start || r.isComment() || wordy && slices.Equal(r.cells, t.header) || t.ignores(r)
 			if (!skip || r.err != nil) && !yield(r) {
 				return
 			}
 		}
 	}
+}
+
+func (t *table) firstSample() row {
+	first, _ := firstRow(t.samples(), func(row) bool { return true })
+	return first
 }
 
 func (t *table) ignores(r row) bool {
@@ -92,7 +110,7 @@ func (t *table) findNotation() {
 			}
 		}
 	}
-	if t.notation = (notation{mark: '.'}); t.text.delimiter == ';' {
+	if t.notation = (notation{mark: '.'}); t.sheet.delimiter == ';' {
 		t.notation.mark = ','
 	}
 }
@@ -103,7 +121,15 @@ var (
 	summaryWord = regexp.MustCompile(`(?i)^(grand |sub-?)?(totals?|sum|summe|gesamt|average|avg|mean)\b`)
 )
 
+// readRows stores the cells as float32, which is what nearly every model takes.
 func (t *table) readRows() error {
+	labels, err := t.newLabelReader()
+	if err != nil {
+		return err
+	}
+	if t.x, err = t.newMatrix(f32, t.features); err != nil {
+		return err
+	}
 	var others []int
 	fed := make([]bool, t.width)
 	for _, column := range t.features {
@@ -136,10 +162,13 @@ func (t *table) readRows() error {
 		if err := t.readRow(r); err != nil {
 			return t.explain(r, err)
 		}
+		labels.read(r)
+		t.count++
 	}
-	if t.lines == nil {
+	if t.count == 0 {
 		return errNoSamples
 	}
+	labels.finish()
 	return summary
 }
 
@@ -171,91 +200,89 @@ func (t *table) explain(r row, err error) error {
 // countIgnored tells the user how many rows the options leave out, since a word may be in more than they meant.
 func (t *table) countIgnored() {
 	n := 0
-	for r := range t.text.rows() {
+	for r := range t.sheet.rows() {
 		if t.ignores(r) {
 			n++
 		}
 	}
-	t.warn("--ignore-row leaves out %d of the rows, and %d samples remain", n, len(t.lines))
+	t.warn("--ignore-row leaves out %d of the rows, and %d samples remain", n, t.count)
 }
 
 func (t *table) readRow(r row) error {
 	if len(r.cells) > t.width {
 		return fmt.Errorf("line %d has %d cells, and the table has %d columns; quote any cell that holds the delimiter", r.line, len(r.cells), t.width)
 	}
-	for _, column := range t.features {
-		x, err := t.notation.parse(r.cell(column))
-		if errors.Is(err, errNotNumber) {
-			err = fmt.Errorf("%w; correct it, or say what the column is with --label or --ignore-column", err)
-		} else if errors.Is(err, errMissing) {
-			err = fmt.Errorf("%w, or leave out the column with --ignore-column", err)
-		}
-		if err != nil {
-			return fmt.Errorf("%s: %.40q %w", t.place(r.line, column), r.cell(column), err)
-		}
-		t.x = le.AppendUint64(t.x, math.Float64bits(x))
-	}
-	for _, column := range t.labels {
-		t.labelCells = append(t.labelCells, strings.Clone(r.cell(column)))
-	}
-	t.lines = append(t.lines, int32(r.line))
-	return nil
+	return t.x.addRow(r, t.features, t.feature)
 }
 
-func (t *table) place(line, column int) string {
+func (t *table) feature(r row, column int) (float64, error) {
+	x, err := t.notation.parse(r.cell(column))
+	switch {
+	case err == nil:
+		return x, nil
+	case errors.Is(err, errNotNumber):
+		err = fmt.Errorf("%w; correct it, or say what the column is with --label or --ignore-column", err)
+	case errors.Is(err, errMissing):
+		err = fmt.Errorf("%w, or leave out the column with --ignore-column", err)
+	}
+	return 0, fmt.Errorf("%s: %.40q %w", t.position(r.line, column), r.cell(column), err)
+}
+
+func (t *table) position(line, column int) string {
 	if name := t.name(column); name != "" {
 		return fmt.Sprintf("line %d, column %.80q", line, name)
 	}
 	return fmt.Sprintf("line %d, column %d", line, column+1)
 }
 
-// placer names the elements of a matrix of some columns.
-func (t *table) placer(columns []int) func(i int) string {
-	return func(i int) string { return t.place(int(t.lines[i/len(columns)]), columns[i%len(columns)]) }
+// lineOf finds a sample again, which only an error needs.
+func (t *table) lineOf(sample int) int {
+	r, _ := firstRow(t.samples(), func(row) bool {
+		sample--
+		return sample < 0
+	})
+	return r.line
 }
 
-// readLabels takes a column with no numbers in it for the names of classes.
-func (t *table) readLabels() error {
-	cells, places := t.labelCells, map[string]int{}
-	t.labelCells, t.classes = nil, t.options.Classes
-	if t.classes == nil && len(t.labels) == 1 && !slices.ContainsFunc(cells, isNumber) {
-		for _, cell := range cells {
-			if !isMissing(cell) {
-				places[cell] = 0
-			}
-		}
-		t.classes = slices.Sorted(maps.Keys(places))
-	}
-	for i, name := range t.classes {
-		places[norm.NFC.String(name)] = i
-	}
-	for i, cell := range cells {
-		class, named := places[cell]
-		y, err := float64(class), error(nil)
-		switch {
-		case named:
-		case t.classes == nil || isMissing(cell):
-			y, err = t.notation.parse(cell)
-		default:
-			err = fmt.Errorf("is none of the classes %s; correct it, or list them all with --classes", some(t.classes))
-		}
+// feed gives an input some columns. If rounding them to float32 lost what the input needs, it reads them again.
+func (t *table) feed(in program.Tensor, stored **matrix, columns []int, parse cellParser) (feed, error) {
+	m := *stored
+	if storage := m.storageFor(in.DType); storage != m.element || m.mapping == nil { // an earlier attempt may have freed it, and failed
+		exact, err := t.reread(m, storage, columns, parse)
 		if err != nil {
-			return fmt.Errorf("%s: %.40q %w", t.placer(t.labels)(i), cell, err)
+			return feed{}, err
 		}
-		t.y = le.AppendUint64(t.y, math.Float64bits(y))
+		m, *stored = exact, exact
 	}
-	return nil
+	m.bound = true
+	locate := func(i int) string { return t.position(t.lineOf(i/len(columns)), columns[i%len(columns)]) }
+	return feed{in: in, name: "the table", data: newArray(m.element, in.Shape.With(0, t.count), m.values), locate: locate}, nil
+}
+
+func (t *table) reread(old *matrix, storage element, columns []int, parse cellParser) (*matrix, error) {
+	m, err := t.newMatrix(storage, columns)
+	if err == nil && !old.bound {
+		err = old.free()
+	}
+	if err != nil {
+		return nil, err
+	}
+	for r := range t.samples() {
+		if err := m.addRow(r, columns, parse); err != nil {
+			return nil, err
+		}
+	}
+	if len(m.values) != t.count*len(columns)*storage.size {
+		return nil, fmt.Errorf("it %w", mapfile.ErrChanged)
+	}
+	return m, nil
 }
 
 func (t *table) shapes() map[string]ir.Shape {
-	return map[string]ir.Shape{Unnamed: {len(t.lines), len(t.features)}}
+	return map[string]ir.Shape{Unnamed: {t.count, len(t.features)}}
 }
 
-func (t *table) feeds(inputs []program.Tensor) ([]feed, []string, error) {
-	matrix := func(in program.Tensor, columns []int, values []byte) feed {
-		data := newArray(element{kind: float, size: 8}, in.Shape.With(0, len(t.lines)), values)
-		return feed{in: in, name: "the table", data: data, locate: t.placer(columns)}
-	}
+func (t *table) feeds(inputs []program.Tensor) (_ []feed, _ []string, err error) {
 	at := slices.IndexFunc(inputs, func(in program.Tensor) bool { return isLabels(in) && (in.Default == "" || t.labels != nil) })
 	others := slices.Clone(inputs)
 	if at >= 0 {
@@ -274,15 +301,21 @@ func (t *table) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 		if want := f.in.Shape[1:].Size(); want != len(t.features) {
 			return nil, nil, fmt.Errorf("input %q takes %d numbers, and the table has %d columns for it: %s; choose them with --ignore-column, --columns or --label",
 				f.in.Name, want, len(t.features), some(t.names(t.features)))
-		} else if !f.constant {
-			feeds[i] = matrix(f.in, t.features, t.x)
+		} else if f.constant {
+			continue
+		}
+		if feeds[i], err = t.feed(f.in, &t.x, t.features, t.feature); err != nil {
+			return nil, nil, err
 		}
 	}
 	if err := t.checkOrder(feeds[slices.IndexFunc(feeds, func(f feed) bool { return !f.constant })].in); err != nil {
 		return nil, nil, err
 	}
 	if at >= 0 {
-		labels := matrix(inputs[at], t.labels, t.y)
+		labels, err := t.feed(inputs[at], &t.y, t.labels, t.label)
+		if err != nil {
+			return nil, nil, err
+		}
 		labels.advice = "; if the classes count from 1, list them with --classes 1,2,..."
 		feeds = slices.Insert(feeds, at, labels)
 	}

@@ -88,8 +88,13 @@ func isJSON(head []byte) bool {
 
 // isTable reports whether most of the first lines are rows of numbers, or records of one width.
 func isTable(head []byte) bool {
+	text := scanText(head)
 	for _, delimiter := range delimiters {
-		rows, numeric, widths := sheet{unixLines(head), delimiter}.head(), 0, map[int]int{}
+		var rows []row
+		for r := range headOf(sheet{text, delimiter}.rows()) {
+			rows = append(rows, r.clone())
+		}
+		numeric, widths := 0, map[int]int{}
 		most := func(n int) bool { return n > 1 && 3*n >= 2*len(rows) }
 		// Each line of prose may have as many commas, but a space follows them.
 		prose := delimiter != '\t' && 2*bytes.Count(head, []byte{byte(delimiter), ' '}) > bytes.Count(head, []byte{byte(delimiter)})
