@@ -18,6 +18,9 @@ import (
 //
 // A file has no name until it is complete, where the file system allows that, so a kill leaves nothing.
 // Otherwise it has a hidden name and its writer holds a lock on it. The next write to the folder deletes those that nobody holds.
+//
+// google/renameio gives neither guarantee: its file is named from the start and has no lock, so each killed save
+// would leave a file as large as the model that nothing could safely delete.
 type temp struct {
 	*os.File
 	path string

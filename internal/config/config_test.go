@@ -296,7 +296,7 @@ func TestLoad(t *testing.T) {
 	}
 	for name, content := range map[string]string{
 		"bom": "\ufeff" + text, "crlf": strings.ReplaceAll(text, "\n", "\r\n"), "cr": strings.ReplaceAll(text, "\n", "\r"),
-		"le": wide(binary.LittleEndian, "\ufeff"+text), "be": wide(binary.BigEndian, "\ufeff"+text), "bare": wide(binary.LittleEndian, text),
+		"le": wide(binary.LittleEndian, "\ufeff"+text), "be": wide(binary.BigEndian, "\ufeff"+text),
 	} {
 		path := filepath.Join(t.TempDir(), name)
 		if err := os.WriteFile(path, []byte(content), 0o666); err != nil {
@@ -311,6 +311,7 @@ func TestLoad(t *testing.T) {
 var refused = []struct{ text, set, want string }{
 	{"", "", "ds.json: it is empty"},
 	{"[1]", "", "not a JSON object"},
+	{"{\x00}\x00", "", "UTF-16 with a byte order mark"},
 	{with("") + "\x00\x00junk", "", "not text"},
 	{strings.Repeat(" ", maxFileBytes+1), "", "over the limit"},
 	{"{\n\"a\": 1\n\"b\" 2\n}", "", "at line 3"},

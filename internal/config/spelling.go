@@ -1,8 +1,12 @@
 package config
 
-import "strings"
+import (
+	"strings"
 
-// isNearMiss reports whether a name is a slip for a real one. Case and separators aside, it is at most
+	"github.com/hbollon/go-edlib"
+)
+
+// isNearMiss reports whether a name is a misspelling of a real one. Case and separators aside, it is at most
 // three edits away, fewer if it is short, or else one is most of the other and begins it.
 func isNearMiss(name, real string) bool {
 	bare := strings.NewReplacer("_", "", "-", "", " ", "")
@@ -29,24 +33,4 @@ func nearest(word string, candidates []string) string {
 }
 
 // distance counts the insertions, deletions, changes and swaps of neighbours that turn a into b.
-func distance(a, b string) int {
-	older, above, row := make([]int, len(b)+1), make([]int, len(b)+1), make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		older, above, row = above, row, older
-		row[0] = i + 1
-		for j := range len(b) {
-			switch {
-			case a[i] == b[j]:
-				row[j+1] = above[j]
-			case i > 0 && j > 0 && a[i] == b[j-1] && a[i-1] == b[j]:
-				row[j+1] = 1 + min(older[j-1], above[j+1], row[j])
-			default:
-				row[j+1] = 1 + min(above[j], above[j+1], row[j])
-			}
-		}
-	}
-	return row[len(b)]
-}
+func distance(a, b string) int { return edlib.OSADamerauLevenshteinDistance(a, b) }

@@ -2,16 +2,17 @@ package config
 
 import (
 	"bytes"
-	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"regexp"
 	"slices"
 	"strings"
-	"unicode/utf16"
 
 	"github.com/hjson/hjson-go/v4"
+
+	"github.com/dscc-dev/dscc/internal/textfile"
 )
 
 const maxFileBytes = 1 << 20
@@ -30,7 +31,7 @@ func readFile(text []byte) ([]setting, error) {
 	}
 	switch text = plainText(text); {
 	case bytes.IndexByte(text, 0) >= 0:
-		return nil, errors.New("it is not text; a config is DeepSpeed's JSON file")
+		return nil, errors.New("it is not text; a config is DeepSpeed's JSON file, in UTF-8, or in UTF-16 with a byte order mark")
 	case len(bytes.TrimSpace(text)) == 0:
 		return nil, fmt.Errorf(`it is empty; the least config is {%q: 8}`, keyMicroBatch)
 	}
@@ -50,21 +51,7 @@ func readFile(text []byte) ([]setting, error) {
 
 // plainText undoes what editors add: UTF-16, a byte order mark, other line ends, no-break spaces.
 func plainText(text []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case len(text) < 2 || len(text)%2 != 0:
-	case text[0] == 0xff && text[1] == 0xfe || text[0] != 0 && text[1] == 0:
-		order = binary.LittleEndian
-	case text[0] == 0xfe && text[1] == 0xff || text[0] == 0 && text[1] != 0:
-		order = binary.BigEndian
-	}
-	if order != nil {
-		units := make([]uint16, len(text)/2)
-		for i := range units {
-			units[i] = order.Uint16(text[2*i:])
-		}
-		text = []byte(string(utf16.Decode(units)))
-	}
+	text, _ = io.ReadAll(textfile.NewReader(bytes.NewReader(text))) // decoding replaces what is invalid
 	return []byte(strings.NewReplacer("\ufeff", "", "\r\n", "\n", "\r", "\n", "\u00a0", " ").Replace(string(text)))
 }
 

@@ -3,7 +3,6 @@ package toolchain
 import (
 	"crypto/sha256"
 	"encoding/hex"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -12,6 +11,8 @@ import (
 	"strconv"
 	"syscall"
 	"time"
+
+	"github.com/google/renameio/v2"
 )
 
 // cache is a folder of results that any number of processes may share, without locks.
@@ -112,20 +113,9 @@ func (c *cache) fetch(key, ext string, produce func() ([]byte, error)) (string, 
 	return path, content, nil
 }
 
-// write replaces a file in one step. It does not wait for the disk: what a crash damages is rebuilt.
+// write replaces a file in one step.
 func (c *cache) write(path string, content []byte) error {
-	f, err := os.CreateTemp(c.dir, tempPrefix)
-	if err != nil {
-		return err
-	}
-	_, err = f.Write(content)
-	if err = errors.Join(err, f.Chmod(0o644), f.Close()); err == nil {
-		err = os.Rename(f.Name(), path)
-	}
-	if err != nil {
-		_ = os.Remove(f.Name())
-	}
-	return err
+	return renameio.WriteFile(path, content, 0o644, renameio.WithTempDir(c.dir), renameio.IgnoreUmask())
 }
 
 func olderThan(path string, age time.Duration) bool {
@@ -140,8 +130,9 @@ func touch(path string) {
 	}
 }
 
-// ownName matches the files that the cache makes. DSCC_CACHE may name a folder that holds others.
-var ownName = regexp.MustCompile(`^([0-9a-f]{64}\.(key|json|o|so|ptx)|` + tempPrefix + `\d+)$`)
+// ownName matches the files that the cache makes, and renameio's .NAME123 for one being written.
+// DSCC_CACHE may name a folder that holds others.
+var ownName = regexp.MustCompile(`^(\.?[0-9a-f]{64}\.(key|json|o|so|ptx)\d*|(` + tempPrefix + `|\.` + trimStamp + `)\d+)$`)
 
 // trim removes idle entries, unless that was done lately. What it cannot remove waits for the next time.
 func (c *cache) trim() {

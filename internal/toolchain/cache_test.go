@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/renameio/v2"
+
 	"github.com/dscc-dev/dscc/internal/target"
 )
 
@@ -76,7 +78,7 @@ func TestConcurrentWritersNeverExposeAPartialFile(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	if left := must(filepath.Glob(filepath.Join(c.dir, tempPrefix+"*")))(t); len(left) > 0 {
+	if left := must(filepath.Glob(filepath.Join(c.dir, ".*")))(t); len(left) > 0 {
 		t.Errorf("temporary files are left: %v", left)
 	}
 }
@@ -88,6 +90,8 @@ func TestIdleEntriesAreTrimmed(t *testing.T) {
 	foreign, abandoned := filepath.Join(dir, "mine.so"), filepath.Join(dir, tempPrefix+"1")
 	write(t, foreign, "")
 	write(t, abandoned, "")
+	pending := must(renameio.TempFile(dir, idle))(t) // as a killed writer leaves it
+	defer pending.Close()
 	for _, e := range must(os.ReadDir(dir))(t) {
 		if err := os.Chtimes(filepath.Join(dir, e.Name()), time.Time{}, time.Now().Add(-2*maxIdle)); err != nil {
 			t.Fatal(err)
@@ -95,7 +99,7 @@ func TestIdleEntriesAreTrimmed(t *testing.T) {
 	}
 	build(target.AVX2, "used")
 	fresh := build(target.AVX2, "fresh")
-	for path, want := range map[string]bool{idle: false, abandoned: false, used: true, fresh: true, foreign: true} {
+	for path, want := range map[string]bool{idle: false, abandoned: false, pending.Name(): false, used: true, fresh: true, foreign: true} {
 		if _, err := os.Stat(path); (err == nil) != want {
 			t.Errorf("%s: kept is %v, want %v", path, err == nil, want)
 		}

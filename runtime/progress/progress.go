@@ -24,6 +24,9 @@ const (
 )
 
 // Display writes progress and messages to one stream. It is safe for concurrent use.
+//
+// It draws its own bar because schollz/progressbar lets a long status wrap in a narrow terminal, where it cannot be
+// erased, and vbauerster/mpb holds a message back until its goroutine next redraws, so an exit or a crash loses it.
 type Display struct {
 	out   io.Writer
 	width func() int // in columns; nil unless out is a terminal
