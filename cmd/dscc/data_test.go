@@ -87,7 +87,7 @@ func TestTheOrderOfColumnsChangesNothing(t *testing.T) {
 	var results []string
 	for i, table := range tables {
 		weights, predictions, other := filepath.Join(t.TempDir(), "w"), filepath.Join(t.TempDir(), "p"), tables[1-i]
-		expect(t, command(t, "train", job, "--data", table, "--eval-data", other, "--save", weights), exitOK, `["age" "mass" "width"]`)
+		expect(t, command(t, "train", job, "--data", table, "--eval-data", other, "--save", weights), exitOK, `"age", "mass", "width"`)
 		loss := expect(t, command(t, "eval", job, "--data", other, "--weights", weights, "--json"), exitOK)
 		expect(t, command(t, "predict", tinyModel, "--data", table, "--weights", weights, "-o", predictions), exitOK)
 		results = append(results, loss+string(readFile(t, weights))+string(readFile(t, predictions)))

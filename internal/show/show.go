@@ -7,6 +7,8 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/dustin/go-humanize"
 )
 
 // Printable spells out, as Go does, whatever a terminal would obey and not show. Line breaks and tabs stay.
@@ -24,24 +26,26 @@ func Printable(text string) string {
 	return out.String()
 }
 
-// Bytes writes a size in the binary unit that suits it.
+// Bytes writes a size in the binary unit that suits it, with one decimal.
 func Bytes(n int) string {
 	if n < 1024 {
 		return fmt.Sprintf("%d B", n)
 	}
-	const prefixes = "KMGTPE"
-	size, power := float64(n)/1024, 0
-	for ; size >= 1024; power++ {
-		size /= 1024
+	whole := n
+	for whole >= 1024 {
+		whole /= 1024
 	}
-	return fmt.Sprintf("%.1f %ciB", size, prefixes[power])
+	return humanize.IBytesN(uint64(n), len(strconv.Itoa(whole))+1)
 }
 
-// Names quotes the first few of some names, and counts the rest.
+// Names quotes the first few of some names, and counts the rest. It truncates a very long name, such as a whole
+// line that was taken for a column's.
 func Names(names []string) string {
 	quoted := make([]string, min(len(names), listed))
 	for i := range quoted {
-		quoted[i] = fmt.Sprintf("%q", names[i])
+		if quoted[i] = fmt.Sprintf("%.*q", longestName, names[i]); utf8.RuneCountInString(names[i]) > longestName {
+			quoted[i] += "..."
+		}
 	}
 	return list(quoted, len(names))
 }
@@ -49,10 +53,15 @@ func Names(names []string) string {
 // List is [Names] for phrases, which it does not quote.
 func List(phrases []string) string { return list(phrases, len(phrases)) }
 
-// listed is how many items a message shows of a long list.
-const listed = 6
+const (
+	listed      = 6  // items that a message shows of a long list
+	longestName = 80 // characters
+)
 
 func list(first []string, all int) string {
+	if all == 0 {
+		return "none"
+	}
 	if all > listed {
 		return fmt.Sprintf("%s and %d more", strings.Join(first[:listed], ", "), all-listed)
 	}

@@ -9,6 +9,9 @@ import (
 	"strings"
 
 	"golang.org/x/text/unicode/norm"
+
+	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/show"
 )
 
 // This file chooses a table's labels and features.
@@ -55,7 +58,7 @@ func (t *table) find(names []string) (columns []int, err error) {
 		case t.header == nil:
 			return nil, fmt.Errorf("there is no column %q: the table has no header, so give a number from 1 to %d, or last", name, t.width)
 		default:
-			return nil, fmt.Errorf("there is no column %q; the table has %s", name, some(t.header))
+			return nil, fmt.Errorf("there is no column %q; the table has %s", name, show.Names(t.header))
 		}
 	}
 	return columns, nil
@@ -73,10 +76,10 @@ func (t *table) findLabel(taken []int) ([]int, error) {
 		}
 	}
 	if len(columns) > 1 {
-		return nil, fmt.Errorf("any of the columns %s may be the label; choose with --label", some(t.names(columns)))
+		return nil, fmt.Errorf("any of the columns %s may be the label; choose with %v", show.Names(t.names(columns)), option.Label)
 	}
 	if len(columns) == 1 && sameName(t.name(columns[0]), "class") { // it may as well be a passenger's or a pupil's
-		t.warn("the label is the column %q; --label chooses another", t.name(columns[0]))
+		t.warn("the label is the column %q; %v chooses another", t.name(columns[0]), option.Label)
 	}
 	return columns, nil
 }
@@ -99,7 +102,7 @@ func (t *table) findRecorded() ([]int, error) {
 		}
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%w; the model was trained on that column, so add it, or choose others with --columns", err)
+		return nil, fmt.Errorf("%w; the model was trained on that column, so add it, or choose others with %v", err, option.Columns)
 	}
 	return columns, nil
 }
@@ -137,14 +140,15 @@ func (t *table) chooseColumns() (err error) {
 			return fmt.Errorf("line %d names %d columns, and line %d has %d; name them all. If R wrote the rows' names first, the name to add is the first",
 				t.start-1, len(t.header), first.line, t.width)
 		default:
-			return fmt.Errorf("line %d gives column %d no name; name it, or if it is an index, add --ignore-column %s", t.start-1, column+1, t.argument(column))
+			return fmt.Errorf("line %d gives column %d no name; name it, or if it is an index, add %v %s",
+				t.start-1, column+1, option.IgnoreColumn, t.argument(column))
 		}
 	}
 	t.orderFeatures()
 	return nil
 }
 
-// argument is how a flag names a column: by its number, unless that is another column's name.
+// argument is how an option names a column: by its number, unless that is another column's name.
 func (t *table) argument(column int) string {
 	if number := strconv.Itoa(column + 1); t.matches(number) == nil {
 		return number

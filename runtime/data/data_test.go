@@ -118,7 +118,7 @@ func TestRefusals(t *testing.T) {
 		inputs  []program.Tensor
 		want    string
 	}{
-		{encode(t, tensors{"tokens": ints(1, 2)}), lm, `no tensor "ids", i32[samples,2]; the file has ["tokens"]`},
+		{encode(t, tensors{"tokens": ints(1, 2)}), lm, `no tensor "ids", i32[samples,2]; the file has "tokens"`},
 		{encode(t, tensors{"ids": ints(1, 2, 3, 128)}), lm, `tensor "ids", sample 1, position 1 is 128, but input "ids" takes 0 to 127`},
 		{encode(t, tensors{"ids": ints(-100, 2)}), lm, "sample 0, position 0 is -100"},
 		{encode(t, tensors{"ids": ints(1, 2), "labels": ints(1, -1)}), lm, `is -1, but input "labels" takes 0 to 127, or -100`},

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -18,7 +19,7 @@ type feed struct {
 	constant bool   // the data has one row, which every sample gets
 	mask     *array // of labels: where it is 0 the input gets ir.IgnoreLabel, whatever the data has
 
-	locate func(i int) string // names the place of element i, if sample and position do not
+	locate func(i int) string // says where element i is in the file, if not by its sample and position
 	advice string             // for a value out of range, if there is any beside the usual
 }
 
@@ -36,7 +37,7 @@ func (f feed) fills(in program.Tensor) bool {
 		in.Shape[0] == f.in.Shape[0] && in.Size() <= f.in.Size()
 }
 
-// first is the place of a sample's first element.
+// first is the index of a sample's first element.
 func (f *feed) first(sample int) int {
 	if f.constant {
 		return 0
@@ -123,7 +124,7 @@ func (f *feed) checkValues() error {
 	for i := range f.data.shape.Size() {
 		n, whole := f.data.whole(i)
 		if held.SetInt(0, n); !whole || held.Int(0) != n {
-			return fmt.Errorf("%s is %s, which input %q, being %v, cannot hold exactly; scale the values, and save them as floats", f.place(i), f.show(i), f.in.Name, f.in.DType)
+			return fmt.Errorf("%s is %s, which input %q, being %v, cannot hold exactly; scale the values, and save them as floats", f.where(i), f.show(i), f.in.Name, f.in.DType)
 		}
 	}
 	return nil
@@ -136,9 +137,10 @@ func (f *feed) checkIntegers() error {
 	}
 	for i := range f.data.shape.Size() {
 		if n, whole := f.whole(i); !whole && f.data.isFloat() {
-			return fmt.Errorf("%s is %s, but input %q takes whole numbers; correct it, or if it is a quantity to predict, use --loss mse", f.place(i), f.show(i), f.in.Name)
+			return fmt.Errorf("%s is %s, but input %q takes whole numbers; correct it, or if it is a quantity to predict, use %v mse",
+				f.where(i), f.show(i), f.in.Name, option.Loss)
 		} else if !whole || !legal.has(n) {
-			return fmt.Errorf("%s is %s, but %v%s", f.place(i), f.show(i), legal, f.advice)
+			return fmt.Errorf("%s is %s, but %v%s", f.where(i), f.show(i), legal, f.advice)
 		}
 	}
 	return nil
@@ -149,7 +151,7 @@ func (f *feed) checkFloats() error {
 	largest := min(f.in.DType.Max(), math.MaxFloat32)
 	for i := range f.data.shape.Size() {
 		if x := f.data.float(i); math.IsNaN(x) || math.Abs(x) > largest && (f.in.LossOnly || !math.IsInf(x, -1)) {
-			return fmt.Errorf("%s is %g, but input %q needs a finite %v; replace the value, or drop the sample", f.place(i), x, f.in.Name, f.in.DType)
+			return fmt.Errorf("%s is %g, but input %q needs a finite %v; replace the value, or drop the sample", f.where(i), x, f.in.Name, f.in.DType)
 		}
 	}
 	return nil
@@ -162,8 +164,8 @@ func (f *feed) show(i int) string {
 	return fmt.Sprint(f.data.float(i))
 }
 
-// place names element i.
-func (f *feed) place(i int) string {
+// where says where element i is in the file.
+func (f *feed) where(i int) string {
 	if f.locate != nil {
 		return f.locate(i)
 	}
@@ -171,14 +173,14 @@ func (f *feed) place(i int) string {
 	for axis, stride := range f.data.shape.Strides() {
 		at[axis], i = i/stride, i%stride
 	}
-	place := fmt.Sprintf("%s, sample %d", f.name, at[0])
+	sample := fmt.Sprintf("%s, sample %d", f.name, at[0])
 	switch len(at) {
 	case 1:
-		return place
+		return sample
 	case 2:
-		return fmt.Sprint(place, ", position ", at[1])
+		return fmt.Sprint(sample, ", position ", at[1])
 	}
-	return fmt.Sprint(place, ", position ", at[1:])
+	return fmt.Sprint(sample, ", position ", at[1:])
 }
 
 // intRange is the values that an input of integers or booleans may take.

@@ -140,7 +140,7 @@ func binaryFiles() []file {
 		{name: "a.npy", content: npy("<u8", "False", "(2, 2)", pack([]uint64{1, 2, 3, 1 << 63})), inputs: []program.Tensor{input("n", ir.I64, 2, 2)}, refusal: "is 9.2"},
 		{name: "a.npz", content: strings.Replace(stored, "\x03\xff", "\x03\xfe", 1), inputs: classifier(), refusal: "checksum"},
 		{name: "a.npy", content: x, inputs: masked, refusal: "this is one array"}, // its rows may be padded
-		{name: "a.npz", content: stored, options: Options{Names: map[string]string{"label": "x"}}, inputs: classifier(), refusal: `--input names "label"`},
+		{name: "a.npz", content: stored, options: Options{Names: map[string]string{"label": "x"}}, inputs: classifier(), refusal: `Options.Names names "label"`},
 		{name: "a.xlsx", content: npz(zip.Deflate, "xl/workbook.xml", ""), inputs: one, refusal: "save the sheet as CSV"},
 	}
 }

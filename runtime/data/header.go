@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/dscc-dev/dscc/internal/option"
 )
 
 // This file finds a table's header. The rows above it are titles, and every row below it must be a sample.
@@ -54,7 +56,7 @@ func (t *table) chooseHeader() (*row, error) {
 		if r, ok := firstRow(t.sheet.rows(), func(r row) bool { return r.line == line }); ok {
 			return t.uncomment(r), nil
 		}
-		return nil, fmt.Errorf("no row starts on line %d; give --header the line that names the columns", line)
+		return nil, fmt.Errorf("no row starts on line %d; give %v the line that names the columns", line, option.Header)
 	}
 	width, usual := usualWidth(t.head), 0
 	for r := range t.head {
@@ -92,7 +94,7 @@ func (t *table) chooseHeader() (*row, error) {
 		case r.count(isValue) > 0:
 			return nil, headerOrSample(r)
 		case i > 0 && above[i-1].line == r.line-1 && isWide(above[i-1]) && above[i-1].filled() == width && !above[i-1].isComment() && t.sheet.delimiter != ' ':
-			return nil, fmt.Errorf("line %d or line %d may be the header; choose with --header LINE", r.line-1, r.line)
+			return nil, fmt.Errorf("line %d or line %d may be the header; choose with %v LINE", r.line-1, r.line, option.Header)
 		default:
 			return t.uncomment(r), nil
 		}
@@ -104,10 +106,10 @@ func (t *table) chooseHeader() (*row, error) {
 }
 
 func headerOrSample(r row) error {
-	return fmt.Errorf("line %d may be the header or a sample; add --header %[1]d, or --header none", r.line)
+	return fmt.Errorf("line %d may be the header or a sample; add %v %d, or %v none", r.line, option.Header, r.line, option.Header)
 }
 
-// isKnownName reports whether a cell is a word that the options, the weights or custom give to a column.
+// isKnownName reports whether a cell is a word that the options, the weights or convention give to a column.
 func (t *table) isKnownName(cell string) bool {
 	o := t.options
 	first := func(names []string) []string { return names[:min(len(names), 1)] } // there may be thousands

@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -48,8 +49,8 @@ func (n *named) settleLabels(feeds []feed, inputs []program.Tensor, unread array
 		}
 		switch padded, err := countPadding(f, mask); {
 		case err != nil && byDefault:
-			return fmt.Errorf("tensor %q does not show which tokens are padding: %w; save %q with %d on the padding, or to count every token, add --label %s",
-				maskName, err, f.in.Name, ir.IgnoreLabel, n.nameFor(f.in.Default))
+			return fmt.Errorf("tensor %q does not show which tokens are padding: %w; save %q with %d on the padding, or to count every token, add %v %s",
+				maskName, err, f.in.Name, ir.IgnoreLabel, option.Label, n.nameFor(f.in.Default))
 		case byDefault:
 			f.mask = mask
 			delete(unread, maskName)
@@ -117,21 +118,22 @@ func (n *named) checkDefault(labels *feed, mask string, unread arrays) error {
 		switch isMask := maskWord.MatchString(name); {
 		case name == mask || name == tokens || annotation.MatchString(name):
 		case isMask && n.tensors[mask] == nil && marksSome(a, labels):
-			return fmt.Errorf("tensor %q may mark padding, and there is no %q; if it is 0 on the padding, add --input %[2]s=%[1]s, or to count every token, add --label %[3]s", name, mask, tokens)
+			return fmt.Errorf("tensor %q may mark padding, and there is no %q; if it is 0 on the padding, add %v %s=%s, or to count every token, add %v %s",
+				name, mask, option.Input, mask, name, option.Label, tokens)
 		case unread[name] == nil:
 		case isMask && marksSome(a, labels):
-			return fmt.Errorf("nothing reads tensor %q, which may say which tokens count; save %q with %d for those that do not, or to count all but the padding, add --label %s",
-				name, labels.in.Name, ir.IgnoreLabel, tokens)
+			return fmt.Errorf("nothing reads tensor %q, which may say which tokens count; save %q with %d for those that do not, or to count all but the padding, add %v %s",
+				name, labels.in.Name, ir.IgnoreLabel, option.Label, tokens)
 		case !isMask && (labelsWord.MatchString(name) || couldFeed(a, labels)) && !sameValues(a, labels.data):
-			return fmt.Errorf("there is no tensor %q, and nothing reads tensor %q; if that holds the labels, add --label %[2]s, or to predict the tokens themselves, add --label %[3]s",
-				labels.in.Name, name, tokens)
+			return fmt.Errorf("there is no tensor %q, and nothing reads tensor %q; if that holds the labels, add %v %s, or to predict the tokens themselves, add %v %s",
+				labels.in.Name, name, option.Label, name, option.Label, tokens)
 		}
 	}
 	if n.tensors[mask] != nil {
 		return nil
 	} else if pad, found := findPadToken(labels.data); found {
-		return fmt.Errorf("%s seems to be padded with token %d, and there is no %q; save one that is 0 on the padding, or to count every token, add --label %s",
-			labels.name, pad, mask, tokens)
+		return fmt.Errorf("%s seems to be padded with token %d, and there is no %q; save one that is 0 on the padding, or to count every token, add %v %s",
+			labels.name, pad, mask, option.Label, tokens)
 	}
 	return nil
 }

@@ -53,7 +53,7 @@ func TestPaddingIsNoLabel(t *testing.T) {
 
 		{content: withTokens(t, tensors{maskInput: rows(ir.F32, 0, 0, math.Inf(-1), -1e9, 0, 0)}), inputs: lm, refusal: "it holds -Inf"},
 		{content: withTokens(t, tensors{maskInput: ir.NewTensor(ir.TypeOf(ir.Bool, 2, 3, 3))}), inputs: lm, refusal: "it is bool[2,3,3]"},
-		{content: withTokens(t, tensors{"mask": mask}), inputs: taking("mask"), refusal: "--input attention_mask=mask"},
+		{content: withTokens(t, tensors{"mask": mask}), inputs: taking("mask"), refusal: "Options.Names attention_mask=mask"},
 		{content: withTokens(t, tensors{decoderTokens: tokens}), inputs: taking(decoderTokens), refusal: `there is no tensor "labels"`},
 	}
 	for _, dtype := range []ir.DType{ir.Bool, ir.I32, ir.I64, ir.F16, ir.BF16, ir.F32, ir.F64} {
@@ -120,13 +120,13 @@ func TestATensorThatMayBeTheLabelsIsNotPassedOver(t *testing.T) {
 	for _, name := range []string{"label", "Labels", "lables", "target_ids", "y", "answers"} {
 		content := withTokens(t, tensors{name: own})
 		files = append(files,
-			file{content: content, refusal: "add --label " + name + ", or to predict the tokens themselves, add --label ids"},
+			file{content: content, refusal: "add Options.Labels " + name + ", or to predict the tokens themselves, add Options.Labels ids"},
 			file{content: content, options: Options{Labels: []string{name}}, want: [][]float64{paddedTokens, unpadded}},
 			file{content: content, options: Options{Labels: []string{"ids"}}, want: byDefault})
 	}
 	files = append(files,
-		file{content: withTokens(t, tensors{"targets": rows(ir.I64, 2, 0, 3, 4)}), refusal: "--label targets"},
-		file{content: withTokens(t, tensors{"attn_mask": mask}), refusal: "--input attention_mask=attn_mask"},
+		file{content: withTokens(t, tensors{"targets": rows(ir.I64, 2, 0, 3, 4)}), refusal: "Options.Labels targets"},
+		file{content: withTokens(t, tensors{"attn_mask": mask}), refusal: "Options.Names attention_mask=attn_mask"},
 		file{content: withTokens(t, tensors{maskInput: mask, "loss_mask": mask}), refusal: "may say which tokens count"},
 		file{want: byDefault, content: withTokens(t, tensors{
 			"token_type_ids": mask, "position_ids": rows(ir.I64, 0, 1, 2, 0, 1, 2), "special_tokens_mask": mask, "id": rows(ir.I64, 0, 1),

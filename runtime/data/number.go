@@ -2,10 +2,13 @@ package data
 
 import (
 	"errors"
+	"fmt"
 	"regexp"
 	"strconv"
 	"strings"
 	"unicode"
+
+	"github.com/dscc-dev/dscc/internal/option"
 )
 
 // This file reads numbers as spreadsheets write them: 1,234.5 and 1.234,5 and 12% and ($3) and TRUE.
@@ -13,7 +16,6 @@ import (
 var (
 	errNotNumber = errors.New("is not a number")
 	errMissing   = errors.New("is missing; fill it in, or remove the row")
-	errAmbiguous = errors.New("could have a decimal mark or a thousands separator; say which mark the file has with --decimal . or --decimal ,")
 )
 
 // bareNumber parts a cell into a sign, digits with their marks, an exponent and a percent sign.
@@ -130,7 +132,7 @@ func (s notation) parse(cell string) (float64, error) {
 	case !ok:
 		return 0, errNotNumber
 	case !s.known && (strings.Contains(n.digits, ",") || s.mark != '.' && strings.Contains(n.digits, ".")):
-		return 0, errAmbiguous
+		return 0, fmt.Errorf("could have a decimal mark or a thousands separator; say which mark the file has with %v . or %v ,", option.Decimal, option.Decimal)
 	}
 	text, ok := n.plain(s.mark)
 	if !ok {

@@ -27,7 +27,8 @@ const (
 	maxUnpacked  = 1 << 38 // bytes of one compressed array
 )
 
-// A .npy file's header is a Python dict of these three.
+// A .npy file's header is a Python dict of these three. sbinet/npyio cannot read it for us: it panics on a header
+// that is cut short or has its keys in another order, allocates any length that one claims, and refuses version 3.
 var (
 	npyType  = regexp.MustCompile(`['"]descr['"]: *(?:['"]([<>|=]?)([a-zA-Z])(\d*)[^'"]*['"]|\[)`)
 	npyOrder = regexp.MustCompile(`['"]fortran_order['"]: *(True|False)`)

@@ -9,12 +9,14 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
 )
 
-// A model knows its features only by their places, and a file's order of columns is an accident. So the
+// A model knows its features only by their positions, and a file's order of columns is an accident. So the
 // order follows from the names: numbered ones, as pixel0 to pixel63, have an evident order, and any others are
-// sorted. That suits only a model that has learnt no order yet and gives no meaning to a place.
+// sorted. That suits only a model that has learnt no order yet and gives no meaning to a position.
 
 // ColumnOrder is the order in which a table's columns feed a model.
 type ColumnOrder string
@@ -74,7 +76,7 @@ func isSeries(keys []sortKey) bool {
 	return numbered || lettered
 }
 
-// isUneven reports whether sorted names with one number each go by unequal steps. Those of pm1, pm10 and pm25 are no places.
+// isUneven reports whether sorted names with one number each go by unequal steps. Those of pm1, pm10 and pm25 are not indices.
 func isUneven(keys []sortKey) bool {
 	if slices.ContainsFunc(keys, func(k sortKey) bool { return len(k.numbers) != 1 }) {
 		return false
@@ -129,37 +131,39 @@ func (t *table) checkOrder(in program.Tensor) error {
 	case o.Columns != nil || o.ColumnOrder == InFile || o.Like.Columns != nil && t.header != nil:
 		return nil
 	case t.header == nil && o.Like.Sorted:
-		return fmt.Errorf("the table has no header, and the model takes the columns %s; add a header, or if the columns are in that order, add --column-order file", some(o.Like.Columns))
+		return fmt.Errorf("the table has no header, and the model takes the columns %s; add a header, or if the columns are in that order, add %v file",
+			show.Names(o.Like.Columns), option.ColumnOrder)
 	}
 	for i := 1; i < len(names); i++ {
 		if names[i-1] == names[i] {
-			return fmt.Errorf("columns %d and %d are both called %q; rename one, or add --column-order file", t.features[i-1]+1, t.features[i]+1, names[i])
+			return fmt.Errorf("columns %d and %d are both called %q; rename one, or add %v file", t.features[i-1]+1, t.features[i]+1, names[i], option.ColumnOrder)
 		}
 	}
-	const fix = "add --column-order file if that is the file's, --column-order name if it is by name, as dscc train's is by default, or list the columns with --columns"
+	fix := fmt.Sprintf("add %v file if that is the file's, %v name if it is by name, as dscc train's is by default, or list the columns with %v",
+		option.ColumnOrder, option.ColumnOrder, option.Columns)
 	switch {
 	case !t.order.moved:
 		return nil
 	case !t.order.sorted || o.ColumnOrder == ByName:
 	case !o.Untrained:
-		return fmt.Errorf("neither the names %s nor the weights say in which order the model learnt the columns; %s", some(t.names(slices.Sorted(slices.Values(t.features)))), fix)
+		return fmt.Errorf("neither the names %s nor the weights say in which order the model learnt the columns; %s", show.Names(t.names(slices.Sorted(slices.Values(t.features)))), fix)
 	case in.Rank() > 2 || !in.DType.IsFloat():
-		return fmt.Errorf("input %q needs its numbers in a certain order, and the names %s imply none; %s", in.Name, some(t.names(slices.Sorted(slices.Values(t.features)))), fix)
+		return fmt.Errorf("input %q needs its numbers in a certain order, and the names %s imply none; %s", in.Name, show.Names(t.names(slices.Sorted(slices.Values(t.features)))), fix)
 	}
-	t.warn("the model gets the columns in the order of their names, %s, and not in the file's, which --column-order file keeps", some(names))
+	t.warn("the model gets the columns in the order of their names, %s, and not in the file's, which %v file keeps", show.Names(names), option.ColumnOrder)
 	return nil
 }
 
 // FileOrder is nil unless s is a table whose columns were sorted only because [Options.Untrained] allowed it.
-// It then gives, for each feature in the file's order, the place at which the model gets it.
-func (s *Source) FileOrder() (places []int) {
+// It then gives, for each feature in the file's order, the position at which the model gets it.
+func (s *Source) FileOrder() (positions []int) {
 	t, ok := s.content.(*table)
 	if !ok || !t.order.sorted || !t.order.moved || s.options.ColumnOrder != "" {
 		return nil
 	}
-	for place := range t.features {
-		places = append(places, place)
+	for position := range t.features {
+		positions = append(positions, position)
 	}
-	slices.SortFunc(places, func(a, b int) int { return cmp.Compare(t.features[a], t.features[b]) })
-	return places
+	slices.SortFunc(positions, func(a, b int) int { return cmp.Compare(t.features[a], t.features[b]) })
+	return positions
 }

@@ -79,10 +79,10 @@ func (l *Loader) Longest(step, full int) (longest int) {
 		} else if isLabels(f.in) {
 			padding = ir.IgnoreLabel
 		}
-		for place := first; place < min(first+batch, n); place++ {
-			sample := place
+		for index := first; index < min(first+batch, n); index++ {
+			sample := index
 			if l.order.Shuffle {
-				sample = shuffle.at(place)
+				sample = shuffle.at(index)
 			}
 			end := full
 			for ; end > longest; end-- {

@@ -14,7 +14,9 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -87,15 +89,17 @@ func (s *Source) checkOptions() error {
 	_, isNamed := s.content.(*named)
 	switch o := s.options; {
 	case !isNamed && len(o.Names) > 0:
-		return errors.New("--input chooses among named tensors, and this file has none; leave it out")
+		return fmt.Errorf("%v chooses among named tensors, and this file has none; leave it out", option.Input)
 	case !isNamed && !isTable && len(o.Labels) > 0:
-		return errors.New("--label names a tensor or a column, and this file has neither; leave it out, or if this is a table, add --data-format csv")
+		return fmt.Errorf("%v names a tensor or a column, and this file has neither; leave it out, or if this is a table, add %v csv",
+			option.Label, option.DataFormat)
 	case isTable:
 	case o.Like.Sorted && o.ColumnOrder != InFile:
 		return fmt.Errorf("this is not a table, and the model learnt the columns of one in the order of their names, %s; "+
-			"use a table, or if the data is in that order, add --column-order file", some(o.Like.Columns))
+			"use a table, or if the data is in that order, add %v file",
+			show.Names(o.Like.Columns), option.ColumnOrder)
 	case o.Columns != nil || o.Ignore != nil || o.IgnoreRows != nil || o.Classes != nil:
-		s.warn("this is not a table, so --columns, --ignore-column, --ignore-row and --classes do not apply to it")
+		s.warn("this is not a table, so %v, %v, %v and %v do not apply to it", option.Columns, option.IgnoreColumn, option.IgnoreRow, option.Classes)
 	}
 	return nil
 }
@@ -134,6 +138,9 @@ func (s *Source) Close() (err error) {
 	return err
 }
 
+// sortedDigest is stored in checkpoints and compared as it is, so it does not follow the option's spelling.
+const sortedDigest = ", under --column-order name"
+
 // Digest tells one data set from another, whatever their paths. It reads every file, at the speed of memory.
 // Checkpoints store it, so it must not change from one release to the next.
 func (s *Source) Digest() string {
@@ -149,7 +156,7 @@ func (s *Source) Digest() string {
 	}
 	digest := fmt.Sprintf("%d bytes with checksum %08x", size, sum)
 	if isTable && t.order.moved { // the same bytes in the file's order are other data
-		digest += ", under --column-order name"
+		digest += sortedDigest
 	}
 	return digest
 }

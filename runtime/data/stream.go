@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -106,7 +107,8 @@ func (t stream) feeds(inputs []program.Tensor) ([]feed, []string, error) {
 	}
 	if !ok {
 		return nil, nil, fmt.Errorf("%s can feed only a language model with one input of token ids, and this one needs %s; "+
-			"use --loss causal_lm if the labels are the next tokens, add --data-format csv if this is a table, or save those tensors as safetensors", f.name, needs(inputs))
+			"use %v causal_lm if the labels are the next tokens, add %v csv if this is a table, or save those tensors as safetensors",
+			f.name, needs(inputs), option.Loss, option.DataFormat)
 	}
 	if t.guessed {
 		if err := checkByteLevel(feeds); err != nil {

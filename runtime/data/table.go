@@ -10,7 +10,9 @@ import (
 	"golang.org/x/text/unicode/norm"
 
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -151,9 +153,11 @@ func (t *table) readRows() error {
 			switch cell := r.cell(column); {
 			case !summaryWord.MatchString(cell) || seen[cell] || slices.Contains(t.options.Classes, cell):
 			case slices.Contains(t.labels, column):
-				seen[cell], summary = true, fmt.Errorf("line %d may sum up the rows above it; if so, add --ignore-row %q, or if that is a class, list them all with --classes", r.line, cell)
+				seen[cell], summary = true, fmt.Errorf("line %d may sum up the rows above it; if so, add %v %q, or if that is a class, list them all with %v",
+					r.line, option.IgnoreRow, cell, option.Classes)
 			default:
-				seen[cell], summary = true, fmt.Errorf("line %d may sum up the rows above it; if so, add --ignore-row %q, or if it is a sample, rename that cell", r.line, cell)
+				seen[cell], summary = true, fmt.Errorf("line %d may sum up the rows above it; if so, add %v %q, or if it is a sample, rename that cell",
+					r.line, option.IgnoreRow, cell)
 				if totalWord.MatchString(cell) {
 					return summary
 				}
@@ -177,7 +181,7 @@ var errNoSamples = errors.New("the table has no row of numbers; it needs one for
 // explain gives the option that leaves out a row which could not be read, if it may be no sample at all.
 func (t *table) explain(r row, err error) error {
 	if t.header == nil && r.filled() == t.width && r.count(isValue) == 0 {
-		return fmt.Errorf("line %d has no numbers; if it is the header, add --header %[1]d", r.line)
+		return fmt.Errorf("line %d has no numbers; if it is the header, add %v %d", r.line, option.Header, r.line)
 	}
 	if t.header != nil && slices.Equal(slices.Sorted(slices.Values(r.cells)), slices.Sorted(slices.Values(t.header))) {
 		return fmt.Errorf("line %d names the columns again, in another order than line %d; give all parts of the table the same order", r.line, t.start-1)
@@ -194,7 +198,7 @@ func (t *table) explain(r row, err error) error {
 			return err // the word is a class, and the option would leave out samples
 		}
 	}
-	return fmt.Errorf("line %d is not a whole sample; if it is a total, units or a remark, add --ignore-row %q (%w)", r.line, r.cells[at], err)
+	return fmt.Errorf("line %d is not a whole sample; if it is a total, units or a remark, add %v %q (%w)", r.line, option.IgnoreRow, r.cells[at], err)
 }
 
 // countIgnored tells the user how many rows the options leave out, since a word may be in more than they meant.
@@ -205,7 +209,7 @@ func (t *table) countIgnored() {
 			n++
 		}
 	}
-	t.warn("--ignore-row leaves out %d of the rows, and %d samples remain", n, t.count)
+	t.warn("%v leaves out %d of the rows, and %d samples remain", option.IgnoreRow, n, t.count)
 }
 
 func (t *table) readRow(r row) error {
@@ -221,9 +225,9 @@ func (t *table) feature(r row, column int) (float64, error) {
 	case err == nil:
 		return x, nil
 	case errors.Is(err, errNotNumber):
-		err = fmt.Errorf("%w; correct it, or say what the column is with --label or --ignore-column", err)
+		err = fmt.Errorf("%w; correct it, or say what the column is with %v or %v", err, option.Label, option.IgnoreColumn)
 	case errors.Is(err, errMissing):
-		err = fmt.Errorf("%w, or leave out the column with --ignore-column", err)
+		err = fmt.Errorf("%w, or leave out the column with %v", err, option.IgnoreColumn)
 	}
 	return 0, fmt.Errorf("%s: %.40q %w", t.position(r.line, column), r.cell(column), err)
 }
@@ -299,8 +303,8 @@ func (t *table) feeds(inputs []program.Tensor) (_ []feed, _ []string, err error)
 	}
 	for i, f := range feeds {
 		if want := f.in.Shape[1:].Size(); want != len(t.features) {
-			return nil, nil, fmt.Errorf("input %q takes %d numbers, and the table has %d columns for it: %s; choose them with --ignore-column, --columns or --label",
-				f.in.Name, want, len(t.features), some(t.names(t.features)))
+			return nil, nil, fmt.Errorf("input %q takes %d numbers, and the table has %d columns for it: %s; choose them with %v, %v or %v",
+				f.in.Name, want, len(t.features), show.Names(t.names(t.features)), option.IgnoreColumn, option.Columns, option.Label)
 		} else if f.constant {
 			continue
 		}
@@ -316,7 +320,7 @@ func (t *table) feeds(inputs []program.Tensor) (_ []feed, _ []string, err error)
 		if err != nil {
 			return nil, nil, err
 		}
-		labels.advice = "; if the classes count from 1, list them with --classes 1,2,..."
+		labels.advice = fmt.Sprintf("; if the classes count from 1, list them with %v 1,2,...", option.Classes)
 		feeds = slices.Insert(feeds, at, labels)
 	}
 	return feeds, nil, nil
@@ -325,16 +329,18 @@ func (t *table) feeds(inputs []program.Tensor) (_ []feed, _ []string, err error)
 func (t *table) checkLabels(in program.Tensor) error {
 	switch want := in.Shape[1:].Size(); {
 	case t.labels == nil && t.header == nil:
-		return errors.New("the table has no header to say which column is the label; add --label first, --label last, or its number")
+		return fmt.Errorf("the table has no header to say which column is the label; add %v first, %v last, or its number", option.Label, option.Label)
 	case t.labels == nil:
-		return fmt.Errorf("no column is plainly the label; name it with --label, from %s", some(t.header))
+		return fmt.Errorf("no column is plainly the label; name it with %v, from %s", option.Label, show.Names(t.header))
 	case len(t.labels) != want:
-		return fmt.Errorf("the model needs %s, and the table has %d columns of labels; give --label once for each", needs([]program.Tensor{in}), len(t.labels))
+		return fmt.Errorf("the model needs %s, and the table has %d columns of labels; give %v once for each",
+			needs([]program.Tensor{in}), len(t.labels), option.Label)
 	case t.labelErr != nil || t.classes == nil || t.options.Classes != nil:
 		return t.labelErr
 	case len(t.classes) != in.Limit: // another file would number them otherwise
-		return fmt.Errorf("the labels name %d classes, %s, and the model has %d; list them all in order with --classes", len(t.classes), some(t.classes), in.Limit)
+		return fmt.Errorf("the labels name %d classes, %s, and the model has %d; list them all in order with %v",
+			len(t.classes), show.Names(t.classes), in.Limit, option.Classes)
 	}
-	t.warn("the classes, from 0, are %s", some(t.classes))
+	t.warn("the classes, from 0, are %s", show.Names(t.classes))
 	return nil
 }

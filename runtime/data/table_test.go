@@ -1,6 +1,8 @@
 package data
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -47,28 +49,30 @@ func tables() (files []file) {
 		file{content: "a;b;label\n1.234;2;1\n3;4;0\n", options: Options{Decimal: ','}, want: [][]float64{{1234, 2, 3, 4}, {1, 0}}},
 
 		file{content: "a;b;label\n1.234;2;1\n3;4;0\n", refusal: `line 2, column "a": "1.234" could have a decimal mark or a thousands`},
-		file{content: "a,b,label\n\"1,234\",2,1\n3,4,0\n", refusal: "--decimal"},
+		file{content: "a,b,label\n\"1,234\",2,1\n3,4,0\n", refusal: "Options.Decimal"},
 		file{content: "a;b;label\n1,5;2.5;1\n3;4;0\n", refusal: `"2.5" has another decimal mark`},
 		file{content: "a,b,label\n#DIV/0!,2,1\n3,4,0\n5,6,0\n", refusal: `line 2, column "a": "#DIV/0!" is not a number`},
 		file{content: "a,b,label\n1,2,1\n#N/A,#REF!,#N/A\n5,6,0\n", refusal: `line 3, column "a"`},
 		file{content: "a,b,label\n1,2,1\n3,,0\n", refusal: `line 3, column "b": "" is missing`},
 		file{content: "a,b,label\n,,cat\n1,2,cat\n3,4,dog\n", refusal: `a.csv: line 2, column "a": "" is missing`},
-		file{content: "a,b,label\n-,kg,\n1,2,1\n3,4,0\n", refusal: `--ignore-row "kg"`},
+		file{content: "a,b,label\n-,kg,\n1,2,1\n3,4,0\n", refusal: `Options.IgnoreRows "kg"`},
 		file{content: "a,b,label\n1234.5,-2,1\n1,n/a,1\n.25,3,0\n", options: Options{IgnoreRows: []string{"n/a"}}, want: want, notice: "leaves out 1 of the rows"},
 		file{content: "a,b,label\n1,2,1\n3,4,0\n5", refusal: `line 4, column "b": "" is missing`},
 		file{content: "7,,\n1,2,1\n3,4,0\n", options: last, refusal: `line 1, column 2: "" is missing`},
 		file{content: "a,b,label\n1,2,1\n3,4,0\n1,000,4,0\n", refusal: "line 4 has 4 cells"},
 		file{content: "a,b,label,id\n1,2,1,\"x\n3,4,0,y\n5,6,0,z\n", options: id, refusal: "line 2 opens a quote"},
 		file{content: "a,b,label\n1,2,1\n3,4,2\n", refusal: `line 3, column "label" is 2, but input "labels" takes 0 to 1`},
+		file{content: "a,b,label\n1,2,cat\n3,4,0\n", refusal: `line 2, column "label": "cat" is not a number`},
+		file{content: "a,b,label\n1,2,cat\n3,4,n/a\n5,6,dog\n", refusal: `line 3, column "label": "n/a" is missing`},
 		file{content: "a,b,label\n1,2,cat\n3,4,cat\n", refusal: "the labels name 1 classes"},
 		file{content: "id,a,b,label\n7,1,2,1\n8,3,4,0\n", refusal: "takes 2 numbers, and the table has 3 columns"},
-		file{content: "1,2,1\n3,4,0\n", refusal: "--label first"},
-		file{content: "x,y,kind\n1,0,1\n3,1,0\n", refusal: "name it with --label"},
-		file{content: "class,age,y\n1,0,1\n0,1,0\n", refusal: "choose with --label"},
+		file{content: "1,2,1\n3,4,0\n", refusal: "Options.Labels first"},
+		file{content: "x,y,kind\n1,0,1\n3,1,0\n", refusal: "name it with Options.Labels"},
+		file{content: "class,age,y\n1,0,1\n0,1,0\n", refusal: "choose with Options.Labels"},
 		file{content: "class,a,b\n1,1234.5,-2\n0,0.25,3\n", want: want, notice: `the label is the column "class"`},
 		file{content: "a,b,label\n1,2,1\nb,a,label\n4,3,0\n", refusal: "line 3 names the columns again, in another order than line 1"},
-		file{content: "a,b,notes,label\n1,2,,1\n3,4,,0\n", refusal: "--ignore-column"},
-		file{content: "x,y,z\n1,0,1\n3,1,0\n", refusal: "name it with --label"},
+		file{content: "a,b,notes,label\n1,2,,1\n3,4,,0\n", refusal: "Options.Ignore"},
+		file{content: "x,y,z\n1,0,1\n3,1,0\n", refusal: "name it with Options.Labels"},
 		file{content: "a,b,label\nr1,1,2,1\nr2,3,4,0\n", refusal: "line 1 names 3 columns, and line 2 has 4"},
 		file{content: "a,b,,label\n" + strings.Repeat("1,2,,1\n", headRows) + "3,4,5,0\n", refusal: "gives column 3 no name"},
 	)
@@ -79,16 +83,16 @@ func tables() (files []file) {
 		unsettled        Options
 		settle           func(*Options)
 	}{
-		{"a,b,label\ncm,kg,\n1234.5,-2,1\n0.25,3,0\n", `--ignore-row "cm"`, Options{}, func(o *Options) { o.IgnoreRows = []string{"cm"} }},
-		{"a,b,label\n1234.5,-2,1\n0.25,3,0\nSource: us\n", `--ignore-row "Source: us"`, Options{}, func(o *Options) { o.IgnoreRows = []string{"Source: us"} }},
+		{"a,b,label\ncm,kg,\n1234.5,-2,1\n0.25,3,0\n", `Options.IgnoreRows "cm"`, Options{}, func(o *Options) { o.IgnoreRows = []string{"cm"} }},
+		{"a,b,label\n1234.5,-2,1\n0.25,3,0\nSource: us\n", `Options.IgnoreRows "Source: us"`, Options{}, func(o *Options) { o.IgnoreRows = []string{"Source: us"} }},
 		{"id,a,b,label\nu,1234.5,-2,1\nv,0.25,3,0\nSum,1234.75,1,1\n", `line 4 may sum up`, id, func(o *Options) { o.IgnoreRows = []string{"Sum"} }},
 		{"id,a,b,label\nu,1234.5,-2,1\nSubtotal,1234.5,-2,1\nv,0.25,3,0\n", `line 3 may sum up`, id, func(o *Options) { o.IgnoreRows = []string{"Subtotal"} }},
-		{"label,a,b\ngood,1234.5,-2\naverage,0.25,3\n", "--classes", Options{}, func(o *Options) { o.Classes = []string{"average", "good"} }},
+		{"label,a,b\ngood,1234.5,-2\naverage,0.25,3\n", "Options.Classes", Options{}, func(o *Options) { o.Classes = []string{"average", "good"} }},
 		{"a,b,note,label\n1234.5,-2,fine,1\n0.25,3,,0\n", `line 2, column "note"`, Options{}, func(o *Options) { o.Ignore = []string{"note"} }},
-		{",a,b,label\n7,1234.5,-2,1\n3,0.25,3,0\n", "--ignore-column 1", Options{}, func(o *Options) { o.Ignore = []string{"1"} }},
-		{",0,1,label\n7,1234.5,-2,1\n3,0.25,3,0\n", `--ignore-column ""`, Options{}, func(o *Options) { o.Ignore = []string{""} }},
-		{"a,class,target\n1234.5,-2,1\n0.25,3,0\n", "choose with --label", Options{}, func(o *Options) { o.Labels = []string{"target"} }},
-		{"0,1,2\n1234.5,-2,1\n0.25,3,0\n", "add --header 1, or --header none", last, func(o *Options) { o.Header = 1 }},
+		{",a,b,label\n7,1234.5,-2,1\n3,0.25,3,0\n", "Options.Ignore 1", Options{}, func(o *Options) { o.Ignore = []string{"1"} }},
+		{",0,1,label\n7,1234.5,-2,1\n3,0.25,3,0\n", `Options.Ignore ""`, Options{}, func(o *Options) { o.Ignore = []string{""} }},
+		{"a,class,target\n1234.5,-2,1\n0.25,3,0\n", "choose with Options.Labels", Options{}, func(o *Options) { o.Labels = []string{"target"} }},
+		{"0,1,2\n1234.5,-2,1\n0.25,3,0\n", "add Options.Header 1, or Options.Header none", last, func(o *Options) { o.Header = 1 }},
 		{"a,b,7\n1234.5,-2,1\n0.25,3,0\n", "line 1 may be the header or a sample", last, func(o *Options) { o.Header = 1 }},
 		{"a,b,c\nkg,cm,m\n1234.5,-2,1\n0.25,3,0\n", "line 1 or line 2", last, func(o *Options) { o.Header, o.IgnoreRows = 1, []string{"kg"} }},
 	} {
@@ -121,22 +125,78 @@ func orders() (files []file) {
 	recorded := Layout{Columns: []string{"x10", "age", "x2", "Height"}, Sorted: true}
 	return asTables(append(files,
 		file{content: table(free, 0, 1, 2, 3), inputs: flat, want: want},
-		file{content: table(free, 3, 1, 0, 2), options: untrained, inputs: flat, want: want, notice: `["age" "Height" "x2" "x10"]`},
+		file{content: table(free, 3, 1, 0, 2), options: untrained, inputs: flat, want: want, notice: `"age", "Height", "x2", "x10"`},
 		file{content: table(free, 3, 1, 0, 2), options: Options{ColumnOrder: ByName}, inputs: image, want: want},
 		file{content: table("x10,age,x2,Height", 0, 1, 2, 3), options: Options{ColumnOrder: InFile}, inputs: image, want: want},
 		file{content: table("x10,age,x2,Height", 2, 3, 1, 0), options: Options{Like: recorded}, inputs: image, want: want},
 		file{content: "1,2,3,4\n5,6,7,8\n", options: Options{Like: recorded, ColumnOrder: InFile}, inputs: flat, want: want},
 		file{content: "b,label,a\n2,cat,1\n4,dog,3\n", options: Options{Like: Layout{Columns: []string{"a", "b"}, Classes: []string{"dog", "cat"}}}, want: [][]float64{{1, 2, 3, 4}, {1, 0}}},
 
-		file{content: table(free, 3, 1, 0, 2), inputs: flat, refusal: "in which order the model learnt the columns; add --column-order file"},
+		file{content: table(free, 3, 1, 0, 2), inputs: flat, refusal: "in which order the model learnt the columns; add Options.ColumnOrder file"},
 		file{content: table(free, 3, 1, 0, 2), options: untrained, inputs: image, refusal: "needs its numbers in a certain order"},
-		file{content: table("pm1,pm10,pm25,pm100", 1, 2, 0, 3), inputs: flat, refusal: "--column-order file"},
-		file{content: table("t-3,t-2,t-1,t-0", 0, 1, 2, 3), inputs: flat, refusal: "--column-order file"},
-		file{content: table("x0_y0,x1_y0,x0_y1,x1_y1", 0, 1, 2, 3), options: untrained, inputs: image, refusal: "--column-order file"},
+		file{content: table("pm1,pm10,pm25,pm100", 1, 2, 0, 3), inputs: flat, refusal: "Options.ColumnOrder file"},
+		file{content: table("t-3,t-2,t-1,t-0", 0, 1, 2, 3), inputs: flat, refusal: "Options.ColumnOrder file"},
+		file{content: table("x0_y0,x1_y0,x0_y1,x1_y1", 0, 1, 2, 3), options: untrained, inputs: image, refusal: "Options.ColumnOrder file"},
 		file{content: table("a,b,b,c", 0, 1, 2, 3), options: untrained, inputs: flat, refusal: `columns 2 and 3 are both called "b"`},
 		file{content: "1,2,3,4\n5,6,7,8\n", options: Options{Like: recorded}, inputs: flat, refusal: "the table has no header"},
 		file{content: "a,b,label\n1,2,1\n3,4,0\n", options: Options{Like: Layout{Columns: []string{"1", "2"}}}, refusal: `there is no column "1"`},
 	))
+}
+
+// Cells are stored as float32, and no input may be able to tell.
+func TestCellsThatFloat32WouldRound(t *testing.T) {
+	for _, c := range []struct {
+		cell    string
+		dtype   ir.DType
+		want    float64
+		refusal string
+	}{
+		{cell: "0.1", dtype: ir.F32, want: float64(float32(0.1))},
+		{cell: "0.1", dtype: ir.F64, want: 0.1},
+		{cell: "16777217", dtype: ir.F32, want: 1 << 24},
+		{cell: "-16777217", dtype: ir.I32, want: -1<<24 - 1},
+		{cell: "4294967297", dtype: ir.I64, want: 1<<32 + 1},
+		{cell: "2147483648", dtype: ir.I32, refusal: "is 2147483648, but"},
+		{cell: "1.00000001", dtype: ir.I64, refusal: "is 1.00000001, but"},
+		{cell: "1e-60", dtype: ir.Bool, refusal: "is 1e-60, but"},
+		{cell: "65504.0001", dtype: ir.F16, refusal: "is 65504.0001, but"},
+		{cell: "-1e39", dtype: ir.F32, refusal: "is -1e+39, but"},
+	} {
+		for column, inputs := range map[string][]program.Tensor{
+			"a":     {input("x", c.dtype, 2, 1), input("labels", ir.F32, 2)},
+			"label": {input("x", ir.F32, 2, 1), input("labels", c.dtype, 2)},
+		} {
+			f := file{name: "a.csv", content: "a,label\n1,1\n\n# a remark\n" + c.cell + ",0\n", inputs: inputs, want: [][]float64{{1, c.want}, {1, 0}}}
+			if column == "label" {
+				f.content, f.want = strings.Replace(f.content, c.cell+",0", "0,"+c.cell, 1), [][]float64{{1, 0}, {1, c.want}}
+			}
+			if c.refusal != "" {
+				f.refusal = fmt.Sprintf("line 5, column %q %s", column, c.refusal)
+			}
+			f.check(t)
+		}
+	}
+}
+
+func TestBindingATableAgainLeavesEarlierSetsWhole(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "a.csv")
+	if err := os.WriteFile(path, []byte("a,b\n0.1,2\n3,4\n"), 0o666); err != nil {
+		t.Fatal(err)
+	}
+	source, err := Open(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer source.Close()
+	narrow, wide := []program.Tensor{input("x", ir.F32, 2, 2)}, []program.Tensor{input("x", ir.F64, 2, 2)}
+	first, firstErr := source.Bind(narrow)
+	second, secondErr := source.Bind(wide)
+	if err := errors.Join(firstErr, secondErr); err != nil {
+		t.Fatal(err)
+	}
+	if a, b := firstBatch(t, first, narrow)[0][0], firstBatch(t, second, wide)[0][0]; a != float64(float32(0.1)) || b != 0.1 {
+		t.Errorf("0.1 is %v as float32, and %v as float64", a, b)
+	}
 }
 
 // A checkpoint must not resume on the same file with its columns in another order.
@@ -161,7 +221,7 @@ func TestTheDigestHasTheOrderOfColumns(t *testing.T) {
 func TestAnArrayIsNotTakenToHaveSortedColumns(t *testing.T) {
 	sorted := Layout{Columns: []string{"age", "mass"}, Sorted: true}
 	for _, f := range []file{
-		{options: Options{Like: sorted}, refusal: `["age" "mass"]; use a table, or if the data is in that order, add --column-order file`},
+		{options: Options{Like: sorted}, refusal: `"age", "mass"; use a table, or if the data is in that order, add Options.ColumnOrder file`},
 		{options: Options{Like: sorted, ColumnOrder: InFile}},
 		{options: Options{Like: Layout{Columns: []string{"x1", "x2"}}}},
 	} {

@@ -2,15 +2,16 @@ package data
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -44,13 +45,13 @@ func (s *Source) name(tensors arrays) (content, error) {
 	n := &named{tensors: tensors, chosen: map[string]string{}, warn: s.warn}
 	maps.Copy(n.chosen, s.options.Names)
 	if labels := s.options.Labels; len(labels) > 1 {
-		return nil, errors.New("only a table can have several --label columns; name one tensor")
+		return nil, fmt.Errorf("only a table can have several %v columns; name one tensor", option.Label)
 	} else if len(labels) == 1 {
 		n.chosen[labelsInput] = labels[0]
 	}
 	for _, name := range slices.Sorted(maps.Values(n.chosen)) {
 		if tensors[name] == nil {
-			return nil, fmt.Errorf("there is no tensor %q; the file has %s", name, some(n.names()))
+			return nil, fmt.Errorf("there is no tensor %q; the file has %s", name, show.Names(n.names()))
 		}
 	}
 	return n, nil
@@ -72,7 +73,7 @@ func (n *named) shapes() map[string]ir.Shape {
 func (n *named) feeds(inputs []program.Tensor) (feeds []feed, unused []string, err error) {
 	for _, input := range slices.Sorted(maps.Keys(n.chosen)) {
 		if !hasInput(inputs, input) && input != labelsInput && input != maskFor(inputs) {
-			return nil, nil, fmt.Errorf("--input names %q, and the model has no such input; it needs %s", input, needs(inputs))
+			return nil, nil, fmt.Errorf("%v names %q, and the model has no such input; it needs %s", option.Input, input, needs(inputs))
 		}
 	}
 	var missing []string
@@ -89,8 +90,8 @@ func (n *named) feeds(inputs []program.Tensor) (feeds []feed, unused []string, e
 		delete(unread, name)
 	}
 	if len(missing) > 0 {
-		return nil, nil, fmt.Errorf("there is no tensor %s; the file has %s; save one under each input's name, or add --input INPUT=TENSOR, or --label TENSOR for the labels",
-			strings.Join(missing, ", and no "), some(n.names()))
+		return nil, nil, fmt.Errorf("there is no tensor %s; the file has %s; save one under each input's name, or add %v INPUT=TENSOR, or %v TENSOR for the labels",
+			strings.Join(missing, ", and no "), show.Names(n.names()), option.Input, option.Label)
 	}
 	for _, f := range feeds {
 		if err := f.data.ready(); err != nil {
@@ -112,13 +113,4 @@ func (n *named) feeds(inputs []program.Tensor) (feeds []feed, unused []string, e
 
 func hasInput(inputs []program.Tensor, name string) bool {
 	return slices.ContainsFunc(inputs, func(in program.Tensor) bool { return in.Name == name })
-}
-
-// some quotes the first few names.
-func some(names []string) string {
-	const limit = 10
-	if len(names) > limit {
-		return fmt.Sprintf("%.80q and %d more", names[:limit], len(names)-limit)
-	}
-	return fmt.Sprintf("%.80q", names)
 }

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -35,7 +36,7 @@ func checkByteLevel(feeds []feed) error {
 			vocabulary = f.in.Limit
 		}
 	}
-	const fix = tokenize + ", or if its ids are bytes all the same, add --data-format text"
+	fix := fmt.Sprintf("%s, or if its ids are bytes all the same, add %v text", tokenize, option.DataFormat)
 	switch vocabulary {
 	case 256:
 		return nil
@@ -49,13 +50,14 @@ func checkPlainText(file []byte, extension string) error {
 	head := bytes.TrimPrefix(file[:min(len(file), sniffBytes)], []byte(byteOrderMark))
 	switch {
 	case bytes.HasPrefix(file, []byte("\xff\xfe")) || bytes.HasPrefix(file, []byte("\xfe\xff")):
-		return errors.New("this is UTF-16 text; save it as UTF-8, or if it is a table, add --data-format csv")
+		return fmt.Errorf("this is UTF-16 text; save it as UTF-8, or if it is a table, add %v csv", option.DataFormat)
 	case !isText(file):
-		return errors.New("this is neither text nor an intact file of tensors; " + convert + ", or if it holds tokens, add --data-format uint16 or uint32")
+		return fmt.Errorf("this is neither text nor an intact file of tensors; %s, or if it holds tokens, add %v uint16 or uint32", convert, option.DataFormat)
 	case slices.Contains([]string{".json", ".jsonl", ".ndjson"}, extension) || isJSON(head):
-		return errors.New("this is JSON or JSON Lines, which dscc does not read; " + tokenize + ", or to train on the file's bytes, keys and braces included, add --data-format text")
+		return fmt.Errorf("this is JSON or JSON Lines, which dscc does not read; %s, or to train on the file's bytes, keys and braces included, add %v text",
+			tokenize, option.DataFormat)
 	case isTable(head):
-		return errors.New("this looks like a table; add --data-format csv, or to train on the file's bytes, add --data-format text")
+		return fmt.Errorf("this looks like a table; add %v csv, or to train on the file's bytes, add %v text", option.DataFormat, option.DataFormat)
 	}
 	return nil
 }
