@@ -1,11 +1,14 @@
 // Package codegen lowers fused kernels to LLVM IR, for a CPU or a GPU.
 //
-// A target (cpu, ptx) chooses each kernel's loops, internal/element fills them with the kernel's
-// ops, and internal/emit prints the result. The toolchain package then runs LLVM on it.
+// A target first chooses each kernel's schedule, in internal/cpu/schedule.go or internal/ptx/schedule.go, and then
+// builds the loops that it describes. Package internal/element fills them with the kernel's ops, and internal/emit
+// prints the result. The toolchain package then runs LLVM on it.
 package codegen
 
 import (
+	"maps"
 	"regexp"
+	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/cpu"
 	"github.com/dscc-dev/dscc/codegen/internal/emit"
@@ -25,7 +28,22 @@ type Code struct {
 
 type machine interface {
 	emit.ABI
-	Lower(kernel *ir.Func) (*loop.Kernel, program.Kernel)
+	Choose(kernel *ir.Func) program.KernelSchedule
+	Check(kernel *ir.Func, s program.KernelSchedule)
+	Lower(kernel *ir.Func, s program.KernelSchedule) (*loop.Kernel, program.Kernel)
+}
+
+// Schedules replaces the target's choice for some kernels, by name. A tuner can start from the schedule
+// that a first run recorded in [program.Kernel]. One that the kernel cannot follow is refused.
+type Schedules map[string]program.KernelSchedule
+
+func (s Schedules) checkNames(m *ir.Module) error {
+	for _, name := range slices.Sorted(maps.Keys(s)) {
+		if !slices.ContainsFunc(m.Kernels, func(k *ir.Func) bool { return k.Name == name }) {
+			return badinput.Errorf("there is a schedule for %q, but no kernel of that name", name)
+		}
+	}
+	return nil
 }
 
 // kernelsPerUnit balances the cost of starting llc against sharing its work among cores.
@@ -34,23 +52,36 @@ const kernelsPerUnit = 12
 // The passes name kernels themselves, so no name from a model reaches LLVM.
 var symbolName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
 
-// Generate lowers every kernel of m. Its output depends on m and t alone.
-func Generate(m *ir.Module, t target.Target) (*Code, error) {
+// Generate lowers every kernel of m, with the schedule that the target chooses. Its output depends on m and t alone.
+func Generate(m *ir.Module, t target.Target) (*Code, error) { return generate(m.Kernels, t, nil) }
+
+// GenerateWith is [Generate] with other schedules for some kernels.
+func GenerateWith(m *ir.Module, t target.Target, schedules Schedules) (*Code, error) {
+	if err := schedules.checkNames(m); err != nil {
+		return nil, err
+	}
+	return generate(m.Kernels, t, schedules)
+}
+
+func generate(kernels []*ir.Func, t target.Target, schedules Schedules) (*Code, error) {
 	var backend machine = ptx.New(t)
 	units := make([][]*loop.Kernel, 1)
 	if !t.IsGPU() {
-		backend, units = cpu.New(t), make([][]*loop.Kernel, 1+len(m.Kernels)/kernelsPerUnit)
+		backend, units = cpu.New(t), make([][]*loop.Kernel, 1+len(kernels)/kernelsPerUnit)
 	}
 	code := &Code{}
-	for i, kernel := range m.Kernels {
+	for i, kernel := range kernels {
 		err := ir.Try(func() {
 			if !symbolName.MatchString(kernel.Name) {
 				ir.Fail("its name must be letters, digits and underscores")
 			}
-			if kernel.Nest == ir.NestChain && !t.IsGPU() {
-				ir.Fail("only a GPU has loops for a chain")
+			s, given := schedules[kernel.Name]
+			if given {
+				backend.Check(kernel, s)
+			} else {
+				s = backend.Choose(kernel)
 			}
-			loops, launch := backend.Lower(kernel)
+			loops, launch := backend.Lower(kernel, s)
 			units[i%len(units)], code.Kernels = append(units[i%len(units)], loops), append(code.Kernels, launch)
 		})
 		if err != nil {

@@ -84,7 +84,7 @@ func everyNestAndType(t *testing.T) *ir.Module {
 	return parse(t, text)
 }
 
-func generate(t *testing.T, m *ir.Module, targetName string) (target.Target, *Code) {
+func generateFor(t *testing.T, m *ir.Module, targetName string) (target.Target, *Code) {
 	to, err := target.Parse(targetName)
 	if err != nil {
 		t.Fatal(err)
@@ -105,7 +105,7 @@ func TestEveryLLVMCompilesForOtherCPUs(t *testing.T) {
 		t.Fatal("run make test, which installs LLVM")
 	}
 	for name, machine := range map[string]elf.Machine{"avx2": elf.EM_X86_64, "avx512bf16": elf.EM_X86_64, "neon": elf.EM_AARCH64} {
-		to, code := generate(t, m, name)
+		to, code := generateFor(t, m, name)
 		if dots := strings.Contains(strings.Join(code.Units, ""), "dpbf16ps"); dots != to.Has("avx512bf16") {
 			t.Errorf("%v: use of the bf16 dot product is %v", to, dots)
 		}
@@ -137,7 +137,7 @@ func TestNarrowFloatsUseTheTargetsInstructions(t *testing.T) {
 	for name, want := range map[string][]string{"sse4": nil, "avx2": {halves}, "avx512bf16": {halves, dots}, "neon": {halves},
 		"sm_80": {halves}, "sm_89": {halves, narrows, widens, multiplies}, "sm_90a": {halves, narrows, widens, multiplies}} {
 		for _, dtype := range []string{"e4m3", "e5m2"} {
-			_, code := generate(t, parse(t, strings.ReplaceAll(matMulKernel+mapKernel, "T", dtype)), name)
+			_, code := generateFor(t, parse(t, strings.ReplaceAll(matMulKernel+mapKernel, "T", dtype)), name)
 			got := slices.DeleteFunc([]string{halves, dots, narrows, widens, multiplies}, func(instruction string) bool {
 				return !strings.Contains(code.Units[0], strings.ReplaceAll(instruction, "T", dtype))
 			})
@@ -156,7 +156,7 @@ func TestEveryTypeAssemblesForEveryGPU(t *testing.T) {
 	}
 	for _, name := range []string{"sm_80", "sm_89", "sm_90a"} {
 		t.Run(name, func(t *testing.T) {
-			to, code := generate(t, everyNestAndType(t), name)
+			to, code := generateFor(t, everyNestAndType(t), name)
 			llvm, err := toolchain.Find(to)
 			if err != nil {
 				t.Skip(err)

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 
 	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -26,35 +25,8 @@ func hostUnitFile(i int) string { return fmt.Sprintf("host-%d.ll", i) }
 
 func (p *Program) offloads() bool { return p.layout.HostTarget.Arch != "" }
 
-// hostTarget stops at AVX2. An update is bound by memory, and the GPUs are often on another machine than the compiler.
-func hostTarget() target.Target {
-	if host := target.Host(); target.AVX2.RunsOn(host) != nil {
-		return host
-	}
-	return target.AVX2
-}
-
-// generate lowers each of m's kernels for the processor that runs it, and completes the layout.
 func generate(m *ir.Module, t target.Target, layout *program.Program) (units []string, host hostCode, err error) {
-	layout.Target, layout.Kernels = t, make([]program.Kernel, len(m.Kernels))
-	side := func(t target.Target, onHost bool) ([]string, error) {
-		code, err := codegen.Generate(&ir.Module{Kernels: slices.DeleteFunc(slices.Clone(m.Kernels), func(k *ir.Func) bool { return k.Host != onHost })}, t)
-		if err != nil {
-			return nil, err
-		}
-		for i, k := range m.Kernels {
-			if k.Host == onHost {
-				layout.Kernels[i], code.Kernels = code.Kernels[0], code.Kernels[1:]
-				layout.Kernels[i].Host = onHost
-			}
-		}
-		return code.Units, nil
-	}
-	units, err = side(t, false)
-	if err == nil && slices.ContainsFunc(layout.Parts(), func(part *program.Program) bool { return part.HostBytes > 0 }) {
-		layout.HostTarget = hostTarget()
-		host.units, err = side(layout.HostTarget, true)
-	}
+	units, host.units, err = codegen.ForProgram(layout, m, t, nil)
 	return units, host, err
 }
 

@@ -17,6 +17,36 @@ type Kernel struct {
 	Scratch int    `json:"scratch,omitempty"` // CPU: bytes that each thread needs for itself, aligned as buffers are
 	Work    int    `json:"work"`              // roughly how many arithmetic operations all tasks do
 	Host    bool   `json:"host,omitempty"`    // it is for the CPU in a GPU program, and its buffers are in the host arena
+
+	// Schedule records how the code was generated. The runtime does not need it, and older folders lack it.
+	Schedule KernelSchedule `json:"schedule,omitzero"`
+}
+
+// KernelSchedule is every choice that shapes a kernel's loops. Package codegen picks one for each kernel,
+// or takes the caller's. A field that means nothing for the kernel's nest and target is zero.
+//
+// Any valid schedule computes the same function, but KTile and Team set the order of a sum, and so its rounding.
+type KernelSchedule struct {
+	Lanes        int `json:"lanes,omitempty"`         // neighbouring elements that a thread takes in one step
+	TaskElements int `json:"task_elements,omitempty"` // CPU: neighbouring elements in a task of a map or a scatter
+	Warps        int `json:"warps,omitempty"`         // GPU: in a block
+	Team         int `json:"team,omitempty"`          // GPU: threads that share a row, a column's sum, or a column of a scatter's table
+
+	// A tile is the sums of a product that are kept in registers, by a CPU's microkernel or a GPU's block.
+	TileRows    int `json:"tile_rows,omitempty"`
+	TileColumns int `json:"tile_columns,omitempty"`
+	Stages      int `json:"stages,omitempty"` // GPU: k-tiles that shared memory holds at once
+
+	// The tiles of a cache block run close together, and so share their operands in the second-level cache.
+	BlockRows    int `json:"block_rows,omitempty"`
+	BlockColumns int `json:"block_columns,omitempty"` // CPU; on a GPU it spans all columns
+
+	// The rest are for a CPU's matmul. It measures k in words of 32 bits: one float32, or a pair of bfloat16s.
+	StripRows        int  `json:"strip_rows,omitempty"`        // of a cache block, in one task
+	KTile            int  `json:"k_tile,omitempty"`            // words that are packed at once
+	PrefetchInterval int  `json:"prefetch_interval,omitempty"` // words between two bursts of prefetches
+	Unroll           int  `json:"unroll,omitempty"`            // words in one iteration of the microkernel
+	LeftInPlace      bool `json:"left_in_place,omitempty"`     // the left operand is read where it lies, and not packed
 }
 
 // SumKernel is the symbol of the CPU function that transports add with. It has a kernel's

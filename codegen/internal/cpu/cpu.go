@@ -1,7 +1,7 @@
 // Package cpu arranges the loops of kernels for a processor with vector registers.
 //
 // A kernel is cut into tasks, and one call runs a range of them. No sum crosses a task, so the bits
-// do not depend on how threads share the tasks.
+// do not depend on how threads share the tasks. schedule.go chooses every size, and the other files follow it.
 package cpu
 
 import (
@@ -20,58 +20,48 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// Machine is what the loops need to know of a processor.
+// Machine generates code for one CPU target.
 type Machine struct {
-	arch        string
-	lanes       int // float32s in a register
-	tileVectors int // registers across a matmul's tile
-	blockWords  int // 32-bit words of a matmul's right operand that stay in the second-level cache
-	lacksFMA    bool
-	dotsBF16    bool // multiplies pairs of bfloat16s
-	target      target.Target
+	cpu    target.CPU
+	target target.Target
 }
 
 // New describes a CPU target.
-func New(t target.Target) Machine {
-	m := Machine{arch: t.Arch, dotsBF16: t.Has("avx512bf16"), target: t}
-	// A tile is tileRows × tileVectors accumulators, a row of the right operand and one element of
-	// the left: 15 of 16 registers, or 29 of 32.
-	switch {
-	case t.Arch == target.ARM64:
-		m.lanes, m.tileVectors, m.blockWords = 4, 4, 64<<10
-	case t.Has("avx512f"):
-		m.lanes, m.tileVectors, m.blockWords = 16, 4, 64<<10
-	case t.Has("avx2"):
-		m.lanes, m.tileVectors, m.blockWords = 8, 2, 64<<10
-	default:
-		m.lanes, m.tileVectors, m.blockWords, m.lacksFMA = 4, 2, 32<<10, true
-	}
-	return m
-}
+func New(t target.Target) Machine { return Machine{t.CPU(), t} }
 
 // kernel is one kernel being built.
 type kernel struct {
 	*element.Lowerer
 	Machine
+	schedule   program.KernelSchedule
 	begin, end *loop.Value // the tasks of this call
+	lanes      int         // float32s in a register
 	width      int         // lanes in a step of an elementwise loop
 	stages     []stage
-	cutoff     *cutoff // or nil
+	bound      *causalBound // or nil
 }
 
-// Lower builds the loops of a kernel.
-func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
-	// Two registers a step give the processor two chains of work to overlap.
-	k := &kernel{Lowerer: element.New(f, m.target), Machine: m, width: 2 * m.lanes}
-	k.Team, k.LacksFMA, k.begin, k.end = k, m.lacksFMA, k.Param(), k.Param()
+func (m Machine) newKernel(f *ir.Func) *kernel {
+	if f.Nest == ir.NestChain {
+		ir.Fail("only a GPU has loops for a chain")
+	}
+	k := &kernel{Lowerer: element.New(f, m.target), Machine: m, lanes: m.cpu.Lanes}
+	k.Team, k.LacksFMA, k.begin, k.end = k, !m.cpu.HasFMA, k.Param(), k.Param()
+	return k
+}
+
+// Lower builds the loops of a kernel, as a valid schedule says.
+func (m Machine) Lower(f *ir.Func, s program.KernelSchedule) (*loop.Kernel, program.Kernel) {
+	k := m.newKernel(f)
+	k.schedule, k.width = s, s.Lanes
 	tasks := map[ir.Nest]func() int{
 		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,
 	}[f.Nest]()
-	return k.Kernel, program.Kernel{Name: f.Name, Tasks: tasks, Scratch: k.Kernel.LocalBytes, Work: element.Work(f)}
+	return k.Kernel, program.Kernel{Name: f.Name, Tasks: tasks, Scratch: k.Kernel.LocalBytes, Work: element.Work(f), Schedule: s}
 }
 
 // Triple is the LLVM triple.
-func (m Machine) Triple() string { return m.arch + "-unknown-linux-gnu" }
+func (m Machine) Triple() string { return m.target.Arch + "-unknown-linux-gnu" }
 
 // Declare gives a kernel the signature that [program.Kernel] states.
 func (m Machine) Declare(module *llvm.Module, k *loop.Kernel) emit.Frame {
@@ -79,7 +69,7 @@ func (m Machine) Declare(module *llvm.Module, k *loop.Kernel) emit.Frame {
 	begin, end := llvm.NewParam("begin", types.I64), llvm.NewParam("end", types.I64)
 	f := module.NewFunc(k.Name, types.Void, buffers, begin, end, scratch)
 	f.FuncAttrs = append(f.FuncAttrs, enum.FuncAttrNoUnwind)
-	if m.lanes == 16 { // or LLVM would split every vector in two
+	if m.cpu.Lanes == 16 { // or LLVM would split every vector in two
 		f.FuncAttrs = append(f.FuncAttrs, llvm.AttrPair{Key: "min-legal-vector-width", Value: "512"})
 	}
 	entry := f.NewBlock("")
@@ -98,7 +88,7 @@ func (k *kernel) eachTask(n int, body func(task index.Index)) int {
 	return n
 }
 
-// eachVector covers n elements from start on with vectors. Without tail, it may stop at a row's cutoff.
+// eachVector covers n elements from start on with vectors. Without tail, it may stop at a row's causal bound.
 func (k *kernel) eachVector(start index.Index, n int, tail bool, body func(at index.Index)) {
 	visit := func(offset index.Index, lanes int) { body(start.Add(offset).Add(index.Lanes(k.Builder, lanes))) }
 	k.alongRow(n, k.width, tail, nil, func(offset index.Index, _ []*loop.Value) []*loop.Value { visit(offset, k.width); return nil })

@@ -11,75 +11,62 @@ import (
 // A matmul, C[m,n] = A[m,k]·B[k,n], is cut to fit each level of memory:
 //
 //	for each block of C                      blockRows × blockColumns sums, in scratch
-//	  for each slab of k                     slab words
+//	  for each k-tile                        kTile words
 //	    pack that part of B                  stays in the second-level cache
 //	    for each strip of the block          stripRows rows: one task
 //	      pack that part of A                unless it lies in rows already
 //	      for each tile of the strip         tileRows × tileColumns sums, in registers
-//	        sum over the slab
-//	        after the last slab, run the epilogue
+//	        sum over the k-tile
+//	        after the last k-tile, run the epilogue
 //
 // Packing computes the operands, so views and casts on them cost no pass of their own. It also
 // makes every tile a full one: rows and columns past an edge hold stale numbers, and their sums are
 // never read. A word is 32 bits: one float32, or two bfloat16s that are neighbours in k.
 // An 8-bit float is widened to one or the other, which is exact.
-const (
-	tileRows     = 6
-	shortStrip   = 2 * tileRows // so that what is prefetched for a strip is soon used
-	tallStrip    = 8 * tileRows // for an A that lies along m: whole vectors and whole cache lines
-	maxSlab      = 256
-	maxBlockRows = 22 * tallStrip
-	unroll       = 4
-	legWork      = 12 << 10 // multiply-adds of words between two bursts of prefetches
-)
-
 type matMul struct {
 	*kernel
 	batch, m, n, k int
 	perWord        int // elements of k in a word
 	words          int
 
-	tileColumns, blockColumns, stripRows, blockStrips, slab, leg int
+	// These come from the schedule.
+	tileRows, tileColumns, stripRows, blockStrips, blockColumns int
+	kTile, interval, unroll                                     int
 
 	a, b operand
 	sums *loop.Buffer
 }
 
-// evenly is the smallest multiple of unit that cuts n into as few parts as limit does.
-func evenly(n, limit, unit int) int {
-	return index.CeilDiv(index.CeilDiv(n, index.CeilDiv(n, limit)), unit) * unit
+// newMatMul finds the extents and the left operand's layout, which do not depend on the schedule.
+func (k *kernel) newMatMul() *matMul {
+	left, domain := k.Anchor().Args[0], k.Func.Domain
+	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: left.Dim(-1), perWord: k.perWord(left.DType)}
+	mm.words = index.CeilDiv(mm.k, mm.perWord)
+	mm.a = mm.leftOperand(left)
+	return mm
 }
 
 func (k *kernel) matMulNest() int {
-	product, domain := k.Anchor(), k.Func.Domain
-	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: product.Args[0].Dim(-1)}
-	mm.perWord = k.Machine.perWord(product.Args[0].DType)
-	mm.words = index.CeilDiv(mm.k, mm.perWord)
-	mm.a = mm.leftOperand(product.Args[0])
-	mm.slab = evenly(mm.words, maxSlab, 16)
-	if mm.a.inPlace { // narrow blocks then cost no packing, and long slabs spare passes over the sums
-		mm.slab = evenly(mm.words, 2*maxSlab, 16)
-	}
-	mm.leg = evenly(mm.slab, legWork/(tileRows*k.tileVectors*k.lanes), unroll)
-	mm.tileColumns = k.lanes * min(k.tileVectors, index.CeilDiv(mm.n, k.lanes))
-	mm.blockColumns = evenly(mm.n, k.blockWords/max(mm.slab, 64)/mm.tileColumns*mm.tileColumns, mm.tileColumns)
+	mm, s := k.newMatMul(), k.schedule
+	mm.tileRows, mm.tileColumns, mm.stripRows = s.TileRows, s.TileColumns, s.StripRows
+	mm.blockStrips, mm.blockColumns = s.BlockRows/s.StripRows, s.BlockColumns
+	mm.kTile, mm.interval, mm.unroll = s.KTile, s.PrefetchInterval, s.Unroll
+	mm.a.chunk, mm.a.panel, mm.a.inPlace = s.StripRows, s.TileRows, s.LeftInPlace
 	mm.a.prepare()
-	mm.b = mm.rightOperand(product.Args[1])
-	mm.stripRows = mm.a.chunk
-	mm.blockStrips = evenly(mm.m, maxBlockRows, mm.stripRows) / mm.stripRows
+	mm.b = mm.rightOperand(k.Anchor().Args[1])
 	mm.sums = k.Buffer(loop.Local, loop.F32, mm.sumRows()*mm.sumStride())
 	k.width = mm.tileColumns // the epilogue overlaps as many chains of work as a tile has registers across
 	return mm.blocks()
 }
 
-func (mm *matMul) slabs() int { return index.CeilDiv(mm.words, mm.slab) }
+func (mm *matMul) kTiles() int { return index.CeilDiv(mm.words, mm.kTile) }
 
-func (mm *matMul) legs() int { return index.CeilDiv(mm.slab, mm.leg) }
+func (mm *matMul) intervals() int { return index.CeilDiv(mm.kTile, mm.interval) }
 
-// sumRows is how many rows of sums must be kept: a block's, unless one slab finishes a tile.
+// sumRows is how many rows of sums must be kept: a block's, unless one k-tile finishes a tile.
 func (mm *matMul) sumRows() int {
-	if mm.slabs() == 1 {
-		return tileRows
+	if mm.kTiles() == 1 {
+		return mm.tileRows
 	}
 	return mm.blockStrips * mm.stripRows
 }
@@ -99,9 +86,9 @@ func (mm *matMul) extent(i index.Index, n, size, unit int) *loop.Value {
 	return mm.Select(mm.Op(loop.Lt, i.Value(mm.Builder, loop.I64), mm.Index(n/size)), whole, rest)
 }
 
-// grid counts the slabs of the blocks, in the order they are visited.
+// grid has a cell for each k-tile of each block, in the order they are visited.
 func (mm *matMul) grid() ir.Shape {
-	return ir.Shape{mm.batch, index.CeilDiv(mm.strips(), mm.blockStrips), index.CeilDiv(mm.n, mm.blockColumns), mm.slabs()}
+	return ir.Shape{mm.batch, index.CeilDiv(mm.strips(), mm.blockStrips), index.CeilDiv(mm.n, mm.blockColumns), mm.kTiles()}
 }
 
 func (mm *matMul) strips() int { return index.CeilDiv(mm.m, mm.stripRows) }
@@ -113,45 +100,45 @@ func (mm *matMul) blocks() int {
 	mm.For(mm.Imm(loop.DivUnsigned, mm.begin, perBlock), last, 1, func(block *loop.Value) {
 		base := mm.Imm(loop.Mul, block, perBlock)
 		from := mm.Max(mm.Op(loop.Sub, mm.begin, base), mm.Index(0))
-		index.Each(mm.Builder, mm.slabs(), func(slab index.Index) {
-			place := index.Of(block, blocks).Times(mm.slabs()).Add(slab)
-			first := mm.partAt(place, index.Const(0))
+		index.Each(mm.Builder, mm.kTiles(), func(kTile index.Index) {
+			cell := index.Of(block, blocks).Times(mm.kTiles()).Add(kTile)
+			first := mm.partAt(cell, index.Const(0))
 			mm.b.pack(first)
 			to := mm.Min(mm.Op(loop.Sub, mm.end, base), mm.extent(first.rows, mm.strips(), mm.blockStrips, 1))
-			mm.For(from, to, 1, func(i *loop.Value) { mm.strip(mm.partAt(place, index.Of(i, mm.blockStrips)), to) })
+			mm.For(from, to, 1, func(i *loop.Value) { mm.strip(mm.partAt(cell, index.Of(i, mm.blockStrips)), to) })
 		})
 	})
 	return blocks * mm.blockStrips
 }
 
-// part is the work on one strip of one block, for one slab.
+// part is the work on one strip of one block, for one k-tile.
 type part struct {
-	place, inBlock             index.Index // in the grid, and among the block's strips
-	batch, rows, columns, slab index.Index // place, on each axis of the grid
-	strip                      index.Index // among all strips
+	cell, inBlock               index.Index // in the grid, and among the block's strips
+	batch, rows, columns, kTile index.Index // the cell, on each axis of the grid
+	strip                       index.Index // among all strips
 }
 
-func (mm *matMul) partAt(place, inBlock index.Index) part {
-	at := place.Unflatten(mm.Builder, mm.grid())
+func (mm *matMul) partAt(cell, inBlock index.Index) part {
+	at := cell.Unflatten(mm.Builder, mm.grid())
 	strip, _ := at[1].Times(mm.blockStrips).Add(inBlock).Confine(mm.Builder, mm.strips())
-	return part{place, inBlock, at[0], at[1], at[2], at[3], strip}
+	return part{cell, inBlock, at[0], at[1], at[2], at[3], strip}
 }
 
 // sumAt is the address of a sum in tile (i, j) of a strip.
 func (mm *matMul) sumAt(p part, i, j, row, column index.Index) loop.Address {
-	if mm.slabs() > 1 {
-		row = p.inBlock.Times(mm.stripRows).Add(i.Times(tileRows)).Add(row)
+	if mm.kTiles() > 1 {
+		row = p.inBlock.Times(mm.stripRows).Add(i.Times(mm.tileRows)).Add(row)
 		column = j.Times(mm.tileColumns).Add(column)
 	}
 	return row.Times(mm.sumStride()).Add(column).In(mm.Builder, mm.sums)
 }
 
-// onLastSlab builds code for only the slab that finishes a part's sums.
-func (mm *matMul) onLastSlab(p part, build func()) {
-	if mm.slabs() == 1 {
+// onLastSlab builds code for only the k-tile that finishes a part's sums.
+func (mm *matMul) onLastKTile(p part, build func()) {
+	if mm.kTiles() == 1 {
 		build()
 	} else {
-		mm.If(mm.Imm(loop.Eq, p.slab.Value(mm.Builder, loop.I64), int64(mm.slabs()-1)), build, nil)
+		mm.If(mm.Imm(loop.Eq, p.kTile.Value(mm.Builder, loop.I64), int64(mm.kTiles()-1)), build, nil)
 	}
 }
 
@@ -159,39 +146,39 @@ func (mm *matMul) onLastSlab(p part, build func()) {
 func (mm *matMul) strip(p part, end *loop.Value) {
 	mm.a.pack(p)
 	across := mm.blockColumns / mm.tileColumns
-	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, mm.stripRows, tileRows), 1, func(down *loop.Value) {
-		i := index.Of(down, mm.stripRows/tileRows)
+	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, mm.stripRows, mm.tileRows), 1, func(down *loop.Value) {
+		i := index.Of(down, mm.stripRows/mm.tileRows)
 		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(along *loop.Value) {
 			j := index.Of(along, across)
 			mm.prefetchSums(p, i, j)
 			mm.tile(p, end, i, j)
-			mm.onLastSlab(p, func() { mm.epilogue(p, i, j) })
+			mm.onLastKTile(p, func() { mm.epilogue(p, i, j) })
 		})
 	})
 }
 
-// tile sums one slab for tile (i, j) of a strip, leg by leg, and adds that to the slabs before it.
+// tile sums one k-tile for tile (i, j) of a strip, one prefetch interval at a time, and adds that to the k-tiles before it.
 func (mm *matMul) tile(p part, end *loop.Value, i, j index.Index) {
 	vectors := mm.tileColumns / mm.lanes
 	sweep := func(sums []*loop.Value, from, to *loop.Value, step int) []*loop.Value {
 		return mm.Fold(from, to, step, sums, func(word *loop.Value, carried []*loop.Value) []*loop.Value {
 			carried = slices.Clone(carried)
 			for u := range step {
-				mm.step(carried, p, i, j, index.Of(word, mm.slab).Plus(u))
+				mm.step(carried, p, i, j, index.Of(word, mm.kTile).Plus(u))
 			}
 			return carried
 		})
 	}
 	from, to := mm.depth(p, i, j)
 	most := to
-	if mm.words%unroll != 0 {
-		most = mm.Imm(loop.And, to, -unroll)
+	if mm.words%mm.unroll != 0 {
+		most = mm.Imm(loop.And, to, int64(-mm.unroll))
 	}
-	sums := slices.Repeat([]*loop.Value{mm.Splat(mm.Float(0), mm.lanes)}, tileRows*vectors)
-	sums = index.Fold(mm.Builder, mm.legs(), sums, func(leg index.Index, sums []*loop.Value) []*loop.Value {
-		mm.prefetchOperands(p, end, i, j, leg)
-		first := leg.Times(mm.leg).Value(mm.Builder, loop.I64)
-		return sweep(sums, mm.Max(from, first), mm.Min(most, mm.Imm(loop.Add, first, int64(mm.leg))), unroll)
+	sums := slices.Repeat([]*loop.Value{mm.Splat(mm.Float(0), mm.lanes)}, mm.tileRows*vectors)
+	sums = index.Fold(mm.Builder, mm.intervals(), sums, func(interval index.Index, sums []*loop.Value) []*loop.Value {
+		mm.prefetchOperands(p, end, i, j, interval)
+		first := interval.Times(mm.interval).Value(mm.Builder, loop.I64)
+		return sweep(sums, mm.Max(from, first), mm.Min(most, mm.Imm(loop.Add, first, int64(mm.interval))), mm.unroll)
 	})
 	if most != to {
 		sums = sweep(sums, mm.Max(from, most), to, 1)
@@ -206,29 +193,29 @@ func (mm *matMul) tile(p part, end *loop.Value, i, j index.Index) {
 			mm.Store(address, sum)
 		}
 	}
-	if mm.slabs() == 1 {
+	if mm.kTiles() == 1 {
 		store(false)
 	} else {
-		mm.If(mm.Imm(loop.Eq, p.slab.Value(mm.Builder, loop.I64), 0), func() { store(false) }, func() { store(true) })
+		mm.If(mm.Imm(loop.Eq, p.kTile.Value(mm.Builder, loop.I64), 0), func() { store(false) }, func() { store(true) })
 	}
 }
 
-// depth is the range of a slab's words that tile (i, j) must sum: all of them, unless a triangle is
-// zero. It begins on a multiple of unroll, and ends on one or with the slab.
+// depth is the range of a k-tile's words that tile (i, j) must sum: all of them, unless a triangle is
+// zero. It begins on a multiple of unroll, and ends on one or with the k-tile.
 func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
-	from, to = mm.Index(0), mm.extent(p.slab, mm.words, mm.slab, 1)
-	top := p.strip.Times(mm.stripRows).Add(i.Times(tileRows))
-	bottom := top.Plus(tileRows - 1)
-	// diagonal is the start of the unrolled step, counted from the slab's, in which k equals row.
+	from, to = mm.Index(0), mm.extent(p.kTile, mm.words, mm.kTile, 1)
+	top := p.strip.Times(mm.stripRows).Add(i.Times(mm.tileRows))
+	bottom := top.Plus(mm.tileRows - 1)
+	// diagonal is the start of the unrolled step, counted from the k-tile's, in which k equals row.
 	diagonal := func(row index.Index) *loop.Value {
-		return row.Div(mm.Builder, unroll*mm.perWord).Times(unroll).Add(p.slab.Times(-mm.slab)).Value(mm.Builder, loop.I64)
+		return row.Div(mm.Builder, mm.unroll*mm.perWord).Times(mm.unroll).Add(p.kTile.Times(-mm.kTile)).Value(mm.Builder, loop.I64)
 	}
 	switch mm.Anchor().Triangle {
 	case ir.LowerResult:
 		left := p.columns.Times(mm.blockColumns).Add(j.Times(mm.tileColumns))
 		to = mm.Select(mm.Op(loop.Le, left.Value(mm.Builder, loop.I64), bottom.Value(mm.Builder, loop.I64)), to, from)
 	case ir.LowerLeft:
-		to = mm.Min(to, mm.Imm(loop.Add, diagonal(bottom), unroll))
+		to = mm.Min(to, mm.Imm(loop.Add, diagonal(bottom), int64(mm.unroll)))
 	case ir.UpperLeft:
 		from = mm.Max(from, diagonal(top))
 	}
@@ -237,11 +224,11 @@ func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
 
 // step adds the outer product for one word of k to a tile's sums.
 func (mm *matMul) step(sums []*loop.Value, p part, i, j, word index.Index) {
-	right := make([]*loop.Value, len(sums)/tileRows)
+	right := make([]*loop.Value, len(sums)/mm.tileRows)
 	for v := range right {
 		right[v] = mm.Load(mm.b.packedAt(j, v*mm.lanes, word), mm.lanes)
 	}
-	for row := range tileRows {
+	for row := range mm.tileRows {
 		left := mm.Splat(mm.a.word(p, i, row, word), mm.lanes)
 		for v, r := range right {
 			sums[row*len(right)+v] = multiplyAdd(mm.Builder, left, r, sums[row*len(right)+v])
@@ -251,7 +238,7 @@ func (mm *matMul) step(sums []*loop.Value, p part, i, j, word index.Index) {
 
 // perWord is how many elements of a type go in a word.
 func (m Machine) perWord(dtype ir.DType) int {
-	if m.dotsBF16 && ir.BF16.Holds(dtype) {
+	if m.cpu.DotsBF16 && ir.BF16.Holds(dtype) {
 		return 2
 	}
 	return 1
@@ -269,12 +256,12 @@ func multiplyAdd(b *loop.Builder, x, y, sum *loop.Value) *loop.Value {
 
 // epilogue finishes tile (i, j) of a strip at once, so that its stores drain behind the next tile's arithmetic.
 func (mm *matMul) epilogue(p part, i, j index.Index) {
-	band := p.strip.Times(mm.stripRows / tileRows).Add(i)
+	band := p.strip.Times(mm.stripRows / mm.tileRows).Add(i)
 	along := p.columns.Times(mm.blockColumns / mm.tileColumns).Add(j)
 	index.Chunk(mm.Builder, along, mm.n, mm.tileColumns, func(left index.Index, columns int) {
-		mm.For(mm.Index(0), mm.extent(band, mm.m, tileRows, 1), 1, func(down *loop.Value) {
-			row := index.Of(down, tileRows)
-			whole := index.Of(band.Times(tileRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
+		mm.For(mm.Index(0), mm.extent(band, mm.m, mm.tileRows, 1), 1, func(down *loop.Value) {
+			row := index.Of(down, mm.tileRows)
+			whole := index.Of(band.Times(mm.tileRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
 			start := index.Flatten([]index.Index{p.batch, whole, left}, mm.Func.Domain)
 			mm.Provide(mm.Anchor(), func(at index.Index) *loop.Value {
 				return mm.Load(mm.sumAt(p, i, j, row, at.Add(start.Times(-1))), at.Lanes())

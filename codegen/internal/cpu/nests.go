@@ -13,10 +13,8 @@ import (
 
 // mapNest makes a task of each run of the domain, or of each piece of a long run.
 func (k *kernel) mapNest() int {
-	piece, run := 1024, element.Run(k.Func)
+	piece, run := k.schedule.TaskElements, element.Run(k.Func)
 	if k.Anchor() != nil {
-		// A sum down columns reads a few whole cache lines from each row.
-		piece, k.width = 8*k.lanes, 8*k.lanes
 		k.DownColumns = k.prefetchColumns
 	}
 	k.planStages(min(run, piece))
@@ -34,15 +32,12 @@ func (k *kernel) mapNest() int {
 // rowsNest makes a task of each row. Its reductions each walk the row once, while it is in the cache.
 func (k *kernel) rowsNest() int {
 	rows, columns := k.Func.Domain[0], k.Func.Domain[1]
-	if run := element.Run(k.Func); run < columns && run%4 == 0 {
-		k.width = min(k.width, 1<<bits.TrailingZeros(uint(run)))
-	}
 	k.planStages(columns)
 	return k.eachTask(rows, func(row index.Index) {
 		k.prefetchRows(row)
-		if c := k.findCutoff(); c != nil {
+		if c := k.findCausalBound(); c != nil {
 			c.measure(k, row) // first, since that may reduce the whole row
-			k.cutoff = c
+			k.bound = c
 		}
 		k.stage(row.Times(columns), columns)
 		store := k.Results(rows, row)
@@ -53,8 +48,7 @@ func (k *kernel) rowsNest() int {
 
 // scatterNest makes a task of each band of the table's columns.
 func (k *kernel) scatterNest() int {
-	const band = 128
-	width := k.ScatterWidth()
+	band, width := k.schedule.TaskElements, k.ScatterWidth()
 	return k.eachTask(index.CeilDiv(width, band), func(task index.Index) {
 		index.Chunk(k.Builder, task, width, band, func(start index.Index, n int) {
 			k.Scatter(func(_ index.Index, visit func(index.Index)) { k.eachVector(start, n, true, visit) })
@@ -65,7 +59,7 @@ func (k *kernel) scatterNest() int {
 // Reduce gives term i to partial result i mod width, then folds those in halves. The width is not the
 // kernel's, which depends on what was fused: a kernel with narrow vectors keeps several of them.
 func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Value) *loop.Value {
-	width := min(2*k.lanes, 1<<bits.Len(uint(n-1)))
+	width := min(k.rowStep(), 1<<bits.Len(uint(n-1)))
 	lanes := min(k.width, width)
 	add := func(partials []*loop.Value, start index.Index, count int) []*loop.Value {
 		partials = slices.Clone(partials)

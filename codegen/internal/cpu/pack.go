@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"math/bits"
+
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -19,23 +21,22 @@ type operand struct {
 	panel     int  // a tile's extent in x
 	alongK    bool // neighbours in k are neighbours in memory
 	rowByRow  bool // the packed form has each x's words together, and not each word's panel
-	inPlace   bool // memory holds it in that form already
+	canStay   bool // memory holds it in that form already, and tiles can read it there
+	inPlace   bool // they do, and it is not packed
 	panelSize int
 	packed    *loop.Buffer
 }
 
 func (mm *matMul) leftOperand(v *ir.Value) operand {
-	o := operand{matMul: mm, value: v, extentX: mm.m, panel: tileRows,
+	o := operand{matMul: mm, value: v, extentX: mm.m,
 		chunkOf: func(p part) index.Index { return p.strip },
 		flat: func(batch, x, k index.Index) index.Index {
 			return index.Flatten([]index.Index{batch, x, k}, []int{mm.batch, mm.m, mm.k})
 		}}
 	// A tile reads the left one word at a time, so it never needs transposing.
-	o.chunk = tallStrip
-	if o.rowByRow = o.liesAlongK(); o.rowByRow {
-		// Narrower tiles read a row so often that it pays to pack it clear of the other rows' cache sets.
-		o.chunk, o.inPlace = shortStrip, mm.lanes == 16 && o.isWordsInRows()
-	}
+	o.rowByRow = o.liesAlongK()
+	// Tiles of narrower vectors read a row so often that it must be packed clear of the other rows' cache sets.
+	o.canStay = o.rowByRow && mm.lanes == 16 && o.isWordsInRows()
 	return o
 }
 
@@ -54,13 +55,13 @@ func (o *operand) isWordsInRows() bool {
 	return !repeats && o.Reads(o.value, anywhere)[0].Base.Lanes == 1
 }
 
-// word loads one word of a part's slab, for row x of a panel.
+// word loads one word of a part's k-tile, for row x of a panel.
 func (o *operand) word(p part, panel index.Index, x int, word index.Index) *loop.Value {
 	if !o.inPlace {
 		return o.Load(o.packedAt(panel, x, word), 1)
 	}
 	row, _ := o.chunkOf(p).Times(o.chunk).Add(panel.Times(o.panel)).Plus(x).Confine(o.Builder, o.extentX)
-	address := o.Reads(o.value, o.flat(p.batch, row, p.slab.Times(o.slab*o.perWord)))[0]
+	address := o.Reads(o.value, o.flat(p.batch, row, p.kTile.Times(o.kTile*o.perWord)))[0]
 	further := word.Times(o.perWord).In(o.Builder, address.Buffer)
 	address.Base, address.Offset = o.Op(loop.Add, address.Base, further.Base), address.Offset+further.Offset
 	return o.Bitcast(o.Load(address, o.perWord), wordKind(o.perWord))
@@ -87,7 +88,7 @@ func (o *operand) prepare() {
 		return
 	}
 	// The slack takes stores that run past a panel's last word, and staggers panels in the cache.
-	o.panelSize = o.panel*o.slab + 16
+	o.panelSize = o.panel*o.kTile + 16
 	o.packed = o.Buffer(loop.Local, wordKind(o.perWord), o.chunk/o.panel*o.panelSize)
 }
 
@@ -95,7 +96,7 @@ func (o *operand) prepare() {
 func (o *operand) packedAt(panel index.Index, x int, word index.Index) loop.Address {
 	within := word.Times(o.panel).Plus(x)
 	if o.rowByRow {
-		within = word.Plus(x * o.slab)
+		within = word.Plus(x * o.kTile)
 	}
 	return panel.Times(o.panelSize).Add(within).In(o.Builder, o.packed)
 }
@@ -112,7 +113,7 @@ func (o *operand) pack(p part) {
 		return
 	}
 	index.Chunk(o.Builder, o.chunkOf(p), o.extentX, o.chunk, func(firstX index.Index, sizeX int) {
-		index.Chunk(o.Builder, p.slab, o.k, o.slab*o.perWord, func(firstK index.Index, sizeK int) {
+		index.Chunk(o.Builder, p.kTile, o.k, o.kTile*o.perWord, func(firstK index.Index, sizeK int) {
 			r := region{o, p.batch, firstX, firstK, sizeX, sizeK}
 			switch {
 			case o.rowByRow:
@@ -154,7 +155,7 @@ func (r region) copyRows() {
 	})
 }
 
-// transpose reads squares of lanes × lanes words along k, and turns them in registers.
+// transpose reads squares of lanes × lanes words along k, and transposes them in registers.
 func (r region) transpose() {
 	zero := r.Int(r.packed.Kind, 0)
 	index.Chunks(r.Builder, r.sizeX, r.lanes, func(first index.Index, rows int) {
@@ -190,13 +191,14 @@ func transposeSquare(b *loop.Builder, rows []*loop.Value) {
 	}
 }
 
-// copyColumns reads along x, one word of k at a time, and deals the vectors out to the panels.
+// copyColumns reads along x, one word of k at a time, and distributes the vectors among the panels.
 func (r region) copyColumns() {
-	// Vectors are read on their own boundaries, where views seldom jump. A panel of tileRows is then
-	// cut from two of them and stored 8 lanes wide; the next word overwrites the excess.
+	// Vectors are read on their own boundaries, where views seldom jump. A panel of the left operand is then cut
+	// from two of them, and stored at a width that is a power of two; the next word overwrites the excess.
 	lanes, piece, span := r.lanes, r.lanes, r.panel
-	if r.panel == tileRows {
-		lanes, piece, span = max(r.lanes, 8), 8, tallStrip
+	if r.side == 0 {
+		piece = 1 << bits.Len(uint(r.panel-1))
+		lanes, span = max(r.lanes, piece), r.chunk
 	}
 	index.Chunks(r.Builder, r.sizeK, r.perWord, func(k index.Index, depth int) {
 		index.Chunks(r.Builder, r.sizeX, span, func(first index.Index, n int) {

@@ -7,62 +7,62 @@ import (
 )
 
 // Packing and the epilogue wait on memory, and a tile's arithmetic leaves memory idle. So a tile stops
-// after each leg of its slab to ask for a few of the cache lines that they will need next.
+// after each prefetch interval of its k-tile to ask for a few of the cache lines that they will need next.
 const (
-	lineWords      = 16
-	maxLinesPerLeg = 16 // of one operand; more would stall the tile
+	lineWords           = 16
+	maxLinesPerInterval = 16 // of one operand; more would stall the tile
 )
 
-// prefetchOperands is the share of one leg of tile (i, j). This call's strips of the block end before number end.
-func (mm *matMul) prefetchOperands(p part, end *loop.Value, i, j, leg index.Index) {
-	shape := ir.Shape{mm.stripRows / tileRows, mm.blockColumns / mm.tileColumns, mm.legs()}
-	share, shares := index.Flatten([]index.Index{i, j, leg}, shape), shape.Size()
+// prefetchOperands is the share of one prefetch interval of tile (i, j). This call's strips of the block end before number end.
+func (mm *matMul) prefetchOperands(p part, end *loop.Value, i, j, interval index.Index) {
+	shape := ir.Shape{mm.stripRows / mm.tileRows, mm.blockColumns / mm.tileColumns, mm.intervals()}
+	share, shares := index.Flatten([]index.Index{i, j, interval}, shape), shape.Size()
 	mm.a.prefetch(mm.after(p, end), share, shares)
 	if mm.grid().Size() > 1 {
-		following, _ := p.place.Plus(1).Confine(mm.Builder, mm.grid().Size())
+		following, _ := p.cell.Plus(1).Confine(mm.Builder, mm.grid().Size())
 		mm.b.prefetch(mm.partAt(following, index.Const(0)), p.inBlock.Times(shares).Add(share), mm.blockStrips*shares)
 	}
 }
 
 // prefetchSums asks for what tile (i, j) will add to, and for what its epilogue will touch.
 func (mm *matMul) prefetchSums(p part, i, j index.Index) {
-	if mm.slabs() > 1 {
-		for row := range tileRows {
+	if mm.kTiles() > 1 {
+		for row := range mm.tileRows {
 			for line := 0; line < mm.tileColumns; line += lineWords {
 				mm.Prefetch(mm.sumAt(p, i, j, index.Const(row), index.Const(line)))
 			}
 		}
 	}
-	mm.onLastSlab(p, func() {
-		index.Each(mm.Builder, tileRows, func(down index.Index) {
-			row, _ := p.strip.Times(mm.stripRows).Add(i.Times(tileRows)).Add(down).Confine(mm.Builder, mm.m)
+	mm.onLastKTile(p, func() {
+		index.Each(mm.Builder, mm.tileRows, func(down index.Index) {
+			row, _ := p.strip.Times(mm.stripRows).Add(i.Times(mm.tileRows)).Add(down).Confine(mm.Builder, mm.m)
 			column, _ := p.columns.Times(mm.blockColumns).Add(j.Times(mm.tileColumns)).Confine(mm.Builder, mm.n)
 			mm.prefetchLarge(mm.Touches(index.Flatten([]index.Index{p.batch, row, column}, mm.Func.Domain)), mm.tileColumns)
 		})
 	})
 }
 
-// after is the part that follows p: the block's next strip, or else the first of the next place.
+// after is the part that follows p: the block's next strip, or else the first of the next cell.
 func (mm *matMul) after(p part, end *loop.Value) part {
-	places := mm.grid().Size()
-	following, _ := p.place.Plus(1).Confine(mm.Builder, places)
+	cells := mm.grid().Size()
+	following, _ := p.cell.Plus(1).Confine(mm.Builder, cells)
 	strip := p.inBlock.Plus(1).Value(mm.Builder, loop.I64)
 	stays := mm.Op(loop.Lt, strip, end)
-	place := mm.Select(stays, p.place.Value(mm.Builder, loop.I64), following.Value(mm.Builder, loop.I64))
-	return mm.partAt(index.Of(place, places), index.Of(mm.Select(stays, strip, mm.Index(0)), mm.blockStrips))
+	cell := mm.Select(stays, p.cell.Value(mm.Builder, loop.I64), following.Value(mm.Builder, loop.I64))
+	return mm.partAt(index.Of(cell, cells), index.Of(mm.Select(stays, strip, mm.Index(0)), mm.blockStrips))
 }
 
 // prefetch asks for share number i, of n, of what packing a part will read.
 func (o *operand) prefetch(p part, i index.Index, n int) {
 	perLine := lineWords * 4 / o.value.DType.Size()
-	runs, length := min(o.slab*o.perWord, o.k), min(o.chunk, o.extentX)
+	runs, length := min(o.kTile*o.perWord, o.k), min(o.chunk, o.extentX)
 	if o.alongK {
 		runs, length = length, runs
 	}
 	// Lines go in bursts, each of which needs one address worked out.
 	burst := evenly(index.CeilDiv(length, perLine), 4, 1)
 	burstsPerRun := index.CeilDiv(length, burst*perLine)
-	share := min(index.CeilDiv(runs*burstsPerRun, n), maxLinesPerLeg/burst)
+	share := min(index.CeilDiv(runs*burstsPerRun, n), maxLinesPerInterval/burst)
 	// The last tiles do the asking, so that the lines are still there when they are needed.
 	first := i.Plus(min(index.CeilDiv(runs*burstsPerRun, share)-n, 0)).Times(share)
 	first, due := first.Confine(o.Builder, runs*burstsPerRun)
@@ -73,7 +73,7 @@ func (o *operand) prefetch(p part, i index.Index, n int) {
 				k, x = x, k
 			}
 			x, _ = o.chunkOf(p).Times(o.chunk).Add(x).Confine(o.Builder, o.extentX)
-			k, _ = p.slab.Times(o.slab*o.perWord).Add(k).Confine(o.Builder, o.k)
+			k, _ = p.kTile.Times(o.kTile*o.perWord).Add(k).Confine(o.Builder, o.k)
 			o.prefetchLarge(o.Reads(o.value, o.flat(p.batch, x, k)), burst*perLine)
 		})
 	}

@@ -27,7 +27,7 @@ func (m Machine) sum(dtype ir.DType) *loop.Kernel {
 			l.Results(longest, index.Of(i, longest).Add(index.Lanes(l.Builder, lanes)))()
 		})
 	}
-	begin, end, width := l.Param(), l.Param(), 2*m.lanes
+	begin, end, width := l.Param(), l.Param(), 2*m.cpu.Lanes
 	rest := l.Op(loop.Sub, end, l.Imm(loop.And, l.Op(loop.Sub, end, begin), int64(width-1)))
 	add(begin, rest, width)
 	add(rest, end, 1)
@@ -37,16 +37,17 @@ func (m Machine) sum(dtype ir.DType) *loop.Kernel {
 // peak builds [program.PeakKernel]: as many independent sums as a tile has, and no memory.
 func (m Machine) peak(dtype ir.DType) *loop.Kernel {
 	b := loop.NewBuilder(program.PeakKernel(dtype))
-	b.LacksFMA = m.lacksFMA
+	b.LacksFMA = !m.cpu.HasFMA
 	begin, end, perWord := b.Param(), b.Param(), m.perWord(dtype)
-	sums := make([]*loop.Value, tileRows*m.tileVectors)
-	memory := b.Buffer(loop.Local, loop.F32, (len(sums)+1)*m.lanes)
-	at := func(i int) loop.Address { return index.Const(i*m.lanes).In(b, memory) }
+	rows, vectors := m.microkernel()
+	sums := make([]*loop.Value, rows*vectors)
+	memory := b.Buffer(loop.Local, loop.F32, (len(sums)+1)*m.cpu.Lanes)
+	at := func(i int) loop.Address { return index.Const(i*m.cpu.Lanes).In(b, memory) }
 	for i := range sums {
-		sums[i] = b.Load(at(i), m.lanes)
+		sums[i] = b.Load(at(i), m.cpu.Lanes)
 	}
-	factor := b.Bitcast(b.Load(at(len(sums)), m.lanes), wordKind(perWord))
-	rounds := b.Imm(loop.Mul, b.Op(loop.Sub, end, begin), int64(program.PeakWork/(2*len(sums)*m.lanes*perWord)))
+	factor := b.Bitcast(b.Load(at(len(sums)), m.cpu.Lanes), wordKind(perWord))
+	rounds := b.Imm(loop.Mul, b.Op(loop.Sub, end, begin), int64(program.PeakWork/(2*len(sums)*m.cpu.Lanes*perWord)))
 	sums = b.Fold(b.Index(0), rounds, 1, sums, func(_ *loop.Value, carried []*loop.Value) (next []*loop.Value) {
 		for _, sum := range carried {
 			next = append(next, multiplyAdd(b, factor, factor, sum))

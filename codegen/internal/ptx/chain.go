@@ -5,6 +5,7 @@ import (
 
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -12,7 +13,7 @@ import (
 // of shallow products X[m,d]·Y[d,k]. Attention and its gradients are such. A warp owns 16 rows, so no sum is shared:
 //
 //	fetch the block's rows of each X
-//	for each slab of k
+//	for each k-tile
 //	  wait until its part of each Y and B has arrived, and start fetching the next
 //	  multiply each X by its Y
 //	  compute the terms and each A from those sums, in the registers where they lie
@@ -23,27 +24,28 @@ import (
 type chain struct {
 	*kernel
 	tiling
-	batch, m, k, slab int
-	item, top         index.Index
-	ignored           ir.Triangle // by every sum
+	batch, m, k, kTile int
+	item, top          index.Index
+	ignored            ir.Triangle // by every sum
 
 	shallow, products []*matMul
 	reductions        []*ir.Value
-	twins             map[*operand]*operand // the Y, if any, that is staged just as a B would be
+	sameAs            map[*operand]*operand // for a B that is the transpose of a Y, that Y, whose stages it shares
 	shared            *loop.Buffer
 }
 
-const (
-	chainAcross = 8 // of [scalarCores]
+const chainAcross = 8 // of [scalarCores]
 
-	// chainRows is the most rows of shared memory that a chain stages in. Every GPU has a few more.
-	chainRows = 96 << 10 / rowBytes
-)
+func (k *kernel) newChain() *chain {
+	c := &chain{kernel: k, batch: k.Func.Domain[0], m: k.Func.Domain[1], sameAs: map[*operand]*operand{}}
+	c.findParts()
+	return c
+}
 
 func (k *kernel) chainNest() {
-	c := &chain{kernel: k, batch: k.Func.Domain[0], m: k.Func.Domain[1], twins: map[*operand]*operand{}}
-	c.findParts()
-	c.chooseTiling()
+	c := k.newChain()
+	c.follow(k.schedule)
+	c.placeOperands()
 	c.findTile()
 	c.layOut()
 	sums, totals := c.sweep()
@@ -68,7 +70,7 @@ func (c *chain) findParts() {
 			p := c.newMatMul(v)
 			p.a.runAlong(true)
 			p.b.runAlong(true)
-			c.shallow, c.k, c.slab = append(c.shallow, p), p.n, p.slab
+			c.shallow, c.k, c.kTile = append(c.shallow, p), p.n, p.kTile
 		case v.Op == ir.OpMatMul:
 			p := c.newMatMul(v)
 			p.a.alongK = true
@@ -84,19 +86,19 @@ func (c *chain) findParts() {
 		c.ignored = ignored[0]
 	}
 	for _, p := range c.matMuls() {
-		if p.slab != c.slab || p.product.Args[0].DType.IsFP8() {
+		if p.kTile != c.kTile || p.product.Args[0].DType.IsFP8() {
 			ir.Fail("the matmuls of a chain must all take 16-bit floats, or all f32")
 		}
 	}
 	for _, p := range c.products {
 		if i := slices.IndexFunc(c.shallow, func(s *matMul) bool { return p.b.transposes(s.b) }); i >= 0 {
-			c.twins[p.b] = c.shallow[i].b
+			c.sameAs[p.b] = c.shallow[i].b
 		}
 	}
 }
 
 func (c *chain) matMuls() []*matMul { return slices.Concat(c.shallow, c.products) }
-func (c *chain) slabs() int         { return index.CeilDiv(c.k, c.slab) }
+func (c *chain) kTiles() int        { return index.CeilDiv(c.k, c.kTile) }
 
 // onTensorCores is false for float32s. Tensor cores leave a product in just the layout in which they take
 // a left operand; any other A passes through shared memory.
@@ -111,31 +113,23 @@ func (o *operand) transposes(other *operand) bool {
 	return o.At(o.value, o.flat(item, x, k)) == o.At(other.value, other.flat(item, k, x))
 }
 
-// chooseTiling gives up the second stage, and then rows, until all fits in shared memory.
-func (c *chain) chooseTiling() {
-	for _, t := range []tiling{{warps: groupWarps, stages: 2}, {warps: groupWarps, stages: 1}, {warps: 2, stages: 1}} {
-		c.tiling = tiling{t.warps * fragmentRows, c.slab, t.warps, min(t.stages, c.slabs())}
-		if c.placeOperands() <= chainRows && (t.warps == groupWarps || !c.onTensorCores()) {
-			return
-		}
-	}
-	ir.Fail("the operands of the chain do not fit in shared memory")
-}
+// follow tiles the chain as a schedule says. A tile of scores is one k-tile wide.
+func (c *chain) follow(s program.KernelSchedule) { c.tiling = tiling{s.TileRows, c.kTile, s.Stages} }
 
 // placeOperands gives each operand its rows of shared memory, and returns how many they are in all.
-// The slabs of a shallow product's depth are what its operands take for stages.
+// The k-tiles of a shallow product's depth are what its operands take for stages.
 func (c *chain) placeOperands() (used int) {
 	place := func(o *operand, tile, pitch, stages int) {
 		o.tile, o.pitch, o.origin = tile, pitch, index.Const(used)
 		used += stages * pitch
 	}
 	for _, p := range c.shallow {
-		place(p.a, c.rows, c.rows, p.slabs())
-		place(p.b, c.slab, c.slab, c.stages*p.slabs())
+		place(p.a, c.rows, c.rows, p.kTiles())
+		place(p.b, c.kTile, c.kTile, c.stages*p.kTiles())
 	}
 	for _, p := range c.products {
-		width := index.CeilDiv(p.n, c.slab) * c.slab
-		if y := c.twins[p.b]; y != nil {
+		width := index.CeilDiv(p.n, c.kTile) * c.kTile
+		if y := c.sameAs[p.b]; y != nil {
 			p.b.tile, p.b.pitch, p.b.origin = width, width, y.origin
 		} else {
 			place(p.b, width, width, c.stages)
@@ -151,7 +145,7 @@ func (c *chain) placeOperands() (used int) {
 // findTile starts the longest sweeps first.
 func (c *chain) findTile() {
 	down := index.CeilDiv(c.m, c.rows)
-	c.launch(down*c.batch, c.warps*warpSize)
+	c.launch(down * c.batch)
 	block := c.block
 	if c.ignored == ir.LowerLeft {
 		block = block.Times(-1).Plus(c.blocks - 1)

@@ -31,7 +31,7 @@ func (c scalarCores) lines(o *operand) (lines []index.Index) {
 	return lines
 }
 
-func (c scalarCores) place(i int) (row, column index.Index) {
+func (c scalarCores) position(i int) (row, column index.Index) {
 	columns := c.lines(c.b)
 	return c.lines(c.a)[i/len(columns)], columns[i%len(columns)]
 }

@@ -3,7 +3,6 @@ package ptx
 import (
 	"slices"
 
-	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -11,10 +10,10 @@ import (
 
 // A block computes one tile of C[m,n] = A[m,k]·B[k,n], through a ring of stages in shared memory:
 //
-//	start fetching the first few slabs of k
-//	for each slab
+//	start fetching the first few k-tiles
+//	for each k-tile
 //	  wait until it has arrived
-//	  start fetching a later slab, to the stage that has just become free
+//	  start fetching a later k-tile, to the stage that has just become free
 //	  add its product to the sums, in registers
 //	pass the sums through shared memory, and run the epilogue along the rows
 //
@@ -28,20 +27,21 @@ type matMul struct {
 
 	item   index.Index // of the batch
 	a, b   *operand
-	slab   int // elements of k
+	kTile  int // elements of k
 	shared *loop.Buffer
 }
 
-type tiling struct{ rows, columns, warps, stages int }
+// tiling is the part of the schedule that one product follows.
+type tiling struct{ rows, columns, stages int }
 
-// cores is a way to multiply staged slabs.
+// cores is a way to multiply staged k-tiles.
 type cores interface {
-	// multiply adds the product of the slabs in a stage to a thread's sums. Past some depth the slabs are zero.
+	// multiply adds the product of the k-tiles in a stage to a thread's sums. Past some depth the k-tiles are zero.
 	multiply(sums []*loop.Value, stage index.Index, depth int) []*loop.Value
 	// finish waits for all but the latest few multiplies.
 	finish(sums []*loop.Value, latest int) []*loop.Value
-	// place says where in the tile a thread's ith sum belongs.
-	place(i int) (row, column index.Index)
+	// position says where in the tile a thread's ith sum belongs.
+	position(i int) (row, column index.Index)
 }
 
 // immediate is what cores have in common whose multiplies do not run in the background.
@@ -53,11 +53,9 @@ func (immediate) finish(sums []*loop.Value, _ int) []*loop.Value { return sums }
 const sumPadding = 8
 
 func (k *kernel) matMulNest() {
-	mm := k.newMatMul(k.Anchor())
-	mm.a.followMemory()
-	mm.b.followMemory()
-	mm.tiling = mm.chooseTiling()
-	mm.a.tile, mm.b.tile, mm.stages = mm.rows, mm.columns, min(mm.stages, mm.slabs())
+	mm, s := k.loneMatMul(), k.schedule
+	mm.tiling = tiling{s.TileRows, s.TileColumns, s.Stages}
+	mm.a.tile, mm.b.tile = mm.rows, mm.columns
 	mm.a.pitch, mm.b.pitch, mm.b.origin = mm.rows+mm.columns, mm.rows+mm.columns, index.Const(mm.rows)
 	mm.shared = k.Buffer(loop.Local, loop.F32, max(mm.stages*(mm.rows+mm.columns)*rowWords, mm.rows*(mm.columns+sumPadding)))
 	mm.findTile()
@@ -67,20 +65,28 @@ func (k *kernel) matMulNest() {
 	case mm.usesWarpGroups():
 		mm.cores = groupCores{mm}
 	default:
-		mm.cores = warpCores{matMul: mm, height: mm.rows / 2, width: 32}
+		mm.cores = warpCores{matMul: mm, height: warpHeight(s), width: warpWidth}
 	}
 	mm.epilogue([]*matMul{mm}, mm.sum())
+}
+
+// loneMatMul is the product of a matmul kernel, whose operands are staged the way that they lie in memory.
+func (k *kernel) loneMatMul() *matMul {
+	mm := k.newMatMul(k.Anchor())
+	mm.a.followMemory()
+	mm.b.followMemory()
+	return mm
 }
 
 func (k *kernel) newMatMul(product *ir.Value) *matMul {
 	mm := &matMul{kernel: k, product: product, m: product.Dim(-2), n: product.Dim(-1), k: product.Args[0].Dim(-1)}
 	mm.batch = product.Size() / (mm.m * mm.n)
 	mm.a, mm.b = mm.newOperand(0, mm.m), mm.newOperand(1, mm.n)
-	mm.slab = rowBytes / mm.a.dtype.Size()
+	mm.kTile = rowBytes / mm.a.dtype.Size()
 	return mm
 }
 
-func (mm *matMul) slabs() int           { return index.CeilDiv(mm.k, mm.slab) }
+func (mm *matMul) kTiles() int          { return index.CeilDiv(mm.k, mm.kTile) }
 func (mm *matMul) isFP8() bool          { return mm.a.dtype.IsFP8() }
 func (mm *matMul) onlyCopies() bool     { return mm.a.copied && mm.b.copied }
 func (mm *matMul) usesWarpGroups() bool { return mm.HasWarpGroups && mm.a.dtype != ir.F32 }
@@ -90,76 +96,59 @@ func (mm *matMul) zeros() []*loop.Value {
 	return slices.Repeat([]*loop.Value{mm.Float(0)}, mm.rows*mm.columns/mm.threads)
 }
 
-// chooseTiling takes the largest tile that the matrices fill and that leaves few processors idle.
-// Without warpgroups it keeps to 99 KB of shared memory, which every such GPU has.
-func (mm *matMul) chooseTiling() tiling {
-	small, large := tiling{64, 64, 4, 4}, []tiling{{128, 128, 8, 3}}
-	if mm.usesWarpGroups() {
-		large = []tiling{{128, 256, 8, 4}, {128, 128, 8, 4}}
-		if mm.isFP8() || !mm.onlyCopies() { // these need registers for more than the sums
-			large = large[1:]
-		}
-	}
-	for _, t := range large {
-		blocks := mm.batch * index.CeilDiv(mm.m, t.rows) * index.CeilDiv(mm.n, t.columns)
-		if 4*mm.m > 3*t.rows && 4*mm.n > 3*t.columns && 4*blocks >= 3*mm.target.MatMul().Concurrent {
-			return t
-		}
-	}
-	return small
-}
-
 // findTile numbers the tiles down a band of a few rows of them before it goes across,
 // so that the blocks that run together share their operands in the second-level cache.
 func (mm *matMul) findTile() {
-	down, band := index.CeilDiv(mm.m, mm.rows), 8
-	for down%band != 0 {
-		band--
-	}
+	down, band := index.CeilDiv(mm.m, mm.rows), mm.schedule.BlockRows/mm.rows
 	grid := ir.Shape{mm.batch, down / band, index.CeilDiv(mm.n, mm.columns), band}
-	mm.launch(grid.Size(), mm.warps*warpSize)
+	mm.launch(grid.Size())
 	at := mm.unflatten(mm.block, grid)
 	mm.item, mm.a.first, mm.b.first = at[0], at[1].Times(band).Add(at[3]).Times(mm.rows), at[2].Times(mm.columns)
 }
 
-// depth is the slabs that the tile must sum: all of them, unless a triangle is zero. The count may be negative.
+// depth is the k-tiles that the tile must sum: all of them, unless a triangle is zero. The count may be negative.
 func (mm *matMul) depth() (first index.Index, count *loop.Value) {
-	all, bottom := mm.Index(mm.slabs()), mm.a.first.Plus(mm.rows-1)
+	all, bottom := mm.Index(mm.kTiles()), mm.a.first.Plus(mm.rows-1)
 	switch mm.product.Triangle {
 	case ir.LowerResult:
 		return first, mm.Select(mm.Op(loop.Le, mm.int32(mm.b.first), mm.int32(bottom)), all, mm.Index(0))
 	case ir.LowerLeft:
-		return first, mm.Min(all, bottom.Div(mm.Builder, mm.slab).Plus(1).Value(mm.Builder, loop.I64))
+		return first, mm.Min(all, bottom.Div(mm.Builder, mm.kTile).Plus(1).Value(mm.Builder, loop.I64))
 	case ir.UpperLeft:
-		first = mm.a.first.Div(mm.Builder, mm.slab)
+		first = mm.a.first.Div(mm.Builder, mm.kTile)
 		return first, mm.Op(loop.Sub, all, first.Value(mm.Builder, loop.I64))
 	}
 	return first, all
 }
 
+// lag is how many multiplies are still running when the next begins. Each holds a stage.
+func (mm *matMul) lag() int {
+	if mm.usesWarpGroups() && !mm.isFP8() {
+		return 1
+	}
+	return 0
+}
+
 // sum runs the pipeline.
 func (mm *matMul) sum() []*loop.Value {
-	lag := 0 // multiplies that are still running when the next begins, and so hold a stage each
-	if mm.usesWarpGroups() && !mm.isFP8() {
-		lag = 1
-	}
-	ahead, refills := mm.stages, mm.slabs() > mm.stages
+	lag := mm.lag()
+	ahead, refills := mm.stages, mm.kTiles() > mm.stages
 	if refills {
 		ahead = mm.stages - 1 - lag
 	}
 	first, count := mm.depth()
 	stageOf := func(i index.Index) index.Index { _, stage := i.DivMod(mm.Builder, mm.stages); return stage }
 	fetch := func(i index.Index) (finish func()) {
-		slab, _ := first.Add(i).Confine(mm.Builder, mm.slabs())
+		kTile, _ := first.Add(i).Confine(mm.Builder, mm.kTiles())
 		wanted := mm.Op(loop.Lt, mm.int32(i), mm.Convert(count, loop.I32))
-		pieces := slices.Concat(mm.a.fetch(slab, stageOf(i), wanted), mm.b.fetch(slab, stageOf(i), wanted))
+		pieces := slices.Concat(mm.a.fetch(kTile, stageOf(i), wanted), mm.b.fetch(kTile, stageOf(i), wanted))
 		return func() { mm.store(pieces) }
 	}
 
 	index.Each(mm.Builder, ahead, func(i index.Index) { fetch(i)(); mm.commitCopies() })
-	zeros, depth := mm.zeros(), min(mm.k, mm.slab)
+	zeros, depth := mm.zeros(), min(mm.k, mm.kTile)
 	sums := mm.Fold(mm.Index(0), count, 1, zeros, func(counter *loop.Value, sums []*loop.Value) []*loop.Value {
-		i, store := index.Of(counter, mm.slabs()), func() {}
+		i, store := index.Of(counter, mm.kTiles()), func() {}
 		mm.awaitCopies(ahead - 1)
 		if mm.usesWarpGroups() && !mm.onlyCopies() {
 			mm.showStores()
@@ -174,7 +163,7 @@ func (mm *matMul) sum() []*loop.Value {
 			store()
 			return mm.finish(sums, lag)
 		}
-		// Tensor cores keep fewer bits of a sum of 8-bit products than a float32 has, so each slab starts from zero.
+		// Tensor cores keep fewer bits of a sum of 8-bit products than a float32 has, so each k-tile starts from zero.
 		partial := mm.multiply(zeros, stageOf(i), depth)
 		store()
 		partial = mm.finish(partial, 0)
@@ -199,11 +188,11 @@ func (mm *matMul) epilogue(products []*matMul, sums []*loop.Value) {
 	}
 	each := len(sums) / len(products)
 	for i, sum := range sums {
-		row, column := mm.place(i % each)
+		row, column := mm.position(i % each)
 		mm.Store(sumAt(i/each, row, column), sum)
 	}
 	mm.barrier()
-	lanes := dividing(mm.lanes(), mm.n, element.Run(mm.Func))
+	lanes := mm.schedule.Lanes
 	index.Each(mm.Builder, each/lanes, func(turn index.Index) {
 		down, across := turn.Times(mm.threads).Add(mm.thread).DivMod(mm.Builder, mm.columns/lanes)
 		mm.below(mm.a.first.Add(down), mm.m, func(row index.Index) {

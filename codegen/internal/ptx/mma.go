@@ -18,8 +18,8 @@ const (
 	stepPieces      = 2
 )
 
-// placeInStrip says where a thread's ith sum lies in its warp's row of fragments.
-func (k *kernel) placeInStrip(i int) (row, column index.Index) {
+// positionInStrip says where a thread's ith sum lies in its warp's row of fragments.
+func (k *kernel) positionInStrip(i int) (row, column index.Index) {
 	g, t := k.split(k.member(warpSize), warpSize/4, 4)
 	return g.Plus(i / 2 % 2 * 8), t.Times(2).Plus(i/fragmentSums*fragmentColumns + i%2)
 }
@@ -37,10 +37,10 @@ func (c warpCores) corner() (row, column index.Index) {
 	return down.Times(c.height), across.Times(c.width)
 }
 
-func (c warpCores) place(i int) (row, column index.Index) {
+func (c warpCores) position(i int) (row, column index.Index) {
 	perStrip := c.width / fragmentColumns * fragmentSums
 	top, left := c.corner()
-	row, column = c.placeInStrip(i % perStrip)
+	row, column = c.positionInStrip(i % perStrip)
 	return top.Add(row).Plus(i / perStrip * fragmentRows), left.Add(column)
 }
 

@@ -8,7 +8,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// A staged slab is rows of 128 bytes, each of eight pieces. Piece p of row r lies in place p xor (r mod 8), so that
+// A staged k-tile is rows of 128 bytes, each of eight pieces. Piece p of row r lies in position p xor (r mod 8), so that
 // eight neighbouring pieces are in different banks whether they are in a row or a column. This is wgmma's 128-byte swizzle.
 const (
 	rowBytes    = 128
@@ -18,7 +18,7 @@ const (
 )
 
 // operand is one side of a matmul. Its axes are k and x, where x is m on the left and n on the right.
-// A staged row runs the way that memory does: it is one x, or else one k of a square of the slab.
+// A staged row runs the way that memory does: it is one x, or else one k of a square of the k-tile.
 type operand struct {
 	*matMul
 	side   int
@@ -32,9 +32,9 @@ type operand struct {
 	pitch  int           // rows from one stage to the next
 	held   []*loop.Value // a left operand that is in registers and not staged: its words, fragment by fragment
 
-	alongK bool // its staged rows run along k
-	turned bool // they do, though memory does not: no instruction transposes 8-bit floats
-	copied bool // its pieces are in memory as they are, and need not pass through registers
+	alongK     bool // its staged rows run along k
+	transposed bool // memory runs along x, and it is transposed in registers, since ldmatrix cannot do so for 8-bit floats
+	copied     bool // its pieces are in memory as they are, and need not pass through registers
 }
 
 func (mm *matMul) newOperand(side, extent int) *operand {
@@ -63,9 +63,9 @@ func (o *operand) followMemory() {
 
 // runAlong makes the staged rows run along k, or else along x.
 func (o *operand) runAlong(k bool) {
-	o.turned = !k && o.dtype.IsFP8()
-	o.alongK = k || o.turned
-	o.copied = o.dtype == o.value.DType && !o.turned && o.canCopy()
+	o.transposed = !k && o.dtype.IsFP8()
+	o.alongK = k || o.transposed
+	o.copied = o.dtype == o.value.DType && !o.transposed && o.canCopy()
 }
 
 func (o *operand) perPiece() int { return pieceBytes / o.dtype.Size() }
@@ -109,17 +109,17 @@ func (o *operand) canCopy() bool {
 	return o.At(o.value, at).Lanes > 1 && !straddles && o.Alignment(o.Reads(o.value, at)[0]) == pieceBytes
 }
 
-// word is the place in shared memory of the piece that starts at (x, k) of a stage.
+// word is the position in shared memory of the piece that starts at (x, k) of a stage.
 func (o *operand) word(stage, x, k index.Index) index.Index {
 	row, column := x, k
 	if !o.alongK {
-		square, within := x.DivMod(o.Builder, o.slab)
-		row, column = square.Times(o.slab).Add(k), within
+		square, within := x.DivMod(o.Builder, o.kTile)
+		row, column = square.Times(o.kTile).Add(k), within
 	}
 	_, phase := row.DivMod(o.Builder, swizzleRows)
-	place := o.Op(loop.Xor, o.int32(column.Div(o.Builder, o.perPiece())), o.int32(phase))
+	position := o.Op(loop.Xor, o.int32(column.Div(o.Builder, o.perPiece())), o.int32(phase))
 	row = stage.Times(o.pitch).Add(o.origin).Add(row)
-	return row.Times(rowWords).Add(index.Of(o.Convert(place, loop.I64), swizzleRows).Times(pieceBytes / 4))
+	return row.Times(rowWords).Add(index.Of(o.Convert(position, loop.I64), swizzleRows).Times(pieceBytes / 4))
 }
 
 // address is [operand.word] as instructions take it.
@@ -139,25 +139,25 @@ func (mm *matMul) store(pieces []piece) {
 	}
 }
 
-// fetch starts this thread's share of the copies of a slab, or else computes its share and returns it.
-// If the slab is not wanted, the stage may get anything.
-func (o *operand) fetch(slab, stage index.Index, wanted *loop.Value) (pieces []piece) {
-	if o.turned {
-		return o.turn(slab, stage)
+// fetch starts this thread's share of the copies of a k-tile, or else computes its share and returns it.
+// If the k-tile is not wanted, the stage may get anything.
+func (o *operand) fetch(kTile, stage index.Index, wanted *loop.Value) (pieces []piece) {
+	if o.transposed {
+		return o.fetchTransposed(kTile, stage)
 	}
 	n, lanes := o.perPiece(), index.Lanes(o.Builder, o.perPiece())
 	for first := 0; first < o.tile*swizzleRows; first += o.threads {
-		x, k := o.deal(first, swizzleRows)
+		x, k := o.distribute(first, swizzleRows)
 		k = k.Times(n)
 		sourceX, sourceK := x, k.Add(lanes)
 		if !o.alongK {
-			k, x = o.deal(first, o.tile/n)
+			k, x = o.distribute(first, o.tile/n)
 			x = x.Times(n)
 			sourceX, sourceK = x.Add(lanes), k
 		}
-		at, inside := o.source(slab, sourceX, sourceK)
+		at, inside := o.source(kTile, sourceX, sourceK)
 		if o.copied {
-			o.copy(o.address(stage, x, k), at, o.length(slab, x, k), wanted, inside)
+			o.copy(o.address(stage, x, k), at, o.length(kTile, x, k), wanted, inside)
 		} else {
 			pieces = append(pieces, piece{o.word(stage, x, k), o.compute(at, inside, n)})
 		}
@@ -165,17 +165,17 @@ func (o *operand) fetch(slab, stage index.Index, wanted *loop.Value) (pieces []p
 	return pieces
 }
 
-// deal gives neighbouring threads neighbouring places in lines of some length, from a first place on.
-func (k *kernel) deal(first, length int) (line, place index.Index) {
-	line, place = k.split(k.thread.Plus(first%length), index.CeilDiv(k.threads+first%length, length), length)
-	return line.Plus(first / length), place
+// distribute gives neighbouring threads neighbouring positions in lines of some length, from a first position on.
+func (k *kernel) distribute(first, length int) (line, position index.Index) {
+	line, position = k.split(k.thread.Plus(first%length), index.CeilDiv(k.threads+first%length, length), length)
+	return line.Plus(first / length), position
 }
 
-// source finds (x, k) of a slab in the operand, and the condition, if any, that k is not past its end.
+// source finds (x, k) of a k-tile in the operand, and the condition, if any, that k is not past its end.
 // Past the end of x it repeats the edge; those sums are never stored.
-func (o *operand) source(slab, x, k index.Index) (at index.Index, inside *loop.Value) {
+func (o *operand) source(kTile, x, k index.Index) (at index.Index, inside *loop.Value) {
 	x, _ = o.first.Add(x).Confine(o.Builder, o.extent)
-	k, inside = slab.Times(o.slab).Add(k).Confine(o.Builder, o.k)
+	k, inside = kTile.Times(o.kTile).Add(k).Confine(o.Builder, o.k)
 	return o.flat(o.item, x, k), inside
 }
 
@@ -188,12 +188,12 @@ func (o *operand) compute(at index.Index, inside *loop.Value, lanes int) *loop.V
 }
 
 // length is how many bytes of the piece at (x, k) come before the triangle that is zero.
-func (o *operand) length(slab, x, k index.Index) *loop.Value {
+func (o *operand) length(kTile, x, k index.Index) *loop.Value {
 	whole := o.Int(loop.I32, pieceBytes)
 	if o.triangle() == ir.Whole {
 		return whole
 	}
-	toDiagonal := o.first.Add(x).Add(slab.Times(o.slab).Add(k).Times(-1))
+	toDiagonal := o.first.Add(x).Add(kTile.Times(o.kTile).Add(k).Times(-1))
 	if !o.alongK {
 		toDiagonal = toDiagonal.Times(-1)
 	}
@@ -216,24 +216,24 @@ func (o *operand) copy(to *loop.Value, at index.Index, length *loop.Value, condi
 	o.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", 0, to, o.Op(loop.Add, o.Start(source.Buffer), offset), length)
 }
 
-// turn makes pieces four at a time, from 16 words that each hold one k of four neighbours in x.
-func (o *operand) turn(slab, stage index.Index) (pieces []piece) {
+// fetchTransposed makes pieces four at a time, from 16 words that each hold one k of four neighbours in x.
+func (o *operand) fetchTransposed(kTile, stage index.Index) (pieces []piece) {
 	const side = 4
 	for first := 0; first < o.tile*swizzleRows/side; first += o.threads {
-		k, x := o.deal(first, o.tile/side)
+		k, x := o.distribute(first, o.tile/side)
 		k = k.Times(pieceBytes)
-		var turned [side][]*loop.Value
+		var transposed [side][]*loop.Value
 		for top := 0; top < pieceBytes; top += side {
 			var square [side]*loop.Value
 			for i := range square {
-				at, inside := o.source(slab, o.vector(x, side), k.Plus(top+i))
+				at, inside := o.source(kTile, o.vector(x, side), k.Plus(top+i))
 				square[i] = o.Pack(o.compute(at, inside, side))
 			}
 			for i, word := range o.transposeBytes(square) {
-				turned[i] = append(turned[i], word)
+				transposed[i] = append(transposed[i], word)
 			}
 		}
-		for i, words := range turned {
+		for i, words := range transposed {
 			pieces = append(pieces, piece{o.word(stage, x.Times(side).Plus(i), k), o.Join(words...)})
 		}
 	}

@@ -1,5 +1,5 @@
 // Package ptx arranges the loops of kernels for an NVIDIA GPU. A task is a block of threads.
-// No kernel uses atomics, so a rerun gives the same bits.
+// No kernel uses atomics, so a rerun gives the same bits. schedule.go chooses every size, and the other files follow it.
 package ptx
 
 import (
@@ -20,15 +20,14 @@ import (
 )
 
 const (
-	warpSize     = 32
-	blockThreads = 256
-	maxBlocks    = 1<<31 - 1
+	warpSize  = 32
+	maxBlocks = 1<<31 - 1
 
 	globalSpace types.AddrSpace = 1
 	sharedSpace types.AddrSpace = 3
 )
 
-// Machine is what the loops need to know of a GPU.
+// Machine generates code for one GPU target.
 type Machine struct {
 	target.GPU
 	target target.Target
@@ -43,31 +42,41 @@ func New(t target.Target) Machine {
 type kernel struct {
 	*element.Lowerer
 	Machine
+	schedule        program.KernelSchedule
 	blocks, threads int
 	block, thread   index.Index
 	team            int // how many threads share a row
 }
 
-// Lower builds the loops of a kernel.
-func (m Machine) Lower(f *ir.Func) (*loop.Kernel, program.Kernel) {
+func (m Machine) newKernel(f *ir.Func) *kernel {
 	k := &kernel{Lowerer: element.New(f, m.target), Machine: m, team: 1}
 	k.Team, k.IsGPU = k, true
+	return k
+}
+
+// Lower builds the loops of a kernel, as a valid schedule says.
+func (m Machine) Lower(f *ir.Func, s program.KernelSchedule) (*loop.Kernel, program.Kernel) {
+	k := m.newKernel(f)
+	k.schedule, k.threads = s, s.Warps*warpSize
 	map[ir.Nest]func(){
 		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,
 		ir.NestChain: k.chainNest,
 	}[f.Nest]()
-	return k.Kernel, program.Kernel{Name: f.Name, Tasks: k.blocks, Threads: k.threads, Shared: k.Kernel.LocalBytes, Work: element.Work(f)}
+	if k.Kernel.LocalBytes > m.SharedBytes {
+		ir.Fail("its schedule needs %d bytes of shared memory, and a block on %v has %d", k.Kernel.LocalBytes, m.target, m.SharedBytes)
+	}
+	return k.Kernel, program.Kernel{Name: f.Name, Tasks: k.blocks, Threads: k.threads, Shared: k.Kernel.LocalBytes, Work: element.Work(f), Schedule: s}
 }
 
 const threadRegister = "llvm.nvvm.read.ptx.sreg.tid.x"
 
-// launch fixes the shape of the grid. Each nest begins with it.
-func (k *kernel) launch(blocks, threads int) {
+// launch fixes the size of the grid. Each nest begins with it.
+func (k *kernel) launch(blocks int) {
 	if blocks > maxBlocks {
 		ir.Fail("%v%v needs %d blocks, and a GPU launches at most %d; use a smaller micro-batch", k.Func.Nest, k.Func.Domain, blocks, maxBlocks)
 	}
 	k.blocks, k.block = blocks, index.Of(k.Register("llvm.nvvm.read.ptx.sreg.ctaid.x", false), blocks)
-	k.threads, k.thread = threads, index.Of(k.Register(threadRegister, true), threads)
+	k.thread = index.Of(k.Register(threadRegister, true), k.threads)
 }
 
 // Triple is the LLVM triple.

@@ -6,41 +6,13 @@ import (
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 )
 
-// How many threads share a reduction, and so the order of its terms, depends on its length alone.
-// Whatever else is fused with it, it gives the same bits.
-const (
-	longRow     = 4096 // from here on a block shares a row, and not a warp
-	shortColumn = 64   // below this, one thread sums a column
-	longColumn  = 1024
-)
-
-func rowTeam(length int) int {
-	if length >= longRow {
-		return blockThreads
-	}
-	return warpSize
-}
-
-// rowLanes is the widest vector that fits a row and leaves no thread of a warp idle.
-func rowLanes(length int) int {
-	lanes := dividing(maxLanes, length)
-	for lanes > 1 && length/lanes < warpSize {
-		lanes /= 2
-	}
-	return lanes
-}
-
 // rowsNest gives each row to a team, whose threads take neighbouring vectors.
 func (k *kernel) rowsNest() {
 	rows, columns := k.Func.Domain[0], k.Func.Domain[1]
-	k.team = rowTeam(columns)
-	for _, v := range k.Func.Values {
-		k.team = max(k.team, rowTeam(v.RowLength()))
-	}
-	teams := min(blockThreads/k.team, rows)
-	k.launch(index.CeilDiv(rows, teams), teams*k.team)
+	k.team = k.schedule.Team
+	teams, lanes := k.threads/k.team, k.schedule.Lanes
+	k.launch(index.CeilDiv(rows, teams))
 	team := index.Of(k.Register(threadRegister, false), k.threads).Div(k.Builder, k.team)
-	lanes := dividing(k.lanes(), rowLanes(columns), element.Run(k.Func))
 	k.below(k.block.Times(teams).Add(team), rows, func(row index.Index) {
 		store, member := k.Results(rows, row), k.member(k.team)
 		k.For(member.Value(k.Builder, loop.I64), k.Index(columns/lanes), k.team, func(i *loop.Value) {
@@ -89,14 +61,11 @@ func (k *kernel) foldLanes(m element.Monoid, v *loop.Value) *loop.Value {
 }
 
 // columnsNest is a map whose points each reduce a column. A block takes a narrow band of columns, so that there are
-// many blocks, and deals the rows out to its threads. The first for each column adds up their partial results.
-func (k *kernel) columnsNest(lanes int) {
-	sum, vectors, members := k.Anchor(), k.Func.Domain.Size()/lanes, 32
-	if sum.Args[0].Size()/sum.Size() >= longColumn {
-		members = 128
-	}
-	band := min(blockThreads/members, vectors)
-	k.launch(index.CeilDiv(vectors, band), members*band)
+// many blocks, and distributes the rows among its threads. The first thread of a column adds up their partial results.
+func (k *kernel) columnsNest() {
+	lanes, members := k.schedule.Lanes, k.schedule.Team
+	sum, vectors, band := k.Anchor(), k.Func.Domain.Size()/lanes, k.threads/members
+	k.launch(index.CeilDiv(vectors, band))
 	member, inBand := k.thread.DivMod(k.Builder, band)
 	column := k.block.Times(band).Add(inBand)
 

@@ -10,7 +10,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// scores is a thread's part of one slab of a chain's shallow products. They all lie alike.
+// scores is a thread's part of one k-tile of a chain's shallow products. They all lie alike.
 type scores struct {
 	*chain
 	first, stage index.Index
@@ -19,16 +19,16 @@ type scores struct {
 	allKept      bool            // none is in the triangle that the sums ignore
 }
 
-func (c *chain) newScores(slab, stage index.Index, allKept bool) *scores {
-	s := &scores{chain: c, first: slab.Times(c.slab), stage: stage, run: 1, allKept: allKept}
+func (c *chain) newScores(kTile, stage index.Index, allKept bool) *scores {
+	s := &scores{chain: c, first: kTile.Times(c.kTile), stage: stage, run: 1, allKept: allKept}
 	if c.onTensorCores() {
 		s.run = 2
 	}
 	for _, p := range c.shallow {
 		sums, origin := p.zeros(), p.b.origin
-		p.b.origin = origin.Add(stage.Times(p.slabs() * p.b.pitch)) // X has only one stage
-		for slab := range p.slabs() {
-			sums = p.multiply(sums, index.Const(slab), min(p.k-slab*p.slab, p.slab))
+		p.b.origin = origin.Add(stage.Times(p.kTiles() * p.b.pitch)) // X has only one stage
+		for kTile := range p.kTiles() {
+			sums = p.multiply(sums, index.Const(kTile), min(p.k-kTile*p.kTile, p.kTile))
 		}
 		s.sums, p.b.origin = append(s.sums, p.finish(sums, 0)), origin
 	}
@@ -42,7 +42,7 @@ func (s *scores) each(filler *loop.Value, compute func(at index.Index) *loop.Val
 		for n, p := range s.shallow {
 			s.Provide(p.product, func(index.Index) *loop.Value { return s.Join(s.sums[n][i:][:s.run]...) })
 		}
-		down, across := s.shallow[0].place(i)
+		down, across := s.shallow[0].position(i)
 		row, _ := s.top.Add(down).Confine(s.Builder, s.m)
 		column, inside := s.first.Add(across).Add(index.Lanes(s.Builder, s.run)).Confine(s.Builder, s.k)
 		run := s.Splat(compute(s.item.Times(s.m).Add(row).Times(s.k).Add(column)), s.run)
@@ -85,7 +85,7 @@ func (s *scores) addProducts(sums []*loop.Value) (next []*loop.Value) {
 	}
 	for _, p := range s.products {
 		own := sums[len(next):][:len(p.zeros())]
-		next = append(next, p.finish(p.multiply(own, s.stage, min(s.k, s.slab)), 0)...)
+		next = append(next, p.finish(p.multiply(own, s.stage, min(s.k, s.kTile)), 0)...)
 	}
 	return next
 }

@@ -11,14 +11,14 @@ import (
 // sweep runs a chain's loop over k. It returns a thread's sums of each product, and its part of each reduction for each of its rows.
 func (c *chain) sweep() (sums, totals []*loop.Value) {
 	first, count := c.depth()
-	slabAt := func(i index.Index) index.Index { return index.Of(first.Add(i).Value(c.Builder, loop.I64), c.slabs()) }
-	stageOf := func(i index.Index) index.Index { _, stage := c.split(i, c.slabs(), c.stages); return stage }
+	kTileAt := func(i index.Index) index.Index { return index.Of(first.Add(i).Value(c.Builder, loop.I64), c.kTiles()) }
+	stageOf := func(i index.Index) index.Index { _, stage := c.split(i, c.kTiles(), c.stages); return stage }
 	refill := func(i index.Index) {
 		c.If(c.Op(loop.Lt, c.int32(i), c.Convert(count, loop.I32)), func() {
 			if c.stages == 1 {
 				c.barrier()
 			}
-			c.fetch(slabAt(i), stageOf(i))
+			c.fetch(kTileAt(i), stageOf(i))
 		}, nil)
 	}
 	for _, p := range c.shallow {
@@ -33,9 +33,9 @@ func (c *chain) sweep() (sums, totals []*loop.Value) {
 		totals = append(totals, slices.Repeat([]*loop.Value{c.Monoid(v).Identity}, len(c.ownRows()))...)
 	}
 	begin, carried, n := c.Index(0), slices.Concat(sums, totals), len(sums)
-	for _, stretch := range c.stretches(count) {
-		carried = c.Fold(begin, stretch.end, 1, carried, func(counter *loop.Value, carried []*loop.Value) []*loop.Value {
-			i := index.Of(counter, c.slabs())
+	for _, segment := range c.segments(count) {
+		carried = c.Fold(begin, segment.end, 1, carried, func(counter *loop.Value, carried []*loop.Value) []*loop.Value {
+			i := index.Of(counter, c.kTiles())
 			c.awaitCopies(0)
 			if c.shallow[0].usesWarpGroups() && !c.onlyCopies() {
 				c.showStores()
@@ -44,63 +44,63 @@ func (c *chain) sweep() (sums, totals []*loop.Value) {
 			if c.stages > 1 {
 				refill(i.Plus(1))
 			}
-			s := c.newScores(slabAt(i), stageOf(i), stretch.allKept)
+			s := c.newScores(kTileAt(i), stageOf(i), segment.allKept)
 			totals := s.addTerms(carried[n:])
 			sums := s.addProducts(carried[:n])
-			if c.stages == 1 && c.slabs() > 1 {
+			if c.stages == 1 && c.kTiles() > 1 {
 				refill(i.Plus(1))
 			}
 			return slices.Concat(sums, totals)
 		})
-		begin = stretch.end
+		begin = segment.end
 	}
 	return carried[:n], carried[n:]
 }
 
-// depth is the slabs that the block must sweep. There is at least one.
+// depth is the k-tiles that the block must sweep. There is at least one.
 func (c *chain) depth() (first index.Index, count *loop.Value) {
-	end := index.Const(c.slabs())
+	end := index.Const(c.kTiles())
 	switch c.ignored {
 	case ir.LowerLeft:
-		last, _ := c.top.Plus(c.rows-1).Div(c.Builder, c.slab).Confine(c.Builder, c.slabs())
+		last, _ := c.top.Plus(c.rows-1).Div(c.Builder, c.kTile).Confine(c.Builder, c.kTiles())
 		end = last.Plus(1)
 	case ir.UpperLeft:
-		first, _ = c.top.Div(c.Builder, c.slab).Confine(c.Builder, c.slabs())
+		first, _ = c.top.Div(c.Builder, c.kTile).Confine(c.Builder, c.kTiles())
 	}
 	return first, end.Add(first.Times(-1)).Value(c.Builder, loop.I64)
 }
 
-// stretch is some of those slabs, which get a loop of their own.
-type stretch struct {
+// segment is some of those k-tiles, which get a loop of their own.
+type segment struct {
 	end     *loop.Value
 	allKept bool // they lie wholly on the side of the diagonal that counts, and so need no mask
 }
 
-func (c *chain) stretches(count *loop.Value) []stretch {
+func (c *chain) segments(count *loop.Value) []segment {
 	switch {
 	case c.ignored == ir.LowerLeft && c.m > c.rows:
-		return []stretch{{c.Min(c.top.Div(c.Builder, c.slab).Value(c.Builder, loop.I64), count), true}, {count, false}}
+		return []segment{{c.Min(c.top.Div(c.Builder, c.kTile).Value(c.Builder, loop.I64), count), true}, {count, false}}
 	case c.ignored == ir.UpperLeft && c.k > c.rows:
-		return []stretch{{c.Min(c.Index(c.rows/c.slab), count), false}, {count, true}}
+		return []segment{{c.Min(c.Index(c.rows/c.kTile), count), false}, {count, true}}
 	}
-	return []stretch{{count, false}}
+	return []segment{{count, false}}
 }
 
 // fetchDepth starts fetching all of d, for an X or a Y.
 func (o *operand) fetchDepth(stage index.Index) {
-	for slab := range o.slabs() {
-		o.store(o.fetch(index.Const(slab), stage.Times(o.slabs()).Plus(slab), nil))
+	for kTile := range o.kTiles() {
+		o.store(o.fetch(index.Const(kTile), stage.Times(o.kTiles()).Plus(kTile), nil))
 	}
 }
 
-func (c *chain) fetch(slab, stage index.Index) {
+func (c *chain) fetch(kTile, stage index.Index) {
 	for _, p := range c.shallow {
-		p.b.first = slab.Times(c.slab)
+		p.b.first = kTile.Times(c.kTile)
 		p.b.fetchDepth(stage)
 	}
 	for _, p := range c.products {
-		if c.twins[p.b] == nil {
-			p.store(p.b.fetch(slab, stage, nil))
+		if c.sameAs[p.b] == nil {
+			p.store(p.b.fetch(kTile, stage, nil))
 		}
 	}
 	c.commitCopies()
@@ -113,7 +113,7 @@ func (c *chain) onlyCopies() bool {
 // ownRows lists the rows of which a thread has scores.
 func (c *chain) ownRows() (rows []index.Index) {
 	for i := range c.shallow[0].zeros() {
-		if row, _ := c.shallow[0].place(i); indexOf(rows, row) < 0 {
+		if row, _ := c.shallow[0].position(i); indexOf(rows, row) < 0 {
 			rows = append(rows, row)
 		}
 	}

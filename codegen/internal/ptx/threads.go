@@ -18,7 +18,7 @@ func (k *kernel) below(i index.Index, n int, body func(i index.Index)) {
 	}
 }
 
-// share deals [0, n) out to some threads in turn, and gives each what its own share leaves of first.
+// share distributes [0, n) among some threads, round robin. Each folds body over its own part, starting from first.
 func (k *kernel) share(n int, member index.Index, members int, first *loop.Value, body func(i index.Index, carried *loop.Value) *loop.Value) *loop.Value {
 	if n%members == 0 {
 		return index.Fold(k.Builder, n/members, []*loop.Value{first}, func(turn index.Index, carried []*loop.Value) []*loop.Value {
@@ -86,7 +86,7 @@ func (k *kernel) asm(text string, n int, operands ...*loop.Value) []*loop.Value 
 	return k.Asm(text, constrain(slices.Repeat([]string{"=r"}, n), operands), kind, n, operands...)
 }
 
-// accumulate runs an instruction that updates sums in place. In its text, the operands follow two sets of sums.
+// accumulate runs an instruction that updates sums in position. In its text, the operands follow two sets of sums.
 func (k *kernel) accumulate(text string, sums []*loop.Value, operands ...*loop.Value) []*loop.Value {
 	tied := slices.Repeat([]string{"=f"}, len(sums))
 	for i := range sums {

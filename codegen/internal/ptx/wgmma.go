@@ -14,8 +14,8 @@ type groupCores struct{ *matMul }
 
 const groupWarps = 4
 
-func (c groupCores) place(i int) (row, column index.Index) {
-	row, column = c.placeInStrip(i)
+func (c groupCores) position(i int) (row, column index.Index) {
+	row, column = c.positionInStrip(i)
 	return c.thread.Div(c.Builder, warpSize).Times(fragmentRows).Add(row), column
 }
 
@@ -57,7 +57,7 @@ func (o *operand) describe(stage, x index.Index, k int) *loop.Value {
 	const addressMask, leadingField, strideField, swizzle128 = 1<<14 - 1, 16, 32, 1 << 62
 	layout := int64(swizzle128 | swizzleRows*rowBytes/pieceBytes<<strideField) // from eight rows to the next eight
 	if !o.alongK {
-		layout |= int64(o.slab*rowBytes/pieceBytes) << leadingField // from one square to the next
+		layout |= int64(o.kTile*rowBytes/pieceBytes) << leadingField // from one square to the next
 	}
 	start := o.Imm(loop.And, o.Imm(loop.DivUnsigned, o.address(stage, x, index.Const(k)), pieceBytes), addressMask)
 	return o.Imm(loop.Or, o.ZeroExtend(start, loop.I64), layout)

@@ -72,7 +72,7 @@ func (x *machine) assemble(t *testing.T, sm string, patterns ...string) {
 
 var transpositions = [][2]bool{{false, false}, {false, true}, {true, false}, {true, true}}
 
-// deep is a k that fills the ring of stages and wraps around it, and ends in a slab of one piece.
+// deep is a k that fills the ring of stages and wraps around it, and ends in a k-tile of one piece.
 func deep(dtype ir.DType) int { return (4*128 + 16) / dtype.Size() }
 
 // Operands whose rows are whole pieces are copied; the others pass through registers.

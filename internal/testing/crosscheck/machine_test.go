@@ -125,7 +125,11 @@ func newInterpreter(t tester, m *ir.Module, p *program.Program) *machine {
 }
 
 func newMachine(t tester, m *ir.Module, p *program.Program, to target.Target) *machine {
-	code, err := codegen.Generate(m, to)
+	return newScheduledMachine(t, m, p, to, nil)
+}
+
+func newScheduledMachine(t tester, m *ir.Module, p *program.Program, to target.Target, schedules codegen.Schedules) *machine {
+	code, err := codegen.GenerateWith(m, to, schedules)
 	check(t, err)
 	p.Kernels = code.Kernels
 	x := withArena(t, m, p)
