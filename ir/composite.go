@@ -5,7 +5,7 @@ import "math"
 // Control globals that random numbers depend on. The runtime sets them before each forward pass.
 const (
 	RandomKey  = "random_key"  // i64: a hash of the seed and the step
-	MicroBatch = "micro_batch" // i64: this micro-batch's place in the global batch
+	MicroBatch = "micro_batch" // i64: this micro-batch's position in the global batch
 )
 
 // Softmax normalises exp(x) along the last axis.
@@ -31,7 +31,7 @@ func (b *Builder) Counted(labels *Value) *Value {
 	return b.Op(OpNe, labels, b.Like(labels, IgnoreLabel))
 }
 
-// Dropout zeroes a share of x at random and scales the rest up to keep its mean.
+// Dropout zeroes each element of x with some probability, and scales the rest up to keep the mean.
 func (b *Builder) Dropout(x *Value, rate float64) *Value {
 	if rate == 0 {
 		return x
@@ -129,7 +129,7 @@ func (b *Builder) shareOf(weights *Value, safe bool) *Value {
 	return share
 }
 
-// drop is dropout, given a draw for each element.
+// drop is dropout, given a uniform random number for each element.
 func (b *Builder) drop(x, draws *Value, rate float64) *Value {
 	return b.Where(b.Op(OpLe, b.Scalar(F32, rate), draws), b.Scale(x, 1/(1-rate)))
 }

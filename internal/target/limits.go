@@ -49,6 +49,10 @@ var gpus = map[string]GPU{
 // GPU describes t's generation. It is zero for a CPU.
 func (t Target) GPU() GPU { return gpus[t.SM] }
 
+// HasDeviceMemory reports whether t's kernels work in a memory apart from the host's. State can then be offloaded,
+// and a transport needs a kernel for any sum that it cannot do itself.
+func (t Target) HasDeviceMemory() bool { return t.IsGPU() }
+
 // Converts reports whether kernels for t use its own instructions to convert between float32 and a narrower float.
 func (t Target) Converts(dtype ir.DType) bool {
 	if t.IsGPU() {

@@ -11,7 +11,7 @@ import (
 // A matmul, C[m,n] = A[m,k]·B[k,n], is cut to fit each level of memory:
 //
 //	for each block of C                      blockRows × blockColumns sums, in scratch
-//	  for each k-tile                        kTile words
+//	  for each k-tile                      kTile words
 //	    pack that part of B                  stays in the second-level cache
 //	    for each strip of the block          stripRows rows: one task
 //	      pack that part of A                unless it lies in rows already
@@ -133,7 +133,7 @@ func (mm *matMul) sumAt(p part, i, j, row, column index.Index) loop.Address {
 	return row.Times(mm.sumStride()).Add(column).In(mm.Builder, mm.sums)
 }
 
-// onLastSlab builds code for only the k-tile that finishes a part's sums.
+// onLastKTile builds code for only the k-tile that finishes a part's sums.
 func (mm *matMul) onLastKTile(p part, build func()) {
 	if mm.kTiles() == 1 {
 		build()

@@ -3,7 +3,7 @@ package loop
 // MaxAccess is the most bytes that a GPU's thread loads or stores at once. They must be aligned to their size.
 const MaxAccess = 16
 
-// Address is the place of an element: Buffer[Base + Offset].
+// Address is the location of an element: Buffer[Base + Offset].
 type Address struct {
 	Buffer *Buffer
 	Base   *Value

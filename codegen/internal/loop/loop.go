@@ -126,7 +126,7 @@ const (
 type Buffer struct {
 	Space  Space
 	Kind   Kind
-	Slot   int // in the arena: its place among the kernel's buffers; if local: its byte offset
+	Slot   int // in the arena: its position among the kernel's buffers; if local: its byte offset
 	Length int
 }
 

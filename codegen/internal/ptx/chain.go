@@ -117,7 +117,7 @@ func (o *operand) transposes(other *operand) bool {
 func (c *chain) follow(s program.KernelSchedule) { c.tiling = tiling{s.TileRows, c.kTile, s.Stages} }
 
 // placeOperands gives each operand its rows of shared memory, and returns how many they are in all.
-// The k-tiles of a shallow product's depth are what its operands take for stages.
+// An operand of a shallow product takes one stage for each k-tile of the depth d.
 func (c *chain) placeOperands() (used int) {
 	place := func(o *operand, tile, pitch, stages int) {
 		o.tile, o.pitch, o.origin = tile, pitch, index.Const(used)

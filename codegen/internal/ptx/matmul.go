@@ -44,7 +44,7 @@ type cores interface {
 	position(i int) (row, column index.Index)
 }
 
-// immediate is what cores have in common whose multiplies do not run in the background.
+// immediate is embedded by the cores whose multiplies are synchronous.
 type immediate struct{}
 
 func (immediate) finish(sums []*loop.Value, _ int) []*loop.Value { return sums }

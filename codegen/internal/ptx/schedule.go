@@ -89,7 +89,7 @@ func (c *chain) choose() program.KernelSchedule {
 	return program.KernelSchedule{}
 }
 
-// fewestWarps have a k-tile of rows between them, so that the diagonal of a causal mask passes through whole k-tiles.
+// fewestWarps keeps a tile's rows a multiple of the k-tile, which the sweep needs to skip what a causal mask hides.
 func (c *chain) fewestWarps() int { return c.kTile / fragmentRows }
 
 func (c *chain) epilogueLanes() int {

@@ -10,12 +10,12 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// scores is a thread's part of one k-tile of a chain's shallow products. They all lie alike.
+// scores is a thread's part of one k-tile of a chain's shallow products. All the products have one layout.
 type scores struct {
 	*chain
 	first, stage index.Index
 	sums         [][]*loop.Value // of each shallow product
-	run          int             // how many that follow each other are neighbours in a row
+	run          int             // how many consecutive sums are neighbours in a row
 	allKept      bool            // none is in the triangle that the sums ignore
 }
 

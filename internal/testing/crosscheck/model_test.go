@@ -19,7 +19,7 @@ import (
 	"github.com/dscc-dev/dscc/passes"
 )
 
-// compileGPT runs every pass on a GPT. The settings are those of --set.
+// compileGPT runs every pass on a GPT. Each setting is a dotted config key and its value, as KEY=VALUE.
 func compileGPT(t *testing.T, c nn.GPTConfig, targetName string, ranks int, settings string) (*ir.Module, *program.Program, target.Target) {
 	to, err := target.Parse(targetName)
 	check(t, err)

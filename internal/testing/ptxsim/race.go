@@ -10,7 +10,7 @@ import (
 // accesses of a block. A shuffle or a warp barrier orders those of a warp, if every lane takes part. Nothing orders blocks.
 // Writes of the same value do not race with each other.
 
-// visit sums up the latest reads, or writes, of one place: those that nothing orders among themselves.
+// visit sums up the latest reads, or writes, of one location: those that nothing orders among themselves.
 // Warps and blocks are ranges of threads, so the range of the visitors is all that need be kept.
 type visit struct {
 	first, last uint32 // thread ids, which start at 1

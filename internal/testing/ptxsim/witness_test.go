@@ -18,7 +18,7 @@ var wholeNumbers = map[string][]uint64{
 
 func TestMatMulWitnesses(t *testing.T) {
 	rng := rand.New(rand.NewPCG(7, 8))
-	for name, w := range map[string]struct{ m, n, slab, threads, shared int }{
+	for name, w := range map[string]struct{ m, n, kTile, threads, shared int }{
 		"bf16_1warp_sm80": {16, 16, 16, 32, 1024},
 		"bf16_nn_sm80":    {32, 64, 32, 128, 6144},
 		"bf16_nt_sm80":    {32, 64, 32, 128, 6144},
@@ -43,7 +43,7 @@ func TestMatMulWitnesses(t *testing.T) {
 			}
 			return values, data
 		}
-		for _, k := range []int{w.slab, 4 * w.slab, 7 * w.slab} {
+		for _, k := range []int{w.kTile, 4 * w.kTile, 7 * w.kTile} {
 			a, left := matrix(w.m, k, parts[1] == "tn")
 			b, right := matrix(k, w.n, parts[1] == "nt")
 			out := make([]byte, 4*w.m*w.n)
