@@ -17,7 +17,7 @@ type Files struct {
 }
 
 type file struct {
-	role, name string      // as a message gives them: --data, train.npz
+	role, name string      // as a message gives them, such as "the data" and "train.npz"
 	path       string      // with every link followed
 	info       fs.FileInfo // nil if nothing is there
 }

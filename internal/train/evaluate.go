@@ -14,7 +14,7 @@ import (
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
-// EvalOptions says how to run a model over a data set, and whom to tell.
+// EvalOptions says how to run a model over a data set.
 type EvalOptions struct {
 	driver.RunOptions
 	OnProgress func(done, samples int) // called on rank 0 after each global batch

@@ -8,7 +8,7 @@ import (
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
-// Options says how long to train, in what order, and whom to tell.
+// Options says how long to train, in what order, and what to save.
 type Options struct {
 	driver.RunOptions
 	Steps     int // training ends at the earlier of Steps and Epochs; with neither, after one epoch

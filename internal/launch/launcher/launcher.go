@@ -18,7 +18,7 @@ const (
 	MPICH   Family = "MPICH"
 )
 
-// Launch is this process's place in a job. With no launcher it is the zero value.
+// Launch is this process's rank in a job, and who started it. With no launcher it is the zero value.
 type Launch struct {
 	Name       string // of the launcher
 	Variable   string // the one that gave Size

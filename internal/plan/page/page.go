@@ -30,7 +30,7 @@ var (
 // Page is what a page shows.
 type Page struct {
 	Title   string
-	Plan    any // as dscc plan --json writes it
+	Plan    any // marshalled as JSON
 	Program *program.Program
 	Final   *ir.Module
 	Cluster simulate.Model

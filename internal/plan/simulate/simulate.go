@@ -1,4 +1,4 @@
-// Package simulate reckons how long a step takes, by following its instructions on a model of a cluster.
+// Package simulate estimates how long a step takes, by following its instructions on a model of a cluster.
 //
 // One rank stands for each stage. It runs its kernels one after another at a fixed rate, and stops at a
 // wait until that collective has ended. A collective begins when every stage in its group has started it,
