@@ -107,7 +107,7 @@ func TestTooLittleMemoryIsReportedBeforeStepOne(t *testing.T) {
 func TestImpossiblePlacesAreRefused(t *testing.T) {
 	p := perceptron(t, 2, dscc.Job{Ranks: 2}, "")
 	wantError(t, p.Run(t.Context(), dscc.RunOptions{GPUs: []int{99}}, step), dscc.ErrBadInput, "name each once")
-	wantError(t, p.Run(t.Context(), dscc.RunOptions{GPUs: []int{0}, Backend: dscc.NCCL}, step), dscc.ErrBadInput, "a GPU for each", "--backend local")
+	wantError(t, p.Run(t.Context(), dscc.RunOptions{GPUs: []int{0}, Backend: dscc.NCCL}, step), dscc.ErrBadInput, "a GPU for each", "RunOptions.Backend local")
 	if must(cuda.Cards())[0].Capability != 90 {
 		wantError(t, perceptron(t, 2, dscc.Job{Target: "sm_90a"}, "").Run(t.Context(), dscc.RunOptions{}, step), dscc.ErrBadInput, "cannot run code for sm_90a")
 	}
