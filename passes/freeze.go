@@ -4,25 +4,28 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/glob"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/ir"
 )
 
 // freeze marks the parameters that the job's globs name. Autodiff and the optimizer leave those alone.
 func freeze(c *compilation) {
 	for _, p := range c.WithRole(ir.Param) {
-		if p.DType != ir.F32 {
-			refuse("%v is %v; declare parameters as f32, and choose the precision in the config", p, p.DType)
-		}
 		p.Frozen = p.Frozen || c.Inference
 	}
 	for _, pattern := range c.Trainable {
-		for _, p := range c.matchParams("--trainable", pattern) {
+		for _, p := range c.matchParams(option.Trainable.String(), pattern) {
 			p.Frozen = c.Inference
 		}
 	}
 	for _, pattern := range c.Freeze {
-		for _, p := range c.matchParams("--freeze", pattern) {
+		for _, p := range c.matchParams(option.Freeze.String(), pattern) {
 			p.Frozen = true
+		}
+	}
+	for _, p := range c.WithRole(ir.Param) {
+		if p.DType != ir.F32 && (!p.Frozen || !isHalf(p.DType)) {
+			refuse("%v is %v; declare parameters as f32, and choose the precision in the config; only a frozen one may be bf16 or f16", p, p.DType)
 		}
 	}
 }

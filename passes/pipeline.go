@@ -24,8 +24,9 @@ var pipeline = []pass{
 	{"autodiff", differentiate},
 	{"reproducible", accumulateExactly}, // before simplify, while each term is still added on its own
 	{"decompose", decompose},
-	{"simplify", simplify}, // merges what gradient rules rebuilt with the forward pass's own
-	{"fp8", lowerToFP8},    // after simplify, so that all matmuls of a tensor share its 8-bit form
+	{"simplify", simplify},        // merges what gradient rules rebuilt with the forward pass's own
+	{"fp8", lowerToFP8},           // after simplify, so that all matmuls of a tensor share its 8-bit form
+	{"frozen", dropFrozenMasters}, // after autodiff, which freezes unused parameters, and fp8, which chooses what the model reads
 	{"split", split},
 	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them
 	{"reduce", insertReductions},

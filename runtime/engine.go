@@ -20,7 +20,7 @@ type Options struct {
 	Watchdog *Watchdog // to share with other engines; nil for one of its own
 }
 
-// Engine trains on one rank. It takes two habits. As in DeepSpeed, call Forward, Backward and Step
+// Engine trains on one rank. It supports two calling patterns. As in DeepSpeed, call Forward, Backward and Step
 // for each micro-batch. Or, as in Paddle, run the micro-batches inside NoSync, and then call
 // AllReduceGradients and one Step. TrainBatch does a whole step in one call. A step allocates nothing.
 //
@@ -44,6 +44,8 @@ type Engine struct {
 	lengths  []length // see SetLength
 
 	histories ir.Type // see Snapshot.Histories
+	frozen    map[Key]*frozen
+	trains    bool // some parameter is not frozen
 
 	state     string       // in the program's transitions
 	last      program.Call // the last call that ran
@@ -76,6 +78,7 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 		inputs: Inputs(p), traffic: Traffic{}, reported: Traffic{}, progress: Progress{Scaler: p.Settings.LossScale.Start()},
 	}
 	e.entries, e.named = catalogue(whole.Parts(), e.Stage())
+	e.frozen, e.trains = map[Key]*frozen{}, len(e.Names(ir.Grad)) > 0
 	e.histories, e.census = historyType(whole), newCensus(p.Settings.Counts)
 	cmp.Or(o.Watchdog, new(Watchdog)).watch(e)
 	if err := e.open(); err != nil {
@@ -135,7 +138,7 @@ func (e *Engine) joinDevice() error {
 	return nil
 }
 
-// Rank is this engine's place in its group.
+// Rank is this engine's position in its group.
 func (e *Engine) Rank() int { return e.group.Rank() }
 
 // Replica is which copy of the model this rank belongs to, and so which share of the data it takes.

@@ -11,16 +11,13 @@ import (
 // This file saves the histories of amaxes that FP8's delayed scaling keeps. They belong to a rank, and
 // not to the model, so they only mean something to the job that wrote them.
 
-// isHistory tells a history from a factor, which is a scalar.
-func isHistory(t *program.Tensor) bool { return t.Role == ir.Scaling && t.Rank() > 0 }
-
 // historyType has a row for each rank, with room for the histories of any stage.
 func historyType(whole *program.Program) ir.Type {
 	longest := 0
 	for _, part := range whole.Parts() {
 		length := 0
 		for i := range part.Tensors {
-			if t := &part.Tensors[i]; isHistory(t) {
+			if t := &part.Tensors[i]; t.Kind.IsHistory() {
 				length += t.Bytes() / ir.F32.Size()
 			}
 		}
@@ -38,7 +35,7 @@ func (e *Engine) gatherHistories(ctx context.Context) (*ir.Tensor, error) {
 	row := make([]byte, len(all.Data)/e.group.Size())
 	rest := row
 	for _, t := range e.entries {
-		if isHistory(t.Tensor) {
+		if t.Kind.IsHistory() {
 			if err := e.readDevice(ctx, t.Offset, rest[:t.Bytes()]); err != nil {
 				return nil, e.fail(err)
 			}
@@ -55,7 +52,7 @@ func (e *Engine) restoreHistories(all *ir.Tensor) {
 	}
 	rest := all.Data[e.Rank()*len(all.Data)/e.group.Size():]
 	for _, t := range e.entries {
-		if isHistory(t.Tensor) {
+		if t.Kind.IsHistory() {
 			e.writeDevice(t.Offset, rest[:t.Bytes()])
 			rest = rest[t.Bytes():]
 		}

@@ -3,9 +3,7 @@ package runtime
 import (
 	"cmp"
 	"context"
-	"strings"
 
-	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
@@ -23,19 +21,15 @@ func (e *Engine) Names(role ir.Role) (names []string) {
 	return names
 }
 
-// Parameter returns a parameter in float32. In mixed precision that is its master, and under SlowMo this rank's own.
+// Parameter returns a parameter in float32. In mixed precision that is its master, or if it is frozen the value that was
+// loaded. Under SlowMo it is this rank's own.
 func (e *Engine) Parameter(ctx context.Context, name string) (*ir.Tensor, error) {
 	return e.Tensor(ctx, ir.Param, name)
 }
 
 // Saved is [Engine.Tensor], except that a parameter of which each rank trains its own is their mean.
 func (e *Engine) Saved(ctx context.Context, role ir.Role, name string) (*ir.Tensor, error) {
-	t, err := e.Tensor(ctx, role, name)
-	if err != nil || !e.named[Key{role, name}].Diverges {
-		return t, err
-	}
-	t = scaled(t, 1/float64(e.group.Size()))
-	return t, e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllReduce, DType: t.DType, In: [][]byte{t.Data}})
+	return e.read(ctx, Key{role, name}, e.averaged)
 }
 
 // Weights returns every parameter, frozen or not, and every buffer, as they should be saved.
@@ -111,10 +105,10 @@ func (e *Engine) OptimizerState(ctx context.Context, name string) (map[string]*i
 		return nil, err
 	}
 	state := map[string]*ir.Tensor{}
-	for _, full := range e.Names(ir.Optimizer) {
-		if kind, owner, _ := strings.Cut(full, "/"); owner == name {
+	for _, t := range e.entries {
+		if t.Role == ir.Optimizer && t.Of == name {
 			var err error
-			if state[kind], err = e.Tensor(ctx, ir.Optimizer, full); err != nil {
+			if state[string(t.Kind)], err = e.Tensor(ctx, t.Role, t.Name); err != nil {
 				return nil, err
 			}
 		}

@@ -2,20 +2,22 @@ package runtime
 
 import (
 	"context"
-	"math"
+	"iter"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// This file moves tensors between the model's form, whole, and the form that a program's layout gives
-// them: in one stage or another, sharded, scaled.
+// This file reads tensors in the model's form, whole, from the form that a program's layout gives them:
+// in one stage or another, sharded, scaled. Each form is a source, so it can be read a chunk at a time.
 
 // entry is a tensor that every rank can name, and the first stage that holds it.
 type entry struct {
 	*program.Tensor
-	stage int
+	stage   int
+	inStage []*program.Tensor // its layout in each stage, or nil
 }
 
 func (t entry) key() Key { return Key{t.Role, t.Name} }
@@ -25,10 +27,14 @@ func catalogue(parts []*program.Program, own int) (all []entry, byKey map[Key]en
 	byKey = map[Key]entry{}
 	for stage, part := range parts {
 		for i := range part.Tensors {
-			t := entry{&part.Tensors[i], stage}
-			if byKey[t.key()].Tensor == nil && (stage == own || isModelState(t.Role) || t.Role == ir.Constant) {
+			t := entry{Tensor: &part.Tensors[i], stage: stage}
+			if stage != own && !isModelState(t.Role) && t.Role != ir.Constant {
+				continue
+			} else if byKey[t.key()].Tensor == nil {
+				t.inStage = make([]*program.Tensor, len(parts))
 				all, byKey[t.key()] = append(all, t), t
 			}
+			byKey[t.key()].inStage[stage] = t.Tensor
 		}
 	}
 	return all, byKey
@@ -36,95 +42,121 @@ func catalogue(parts []*program.Program, own int) (all []entry, byKey map[Key]en
 
 func isModelState(role ir.Role) bool { return persists(role) || role == ir.Grad }
 
-// write gives each rank that holds a tensor its part of rank 0's value. A constant is part of this
-// rank's program and stays its own, or ranks that compare their programs would all compare rank 0's.
-func (e *Engine) write(ctx context.Context, t entry, value *ir.Tensor) error {
-	place, held := e.tensors[t.key()]
-	if t.Role == ir.Constant {
-		if held {
-			e.store(place, value.Data)
+// valueType is the type in which a caller gives and gets a tensor.
+func valueType(t *program.Tensor) ir.Type { return weights.ValueType(t.Role, t.WholeType()) }
+
+// slices yields what this rank holds of a tensor.
+func (e *Engine) slices(v view) iter.Seq[ir.Slice] { return e.program.Slices(v.layout, e.Rank()) }
+
+// groupsOf lists the groups that a tensor is sharded over.
+func groupsOf(t *program.Tensor) (groups []string) {
+	for _, group := range append([]string{t.Group}, t.Split...) {
+		if group != "" {
+			groups = append(groups, group)
+		}
+	}
+	return groups
+}
+
+func (e *Engine) factor(v view) view {
+	return e.tensors[Key{ir.Scaling, ir.FactorName(v.layout.Role, v.layout.Name)}]
+}
+
+// sourceFunc is a source that a function reads.
+type sourceFunc struct {
+	ir.Type
+	read func(dst []byte, first int) error
+}
+
+func (s sourceFunc) Stored() ir.Type                    { return s.Type }
+func (s sourceFunc) ReadAt(dst []byte, first int) error { return s.read(dst, first) }
+
+// shard is the values of this rank's shard of a tensor, in the elements of its [valueType]. It does not communicate.
+func (e *Engine) shard(ctx context.Context, v view) (ir.Source, error) {
+	dtype := valueType(v.layout).DType
+	if f := e.frozen[Key{v.layout.Role, v.layout.Name}]; f != nil && f.exact != nil {
+		return weights.As(f.exact, dtype), nil
+	}
+	stored := sourceFunc{v.Type, func(dst []byte, first int) error {
+		if ctx.Err() != nil {
+			return e.fail(context.Cause(ctx))
+		} else if err := e.readDevice(ctx, v.layout.Offset+ir.TypeOf(v.DType, first).Bytes(), dst); err != nil {
+			return e.fail(err)
 		}
 		return nil
+	}}
+	if !v.layout.Scaled {
+		return weights.As(stored, dtype), nil
 	}
-	whole := place.Data
-	if whole == nil || t.Sharded() || t.Scaled {
-		whole = make([]byte, len(value.Data))
+	factor, err := e.clone(ctx, e.factor(v))
+	if err != nil {
+		return nil, err
 	}
-	if e.Rank() == 0 {
-		copy(whole, value.Data)
-	}
-	err := e.communicate(ctx, ir.World, &collective.Call{Kind: collective.Broadcast, DType: value.DType, In: [][]byte{whole}})
-	if err != nil || !held {
-		return err
-	}
-	own := ir.Tensor{Type: ir.Type{DType: value.DType, Shape: place.Shape}, Data: whole}
-	if group := place.layout.Group; group != "" {
-		first := e.groups[group].Rank() * own.Bytes()
-		own.Data = make([]byte, own.Bytes())
-		copy(own.Data, whole[min(first, len(whole)):])
-	}
-	if t.Scaled {
-		e.writeScaled(place, &own)
-	} else {
-		e.store(place, own.Data)
-	}
-	return nil
+	return weights.Scaled(stored, factor.Float(0), dtype), nil
 }
 
-// writeScaled stretches a value, by a power of two, to fill the range of the type that it is stored in.
-func (e *Engine) writeScaled(place view, value *ir.Tensor) {
-	amax := 0.0
-	for i := range value.Size() {
-		amax = max(amax, math.Abs(value.Float(i)))
+// unsharded is a whole tensor with this rank's elements in their positions, and zeros elsewhere.
+func (e *Engine) unsharded(ctx context.Context, v view) (ir.Source, error) {
+	shard, err := e.shard(ctx, v)
+	if err != nil {
+		return nil, err
 	}
-	scale := math.Ldexp(1, min(max(math.Ilogb(place.DType.Max()/amax), -100), 100))
-	stored, factor := ir.NewTensor(place.Type), e.factor(place)
-	for i := range value.Size() {
-		stored.SetFloat(i, value.Float(i)*scale)
-	}
-	e.store(place, stored.Data)
-	e.store(factor, ir.TensorOf(factor.Type, 1/scale).Data)
+	return weights.Unshard(shard, valueType(v.layout), e.slices(v)), nil
 }
 
-func (e *Engine) factor(place view) view {
-	return e.tensors[Key{ir.Scaling, ir.FactorName(place.layout.Role, place.layout.Name)}]
-}
-
-// read returns a copy of a tensor in the model's form. The ranks that hold it gather it, and hand it to other stages.
-func (e *Engine) read(ctx context.Context, t entry) (whole *ir.Tensor, err error) {
+// gathered is a tensor in the model's form. Every rank must read the same ranges of it in the same order:
+// the ranks that hold it gather each range, and hand it to other stages.
+func (e *Engine) gathered(ctx context.Context, t entry) (ir.Source, error) {
+	var own ir.Source = weights.Join(valueType(t.Tensor), nil)
+	var groups []string
 	if t.stage == e.Stage() {
-		whole, err = e.gather(ctx, e.tensors[t.key()])
-	} else {
-		whole = ir.NewTensor(ownType(t.WholeType()))
-	}
-	if err == nil && e.pipelined() && isModelState(t.Role) {
-		call := &collective.Call{Kind: collective.Broadcast, DType: whole.DType, In: [][]byte{whole.Data}, Root: t.stage}
-		err = e.communicate(ctx, program.Pipeline, call)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return whole, nil
-}
-
-func (e *Engine) gather(ctx context.Context, place view) (*ir.Tensor, error) {
-	own, err := e.clone(ctx, place)
-	if err != nil {
-		return nil, err
-	}
-	if place.layout.Scaled {
-		factor, err := e.clone(ctx, e.factor(place))
-		if err != nil {
+		v := e.tensors[t.key()]
+		var err error
+		if own, err = e.unsharded(ctx, v); err != nil {
 			return nil, err
 		}
-		own = scaled(own, factor.Float(0))
+		groups = groupsOf(v.layout)
 	}
-	if !place.layout.Sharded() {
-		return own, nil
+	return sourceFunc{own.Stored(), func(dst []byte, first int) error {
+		if err := own.ReadAt(dst, first); err != nil {
+			return e.fail(err)
+		}
+		for _, group := range groups {
+			if err := e.overlay(ctx, group, dst); err != nil {
+				return err
+			}
+		}
+		if !e.pipelined() || !isModelState(t.Role) {
+			return nil
+		}
+		return e.communicate(ctx, program.Pipeline, &collective.Call{Kind: collective.Broadcast, DType: own.Stored().DType, In: [][]byte{dst}, Root: t.stage})
+	}}, nil
+}
+
+// overlay combines the data of a group's ranks, where each byte is zero on all but one. A sum of integers does that
+// exactly, in one collective whatever the sharding.
+func (e *Engine) overlay(ctx context.Context, group string, data []byte) error {
+	words := data
+	if rest := -len(data) & (ir.I64.Size() - 1); rest > 0 {
+		words = append(data[:len(data):len(data)], make([]byte, rest)...)
+		defer copy(data, words)
 	}
-	whole := ir.NewTensor(ownType(place.layout.WholeType()))
-	call := &collective.Call{Kind: collective.AllGather, DType: own.DType, In: [][]byte{own.Data}, Out: [][]byte{whole.Data}}
-	return whole, e.communicate(ctx, place.layout.Group, call)
+	return e.communicate(ctx, group, &collective.Call{Kind: collective.AllReduce, DType: ir.I64, In: [][]byte{words}})
+}
+
+// averaged is [Engine.gathered], except that a parameter of which each rank trains its own is their mean.
+func (e *Engine) averaged(ctx context.Context, t entry) (ir.Source, error) {
+	whole, err := e.gathered(ctx, t)
+	if err != nil || !t.Diverges {
+		return whole, err
+	}
+	term := weights.Scaled(whole, 1/float64(e.group.Size()), ir.F32)
+	return sourceFunc{term.Stored(), func(dst []byte, first int) error {
+		if err := term.ReadAt(dst, first); err != nil {
+			return err
+		}
+		return e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllReduce, DType: ir.F32, In: [][]byte{dst}})
+	}}, nil
 }
 
 // ownType is a copy of t that a caller may change.

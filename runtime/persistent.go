@@ -11,6 +11,7 @@ import (
 // persistent is a tensor that carries training from one step to the next.
 type persistent struct {
 	stored checkpoint.Tensor // where this job's checkpoints have it
+	entry  entry             // zero if it is another stage's history
 	view   view              // where this rank has it; zero if it is another stage's
 }
 
@@ -25,32 +26,26 @@ func (e *Engine) persistent() (all []persistent) {
 		for i := range part.Tensors {
 			t := &part.Tensors[i]
 			key, holders := Key{t.Role, t.Name}, min(cmp.Or(t.SharedBy, replicas), replicas)
-			next := persistent{view: e.tensors[key], stored: checkpoint.Tensor{
-				Role: t.Role, Name: t.Name, Type: t.WholeType(), Optional: t.Optional,
-				Run: max((t.Size()+holders-1)/holders, shortestRun), First: stage * replicas, Copies: replicas / holders, Stride: holders,
+			next := persistent{entry: e.named[key], view: e.tensors[key], stored: checkpoint.Tensor{
+				Role: t.Role, Name: t.Name, Of: t.Of, Type: valueType(t), Optional: t.Optional, First: stage * replicas, Copies: replicas / holders, Stride: holders,
 			}}
+			if t.Sharded() {
+				next.stored.Sharding, next.stored.Shard = t.Sharding, t.Shape
+			} else {
+				next.stored.Run = max((t.Size()+holders-1)/holders, shortestRun)
+			}
 			switch {
-			case isHistory(t): // each stage numbers its own
+			case t.Kind.IsHistory(): // each stage numbers its own
 				if next.stored.Name = fmt.Sprintf("stage.%d.of.%d/%s", stage, max(len(e.whole.Stages), 1), t.Name); stage != e.Stage() {
-					next.view = view{}
+					next.view, next.entry = view{}, entry{}
 				}
 			case !persists(t.Role) || seen[key]:
 				continue
-			case t.Sharded():
-				next.stored.Run = t.Size()
 			}
 			all, seen[key] = append(all, next), true
 		}
 	}
 	return all
-}
-
-// held is the elements of the whole tensor that this rank has. A shard may reach past the end.
-func (e *Engine) held(v view) (first, end int) {
-	if v.layout.Sharded() {
-		first = e.groups[v.layout.Group].Rank() * v.Size()
-	}
-	return first, first + v.Size()
 }
 
 // sourceCopies says which of a checkpoint's copies this rank takes the mean of. That is its own, if there are

@@ -5,14 +5,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
+	"github.com/dscc-dev/dscc/internal/store/migrate"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -64,7 +68,8 @@ func (e *Engine) Resume(ctx context.Context, dir string) (*Resumed, error) {
 }
 
 // LoadCheckpoint goes on from one checkpoint of the same model and optimizer, whatever ranks, strategy and
-// precision wrote it. The engine takes its seed too, and drops any gradients. If it is refused, nothing has changed.
+// precision wrote it. The engine must have the frozen parameters that it names.
+// It takes the seed too, and drops any gradients. If the checkpoint is refused, nothing has changed.
 // Later checkpoints stay until this engine saves one beside them; see [Engine.SaveCheckpoint].
 func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, error) {
 	if _, err := e.next(program.Clear); err != nil {
@@ -80,10 +85,15 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 	if _, err := share(ctx, e, true, err); err != nil {
 		return nil, err
 	}
-	if err := mapfile.Guard(func() error { e.fillAll(fills); return r.Close() }); err != nil {
-		return nil, e.fail(err)
+	if err := e.checkFrozen(ctx, path, r.Frozen); err != nil {
+		return nil, err
 	}
-	if err := e.Load(ctx, nil); err != nil {
+	for _, f := range fills {
+		if err := e.setShard(ctx, f.entry, f.shard, weights.Origin{}, true); err != nil {
+			return nil, e.fail(err)
+		}
+	}
+	if err := e.finishLoad(ctx); err != nil {
 		return nil, err
 	}
 	p := r.Progress
@@ -94,40 +104,22 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 	return &Resumed{Path: path, Steps: p.Steps, LR: p.LR, Seed: r.Seed, Data: (*Position)(r.Data), Notes: r.Notes}, e.goOnFrom(ctx, progress)
 }
 
-// fill is what one of this rank's tensors is to become: the mean of some copies, each in pieces.
+// fill is what this rank's shard of a tensor is to become. The shard is nil if the tensor is another stage's.
 type fill struct {
-	view   view
-	copies [][][]byte
-}
-
-func (e *Engine) fillAll(fills []fill) {
-	var buffer []byte
-	for _, f := range fills {
-		if value := f.value(&buffer); f.view.layout.Scaled {
-			e.writeScaled(f.view, value)
-		} else {
-			e.store(f.view, value.Data)
-		}
-	}
-}
-
-func (f fill) value(buffer *[]byte) *ir.Tensor {
-	value := resized(buffer, ir.Type{DType: f.view.layout.WholeType().DType, Shape: f.view.Shape})
-	clear(value.Data)
-	checkpoint.Merge(value, f.copies)
-	return value
+	entry entry
+	shard ir.Source
 }
 
 // findState checks this rank's share of the parts, and finds what it holds in them.
 func (e *Engine) findState(ctx context.Context, path string, r *checkpoint.Reader) (fills []fill, err error) {
 	own, stored, saved := e.persistent(), r.Tensors, map[Key]*checkpoint.Tensor{}
-	if r.Revision == 0 {
-		own, stored = reconcile(own, stored, e.Names(ir.Grad))
+	if r.Early {
+		own, stored = e.fitEarly(own, stored)
 	}
 	for i, t := range stored {
 		saved[Key{t.Role, t.Name}] = &stored[i]
 	}
-	if err := checkFit(path, own, stored); err != nil {
+	if err := checkFit(path, own, stored, r.Frozen); err != nil {
 		return nil, err
 	}
 	for part := e.Rank(); part < len(r.Parts); part += e.group.Size() {
@@ -136,18 +128,19 @@ func (e *Engine) findState(ctx context.Context, path string, r *checkpoint.Reade
 		}
 	}
 	for _, t := range own {
-		if t.view.layout == nil {
+		source := saved[Key{t.stored.Role, t.stored.Name}]
+		if t.entry.Tensor == nil || source == nil && !t.stored.Optional { // the latter is frozen, and keeps its values
 			continue
 		}
-		f := fill{view: t.view}
-		first, end := e.held(t.view)
-		if source := cmp.Or(saved[Key{t.stored.Role, t.stored.Name}], saved[Key{ir.Param, t.view.layout.Default}]); source != nil {
-			for _, c := range e.sourceCopies(&t.stored, source) {
-				pieces, err := r.Elements(source, c, first, end)
-				if err != nil {
-					return nil, err
+		f := fill{entry: t.entry}
+		if t.view.layout != nil {
+			f.shard = weights.Join(ir.Type{DType: t.stored.DType, Shape: t.view.Shape}, nil)
+			if source = cmp.Or(source, saved[Key{ir.Param, t.view.layout.Default}]); source != nil {
+				if copies := e.sourceCopies(&t.stored, source); copies != nil {
+					if f.shard, err = r.Mean(source, copies, t.view.Shape, e.slices(t.view)); err != nil {
+						return nil, err
+					}
 				}
-				f.copies = append(f.copies, pieces)
 			}
 		}
 		fills = append(fills, f)
@@ -155,54 +148,53 @@ func (e *Engine) findState(ctx context.Context, path string, r *checkpoint.Reade
 	return fills, nil
 }
 
-// reconcile fits a job to a checkpoint of revision 0. A buffer that the checkpoint lacks was a constant then, so it keeps the
-// model's value. One that it has as a parameter is read from there. What is no longer trained loses its optimizer state.
-func reconcile(own []persistent, stored []checkpoint.Tensor, trained []string) ([]persistent, []checkpoint.Tensor) {
-	roles, demoted := map[string]ir.Role{}, map[string]bool{}
+// fitEarly applies [migrate.Early] to the job's tensors and a checkpoint's.
+func (e *Engine) fitEarly(own []persistent, stored []checkpoint.Tensor) (needed []persistent, _ []checkpoint.Tensor) {
+	early := migrate.Early{Saved: map[string]ir.Role{}, Trained: map[string]bool{}}
 	for _, t := range stored {
 		if t.Role == ir.Param || t.Role == ir.Buffer {
-			roles[t.Name], demoted[t.Name] = t.Role, true
+			early.Saved[t.Name] = t.Role
 		}
 	}
-	for _, name := range trained {
-		delete(demoted, name)
+	for _, name := range e.Names(ir.Grad) {
+		early.Trained[name] = true
 	}
-	var needed []persistent
 	for _, t := range own {
-		role, saved := roles[t.stored.Name]
-		if t.stored.Role == ir.Buffer && role == ir.Param {
-			t.stored.Role = ir.Param
-		}
-		if saved || t.stored.Role != ir.Buffer {
+		var ok bool
+		if t.stored.Role, ok = early.Find(t.stored.Role, t.stored.Name); ok {
 			needed = append(needed, t)
 		}
 	}
-	return needed, slices.DeleteFunc(slices.Clone(stored), func(t checkpoint.Tensor) bool {
-		_, weight, _ := strings.Cut(t.Name, "/")
-		return t.Role == ir.Optimizer && demoted[weight]
-	})
+	return needed, slices.DeleteFunc(slices.Clone(stored), func(t checkpoint.Tensor) bool { return t.Role == ir.Optimizer && early.Obsolete(t.Of) })
 }
 
 // checkFit refuses a checkpoint of another model, or else of another optimizer, with the difference.
-func checkFit(path string, own []persistent, saved []checkpoint.Tensor) error {
-	var model, optimizer []string
+func checkFit(path string, own []persistent, saved []checkpoint.Tensor, frozen []weights.Reference) error {
+	model, optimizer := differences{}, differences{}
 	differ := func(t *checkpoint.Tensor, format string, args ...any) {
-		difference := fmt.Sprint(Key{t.Role, t.Name}, " ", fmt.Sprintf(format, args...))
 		if t.Role == ir.Optimizer {
-			optimizer = append(optimizer, difference)
+			optimizer.add(t, format, args...)
 		} else {
-			model = append(model, difference)
+			model.add(t, format, args...)
 		}
+	}
+	saved, named := slices.Clip(saved), map[string]bool{}
+	for _, f := range frozen {
+		t := checkpoint.Tensor{Role: ir.Param, Name: f.Name, Type: ir.Type{DType: ir.F32, Shape: f.Shape}}
+		saved, named[t.Key()] = append(saved, t), true
 	}
 	unmatched := map[string]*checkpoint.Tensor{}
 	for i, t := range saved {
 		unmatched[t.Key()] = &saved[i]
 	}
 	for _, t := range own {
-		if there := unmatched[t.stored.Key()]; there == nil && !t.stored.Optional {
+		switch there := unmatched[t.stored.Key()]; {
+		case there == nil && !t.stored.Optional:
 			differ(&t.stored, "is not in the checkpoint")
-		} else if there != nil && !there.Type.Equal(t.stored.Type) {
+		case there != nil && !there.Type.Equal(t.stored.Type):
 			differ(there, "is %v in the checkpoint and %v here", there.Type, t.stored.Type)
+		case named[t.stored.Key()] && !t.entry.Frozen:
+			optimizer.add(there, "is frozen in the checkpoint")
 		}
 		delete(unmatched, t.stored.Key())
 	}
@@ -213,19 +205,25 @@ func checkFit(path string, own []persistent, saved []checkpoint.Tensor) error {
 	}
 	switch {
 	case len(model) > 0:
-		return badinput.Errorf("%s is a checkpoint of another model: %s; resume with its model, or choose another folder", path, fewOf(model))
+		return badinput.Errorf("%s is a checkpoint of another model: %s; resume with its model, or choose another folder", path, model)
 	case len(optimizer) > 0:
 		return badinput.Errorf("%s is a checkpoint of another optimizer, or of other frozen parameters: %s; "+
-			"resume with the same ones, or start a new run from its weights, with --weights", path, fewOf(optimizer))
+			"resume with the same ones, or start a new run from its weights, with %v", path, optimizer, option.Weights)
 	}
 	return nil
 }
 
-// fewOf shows both ends of a long list, since like differences come together.
-func fewOf(differences []string) string {
-	const each = 3
-	if n := len(differences); n > 2*each {
-		return fmt.Sprintf("%s, %s, and %d more", strings.Join(differences[:each], ", "), strings.Join(differences[n-each:], ", "), n-2*each)
+// differences describes tensors that differ, by the format of their description, so that a message shows some of each kind.
+type differences map[string][]string
+
+func (d differences) add(t *checkpoint.Tensor, format string, args ...any) {
+	d[format] = append(d[format], fmt.Sprint(Key{t.Role, t.Name}, " ", fmt.Sprintf(format, args...)))
+}
+
+func (d differences) String() string {
+	var lists []string
+	for _, format := range slices.Sorted(maps.Keys(d)) {
+		lists = append(lists, show.List(d[format]))
 	}
-	return strings.Join(differences, ", ")
+	return strings.Join(lists, ", ")
 }

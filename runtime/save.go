@@ -21,7 +21,7 @@ var ErrNotSaved = errors.New("no checkpoint was saved")
 // DefaultKeep is the number of checkpoints that a folder keeps, unless it is told another.
 const DefaultKeep = 3
 
-// Position is the place in the data of the next step, in terms that no batch size changes.
+// Position is where in the data the next step begins, in terms that no batch size changes.
 type Position struct {
 	Epoch   int // those finished
 	Sample  int // those taken in this epoch
@@ -34,12 +34,13 @@ type Position struct {
 type CheckpointOptions struct {
 	Keep  int               // how many of the newest to keep, this one included; 0 for DefaultKeep
 	Spare int               // the step of one more to keep, however old it is; 0 for none
-	Data  *Position         // the place in the data
+	Data  *Position         // the position in the data
 	Notes map[string]string // anything else that the caller needs to go on
 }
 
 // SaveCheckpoint adds a checkpoint to a folder that all ranks can reach, and returns its path. Call it between
 // two optimizer steps. Each rank writes its own part, and the checkpoint appears whole and synced, or not at all.
+// It names a frozen parameter by its hash, and holds it only if its values came from memory or from another checkpoint.
 //
 // Any checkpoint there that is later than the one this engine went on from, and that it did not save itself, belongs
 // to a run that was given up. Those are renamed, so that [Engine.Resume] never takes one.
@@ -61,13 +62,21 @@ func (e *Engine) SaveCheckpoint(ctx context.Context, dir string, o CheckpointOpt
 
 func (e *Engine) writeCheckpoint(ctx context.Context, dir string, o CheckpointOptions) (string, error) {
 	p := e.progress
-	m := &checkpoint.Manifest{Revision: checkpoint.Revision, Seed: e.seed, Data: (*checkpoint.Position)(o.Data), Notes: o.Notes, Progress: checkpoint.Progress{
+	m := &checkpoint.Manifest{Mesh: e.program.Mesh, Seed: e.seed, Data: (*checkpoint.Position)(o.Data), Notes: o.Notes, Progress: checkpoint.Progress{
 		Steps: p.Steps, Updates: p.Updates, Skips: p.Skips, LR: e.LR(), FixedLR: p.FixedLR,
 		LossScale: p.Scaler.Scale, CleanSteps: p.Scaler.Clean, Hysteresis: p.Scaler.Tolerance,
 	}}
+	frozen, err := e.identifyFrozen(ctx)
+	if err != nil {
+		return "", err
+	}
 	own := map[string]view{}
 	for _, t := range e.persistent() {
-		m.Tensors, own[t.stored.Key()] = append(m.Tensors, t.stored), t.view
+		if f := frozen[t.stored.Name]; t.stored.Role == ir.Param && f.lasting {
+			m.Frozen = append(m.Frozen, f.Reference)
+		} else {
+			m.Tensors, own[t.stored.Key()] = append(m.Tensors, t.stored), t.view
+		}
 	}
 	name, err := fromFirst(ctx, e, func() (string, error) {
 		draft, err := checkpoint.Begin(dir)
@@ -80,10 +89,7 @@ func (e *Engine) writeCheckpoint(ctx context.Context, dir string, o CheckpointOp
 	if e.Rank() == 0 {
 		defer draft.Discard()
 	}
-	var buffer []byte
-	part, err := draft.WritePart(e.Rank(), m.Tensors, func(t *checkpoint.Tensor, first, count int) ([]byte, error) {
-		return e.elements(ctx, own[t.Key()], first, count, &buffer)
-	})
+	part, err := draft.WritePart(m, e.Rank(), func(t *checkpoint.Tensor) (ir.Source, error) { return e.unsharded(ctx, own[t.Key()]) })
 	if m.Parts, err = share(ctx, e, part, err); err != nil {
 		return "", err
 	}
@@ -108,33 +114,6 @@ type lineage struct {
 }
 
 func (l lineage) has(step int) bool { return step <= l.origin || slices.Contains(l.saved, step) }
-
-// elements reads some of a tensor that this rank holds, in the model's element type, through a buffer.
-func (e *Engine) elements(ctx context.Context, v view, first, count int, buffer *[]byte) ([]byte, error) {
-	if v.layout.Sharded() {
-		first = 0
-	}
-	own := resized(buffer, ir.TypeOf(v.DType, count))
-	if err := cmp.Or(context.Cause(ctx), e.device.Read(ctx, v.layout.Offset+first*v.DType.Size(), own.Data)); err != nil {
-		return nil, e.fail(err)
-	}
-	if !v.layout.Scaled {
-		return own.Data, nil
-	}
-	factor, err := e.clone(ctx, e.factor(v))
-	if err != nil {
-		return nil, err
-	}
-	return scaled(own, factor.Float(0)).Data, nil
-}
-
-// resized is a tensor that lies in a buffer, which grows if it must.
-func resized(buffer *[]byte, t ir.Type) *ir.Tensor {
-	if len(*buffer) < t.Bytes() {
-		*buffer = make([]byte, t.Bytes())
-	}
-	return &ir.Tensor{Type: t, Data: (*buffer)[:t.Bytes()]}
-}
 
 // rest stops the heartbeat's clock, since a slow disk is no stuck job, and returns what starts it again.
 func (e *Engine) rest() (wake func()) {

@@ -9,21 +9,22 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
 )
 
 // outcome is what one rank made of a file operation. It may have come from another process.
 type outcome[T any] struct {
-	Value        T
-	Message      string
-	Bad, Damaged bool
+	Value                 T
+	Message               string
+	Bad, Damaged, Changed bool
 }
 
 func (o outcome[T]) Error() string { return o.Message }
 
 func (o outcome[T]) Is(target error) bool {
-	return o.Bad && target == badinput.Err || o.Damaged && target == checkpoint.ErrDamaged
+	return o.Bad && target == badinput.Err || o.Damaged && target == checkpoint.ErrDamaged || o.Changed && target == mapfile.ErrChanged
 }
 
 // share gives every rank the values of all. If any had an error, all get the lowest such rank's, and so all
@@ -32,7 +33,9 @@ func share[T any](ctx context.Context, e *Engine, value T, failure error) ([]T, 
 	if ctx.Err() != nil && e.failure == nil {
 		return nil, e.fail(context.Cause(ctx))
 	}
-	own := outcome[T]{Value: value, Bad: errors.Is(failure, badinput.Err), Damaged: errors.Is(failure, checkpoint.ErrDamaged)}
+	own := outcome[T]{
+		Value: value, Bad: errors.Is(failure, badinput.Err), Damaged: errors.Is(failure, checkpoint.ErrDamaged), Changed: errors.Is(failure, mapfile.ErrChanged),
+	}
 	if failure != nil {
 		own.Message = failure.Error()
 	}

@@ -5,8 +5,8 @@ import (
 	"fmt"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -21,74 +21,35 @@ func (k Key) String() string { return fmt.Sprintf("%v %q", k.Role, k.Name) }
 // State is the values of some of a program's tensors, whole.
 type State map[Key]*ir.Tensor
 
-// Load writes parameters, buffers, constants or optimizer state, and then derives what follows from
-// them, such as 16-bit copies. An engine's first Load must give every parameter and constant.
-// Every rank gives the same tensors, and but for constants rank 0's values count. If any is refused, none is written.
-func (e *Engine) Load(ctx context.Context, state State) error {
-	t, err := e.next(program.Load)
-	if err != nil {
-		return err
-	}
-	if err := e.checkState(state, func(r ir.Role) bool { return e.state == program.Start && (r == ir.Param || r == ir.Constant) }); err != nil {
-		return err
-	}
-	for _, t := range e.entries {
-		if value := state[t.key()]; value != nil {
-			if err := e.write(ctx, t, value); err != nil {
-				return err
-			}
-			mapfile.Shed(value.Data)
-		}
-	}
-	e.loads++
-	// What loading sends is no part of a step.
-	traffic := e.traffic
-	e.traffic = Traffic{}
-	defer func() { e.traffic = traffic }()
-	return e.take(ctx, t)
-}
-
 // persists reports whether tensors with this role carry training from one step to the next.
 func persists(role ir.Role) bool {
 	return role == ir.Param || role == ir.Buffer || role == ir.Optimizer
 }
 
-func (e *Engine) checkState(state State, needed func(ir.Role) bool) error {
-	for key, value := range state {
-		switch place, ok := e.named[key]; {
-		case !ok:
-			return badinput.Errorf("the program has no %v", key)
-		case !persists(key.Role) && key.Role != ir.Constant:
-			return badinput.Errorf("%v is the program's to write; give parameters, buffers and optimizer state", key)
-		case value == nil || len(value.Data) != value.Bytes():
-			return badinput.Errorf("the value given for %v is incomplete", key)
-		case !place.WholeType().Equal(value.Type):
-			return badinput.Errorf("%v is %v, and the value given is %v", key, place.WholeType(), value.Type)
-		}
-	}
-	for _, t := range e.entries {
-		if key := t.key(); needed(t.Role) && state[key] == nil {
-			return badinput.Errorf("%v has no first value", key)
-		}
-	}
-	return nil
+// Tensor returns a copy of a tensor, whole: if it is sharded, the ranks gather it. A parameter or a scaled
+// tensor comes in float32. Activations are not available, since their memory is reused.
+func (e *Engine) Tensor(ctx context.Context, role ir.Role, name string) (*ir.Tensor, error) {
+	return e.read(ctx, Key{role, name}, e.gathered)
 }
 
-// Tensor returns a copy of a tensor, whole: if it is sharded, the ranks gather it, and a scaled one
-// comes in float32. Activations are not available, since their memory is reused.
-func (e *Engine) Tensor(ctx context.Context, role ir.Role, name string) (*ir.Tensor, error) {
-	t, err := e.find(Key{role, name})
+// read copies a tensor from the source that form gives for it.
+func (e *Engine) read(ctx context.Context, key Key, form func(context.Context, entry) (ir.Source, error)) (*ir.Tensor, error) {
+	t, err := e.find(key)
 	switch {
 	case err != nil:
 		return nil, err
 	case ctx.Err() != nil:
 		return nil, context.Cause(ctx)
-	case role == ir.Constant && e.tensors[t.key()].layout != nil:
-		return e.clone(ctx, e.tensors[t.key()])
-	case t.stage != e.Stage() && !isModelState(role):
-		return nil, badinput.Errorf("%v belongs to stage %d", t.key(), t.stage)
+	case key.Role == ir.Constant && e.tensors[key].layout != nil:
+		return e.clone(ctx, e.tensors[key])
+	case t.stage != e.Stage() && !isModelState(key.Role):
+		return nil, badinput.Errorf("%v belongs to stage %d", key, t.stage)
 	}
-	return e.read(ctx, t)
+	source, err := form(ctx, t)
+	if err != nil {
+		return nil, err
+	}
+	return weights.Copy(source)
 }
 
 func (e *Engine) find(key Key) (entry, error) {

@@ -9,14 +9,16 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
 // SaveWeights has rank 0 write what [Engine.Weights] would return as a safetensors file, whole or not at all, with a tied
-// parameter under each of its names. No rank holds more than one tensor at a time.
+// parameter under each of its names. No rank holds more than a chunk of a tensor at a time.
 // It returns the file's SHA-256, and with an empty path does only that. metadata, which may be nil, goes in the file's header.
 func (e *Engine) SaveWeights(ctx context.Context, path string, metadata map[string]string) (sha string, err error) {
-	saved, err := e.saveWeights(ctx, metadata, func(fill func(io.Writer) error) (string, error) {
+	saved, err := e.saveWeights(ctx, metadata, false, func(fill func(io.Writer) error) (string, error) {
 		if path == "" {
 			return "", fill(io.Discard)
 		}
@@ -26,21 +28,38 @@ func (e *Engine) SaveWeights(ctx context.Context, path string, metadata map[stri
 }
 
 // SaveNewWeights is [Engine.SaveWeights], but it replaces no file: if path is taken, it adds a number to it. It also returns the path that it wrote.
+// If the file of some frozen parameters has changed, it saves the rest, so that training is not lost, and returns the path with an error.
 func (e *Engine) SaveNewWeights(ctx context.Context, path string, metadata map[string]string) (written, sha string, err error) {
-	saved, err := e.saveWeights(ctx, metadata, func(fill func(io.Writer) error) (string, error) { return atomicfile.WriteNew(path, fill) })
+	saved, err := e.saveWeights(ctx, metadata, true, func(fill func(io.Writer) error) (string, error) { return atomicfile.WriteNew(path, fill) })
 	return saved.Path, saved.SHA256, err
 }
 
 type savedFile struct{ Path, SHA256 string }
 
 // saveWeights has rank 0 call write, which returns the path of the file that it filled.
-func (e *Engine) saveWeights(ctx context.Context, metadata map[string]string, write func(fill func(io.Writer) error) (string, error)) (saved savedFile, err error) {
+func (e *Engine) saveWeights(ctx context.Context, metadata map[string]string, rescue bool, write func(fill func(io.Writer) error) (string, error)) (saved savedFile, err error) {
+	if e.tensors == nil {
+		return saved, ErrClosed
+	}
 	defer e.rest()()
-	types, keys := map[string]ir.Type{}, map[string]Key{}
+	lost, reason, err := e.lostFrozen(ctx)
+	if err != nil {
+		return saved, err
+	} else if reason != nil && !rescue {
+		return saved, fmt.Errorf("the frozen parameters cannot be saved: %w", reason)
+	}
+	sources := map[string]ir.Source{}
+	var omitted []string
 	for _, t := range e.entries {
-		if t.Role == ir.Param || t.Role == ir.Buffer {
+		if lost[t.key()] {
+			omitted = append(omitted, t.Name)
+		} else if t.Role == ir.Param || t.Role == ir.Buffer {
+			source, err := e.averaged(ctx, t)
+			if err != nil {
+				return saved, err
+			}
 			for _, name := range append([]string{t.Name}, t.Aliases...) {
-				types[name], keys[name] = t.WholeType(), Key{t.Role, t.Name}
+				sources[name] = source
 			}
 		}
 	}
@@ -48,13 +67,7 @@ func (e *Engine) saveWeights(ctx context.Context, metadata map[string]string, wr
 	pour := func(w io.Writer) error {
 		poured = true
 		out := &steadyWriter{Writer: w} // the other ranks go on gathering, whatever becomes of the file
-		err := safetensors.WriteEachWith(out, types, metadata, func(name string) ([]byte, error) {
-			t, err := e.Saved(ctx, keys[name].Role, keys[name].Name)
-			if err != nil {
-				return nil, err
-			}
-			return t.Data, nil
-		})
+		err := safetensors.WriteSources(out, sources, metadata)
 		return cmp.Or(err, out.err)
 	}
 	if e.Rank() == 0 {
@@ -68,6 +81,8 @@ func (e *Engine) saveWeights(ctx context.Context, metadata map[string]string, wr
 	all, err := share(ctx, e, saved, err)
 	if err != nil {
 		return savedFile{}, err
+	} else if omitted != nil {
+		return all[0], fmt.Errorf("%s lacks the frozen parameters %s: %w", all[0].Path, show.Names(omitted), reason)
 	}
 	return all[0], nil
 }
@@ -88,23 +103,27 @@ func (w *steadyWriter) Write(data []byte) (int, error) {
 // Changed reports whether the engine has taken a step, or been given other state, since it first loaded its weights.
 func (e *Engine) Changed() bool { return e.progress.Steps > 0 || e.loads > 1 }
 
-// CopyWeights writes the elements that this rank holds of each parameter and buffer to their places in some whole
-// tensors, of the types that [Engine.Weights] gives. Only the first replica writes buffers. It does not communicate.
+// CopyWeights writes the elements that this rank holds of each parameter and buffer to their positions in some whole
+// tensors, which it adds where they are missing. Only the first replica writes buffers, and a frozen parameter is left
+// out unless it has been replaced since the first load. It does not communicate.
 func (e *Engine) CopyWeights(ctx context.Context, whole map[string]*ir.Tensor) error {
 	if e.failure != nil {
 		return e.failure
 	}
-	var buffer []byte
-	for _, t := range e.persistent() {
-		if role := t.stored.Role; t.view.layout == nil || role != ir.Param && (role != ir.Buffer || e.Replica() != 0) {
+	for _, t := range e.entries {
+		v, held := e.tensors[t.key()]
+		if f := e.frozen[t.key()]; !held || f != nil && !f.replaced || t.Role != ir.Param && (t.Role != ir.Buffer || e.Replica() != 0) {
 			continue
 		}
-		if first, end := e.held(t.view); first < t.stored.Size() {
-			data, err := e.elements(ctx, t.view, first, min(end, t.stored.Size())-first, &buffer)
-			if err != nil {
-				return err
-			}
-			copy(whole[t.stored.Name].Data[first*t.stored.DType.Size():], data)
+		if whole[t.Name] == nil {
+			whole[t.Name] = ir.NewTensor(ownType(valueType(t.Tensor)))
+		}
+		shard, err := e.shard(ctx, v)
+		if err == nil {
+			err = weights.Paste(whole[t.Name], shard, e.slices(v))
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil

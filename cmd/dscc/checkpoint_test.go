@@ -259,7 +259,7 @@ func TestCheckpointRefusals(t *testing.T) {
 	expect(t, r.resume("--log", r.file(5, "part-00001.safetensors")), exitBadInput, "would overwrite the checkpoint's")
 	expect(t, r.resume("--checkpoint-dir", r.dir+"new", "--save", r.dir+"new"), exitBadInput, "--save: ", "it is a folder")
 	manifest := string(readFile(t, r.file(5, "manifest.json")))
-	check(t, os.WriteFile(r.file(5, "manifest.json"), []byte(strings.Replace(manifest, `"version": 1`, `"version": 99`, 1)), 0o666))
+	check(t, os.WriteFile(r.file(5, "manifest.json"), []byte(strings.Replace(manifest, fmt.Sprint(`"version": `, checkpoint.Version), `"version": 99`, 1)), 0o666))
 	expect(t, r.resume(), exitBadInput, "version 99", "newer dscc")
 	check(t, os.Truncate(r.file(5, "manifest.json"), 0))
 	expect(t, r.resume(), exitBadInput, "damaged", "no checkpoint in")

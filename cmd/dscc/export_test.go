@@ -31,7 +31,7 @@ func TestTiedWeightsGoBackUnderEveryName(t *testing.T) {
 	m, err := onnx.Load(output, onnx.Options{MicroBatch: 1})
 	check(t, err)
 	for _, p := range m.WithRole(ir.Param) {
-		if !p.Literal().Equal(saved[p.Name]) {
+		if got, err := ir.ReadAll(p.Init); err != nil || !got.Equal(saved[p.Name]) {
 			t.Errorf("the exported %s is not the trained one", p.Name)
 		}
 	}

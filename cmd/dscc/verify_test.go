@@ -76,13 +76,10 @@ func TestVerifyRefusesABadRecord(t *testing.T) {
 	t.Parallel()
 	content := readFile(t, studentRecord)
 	rewritten := func(edit func(map[string]*ir.Tensor)) string {
-		tensors, types := readTensors(t, studentRecord), map[string]ir.Type{}
+		tensors := readTensors(t, studentRecord)
 		edit(tensors)
-		for name, tensor := range tensors {
-			types[name] = tensor.Type
-		}
 		var out bytes.Buffer
-		check(t, safetensors.WriteEachWith(&out, types, safetensors.Metadata(content), func(name string) ([]byte, error) { return tensors[name].Data, nil }))
+		check(t, safetensors.WriteWith(&out, tensors, safetensors.Metadata(content)))
 		return tempFile(t, "record", out.String())
 	}
 	for record, want := range map[string]string{

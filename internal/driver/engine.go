@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -14,10 +15,15 @@ func (p *Program) OpenEngine(ctx context.Context, group collective.Group, o RunO
 	if err := p.checkSchedule(); err != nil {
 		return nil, err
 	}
-	return p.openEngine(ctx, group, o, &runtime.Watchdog{OnStuck: o.OnStuck})
+	return p.loadEngine(ctx, group, o, &runtime.Watchdog{OnStuck: o.OnStuck}, false) // the other members may be anywhere
 }
 
+// openEngine opens the engine of one of [Program.Run]'s ranks, which share p unless a launcher started them.
 func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunOptions, watchdog *runtime.Watchdog) (*runtime.Engine, error) {
+	return p.loadEngine(ctx, group, o, watchdog, !launch.Several())
+}
+
+func (p *Program) loadEngine(ctx context.Context, group collective.Group, o RunOptions, watchdog *runtime.Watchdog, shared bool) (*runtime.Engine, error) {
 	state, err := p.initialState()
 	if err != nil {
 		return nil, err
@@ -38,7 +44,7 @@ func (p *Program) openEngine(ctx context.Context, group collective.Group, o RunO
 	if err != nil {
 		return nil, err
 	}
-	if err := watchState(state).Read(func() error { return engine.Load(ctx, state) }); err != nil {
+	if err := engine.LoadSources(ctx, runtime.Sources{Values: state, Shared: shared}); err != nil {
 		return nil, errors.Join(err, engine.Close())
 	}
 	return engine, nil

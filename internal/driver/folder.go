@@ -19,6 +19,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/target"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -106,7 +107,7 @@ func (p *Program) WriteFolder(ctx context.Context, dir string, verify func() err
 		for name, fill := range p.files() {
 			sum := sha256.New()
 			err := atomicfile.Write(filepath.Join(dir, name), func(w io.Writer) error {
-				return p.watchModel().Read(func() error { return fill(io.MultiWriter(w, sum)) })
+				return p.watchConstants().Read(func() error { return fill(io.MultiWriter(w, sum)) })
 			})
 			if err != nil {
 				return err
@@ -125,16 +126,16 @@ func (p *Program) files() map[string]func(io.Writer) error {
 			return err
 		}
 	}
-	weights := Weights{}
+	sources := map[string]ir.Source{}
 	for _, g := range p.WeightGlobals() {
 		if g.Init != nil {
-			weights[g.Name] = g.Literal()
+			sources[g.Name] = weights.As(p.firstValue(g), weights.ValueType(g.Role, g.WholeType()).DType)
 		}
 	}
 	files := map[string]func(io.Writer) error{
 		irFile:               text(p.final.Outline()),
 		codeFile(p.Target()): text(string(p.code)),
-		weightsFile:          func(w io.Writer) error { return safetensors.WriteWith(w, weights, p.metadata) },
+		weightsFile:          func(w io.Writer) error { return safetensors.WriteSources(w, sources, p.metadata) },
 	}
 	for i, unit := range p.units {
 		files[unitFile(i)] = text(unit)
@@ -194,12 +195,12 @@ func (p *Program) readFiles(dir string, m *manifest) error {
 	if err != nil {
 		return err
 	}
-	weights, err := safetensors.Parse(weightsFile, content)
+	tensors, err := safetensors.Parse(weightsFile, content)
 	if err != nil {
 		return damaged(dir, "%w", err)
 	}
 	for _, g := range p.WeightGlobals() {
-		if t := weights[g.Name]; t != nil {
+		if t := tensors[g.Name]; t != nil {
 			g.Init = t
 		}
 	}

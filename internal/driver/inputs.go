@@ -4,7 +4,6 @@ import (
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/ir"
-	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
@@ -26,24 +25,16 @@ func (p *Program) InputFiles(sources ...*data.Source) *overlap.Files {
 	return files
 }
 
-// watchModel watches the files, if any, that p's weights and constants still lie in. The caller holds mu.
-func (p *Program) watchModel() mapfile.Watch {
+// watchConstants watches the files, if any, that p's constants lie in. Weights need no watching: their sources check each read.
+func (p *Program) watchConstants() mapfile.Watch {
 	var all [][]byte
 	for _, t := range p.origin.constants() {
 		all = append(all, t.Data)
 	}
 	for _, g := range p.globals() {
-		if g.Init != nil {
-			all = append(all, g.Literal().Data)
+		if t := g.Literal(); t != nil {
+			all = append(all, t.Data)
 		}
-	}
-	return mapfile.WatchBytes(all...)
-}
-
-func watchState(state runtime.State) mapfile.Watch {
-	var all [][]byte
-	for _, t := range state {
-		all = append(all, t.Data)
 	}
 	return mapfile.WatchBytes(all...)
 }

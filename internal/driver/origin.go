@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"crypto/sha256"
 	"fmt"
 	"hash/crc32"
 	"io"
@@ -11,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -126,20 +126,9 @@ func (o origin) constantHashes() (hashes []string) {
 	}
 	for _, t := range o.constants() {
 		if t.Size() != 1 || t.Float(0) != 0 && t.Float(0) != 1 {
-			hashes = append(hashes, valueHash(t))
+			hash, _ := weights.ValueHash(t) // reading a tensor cannot fail
+			hashes = append(hashes, hash)
 		}
 	}
 	return asSet(hashes)
-}
-
-// valueHash depends on a tensor's shape and elements, and not on their width.
-func valueHash(t *ir.Tensor) string {
-	wide := ir.I64
-	if t.DType.IsFloat() {
-		wide = ir.F32
-	}
-	sum := sha256.New()
-	fmt.Fprint(sum, wide, t.Shape)
-	sum.Write(t.Convert(wide).Data)
-	return fmt.Sprintf("%.8x", sum.Sum(nil))
 }

@@ -56,7 +56,7 @@ func TestWhichBuffersWeightsMayLack(t *testing.T) {
 	} {
 		p := compileText(t, Job{}, withBuffer(c.buffer, c.updated)...)
 		for i, err := range []error{p.SetWeights(bare), p.LoadWeights(release), p.LoadWeights(release + "/after-14.safetensors")} {
-			refused := errors.Is(err, ErrBadInput) && strings.Contains(err.Error(), c.buffer) && strings.Contains(err.Error(), "--allow-mismatch")
+			refused := errors.Is(err, ErrBadInput) && strings.Contains(err.Error(), c.buffer) && strings.Contains(err.Error(), "Job.AllowMismatch")
 			if accepts := i == 0 && c.fromElsewhere || i > 0 && c.fromARelease; accepts && err != nil || !accepts && !refused {
 				t.Errorf("without %s, from source %d: %v", c.buffer, i, err)
 			}
@@ -121,7 +121,7 @@ func stepTiny(ctx context.Context, e *runtime.Engine) error {
 func weightsOf(p *Program) Weights {
 	w := Weights{}
 	for _, g := range p.WeightGlobals() {
-		w[g.Name] = g.Literal()
+		w[g.Name], _ = ir.ReadAll(g.Init) // nil if it cannot be read
 	}
 	return w
 }

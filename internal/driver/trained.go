@@ -9,6 +9,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/weightfile"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -17,8 +18,8 @@ import (
 
 // heldWeights says where a program's weights are. By default they are the first values of its globals.
 type heldWeights struct {
-	version int                     // counts the times that they were replaced
-	recall  func() (Weights, error) // if not nil, training has left them elsewhere, or nowhere
+	version int                                  // counts the times that they were replaced
+	recall  func() (map[string]ir.Source, error) // if not nil, training has left them elsewhere, or nowhere
 }
 
 // recallWeights fetches the weights that training left elsewhere. The caller holds mu.
@@ -28,13 +29,26 @@ func (p *Program) recallWeights() error {
 	}
 	w, err := p.weights.recall()
 	if err == nil {
-		p.install(w)
+		p.installTrained(w)
 	}
 	return err
 }
 
-func lostWeights(format string, args ...any) func() (Weights, error) {
-	return func() (Weights, error) { return nil, badinput.Errorf(format, args...) }
+// installTrained is install, except that a frozen parameter whose values are unchanged keeps its source, so that
+// later checkpoints can still name it. The caller holds mu.
+func (p *Program) installTrained(sources map[string]ir.Source) {
+	for _, g := range p.WeightGlobals() {
+		if s := sources[g.Name]; g.Frozen && s != nil && g.Init != nil {
+			if same, _ := weights.Equal(weights.As(p.firstValue(g), ir.F32), weights.As(s, ir.F32)); same { // one that cannot be read is replaced
+				delete(sources, g.Name)
+			}
+		}
+	}
+	p.install(sources)
+}
+
+func lostWeights(format string, args ...any) func() (map[string]ir.Source, error) {
+	return func() (map[string]ir.Source, error) { return nil, badinput.Errorf(format, args...) }
 }
 
 // AdoptWeights takes the weights that training ended with. If trained is nil, they are read back from the file or
@@ -45,20 +59,20 @@ func (p *Program) AdoptWeights(trained Weights, stored string, metadata map[stri
 	p.metadata = metadata
 	switch stamp := weightfile.Stamp(stored); {
 	case trained != nil:
-		p.install(trained.clone())
+		p.installTrained(trained.clone().sources())
 	case stored != "" && launch.Rank() != 0 && stamp == "": // only rank 0 need reach the file, and its values count
 	case stamp == "":
 		p.weights.recall = lostWeights("%s was trained with DiscardWeights, and its weights were stored nowhere; train without that, or with Save", p.source)
 	default:
-		p.weights.recall = func() (w Weights, err error) {
+		p.weights.recall = func() (map[string]ir.Source, error) {
 			if weightfile.Stamp(stored) != stamp {
 				return nil, badinput.Errorf("%s was trained with DiscardWeights, and %s is no longer as training left it; call LoadWeights", p.source, stored)
 			}
-			err = readWeights(stored, p.job.warn, func(file *weightfile.Weights) error {
-				w = Weights(file.Tensors).clone()
-				return nil
-			})
-			return w, err
+			file, err := weightfile.Open(stored, p.job.warn)
+			if err != nil {
+				return nil, err
+			}
+			return file.Tensors, weightfile.Complete(file, p.WeightGlobals(), nil, p.job.warn)
 		}
 	}
 }
@@ -91,9 +105,6 @@ func (c *capture) add(ctx context.Context, engine *runtime.Engine) {
 		return
 	case c.weights == nil:
 		c.weights = Weights{}
-		for _, g := range c.program.WeightGlobals() {
-			c.weights[g.Name] = ir.NewTensor(g.WholeType())
-		}
 	}
 	c.partial = engine.CopyWeights(ctx, c.weights) != nil
 }
@@ -108,7 +119,7 @@ func (c *capture) adopt() {
 		p.weights.recall = lostWeights("Run has trained %s, and this process's engines did not hold all its weights at the end; "+
 			"pass Engine.Weights to SetWeights, or set KeepInitialWeights", p.source)
 	case c.weights != nil:
-		p.install(c.weights)
+		p.install(c.weights.sources())
 	}
 }
 

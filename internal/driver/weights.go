@@ -2,19 +2,18 @@ package driver
 
 import (
 	"bytes"
-	"cmp"
-	"fmt"
 	"io"
 	"slices"
-	"strings"
+	"sync"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
-	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/weightfile"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -32,50 +31,42 @@ func (p *Program) GradientLimit() float64 { return p.config.Reproducible.Limit }
 
 // LoadWeights is [Program.SetWeights] for a safetensors file, the index or the folder of a sharded one, a checkpoint,
 // or a folder of checkpoints, of which it takes the newest sound one.
+//
+// It reads the values only when they are needed, so the file may be replaced or deleted afterwards but not written to.
 func (p *Program) LoadWeights(path string) error {
-	return readWeights(path, p.job.warn, p.setWeights)
+	file, err := weightfile.Open(path, p.job.warn)
+	if err != nil {
+		return err
+	}
+	return p.setWeights(file)
 }
 
 // WeightFiles lists the files that [Program.LoadWeights] may read for a path.
 func WeightFiles(path string) []string { return weightfile.Files(path) }
 
-// readWeights calls use with the weights at path, which are valid until it returns.
-func readWeights(path string, warn func(string), use func(*weightfile.Weights) error) error {
-	return mapfile.Guard(func() (err error) {
-		file, err := weightfile.Open(path)
-		if err != nil {
-			return err
-		}
-		defer func() { err = cmp.Or(file.Close(), err) }()
-		for _, damage := range file.Damaged {
-			warn(fmt.Sprintf("%v; falling back to an older checkpoint", damage))
-		}
-		if file.Path != path {
-			warn("the weights are those of " + file.Path)
-		}
-		return use(file)
-	})
-}
-
 // SetWeights gives p a copy of w. Floats of any width are converted. It refuses weights that lack a tensor of the
 // model's or have one more, unless that cannot change a result or [Job.AllowMismatch] names it.
 func (p *Program) SetWeights(w Weights) error {
-	return p.setWeights(&weightfile.Weights{Path: "the weights", Tensors: w})
+	return p.setWeights(&weights.File{Path: "the weights", Tensors: w.clone().sources()})
 }
 
-func (p *Program) setWeights(file *weightfile.Weights) error {
+func (p *Program) setWeights(file *weights.File) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	w, err := p.stateDict().match(file, p.job.AllowMismatch, p.job.warn)
+	dict := weights.StateDict{Parts: p.final.Parts(), Weights: p.WeightGlobals(), Constants: sync.OnceValue(p.origin.constantHashes), Updates: p.UpdatesBuffer}
+	if err := weightfile.Complete(file, dict.Weights, p.job.AllowMismatch, p.job.warn); err != nil {
+		return err
+	}
+	sources, err := dict.Match(file, p.job.AllowMismatch, p.job.warn)
 	if err != nil {
 		return err
 	}
-	if len(w) < len(p.WeightGlobals()) { // the rest keep their values, which must be at hand
+	if len(sources) < len(dict.Weights) { // the rest keep their values, which must be at hand
 		if err := p.recallWeights(); err != nil {
 			return err
 		}
 	}
-	p.install(w.clone())
+	p.install(sources)
 	p.metadata = layoutIn(file.Metadata)
 	return nil
 }
@@ -83,19 +74,45 @@ func (p *Program) setWeights(file *weightfile.Weights) error {
 func (w Weights) clone() Weights {
 	copies := make(Weights, len(w))
 	for name, t := range w {
-		copies[name] = &ir.Tensor{Type: ir.TypeOf(t.DType, slices.Clone(t.Shape)...), Data: bytes.Clone(t.Data)}
+		if copies[name] = nil; t != nil {
+			copies[name] = &ir.Tensor{Type: ir.TypeOf(t.DType, slices.Clone(t.Shape)...), Data: bytes.Clone(t.Data)}
+		}
 	}
 	return copies
 }
 
-// install makes some tensors p's own, in the model's types. The caller holds mu.
-func (p *Program) install(w Weights) {
+func (w Weights) sources() map[string]ir.Source {
+	sources := make(map[string]ir.Source, len(w))
+	for name, t := range w {
+		if sources[name] = nil; t != nil {
+			sources[name] = t
+		}
+	}
+	return sources
+}
+
+// install makes some sources p's own. The caller holds mu.
+func (p *Program) install(sources map[string]ir.Source) {
 	for _, g := range p.WeightGlobals() {
-		if t := w[g.Name]; t != nil {
-			g.Init = t.Convert(g.WholeType().DType)
+		switch s := sources[g.Name]; {
+		case s == nil:
+		case s == ir.Source(g.Literal()): // a checkpoint named the model's own
+		default:
+			if t, inMemory := s.(*ir.Tensor); inMemory {
+				s = weights.Mapped(t, weights.Origin{}, nil)
+			}
+			g.Init = s
 		}
 	}
 	p.weights = heldWeights{version: p.weights.version + 1}
+}
+
+// firstValue is the source of a global that has one. A bare tensor is one that the model came with, so it lasts if the model is a file.
+func (p *Program) firstValue(g *ir.Global) ir.Source {
+	if t := g.Literal(); t != nil {
+		return weights.Mapped(t, weights.Origin{Lasting: p.origin.path != ""}, nil)
+	}
+	return g.Init
 }
 
 // WeightGlobals lists the parameters and buffers.
@@ -123,42 +140,29 @@ func (p *Program) CheckWeights() error {
 }
 
 // initialState is what a new engine loads.
-func (p *Program) initialState() (runtime.State, error) {
+func (p *Program) initialState() (map[runtime.Key]ir.Source, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err := p.recallWeights(); err != nil {
 		return nil, err
 	}
-	state := runtime.State{}
+	state := map[runtime.Key]ir.Source{}
 	var missing []string
 	for _, g := range p.globals() {
 		switch key := (runtime.Key{Role: g.Role, Name: g.Name}); {
 		case g.Init != nil && g.Role != ir.Input && g.Role != ir.Output:
-			state[key] = g.Literal()
+			state[key] = p.firstValue(g)
 		case g.Role == ir.Constant:
 			if free, known := cpu.AvailableMemory(); known && g.Bytes() > free {
 				return nil, badinput.Errorf("%s: %v is %v, and this machine has %s available; make it smaller", p.source, g, g.Type, show.Bytes(free))
 			}
-			state[key] = ir.NewTensor(g.Type)
+			state[key] = weights.Join(g.Type, nil)
 		case g.Role == ir.Param:
 			missing = append(missing, g.Name)
 		}
 	}
 	if len(missing) > 0 {
-		return nil, badinput.Errorf("%s has no first value for %s; give the weights with --weights FILE", p.source, someOf(missing))
+		return nil, badinput.Errorf("%s has no first value for %s; give the weights with %v FILE", p.source, show.Names(missing), option.Weights)
 	}
 	return state, nil
-}
-
-// someOf quotes the first few names.
-func someOf(names []string) string {
-	const most = 5
-	var quoted []string
-	for _, name := range names[:min(len(names), most)] {
-		quoted = append(quoted, fmt.Sprintf("%q", name))
-	}
-	if len(names) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(quoted, ", "), len(names)-most)
-	}
-	return strings.Join(quoted, ", ")
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"runtime"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 )
@@ -18,6 +19,7 @@ const maxRead = 1 << 30
 type File struct {
 	Bytes   []byte
 	mapping *mapping // nil if the file was read
+	cleanup runtime.Cleanup
 }
 
 // Open maps a file, or reads a pipe to its end.
@@ -55,7 +57,7 @@ func load(f *os.File) (*File, error) {
 		return nil, errors.New("it is a device; name a file")
 	case info.Mode().IsRegular() && info.Size() > 0:
 		if m, err := newMapping(f, int(info.Size()), true); err == nil {
-			return &File{m.data, m}, nil
+			return &File{Bytes: m.data, mapping: m}, nil
 		}
 	}
 	data, err := io.ReadAll(io.LimitReader(f, maxRead+1))
@@ -72,5 +74,17 @@ func (f *File) Close() error {
 	if old.mapping == nil {
 		return nil
 	}
-	return errors.Join(Unmap(old.Bytes), old.mapping.file.Close())
+	old.cleanup.Stop()
+	return old.mapping.close()
 }
+
+// CloseWhenUnused has the garbage collector close f, for when no one owner outlives all who read it.
+// Whoever reads its bytes must then keep f reachable.
+func (f *File) CloseWhenUnused() {
+	if f.mapping != nil {
+		f.cleanup.Stop()
+		f.cleanup = runtime.AddCleanup(f, func(m *mapping) { _ = m.close() }, f.mapping) // each read has checked for changes
+	}
+}
+
+func (m *mapping) close() error { return errors.Join(Unmap(m.data), m.file.Close()) }

@@ -73,8 +73,24 @@ func Shed(data []byte) {
 	if i := indexAt(address(data)); i >= 0 {
 		whole := live.mappings[i].data
 		start := int(address(data) - address(whole))
-		_ = unix.Madvise(whole[start-start%os.Getpagesize():start+len(data)], unix.MADV_DONTNEED) // a refusal costs only memory
+		begin, end := max(start-faultAround, 0), min(start+len(data)+faultAround, len(whole))
+		_ = unix.Madvise(whole[begin-begin%os.Getpagesize():end], unix.MADV_DONTNEED) // a refusal costs only memory
 	}
+}
+
+// faultAround is how far from a page that is touched the kernel may map others too.
+const faultAround = 2 << 20
+
+// Copy copies bytes that may be part of a mapping, and sheds them. It returns an [ErrChanged] if their file has changed.
+func Copy(dst, src []byte) error {
+	if len(src) == 0 {
+		return nil
+	}
+	defer Shed(src)
+	return WatchBytes(src).Read(func() error {
+		copy(dst, src)
+		return nil
+	})
 }
 
 // indexAt finds the live mapping that holds an address, or returns -1. The caller holds the lock.

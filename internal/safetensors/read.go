@@ -14,6 +14,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -36,11 +37,26 @@ func Open(path string) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	tensors, err := Parse(path, content.Bytes)
+	return From(path, content)
+}
+
+// From is [Open] for a file that is already mapped, which it then owns. The name is for messages.
+func From(name string, content *mapfile.File) (*File, error) {
+	tensors, err := Parse(name, content.Bytes)
 	if err != nil {
 		return nil, errors.Join(err, content.Close())
 	}
 	return &File{tensors, content}, nil
+}
+
+// Sources returns the tensors as lazy sources. The file then needs no Close: it stays open while any of them is in use.
+func (f *File) Sources(origin weights.Origin) map[string]ir.Source {
+	f.content.CloseWhenUnused()
+	sources := make(map[string]ir.Source, len(f.Tensors))
+	for name, t := range f.Tensors {
+		sources[name] = weights.Mapped(t, origin, f.content)
+	}
+	return sources
 }
 
 // Metadata returns the file's free-form entries, if it has any.

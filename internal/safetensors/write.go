@@ -10,6 +10,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -18,37 +19,27 @@ func Write(w io.Writer, tensors map[string]*ir.Tensor) error { return WriteWith(
 
 // WriteWith is [Write] with some entries for the file's metadata.
 func WriteWith(w io.Writer, tensors map[string]*ir.Tensor, metadata map[string]string) error {
-	types := make(map[string]ir.Type, len(tensors))
+	sources := make(map[string]ir.Source, len(tensors))
 	for name, t := range tensors {
-		if types[name] = t.Type; len(t.Data) != t.Bytes() {
+		if sources[name] = t; len(t.Data) != t.Bytes() {
 			return fmt.Errorf("tensor %q: %d bytes are not a %v", name, len(t.Data), t.Type)
 		}
 	}
-	return WriteEachWith(w, types, metadata, func(name string) ([]byte, error) { return tensors[name].Data, nil })
+	return WriteSources(w, sources, metadata)
 }
 
-// WriteEach writes the file that [Write] would, and needs only one tensor at a time. It asks for them in an
-// order that their names and types decide.
-func WriteEach(w io.Writer, types map[string]ir.Type, bytesOf func(name string) ([]byte, error)) error {
-	return WriteEachWith(w, types, nil, bytesOf)
-}
-
-// WriteEachWith is [WriteEach] with some entries for the file's metadata.
-func WriteEachWith(w io.Writer, types map[string]ir.Type, metadata map[string]string, bytesOf func(name string) ([]byte, error)) error {
+// WriteSources is [WriteWith] for tensors that need not be in memory. It reads them a chunk at a time, in an order
+// that their names and types decide.
+func WriteSources(w io.Writer, sources map[string]ir.Source, metadata map[string]string) error {
+	types := make(map[string]ir.Type, len(sources))
+	for name, s := range sources {
+		types[name] = s.Stored()
+	}
 	names, err := writeHeader(w, types, metadata)
-	if err != nil {
-		return err
+	for i := 0; i < len(names) && err == nil; i++ {
+		err = weights.Write(w, sources[names[i]])
 	}
-	for _, name := range names {
-		data, err := bytesOf(name)
-		if err == nil {
-			_, err = w.Write(data)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+	return err
 }
 
 // writeHeader returns the order in which the tensors must follow.

@@ -98,9 +98,9 @@ func (r *Record) Compare(ctx context.Context, m *ir.Module, engine *runtime.Engi
 		return nil, err
 	}
 	if len(c.Differences()) > 0 {
-		c.compareState()
+		err = c.compareState()
 	}
-	return &c.Outcome, nil
+	return &c.Outcome, err
 }
 
 // CompareEvaluation runs the record's batch in evaluation mode. It returns a clause that describes a difference, if there is one.
@@ -117,13 +117,29 @@ func (r *Record) CompareEvaluation(ctx context.Context, engine *runtime.Engine, 
 	return r.ofKind(kindEvaluation)[0].lossDifference(loss), nil
 }
 
-func (c *comparison) compareState() {
+func (c *comparison) compareState() error {
 	for _, e := range c.ofKind(kindState) {
-		if g := c.state[e.Name]; g != nil && (!g.Shape.Equal(e.Shape) || !e.agrees(sketchOf(g.Literal()), rounding, 0)) {
+		g := c.state[e.Name]
+		if g == nil {
+			continue
+		}
+		if first, err := firstSketch(g); err != nil {
+			return err
+		} else if !g.Shape.Equal(e.Shape) || !e.agrees(first, rounding, 0) {
 			c.State = fmt.Sprintf("%s has other values than when the record was made, so that belongs to another export", owned(e.Name))
-			return
+			break
 		}
 	}
+	return nil
+}
+
+// firstSketch is the sketch of a weight's first value.
+func firstSketch(g *ir.Global) (sketch, error) {
+	first, err := ir.ReadAll(g.Init)
+	if err != nil {
+		return sketch{}, err
+	}
+	return sketchOf(first.Convert(g.DType)), nil
 }
 
 // compareTrained tells a gradient of zero from none, since weight decay does.
@@ -159,7 +175,10 @@ func (c *comparison) compareUpdates(ctx context.Context) error {
 			return err
 		}
 		g := c.state[name]
-		before := sketchOf(g.Literal())
+		before, err := firstSketch(g)
+		if err != nil {
+			return err
+		}
 		if e, change := updates[g], sketchOf(next).minus(before); !e.agrees(change, tolerance, before.norm()) && c.Updates == "" {
 			c.Updates = fmt.Sprintf("the update of %s differs by %s", owned(name), e.distance(change))
 		}

@@ -25,8 +25,8 @@ func sketchOf(t *ir.Tensor) (s sketch) {
 			folded[i%period] += x
 		}
 	}
-	for place, x := range folded {
-		s[place%buckets] += x * float64(1-place*place*stride%period%2*2)
+	for position, x := range folded {
+		s[position%buckets] += x * float64(1-position*position*stride%period%2*2)
 	}
 	return s
 }

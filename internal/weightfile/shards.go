@@ -12,6 +12,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -49,28 +50,27 @@ func readIndex(path string) (index, error) {
 func (x index) shards() []string { return slices.Compact(slices.Sorted(maps.Values(x))) }
 
 // readShards takes every tensor of every shard, as transformers does. Of two with one name, the index chooses.
-func (w *Weights) readShards() error {
-	index, err := readIndex(w.Path)
+func readShards(path string) (*weights.File, error) {
+	index, err := readIndex(path)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	w.Tensors = map[string]*ir.Tensor{}
+	tensors := map[string]ir.Source{}
 	for _, shard := range index.shards() {
 		file, err := safetensors.Open(shard)
 		if err != nil {
-			return badinput.Errorf("a shard of %s: %w", w.Path, err)
+			return nil, badinput.Errorf("a shard of %s: %w", path, err)
 		}
-		w.close = append(w.close, file.Close)
-		for name, t := range file.Tensors {
+		for name, source := range file.Sources(originOf(path)) {
 			if home, listed := index[name]; home == shard || !listed {
-				w.Tensors[name] = t
+				tensors[name] = source
 			}
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(index)) {
-		if w.Tensors[name] == nil {
-			return badinput.Errorf("%s says that %q is in %s, which lacks it; copy the index and all its shards from one save", w.Path, name, index[name])
+		if tensors[name] == nil {
+			return nil, badinput.Errorf("%s says that %q is in %s, which lacks it; copy the index and all its shards from one save", path, name, index[name])
 		}
 	}
-	return nil
+	return &weights.File{Path: path, Tensors: tensors}, nil
 }

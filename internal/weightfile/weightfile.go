@@ -11,81 +11,82 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// Weights is tensors by name. They are read-only, and valid until Close.
-type Weights struct {
-	Path     string // of the file, the index or the checkpoint that was chosen
-	Tensors  map[string]*ir.Tensor
-	Metadata map[string]string // a file's, or a checkpoint's notes
-	Damaged  []error           // what was wrong with each newer checkpoint
-
-	// Early says that the first release may have written them. It saved no buffer that it took for a constant.
-	Early bool
-
-	close []func() error
-}
-
-// Open reads the weights at path. Of a folder of checkpoints it takes the newest sound one.
-func Open(path string) (*Weights, error) {
+// Open returns the weights at path as lazy sources, which keep their files open for as long as they are in use.
+// Of a folder of checkpoints it takes the newest sound one, and tells warn, which may be nil.
+func Open(path string, warn func(string)) (file *weights.File, err error) {
 	candidates, err := candidatesAt(path)
 	if err != nil {
 		return nil, err
 	}
 	var damaged []error
 	for _, candidate := range candidates {
-		w := &Weights{Path: candidate, Damaged: damaged}
-		err := w.read()
-		if err == nil {
-			return w, nil
-		}
-		if _ = w.Close(); !errors.Is(err, checkpoint.ErrDamaged) {
+		err := mapfile.Guard(func() (err error) {
+			file, err = read(candidate)
+			return err
+		})
+		if errors.Is(err, checkpoint.ErrDamaged) {
+			damaged = append(damaged, err)
+			continue
+		} else if err != nil {
 			return nil, err
 		}
-		damaged = append(damaged, err)
+		if warn != nil && candidate != path {
+			for _, damage := range damaged {
+				warn(fmt.Sprintf("%v; falling back to an older checkpoint", damage))
+			}
+			warn("the weights are those of " + candidate)
+		}
+		return file, nil
 	}
 	return nil, errors.Join(damaged...)
 }
 
-func (w *Weights) read() error {
+func read(path string) (*weights.File, error) {
 	switch {
-	case isFolder(w.Path):
-		return w.readCheckpoint()
-	case isIndex(w.Path):
-		return w.readShards()
+	case isFolder(path):
+		return readCheckpoint(path)
+	case isIndex(path):
+		return readShards(path)
 	}
-	file, err := safetensors.Open(w.Path)
+	file, err := safetensors.Open(path)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	w.Tensors, w.Metadata, w.close = file.Tensors, file.Metadata(), append(w.close, file.Close)
+	w := &weights.File{Path: path, Metadata: file.Metadata(), Tensors: file.Sources(originOf(path))}
 	w.Early = w.Metadata["format"] == "pt"
-	for _, t := range w.Tensors {
+	for _, t := range file.Tensors {
 		w.Early = w.Early && (t.DType == ir.F32 || !t.DType.IsFloat())
 	}
-	return nil
+	return w, nil
 }
 
-func (w *Weights) readCheckpoint() error {
-	r, err := checkpoint.Open(w.Path)
+// originOf lasts unless the path cannot be read again, as a pipe cannot, or stands for an open descriptor.
+func originOf(path string) weights.Origin {
+	absolute, err := filepath.Abs(path)
+	if err != nil || !isRegular(path) || strings.HasPrefix(absolute, "/dev/fd/") || strings.HasPrefix(absolute, "/proc/") || absolute == "/dev/stdin" {
+		return weights.Origin{}
+	}
+	return weights.Origin{Lasting: true, File: absolute}
+}
+
+func readCheckpoint(path string) (*weights.File, error) {
+	r, err := checkpoint.Open(path)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	w.Metadata, w.Early, w.close = r.Notes, r.Revision == 0, append(w.close, r.Close)
-	w.Tensors, err = r.Weights()
-	return err
-}
-
-// Close releases the tensors. It is an error if a file changed while they were in use.
-func (w *Weights) Close() (err error) {
-	for _, close := range w.close {
-		err = errors.Join(err, close())
+	tensors, err := r.Weights()
+	if err != nil {
+		return nil, errors.Join(err, r.Close())
 	}
-	w.Tensors, w.close = nil, nil
-	return err
+	return &weights.File{Path: path, Tensors: tensors, Metadata: r.Notes, Frozen: r.Frozen, Early: r.Early}, nil
 }
 
 // Metadata is that of the weights that [Open] would try first, or nil if they cannot be read. It checks no checksum.
@@ -95,9 +96,8 @@ func Metadata(path string) map[string]string {
 		if r, err := checkpoint.Open(candidate); err == nil {
 			return r.Notes
 		}
-		if info, err := os.Stat(candidate); err == nil && info.Mode().IsRegular() { // a pipe can be read only once
-			if w, err := Open(candidate); err == nil {
-				defer w.Close()
+		if isRegular(candidate) { // a pipe can be read only once
+			if w, err := Open(candidate, nil); err == nil {
 				return w.Metadata
 			}
 		}
@@ -105,25 +105,36 @@ func Metadata(path string) map[string]string {
 	return nil
 }
 
-// Files lists the files that [Open] may read.
+// Files lists the files that [Open] and [Complete] may read.
 func Files(path string) (files []string) {
 	if path == "" {
 		return nil
 	}
 	candidates, _ := candidatesAt(path)
 	for _, candidate := range candidates {
-		switch {
-		case isFolder(candidate):
+		if isFolder(candidate) {
 			own, _ := checkpoint.Files(candidate)
 			files = append(files, own...)
-		case isIndex(candidate):
-			index, _ := readIndex(candidate)
-			files = append(append(files, candidate), index.shards()...)
-		default:
-			files = append(files, candidate)
+			if r, err := checkpoint.Open(candidate); err == nil {
+				_, bases := weights.Describe(r.Frozen)
+				for _, base := range slices.DeleteFunc(bases, func(base string) bool { return !isRegular(base) }) {
+					files = append(files, withShards(base)...)
+				}
+			}
+		} else {
+			files = append(files, withShards(candidate)...)
 		}
 	}
 	return files
+}
+
+// withShards lists a file and, if it is an index, its shards.
+func withShards(path string) []string {
+	if !isIndex(path) {
+		return []string{path}
+	}
+	index, _ := readIndex(path)
+	return append([]string{path}, index.shards()...)
 }
 
 // candidatesAt lists what a path stands for, in the order to try them. Only checkpoints come several at a time.
@@ -160,11 +171,12 @@ func ambiguous(dir string, names []string) error {
 	if slices.ContainsFunc(names, shardName.MatchString) {
 		fix = "copy the shards' model.safetensors.index.json there too"
 	}
-	list := strings.Join(names[:2], ", ")
-	if len(names) > 2 {
-		list += fmt.Sprintf(" and %d more", len(names)-2)
-	}
-	return badinput.Errorf("%s holds several files of weights (%s); %s", dir, list, fix)
+	return badinput.Errorf("%s holds several files of weights (%s); %s", dir, show.List(names), fix)
+}
+
+func isRegular(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.Mode().IsRegular()
 }
 
 func isFolder(path string) bool {

@@ -134,7 +134,7 @@ func (b *Builder) BatchNorm(name string, x *ir.Value, opts ...Option) *ir.Value 
 	return b.layer("BatchNorm", name, func() *ir.Value {
 		o, t := options{epsilon: 1e-5, momentum: 0.1}.with(opts, "Epsilon", "Momentum", "WeightInit", "BiasInit"), ir.TypeOf(ir.F32, channels(x))
 		mean, variance := b.declare(ir.Buffer, b.path("running_mean"), t), b.declare(ir.Buffer, b.path("running_var"), t)
-		mean.Init, variance.Init = ir.NewTensor(t), Constant(1).draw(t, b.seed, variance.Name)
+		mean.Init, variance.Init = Constant(0).source(t, b.seed, mean.Name), Constant(1).source(t, b.seed, variance.Name)
 		y, nextMean, nextVariance := b.Builder.BatchNorm(x,
 			ir.BatchNorm{Mean: b.Load(mean), Variance: b.Load(variance), Momentum: o.momentum, Epsilon: o.epsilon, Unbiased: true})
 		b.Store(mean, nextMean)

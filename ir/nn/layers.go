@@ -13,10 +13,10 @@ func features(x *ir.Value) int {
 	return x.Dim(-1)
 }
 
-// Linear is x·Wᵀ + bias, with a weight of [out, in]. It takes WeightInit, BiasInit, NoBias and Tie.
+// Linear is x·Wᵀ + bias, with a weight of [out, in]. It takes WeightInit, BiasInit, NoBias, Tie and Frozen.
 func (b *Builder) Linear(name string, x *ir.Value, out int, opts ...Option) *ir.Value {
 	return b.layer("Linear", name, func() *ir.Value {
-		return b.linear("", x, out, options{}.with(opts, "WeightInit", "BiasInit", "NoBias", "Tie"))
+		return b.linear("", x, out, options{}.with(opts, "WeightInit", "BiasInit", "NoBias", "Tie", "Frozen"))
 	})
 }
 
@@ -27,11 +27,11 @@ func (b *Builder) linear(prefix string, x *ir.Value, out int, o options) *ir.Val
 	return b.addBias(prefix+"bias", o, init, b.MatMul(x, b.Transpose(w, 1, 0)))
 }
 
-// Embedding looks each id up in a weight of [rows, width]. It takes WeightInit and Tie.
+// Embedding looks each id up in a weight of [rows, width]. It takes WeightInit, Tie and Frozen.
 func (b *Builder) Embedding(name string, ids *ir.Value, rows, width int, opts ...Option) *ir.Value {
 	return b.layer("Embedding", name, func() *ir.Value {
 		require(ids != nil && ids.DType.IsInt(), "the ids must be i64 or i32")
-		return b.Gather(b.weight("weight", options{}.with(opts, "WeightInit", "Tie"), Normal(1), rows, width), ids)
+		return b.Gather(b.weight("weight", options{}.with(opts, "WeightInit", "Tie", "Frozen"), Normal(1), rows, width), ids)
 	})
 }
 

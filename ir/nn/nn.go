@@ -12,7 +12,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// maxParam is the most elements in one parameter, whose first value is drawn in memory.
+// maxParam is the most elements in one parameter, whose first value is drawn in order.
 const maxParam = 1 << 31
 
 // Builder adds layers to a model. Every op of [ir.Builder], such as Add and Reshape, works between them.
@@ -94,16 +94,29 @@ func (b *Builder) Output(name string, x *ir.Value) {
 
 // Param declares a float32 parameter of the current submodule.
 func (b *Builder) Param(name string, init Init, shape ...int) *ir.Value {
-	g := b.declare(ir.Param, b.path(name), ir.TypeOf(ir.F32, slices.Clone(shape)...))
-	require(init != nil, "%v needs an Init, such as Normal(0.02)", g)
-	require(g.Size() <= maxParam, "%v is %v, over the limit of %d elements; make it smaller", g, g.Type, maxParam)
-	g.Init = init.draw(g.Type, b.seed, g.Name)
-	return b.Load(g)
+	return b.Load(b.param(name, ir.F32, init, shape))
 }
 
-// Shared returns a parameter that is already declared, by its full name.
+// FrozenParam declares a parameter that is never trained and that ranks store as dtype, such as [ir.BF16].
+// It returns the parameter widened to float32.
+func (b *Builder) FrozenParam(name string, dtype ir.DType, init Init, shape ...int) *ir.Value {
+	require(dtype == ir.F32 || dtype.IsFloat() && dtype.Bits() == 16, "frozen parameter %q cannot be stored as %v; use f32, bf16 or f16", b.path(name), dtype)
+	g := b.param(name, dtype, init, shape)
+	g.Frozen = true
+	return b.Cast(b.Load(g), ir.F32)
+}
+
+func (b *Builder) param(name string, dtype ir.DType, init Init, shape []int) *ir.Global {
+	g := b.declare(ir.Param, b.path(name), ir.TypeOf(dtype, slices.Clone(shape)...))
+	require(init != nil, "%v needs an Init, such as Normal(0.02)", g)
+	require(g.Size() <= maxParam, "%v is %v, over the limit of %d elements; make it smaller", g, g.Type, maxParam)
+	g.Init = init.source(g.Type, b.seed, g.Name)
+	return g
+}
+
+// Shared returns a parameter that is already declared, by its full name, in float32.
 func (b *Builder) Shared(name string) *ir.Value {
 	g := b.Module.Global(ir.Param, name)
 	require(g != nil, "there is no parameter %q to share; give the full name of an earlier one, such as \"encoder.embed.weight\"", name)
-	return b.Load(g)
+	return b.Cast(b.Load(g), ir.F32)
 }

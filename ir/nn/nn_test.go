@@ -88,7 +88,10 @@ func TestByHand(t *testing.T) {
 // reference computes layers in plain loops, from a model's parameters by name.
 type reference struct{ *ir.Module }
 
-func (r reference) param(name string) []float64 { return r.Global(ir.Param, name).Literal().Floats() }
+func (r reference) param(name string) []float64 {
+	t, _ := ir.ReadAll(r.Global(ir.Param, name).Init) // a seeded source cannot fail
+	return t.Floats()
+}
 
 func dot(x, y []float64) (sum float64) {
 	for i := range x {
@@ -165,7 +168,7 @@ func TestGPT(t *testing.T) {
 	m := built(t)(GPT(c))
 	// Zero biases and unit gains would hide mistakes.
 	for _, p := range m.WithRole(ir.Param) {
-		p.Init = Uniform(1).draw(p.Type, 1, p.Name)
+		p.Init = Uniform(1).source(p.Type, 1, p.Name)
 	}
 	tokens := []float64{3, 1, 4, 1, 5, 0, 2, 6}
 	want := slices.Concat(reference{m}.gpt(c, tokens[:4]), reference{m}.gpt(c, tokens[4:]))

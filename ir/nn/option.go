@@ -17,6 +17,7 @@ type options struct {
 	weight, bias Init // a nil Init is the layer's default
 	noBias       bool
 	tie          string
+	frozen       ir.DType // the storage type of a frozen weight; void for one that is trained
 	epsilon      float64
 	causal       bool
 	dropout      float64
@@ -41,6 +42,14 @@ func Tie(param string) Option {
 	return Option{"Tie", func(o *options) {
 		require(param != "", "Tie needs the name of a parameter")
 		o.tie = param
+	}}
+}
+
+// Frozen keeps the layer's weight from being trained, and has ranks store it as dtype. See [Builder.FrozenParam].
+func Frozen(dtype ir.DType) Option {
+	return Option{"Frozen", func(o *options) {
+		require(dtype != ir.Void, "Frozen needs a type, such as ir.BF16")
+		o.frozen = dtype
 	}}
 }
 
@@ -77,7 +86,10 @@ func (init Init) or(fallback Init) Init {
 }
 
 func (b *Builder) weight(name string, o options, init Init, shape ...int) *ir.Value {
-	if o.tie == "" {
+	require(o.tie == "" || o.frozen == ir.Void, "a tied weight is stored as its first layer says; give Frozen to that one")
+	if o.frozen != ir.Void {
+		return b.FrozenParam(name, o.frozen, o.weight.or(init), shape...)
+	} else if o.tie == "" {
 		return b.Param(name, o.weight.or(init), shape...)
 	}
 	w := b.Shared(o.tie)

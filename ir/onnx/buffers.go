@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -13,7 +14,7 @@ import (
 
 // separateMergedBuffers gives each call its own buffers back. A fresh batch norm's running mean equals its bias,
 // and would otherwise be trained with it.
-func (ws *weights) separateMergedBuffers(s signature) {
+func (ws *weightSet) separateMergedBuffers(s signature) {
 	stored := maps.Clone(ws.byName)
 	for _, n := range ws.graph.nodes {
 		named := slices.Concat(arguments(n, s.buffers), arguments(n, s.parameters))
@@ -28,14 +29,14 @@ func (ws *weights) separateMergedBuffers(s signature) {
 			case len(missing) == 1:
 				ws.copyAs(n, i, missing[0])
 			default:
-				ir.Fail("%v: the exporter's optimizer merged one of %s with %q; export again with optimize=False", n, quoted(missing), input)
+				ir.Fail("%v: the exporter's optimizer merged one of %s with %q; export again with optimize=False", n, show.Names(missing), input)
 			}
 		}
 	}
 }
 
 // copyAs makes operand i of n a tensor of its own, which is not trained.
-func (ws *weights) copyAs(n *node, i int, name string) {
+func (ws *weightSet) copyAs(n *node, i int, name string) {
 	if merged := ws.byName[n.inputs[i]]; ws.byName[name] == nil {
 		ws.add(&weight{name: name, data: merged.data, element: merged.element, source: merged.source, kind: "BUFFER"})
 	}
@@ -43,7 +44,7 @@ func (ws *weights) copyAs(n *node, i int, name string) {
 }
 
 // findStatistics marks the means and variances that norms keep, and hands the norms any that their nodes lack.
-func (ws *weights) findStatistics(s signature, f facts, torchScript bool) {
+func (ws *weightSet) findStatistics(s signature, f facts, torchScript bool) {
 	for _, n := range ws.graph.nodes {
 		switch n.op.name {
 		case "InstanceNormalization":
@@ -66,7 +67,7 @@ func (ws *weights) findStatistics(s signature, f facts, torchScript bool) {
 	}
 }
 
-func (ws *weights) restoreInstanceStatistics(n *node, s signature) {
+func (ws *weightSet) restoreInstanceStatistics(n *node, s signature) {
 	names := []string{s.buffers[n.call.value(3, "running_mean")], s.buffers[n.call.value(4, "running_var")]}
 	if n.call.op != "instance_norm" || slices.Contains(names, "") || len(n.inputs) != meanOperand {
 		return
@@ -82,7 +83,7 @@ func (ws *weights) restoreInstanceStatistics(n *node, s signature) {
 }
 
 // channels is the extent of axis 1 of the tensor that a norm takes.
-func (ws *weights) channels(n *node) int {
+func (ws *weightSet) channels(n *node) int {
 	if scale := ws.floatOperand(n, 1); scale != nil {
 		return scale.data.Size()
 	}
@@ -97,7 +98,7 @@ func (ws *weights) channels(n *node) int {
 
 // restoreBatchCount gives a batch norm with momentum=None the count that it averages by. TorchScript writes the
 // momentum of the one batch that it traced, which keeps nothing of the old statistics.
-func (ws *weights) restoreBatchCount(n *node, f facts, torchScript bool) {
+func (ws *weightSet) restoreBatchCount(n *node, f facts, torchScript bool) {
 	mean := ws.floatOperand(n, meanOperand)
 	if mean == nil || len(n.inputs) != batchesOperand || !trainsNorm(n) {
 		return
@@ -117,7 +118,7 @@ func (ws *weights) restoreBatchCount(n *node, f facts, torchScript bool) {
 }
 
 // findUpdates marks the other buffers that the forward pass writes, and finds the value that each is left with.
-func (ws *weights) findUpdates(s signature, f facts, traced map[string]string) {
+func (ws *weightSet) findUpdates(s signature, f facts, traced map[string]string) {
 	mutations := slices.Clone(s.mutations)
 	for _, target := range slices.Sorted(maps.Keys(f.Updates)) { // the signature misses a buffer that is assigned
 		if !slices.ContainsFunc(s.mutations, func(m mutation) bool { return m.target == target }) {

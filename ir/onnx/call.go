@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -59,7 +60,7 @@ func (c *call) convert() {
 		}
 	}
 	if len(c.attributes) > 0 {
-		ir.Fail("attribute %s is not supported", quoted(slices.Sorted(maps.Keys(c.attributes))))
+		ir.Fail("attribute %s is not supported", show.Names(slices.Sorted(maps.Keys(c.attributes))))
 	}
 	for i, name := range c.node.outputs {
 		if name == "" {
@@ -243,7 +244,7 @@ func (c *call) choice(name string, choices ...string) string {
 		return choices[0]
 	}
 	if !slices.Contains(choices, a.text) {
-		ir.Fail("%s=%q is not supported; it must be one of %s", name, a.text, quoted(choices))
+		ir.Fail("%s=%q is not supported; it must be one of %s", name, a.text, show.Names(choices))
 	}
 	return a.text
 }

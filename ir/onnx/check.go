@@ -7,13 +7,14 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/glob"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/ir"
 )
 
 // This file has the checks of a whole graph: that it can be converted, and that it will train as its model did.
 
 // liveNodes leaves out the nodes that neither an output nor a buffer depends on, whatever their ops.
-func liveNodes(nodes []*node, outputs []*valueInfo, ws *weights) (live []*node) {
+func liveNodes(nodes []*node, outputs []*valueInfo, ws *weightSet) (live []*node) {
 	needed := map[string]bool{}
 	for _, v := range outputs {
 		needed[v.name] = true
@@ -84,7 +85,7 @@ func refuseUnsupported(m *model, nodes []*node) {
 }
 
 // checkTraining stops where a gradient depends on something that the file has lost or leaves open.
-func (im *importer) checkTraining(top *frame, nodes []*node, ws *weights) {
+func (im *importer) checkTraining(top *frame, nodes []*node, ws *weightSet) {
 	active := im.Func.Downstream((*ir.Value).LoadsParam, (*ir.Value).PassesGradient)
 	for _, n := range nodes {
 		hasGradient := func(name string) bool { return name != "" && active[top.find(name).tensor] }
@@ -109,7 +110,7 @@ func (im *importer) checkTraining(top *frame, nodes []*node, ws *weights) {
 		}
 	}
 	if doubtful != nil && len(candidates) > 1 { // all that can be trained must be meant to be
-		ir.Fail("%s: %s; name each with --trainable GLOB if it is to be trained, or with --freeze GLOB if it is not", doubt, quoted(doubtful))
+		ir.Fail("%s: %s; name each with %v GLOB if it is to be trained, or with %v GLOB if it is not", doubt, allOf(doubtful), option.Trainable, option.Freeze)
 	}
 
 	switch {

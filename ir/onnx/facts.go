@@ -69,7 +69,7 @@ func (f facts) ownOutputs(g *graph) []*valueInfo {
 }
 
 // followFacts ties and freezes the parameters as they were in PyTorch, and keeps its buffers from being constants.
-func (ws *weights) followFacts(f facts) {
+func (ws *weightSet) followFacts(f facts) {
 	for _, names := range f.Tied {
 		for _, name := range names {
 			if w := ws.byName[name]; w != nil {

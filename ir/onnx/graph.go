@@ -140,7 +140,7 @@ func convert(m *model, files *files, o Options) *ir.Module {
 
 // runMain converts the main graph. Each buffer that changes takes its next value as soon as that is computed.
 // Evaluation changes no buffer, so it goes on with the old value.
-func (im *importer) runMain(top *frame, nodes []*node, ws *weights) {
+func (im *importer) runMain(top *frame, nodes []*node, ws *weightSet) {
 	takers := map[string][]*weight{}
 	for _, w := range ws.all {
 		takers[w.next] = append(takers[w.next], w)
@@ -167,15 +167,11 @@ func (im *importer) runMain(top *frame, nodes []*node, ws *weights) {
 }
 
 func (im *importer) loadWeight(w *weight) *ir.Value {
-	role := ir.Param
-	switch {
-	case w.buffer:
-		role = ir.Buffer
-	case !w.parameter:
+	g := w.global()
+	if !w.parameter && !w.buffer {
 		im.Scope = ""
-		return im.Const(w.data)
+		return im.Const(w.data.Convert(g.DType))
 	}
-	g := &ir.Global{Role: role, Name: w.name, Type: w.data.Type, Init: w.data, Aliases: w.aliases, Frozen: w.frozen}
 	im.Scope = owner(w.name)
 	return im.Load(im.Module.Add(g))
 }

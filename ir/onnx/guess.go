@@ -7,6 +7,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -53,7 +56,7 @@ func useOf(op string, operand int) operandUse {
 }
 
 // guess handles a model that does not say what its parameters are.
-func (ws *weights) guess(torchScript bool) {
+func (ws *weightSet) guess(torchScript bool) {
 	if torchScript {
 		ws.separateEqualWeights()
 	}
@@ -73,7 +76,7 @@ func (ws *weights) guess(torchScript bool) {
 	for _, w := range ws.all {
 		use, module := uses[w.name], owner(w.name)
 		switch {
-		case !w.data.DType.IsFloat() || w.data.Size() == 0 || use&settingUse != 0 || isMask(w.data):
+		case !w.data.DType.IsFloat() || w.data.Size() == 0 || use&settingUse != 0 || w.isMask():
 		case ws.trainable(w.name):
 			w.parameter = true
 		case use == limitUse || bufferName.MatchString(w.name):
@@ -95,7 +98,7 @@ func (ws *weights) guess(torchScript bool) {
 }
 
 // guessFrozen finds the parameters that PyTorch probably did not train, which a plain export does not say.
-func (ws *weights) guessFrozen() {
+func (ws *weightSet) guessFrozen() {
 	const baseLayer, peftRoot = "base_layer.", "base_model.model."
 	var adapted, roots, frozen []string
 	for _, w := range ws.all {
@@ -121,13 +124,13 @@ func (ws *weights) guessFrozen() {
 		}
 	}
 	if frozen != nil {
-		ws.warn("the model has PEFT's adapters, so its base is frozen: %s; --trainable GLOB trains any part of it", someOf(frozen))
+		ws.warn("the model has PEFT's adapters, so its base is frozen: %s; %v GLOB trains any part of it", show.Names(frozen), option.Trainable)
 	}
 }
 
 // refuseFolded refuses the results of TorchScript's constant folding. Nothing records what they were
 // computed from, and a tied weight would be trained as two.
-func (ws *weights) refuseFolded(torchScript bool) {
+func (ws *weightSet) refuseFolded(torchScript bool) {
 	scopes := map[string]string{}
 	for _, n := range ws.graph.nodes {
 		for _, input := range n.inputs {
@@ -161,7 +164,7 @@ func (ws *weights) refuseFolded(torchScript bool) {
 	}
 }
 
-func (ws *weights) transposeOf(w *weight) *weight {
+func (ws *weightSet) transposeOf(w *weight) *weight {
 	if w.data.Rank() != 2 {
 		return nil
 	}
@@ -174,12 +177,11 @@ func (ws *weights) transposeOf(w *weight) *weight {
 	return nil
 }
 
-// isMask reports whether t holds an infinity, or the largest float32, which often stands for one.
-func isMask(t *ir.Tensor) bool {
-	for i := range t.Size() {
-		if math.Abs(t.Float(i)) >= math.MaxFloat32 {
-			return true
-		}
+// isMask reports whether w holds an infinity, or the largest float32, which often stands for one.
+func (w *weight) isMask() bool {
+	found, err := weights.Contains(weights.As(w.value(), ir.F32), func(_ int, x float64) bool { return math.Abs(x) >= math.MaxFloat32 })
+	if err != nil {
+		ir.Fail("%w", err)
 	}
-	return false
+	return found
 }

@@ -47,7 +47,7 @@ func TestDoubtStopsTrainingUntilAFlagSettlesIt(t *testing.T) {
 	} {
 		t.Run(doubtful, func(t *testing.T) {
 			path := save(t, m)
-			if message := refused(t, path, single, `"`+doubtful+`"`, "--trainable", "--freeze"); strings.Contains(message, "fc.weight") {
+			if message := refused(t, path, single, `"`+doubtful+`"`, "Job.Trainable", "Job.Freeze"); strings.Contains(message, "fc.weight") {
 				t.Errorf("fc.weight is in no doubt: %s", message)
 			}
 			for _, o := range []onnx.Options{{Trainable: []string{doubtful}}, {Freeze: []string{doubtful}}, {Inference: true}} {

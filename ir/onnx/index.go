@@ -1,10 +1,10 @@
 package onnx
 
 import (
-	"bytes"
 	"math"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -116,10 +116,20 @@ func (c *call) paddingRow(table, indices *ir.Value, axis int) (row int, ok bool)
 		return 0, false
 	}
 	var zeroRows []int
-	for i, size := 0, table.Dim(1)*table.DType.Size(); i < table.Dim(0); i++ {
-		if len(bytes.TrimLeft(table.Global.Literal().Data[i*size:][:size], "\x00")) == 0 {
-			zeroRows = append(zeroRows, i)
+	width, zeros := table.Dim(1), 0
+	_, err := weights.Contains(weights.As(table.Global.Init, ir.F32), func(i int, x float64) bool {
+		if i%width == 0 {
+			zeros = 0
 		}
+		if math.Float64bits(x) == 0 {
+			if zeros++; zeros == width {
+				zeroRows = append(zeroRows, i/width)
+			}
+		}
+		return len(zeroRows) > 1
+	})
+	if err != nil {
+		ir.Fail("%w", err)
 	}
 	if len(zeroRows) != 1 {
 		return 0, false

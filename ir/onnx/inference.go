@@ -10,7 +10,7 @@ import (
 // This file rewrites a graph so that any runtime computes what dscc's own evaluation does.
 
 // inferenceNodes lists the nodes of the main graph, with no noise that is for training alone and no change to a buffer.
-func (e *exporter) inferenceNodes(ws *weights) (nodes []*node) {
+func (e *exporter) inferenceNodes(ws *weightSet) (nodes []*node) {
 	emit := func(op, output string, inputs ...string) string {
 		nodes = append(nodes, &node{op: opName{name: op}, inputs: inputs, outputs: []string{output}})
 		return output

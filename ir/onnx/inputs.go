@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -50,7 +52,7 @@ func inputTypes(inputs []Input, o Options) []ir.Type {
 		for axis, dim := range in.Dims {
 			if dim.Size == 0 {
 				if dim.Size = sizes[dim.Name]; dim.Size == 0 {
-					ir.Fail("axis %d of input %q has the symbolic size %q; fix it with --dim %q", axis, in.Name, dim.Name, dim.Name+"=N")
+					ir.Fail("axis %d of input %q has the symbolic size %q; fix it with %v %q", axis, in.Name, dim.Name, option.Dims, dim.Name+"=N")
 				}
 			}
 			types[i].Shape = append(types[i].Shape, dim.Size)
@@ -72,11 +74,11 @@ func givenDims(inputs []Input, o Options) map[string]int {
 	for _, name := range slices.Sorted(maps.Keys(o.Dims)) {
 		switch sizes[name] = o.Dims[name]; {
 		case len(symbolic) == 0:
-			ir.Fail("--dim %q names no dimension: the model's inputs have fixed shapes; leave it out, or export with dynamic_shapes", name)
+			ir.Fail("%v %q names no dimension: the model's inputs have fixed shapes; leave it out, or export with dynamic_shapes", option.Dims, name)
 		case !symbolic[name]:
-			ir.Fail("--dim %q names no dimension of the model's inputs, which have %s", name, quoted(slices.Sorted(maps.Keys(symbolic))))
+			ir.Fail("%v %q names no dimension of the model's inputs, which have %s", option.Dims, name, show.Names(slices.Sorted(maps.Keys(symbolic))))
 		case sizes[name] < 1:
-			ir.Fail("--dim %q is %d; it must be at least 1", name, sizes[name])
+			ir.Fail("%v %q is %d; it must be at least 1", option.Dims, name, sizes[name])
 		}
 	}
 	return sizes
@@ -93,8 +95,8 @@ func addMicroBatch(sizes map[string]int, inputs []Input, microBatch int) {
 			ir.Fail("input %q was exported with a fixed batch of %d, but the micro-batch is %d; set train_micro_batch_size_per_gpu to %[2]d, "+
 				"or export again with a dynamic first axis (dynamic_shapes, or dynamic_axes with dynamo=False)", in.Name, batch.Size, microBatch)
 		case sizes[batch.Name] != 0 && sizes[batch.Name] != microBatch:
-			ir.Fail("--dim %q is %d, but that axis is the micro-batch, which is %d; leave it out and set train_micro_batch_size_per_gpu",
-				batch.Name, sizes[batch.Name], microBatch)
+			ir.Fail("%v %q is %d, but that axis is the micro-batch, which is %d; leave it out and set train_micro_batch_size_per_gpu",
+				option.Dims, batch.Name, sizes[batch.Name], microBatch)
 		default:
 			sizes[batch.Name] = microBatch
 		}

@@ -10,7 +10,7 @@ import (
 
 // lost lists the parameters that have no initializer, and that the model may have used. Any other that has none is
 // another name of a tied one, or is not used, and PyTorch would not train it either.
-func (ws *weights) lost(s signature) (lost []string) {
+func (ws *weightSet) lost(s signature) (lost []string) {
 	var (
 		passed    = map[string]bool{} // parameters that a node's call took
 		folded    = map[string]bool{} // parameters that a constant was computed from
@@ -37,7 +37,7 @@ func (ws *weights) lost(s signature) (lost []string) {
 				for _, name := range w.foldedFrom {
 					folded[name] = true
 				}
-				untraced = untraced || w.foldedFrom == nil && w.data.Size() > 1 && !isMask(w.data)
+				untraced = untraced || w.foldedFrom == nil && w.data.Size() > 1 && !w.isMask()
 			}
 		}
 	}
@@ -67,7 +67,7 @@ func isOptimized(g *graph) bool {
 
 // standsIn reports whether n takes w in place of something that merely started out equal to it: the ones of a norm
 // with no scale, or tanh(gate) for a gate of zero. A product is exempt, since it may have been fused from several calls.
-func (ws *weights) standsIn(n *node, w *weight, s signature) bool {
+func (ws *weightSet) standsIn(n *node, w *weight, s signature) bool {
 	if slices.Contains([]string{"Gemm", "MatMul", "Conv", "ConvTranspose"}, n.op.name) || slices.Contains(arguments(n, s.parameters), w.name) {
 		return false
 	}
@@ -77,7 +77,7 @@ func (ws *weights) standsIn(n *node, w *weight, s signature) bool {
 }
 
 // removedArithmetic finds the modules in which a sum or a product has gone, as one with 0 or 1 does.
-func (ws *weights) removedArithmetic(s signature) map[string]bool {
+func (ws *weightSet) removedArithmetic(s signature) map[string]bool {
 	removed := func(name string) bool {
 		return ws.importer.tracedValues[name] == "" && arithmeticName.MatchString(name)
 	}

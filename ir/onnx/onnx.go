@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -34,8 +35,8 @@ type Options struct {
 
 // Load imports the model at path as a module with one function, [ir.Model].
 //
-// The module's tensors point into read-only mappings of the model's files. These last as long as the
-// process, and the files must not be overwritten while the tensors are in use.
+// The module's weights are lazy sources, and its constants point into read-only mappings of the model's files.
+// These last as long as the process, and the files must not be written to while the module is in use.
 func Load(path string, o Options) (*ir.Module, error) {
 	var module *ir.Module
 	files := newFiles(path)
@@ -44,6 +45,24 @@ func Load(path string, o Options) (*ir.Module, error) {
 		return nil, badinput.Errorf("%s: %w", path, err)
 	}
 	return module, nil
+}
+
+// Weights returns the parameters and buffers of the model at path as [Load] declares them. It converts no node, so it needs no dimensions.
+func Weights(path string) (globals []*ir.Global, err error) {
+	files := newFiles(path)
+	err = ir.Try(func() {
+		m := decodeModel(files.model())
+		for _, w := range newImporter(m, files, Options{Inference: true}).readWeights(m).all {
+			if w.parameter || w.buffer {
+				globals = append(globals, w.global())
+			}
+		}
+	})
+	if err != nil {
+		files.unmap()
+		return nil, badinput.Errorf("%s: %w", path, err)
+	}
+	return globals, nil
 }
 
 // Input is a tensor that the model takes from the data.
@@ -92,19 +111,12 @@ func within(place fmt.Stringer, build func()) {
 	}
 }
 
-// quoted lists names from a model for a message.
-func quoted(names []string) string { return firstOf(names, 40) }
-
-// someOf is quoted for a notice, which should fit a line or two.
-func someOf(names []string) string { return firstOf(names, 4) }
-
-func firstOf(names []string, most int) string {
+// allOf is [show.Names] for a list that the user must check name by name, and so needs more of.
+func allOf(names []string) string {
+	const most = 40
 	var words []string
-	for _, name := range names[:min(len(names), most)] {
-		words = append(words, strconv.Quote(name))
+	for ; len(names) > 1 && len(words) < most; names = names[1:] {
+		words = append(words, strconv.Quote(names[0]))
 	}
-	if len(names) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(words, ", "), len(names)-most)
-	}
-	return strings.Join(words, ", ")
+	return strings.Join(append(words, show.Names(names)), ", ")
 }

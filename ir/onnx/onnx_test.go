@@ -86,12 +86,12 @@ func TestDims(t *testing.T) {
 		}
 	}
 	for phrase, o := range map[string]onnx.Options{
-		`--dim "time=N"`:                  {MicroBatch: 4},
-		`--dim "span" names no dimension`: {MicroBatch: 4, InputShapes: data, Dims: dims{"span": 5}},
-		"that axis is the micro-batch":    {MicroBatch: 4, InputShapes: data, Dims: dims{"batch": 5}},
-		"at least 1":                      {MicroBatch: 4, InputShapes: data, Dims: dims{"time": 0}},
-		"the data's shape is [100]":       {MicroBatch: 4, InputShapes: map[string]shape{"x": {100}}},
-		"over the limit":                  {MicroBatch: 4, InputShapes: data, Dims: dims{"time": 1 << 60}},
+		`Job.Dims "time=N"`:                  {MicroBatch: 4},
+		`Job.Dims "span" names no dimension`: {MicroBatch: 4, InputShapes: data, Dims: dims{"span": 5}},
+		"that axis is the micro-batch":       {MicroBatch: 4, InputShapes: data, Dims: dims{"batch": 5}},
+		"at least 1":                         {MicroBatch: 4, InputShapes: data, Dims: dims{"time": 0}},
+		"the data's shape is [100]":          {MicroBatch: 4, InputShapes: map[string]shape{"x": {100}}},
+		"over the limit":                     {MicroBatch: 4, InputShapes: data, Dims: dims{"time": 1 << 60}},
 	} {
 		refused(t, path, o, phrase)
 	}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -169,7 +170,7 @@ func (im *importer) trainingMasks(g *graph) map[*node]keepMask {
 		} else if draws, _ := im.facts.drawsInEvaluation(mask.draw); draws { // as a masked autoencoder's does
 			delete(masks, n)
 		} else if im.options.Inference && strings.HasSuffix(n.class(), "AlphaDropout") {
-			ir.Fail("%v: no constant mask undoes an alpha dropout; export the model after model.eval(), and give that your weights with --weights", n)
+			ir.Fail("%v: no constant mask undoes an alpha dropout; export the model after model.eval(), and give that your weights with %v", n, option.Weights)
 		}
 	}
 	return masks

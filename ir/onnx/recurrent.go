@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -93,7 +94,7 @@ func (c *call) activations(choices ...string) string {
 	given := strings.Join(a.texts, " ")
 	i := slices.IndexFunc(choices, func(choice string) bool { return given == choice || given == choice+" "+choice })
 	if i < 0 {
-		ir.Fail("the activations %q are not supported; they must be one of %s", given, quoted(choices))
+		ir.Fail("the activations %q are not supported; they must be one of %s", given, show.Names(choices))
 	}
 	return choices[i]
 }

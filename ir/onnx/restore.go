@@ -14,7 +14,7 @@ import (
 // restoreLinearLayers gives each linear layer its own parameters back. torch.export's optimizer folds
 // the weight's Transpose into a nameless constant, drops a bias of zeros and merges equal tensors,
 // but each node still records the call it came from, with the parameters' names.
-func (ws *weights) restoreLinearLayers(s signature) {
+func (ws *weightSet) restoreLinearLayers(s signature) {
 	added := map[string]bool{} // biases that have an Add of their own
 	for _, n := range ws.graph.nodes {
 		if _, bias := s.linear(n); n.op.name == "Add" {
@@ -53,7 +53,7 @@ func (ws *weights) restoreLinearLayers(s signature) {
 func isTransB(a *attribute) bool { return a.name == "transB" && a.integer != 0 }
 
 // floatOperand returns operand i of n if it is a float initializer.
-func (ws *weights) floatOperand(n *node, i int) *weight {
+func (ws *weightSet) floatOperand(n *node, i int) *weight {
 	if i < len(n.inputs) {
 		if w := ws.byName[n.inputs[i]]; w != nil && w.data.DType.IsFloat() {
 			return w
@@ -63,7 +63,7 @@ func (ws *weights) floatOperand(n *node, i int) *weight {
 }
 
 // restore makes operand i of n the named parameter, unless there is no name or it has other data.
-func (ws *weights) restore(n *node, i int, name string, data *ir.Tensor) bool {
+func (ws *weightSet) restore(n *node, i int, name string, data *ir.Tensor) bool {
 	if name == "" {
 		return false
 	}
@@ -81,7 +81,7 @@ var mergeNode = regexp.MustCompile(`^Identity_\d+$`)
 // separateEqualWeights undoes TorchScript's merging of parameters that merely start out equal, such
 // as the weights of two norms. It keeps one, and defines the other names by Identity nodes.
 // Tied parameters do not look like this: they have one name throughout.
-func (ws *weights) separateEqualWeights() {
+func (ws *weightSet) separateEqualWeights() {
 	ws.graph.nodes = slices.DeleteFunc(ws.graph.nodes, func(n *node) bool {
 		merged := n.op == opName{name: "Identity"} && mergeNode.MatchString(n.name) &&
 			len(n.inputs) == 1 && len(n.outputs) == 1 && ws.byName[n.inputs[0]] != nil

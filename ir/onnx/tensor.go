@@ -88,14 +88,18 @@ func (e elementType) dtype() ir.DType {
 	return elementTypes[e].dtype
 }
 
-// read returns the elements of t, in place if the IR has its type.
-func (t *tensor) read(files *files) (out *ir.Tensor) {
+// read returns the elements of t, with any floats in float32.
+func (t *tensor) read(files *files) *ir.Tensor { return t.stored(files).Convert(t.element.dtype()) }
+
+// stored returns the elements of t in the file's own type, and in place, if the IR has that type.
+func (t *tensor) stored(files *files) (out *ir.Tensor) {
 	within(t, func() {
-		dtype, info := t.element.dtype(), elementTypes[t.element]
+		t.element.dtype() // refuses one that is not supported
+		info := elementTypes[t.element]
 		if data := t.bytes(files); info.stored == ir.Void {
 			out = widen(data, info, t.shape)
 		} else {
-			out = (&ir.Tensor{Type: ir.TypeOf(info.stored, t.shape...), Data: data}).Convert(dtype)
+			out = &ir.Tensor{Type: ir.TypeOf(info.stored, t.shape...), Data: data}
 		}
 	})
 	return out

@@ -5,6 +5,9 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/glob"
+	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -14,7 +17,7 @@ import (
 // weight is an initializer of the main graph.
 type weight struct {
 	name       string
-	data       *ir.Tensor
+	data       *ir.Tensor // in the file's own type
 	parameter  bool
 	frozen     bool
 	doubt      string   // why it may not be meant for training after all
@@ -28,7 +31,23 @@ type weight struct {
 	foldedFrom []string // the values that onnxscript's optimizer computed it from, if it says
 }
 
-type weights struct {
+// global declares a parameter or a buffer. The model computes in float32, whatever floats the file holds.
+func (w *weight) global() *ir.Global {
+	g := &ir.Global{Role: ir.Param, Name: w.name, Type: w.data.Type, Init: w.value(), Aliases: w.aliases, Frozen: w.frozen}
+	if w.buffer {
+		g.Role = ir.Buffer
+	}
+	if g.DType.IsFloat() {
+		g.DType = ir.F32
+	}
+	return g
+}
+
+// value reads w without leaving its file in memory.
+func (w *weight) value() ir.Source { return weights.Mapped(w.data, weights.Model, nil) }
+
+// weightSet is the initializers of the main graph, and what is known of each.
+type weightSet struct {
 	graph     *graph
 	all       []*weight
 	byName    map[string]*weight
@@ -41,29 +60,29 @@ type weights struct {
 }
 
 // warn is for what concerns training alone.
-func (ws *weights) warn(format string, args ...any) {
+func (ws *weightSet) warn(format string, args ...any) {
 	if !ws.inference {
 		ws.importer.warn(format, args...)
 	}
 }
 
 // untrainable refuses a model that could only be evaluated, unless that is all that is asked.
-func (ws *weights) untrainable(format string, args ...any) {
+func (ws *weightSet) untrainable(format string, args ...any) {
 	if !ws.inference {
 		ir.Fail("%s", fmt.Sprintf(format, args...))
 	}
 }
 
 // readWeights lists the initializers of m. It may change the nodes of m to restore a parameter or a buffer.
-func (im *importer) readWeights(m *model) *weights {
+func (im *importer) readWeights(m *model) *weightSet {
 	g, notes := m.graph, map[string]metadata{}
 	for _, v := range slices.Concat(g.inputs, g.values) {
 		notes[v.name] = slices.Concat(notes[v.name], v.metadata)
 	}
-	ws := &weights{graph: g, byName: map[string]*weight{}, trainable: glob.Compile(im.options.Trainable...), inference: im.options.Inference, importer: im}
+	ws := &weightSet{graph: g, byName: map[string]*weight{}, trainable: glob.Compile(im.options.Trainable...), inference: im.options.Inference, importer: im}
 	for _, t := range g.initializers {
 		note := slices.Concat(notes[t.name], t.metadata)
-		ws.add(&weight{name: t.name, data: t.read(im.files), element: t.element, source: t,
+		ws.add(&weight{name: t.name, data: t.stored(im.files), element: t.element, source: t,
 			kind: note.get(keyKind), foldedFrom: pythonStrings(note.get(keyFoldedFrom))})
 	}
 
@@ -82,11 +101,12 @@ func (im *importer) readWeights(m *model) *weights {
 		ws.guessFrozen()
 	}
 	if ws.fresh != nil {
-		ws.warn("the exporter left out the values of %s, so unless --weights or a checkpoint has them, they start as a new layer's do; to keep them, %s", someOf(ws.fresh), helperHint)
+		ws.warn("the exporter left out the values of %s, so unless %v or a checkpoint has them, they start as a new layer's do; to keep them, %s",
+			show.Names(ws.fresh), option.Weights, helperHint)
 	}
 	if ws.unsaved != nil {
 		ws.warn("no output depends on %s, which the forward pass updates, so the exporter left them out and they are not saved; to keep them, %s",
-			someOf(ws.unsaved), helperHint)
+			show.Names(ws.unsaved), helperHint)
 	}
 	for _, w := range ws.all {
 		if w.parameter && w.source != nil {
@@ -96,7 +116,7 @@ func (im *importer) readWeights(m *model) *weights {
 	return ws
 }
 
-func (ws *weights) add(w *weight) {
+func (ws *weightSet) add(w *weight) {
 	if ws.byName[w.name] != nil {
 		ir.Fail("initializer %q appears twice; export the model again", w.name)
 	}
@@ -104,7 +124,7 @@ func (ws *weights) add(w *weight) {
 }
 
 // followSignature handles a model from torch.export, which says what its parameters were.
-func (ws *weights) followSignature(s signature) {
+func (ws *weightSet) followSignature(s signature) {
 	listed := map[string]bool{}
 	for _, name := range s.names {
 		listed[name] = true
@@ -120,13 +140,13 @@ func (ws *weights) followSignature(s signature) {
 	}
 	if lost := ws.lost(s); lost != nil {
 		ir.Fail("the exporter's optimizer merged these parameters with equal ones, or folded them away, so they cannot be trained: %s; "+
-			"export again with torch.onnx.export(..., optimize=False)", quoted(lost))
+			"export again with torch.onnx.export(..., optimize=False)", allOf(lost))
 	}
 }
 
 // findAliases gives each tied parameter its other names. The exporter lists them all, but stores one, which the
 // other modules then use in place of their own.
-func (ws *weights) findAliases(s signature) {
+func (ws *weightSet) findAliases(s signature) {
 	unstored := map[string]bool{}
 	for _, name := range s.names {
 		unstored[name] = ws.byName[name] == nil

@@ -99,7 +99,7 @@ func TestOptimizedLinearLayersAreRestored(t *testing.T) {
 	m, warnings := loadWarned(t, save(t, optimizedMLP))
 	expectParameters(t, m, "a.weight b.bias a.bias b.weight c.weight c.bias")
 	expectUses(t, m, 1, 1, 1, 1, 1, 1)
-	expect(t, m.Global(ir.Param, "b.weight").Literal(), matrix)
+	expect(t, firstValue(t, m.Global(ir.Param, "b.weight")), matrix)
 	expect(t, run(t, m, floats(shape{1, 2}, 1, 0))[0], floats(shape{1, 2}, 41, 89))
 	if warnings != nil {
 		t.Errorf("got warnings %q", warnings)
@@ -159,4 +159,13 @@ func TestTorchScriptEqualWeightsStayApart(t *testing.T) {
 		node("Mul x n1.weight -> h"), node("Mul h n2.weight -> y")), torchScript...)), single)
 	expectParameters(t, m, "n1.weight n2.weight")
 	expectUses(t, m, 1, 1)
+}
+
+func firstValue(t *testing.T, g *ir.Global) *ir.Tensor {
+	t.Helper()
+	value, err := ir.ReadAll(g.Init)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return value
 }

@@ -42,7 +42,7 @@ func TestExportKeepsWhatWasRestored(t *testing.T) {
 	}
 	m := load(t, exported(t, optimizedMLP, w), single)
 	for name, want := range w {
-		expect(t, m.Global(ir.Param, name).Literal(), want)
+		expect(t, firstValue(t, m.Global(ir.Param, name)), want)
 	}
 	expectUses(t, m, 1, 1, 1, 1, 1, 1)
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"io"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -11,6 +12,8 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/store/manifest"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -21,21 +24,23 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// counting is elements of one copy of a test's tensor. Each holds its own place.
-func counting(whichCopy, first, count int) []byte {
-	t := ir.NewTensor(ir.TypeOf(ir.I32, count))
-	for i := range count {
-		t.SetInt(i, int64(1000*whichCopy+first+i))
+// counting is one copy of a test's tensor. Each element holds its own position.
+func counting(t *Tensor, whichCopy int) *ir.Tensor {
+	value := ir.NewTensor(t.Type)
+	for i := range t.Size() {
+		value.SetInt(i, int64(1000*whichCopy+i))
 	}
-	return t.Data
+	return value
 }
 
 func write(dir string, step, parts int, tensors ...Tensor) string {
-	draft, m := must(Begin(dir)), &Manifest{Progress: Progress{Steps: step, LossScale: 1}, Seed: 1<<64 - 1, Tensors: tensors}
-	for part := range parts {
-		m.Parts = append(m.Parts, must(draft.WritePart(part, tensors, func(t *Tensor, first, count int) ([]byte, error) {
-			return counting((part-t.First)/t.Stride, first, count), nil
-		})))
+	return writeOn(ir.Mesh{Axes: []ir.MeshAxis{{Name: ir.DataAxis, Size: parts}}}, dir, step, tensors...)
+}
+
+func writeOn(mesh ir.Mesh, dir string, step int, tensors ...Tensor) string {
+	draft, m := must(Begin(dir)), &Manifest{Progress: Progress{Steps: step, LossScale: 1}, Seed: 1<<64 - 1, Mesh: mesh, Tensors: tensors}
+	for part := range mesh.Ranks() {
+		m.Parts = append(m.Parts, must(draft.WritePart(m, part, func(t *Tensor) (ir.Source, error) { return counting(t, (part-t.First)/t.Stride), nil })))
 	}
 	return must(draft.Commit(m))
 }
@@ -49,14 +54,65 @@ func TestAnyRangeComesBackFromAnyLayout(t *testing.T) {
 		want.Run = want.Size()/want.Stride + 1 + random.IntN(3)
 		r := must(Open(write(t.TempDir(), 1, want.First+want.Copies*want.Stride, want)))
 		for range 20 {
-			c, first, count := random.IntN(want.Copies), random.IntN(22), random.IntN(22)
-			got := bytes.Join(must(r.Elements(&r.Tensors[0], c, first, first+count)), nil)
-			if !bytes.Equal(got, counting(c, first, max(min(count, want.Size()-first), 0))) {
+			c, first := random.IntN(want.Copies), random.IntN(want.Size()+1)
+			count := random.IntN(want.Size() - first + 1)
+			got := must(ir.ReadAll(must(r.Shard(&r.Tensors[0], c, ir.Shape{count}, slices.Values([]ir.Slice{{Whole: first, Len: count}})))))
+			if !bytes.Equal(got.Data, counting(&want, c).Data[4*first:][:4*count]) {
 				t.Fatalf("%+v: %d elements from %d of copy %d are %v", want, count, first, c, got)
 			}
 		}
 		if err := r.Close(); err != nil || r.Seed != 1<<64-1 {
 			t.Errorf("the seed is %d, and Close gave %v", r.Seed, err)
+		}
+	}
+}
+
+var grid = ir.Mesh{
+	Axes:   []ir.MeshAxis{{Name: "rows", Size: 2}, {Name: "columns", Size: 3}},
+	Groups: []ir.Group{{Name: "rows", Axes: []string{"rows"}}, {Name: "columns", Axes: []string{"columns"}}},
+}
+
+// gridded is a matrix under some shardings on the grid, none of which divides it evenly.
+func gridded() (all []Tensor) {
+	for _, t := range []Tensor{
+		{Sharding: ir.Sharding{Group: ir.World}, Shard: ir.Shape{6}},
+		{Sharding: ir.Sharding{Split: []string{"", "columns"}}, Shard: ir.Shape{5, 3}},
+		{Sharding: ir.Sharding{Split: []string{"rows", "columns"}}, Shard: ir.Shape{3, 3}},
+		{Sharding: ir.Sharding{Split: []string{"", "columns"}, Group: "rows"}, Shard: ir.Shape{8}},
+	} {
+		t.Role, t.Name, t.Type, t.Sharding.Whole, t.Copies, t.Stride = ir.Param, "w", ir.TypeOf(ir.I32, 5, 7), ir.Shape{5, 7}, 1, 6
+		all = append(all, t)
+	}
+	return all
+}
+
+func TestAnyShardingIsReadFromAnyOtherAndStoredOnce(t *testing.T) {
+	for _, from := range gridded() {
+		r, stored := must(Open(writeOn(grid, t.TempDir(), 1, from))), 0
+		for part := range r.Parts {
+			_, count := r.shareOf(&from, part)
+			stored += count
+		}
+		if stored != from.Size() {
+			t.Errorf("%+v: the parts hold %d elements of %d", from.Sharding, stored, from.Size())
+		}
+		for _, to := range gridded() {
+			for rank := range grid.Ranks() {
+				wanted, want := grid.Slices(to.Sharding, to.Shard, rank), ir.NewTensor(ir.Type{DType: ir.I32, Shape: to.Shard})
+				for s := range wanted {
+					for i := range s.Len {
+						want.SetInt(s.Local+i, int64(s.Whole+i))
+					}
+				}
+				if got := must(ir.ReadAll(must(r.Shard(&r.Tensors[0], 0, to.Shard, wanted)))); !got.Equal(want) {
+					t.Errorf("from %+v to %+v, rank %d gets %v, want %v", from.Sharding, to.Sharding, rank, got.Floats(), want.Floats())
+				}
+			}
+		}
+		must(0, r.Close())
+		r.Tensors[0].Stride = 2
+		if r.check() == nil {
+			t.Errorf("%+v: two of the six parts passed for all of it", from.Sharding)
 		}
 	}
 }
@@ -75,10 +131,12 @@ func readAll(path string, verify bool) error {
 	}
 	for i, t := range r.Tensors {
 		for c := range t.Copies {
-			if pieces, err := r.Elements(&r.Tensors[i], c, 0, t.Size()); err != nil {
+			source, err := r.Shard(&r.Tensors[i], c, t.Shape, weights.All(t.Type))
+			if err == nil {
+				err = weights.Write(io.Discard, source)
+			}
+			if err != nil {
 				return err
-			} else if len(bytes.Join(pieces, nil)) != t.Bytes() {
-				return errors.New("a tensor came back with another size")
 			}
 		}
 	}
@@ -87,12 +145,15 @@ func readAll(path string, verify bool) error {
 
 func TestAnyChangedByteIsFound(t *testing.T) {
 	path := write(t.TempDir(), 1, 2, small)
-	for _, name := range []string{manifestFile, partFile(0), partFile(1)} {
+	for _, name := range []string{manifest.File, partFile(0), partFile(1)} {
 		file := must(os.OpenFile(filepath.Join(path, name), os.O_RDWR, 0))
 		defer file.Close()
-		for i, b := range must(os.ReadFile(file.Name())) {
+		content := must(os.ReadFile(file.Name()))
+		for i, b := range content {
 			must(file.WriteAt([]byte{b ^ 1}, int64(i)))
-			if err := readAll(path, true); !errors.Is(err, ErrDamaged) {
+			err := readAll(path, true)
+			_, newer := errors.AsType[manifest.NewerError](err) // the version cannot be checksummed: a later one may do that differently
+			if isVersion := name == manifest.File && bytes.HasSuffix(content[:i], []byte(`"version": `)); !errors.Is(err, ErrDamaged) && (!isVersion || !newer) {
 				t.Errorf("after a change to byte %d of %s: %v", i, name, err)
 			}
 			must(file.WriteAt([]byte{b}, int64(i)))
@@ -111,7 +172,7 @@ func TestPruneDeletesOnlyOlderCheckpoints(t *testing.T) {
 	for _, own := range []string{"step-00000000", "step-7", ".unfinished-essay"} {
 		must(0, os.Mkdir(filepath.Join(dir, own), 0o777))
 	}
-	must(0, os.Remove(filepath.Join(dir, nameOf(4), manifestFile)))
+	must(0, os.Remove(filepath.Join(dir, nameOf(4), manifest.File)))
 	must(Begin(dir)) // as a crash leaves it
 	Prune(write(dir, 5, 2, small), 2, 0)
 	var got []string
@@ -143,15 +204,16 @@ func TestAUsersFilesInACheckpointAreNeverDeleted(t *testing.T) {
 // FuzzReader gives the manifest's contents a right checksum, and goes on past the parts' wrong ones, to reach what lies behind them.
 func FuzzReader(f *testing.F) {
 	path := write(f.TempDir(), 1, 2, small, Tensor{Role: ir.Buffer, Name: "own", Type: ir.TypeOf(ir.I32), Run: 1, Copies: 2, Stride: 1})
-	files := []string{filepath.Join(path, manifestFile), filepath.Join(path, partFile(0)), filepath.Join(path, partFile(1))}
+	files := []string{filepath.Join(path, manifest.File), filepath.Join(path, partFile(0)), filepath.Join(path, partFile(1))}
 	first, second := must(os.ReadFile(files[1])), must(os.ReadFile(files[2]))
 	f.Add(must(json.Marshal(must(Open(path)).Manifest)), true, first, second)
 	f.Add(must(os.ReadFile(files[0])), false, first, second)
-	f.Fuzz(func(t *testing.T, manifest []byte, seal bool, first, second []byte) {
-		if compact, err := json.Marshal(json.RawMessage(manifest)); seal && err == nil {
-			manifest = must(json.Marshal(envelope{format, Version, checksum(compact), compact}))
+	f.Fuzz(func(t *testing.T, text []byte, seal bool, first, second []byte) {
+		if seal && json.Valid(text) {
+			must(0, format.Write(path, json.RawMessage(text)))
+			text = must(os.ReadFile(files[0]))
 		}
-		for i, content := range [][]byte{manifest, first, second} {
+		for i, content := range [][]byte{text, first, second} {
 			must(0, os.WriteFile(files[i], content, 0o666))
 		}
 		if err := readAll(path, false); err != nil && !errors.Is(err, badinput.Err) {

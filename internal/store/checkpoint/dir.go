@@ -16,6 +16,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/store/manifest"
 )
 
 // This file looks after the folder that holds a run's checkpoints.
@@ -44,7 +45,7 @@ func StepOf(path string) int {
 // Is reports whether a folder is a checkpoint, sound or not.
 func Is(path string) bool {
 	own, _ := Files(path)
-	return len(own) > 0 && StepOf(path) >= 0 || slices.ContainsFunc(own, func(file string) bool { return filepath.Base(file) != manifestFile })
+	return len(own) > 0 && StepOf(path) >= 0 || slices.ContainsFunc(own, func(file string) bool { return filepath.Base(file) != manifest.File })
 }
 
 // List returns the paths of the checkpoints in dir, newest first. A folder that does not exist has none.
@@ -68,7 +69,7 @@ func List(dir string) (paths []string, err error) {
 func Files(path string) (own []string, alone bool) {
 	entries, err := os.ReadDir(path)
 	for _, entry := range entries {
-		if name := entry.Name(); !entry.IsDir() && (name == manifestFile || partName.MatchString(name)) {
+		if name := entry.Name(); !entry.IsDir() && (name == manifest.File || partName.MatchString(name)) {
 			own = append(own, filepath.Join(path, name))
 		}
 	}

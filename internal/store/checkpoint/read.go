@@ -6,11 +6,15 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"iter"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/store/manifest"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -18,7 +22,8 @@ import (
 type Reader struct {
 	*Manifest
 	path  string
-	parts map[int]*safetensors.File
+	files []*safetensors.File
+	parts map[int]map[string]ir.Source
 }
 
 // Open reads a checkpoint's manifest. It checks no part; see [Reader.Verify].
@@ -26,15 +31,15 @@ func Open(path string) (*Reader, error) {
 	if info, err := os.Stat(path); err != nil || !info.IsDir() {
 		return nil, badinput.Errorf("%s is no folder; name a checkpoint, such as checkpoints/%s", path, nameOf(100))
 	}
-	text, err := os.ReadFile(filepath.Join(path, manifestFile))
+	text, err := os.ReadFile(filepath.Join(path, manifest.File))
 	if err != nil {
-		return nil, unreadable(path, manifestFile, err)
+		return nil, unreadable(path, manifest.File, err)
 	}
 	m, err := decode(path, text)
 	if err != nil {
 		return nil, err
 	}
-	return &Reader{m, path, map[int]*safetensors.File{}}, nil
+	return &Reader{Manifest: m, path: path, parts: map[int]map[string]ir.Source{}}, nil
 }
 
 // unreadable tells a file that is lost from one that this user may not read, which is no damage.
@@ -68,88 +73,95 @@ func (r *Reader) Verify(part int) error {
 	return nil
 }
 
-// Elements returns the bytes of the elements [first, end) of one copy of a tensor, in pieces. Elements past the
-// tensor's end are left out. The pieces are read-only, and valid until Close.
-func (r *Reader) Elements(t *Tensor, whichCopy, first, end int) (pieces [][]byte, err error) {
-	for end = min(end, t.Size()); first < end; {
-		part := t.First + whichCopy*t.Stride + first/t.Run
-		if r.parts[part] == nil {
-			file, err := safetensors.Open(filepath.Join(r.path, partFile(part)))
-			if err != nil {
-				return nil, unreadable(r.path, partFile(part), err)
-			}
-			r.parts[part] = file
-		}
-		start, count := t.In(part)
-		run := r.parts[part].Tensors[t.Key()]
-		if want := ir.TypeOf(t.DType, count); run == nil || !run.Type.Equal(want) {
-			return nil, damaged(r.path, "%s lacks %v of %q", partFile(part), want, t.Key())
-		}
-		next, size := min(end, start+count), t.DType.Size()
-		pieces, first = append(pieces, run.Data[(first-start)*size:(next-start)*size]), next
+// Shard is a source for the shard of some shape that holds the wanted slices of one copy of a tensor.
+// It opens only the parts that have them.
+func (r *Reader) Shard(t *Tensor, whichCopy int, shape ir.Shape, wanted iter.Seq[ir.Slice]) (ir.Source, error) {
+	type piece struct {
+		ir.Slice
+		part, count int
 	}
-	return pieces, nil
+	var pieces []piece
+	for part, share := range r.shares(t, whichCopy) {
+		all, count := packed(share)
+		for _, s := range all {
+			pieces = append(pieces, piece{s, part, count})
+		}
+	}
+	slices.SortFunc(pieces, func(a, b piece) int { return a.Whole - b.Whole })
+	var runs []weights.Run
+	for want := range wanted { // both are in rising order
+		for next, end := want.Whole, want.Whole+want.Len; next < end; {
+			for pieces[0].Whole+pieces[0].Len <= next {
+				pieces = pieces[1:]
+			}
+			p := pieces[0]
+			source, err := r.stored(t, p.part, p.count)
+			if err != nil {
+				return nil, err
+			}
+			n := min(end, p.Whole+p.Len) - next
+			runs, next = append(runs, weights.Run{Source: source, From: p.Local + next - p.Whole, To: want.Local + next - want.Whole, Len: n}), next+n
+		}
+	}
+	return weights.Join(ir.Type{DType: t.DType, Shape: shape}, runs), nil
 }
 
-// Weights verifies every part, and returns the parameters and buffers, whole. They are read-only, and valid until Close.
+// stored is the count elements that a part has of a tensor.
+func (r *Reader) stored(t *Tensor, part, count int) (ir.Source, error) {
+	if r.parts[part] == nil {
+		file, err := safetensors.Open(filepath.Join(r.path, partFile(part)))
+		if err != nil {
+			return nil, unreadable(r.path, partFile(part), err)
+		}
+		r.files, r.parts[part] = append(r.files, file), file.Sources(weights.Origin{})
+	}
+	source := r.parts[part][t.Key()]
+	if want := ir.TypeOf(t.DType, count); source == nil || !source.Stored().Equal(want) {
+		return nil, damaged(r.path, "%s lacks %v of %q", partFile(part), want, t.Key())
+	}
+	return source, nil
+}
+
+// Weights verifies every part, and returns the parameters and buffers that the checkpoint holds.
 // Where ranks had values of their own, a parameter is their mean and a buffer is the first rank's.
-func (r *Reader) Weights() (map[string]*ir.Tensor, error) {
+func (r *Reader) Weights() (map[string]ir.Source, error) {
 	for part := range r.Parts {
 		if err := r.Verify(part); err != nil {
 			return nil, err
 		}
 	}
-	weights := map[string]*ir.Tensor{}
+	sources := map[string]ir.Source{}
 	for _, t := range r.Tensors {
 		if t.Role != ir.Param && t.Role != ir.Buffer {
 			continue
 		} else if t.Role == ir.Buffer {
 			t.Copies = 1
 		}
-		copies := make([][][]byte, t.Copies)
-		for c := range copies {
-			var err error
-			if copies[c], err = r.Elements(&t, c, 0, t.Size()); err != nil {
-				return nil, err
-			}
-		}
-		if len(copies) == 1 && len(copies[0]) == 1 {
-			weights[t.Name] = &ir.Tensor{Type: t.Type, Data: copies[0][0]}
-		} else {
-			weights[t.Name] = ir.NewTensor(t.Type)
-			Merge(weights[t.Name], copies)
+		var err error
+		if sources[t.Name], err = r.Mean(&t, ir.AxisRange(0, t.Copies), t.Shape, weights.All(t.Type)); err != nil {
+			return nil, err
 		}
 	}
-	return weights, nil
+	return sources, nil
 }
 
-// Merge writes the mean of some copies, each in the pieces that [Reader.Elements] gives, to a tensor of zeros.
-func Merge(mean *ir.Tensor, copies [][][]byte) {
-	var sums []float64
-	for _, pieces := range copies {
-		rest := mean.Data
-		for _, piece := range pieces {
-			rest = rest[copy(rest, piece):]
-		}
-		if len(copies) == 1 {
-			return
-		} else if sums == nil {
-			sums = make([]float64, mean.Size())
-		}
-		for i := range sums {
-			sums[i] += mean.Float(i)
+// Mean is the mean of [Reader.Shard] over some copies, of which there is at least one.
+func (r *Reader) Mean(t *Tensor, copies []int, shape ir.Shape, wanted iter.Seq[ir.Slice]) (_ ir.Source, err error) {
+	shards := make([]ir.Source, len(copies))
+	for i, c := range copies {
+		if shards[i], err = r.Shard(t, c, shape, wanted); err != nil {
+			return nil, err
 		}
 	}
-	for i, sum := range sums {
-		mean.SetFloat(i, sum/float64(len(copies)))
-	}
+	return weights.Mean(shards), nil
 }
 
-// Close releases the parts.
+// Close releases the parts at once, and none of the reader's sources may be used afterwards. Without it, they last as long as those do.
 func (r *Reader) Close() (err error) {
-	for _, file := range r.parts {
+	for _, file := range r.files {
 		err = errors.Join(err, file.Close())
 	}
+	r.files = nil
 	clear(r.parts)
 	return err
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -48,24 +49,26 @@ func discardDrafts(dir string) {
 // unfinishedIn is a fresh name, so that no host can have a stale idea of it.
 func unfinishedIn(dir string) string { return filepath.Join(dir, unfinishedPrefix+rand.Text()) }
 
-// WritePart writes and syncs one part. It asks for each run just before it needs it, and then lets go of it.
-func (d Draft) WritePart(part int, tensors []Tensor, elements func(t *Tensor, first, count int) ([]byte, error)) (Part, error) {
+// WritePart writes and syncs one part of a manifest's tensors. Of the source that valueOf gives for each, it reads only that part's slices.
+func (d Draft) WritePart(m *Manifest, part int, valueOf func(*Tensor) (ir.Source, error)) (Part, error) {
 	if _, err := os.Stat(string(d)); err != nil {
 		return Part{}, fmt.Errorf("%w; checkpoints need a file system that all hosts share", err)
 	}
-	types, byKey := map[string]ir.Type{}, map[string]*Tensor{}
-	for i, t := range tensors {
-		if _, count := t.In(part); count > 0 {
-			types[t.Key()], byKey[t.Key()] = ir.TypeOf(t.DType, count), &tensors[i]
+	sources := map[string]ir.Source{}
+	for i := range m.Tensors {
+		t := &m.Tensors[i]
+		own, count := m.shareOf(t, part)
+		if count == 0 {
+			continue
 		}
+		value, err := valueOf(t)
+		if err != nil {
+			return Part{}, err
+		}
+		sources[t.Key()] = weights.Shard(value, ir.TypeOf(t.DType, count), slices.Values(own))
 	}
 	sum, path := sha256.New(), filepath.Join(string(d), partFile(part))
-	err := atomicfile.Write(path, func(file io.Writer) error {
-		return safetensors.WriteEach(io.MultiWriter(file, sum), types, func(key string) ([]byte, error) {
-			first, count := byKey[key].In(part)
-			return elements(byKey[key], first, count)
-		})
-	})
+	err := atomicfile.Write(path, func(file io.Writer) error { return safetensors.WriteSources(io.MultiWriter(file, sum), sources, nil) })
 	if err != nil {
 		return Part{}, err
 	}
@@ -76,17 +79,25 @@ func (d Draft) WritePart(part int, tensors []Tensor, elements func(t *Tensor, fi
 	return Part{info.Size(), fmt.Sprintf("%x", sum.Sum(nil))}, nil
 }
 
+// shareOf returns the slices of a tensor that a part has, packed.
+func (m *Manifest) shareOf(t *Tensor, part int) (own []ir.Slice, count int) {
+	if whichCopy := (part - t.First) / t.Stride; part >= t.First && whichCopy < t.Copies {
+		for holder, share := range m.shares(t, whichCopy) {
+			if holder == part {
+				return packed(share)
+			}
+		}
+	}
+	return nil, 0
+}
+
 // Commit adds the manifest, and gives the draft its name, in place of any checkpoint of the same step.
 // If that one holds a user's files, it is renamed and not deleted.
 func (d Draft) Commit(m *Manifest) (path string, err error) {
 	if err := m.check(); err != nil {
 		return "", err
 	}
-	text, err := m.encode()
-	if err == nil {
-		err = os.WriteFile(filepath.Join(string(d), manifestFile), text, 0o666)
-	}
-	if err != nil {
+	if err := format.Write(string(d), m); err != nil {
 		return "", err
 	}
 	path = filepath.Join(filepath.Dir(string(d)), nameOf(m.Progress.Steps))

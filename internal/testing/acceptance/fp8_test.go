@@ -234,7 +234,7 @@ func TestFP8TrainsCloseToFloat32(t *testing.T) {
 func weightsOf(j job) dscc.Weights {
 	weights := dscc.Weights{}
 	for _, p := range j.model().WithRole(ir.Param) {
-		weights[p.Name] = p.Literal()
+		weights[p.Name] = must(ir.ReadAll(p.Init))
 	}
 	return weights
 }

@@ -132,7 +132,7 @@ func wantReference(t *testing.T, j job, step rule, group func(name string, s *re
 		return r.passAndStep(samples(r.inputs, r.Progress().Steps, 1))
 	})
 	for _, param := range j.model().WithRole(ir.Param) {
-		s := &reference{p: param.Literal().Floats(), m: make([]float64, param.Size()), v: make([]float64, param.Size()), lr: referenceLR, decay: referenceDecay}
+		s := &reference{p: must(ir.ReadAll(param.Init)).Floats(), m: make([]float64, param.Size()), v: make([]float64, param.Size()), lr: referenceLR, decay: referenceDecay}
 		if group != nil {
 			group(param.Name, s)
 		}

@@ -67,7 +67,7 @@ func TestO1IsBitEqualToO2WithMainGrad(t *testing.T) {
 	t.Parallel()
 	start := dscc.Weights{}
 	for _, p := range paddleMLP.model().WithRole(ir.Param) {
-		start[p.Name] = p.Literal().Convert(ir.BF16).Convert(ir.F32)
+		start[p.Name] = must(ir.ReadAll(p.Init)).Convert(ir.BF16).Convert(ir.F32)
 	}
 	for _, accumulation := range []int{1, 2} {
 		subtest(t, fmt.Sprint("accumulation ", accumulation), func(t *testing.T) {

@@ -224,7 +224,7 @@ func TestUnusedParametersNeedNoFlag(t *testing.T) {
 	got := train(t, p, steps, masked)
 	wantNear(t, "two ranks beside one", got, want)
 	for _, first := range j.model().WithRole(ir.Param) {
-		wantSame(t, first.Name+" is unchanged", got.Weights[first.Name].Equal(first.Literal()), strings.HasPrefix(first.Name, "head."))
+		wantSame(t, first.Name+" is unchanged", got.Weights[first.Name].Equal(must(ir.ReadAll(first.Init))), strings.HasPrefix(first.Name, "head."))
 	}
 }
 

@@ -42,7 +42,7 @@ func TestStateByNameIsWholeUnderEverySharding(t *testing.T) {
 		p := awkward.with(zero(stage)).compile(t)
 		got := agreed(t, p, inspect)
 		wantNear(t, "three ranks beside one", got, want)
-		wantSame(t, "the frozen weight", got["frozen.weight"], awkward.model().Global(ir.Param, "frozen.weight").Literal())
+		wantSame(t, "the frozen weight", got["frozen.weight"], must(ir.ReadAll(awkward.model().Global(ir.Param, "frozen.weight").Init)))
 
 		run(t, p, func(r rank) {
 			wantSame(t, "what is trained", slices.Sorted(slices.Values(r.Names(ir.Grad))), []string{"embed.weight", "gain", "up.bias", "up.weight"})

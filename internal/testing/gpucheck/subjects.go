@@ -117,7 +117,9 @@ func (s *suite) open(b subject, target string) (*dscc.Program, error) {
 	}
 	weights := dscc.Weights{}
 	for _, g := range slices.Concat(m.WithRole(ir.Param), m.WithRole(ir.Buffer)) {
-		weights[g.Name] = g.Literal()
+		if weights[g.Name], err = ir.ReadAll(g.Init); err != nil {
+			return nil, err
+		}
 	}
 	p, err := dscc.Load(filepath.Join(s.dir, target, b.name), dscc.Job{})
 	if err != nil {
