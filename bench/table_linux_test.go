@@ -63,22 +63,22 @@ func BenchmarkTable(b *testing.B) {
 			for b.Loop() {
 				peak, took := train(large)
 				b.ReportMetric(float64(peak-least)/float64(4*rows*(f.features+1)), "peak/cells")
-				b.ReportMetric((took - quickest).Seconds(), "read-s")
+				b.ReportMetric((took - quickest).Seconds(), "cpu-s")
 			}
 		})
 	}
 }
 
-// measure runs a command, and returns its peak resident memory in bytes.
+// measure runs a command, and returns its peak resident memory in bytes, and its processor time.
 func measure(b *testing.B, command string, args ...string) (peak int64, took time.Duration) {
 	// A child's peak starts at its parent's, so this process lowers and resets its own.
 	debug.FreeOSMemory()
 	must(0, os.WriteFile("/proc/self/clear_refs", []byte("5"), 0))
-	cmd, start := exec.CommandContext(b.Context(), command, args...), time.Now()
+	cmd := exec.CommandContext(b.Context(), command, args...)
 	if output, err := cmd.CombinedOutput(); err != nil {
 		b.Fatalf("%v: %s", err, output)
 	}
-	return cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss << 10, time.Since(start)
+	return cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss << 10, cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
 }
 
 func (f csvFile) write(path string, rows int) {

@@ -74,6 +74,8 @@ func (m *matrix) addRow(r row, columns []int, parse cellParser) error {
 // converted through float32 anyway, so they need no more unless a value is out of range and must be reported.
 func (m *matrix) storageFor(input ir.DType) element {
 	switch {
+	case m.element == i32 && input.IsFloat(): // which would refuse an integer that it must round
+		return f64
 	case !m.rounded, input.IsFloat() && input != ir.F64 && m.largest <= input.Max():
 		return m.element
 	case !input.IsFloat() && !m.fractional && m.largest <= math.MaxInt32:

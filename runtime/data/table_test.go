@@ -1,7 +1,6 @@
 package data
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -180,7 +179,7 @@ func TestCellsThatFloat32WouldRound(t *testing.T) {
 
 func TestBindingATableAgainLeavesEarlierSetsWhole(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "a.csv")
-	if err := os.WriteFile(path, []byte("a,b\n0.1,2\n3,4\n"), 0o666); err != nil {
+	if err := os.WriteFile(path, []byte("a,b\n16777217,2\n3,4\n"), 0o666); err != nil {
 		t.Fatal(err)
 	}
 	source, err := Open(path)
@@ -188,14 +187,17 @@ func TestBindingATableAgainLeavesEarlierSetsWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer source.Close()
-	narrow, wide := []program.Tensor{input("x", ir.F32, 2, 2)}, []program.Tensor{input("x", ir.F64, 2, 2)}
-	first, firstErr := source.Bind(narrow)
-	second, secondErr := source.Bind(wide)
-	if err := errors.Join(firstErr, secondErr); err != nil {
-		t.Fatal(err)
+	types := []ir.DType{ir.F32, ir.I32, ir.F32, ir.F64}
+	sets := make([]*Set, len(types))
+	for i, dtype := range types {
+		if sets[i], err = source.Bind([]program.Tensor{input("x", dtype, 2, 2)}); err != nil {
+			t.Fatal(err)
+		}
 	}
-	if a, b := firstBatch(t, first, narrow)[0][0], firstBatch(t, second, wide)[0][0]; a != float64(float32(0.1)) || b != 0.1 {
-		t.Errorf("0.1 is %v as float32, and %v as float64", a, b)
+	for i, want := range []float64{1 << 24, 1<<24 + 1, 1 << 24, 1<<24 + 1} {
+		if got := firstBatch(t, sets[i], []program.Tensor{input("x", types[i], 2, 2)})[0][0]; got != want {
+			t.Errorf("set %d, of %v, begins with %v; want %v", i, types[i], got, want)
+		}
 	}
 }
 
