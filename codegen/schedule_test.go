@@ -1,6 +1,7 @@
 package codegen
 
 import (
+	"encoding/json"
 	"errors"
 	"slices"
 	"strings"
@@ -69,5 +70,22 @@ func TestInvalidSchedulesAreRefused(t *testing.T) {
 		if _, err := GenerateWith(m, to, Schedules{c.kernel: s}); !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s on %v: got %v, want %s", c.kernel, to, err, c.want)
 		}
+	}
+}
+
+func TestAProgramRecordsEachKernelsScheduleForItsOwnProcessor(t *testing.T) {
+	m := parse(t, strings.ReplaceAll(matMulKernel+mapKernel, "T", "f32"))
+	m.Kernels[1].Host = true
+	given, p := program.KernelSchedule{Lanes: 4, TaskElements: 20}, &program.Program{HostBytes: 64}
+	if _, _, err := ForProgram(p, m, target.Target{Arch: target.PTX, SM: "sm_80"}, Schedules{"map_f32": given}); err != nil {
+		t.Fatal(err)
+	}
+	var stored []program.Kernel
+	text, err := json.Marshal(p.Kernels)
+	if err := errors.Join(err, json.Unmarshal(text, &stored)); err != nil || !slices.Equal(stored, p.Kernels) {
+		t.Fatalf("%s is read back as %+v (%v)", text, stored, err)
+	}
+	if stored[0].Schedule.Warps != 4 || stored[1].Schedule != given || !stored[1].Host {
+		t.Errorf("the kernels are %s", text)
 	}
 }

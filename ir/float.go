@@ -53,51 +53,61 @@ const (
 
 func powerOfTwo(exponent int) float64 { return math.Float64frombits(uint64(exponent+1023) << 52) }
 
-func (f FloatFormat) decode(code uint64) float64 {
-	switch {
+// decoder returns the function from a code to its value. It runs on every element of a weight, so it is specialized here.
+func (f FloatFormat) decoder() func(code uint64) float64 {
+	switch unused := uint(32 - f.bits()); {
 	case f.bits() == 64:
-		return math.Float64frombits(code)
+		return math.Float64frombits
 	case f.ExponentBits == f32ExponentBits && f.Specials == InfinityAndNaN: // the high bits of a float32
-		return float64(math.Float32frombits(uint32(code) << (32 - f.bits())))
+		return func(code uint64) float64 { return float64(math.Float32frombits(uint32(code) << unused)) }
 	}
-	var magnitude float64
-	switch unsigned := code &^ f.signBit(); {
-	case unsigned <= f.largestCode():
-		exponent := max(unsigned>>f.MantissaBits, 1) // subnormals have the scale of the first binade
-		significand := unsigned - (exponent-1)<<f.MantissaBits
-		magnitude = float64(significand) * powerOfTwo(int(exponent)-f.Bias()-f.MantissaBits)
-	case f.Specials == InfinityAndNaN && unsigned == f.largestCode()+1:
-		magnitude = math.Inf(1)
-	default:
-		return math.NaN()
+	signBit, largest, mantissaBits, scale := f.signBit(), f.largestCode(), uint(f.MantissaBits), -f.Bias()-f.MantissaBits
+	hasInfinity := f.Specials == InfinityAndNaN
+	return func(code uint64) float64 {
+		var magnitude float64
+		switch unsigned := code &^ signBit; {
+		case unsigned <= largest:
+			exponent := max(unsigned>>mantissaBits, 1) // subnormals have the scale of the first binade
+			significand := int64(unsigned - (exponent-1)<<mantissaBits)
+			magnitude = float64(significand) * powerOfTwo(int(exponent)+scale)
+		case hasInfinity && unsigned == largest+1:
+			magnitude = math.Inf(1)
+		default:
+			return math.NaN()
+		}
+		if code&signBit != 0 {
+			return -magnitude
+		}
+		return magnitude
 	}
-	if code&f.signBit() != 0 {
-		return -magnitude
-	}
-	return magnitude
 }
 
-// encode rounds to nearest, ties to even. A format narrower than float32 is reached by way of one, as in a kernel.
-func (f FloatFormat) encode(x float64) uint64 {
-	if f.bits() == 64 {
-		return math.Float64bits(x)
+// encoder returns the function that rounds to nearest, ties to even.
+// A format narrower than float32 is reached by way of one, as in a kernel.
+func (f FloatFormat) encoder() func(x float64) uint64 {
+	switch f.bits() {
+	case 64:
+		return math.Float64bits
+	case 32:
+		return func(x float64) uint64 { return uint64(math.Float32bits(float32(x))) }
 	}
-	wide := uint64(math.Float32bits(float32(x)))
-	switch {
-	case f.bits() == 32:
-		return wide
-	case math.IsNaN(x):
-		return f.nanCode()
+	signBit, nan, overflow := f.signBit(), f.nanCode(), f.largestCode()
+	if !f.Saturates {
+		overflow++
 	}
-	sign, unsigned := wide>>31*f.signBit(), wide&math.MaxInt32
-	// Rebias the exponent. Below the least normal number, drop one more bit for each binade.
-	exponent, minNormal := max(unsigned>>f32MantissaBits, 1), uint64(f32Bias+1-f.Bias())
-	unsigned -= (min(exponent, minNormal) - 1) << f32MantissaBits
-	dropped := min(uint64(f32MantissaBits-f.MantissaBits)+max(exponent, minNormal)-exponent, 32)
-	// A mantissa that rounds up to the next binade carries into the exponent, as it should.
-	code := (unsigned + 1<<(dropped-1) - 1 + unsigned>>dropped&1) >> dropped
-	if f.Saturates {
-		return sign | min(code, f.largestCode())
+	minNormal, surplus := uint64(f32Bias+1-f.Bias()), uint64(f32MantissaBits-f.MantissaBits)
+	return func(x float64) uint64 {
+		if math.IsNaN(x) {
+			return nan
+		}
+		wide := uint64(math.Float32bits(float32(x)))
+		unsigned := wide & math.MaxInt32
+		// Rebias the exponent. Below the least normal number, drop one more bit for each binade.
+		exponent := min(max(unsigned>>f32MantissaBits, 1), minNormal)
+		unsigned -= (exponent - 1) << f32MantissaBits
+		dropped := min(surplus+minNormal-exponent, 32)
+		// A mantissa that rounds up to the next binade carries into the exponent, as it should.
+		code := (unsigned + 1<<dropped/2 - 1 + unsigned>>dropped&1) >> dropped
+		return wide>>31*signBit | min(code, overflow)
 	}
-	return sign | min(code, f.largestCode()+1)
 }

@@ -151,11 +151,15 @@ func (t *Tensor) Convert(dtype DType) *Tensor {
 		return t
 	}
 	out := NewTensor(Type{dtype, t.Shape})
+	from, to := &dtypes[t.DType], &dtypes[dtype]
 	for i := range t.Size() {
-		if t.DType.IsFloat() {
-			out.SetFloat(i, t.Float(i))
-		} else {
+		switch {
+		case from.kind != floatKind:
 			out.SetInt(i, t.Int(i))
+		case to.kind != floatKind:
+			out.SetFloat(i, t.Float(i))
+		default: // the path of a model's weights
+			out.setCode(i, to.encode(from.decode(t.code(i))))
 		}
 	}
 	return out

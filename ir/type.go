@@ -54,8 +54,9 @@ const (
 
 // float derives a type's traits from its format.
 func float(name string, f FloatFormat) traits {
-	return traits{name: name, bits: f.bits(), kind: floatKind, format: f, decode: f.decode, encode: f.encode,
-		max: f.decode(f.largestCode()), minNormal: f.decode(1 << f.MantissaBits), epsilon: powerOfTwo(-f.MantissaBits)}
+	decode := f.decoder()
+	return traits{name: name, bits: f.bits(), kind: floatKind, format: f, decode: decode, encode: f.encoder(),
+		max: decode(f.largestCode()), minNormal: decode(1 << f.MantissaBits), epsilon: powerOfTwo(-f.MantissaBits)}
 }
 
 // DTypes lists every element type but [Void].
