@@ -28,7 +28,7 @@ func Export(output, model, trained string, verify func() error, warn func(string
 	var files overlap.Files
 	files.Read("the model's", ModelFiles(model)...)
 	files.Read(option.Weights.String(), WeightFiles(trained)...)
-	if err := cmp.Or(files.Write("-o", output), files.Write("-o, whose large weights go in", output+".data"), atomicfile.Check(output)); err != nil {
+	if err := cmp.Or(files.Write(option.Output.String(), output), files.Write(option.Output.String()+", whose large weights go in", output+".data"), atomicfile.Check(output)); err != nil {
 		return err
 	}
 	if err := verify(); err != nil {

@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"hash/crc32"
 	"io"
@@ -55,7 +56,7 @@ func (o origin) fingerprint() (f *Fingerprint, err error) {
 	}
 	return f, mapfile.Guard(func() error {
 		_, graph, _ := strings.Cut(o.model.Outline(), "\n") // checkpoints hold this hash, so it must not follow the version of the text
-		f.Graph, f.Constants = checksum([]byte("dscc 1\n"+graph)), o.constantHashes()
+		f.Graph, f.Constants = fmt.Sprintf("%x", sha256.Sum256([]byte("dscc 1\n"+graph))), o.constantHashes()
 		return nil
 	})
 }

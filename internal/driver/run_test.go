@@ -9,6 +9,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/passes"
@@ -61,10 +62,10 @@ func TestFolderIsCheckedBeyondItsChecksums(t *testing.T) {
 	} {
 		dir := filepath.Join(t.TempDir(), "mlp")
 		check(t, loadMLP(t, Job{}).WriteFolder(t.Context(), dir, func() error { return nil }))
-		m, err := readManifest(dir)
+		m, err := folder.Open(dir)
 		check(t, err)
 		change(&m.Program)
-		check(t, m.write(dir))
+		check(t, folder.Format.Write(dir, m))
 		p, err := Load(dir, Job{})
 		if err == nil {
 			err = p.Run(t.Context(), RunOptions{}, doNothing)

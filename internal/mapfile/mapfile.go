@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"runtime"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 )
@@ -65,6 +66,19 @@ func load(f *os.File) (*File, error) {
 		return nil, fmt.Errorf("it cannot be mapped, and is over the limit of %d bytes for such input; save it as a local file", maxRead)
 	}
 	return &File{Bytes: data}, err
+}
+
+// Stream writes the bytes to w, and leaves none of them resident. It returns an [ErrChanged] if the file has changed.
+func (f *File) Stream(w io.Writer) error {
+	return WatchBytes(f.Bytes).Read(func() error {
+		for part := range slices.Chunk(f.Bytes, faultAround) {
+			if _, err := w.Write(part); err != nil {
+				return err
+			}
+			Shed(part)
+		}
+		return nil
+	})
 }
 
 // Close releases the bytes. It returns an [ErrChanged] if they changed while they were in use. A second call does nothing.
