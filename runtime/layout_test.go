@@ -1,0 +1,199 @@
+package runtime_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/collective/local"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/device/interpreter"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/weights"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/runtime"
+)
+
+// No pass splits a tensor along an axis yet, so these tests lay out programs by hand, on a mesh of two rows by three
+// columns. Each has a trained matrix, and a frozen one in bf16. The matrix is longer than a chunk, and nothing divides it evenly.
+
+var matrix = ir.Shape{601, 443}
+
+type gridLayout struct {
+	name     string
+	sharding ir.Sharding
+	shard    ir.Shape
+}
+
+var gridLayouts = []gridLayout{
+	{"replicated", ir.Sharding{}, matrix},
+	{"flat", ir.Sharding{Whole: matrix, Group: ir.World}, ir.Shape{44374}},
+	{"by columns", ir.Sharding{Whole: matrix, Split: []string{"", "columns"}}, ir.Shape{601, 148}},
+	{"by both axes", ir.Sharding{Whole: matrix, Split: []string{"rows", "columns"}}, ir.Shape{301, 148}},
+	{"by columns, then flat", ir.Sharding{Whole: matrix, Split: []string{"", "columns"}, Group: "rows"}, ir.Shape{44474}},
+}
+
+var trainedKey, frozenKey = runtime.Key{Role: ir.Param, Name: "trained"}, runtime.Key{Role: ir.Param, Name: "frozen"}
+
+func (l gridLayout) program() *program.Program {
+	room := (4*l.shard.Size()/program.Alignment + 1) * program.Alignment
+	return &program.Program{
+		Mesh: ir.Mesh{
+			Axes:   []ir.MeshAxis{{Name: "rows", Size: 2}, {Name: "columns", Size: 3}},
+			Groups: []ir.Group{{Name: "rows", Axes: []string{"rows"}}, {Name: "columns", Axes: []string{"columns"}}},
+		},
+		Settings: program.Settings{Ranks: 6, MicroBatch: 1, Accumulation: 1}, ArenaBytes: 2 * room,
+		Tensors: []program.Tensor{
+			{Role: ir.Param, Name: trainedKey.Name, Type: ir.Type{DType: ir.F32, Shape: l.shard}, Sharding: l.sharding},
+			{Role: ir.Param, Name: frozenKey.Name, Type: ir.Type{DType: ir.BF16, Shape: l.shard}, Sharding: l.sharding, Offset: room, Frozen: true},
+		},
+		Transitions: []program.Transition{
+			{From: program.Start, Call: program.Load, To: "ready"}, {From: "ready", Call: program.Load, To: "ready"}, {From: "ready", Call: program.Clear, To: "ready"},
+		},
+	}
+}
+
+// run calls rank with each rank's engine, not yet loaded, and its arena.
+func (l gridLayout) run(t *testing.T, rank func(ctx context.Context, e *runtime.Engine, arena []byte) error) {
+	t.Helper()
+	p := l.program()
+	err := runtime.RunRanks(t.Context(), local.New(6, local.Options{}), func(ctx context.Context, g collective.Group) error {
+		device := interpreter.New(p, &ir.Module{})
+		e, err := runtime.NewEngine(p, device, g, runtime.Options{})
+		if err != nil {
+			return err
+		}
+		defer e.Close()
+		return rank(ctx, e, device.Arena())
+	})
+	if err != nil {
+		t.Errorf("%s: %v", l.name, err)
+	}
+}
+
+// counting is a matrix whose elements count up from start, so most need more bits than bf16 has.
+func counting(start int) *ir.Tensor {
+	t := ir.NewTensor(ir.Type{DType: ir.F32, Shape: matrix})
+	for i := range t.Size() {
+		t.SetFloat(i, float64(start+i))
+	}
+	return t
+}
+
+func both(trained, frozen ir.Source) map[runtime.Key]ir.Source {
+	return map[runtime.Key]ir.Source{trainedKey: trained, frozenKey: frozen}
+}
+
+func wantWeights(ctx context.Context, e *runtime.Engine, trained, frozen *ir.Tensor) error {
+	got, err := e.Weights(ctx)
+	if err == nil && (!got[trainedKey.Name].Equal(trained) || !got[frozenKey.Name].Equal(frozen)) {
+		return fmt.Errorf("rank %d has other weights, which begin %v and %v", e.Rank(), got[trainedKey.Name].Float(0), got[frozenKey.Name].Float(0))
+	}
+	return err
+}
+
+// metered counts the elements that are read of a source.
+type metered struct {
+	*ir.Tensor
+	read int
+}
+
+func (m *metered) ReadAt(dst []byte, first int) error {
+	m.read += len(dst) / m.DType.Size()
+	return m.Tensor.ReadAt(dst, first)
+}
+
+func TestEachRankReadsOnlyItsSlicesAndAllGiveTheWholeBack(t *testing.T) {
+	want := counting(1)
+	for _, l := range gridLayouts {
+		p, path := l.program(), filepath.Join(t.TempDir(), "saved")
+		var mu sync.Mutex
+		copied := map[string]*ir.Tensor{}
+		l.run(t, func(ctx context.Context, e *runtime.Engine, arena []byte) error {
+			source, shard, held := &metered{Tensor: want}, ir.NewTensor(p.Tensors[0].Type), 0
+			if err := e.LoadSources(ctx, runtime.Sources{Values: both(source, want), Shared: true}); err != nil {
+				return err
+			}
+			for s := range p.Slices(&p.Tensors[0], e.Rank()) {
+				held += copy(shard.Data[4*s.Local:], want.Data[4*s.Whole:][:4*s.Len]) / 4
+			}
+			for i, part := range []*ir.Tensor{shard, shard.Convert(ir.BF16)} {
+				if !part.Equal(&ir.Tensor{Type: part.Type, Data: arena[p.Tensors[i].Offset:][:part.Bytes()]}) || source.read != held {
+					t.Errorf("%s: rank %d read %d elements for its %d, or its arena has other values of %q", l.name, e.Rank(), source.read, held, p.Tensors[i].Name)
+				}
+			}
+			_, err := e.SaveWeights(ctx, path, nil)
+			err = errors.Join(err, wantWeights(ctx, e, want, want))
+			mu.Lock()
+			defer mu.Unlock()
+			return errors.Join(err, e.CopyWeights(ctx, copied))
+		})
+		file, err := safetensors.Open(path)
+		check(t, err)
+		if !file.Tensors[trainedKey.Name].Equal(want) || !file.Tensors[frozenKey.Name].Equal(want) {
+			t.Errorf("%s: the file has other weights", l.name)
+		}
+		if check(t, file.Close()); len(copied) != 1 || !copied[trainedKey.Name].Equal(want) {
+			t.Errorf("%s: CopyWeights must give the trained matrix, and leave the frozen one to its source", l.name)
+		}
+	}
+}
+
+func TestRankZerosValuesCountWhenOneElementDiffersOnOneRank(t *testing.T) {
+	want := counting(1)
+	for _, l := range gridLayouts {
+		l.run(t, func(ctx context.Context, e *runtime.Engine, _ []byte) error {
+			own := counting(1)
+			if e.Rank() == 5 {
+				own.SetFloat(own.Size()-1, float64(own.Size())+0.5) // too little for bf16 to show
+			}
+			if err := e.LoadSources(ctx, runtime.Sources{Values: both(own, own)}); err != nil {
+				return err
+			} else if err := wantWeights(ctx, e, want, want); err != nil {
+				return err
+			}
+			own = counting(7 + e.Rank())
+			err := e.Load(ctx, runtime.State{trainedKey: own, frozenKey: own})
+			clear(own.Data) // Load must keep no hold on it
+			return errors.Join(err, wantWeights(ctx, e, counting(7), counting(7)))
+		})
+	}
+}
+
+func TestACheckpointOfAnyLayoutLoadsIntoAnyOther(t *testing.T) {
+	trained, frozen, other := counting(1), counting(2), counting(3)
+	for i, from := range gridLayouts {
+		for _, origin := range []weights.Origin{weights.Model, {}} {
+			dir, to := t.TempDir(), gridLayouts[(i+2)%len(gridLayouts)]
+			from.run(t, func(ctx context.Context, e *runtime.Engine, _ []byte) error {
+				err := e.LoadSources(ctx, runtime.Sources{Values: both(trained, weights.Mapped(frozen, origin, nil)), Shared: true})
+				if err == nil {
+					_, err = e.SaveCheckpoint(ctx, dir, runtime.CheckpointOptions{})
+				}
+				return err
+			})
+			to.run(t, func(ctx context.Context, e *runtime.Engine, _ []byte) error {
+				if err := e.Load(ctx, runtime.State{trainedKey: other, frozenKey: other}); err != nil {
+					return err
+				}
+				if origin.Lasting { // the checkpoint only names the frozen matrix
+					if _, err := e.Resume(ctx, dir); !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), `frozen parameters "frozen"`) {
+						return fmt.Errorf("with other frozen values, Resume gave: %w", err)
+					} else if err := errors.Join(wantWeights(ctx, e, other, other), e.Load(ctx, runtime.State{frozenKey: frozen})); err != nil {
+						return err
+					}
+				}
+				if _, err := e.Resume(ctx, dir); err != nil {
+					return err
+				}
+				return wantWeights(ctx, e, trained, frozen)
+			})
+		}
+	}
+}
