@@ -81,18 +81,18 @@ func (e *Engine) LocalGradient(name string) (*ir.Tensor, error) {
 	if err := e.checkTrained(name); err != nil {
 		return nil, err
 	}
-	place, pending := e.tensors[Key{ir.Pending, name}]
+	own, pending := e.tensors[Key{ir.Pending, name}]
 	if !pending {
-		place = e.tensors[Key{ir.Grad, name}]
+		own = e.tensors[Key{ir.Grad, name}]
 	}
-	if place.layout == nil {
+	if own.layout == nil {
 		return nil, badinput.Errorf("parameter %q is not in stage %d; call Gradient", name, e.Stage())
 	}
 	reduced := transition(e.program, e.state, program.Update) != nil
-	if place.layout.Sharded() || reduced && !pending && e.group.Size() > 1 {
+	if own.layout.Sharded() || reduced && !pending && e.group.Size() > 1 {
 		return nil, badinput.Errorf("this rank's own part of the gradient of %q is already summed with the others; call Gradient", name)
 	}
-	stored, err := e.clone(context.Background(), place)
+	stored, err := e.clone(context.Background(), own)
 	if err != nil {
 		return nil, err
 	}

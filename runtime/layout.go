@@ -107,7 +107,7 @@ func (e *Engine) unsharded(ctx context.Context, v view) (ir.Source, error) {
 // gathered is a tensor in the model's form. Every rank must read the same ranges of it in the same order:
 // the ranks that hold it gather each range, and hand it to other stages.
 func (e *Engine) gathered(ctx context.Context, t entry) (ir.Source, error) {
-	var own ir.Source = weights.Join(valueType(t.Tensor), nil)
+	own := weights.Join(valueType(t.Tensor), nil)
 	var groups []string
 	if t.stage == e.Stage() {
 		v := e.tensors[t.key()]

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -62,7 +63,11 @@ func (l gridLayout) program() *program.Program {
 // run calls rank with each rank's engine, not yet loaded, and its arena.
 func (l gridLayout) run(t *testing.T, rank func(ctx context.Context, e *runtime.Engine, arena []byte) error) {
 	t.Helper()
-	p := l.program()
+	l.runProgram(t, l.program(), rank)
+}
+
+func (l gridLayout) runProgram(t *testing.T, p *program.Program, rank func(ctx context.Context, e *runtime.Engine, arena []byte) error) {
+	t.Helper()
 	err := runtime.RunRanks(t.Context(), local.New(6, local.Options{}), func(ctx context.Context, g collective.Group) error {
 		device := interpreter.New(p, &ir.Module{})
 		e, err := runtime.NewEngine(p, device, g, runtime.Options{})
@@ -195,5 +200,29 @@ func TestACheckpointOfAnyLayoutLoadsIntoAnyOther(t *testing.T) {
 				return wantWeights(ctx, e, trained, frozen)
 			})
 		}
+	}
+}
+
+func TestTheShardsOfAFrozenScaledTensorShareOneFactor(t *testing.T) {
+	for _, l := range gridLayouts {
+		p := l.program()
+		p.Tensors[1].DType, p.Tensors[1].Scaled = ir.E4M3, true
+		p.Tensors[0] = program.Tensor{Role: ir.Scaling, Name: ir.FactorName(ir.Param, frozenKey.Name), Type: ir.TypeOf(ir.F32)}
+		l.runProgram(t, p, func(ctx context.Context, e *runtime.Engine, _ []byte) error {
+			for _, c := range []struct{ last, factor float64 }{{448 << 12, 1 << 12}, {-(448<<12 + 1), 1 << 13}, {math.Inf(1), math.NaN()}, {math.NaN(), math.NaN()}} {
+				value := counting(1)
+				value.SetFloat(value.Size()-1, c.last)
+				if err := e.Load(ctx, runtime.State{frozenKey: value}); err != nil {
+					return err
+				}
+				got, err := e.Tensor(ctx, ir.Scaling, p.Tensors[0].Name)
+				if err != nil {
+					return err
+				} else if x := got.Float(0); x != c.factor && (!math.IsNaN(x) || !math.IsNaN(c.factor)) {
+					t.Errorf("%s: with %v in the last shard, rank %d has the factor %v, want %v", l.name, c.last, e.Rank(), x, c.factor)
+				}
+			}
+			return nil
+		})
 	}
 }

@@ -137,7 +137,7 @@ func (c *call) sequence() []*ir.Value {
 	return o.sequence
 }
 
-// position reads operand i as a place in a sequence of n tensors, no later than last, which is also the default.
+// position reads operand i as an index into a sequence of n tensors, no later than last, which is also the default.
 func (c *call) position(i, n, last int) int {
 	given := last
 	if c.optional(i) != nil {

@@ -112,8 +112,8 @@ func (c *call) withoutRepeats(t term) term {
 			if t.Shape[first] != t.Shape[axis] {
 				ir.Fail("axes %d and %d of %v share a label but not an extent", first, axis, t.Type)
 			}
-			places := ir.TypeOf(ir.I64, t.Shape...)
-			diagonal := c.Where(c.Op(ir.OpEq, c.Iota(places, first), c.Iota(places, axis)), t.Value)
+			positions := ir.TypeOf(ir.I64, t.Shape...)
+			diagonal := c.Where(c.Op(ir.OpEq, c.Iota(positions, first), c.Iota(positions, axis)), t.Value)
 			t = term{c.dropAxes(c.Sum(diagonal, axis), axis), slices.Concat(t.labels[:axis], t.labels[axis+1:])}
 		}
 	}

@@ -92,14 +92,14 @@ func argExtreme(extreme reducer) converter {
 	}
 }
 
-// locate finds the first or last place along an axis where x is the target, or NaN.
+// locate finds the first or last position along an axis where x is the target, or NaN.
 func (c *call) locate(x, target *ir.Value, axis int, last bool) *ir.Value {
 	found := c.Op(ir.OpOr, c.Op(ir.OpEq, x, target), c.Op(ir.OpNe, x, x))
-	places := c.Iota(ir.TypeOf(ir.I64, x.Shape...), axis)
+	positions := c.Iota(ir.TypeOf(ir.I64, x.Shape...), axis)
 	if last {
-		return c.greatest(c.Where(found, places), axis)
+		return c.greatest(c.Where(found, positions), axis)
 	}
-	return c.least(c.Select(found, places, c.Like(places, float64(x.Shape[axis]))), axis)
+	return c.least(c.Select(found, positions, c.Like(positions, float64(x.Shape[axis]))), axis)
 }
 
 func hardmax(c *call) *ir.Value {

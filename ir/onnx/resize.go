@@ -7,7 +7,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// resampler turns the attributes of a Resize into the places that each result is mixed from.
+// resampler turns the attributes of a Resize into the positions that each result is mixed from.
 type resampler struct {
 	mode, coordinates, rounding string
 	cubic                       float64
@@ -36,9 +36,9 @@ func resize(c *call) *ir.Value {
 	if image {
 		x, order = c.ChannelsLast(x), slices.Concat(order[:1], order[2:], order[1:2])
 	}
-	for place, axis := range order {
-		if scales[axis] != 1 || shape[axis] != x.Shape[place] {
-			x = c.resample(r, x, place, shape[axis], scales[axis])
+	for position, axis := range order {
+		if scales[axis] != 1 || shape[axis] != x.Shape[position] {
+			x = c.resample(r, x, position, shape[axis], scales[axis])
 		}
 	}
 	if image {
@@ -91,14 +91,14 @@ const maxResized = 1 << 20
 // resample gives one axis the extent n.
 func (c *call) resample(r resampler, x *ir.Value, axis, n int, scale float64) *ir.Value {
 	old := x.Shape[axis]
-	var places, weights []float64
+	var positions, weights []float64
 	repeats := r.mode == "nearest" && n%old == 0
 	for i := range n {
 		first, taps := r.taps(r.source(float64(i), float64(old), float64(n), scale), scale, old)
 		for j := range taps {
-			places = append(places, min(max(first+float64(j), 0), float64(old-1)))
+			positions = append(positions, min(max(first+float64(j), 0), float64(old-1)))
 		}
-		weights, repeats = append(weights, taps...), repeats && int(places[i]) == i*old/n
+		weights, repeats = append(weights, taps...), repeats && int(positions[i]) == i*old/n
 	}
 	table := func(dtype ir.DType, values []float64) *ir.Value {
 		return c.Const(ir.TensorOf(ir.TypeOf(dtype, n, len(values)/n), values...))
@@ -106,7 +106,7 @@ func (c *call) resample(r resampler, x *ir.Value, axis, n int, scale float64) *i
 	if repeats { // a view, whose gradient needs no scatter
 		return c.repeat(x, axis, axis+1, n/old)
 	}
-	mixed := c.take(x, axis, table(ir.I64, places))
+	mixed := c.take(x, axis, table(ir.I64, positions))
 	if r.mode != "nearest" {
 		mixed = c.Sum(c.Mul(mixed, c.addAxes(table(ir.F32, weights), ir.AxisRange(2, mixed.Rank()-axis)...)), axis+1)
 	}
@@ -143,8 +143,8 @@ func (r resampler) taps(point, scale float64, old int) (first float64, weights [
 	reach := math.Ceil(radius / narrowing)
 	first, weights = math.Floor(point)+1-reach, make([]float64, 2*int(reach))
 	for j := range weights {
-		if place := first + float64(j); !r.onlyInside || 0 <= place && place < float64(old) {
-			weights[j] = r.kernel(math.Abs(place-point) * narrowing)
+		if position := first + float64(j); !r.onlyInside || 0 <= position && position < float64(old) {
+			weights[j] = r.kernel(math.Abs(position-point) * narrowing)
 			total += weights[j]
 		}
 	}

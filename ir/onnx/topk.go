@@ -45,12 +45,12 @@ func (c *call) lowest(x *ir.Value) *ir.Value {
 // selectGreatest takes k rounds, each of which finds the greatest element that is left in each row.
 func (c *call) selectGreatest(keys *ir.Value, k int) *ir.Value {
 	last := keys.Rank() - 1
-	places, left := c.Iota(ir.TypeOf(ir.I64, keys.Shape...), last), c.Full(ir.TypeOf(ir.Bool, keys.Shape...), 1)
+	positions, left := c.Iota(ir.TypeOf(ir.I64, keys.Shape...), last), c.Full(ir.TypeOf(ir.Bool, keys.Shape...), 1)
 	var found []*ir.Value
 	for range k {
 		wins := c.Op(ir.OpAnd, left, c.Op(ir.OpEq, keys, c.greatest(c.Select(left, keys, c.lowest(keys)), last)))
-		first := c.least(c.Select(wins, places, c.Like(places, float64(keys.Dim(-1)-1))), last)
-		found, left = append(found, first), c.Op(ir.OpAnd, left, c.Op(ir.OpNe, places, first))
+		first := c.least(c.Select(wins, positions, c.Like(positions, float64(keys.Dim(-1)-1))), last)
+		found, left = append(found, first), c.Op(ir.OpAnd, left, c.Op(ir.OpNe, positions, first))
 	}
 	return c.join(last, found)
 }
@@ -61,9 +61,9 @@ func (c *call) sortDescending(keys *ir.Value) *ir.Value {
 	width := 1 << bits.Len(uint(max(n, 1)-1))
 	shape := keys.Shape.With(last, width)
 	keys = c.join(last, []*ir.Value{keys, c.Broadcast(c.lowest(keys), shape.With(last, width-n))})
-	order, place := c.Iota(ir.TypeOf(ir.I64, shape...), last), c.count(width)
+	order, position := c.Iota(ir.TypeOf(ir.I64, shape...), last), c.count(width)
 	even := func(unit int) *ir.Value {
-		return c.equals(c.Op(ir.OpRem, c.over(place, float64(unit)), c.Like(place, 2)), 0)
+		return c.equals(c.Op(ir.OpRem, c.over(position, float64(unit)), c.Like(position, 2)), 0)
 	}
 	for run := 2; run <= width; run *= 2 {
 		for gap := run / 2; gap > 0; gap /= 2 {

@@ -40,7 +40,7 @@ func (c *call) dropAxes(x *ir.Value, axes ...int) *ir.Value {
 	return c.Reshape(x, extents(x, otherAxes(x.Rank(), axes...))...)
 }
 
-// addAxes inserts axes of extent 1, at these places in the result.
+// addAxes inserts axes of extent 1, at these positions in the result.
 func (c *call) addAxes(x *ir.Value, axes ...int) *ir.Value {
 	shape := checked(ones(x.Rank() + len(axes)))
 	for i, axis := range otherAxes(len(shape), axesOf(axes, len(shape))...) {
@@ -49,7 +49,7 @@ func (c *call) addAxes(x *ir.Value, axes ...int) *ir.Value {
 	return c.Reshape(x, shape...)
 }
 
-// moveAxis puts one axis in another place, and keeps the order of the rest. It looks through a
+// moveAxis puts one axis in another position, and keeps the order of the rest. It looks through a
 // transpose, so that a move there and back leaves nothing behind.
 func (c *call) moveAxis(x *ir.Value, from, to int) *ir.Value {
 	from, to = axisOf(from, x.Rank()), axisOf(to, x.Rank())
