@@ -3,6 +3,8 @@ package data
 import (
 	"bytes"
 	"io"
+	"math"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/textfile"
@@ -32,38 +34,53 @@ func (r *sheddingReader) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// tableText is a file that can be read as UTF-8 any number of times. Its sizes count decoded bytes.
+// tableText is a file that can be read as UTF-8 any number of times.
 type tableText struct {
-	file        []byte
-	start, end  int
-	lines       int
-	longestLine int  // an upper bound
+	file       []byte
+	start, end int // in decoded bytes; end may lie beyond the text
+	lines      int // an upper bound
+
+	// These go by the start of the text, since decoding UTF-16 twice would take as long as parsing it.
+	longestLine int  // an upper bound for the first headRows lines
 	binary      bool // it has a NUL
-	macLines    bool // its lines end in a bare CR, which package csv does not know
+	macLines    bool // lines end in a bare CR, which package csv does not know
+}
+
+// dosEnd is the character with which DOS ends a file.
+const dosEnd = "\x1a"
+
+func lineEnds(text []byte) (returns, newlines int) {
+	return bytes.Count(text, []byte("\r")), bytes.Count(text, []byte("\n"))
 }
 
 func scanText(file []byte) tableText {
-	t, r := tableText{file: file}, textfile.NewReader(&sheddingReader{file: file})
+	t, r := tableText{file: file, lines: 1}, textfile.NewReader(&sheddingReader{file: file})
+	findEnd := bytes.Contains(file[max(len(file)-2, 0):], []byte(dosEnd))
 	var size, returns, newlines, lineStart int
-	for buffer := make([]byte, 32<<10); ; {
+	for buffer := make([]byte, 32<<10); findEnd || size < window || max(returns, newlines) <= headRows; {
 		n, _ := io.ReadFull(r, buffer) // decoding replaces what is invalid, so only the end stops it
 		if n == 0 {
 			break
 		}
 		chunk := buffer[:n]
-		if kept := len(bytes.TrimRight(chunk, "\x1a")); kept > 0 { // DOS ends a file with these
+		if kept := len(bytes.TrimRight(chunk, dosEnd)); kept > 0 {
 			t.end = size + kept
 		}
 		t.binary = t.binary || bytes.IndexByte(chunk, 0) >= 0
 		t.longestLine = max(t.longestLine, size+n-lineStart)
-		cr, lf := bytes.Count(chunk, []byte("\r")), bytes.Count(chunk, []byte("\n"))
+		cr, lf := lineEnds(chunk)
 		if cr+lf > 0 {
 			lineStart = size
 		}
 		size, returns, newlines = size+n, returns+cr, newlines+lf
 	}
-	if t.lines, t.macLines = newlines+1, returns > 2*newlines; t.macLines {
-		t.lines += returns
+	if t.macLines = returns > 2*newlines; !findEnd {
+		t.end = math.MaxInt
+	}
+	for part := range slices.Chunk(file, window) { // in any encoding, a line end has one of these bytes
+		cr, lf := lineEnds(part)
+		t.lines += cr + lf
+		mapfile.Shed(part)
 	}
 	return t
 }

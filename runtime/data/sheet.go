@@ -66,6 +66,8 @@ func (r row) isComment() bool {
 	return strings.HasPrefix(r.cell(0), "#") && !isValue(r.cell(0)) && r.count(isNumber) == 0
 }
 
+var errNotText = errors.New("this is not text; save the table as CSV in UTF-8")
+
 // excelHint is the line with which a file may name its delimiter.
 var excelHint = regexp.MustCompile(`^"?(?i:sep)=(.)"?[,;\t]*\r?\n`)
 
@@ -75,7 +77,7 @@ func newSheet(file []byte) (sheet, error) {
 	}
 	text := scanText(file)
 	if text.binary {
-		return sheet{}, errors.New("this is not text; save the table as CSV in UTF-8")
+		return sheet{}, errNotText
 	}
 	var start bytes.Buffer
 	if hint := excelHint.FindReaderSubmatchIndex(bufio.NewReader(io.TeeReader(text.open(), &start))); hint != nil {
@@ -170,7 +172,9 @@ func (s sheet) rowsUpTo(limit int64) iter.Seq[row] {
 				return
 			}
 			line, _ := reader.FieldPos(0)
-			if record := ahead.Next(int(reader.InputOffset() - start)); s.hasOpenQuote(record, cells) {
+			if record := ahead.Next(int(reader.InputOffset() - start)); bytes.IndexByte(record, 0) >= 0 {
+				err = errNotText
+			} else if s.hasOpenQuote(record, cells) {
 				err = fmt.Errorf("line %d opens a quote and does not close it; close or remove it", line)
 			}
 			for i := range cells {

@@ -62,7 +62,7 @@ func (s *Source) readTable(file []byte) (content, error) {
 }
 
 func (t *table) newMatrix(e element, columns []int) (*matrix, error) {
-	m, err := newMatrix(e, min(t.sheet.text.lines*len(columns), t.sheet.text.end)) // a cell takes at least a byte of text
+	m, err := newMatrix(e, min(t.sheet.text.lines*len(columns), len(t.sheet.text.file))) // a cell takes at least a byte of text
 	if err == nil {
 		t.matrices = append(t.matrices, m)
 	}

@@ -33,6 +33,8 @@ func tables() (files []file) {
 		"0,1,class\n1234.5,-2,yes\n0.25,3,no\n",
 		"a,b,label\n1234.5,-2,y\n0.25,3,n\n",
 		"x,y,class\n1234.5,-2,1\n0.25,3,0\n",
+		"a,b,label\r\n1234.5,-2,1\r\n0.25,3,\"0\"\x1a\x1a",
+		"a,b,label\r1234.5,-2,1\r0.25,3,0\r\x1a",
 		"# a b label\n1234.5 -2 1\n0.25 3 0\n",
 		"\xff\xfe" + strings.Join(strings.Split("a\tb\ty\n1234.5\t-2\t1\n0.25\t3\t0\n", ""), "\x00") + "\x00",
 	} {
@@ -174,6 +176,16 @@ func TestCellsThatFloat32WouldRound(t *testing.T) {
 			}
 			f.check(t)
 		}
+	}
+}
+
+func TestWhatLiesBeyondTheStartOfATable(t *testing.T) {
+	start := "a,b,label\n1,2,1\n" + strings.Repeat("# "+strings.Repeat("-", 1000)+"\n", 2*window/1000)
+	for _, f := range asTables([]file{
+		{content: start + "3,4,0\n\x1a", want: [][]float64{{1, 2, 3, 4}, {1, 0}}},
+		{content: start + "3,4,0\n\x00\x00", refusal: "this is not text"},
+	}) {
+		f.check(t)
 	}
 }
 
