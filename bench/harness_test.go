@@ -65,7 +65,7 @@ func compile(b *testing.B, to target.Target, build func(graph) *ir.Value) subjec
 	}
 	var launches []program.Instr
 	for _, in := range p.Routine(ir.Model).Instrs {
-		if in.Op == program.Launch {
+		if in.Op == ir.OpCall {
 			launches = append(launches, in)
 		}
 	}
@@ -84,7 +84,7 @@ func (s subject) open(p *program.Program) runtime.HostDevice {
 func (s subject) againstArithmetic(dtype ir.DType, operations int) {
 	tasks := max(operations/program.PeakWork, 1)
 	loop := &program.Program{Kernels: []program.Kernel{{Name: program.PeakKernel(dtype), Tasks: tasks, Scratch: 4096}}}
-	bare := must(s.open(loop).Bind(program.Instr{Op: program.Launch}))
+	bare := must(s.open(loop).Bind(program.Instr{Op: ir.OpCall}))
 	var own, limit watch
 	for s.Loop() {
 		own.time(s.run)

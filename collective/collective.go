@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"math"
-	"math/bits"
 
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -42,7 +41,7 @@ type Group interface {
 type Kind string
 
 // The kinds. Rank r's shard of a whole buffer is the r-th run of the shard's length. The last shards
-// may reach past the end, or lie wholly beyond it. A sum of 8-bit floats is divided by [Headroom].
+// may reach past the end, or lie wholly beyond it. A sum of 8-bit floats is divided by [ir.Headroom].
 const (
 	AllReduce     Kind = "all_reduce"     // each In becomes its sum over the ranks
 	AllMax        Kind = "all_max"        // each In becomes its largest value on any rank, element by element
@@ -52,12 +51,14 @@ const (
 	Shift         Kind = "shift"          // Out[i] becomes In[i] of the rank that is Distance before this one, in a ring
 )
 
-// Headroom is the least power of two that is not below a group's size.
-//
-// In [AllReduce] and [ReduceScatter] of an 8-bit float, the receiver adds the ranks' values in float32,
-// in rank order, multiplies by 1/Headroom, and rounds once, as a cast does. So no sum of finite values
-// saturates. The caller makes up for the factor in the tensor's scale.
-func Headroom(size int) int { return 1 << bits.Len(uint(size-1)) }
+// KindOf is the name in logs of the collective that an op of the IR starts. A send and a receive reach a
+// transport as a [Broadcast] between two ranks.
+func KindOf(op ir.Op) Kind {
+	if op == ir.OpReplicate { // the IR's broadcast stretches axes
+		return Broadcast
+	}
+	return Kind(op.String())
+}
 
 // Call is one collective on any number of buffers. With none, it is a barrier.
 type Call struct {

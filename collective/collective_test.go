@@ -10,7 +10,7 @@ import (
 
 func TestHeadroom(t *testing.T) {
 	for size, want := range map[int]int{1: 1, 2: 2, 3: 4, 4: 4, 5: 8, 64: 64, 65: 128} {
-		if got := collective.Headroom(size); got != want {
+		if got := ir.Headroom(size); got != want {
 			t.Errorf("for %d ranks: got %d, want %d", size, got, want)
 		}
 	}

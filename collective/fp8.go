@@ -7,10 +7,10 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// SumFP8 is the sum of 8-bit floats that [Headroom] defines. It sets dst from the first len(dst)
+// SumFP8 is the sum of 8-bit floats that [ir.Headroom] defines. It sets dst from the first len(dst)
 // elements of each rank's term, one of which may be dst itself.
 func SumFP8(dtype ir.DType, dst []byte, ranks int, term func(rank int) []byte) {
-	table, scale := fp8Tables[dtype](), 1/float32(Headroom(ranks))
+	table, scale := fp8Tables[dtype](), 1/float32(ir.Headroom(ranks))
 	var block [1024]float32
 	for begin := 0; begin < len(dst); begin += len(block) {
 		sums := block[:min(len(block), len(dst)-begin)]

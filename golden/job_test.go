@@ -72,7 +72,8 @@ func (a *archive) readJob() job {
 	if inputs := j.module.WithRole(ir.Input); len(inputs) > 0 && inputs[0].Rank() > 0 {
 		options.DefaultMicroBatch = inputs[0].Shape[0]
 	}
-	j.Config, j.err = config.Parse("config.json", []byte(cmp.Or(settings, `{"train_micro_batch_size_per_gpu": "auto"}`)), options)
+	c, err := config.Parse("config.json", []byte(cmp.Or(settings, `{"train_micro_batch_size_per_gpu": "auto"}`)), options)
+	j.Strategy, j.err = c.Strategy(), err
 	return j
 }
 

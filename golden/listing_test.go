@@ -40,13 +40,13 @@ func listing(p *program.Program, kernels []*ir.Func, shows func(routine string) 
 		fmt.Fprintf(&text, "\nroutine %s\n", r.Name)
 		for _, in := range r.Instrs {
 			switch in.Op {
-			case program.Launch:
+			case ir.OpCall:
 				k := kernels[in.Kernel]
 				args := len(k.Args())
 				fmt.Fprintf(&text, "  launch %s(%s) -> %s\n", k.Name, list(in.Buffers[:args]), list(in.Buffers[args:]))
-			case program.Copy:
+			case ir.OpCopy:
 				fmt.Fprintf(&text, "  copy %s -> %s\n", list(in.Buffers[:1]), list(in.Buffers[1:]))
-			case program.Wait:
+			case ir.OpWait:
 				fmt.Fprintf(&text, "  wait #%d\n", in.Ticket)
 			default:
 				fmt.Fprintf(&text, "  %s #%d over %s, %v: %s\n", in.Op, in.Ticket, in.Group, in.DType, list(in.Buffers))

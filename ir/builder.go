@@ -25,8 +25,7 @@ func (b *Builder) Emit(v Value) *Value {
 	if v.Scope == "" {
 		v.Scope = b.Scope
 	}
-	b.Func.Values = append(b.Func.Values, &v)
-	return &v
+	return b.Func.add(&v)
 }
 
 // Op appends an op that has no attributes, and whose type follows from its operands.
@@ -213,33 +212,4 @@ func (b *Builder) Triangular(t Triangle, x, y *Value) *Value {
 // Result picks one result of a call or a wait.
 func (b *Builder) Result(of *Value, index int) *Value {
 	return b.with(Attrs{Index: index}, OpResult, of)
-}
-
-// Start begins a collective that has no attribute but its group. It runs until [Builder.Await].
-func (b *Builder) Start(op Op, group string, tensors ...*Value) *Value {
-	return b.with(Attrs{Group: group}, op, tensors...)
-}
-
-// Await waits for a collective, and returns its results.
-func (b *Builder) Await(start *Value) []*Value {
-	done, results := b.Op(OpWait, start), make([]*Value, len(start.Args))
-	for i := range results {
-		results[i] = b.Result(done, i)
-	}
-	return results
-}
-
-// AllReduce sums each tensor over a group of ranks, in one collective that it starts and waits for.
-func (b *Builder) AllReduce(group string, tensors ...*Value) []*Value {
-	return b.Await(b.Start(OpAllReduce, group, tensors...))
-}
-
-// ReduceScatter is this rank's shard, of the given length, of the sum of x over a group.
-func (b *Builder) ReduceScatter(group string, x *Value, length int) *Value {
-	return b.Await(b.with(Attrs{Group: group, Shapes: []Shape{{length}}}, OpReduceScatter, x))[0]
-}
-
-// AllGather is the whole tensor of which each rank holds a shard.
-func (b *Builder) AllGather(of Sharding, shard *Value) *Value {
-	return b.Await(b.with(Attrs{Group: of.Group, Shapes: []Shape{of.Whole}}, OpAllGather, shard))[0]
 }

@@ -114,6 +114,8 @@ type Value struct {
 	Attrs
 	Sharding *Sharding // if not nil, how the ranks' values make up one tensor
 	Scope    string    // the path of the module it came from, such as transformer.h.3.attn
+
+	position int // in its function, when that was last built or pruned; see [numbering]
 }
 
 // Func returns the function with this name, or nil. It is the main entry point's, if others have their own.
@@ -127,17 +129,6 @@ func (m *Module) FuncOf(entry, name string) *Func {
 		}
 	}
 	return nil
-}
-
-// Entries lists the entry points, in the order of their first functions. The main one is "".
-func (m *Module) Entries() []string {
-	entries := []string{""}
-	for _, f := range m.Funcs {
-		if !slices.Contains(entries, f.Entry) {
-			entries = append(entries, f.Entry)
-		}
-	}
-	return entries
 }
 
 // Clone returns a copy of m that passes may change. Tensor data and lists of names are shared, since nothing writes to it.
@@ -181,14 +172,6 @@ func (m *Module) SetClass(path, class string) {
 	m.Classes[path] = class
 }
 
-// Clone returns a copy of f under a new name.
-func (f *Func) Clone(name string) *Func {
-	twin := *f
-	twin.Name = name
-	twin.Rewrite(nil, func(*Builder, *Value) *Value { return nil })
-	return &twin
-}
-
 // Args lists a kernel's arguments.
 func (f *Func) Args() []*Value {
 	return slices.DeleteFunc(slices.Clone(f.Values), func(v *Value) bool { return v.Op != OpArg })
@@ -203,48 +186,6 @@ func (f *Func) Users() map[*Value][]*Value {
 		}
 	}
 	return users
-}
-
-// Rewrite rebuilds f one op at a time. The rule gets a copy of each op whose operands are already
-// the rebuilt ones. It returns a replacement, or nil to keep the copy.
-func (f *Func) Rewrite(m *Module, rule func(b *Builder, v *Value) *Value) {
-	old, rebuilt := f.Values, make(map[*Value]*Value, len(f.Values))
-	lookUp := func(values []*Value) []*Value {
-		var out []*Value
-		for _, v := range values {
-			out = append(out, rebuilt[v])
-		}
-		return out
-	}
-	f.Values = make([]*Value, 0, len(old))
-	b := &Builder{Module: m, Func: f}
-	for _, v := range old {
-		twin := *v
-		twin.Args, b.Scope = lookUp(v.Args), v.Scope
-		if rebuilt[v] = rule(b, &twin); rebuilt[v] == nil {
-			rebuilt[v] = &twin
-			f.Values = append(f.Values, &twin)
-		}
-	}
-	f.Results = lookUp(f.Results)
-}
-
-// Prune removes the ops that no store, send or result depends on. Every rank runs the same function, so
-// that may include collectives.
-func (f *Func) Prune() {
-	live := make(map[*Value]bool, len(f.Values))
-	for _, v := range f.Results {
-		live[v] = true
-	}
-	for _, v := range slices.Backward(f.Values) {
-		if live[v] || v.Op == OpStore || v.Op == OpArg || v.Op == OpUnshard || v.Op == OpWait && v.Args[0].Op == OpSend {
-			live[v] = true
-			for _, arg := range v.Args {
-				live[arg] = true
-			}
-		}
-	}
-	f.Values = slices.DeleteFunc(f.Values, func(v *Value) bool { return !live[v] })
 }
 
 // Splat returns the one element of a constant that has the same value everywhere.

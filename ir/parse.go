@@ -221,12 +221,10 @@ func (p *parser) op(l *line) {
 		}
 		l.expect("=")
 	}
-	word := l.text()
-	index := slices.IndexFunc(ops[:], func(info opInfo) bool { return info.name == word })
-	if index <= 0 {
-		Fail("unknown op %.40q", word)
+	var v Value
+	if err := v.Op.UnmarshalText([]byte(l.text())); err != nil {
+		Fail("%v", err)
 	}
-	v := Value{Op: Op(index)}
 	p.subject(l, &v)
 	v.Args = p.operands(l)
 	parseAttrs(l, &v)
@@ -252,6 +250,16 @@ func (p *parser) op(l *line) {
 	if name != "" {
 		p.values[name] = made
 	}
+}
+
+// UnmarshalText reads the name that IR text uses.
+func (op *Op) UnmarshalText(text []byte) error {
+	i := slices.IndexFunc(ops[:], func(info opInfo) bool { return info.name == string(text) })
+	if i <= 0 {
+		return fmt.Errorf("unknown op %.40q", text)
+	}
+	*op = Op(i)
+	return nil
 }
 
 func (p *parser) subject(l *line, v *Value) {

@@ -249,3 +249,6 @@ func literal(t *Tensor) string {
 	}
 	return "[" + strings.Join(words, ", ") + "]"
 }
+
+// MarshalText gives the name that IR text uses.
+func (op Op) MarshalText() ([]byte, error) { return []byte(op.String()), nil }

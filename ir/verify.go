@@ -111,10 +111,10 @@ func (v *verifier) function(f *Func) {
 	if !slices.Contains([]Phase{"", Forward, Backward, Evaluate, Update}, f.Phase) {
 		Fail("%s has the unknown phase %q", symbol(f.Name), f.Phase)
 	}
-	defined, stored, waits := map[*Value]bool{}, map[*Global]bool{}, map[*Value]int{}
+	at, stored, waits := numbering{values: f.Values}, map[*Global]bool{}, map[*Value]int{}
 	for i, value := range f.Values {
 		err := Try(func() {
-			if slices.ContainsFunc(value.Args, func(arg *Value) bool { return !defined[arg] }) {
+			if slices.ContainsFunc(value.Args, func(arg *Value) bool { return at.of(arg) < 0 || at.of(arg) >= i }) {
 				Fail("%v uses a value that is not defined before it", value.Op)
 			}
 			v.value(f, value)
@@ -125,7 +125,6 @@ func (v *verifier) function(f *Func) {
 		if err != nil {
 			Fail("%s: %v", describe(f, i), err)
 		}
-		defined[value] = true
 		switch value.Op {
 		case OpStore:
 			stored[value.Global] = true
@@ -138,7 +137,7 @@ func (v *verifier) function(f *Func) {
 			Fail("%s: %v has %d waits; it needs one", describe(f, i), value.Op, waits[value])
 		}
 	}
-	if slices.ContainsFunc(f.Results, func(r *Value) bool { return !defined[r] }) {
+	if slices.ContainsFunc(f.Results, func(r *Value) bool { return at.of(r) < 0 }) {
 		Fail("%s yields a value that it does not define", symbol(f.Name))
 	}
 	f.Transients().verify(f)

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // listing is the list that an op is on.
@@ -50,14 +50,14 @@ var paddleNames = map[string]string{
 
 // planFromLists follows Paddle: a listed op has its list's precision, and the rest follow their
 // operands. A run of unlisted elementwise ops rounds once, at its end, as Paddle's own activations do.
-func planFromLists(f *ir.Func, amp config.AMP) precisionPlan {
+func planFromLists(f *ir.Func, amp strategy.AMP) precisionPlan {
 	lists, plan := resolveLists(amp), precisionPlan{}
 	for _, v := range f.Values {
 		variables := slices.DeleteFunc(slices.Clone(v.Args), func(arg *ir.Value) bool { return !isVariable(arg) })
 		switch list := lists[opName(v)]; {
 		case v.DType != ir.F32 || list == black || v.Op.Class() == ir.Plumbing:
 		case v.Op == ir.OpLoad:
-			plan[v] = precision{half: v.Global.Role == ir.Param && amp.Level == config.O2}
+			plan[v] = precision{half: v.Global.Role == ir.Param && amp.Level == strategy.O2}
 		case list == white:
 			plan[v] = precision{half: true, roundsOperands: true, roundsResult: true}
 		case len(variables) > 0 && !slices.ContainsFunc(variables, func(arg *ir.Value) bool { return !plan[arg].half }):
@@ -75,7 +75,7 @@ func planFromLists(f *ir.Func, amp config.AMP) precisionPlan {
 	return plan
 }
 
-func resolveLists(amp config.AMP) map[string]listing {
+func resolveLists(amp strategy.AMP) map[string]listing {
 	lists := map[string]listing{}
 	for list, names := range defaultLists {
 		for name := range strings.FieldsSeq(names) {

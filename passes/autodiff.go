@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -13,6 +14,21 @@ import (
 //
 //	store objective, f(load param w)  →  store grad w, add(load grad w, ∂f/∂w)
 func differentiate(c *compilation) {
+	var tapes []*tape
+	for _, view := range c.entries() {
+		tapes = append(tapes, backpropagate(view))
+	}
+	if !c.staged() { // otherwise the cut has seen to it
+		c.freezeUnused(func(p *ir.Global) bool {
+			return slices.ContainsFunc(tapes, func(t *tape) bool { return t.sums[p] != nil })
+		})
+	}
+	for _, t := range tapes {
+		t.storeGradients()
+	}
+}
+
+func backpropagate(c *compilation) *tape {
 	b := c.extend(ir.Model)
 	b.Func.Expand(c.Module, func(v *ir.Value) bool { return gradientOf(v) == nil && v.Op != ir.OpDetach })
 	goal := c.Global(ir.Control, objective)
@@ -20,7 +36,7 @@ func differentiate(c *compilation) {
 		ir.Fail("there is no control @%s to differentiate", objective)
 	}
 	forward := slices.Clone(b.Func.Values)
-	t := tape{Builder: b, gradType: c.Config.GradType, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
+	t := &tape{Builder: b, gradType: c.Strategy.GradType, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
 		cotangents: map[*ir.Value]*ir.Value{}, sums: map[*ir.Global]*ir.Value{}}
 	t.findActive(forward)
 	if goal != nil {
@@ -35,23 +51,30 @@ func differentiate(c *compilation) {
 	for _, v := range slices.Backward(forward) {
 		t.propagate(v)
 	}
-
 	b.Scope = ""
 	t.handBack(forward)
-	for _, p := range c.WithRole(ir.Param) {
-		if c.staged() && !p.Frozen && t.sums[p] == nil { // another stage may have a gradient for it
+	return t
+}
+
+// storeGradients puts each store right after its sum, so that whatever later passes put before it runs as soon as the gradient is whole.
+func (t *tape) storeGradients() {
+	stores := map[*ir.Value]*ir.Value{}
+	for _, p := range t.Module.WithRole(ir.Param) {
+		if !p.Frozen && t.sums[p] == nil { // another stage or entry point has a gradient for it, which must be reduced
 			t.sums[p] = t.accumulator(p)
 		}
 		if sum := t.sums[p]; sum != nil {
-			// Whatever later passes put before the store then runs as soon as the gradient is whole.
-			store := &ir.Value{Op: ir.OpStore, Args: []*ir.Value{sum}, Attrs: ir.Attrs{Global: c.Global(ir.Grad, p.Name)}}
-			b.Func.Values = slices.Insert(b.Func.Values, slices.Index(b.Func.Values, sum)+1, store)
+			stores[sum] = &ir.Value{Op: ir.OpStore, Args: []*ir.Value{sum}, Attrs: ir.Attrs{Global: t.Module.Global(ir.Grad, p.Name)}}
 		}
 	}
-	if !c.staged() {
-		c.freezeUnused(func(p *ir.Global) bool { return t.sums[p] != nil })
+	values := make([]*ir.Value, 0, len(t.Func.Values)+len(stores))
+	for _, v := range t.Func.Values {
+		if values = append(values, v); stores[v] != nil {
+			values = append(values, stores[v])
+		}
 	}
-	b.Func.Prune()
+	t.Func.Values = values
+	t.Func.Prune()
 }
 
 // freezeUnused freezes the parameters that have no gradient, and says so.
@@ -67,7 +90,7 @@ func (c *compilation) freezeUnused(hasGradient func(p *ir.Global) bool) {
 		}
 	}
 	if len(unused) > 0 {
-		c.warn("no gradient reaches %s, so training leaves them as they are", some(unused))
+		c.warn("no gradient reaches %s, so training leaves them as they are", show.Names(unused))
 	}
 }
 
@@ -98,7 +121,7 @@ func (t *tape) findActive(forward []*ir.Value) {
 
 // handedBack returns the gradient that goes with a load or store of a value that crosses between stages, or nil.
 func (t *tape) handedBack(v *ir.Value) *ir.Global {
-	if v.Global == nil || v.Global.Role != ir.Activation && v.Global.Role != ir.Boundary {
+	if v.Global == nil || v.Global.Kind != ir.Inbound && v.Global.Kind != ir.Outbound {
 		return nil
 	}
 	return t.Module.Global(ir.Cotangent, v.Global.Name)
@@ -124,9 +147,9 @@ func (t *tape) propagate(v *ir.Value) {
 	}
 	t.Scope = v.Scope
 	rule, g := gradientOf(v), t.Cast(t.cotangents[v], v.DType)
-	if start := startOf(v); start != nil { // every rank's result depends on this rank's operand
-		if !start.Untracked {
-			g = t.AllReduce(start.Group, g)[0]
+	if start := startOf(v); start != nil {
+		if g = t.Transposed(start, v.Index, g); g == nil {
+			refuse("%v has no gradient; keep it off the path from the parameters to the loss", start.Op)
 		}
 		t.contribute(start.Args[v.Index], g)
 		return

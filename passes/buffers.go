@@ -40,7 +40,7 @@ type bufferiser struct {
 }
 
 func bufferise(f *ir.Func, kernels map[*ir.Func]int) ([]*buffer, []instr) {
-	z := &bufferiser{f: f, kernels: kernels, users: f.Users(), at: positions(f), lastUse: map[*ir.Value]int{},
+	z := &bufferiser{f: f, kernels: kernels, users: f.Users(), at: positions(f.Values), lastUse: map[*ir.Value]int{},
 		lastRead: map[*ir.Global]int{}, dest: map[*ir.Value]*ir.Global{}, of: map[*ir.Value]*buffer{}, tickets: map[*ir.Value]int{}}
 	z.analyse()
 	for _, v := range f.Values {
@@ -57,7 +57,7 @@ func bufferise(f *ir.Func, kernels map[*ir.Func]int) ([]*buffer, []instr) {
 // updated returns the operand that a result overwrites, and the op that does so, or nil.
 func updated(result *ir.Value) (operand, by *ir.Value) {
 	if result.Op == ir.OpResult {
-		if start := startOf(result); start != nil && inPlace(start) {
+		if start := startOf(result); start != nil && start.Op.InPlace() {
 			return start.Args[result.Index], start
 		} else if call := result.Args[0]; start == nil && call.Kernel.Nest == ir.NestScatter {
 			return call.Args[0], call
@@ -66,21 +66,11 @@ func updated(result *ir.Value) (operand, by *ir.Value) {
 	return nil, nil
 }
 
-// opcodes has the instruction that starts each collective.
-var opcodes = map[ir.Op]program.Opcode{
-	ir.OpAllReduce: program.AllReduce, ir.OpReduceScatter: program.ReduceScatter, ir.OpAllGather: program.AllGather,
-	ir.OpReplicate: program.Broadcast, ir.OpShift: program.Shift, ir.OpAllMax: program.AllMax,
-	ir.OpSend: program.Send, ir.OpRecv: program.Recv, ir.OpToHost: program.ToHost, ir.OpToDevice: program.ToDevice,
-}
-
-// inPlace reports whether a collective overwrites its operands.
-func inPlace(start *ir.Value) bool { return opcodes[start.Op].InPlace() }
-
 func (z *bufferiser) analyse() {
 	for at, v := range z.f.Values {
 		if v.Op == ir.OpStore {
 			at, z.dest[v.Args[0]] = len(z.f.Values), v.Global
-		} else if v.Op.Class() == ir.Collective && !inPlace(v) {
+		} else if v.Op.Class() == ir.Collective && !v.Op.InPlace() {
 			at = z.at[z.users[v][0]] // it reads them until its wait
 		}
 		for _, arg := range v.Args {
@@ -102,8 +92,8 @@ func (z *bufferiser) diesAt(v, op *ir.Value) bool {
 	if op.Op == ir.OpCall && len(op.Kernel.Users()[op.Kernel.Args()[0]]) > 1 {
 		return false // a scatter whose updates read its table
 	}
-	others := op.Args[slices.Index(op.Args, v)+1:]
-	return z.lastUse[v] == z.at[op] && !slices.Contains(others, v) && (v.Op != ir.OpLoad || z.lastRead[v.Global] == z.at[op])
+	others := z.users[v][slices.Index(z.users[v], op)+1:]
+	return z.lastUse[v] == z.at[op] && !slices.Contains(others, op) && (v.Op != ir.OpLoad || z.lastRead[v.Global] == z.at[op])
 }
 
 func (z *bufferiser) allocate(g *ir.Global, t ir.Type, at int) *buffer {
@@ -154,7 +144,7 @@ func (z *bufferiser) writable(v, op *ir.Value, dest *ir.Global) *buffer {
 }
 
 func (z *bufferiser) copy(from, to *buffer) {
-	z.instrs = append(z.instrs, instr{program.Instr{Op: program.Copy}, []*buffer{from, to}})
+	z.instrs = append(z.instrs, instr{program.Instr{Op: ir.OpCopy}, []*buffer{from, to}})
 }
 
 // results lists, by index, the ops that pick the results of a call or wait. An unused one is nil.
@@ -174,7 +164,7 @@ func (z *bufferiser) bind(v *ir.Value, b *buffer, until int) {
 }
 
 func (z *bufferiser) lower(v *ir.Value) {
-	next := instr{Instr: program.Instr{Scope: v.Scope}}
+	next := instr{Instr: program.Instr{Op: v.Op, Scope: v.Scope}}
 	switch v.Op {
 	case ir.OpLoad:
 		z.bind(v, z.allocate(v.Global, v.Type, 0), 0)
@@ -182,7 +172,7 @@ func (z *bufferiser) lower(v *ir.Value) {
 	case ir.OpStore, ir.OpResult:
 		return
 	case ir.OpCall:
-		next.Op, next.Kernel = program.Launch, z.kernels[v.Kernel]
+		next.Kernel = z.kernels[v.Kernel]
 		for _, arg := range v.Args {
 			next.buffers = append(next.buffers, z.of[arg])
 		}
@@ -197,9 +187,9 @@ func (z *bufferiser) lower(v *ir.Value) {
 			next.buffers = append(next.buffers, out)
 		}
 	case ir.OpWait:
-		next.Op, next.Ticket = program.Wait, z.tickets[v.Args[0]]
+		next.Ticket = z.tickets[v.Args[0]]
 	default:
-		if next.Op = opcodes[v.Op]; next.Op == "" {
+		if v.Op.Class() != ir.Collective {
 			ir.Fail("%v is not in a kernel", v.Op)
 		}
 		next.Group, next.DType, next.Distance, next.Ticket = v.Group, v.Args[0].DType, v.Distance, len(z.tickets)
@@ -216,7 +206,7 @@ func (z *bufferiser) collectiveBuffers(start *ir.Value) []*buffer {
 		switch {
 		case start.Op == ir.OpSend:
 			written = append(written, z.of[start.Args[i]])
-		case inPlace(start):
+		case start.Op.InPlace():
 			written = append(written, z.writable(start.Args[i], start, z.dest[pick]))
 		default:
 			read, written = append(read, z.of[start.Args[i]]), append(written, z.fresh(z.dest[pick], types[i], start))

@@ -3,6 +3,7 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -29,7 +30,7 @@ func (l lossBuilder) classesLast(logits *ir.Value) (_ *ir.Value, moved bool) {
 		}
 	}
 	if axis != 1 && axis != last {
-		refuse("the classes of %q, which is %v, could be on axis 1 or on the last; say which with --class-axis 1 or --class-axis -1", l.output.Name, logits.Type)
+		refuse("the classes of %q, which is %v, could be on axis 1 or on the last; say which with %v 1 or %[3]v -1", l.output.Name, logits.Type, option.ClassAxis)
 	}
 	if axis == last {
 		return logits, false

@@ -2,36 +2,34 @@ package passes
 
 import "github.com/dscc-dev/dscc/ir"
 
-// castForWire prepares each gradient for its reductions: it divides it, if the config says so, and
+// castForCommunication prepares each gradient for its reductions: it divides it, if the strategy says so, and
 // converts it to the type that it travels in. The sum is converted back. The gradient of an FP8 weight
 // travels as E4M3, under a scale that the ranks first agree on.
 //
 //	all_reduce(g)  →  widen(all_reduce(round(mul(g, 1/f))))
-func castForWire(c *compilation) {
-	if c.Config.Reproducible.On { // integers travel as they are
+func castForCommunication(c *compilation) {
+	if c.Strategy.Reproducible.On { // integers travel as they are
 		return
 	}
-	reduces := func(v *ir.Value) bool {
-		return c.carried(v) != nil && (v.Op == ir.OpAllReduce || v.Op == ir.OpReduceScatter)
-	}
+	reduces := func(v *ir.Value) bool { return v != nil && v.Purpose == ir.ForGradients }
 	for _, f := range c.Funcs {
 		sums := map[*ir.Value]bool{}         // a gradient may go on to another reduction
 		factors := map[*ir.Value]*ir.Value{} // of the 8-bit reductions' results
 		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			switch {
 			case reduces(v) && sums[v.Args[0]]:
-				v.Args[0] = b.Cast(v.Args[0], c.Config.Reduction.Wire)
-			case reduces(v) && c.fp8[v.Scope]:
-				s := quantizeShared(b, v.Args[0], ir.E4M3, v.Group)
-				v.Args[0], factors[v] = s.data, b.Scale(s.factor, float64(headroom(c.mesh.Size(v.Group)))/c.predivisor())
+				v.Args[0] = b.Cast(v.Args[0], c.Strategy.Reduction.Wire)
+			case reduces(v) && c.carried(v).FP8:
+				s := quantizeShared(b, v.Args[0], ir.E4M3, v.Params[0], v.Group)
+				v.Args[0], factors[v] = s.data, b.Scale(s.factor, float64(ir.Headroom(c.mesh.Size(v.Group)))/c.predivisor())
 			case reduces(v):
-				v.Args[0] = scaleInFloat32(b, v.Args[0], 1/c.predivisor(), c.Config.Reduction.Wire)
+				v.Args[0] = scaleInFloat32(b, v.Args[0], 1/c.predivisor(), c.Strategy.Reduction.Wire)
 			case reduces(startOf(v)):
 				sum := b.Emit(*v)
 				if factor := factors[startOf(v)]; factor != nil {
 					sum = scaledValue{sum, factor}.value(b)
 				}
-				sum = b.Cast(sum, c.Config.GradType)
+				sum = b.Cast(sum, c.Strategy.GradType)
 				sums[sum] = true
 				return sum
 			}
@@ -45,12 +43,12 @@ func (c *compilation) predivisor() float64 {
 	if c.dataParallelGroup() == "" {
 		return 1
 	}
-	return c.Config.Reduction.Predivide
+	return c.Strategy.Reduction.Predivide
 }
 
 // meanOfReduced is the factor that turns a reduced gradient into the mean over the ranks.
 func (c *compilation) meanOfReduced() float64 {
-	if c.Config.Reproducible.On {
+	if c.Strategy.Reproducible.On {
 		return c.meanOfIntegers()
 	}
 	return c.predivisor() / float64(c.mesh.Size(c.dataParallelGroup()))

@@ -22,10 +22,7 @@ type lossTerms struct {
 }
 
 func (s *sampleFlow) findTerms(f *ir.Func, loss *ir.Value) lossTerms {
-	written := map[*ir.Global]bool{}
-	for _, v := range f.Values {
-		written[v.Global] = written[v.Global] || v.Op == ir.OpStore
-	}
+	written := writtenBy(f)
 	varies := f.Downstream(func(v *ir.Value) bool {
 		draws := v.Op == ir.OpUniform || v.Op == ir.OpDropout || v.Op == ir.OpIfTraining
 		return draws || v.LoadsParam() || v.Op == ir.OpLoad && written[v.Global] || v.Op.Class() == ir.Collective
@@ -50,14 +47,14 @@ func (s *sampleFlow) findTerms(f *ir.Func, loss *ir.Value) lossTerms {
 // maxTasks is the most means with counts of their own that one tensor may hold. Each costs a control.
 const maxTasks = 1024
 
-// hasCountForEach reports whether v holds means whose counts lie in the same places, as a mean for each task does.
+// hasCountForEach reports whether v holds means whose counts lie in the same positions, as a mean for each task does.
 func (s *sampleFlow) hasCountForEach(v *ir.Value) bool {
 	count := s.statistics[v].count
 	if s.statistics[v].kind != mean || count == nil || count.Size() != v.Size() || !slices.Contains(count.Shape, v.Size()) || v.Size() > maxTasks {
 		return false
 	}
-	keepsPlaces := slices.Contains([]ir.Op{ir.OpMul, ir.OpDiv, ir.OpNeg, ir.OpReshape, ir.OpCast, ir.OpCopy}, v.Op)
-	return s.dividesByCount(v) || keepsPlaces && slices.ContainsFunc(v.Args, s.hasCountForEach)
+	keepsPositions := slices.Contains([]ir.Op{ir.OpMul, ir.OpDiv, ir.OpNeg, ir.OpReshape, ir.OpCast, ir.OpCopy}, v.Op)
+	return s.dividesByCount(v) || keepsPositions && slices.ContainsFunc(v.Args, s.hasCountForEach)
 }
 
 // addsUp reports whether v is no mean itself, but is linear in the statistics among its operands.
@@ -111,7 +108,10 @@ func (m *masker) weighTerms(t lossTerms, output *ir.Global) {
 	}
 	count := m.Func.Clone(countFunc)
 	dropStores(count, func(g *ir.Global) bool { return !totals[g] })
-	m.c.Funcs, m.c.program.Settings.Counts = append(m.c.Funcs, count), len(totals)
+	if !m.c.isMain() && m.c.Facts.Counts != len(totals) {
+		refuse("the loss has %d counted means in entry point %q, and %d in the main one; leave it out", len(totals), m.c.entry, m.c.Facts.Counts)
+	}
+	m.c.Funcs, m.c.Facts.Counts = append(m.c.Funcs, count), len(totals)
 
 	at := storeTo(m.Func, output)
 	m.Func.Values = slices.Delete(m.Func.Values, at, at+1)

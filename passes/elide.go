@@ -2,7 +2,6 @@ package passes
 
 import (
 	"cmp"
-	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -19,7 +18,8 @@ import (
 func elideSync(c *compilation) {
 	backward := c.Func(backwardFunc)
 	noSync, reduce := backward.Clone(noSyncFunc), backward.Clone(reduceFunc)
-	reopen := &ir.Builder{Module: c.Module, Func: &ir.Func{Name: reopenFunc}}
+	reduce.Phase, reduce.BetweenPasses = "", true
+	reopen := &ir.Builder{Module: c.Module, Func: &ir.Func{Name: reopenFunc, BetweenPasses: true}}
 	deferred := map[*ir.Global]bool{}
 	for i, store := range backward.Values {
 		if store.Op != ir.OpStore || store.Global.Role != ir.Grad || startOf(store.Args[0]) == nil {
@@ -39,19 +39,20 @@ func elideSync(c *compilation) {
 	}
 	dropStores(noSync, func(g *ir.Global) bool { return deferred[g] && g.Sharded() })
 	dropStores(reduce, func(g *ir.Global) bool { return !deferred[g] })
-	variants := []*ir.Func{noSync, reduce}
-	if len(reopen.Func.Values) > 0 {
-		variants = append(variants, reopen.Func)
+	if c.insertAfter(backward, noSync); !c.isMain() { // the other two touch only state, so all entry points share them
+		return
 	}
-	c.Funcs = slices.Insert(c.Funcs, slices.Index(c.Funcs, backward)+1, variants...)
+	if c.insertAfter(noSync, reduce); len(reopen.Func.Values) > 0 {
+		c.insertAfter(reduce, reopen.Func)
+	}
 }
 
 // localShare is a value whose sum over the ranks is the reduced gradient.
 func (c *compilation) localShare(b *ir.Builder, grad *ir.Global) *ir.Value {
-	if c.Config.Reproducible.On {
+	if c.Strategy.Reproducible.On {
 		return c.firstShare(b, grad)
 	}
-	return scaleInFloat32(b, b.Load(grad), c.meanOfReduced()/float64(max(len(c.ties[grad.Name]), 1)), grad.DType)
+	return scaleInFloat32(b, b.Load(grad), c.meanOfReduced()/float64(max(len(c.tiedStages(grad.Name)), 1)), grad.DType)
 }
 
 // beforeReduction returns the local value that collectives turned into v.

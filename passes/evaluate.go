@@ -15,6 +15,7 @@ import (
 func addEvaluation(c *compilation) {
 	model := c.Func(ir.Model)
 	evaluate := model.Clone(evaluateFunc)
+	evaluate.Phase = ir.Evaluate
 	evaluate.Rewrite(c.Module, func(_ *ir.Builder, v *ir.Value) *ir.Value {
 		if v.Op == ir.OpDropout {
 			return v.Args[0]
@@ -28,7 +29,7 @@ func addEvaluation(c *compilation) {
 		return nil
 	})
 	dropStores(evaluate, func(g *ir.Global) bool {
-		return g.Role == ir.Buffer || isTally(g) || g == c.Global(ir.Control, objective)
+		return g.Role == ir.Buffer || g.Kind == ir.Tally || g == c.Global(ir.Control, objective)
 	})
 	c.Funcs = append(c.Funcs, evaluate)
 

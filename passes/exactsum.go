@@ -49,7 +49,7 @@ func settle(b *ir.Builder, sum *ir.Value) *ir.Value {
 
 // sumType is the type of the sums whose terms the plan shares out.
 func (c *compilation) sumType() ir.Type {
-	if c.Config.Reproducible.On {
+	if c.Strategy.Reproducible.On {
 		return digitsType
 	}
 	return ir.TypeOf(ir.F32)
@@ -57,10 +57,10 @@ func (c *compilation) sumType() ir.Type {
 
 // total is the sum of x, in the [compilation.sumType].
 func (u *updater) total(x *ir.Value) *ir.Value {
-	if u.c.Config.Reproducible.On {
+	if u.c.Strategy.Reproducible.On {
 		return digitSums(u.Builder, x)
 	}
 	return u.Total(x)
 }
 
-func (u *updater) tally(name string) *ir.Global { return u.c.Declare(ir.Control, name, u.c.sumType()) }
+func (u *updater) tally(name string) *ir.Global { return u.c.tally(name, u.c.sumType()) }

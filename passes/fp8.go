@@ -12,8 +12,8 @@ import (
 func (c *compilation) markFP8(f *ir.Func) {
 	for _, v := range f.Values {
 		for _, arg := range v.Args {
-			if p := weightBeneath(arg); p != nil && v.Op == ir.OpMatMul && c.Config.FP8 > 0 {
-				v.FP8, c.fp8[p.Name] = true, true
+			if w := weightBeneath(arg); w != nil && v.Op == ir.OpMatMul && c.Strategy.FP8 > 0 {
+				v.FP8, c.Global(ir.Param, w.Name).FP8 = true, true
 			}
 		}
 	}
@@ -24,11 +24,11 @@ func (c *compilation) markFP8(f *ir.Func) {
 //
 //	matmul(x, load working w) fp8  →  mul(matmul(round(mul(x, s)), load working w), mul(1/s, w's factor))
 func lowerToFP8(c *compilation) {
-	if c.Config.FP8 == 0 {
+	if c.Strategy.FP8 == 0 {
 		return
 	}
 	for _, p := range c.WithRole(ir.Param) {
-		if !c.fp8[p.Name] {
+		if !p.FP8 {
 			continue
 		}
 		working := c.Global(ir.Working, p.Name)
@@ -64,7 +64,7 @@ func (q *quantizer) run(f *ir.Func) {
 	f.Rewrite(q.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		original := originals[0]
 		originals = originals[1:]
-		if v.Op == ir.OpLoad && weightBeneath(v) != nil && q.fp8[v.Global.Name] {
+		if v.Op == ir.OpLoad && weightBeneath(v) != nil && q.Global(ir.Param, v.Global.Name).FP8 {
 			return q.loadWeight(b, v)
 		}
 		if !v.FP8 {
@@ -84,7 +84,7 @@ func (q *quantizer) run(f *ir.Func) {
 func (q *quantizer) loadWeight(b *ir.Builder, load *ir.Value) *ir.Value {
 	p, working := q.Global(ir.Param, load.Global.Name), loadScaled(b, q.Global(ir.Working, load.Global.Name))
 	value := working.value(b)
-	if q.Config.FP8 < 3 && q.placementOf(p).group == "" {
+	if q.Strategy.FP8 < 3 && q.placementOf(p).group == "" {
 		value = loadValue(b, p)
 	}
 	value = b.Cast(value, load.DType)
@@ -100,33 +100,27 @@ func (q *quantizer) operand(b *ir.Builder, v *ir.Value, isGradient bool) scaledV
 		return scaledValue{b.Emit(view), s.factor}
 	}
 	if _, ok := q.done[v]; !ok {
-		dtype, kind, amax := ir.E4M3, "input", amaxOf(b, v)
+		dtype, kind, amax := ir.E4M3, ir.InputHistory, amaxOf(b, v)
 		if isGradient {
-			dtype, kind = ir.E5M2, gradientHistory
+			dtype, kind = ir.E5M2, ir.GradientHistory
 		}
 		q.done[v] = quantize(b, v, dtype, q.delayed(b, kind, amax), amax)
 	}
 	return q.done[v]
 }
 
-// isHistory tells a history of amaxes from a factor, which is a scalar.
-func isHistory(role ir.Role, t ir.Type) bool { return role == ir.Scaling && t.Rank() > 0 }
-
-// gradientHistory begins the names of the histories that backward keeps.
-const gradientHistory = "gradient"
+// historyNames begins the names under which checkpoints keep the histories.
+var historyNames = map[ir.Kind]string{ir.InputHistory: "input", ir.GradientHistory: "gradient"}
 
 // delayed returns the largest of the last 16 amaxes, or the current one until there are so many, and
 // records the current one. Evaluation always uses the current one, and records nothing.
-func (q *quantizer) delayed(b *ir.Builder, kind string, amax *ir.Value) *ir.Value {
+func (q *quantizer) delayed(b *ir.Builder, kind ir.Kind, amax *ir.Value) *ir.Value {
 	const length = 16
-	if b.Func.Name == evaluateFunc {
+	if b.Func.Phase == ir.Evaluate {
 		return amax
 	}
-	g := q.Declare(ir.Scaling, fmt.Sprint(kind, ".", q.histories), ir.TypeOf(ir.F32, length))
-	g.Kind = ir.InputHistory
-	if kind == gradientHistory {
-		g.Kind = ir.GradientHistory
-	}
+	g := q.Declare(ir.Scaling, fmt.Sprint(historyNames[kind], ".", q.histories), ir.TypeOf(ir.F32, length))
+	g.Kind, g.Optional = kind, true
 	q.histories++
 	positive := func(x *ir.Value) *ir.Value { return b.Op(ir.OpLt, b.Like(x, 0), x) }
 	history := b.Load(g)

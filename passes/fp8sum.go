@@ -1,20 +1,18 @@
 package passes
 
 import (
-	"math/bits"
-
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// adderBytes is the most terms that a rank holds at once. A larger reduction takes several rounds.
-const adderBytes = 32 << 20
+// fp8SumBytes is the most terms that a rank holds at once. A larger reduction takes several rounds.
+const fp8SumBytes = 32 << 20
 
-// addAdders gives a GPU's transport a kernel for each group that sums 8-bit floats. NCCL would round such a
+// addFP8Sums gives a GPU's transport a kernel for each group that sums 8-bit floats. NCCL would round such a
 // sum at every rank, so it only carries the terms. No call runs the function: the transport launches its kernel.
 //
 //	@sum.e4m3.world  store sums, round(reduce_sum(widen(load terms)) / headroom)
-func addAdders(c *compilation) {
+func addFP8Sums(c *compilation) {
 	if !c.Target.IsGPU() {
 		return
 	}
@@ -35,13 +33,10 @@ func addAdders(c *compilation) {
 		const alignment = program.Alignment
 		dtype, ranks := v.Args[0].DType, c.mesh.Size(v.Group)
 		name := program.SumRoutine(v.Group, dtype)
-		columns := (min(bytes[name], adderBytes)/ranks/alignment + 1) * alignment
+		columns := (min(bytes[name], fp8SumBytes)/ranks/alignment + 1) * alignment
 		b := c.NewFunc(name)
 		terms := b.Load(c.Declare(ir.Boundary, name+"/terms", ir.TypeOf(dtype, ranks, columns)))
-		sums := b.Cast(b.Scale(b.Sum(b.Cast(terms, ir.F32), 0), 1/float64(headroom(ranks))), dtype)
+		sums := b.Cast(b.Scale(b.Sum(b.Cast(terms, ir.F32), 0), 1/float64(ir.Headroom(ranks))), dtype)
 		b.Store(c.Declare(ir.Boundary, name+"/sums", sums.Type), sums)
 	}
 }
-
-// headroom is what a sum of 8-bit floats over some ranks is divided by.
-func headroom(ranks int) int { return 1 << bits.Len(uint(ranks-1)) }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/glob"
 	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -46,7 +47,7 @@ func (c *compilation) matchParams(setting, pattern string) (matches []*ir.Global
 		}
 	}
 	if matches == nil {
-		refuse("%s %q matches no parameter; it must match a whole name, such as %s", setting, pattern, some(names))
+		refuse("%s %q matches no parameter; it must match a whole name, such as %s", setting, pattern, show.Names(names))
 	}
 	return matches
 }

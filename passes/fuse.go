@@ -30,7 +30,7 @@ const maxMembers = 96
 
 // group is the ops of one kernel. Its loops visit rows × columns points.
 type group struct {
-	root          *ir.Value // its last op, whose place the call takes
+	root          *ir.Value // its last op, whose position the call takes
 	at            int
 	nest          ir.Nest
 	rows, columns int // one column, unless the nest is rows
@@ -63,6 +63,7 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 	s.transients = f.Transients()
 	free, epilogue, chained := freeOps(f), epilogueOps(f), chainedOps(f, s.transients)
 	for at, v := range slices.Backward(f.Values) {
+		s.settleUses(v)
 		switch class := v.Op.Class(); {
 		case class == ir.Effect:
 			s.shared[v.Args[0]] = true
@@ -89,8 +90,20 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 }
 
 func (s *grouping) addUse(v *ir.Value, u use) {
-	if !slices.Contains(s.uses[v], u) {
+	if class := v.Op.Class(); class != ir.Leaf && class != ir.Plumbing { // those have no home to find
 		s.uses[v] = append(s.uses[v], u)
+	}
+}
+
+// settleUses drops the repeats among v's uses, once all its users have been seen.
+func (s *grouping) settleUses(v *ir.Value) {
+	if uses := s.uses[v]; len(uses) > 1 {
+		seen := map[use]bool{}
+		s.uses[v] = slices.DeleteFunc(uses, func(u use) bool {
+			repeats := seen[u]
+			seen[u] = true
+			return repeats
+		})
 	}
 }
 

@@ -3,7 +3,6 @@ package passes
 import (
 	"fmt"
 
-	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -52,7 +51,7 @@ func (c *compilation) ownReplicas() string {
 
 // dataParallelGroup is the ranks whose gradients are averaged.
 func (c *compilation) dataParallelGroup() string {
-	if c.Config.Backend == config.SlowMomentum {
+	if c.Strategy.SlowMo != nil {
 		return c.intraNode()
 	}
 	return c.replicas()
@@ -60,7 +59,7 @@ func (c *compilation) dataParallelGroup() string {
 
 // replicasDiverge reports whether replicas train different weights.
 func (c *compilation) replicasDiverge() bool {
-	return c.Config.Backend == config.SlowMomentum && c.interNode() != ""
+	return c.Strategy.SlowMo != nil && c.interNode() != ""
 }
 
 func (c *compilation) group(name string, axes ...string) string {

@@ -30,12 +30,12 @@ func checkIndices(c *compilation) {
 			what = fmt.Sprintf("in %q, %s", v.Scope, what)
 		}
 		if input := sourceInput(indices); input != nil {
-			c.limitInput(input, limit, labels)
+			limitInput(input, limit, labels)
 		} else if t := constantValue(indices); t != nil {
 			checkConstantIndices(t, limit, labels, what)
 		} else {
 			b.Scope = v.Scope
-			checks := &c.program.Settings.IndexChecks
+			checks := &c.Facts.IndexChecks
 			*checks = append(*checks, what)
 			code := b.Where(anyOutside(b, indices, limit, labels), b.Scalar(ir.I32, float64(len(*checks))))
 			if failed != nil { // the first failure may be the cause of the others
@@ -60,17 +60,8 @@ func sourceInput(v *ir.Value) *ir.Global {
 	return nil
 }
 
-func (c *compilation) input(g *ir.Global) *program.Tensor {
-	name := g.String()
-	if c.inputs[name] == nil {
-		c.inputs[name] = &program.Tensor{}
-	}
-	return c.inputs[name]
-}
-
 // limitInput narrows what the data loader accepts for an input.
-func (c *compilation) limitInput(g *ir.Global, limit int, labels bool) {
-	in := c.input(g)
+func limitInput(in *ir.Global, limit int, labels bool) {
 	if in.Limit > 0 {
 		limit, labels = min(limit, in.Limit), labels && in.Labels
 	}

@@ -3,6 +3,7 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -12,21 +13,25 @@ import (
 //
 //	v = cast(load w); f(v), g(v)  →  f(cast(load w)), g(cast(load w))
 func isolateUses(c *compilation) {
-	if !c.Config.Reproducible.On {
+	if !c.Strategy.Reproducible.On {
 		return
 	}
 	f := c.Func(ir.Model)
 	refuseRankDependence(f)
+	uses := map[string]int{}
 	f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		for i, arg := range v.Args {
 			if p := weightBeneath(arg); p != nil && weightBeneath(v) == nil {
 				v.Args[i] = repeatChain(b, arg)
-				c.uses[p.Name]++
+				uses[p.Name]++
 			}
 		}
 		return nil
 	})
 	f.Prune()
+	for _, p := range c.WithRole(ir.Param) {
+		p.Uses = max(p.Uses, uses[p.Name])
+	}
 }
 
 func refuseRankDependence(f *ir.Func) {
@@ -40,7 +45,7 @@ func refuseRankDependence(f *ir.Func) {
 	}
 	if len(written) > 0 {
 		refuse("dscc.reproducible cannot keep its promise: the model updates %s from the micro-batches that each rank sees, as batch norm does; "+
-			"use a layer or group norm, or turn it off", some(written))
+			"use a layer or group norm, or turn it off", show.Names(written))
 	}
 }
 

@@ -4,22 +4,23 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // layer is a run of the model's ops that a pipeline does not cut: one call of a module that has
 // parameters, and whatever follows it before the next.
 type layer struct {
 	path   string
-	first  int // the place of its first op
+	first  int // the position of its first op
 	params []*ir.Global
 	cost   int // roughly its arithmetic
 }
 
 // findLayers cuts the model at its blocks, and at the largest modules beside them. While that gives
 // too few layers, it opens up the largest that has modules inside.
-func (c *compilation) findLayers(f *ir.Func, roams map[*ir.Value]bool, atLeast int) []layer {
+func (c *compilation) findLayers(f *ir.Func, rematerialized map[*ir.Value]bool, atLeast int) []layer {
 	paths := c.modulePaths()
 	blocks, opened := outermost(paths, isNumbered), map[string]bool{}
 	for _, block := range blocks {
@@ -27,12 +28,15 @@ func (c *compilation) findLayers(f *ir.Func, roams map[*ir.Value]bool, atLeast i
 			opened[path] = true
 		}
 	}
+	hasInner := moduleSet{}
+	for _, path := range paths {
+		hasInner[parent(path)] = true
+	}
 	for {
-		layers := cutAt(f, roams, outermost(paths, func(path string) bool { return !opened[path] }))
+		layers := cutAt(f, rematerialized, setOf(outermost(paths, func(path string) bool { return !opened[path] })))
 		var largest *layer
 		for i, l := range layers {
-			opens := slices.ContainsFunc(paths, func(path string) bool { return l.path != "" && parent(path) == l.path })
-			if opens && (largest == nil || l.size() > largest.size()) {
+			if l.path != "" && hasInner[l.path] && (largest == nil || l.size() > largest.size()) {
 				largest = &layers[i]
 			}
 		}
@@ -43,13 +47,13 @@ func (c *compilation) findLayers(f *ir.Func, roams map[*ir.Value]bool, atLeast i
 	}
 }
 
-func cutAt(f *ir.Func, roams map[*ir.Value]bool, modules []string) []layer {
+func cutAt(f *ir.Func, rematerialized map[*ir.Value]bool, modules moduleSet) []layer {
 	runs := []layer{{}}
 	for at, v := range f.Values {
-		if roams[v] {
+		if rematerialized[v] {
 			continue
 		}
-		if path := innermost(modules, v.Scope); path != "" && path != runs[len(runs)-1].path {
+		if path := modules.innermost(v.Scope); path != "" && path != runs[len(runs)-1].path {
 			runs = append(runs, layer{path: path, first: at})
 		}
 		run := &runs[len(runs)-1]
@@ -111,19 +115,19 @@ func (l layer) size() (elements int) {
 
 // partition returns the first layer of each stage.
 func (c *compilation) partition(layers []layer) []int {
-	p, weights := c.Config.Pipeline, make([]int, len(layers))
+	p, weights := c.Strategy.Pipeline, make([]int, len(layers))
 	switch p.Partition {
-	case config.Uniform: // the extra layers go to the early stages
+	case strategy.Uniform: // the extra layers go to the early stages
 		firsts := make([]int, p.Stages)
 		for s := range firsts {
 			firsts[s] = s*(len(layers)/p.Stages) + min(s, len(layers)%p.Stages)
 		}
 		return firsts
-	case config.ByType:
+	case strategy.ByType:
 		weights = c.matchingLayers(layers, regexp.MustCompile("(?i)"+p.Pattern))
 	default:
 		for i, l := range layers {
-			if weights[i] = l.size(); p.Partition == config.ByCost {
+			if weights[i] = l.size(); p.Partition == strategy.ByCost {
 				weights[i] = l.cost
 			}
 		}
@@ -138,7 +142,7 @@ func (c *compilation) matchingLayers(layers []layer, pattern *regexp.Regexp) []i
 	for _, l := range layers {
 		classes, paths = append(classes, c.Classes[l.path]), append(paths, l.path)
 	}
-	p, weights := c.Config.Pipeline, make([]int, len(layers))
+	p, weights := c.Strategy.Pipeline, make([]int, len(layers))
 	var known, matched []string
 	for _, names := range [][]string{classes, paths} {
 		for i, name := range names {
@@ -154,9 +158,9 @@ func (c *compilation) matchingLayers(layers []layer, pattern *regexp.Regexp) []i
 	}
 	switch {
 	case matched == nil:
-		refuse("pipeline.partition type:%s matches the class or path of no layer; the model has %s", p.Pattern, some(known))
+		refuse("pipeline.partition type:%s matches the class or path of no layer; the model has %s", p.Pattern, show.Names(known))
 	case len(matched) < p.Stages:
-		c.warn("pipeline.partition type:%s matches only %s, too few to balance %d stages; match more layers, or use cost", p.Pattern, some(matched), p.Stages)
+		c.warn("pipeline.partition type:%s matches only %s, too few to balance %d stages; match more layers, or use cost", p.Pattern, show.Names(matched), p.Stages)
 	}
 	return weights
 }

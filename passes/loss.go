@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -46,34 +48,32 @@ func attachLoss(c *compilation) {
 	b := c.extend(ir.Model)
 	outputs := c.modelOutputs()
 	for _, in := range c.WithRole(ir.Input) {
-		if in.Rank() == 0 || in.Shape[0] != c.Config.MicroBatch {
+		if in.Rank() == 0 || in.Shape[0] != c.Strategy.MicroBatch {
 			refuse("%v is %v, but the micro-batch is %d; its first axis must count samples, so set train_micro_batch_size_per_gpu to match",
-				in, in.Type, c.Config.MicroBatch)
+				in, in.Type, c.Strategy.MicroBatch)
 		}
 	}
 	c.checkKeptOutputs(outputs)
 	l := lossBuilder{c, b, outputs[0]}
 	sum, count, slots := l.build(storedTo(b.Func, outputs[0]))
 
-	slots = cmp.Or(c.labelSlots, slots*c.Config.Accumulation)
+	slots = c.labelCapacity(slots * c.Strategy.Accumulation)
 	divisor := slots
-	if c.Config.Reproducible.On { // the global batch's mean, which no plan changes
-		divisor *= c.Config.Replicas()
+	if c.Strategy.Reproducible.On { // the global batch's mean, which no plan changes
+		divisor *= c.Strategy.Replicas()
 	}
 	goal := b.Scale(sum, 1/float64(divisor))
-	if c.Config.LossScale.Initial != 0 {
+	if c.Strategy.LossScale.Initial != 0 {
 		goal = b.Mul(goal, b.Load(c.control(program.Scale, ir.F32)))
 	}
 	b.Store(c.control(objective, ir.F32), goal)
 	if c.Loss == OutputGradient {
 		sum = b.Like(sum, 0) // it has no meaning, and no value until the gradient is given
-	} else {
-		c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32)).Init = ir.TensorOf(ir.TypeOf(ir.F32), slots*c.Config.Replicas())
 	}
 	b.Store(c.control(program.Loss, ir.F32), b.Div(sum, nonzero(b, count)))
 	b.Store(c.control(program.Count, ir.F32), count)
 	add := func(name string, term *ir.Value) {
-		tally := c.control(name, ir.F32)
+		tally := c.tally(name, ir.TypeOf(ir.F32))
 		b.Store(tally, b.Add(b.Load(tally), term))
 	}
 	add(lossSum, sum)
@@ -84,16 +84,29 @@ func attachLoss(c *compilation) {
 	b.Func.Prune()
 }
 
+// labelCapacity is how many labels a replica's step has room for. One update serves every entry point, so the main one's counts.
+func (c *compilation) labelCapacity(own int) int {
+	if c.Loss == OutputGradient {
+		return own
+	}
+	g := c.Declare(ir.Constant, capacity, ir.TypeOf(ir.F32))
+	if c.isMain() {
+		g.Init = ir.TensorOf(g.Type, own*c.Strategy.Replicas())
+		return own
+	}
+	return int(g.Literal().Float(0)) / c.Strategy.Replicas()
+}
+
 // countsPasses reports whether the gradient depends on how many passes a step has. A pipeline's steps are all alike.
 func (c *compilation) countsPasses() bool {
-	return c.Loss == LossInGraph && c.Config.Pipeline.Stages <= 1
+	return c.Loss == LossInGraph && c.Strategy.Pipeline.Stages <= 1
 }
 
 func (c *compilation) checkKeptOutputs(outputs []*ir.Global) {
 	names := namesOf(outputs)
 	for _, name := range c.Outputs {
 		if !slices.Contains(names, name) {
-			refuse("the model has no output %q to keep; it has %s", name, some(names))
+			refuse("the model has no output %q to keep; it has %s", name, show.Names(names))
 		}
 	}
 }
@@ -101,11 +114,6 @@ func (c *compilation) checkKeptOutputs(outputs []*ir.Global) {
 // nonzero is a count to divide by: 1 in place of 0.
 func nonzero(b *ir.Builder, count *ir.Value) *ir.Value {
 	return b.Select(b.Op(ir.OpEq, count, b.Like(count, 0)), b.Like(count, 1), count)
-}
-
-// isTally reports whether g accumulates over a step without being a gradient.
-func isTally(g *ir.Global) bool {
-	return g.Role == ir.Control && slices.Contains([]string{lossSum, labelCount, passCount, strayTerms}, g.Name)
 }
 
 type lossBuilder struct {
@@ -126,8 +134,8 @@ func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
 	switch l.c.Loss {
 	case LossInGraph:
 		if y.Size() != 1 {
-			refuse("the first output, %q, is %v and not a scalar loss; attach one with --loss %s, %s or %s",
-				l.output.Name, y.Type, CrossEntropy, CausalLM, MSE)
+			refuse("the first output, %q, is %v and not a scalar loss; attach one with %v %s, %s or %s",
+				l.output.Name, y.Type, option.Loss, CrossEntropy, CausalLM, MSE)
 		}
 		weight := l.Like(y, 1)
 		if g := l.c.Global(ir.Control, lossWeight); g != nil {
@@ -160,9 +168,9 @@ func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
 }
 
 func (l lossBuilder) requireShape(y *ir.Value, ok bool, want string) {
-	if !ok || y.Dim(0) != l.c.Config.MicroBatch {
-		refuse("--loss %s needs a first output of %s with a batch of %d, and %q is %v; choose another loss, or none if that output is the loss",
-			l.c.Loss, want, l.c.Config.MicroBatch, l.output.Name, y.Type)
+	if !ok || y.Dim(0) != l.c.Strategy.MicroBatch {
+		refuse("%v %s needs a first output of %s with a batch of %d, and %q is %v; choose another loss, or none if that output is the loss",
+			option.Loss, l.c.Loss, want, l.c.Strategy.MicroBatch, l.output.Name, y.Type)
 	}
 }
 
@@ -171,18 +179,18 @@ func (l lossBuilder) labels(t ir.Type) *ir.Global {
 	g := l.c.Global(ir.Input, Labels)
 	if g == nil {
 		g = l.c.Declare(ir.Input, Labels, t)
-		l.c.input(g).LossOnly = true
+		g.LossOnly = true
 	}
 	if !g.Shape.Equal(t.Shape) || g.DType != t.DType && (!g.DType.IsInt() || !t.DType.IsInt()) {
-		refuse("--loss %s needs labels of %v, but the model's own input %q is %v; rename that input, or leave --loss out",
-			l.c.Loss, t, Labels, g.Type)
+		refuse("%v %s needs labels of %v, but the model's own input %q is %v; rename that input, or leave %[1]v out",
+			option.Loss, l.c.Loss, t, Labels, g.Type)
 	}
 	return g
 }
 
 func (l lossBuilder) classLabels(logits *ir.Value) *ir.Value {
 	g := l.labels(ir.Type{DType: ir.I64, Shape: logits.Shape[:logits.Rank()-1]})
-	l.c.limitInput(g, logits.Dim(-1), true)
+	limitInput(g, logits.Dim(-1), true)
 	return l.Load(g)
 }
 
@@ -193,10 +201,10 @@ func (l lossBuilder) nextTokens(logits *ir.Value) *ir.Value {
 		return g == labels.Global || !g.DType.IsInt() || !g.Shape.Equal(labels.Shape)
 	})
 	// A mask has the same type as the tokens, but indexes no table.
-	if i := slices.IndexFunc(tokens, func(g *ir.Global) bool { return l.c.input(g).Limit > 0 }); len(tokens) > 0 {
-		l.c.input(labels.Global).Default = tokens[max(i, 0)].Name
+	if i := slices.IndexFunc(tokens, func(g *ir.Global) bool { return g.Limit > 0 }); len(tokens) > 0 {
+		labels.Global.Default = tokens[max(i, 0)].Name
 	}
-	l.c.program.Settings.Tokens = length
+	l.c.Facts.Tokens = cmp.Or(l.c.Facts.Tokens, length)
 	last := l.Full(ir.TypeOf(labels.DType, logits.Dim(0), 1), ir.IgnoreLabel)
 	return l.Concat(1, l.Narrow(labels, 1, 1, length-1), last)
 }

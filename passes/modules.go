@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/glob"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -48,11 +49,12 @@ func withAncestors(paths []string) []string {
 	return slices.Sorted(maps.Keys(all))
 }
 
-// outermost keeps the paths that match, unless they lie inside another that does.
+// outermost keeps the paths that match, unless they lie inside an earlier one that does.
 func outermost(paths []string, matches func(path string) bool) (kept []string) {
+	outer := moduleSet{}
 	for _, path := range paths {
-		if matches(path) && !slices.ContainsFunc(kept, func(outer string) bool { return within(path, outer) }) {
-			kept = append(kept, path)
+		if matches(path) && outer.innermost(path) == "" {
+			kept, outer[path] = append(kept, path), true
 		}
 	}
 	return kept
@@ -63,7 +65,7 @@ func matchModules(setting string, globs, paths []string) (modules []string) {
 	for _, pattern := range globs {
 		matches := outermost(paths, glob.Compile(pattern))
 		if matches == nil {
-			refuse("%s %q matches no module; it must match a whole path, such as %s", setting, pattern, some(examples(paths)))
+			refuse("%s %q matches no module; it must match a whole path, such as %s", setting, pattern, show.Names(examples(paths)))
 		}
 		modules = append(modules, matches...)
 	}
@@ -73,7 +75,8 @@ func matchModules(setting string, globs, paths []string) (modules []string) {
 // examples puts first the paths that a user most likely wants.
 func examples(paths []string) []string {
 	blocks := outermost(paths, isNumbered)
-	return append(blocks, slices.DeleteFunc(slices.Clone(paths), func(path string) bool { return slices.Contains(blocks, path) })...)
+	isBlock := setOf(blocks)
+	return append(blocks, slices.DeleteFunc(slices.Clone(paths), func(path string) bool { return isBlock[path] })...)
 }
 
 // isNumbered reports whether a module is one of a list, as the blocks of a transformer are.
@@ -82,30 +85,23 @@ func isNumbered(path string) bool {
 	return err == nil
 }
 
-// innermost returns the deepest of some modules that holds all the paths, or "" for the root.
-func innermost(modules []string, paths ...string) (found string) {
-	for _, module := range modules {
-		if len(module) > len(found) && !slices.ContainsFunc(paths, func(path string) bool { return !within(path, module) }) {
-			found = module
-		}
+// moduleSet is some modules, by path.
+type moduleSet map[string]bool
+
+func setOf(paths []string) moduleSet {
+	set := make(moduleSet, len(paths))
+	for _, path := range paths {
+		set[path] = true
 	}
-	return found
+	return set
 }
 
-// recomputed lists the modules whose activations the config says not to keep.
-func (c *compilation) recomputed() []string {
-	if c.staged() {
-		return c.recomputedInStages
-	}
-	paths, asked := withAncestors(c.scopes()), c.Config.Recompute // a module that only names parameters has nothing to recompute
-	if len(paths) == 0 && len(asked.Modules) > 0 {
-		refuse("dscc.recompute is %s, but the model does not say which module each op is in; export it again with its scopes, or remove the key", some(asked.Modules))
-	}
-	modules := matchModules("dscc.recompute", asked.Modules, paths)
-	if asked.Blocks {
-		if modules = append(modules, outermost(paths, isNumbered)...); len(modules) == 0 {
-			c.warn("nothing is recomputed, since the model has no numbered modules; name some in dscc.recompute")
+// innermost returns the deepest of the modules that holds all the paths, or "" for the root.
+func (s moduleSet) innermost(path string, others ...string) string {
+	for ; path != ""; path = parent(path) {
+		if s[path] && !slices.ContainsFunc(others, func(other string) bool { return !within(other, path) }) {
+			break
 		}
 	}
-	return modules
+	return path
 }

@@ -3,9 +3,8 @@ package passes
 import (
 	"slices"
 
-	"github.com/dscc-dev/dscc/internal/config"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // offload moves state from a GPU to the host. It assumes scheduled IR, and changes no value.
@@ -18,7 +17,7 @@ import (
 //	x = call @k(load w)  →  t = to_device(load w); …; x = call @k(wait(t))
 func offload(c *compilation) {
 	switch {
-	case c.Config.Offload == config.Offload{}:
+	case c.Strategy.Offload == strategy.Offload{}:
 		return
 	case !c.Target.IsGPU():
 		if c.stage == 0 {
@@ -29,38 +28,33 @@ func offload(c *compilation) {
 	modelReads := map[*ir.Global]bool{}
 	for _, f := range c.Funcs {
 		for _, v := range f.Values {
-			modelReads[v.Global] = modelReads[v.Global] || !c.updates(f)
+			modelReads[v.Global] = modelReads[v.Global] || f.Phase != ir.Update
 		}
 	}
 	for _, g := range c.Globals {
 		g.Host = g.Size() > 0 && c.offloads(g, modelReads[g])
 	}
 	for _, f := range c.Funcs {
-		m := mover{Builder: c.extend(f.Name), users: f.Users(), copies: map[*ir.Value]*transfer{}, placed: map[*ir.Value]bool{}}
-		if c.Config.Offload.Optimizer && c.updates(f) {
+		m := mover{Builder: &ir.Builder{Module: c.Module, Func: f}, users: f.Users(),
+			copies: map[*ir.Value]*transfer{}, index: map[*ir.Value]int{}, placed: map[*ir.Value]bool{}}
+		if c.Strategy.Offload.Optimizer && f.Phase == ir.Update {
 			c.runOnHost(f, m.users)
 		}
 		m.insertCopies()
 	}
 	if c.stage == max(len(c.stages)-1, 0) {
-		dropUnusedKernels(c.kernels.module)
+		dropUnusedKernels(c.root)
 	}
 }
 
-// updates reports whether f is the optimizer's, and not a pass of the model.
-func (c *compilation) updates(f *ir.Func) bool {
-	return f.Name == updateFunc || f.Name == loadFunc || f.Name == clearFunc ||
-		slices.ContainsFunc(c.program.Chores, func(chore program.Chore) bool { return chore.Routine == f.Name })
-}
-
 func (c *compilation) offloads(g *ir.Global, modelReads bool) bool {
-	o := c.Config.Offload
-	weights := o.Param && g.WholeType().Size() > c.Config.Sharding.Persist
+	o := c.Strategy.Offload
+	weights := o.Param && g.WholeType().Size() > c.Strategy.Persist
 	switch g.Role {
 	case ir.Optimizer:
 		return o.Optimizer
 	case ir.Grad:
-		return o.Optimizer && !c.updatesAwayFromGradients()
+		return o.Gradients
 	case ir.Param:
 		return modelReads && weights || !modelReads && o.Optimizer
 	case ir.Working: // but not one that is kept in order to save a gather
@@ -69,9 +63,9 @@ func (c *compilation) offloads(g *ir.Global, modelReads bool) bool {
 	return false
 }
 
-// updatesAwayFromGradients reports whether the host runs the optimizer while the gradients stay on the GPU, as in ZeRO stage 1.
+// updatesAwayFromGradients reports whether the host runs the optimizer while the gradients stay on the GPU.
 func (c *compilation) updatesAwayFromGradients() bool {
-	return c.Target.IsGPU() && c.Config.Offload.Optimizer && c.Config.Sharding.Stage == 1
+	return c.Target.IsGPU() && c.Strategy.Offload.Optimizer && !c.Strategy.Offload.Gradients
 }
 
 // runOnHost gives the host each call that reads its memory or has a result for it.
@@ -125,7 +119,12 @@ type mover struct {
 	*ir.Builder
 	users  map[*ir.Value][]*ir.Value
 	copies map[*ir.Value]*transfer
+	index  map[*ir.Value]int // of a value in its transfer
 	placed map[*ir.Value]bool
+}
+
+func (m mover) include(t *transfer, v *ir.Value) {
+	m.copies[v], m.index[v], t.values = t, len(t.values), append(t.values, v)
 }
 
 func (m mover) insertCopies() {
@@ -136,8 +135,7 @@ func (m mover) insertCopies() {
 	for _, v := range old {
 		for i, arg := range v.Args {
 			if onHost(arg) != onHost(v) {
-				t := m.copies[arg]
-				v.Args[i] = m.await(t)[slices.Index(t.values, arg)]
+				v.Args[i] = m.await(m.copies[arg])[m.index[arg]]
 			}
 		}
 		if m.place(v); v.Op != ir.OpCall && v.Op != ir.OpWait {
@@ -147,7 +145,7 @@ func (m mover) insertCopies() {
 		for _, result := range m.users[v] {
 			m.place(result)
 			if slices.ContainsFunc(m.users[result], func(user *ir.Value) bool { return onHost(user) != onHost(result) }) {
-				leaving.values, m.copies[result] = append(leaving.values, result), leaving
+				m.include(leaving, result)
 			}
 		}
 		if leaving.values != nil {
@@ -166,7 +164,7 @@ func (m mover) planFetches(ops []*ir.Value) *transfer {
 		t := &transfer{scope: v.Scope}
 		for _, arg := range v.Args {
 			if arg.Op == ir.OpLoad && onHost(arg) != onHost(v) && m.copies[arg] == nil {
-				t.values, m.copies[arg] = append(t.values, arg), t
+				m.include(t, arg)
 			}
 		}
 		if t.values != nil {

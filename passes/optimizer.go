@@ -5,6 +5,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // addOptimizer adds @update, which assumes that the gradients are summed over the ranks. It takes
@@ -24,6 +25,7 @@ func addOptimizer(c *compilation) {
 	}
 
 	u = newUpdater(c, clearFunc)
+	u.Func.BetweenPasses = true
 	for _, g := range slices.Clone(c.Globals) {
 		if accumulates(g) {
 			u.clear(g)
@@ -31,6 +33,7 @@ func addOptimizer(c *compilation) {
 	}
 
 	u = newUpdater(c, inspectFunc)
+	u.Func.Phase, u.Func.BetweenPasses = "", true // it touches no state of the optimizer
 	count := settle(u.Builder, u.sumOver(c.world(), u.Load(u.tally(labelCount)))[0])
 	u.Store(c.control(program.GradFactor, ir.F32), u.asRead(u.gradFactor(nonzero(u.Builder, count))))
 }
@@ -42,7 +45,9 @@ type updater struct {
 }
 
 func newUpdater(c *compilation, function string) *updater {
-	return &updater{Builder: c.NewFunc(function), c: c}
+	b := c.NewFunc(function)
+	b.Func.Phase = ir.Update
+	return &updater{Builder: b, c: c}
 }
 
 func (u *updater) update() {
@@ -50,7 +55,7 @@ func (u *updater) update() {
 	t := u.totals(weights)
 	factor := u.gradFactor(t.count)
 	norm := u.Mul(u.Op(ir.OpSqrt, t.squares), factor)
-	if clip := c.Config.Clip; clip > 0 {
+	if clip := c.Strategy.Clip; clip > 0 {
 		shrink := u.Div(u.Like(norm, clip), u.Add(norm, u.Like(norm, 1e-6)))
 		factor = u.Mul(factor, u.Op(ir.OpMin, shrink, u.Like(norm, 1)))
 	}
@@ -86,7 +91,7 @@ func (u *updater) totals(weights []weight) (t stepTotals) {
 	var shards string
 	whole, pieces := u.Full(u.c.sumType(), 0), u.Full(u.c.sumType(), 0)
 	for _, w := range weights {
-		switch holders := u.c.ties[w.Name]; {
+		switch holders := u.c.tiedStages(w.Name); {
 		case holders != nil && holders[0] != u.c.stage: // it counts once
 		case w.Sharded():
 			shards, pieces = w.Group, u.Add(pieces, u.squares(u.gradient(w)))
@@ -128,9 +133,9 @@ func (u *updater) gradFactor(count *ir.Value) *ir.Value {
 		factor = u.Mul(factor, u.Div(u.Load(slots), count))
 	}
 	if u.c.countsPasses() { // as in DeepSpeed, a step of fewer passes still divides by the config's number
-		factor = u.Mul(factor, u.Div(settle(u.Builder, u.Load(u.tally(passCount))), u.Like(count, float64(u.c.Config.Accumulation))))
+		factor = u.Mul(factor, u.Div(settle(u.Builder, u.Load(u.tally(passCount))), u.Like(count, float64(u.c.Strategy.Accumulation))))
 	}
-	if u.c.Config.LossScale.Initial != 0 && !u.c.Config.Reproducible.On { // integers are stored unscaled
+	if u.c.Strategy.LossScale.Initial != 0 && !u.c.Strategy.Reproducible.On { // integers are stored unscaled
 		factor = u.Div(factor, u.scalar(program.Scale))
 	}
 	return factor
@@ -142,7 +147,7 @@ func (u *updater) sumOver(group string, values ...*ir.Value) []*ir.Value {
 		return values
 	}
 	u.Scope = ""
-	return u.AllReduce(group, values...)
+	return u.Communicate(ir.OpAllReduce, statisticOver(group), values...)
 }
 
 func (u *updater) scalar(name string) *ir.Value { return u.Load(u.c.control(name, ir.F32)) }
@@ -188,18 +193,18 @@ func (u *updater) descend(w weight, direction *ir.Value) {
 // refresh derives a parameter's working copy, if it has one, from the value of its master.
 func (u *updater) refresh(p *ir.Global, master *ir.Value) {
 	working := u.c.Global(ir.Working, p.Name)
-	if working == nil || p.Sharded() && u.c.placementOf(p).gather == inForward {
+	if working == nil || p.Sharded() && u.c.placementOf(p).gather == strategy.InForward {
 		return
 	}
 	u.Scope = p.Name
 	fresh := u.Cast(master, working.DType)
 	if working.Scaled {
-		s := quantizeShared(u.Builder, master, working.DType, p.Group)
+		s := quantizeShared(u.Builder, master, working.DType, p.Name, p.Group)
 		fresh = s.data
 		u.Store(factorOf(u.Module, working), s.factor)
 	}
 	if p.Sharded() && !working.Sharded() {
-		fresh = u.AllGather(p.Sharding, fresh)
+		fresh = gatherWeights(u.Builder, p, fresh)
 	}
 	u.Store(working, fresh)
 }

@@ -12,7 +12,7 @@ import (
 // different programs get an error and not each other's weights. The digest covers @forward too, since
 // the order of the gathers is not settled yet, and follows from it.
 func addOrderCheck(c *compilation) {
-	if !c.Config.FSDP.CheckOrder || c.Config.Ranks == 1 {
+	if c.Strategy.Units == nil || !c.Strategy.Units.CheckOrder || c.Strategy.Ranks == 1 {
 		return
 	}
 	var units []string
@@ -26,9 +26,13 @@ func addOrderCheck(c *compilation) {
 		}
 	}
 	b, pair := c.NewFunc(checkOrderFunc), ir.TypeOf(ir.I32, 2)
+	exchanges := 0
 	exchange := func(what string, own *ir.Tensor) {
-		all := b.AllGather(ir.Sharding{Group: ir.World, Whole: ir.Shape{c.Config.Ranks, 2}}, b.Const(own))
-		b.Store(c.Declare(ir.Control, what, all.Type), all)
+		all := b.AllGather(statisticOver(ir.World), b.Const(own), ir.Shape{c.Strategy.Ranks, 2})
+		rows := c.Declare(ir.Control, fmt.Sprint("order.", exchanges), all.Type)
+		rows.Kind, rows.Message = ir.Agreed, what
+		b.Store(rows, all)
+		exchanges++
 	}
 	forward := sha256.Sum256([]byte(c.Func(forwardFunc).String()))
 	for _, unit := range units {

@@ -61,8 +61,16 @@ type kernelSet struct {
 	byText map[string]*ir.Func
 }
 
+func newKernelSet(m *ir.Module) *kernelSet {
+	ks := &kernelSet{m, map[string]*ir.Func{}}
+	for _, k := range m.Kernels {
+		ks.byText[k.Clone("").String()] = k
+	}
+	return ks
+}
+
 // outline replaces each group of f by a call.
-func (ks kernelSet) outline(f *ir.Func, s *grouping) {
+func (ks *kernelSet) outline(f *ir.Func, s *grouping) {
 	results := map[*group][]*ir.Value{}
 	for _, v := range f.Values {
 		if g := s.home[v]; g != nil && s.shared[v] {
@@ -138,7 +146,7 @@ func (s *grouping) kernelOf(g *group, results []*ir.Value) (kernel *ir.Func, arg
 	return kernel, args
 }
 
-func (ks kernelSet) intern(kernel *ir.Func) *ir.Func {
+func (ks *kernelSet) intern(kernel *ir.Func) *ir.Func {
 	text := kernel.String()
 	if ks.byText[text] == nil {
 		kernel.Name = kernel.Nest.String() + "_" + strconv.Itoa(len(ks.module.Kernels))

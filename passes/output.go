@@ -3,6 +3,8 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -15,7 +17,7 @@ func chooseOutput(c *compilation) {
 	chosen := outputs[0]
 	if c.Output != "" {
 		if chosen = c.Global(ir.Output, c.Output); chosen == nil {
-			refuse("the model has no output %q; it has %s", c.Output, some(namesOf(outputs)))
+			refuse("the model has no output %q; it has %s", c.Output, show.Names(namesOf(outputs)))
 		}
 	} else if c.Loss == LossInGraph {
 		chosen = c.findLoss(outputs)
@@ -52,15 +54,12 @@ func (c *compilation) findLoss(outputs []*ir.Global) *ir.Global {
 		reached := f.Upstream((*ir.Value).PassesGradient, other)
 		trainsMore := slices.ContainsFunc(f.Values, func(v *ir.Value) bool { return v.LoadsParam() && reached[v] && !trained[v] })
 		if scalars[0] != outputs[0] || trainsMore || reached[first] && (other.Op == ir.OpAdd || other.Op == ir.OpSub) {
-			refuse("each of the outputs %s could be the loss; choose one with --loss-output NAME, or return their sum", some(namesOf(scalars)))
+			refuse("each of the outputs %s could be the loss; choose one with %v NAME, or return their sum", show.Names(namesOf(scalars)), option.LossOutput)
 		}
 	}
-	c.warn("the loss is the first output, %q, and not %s; --loss-output NAME chooses another", scalars[0].Name, some(namesOf(scalars[1:])))
+	c.warn("the loss is the first output, %q, and not %s; %v NAME chooses another", scalars[0].Name, show.Names(namesOf(scalars[1:])), option.LossOutput)
 	return scalars[0]
 }
-
-// storedTo is the value that f stores to g.
-func storedTo(f *ir.Func, g *ir.Global) *ir.Value { return f.Values[storeTo(f, g)].Args[0] }
 
 func namesOf(globals []*ir.Global) (names []string) {
 	for _, g := range globals {

@@ -25,7 +25,7 @@ func maskPadding(c *compilation) {
 			roots = append(roots, v)
 		}
 	}
-	s := followSamples(f, c.Config.MicroBatch, c.Global(ir.Control, ir.Samples) != nil, roots)
+	s := followSamples(f, c.Strategy.MicroBatch, c.Global(ir.Control, ir.Samples) != nil, roots)
 	loss, terms := storedTo(f, outputs[0]), lossTerms{}
 	if c.Loss == LossInGraph {
 		terms = s.findTerms(f, loss)
@@ -40,11 +40,11 @@ func maskPadding(c *compilation) {
 			s.coupling = cmp.Or(s.coupling, "the loss is not a sum of means over samples or labels")
 		}
 	}
-	settings := &c.program.Settings
-	settings.Padding = s.unmaskable == "" && c.Loss != OutputGradient
-	settings.Coupling = cmp.Or(s.unmaskable, s.coupling)
+	masks, facts := s.unmaskable == "" && c.Loss != OutputGradient, &c.Facts
+	facts.Padding = masks && (c.isMain() || facts.Padding)
+	facts.Coupling = cmp.Or(facts.Coupling, s.unmaskable, s.coupling)
 
-	m := masker{sampleFlow: s, c: c, on: settings.Padding && len(c.WithRole(ir.Input)) > 0, rebuilt: map[*ir.Value]*ir.Value{}, real: map[*ir.Value]*ir.Value{}}
+	m := masker{sampleFlow: s, c: c, on: masks && len(c.WithRole(ir.Input)) > 0, rebuilt: map[*ir.Value]*ir.Value{}, real: map[*ir.Value]*ir.Value{}}
 	m.fromData = f.Downstream(func(v *ir.Value) bool { return s.axes[v] != nil || s.statistics[v].kind != none }, nil)
 	m.shared = f.Downstream(func(v *ir.Value) bool { return v.Op == ir.OpAllReduce }, nil)
 	originals := slices.Clone(f.Values)

@@ -3,6 +3,7 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -13,7 +14,7 @@ type weight struct {
 }
 
 func (c *compilation) trainedWeights() []weight {
-	o, groupOf := c.Config.Optimizer, c.assignGroups()
+	o, groupOf := c.Strategy.Optimizer, c.assignGroups()
 	var weights []weight
 	for _, p := range c.WithRole(ir.Param) {
 		w := weight{p, o.WeightDecay, 1}
@@ -36,7 +37,7 @@ func (c *compilation) trainedWeights() []weight {
 // It refuses a glob whose matches all go to earlier groups, and a group with no parameter that is trained.
 func (c *compilation) assignGroups() map[string]int {
 	groupOf := map[string]int{}
-	for i, group := range c.Config.Optimizer.Groups {
+	for i, group := range c.Strategy.Optimizer.Groups {
 		var members []*ir.Global
 		for _, glob := range group.Params {
 			matches := c.matchParams("dscc.param_groups", glob)
@@ -55,7 +56,7 @@ func (c *compilation) assignGroups() map[string]int {
 		}
 		if !c.Inference && !slices.ContainsFunc(members, func(p *ir.Global) bool { return !p.Frozen }) {
 			refuse("dscc.param_groups[%d] has no parameter that is trained: %s matches only ones such as %q, which is frozen or does not reach the loss; "+
-				"remove the group, or train them", i, some(group.Params), members[0].Name)
+				"remove the group, or train them", i, show.Names(group.Params), members[0].Name)
 		}
 	}
 	return groupOf

@@ -6,20 +6,22 @@ type pass struct {
 }
 
 // pipeline is every pass, in order. A comment gives the reason where the order matters.
+// A pass sees one stage at a time, and all its entry points unless it is run for each.
 var pipeline = []pass{
-	{"output", chooseOutput},
-	{"padding", maskPadding},
+	{"output", eachEntry(chooseOutput)},
+	{"padding", eachEntry(maskPadding)},
 	{"freeze", freeze},
 	{"fold", fold},
-	{"composites", findComposites}, // after fold, which turns masks and scales into constants
-	{"layout", keepChannelsLast},
-	{"indices", checkIndices}, // before loss, which states the range of its own labels
+	{"composites", eachEntry(findComposites)}, // after fold, which turns masks and scales into constants
+	{"layout", eachEntry(keepChannelsLast)},
+	{"indices", eachEntry(checkIndices)}, // before loss, which states the range of its own labels
 	{"units", assignUnits},
-	{"precision", lowerPrecision}, // before loss, which stays float32, and autodiff, so that gradients round where values do
-	{"loss", attachLoss},
-	{"isolate", isolateUses},
+	{"precision", eachEntry(lowerPrecision)}, // before loss, which stays float32, and autodiff, so that gradients round where values do
+	{"loss", eachEntry(attachLoss)},
+	{"isolate", eachEntry(isolateUses)},
+	{"recompute", chooseRecomputed},
 	{"stages", cutStages}, // from here on, each stage of a pipeline is compiled alone
-	{"evaluate", addEvaluation},
+	{"evaluate", eachEntry(addEvaluation)},
 	{"attention", fuseAttention}, // before autodiff, which has another rule for what it marks
 	{"autodiff", differentiate},
 	{"reproducible", accumulateExactly}, // before simplify, while each term is still added on its own
@@ -27,17 +29,17 @@ var pipeline = []pass{
 	{"simplify", simplify},        // merges what gradient rules rebuilt with the forward pass's own
 	{"fp8", lowerToFP8},           // after simplify, so that all matmuls of a tensor share its 8-bit form
 	{"frozen", dropFrozenMasters}, // after autodiff, which freezes unused parameters, and fp8, which chooses what the model reads
-	{"split", split},
+	{"split", eachEntry(split)},
 	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them
-	{"reduce", insertReductions},
+	{"reduce", eachEntry(insertReductions)},
 	{"fsdp-order-check", addOrderCheck},
 	{"replicate", replicateBuffers},
 	{"optimizer", addOptimizer},
-	{"elide", elideSync},
-	{"comm-cast", castForWire}, // after elide, which looks for bare reductions
-	{"slowmo", addSlowMo},      // after wire, which would take its weights for gradients
-	{"fp8-sum", addAdders},     // after wire, which makes the 8-bit sums
-	{"pipeline-schedule", addTimetable},
+	{"elide", eachEntry(elideSync)},
+	{"comm-cast", castForCommunication}, // after elide, which looks for bare reductions
+	{"slowmo", addSlowMo},
+	{"fp8-sum", addFP8Sums}, // after comm-cast, which makes the 8-bit sums
+	{"pipeline-schedule", addPipelineSchedule},
 	{"split-k", splitDeepMatMuls},
 	{"chunk", chunkReductions},
 	{"tidy", simplify},

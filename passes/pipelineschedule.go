@@ -2,7 +2,6 @@ package passes
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
@@ -16,13 +15,13 @@ const (
 	sendGradFunc    = "send.grad"
 )
 
-// addTimetable gives a stage its sends and receives, and the schedules that order them among its passes.
+// addPipelineSchedule gives a stage its sends and receives, and the schedules that order them among its passes.
 // Every reduction that can wait is left to @reduce, after the last of them.
 //
 // Training is 1F1B, on DeepSpeed's clock: of P stages, stage s runs forward i at tick 2i+s and backward i
 // at tick 2i+2P-1-s. Each tick begins by trading gradients and then activations, so neighbours always
 // meet, and at most P-s micro-batches are between their two passes.
-func addTimetable(c *compilation) {
+func addPipelineSchedule(c *compilation) {
 	if !c.staged() {
 		return
 	}
@@ -30,11 +29,11 @@ func addTimetable(c *compilation) {
 		c.Funcs = slices.DeleteFunc(c.Funcs, func(f *ir.Func) bool { return f.Name == backwardFunc })
 		noSync.Name = backwardFunc
 	}
-	s, stages, n := c.stage, c.Config.Pipeline.Stages, c.Config.Accumulation
-	c.addTransfers(receiveFunc, ir.OpRecv, ir.Activation, inbound, s-1)
-	c.addTransfers(sendFunc, ir.OpSend, ir.Boundary, outbound, s)
-	c.addTransfers(receiveGradFunc, ir.OpRecv, ir.Cotangent, outbound, s)
-	c.addTransfers(sendGradFunc, ir.OpSend, ir.Cotangent, inbound, s-1)
+	s, stages, n := c.stage, c.Strategy.Pipeline.Stages, c.Strategy.Accumulation
+	c.addTransfers(receiveFunc, ir.OpRecv, ir.Activation, ir.Inbound, s-1)
+	c.addTransfers(sendFunc, ir.OpSend, ir.Boundary, ir.Outbound, s)
+	c.addTransfers(receiveGradFunc, ir.OpRecv, ir.Cotangent, ir.Outbound, s)
+	c.addTransfers(sendGradFunc, ir.OpSend, ir.Cotangent, ir.Inbound, s-1)
 
 	calls := func(names ...string) []string {
 		return slices.DeleteFunc(names, func(name string) bool { return c.Func(name) == nil })
@@ -54,18 +53,18 @@ func (c *compilation) slots() int {
 	if !c.staged() {
 		return 1
 	}
-	return min(c.Config.Pipeline.Stages-c.stage, c.Config.Accumulation)
+	return min(c.Strategy.Pipeline.Stages-c.stage, c.Strategy.Accumulation)
 }
 
 // addTransfers adds a function that sends or receives some globals, over the link after a stage.
-func (c *compilation) addTransfers(name string, op ir.Op, role ir.Role, prefix string, link int) {
-	globals := slices.DeleteFunc(c.WithRole(role), func(g *ir.Global) bool { return !strings.HasPrefix(g.Name, prefix) })
+func (c *compilation) addTransfers(name string, op ir.Op, role ir.Role, kind ir.Kind, stage int) {
+	globals := slices.DeleteFunc(c.WithRole(role), func(g *ir.Global) bool { return g.Kind != kind })
 	if len(globals) == 0 {
 		return
 	}
-	b, group := c.NewFunc(name), c.acrossStages("link", link, link+1)
+	b, link := c.NewFunc(name), ir.Attrs{Group: c.acrossStages("link", stage, stage+1), Purpose: ir.ForActivations}
 	for _, g := range globals {
-		if start := b.Start(op, group, b.Load(g)); op == ir.OpRecv {
+		if start := b.Emit(ir.Value{Op: op, Args: []*ir.Value{b.Load(g)}, Attrs: link}); op == ir.OpRecv {
 			b.Store(g, b.Await(start)[0])
 		} else {
 			b.Op(ir.OpWait, start)

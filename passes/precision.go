@@ -4,9 +4,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/dscc-dev/dscc/internal/config"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // lowerPrecision makes the model compute in 16 bits. A matmul takes 16-bit operands. Any other op
@@ -16,22 +15,24 @@ import (
 //
 //	add(matmul(x, load param w), b)  →  widen(round(add(matmul(round(x), load working w), b)))
 func lowerPrecision(c *compilation) {
-	f, half := c.Func(ir.Model), c.Config.Precision
+	f, half := c.Func(ir.Model), c.Strategy.Precision
 	c.markFP8(f)
 	var plan precisionPlan
 	switch {
 	case half == ir.F32:
-	case c.Config.AMP.Level == config.NoLevel:
+	case c.Strategy.AMP.Level == strategy.NoLevel:
 		plan = planMatMuls(f)
 	default:
-		plan = planFromLists(f, c.Config.AMP)
+		plan = planFromLists(f, c.Strategy.AMP)
 	}
 	keepFloat32(f, plan)
-	c.program.Ops = countOps(f, plan, half)
+	if c.isMain() {
+		c.Facts.Ops = countOps(f, plan, half)
+	}
 	if half == ir.F32 {
 		return
 	}
-	copies := c.Config.AMP.Level != config.O1
+	copies := c.Strategy.AMP.Level != strategy.O1
 	for _, p := range c.WithRole(ir.Param) {
 		if copies {
 			c.Declare(ir.Working, p.Name, ir.Type{DType: half, Shape: p.Shape})
@@ -131,8 +132,8 @@ func narrow(b *ir.Builder, v *ir.Value, half ir.DType) *ir.Value {
 }
 
 // countOps tallies the ops that compute floats.
-func countOps(f *ir.Func, plan precisionPlan, half ir.DType) program.OpCounts {
-	counts := program.OpCounts{}
+func countOps(f *ir.Func, plan precisionPlan, half ir.DType) ir.OpCounts {
+	counts := ir.OpCounts{}
 	for _, v := range f.Values {
 		if class := v.Op.Class(); !v.DType.IsFloat() || v.Op == ir.OpCast || class == ir.Leaf || class == ir.View || class == ir.Plumbing {
 			continue

@@ -19,7 +19,7 @@ func insertReductions(c *compilation) {
 func (c *compilation) sumAcross(b *ir.Builder, grad *ir.Global, part *ir.Value) *ir.Value {
 	b.Scope = grad.Name
 	for _, group := range c.placementOf(c.Global(ir.Param, grad.Name)).across {
-		part = b.AllReduce(group, part)[0]
+		part = b.Communicate(ir.OpAllReduce, about(grad.Name, ir.ForGradients, group), part)[0]
 	}
 	return part
 }

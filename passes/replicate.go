@@ -10,13 +10,14 @@ import (
 // replicateBuffers adds @replicate, which gives every replica the first one's buffers. It runs before
 // each forward pass that does not follow an unsynchronised one. Only buffers that forward writes can differ.
 func replicateBuffers(c *compilation) {
-	if !c.Config.BroadcastBuffers || c.Config.Replicas() == 1 {
+	if !c.Strategy.BroadcastBuffers || c.Strategy.Replicas() == 1 {
 		return
 	}
 	written := map[ir.DType][]*ir.Global{}
-	for _, v := range c.Func(forwardFunc).Values {
-		if v.Op == ir.OpStore && v.Global.Role == ir.Buffer {
-			written[v.Global.DType] = append(written[v.Global.DType], v.Global)
+	writes := writtenBy(c.Funcs...)
+	for _, g := range c.WithRole(ir.Buffer) {
+		if writes[g] {
+			written[g.DType] = append(written[g.DType], g)
 		}
 	}
 	if len(written) == 0 {
@@ -28,7 +29,7 @@ func replicateBuffers(c *compilation) {
 		for _, g := range written[dtype] {
 			own = append(own, b.Load(g))
 		}
-		for i, first := range b.Await(b.Start(ir.OpReplicate, c.replicas(), own...)) {
+		for i, first := range b.Communicate(ir.OpReplicate, statisticOver(c.replicas()), own...) {
 			b.Store(written[dtype][i], first)
 		}
 	}

@@ -13,39 +13,40 @@ import (
 //
 //	store grad w, add(load grad w, g)  →  store grad w, add(load grad w, i64(round(g/unit)))
 //
-// An integer has no infinity, so the tally [strayTerms] turns to NaN if a term is not finite, or is
+// An integer has no infinity, so the tally [compilation.strays] turns to NaN if a term is not finite, or is
 // so large that a step of its like could overflow.
 func accumulateExactly(c *compilation) {
-	if !c.Config.Reproducible.On {
+	if !c.Strategy.Reproducible.On {
 		return
 	}
 	for _, g := range c.Globals {
 		if g.Role == ir.Grad {
 			g.DType = ir.I64
-		} else if isTally(g) {
+		} else if g.Kind == ir.Tally {
 			g.Type = digitsType
 		}
 	}
-	a := accumulator{compilation: c, sums: map[*ir.Value]*ir.Global{}}
-	c.Func(ir.Model).Rewrite(c.Module, a.rewrite)
-	if a.strays != nil {
-		c.extend(ir.Model).Store(c.control(strayTerms, ir.F32), a.strays)
+	for _, view := range c.entries() {
+		a := accumulator{compilation: view, sums: map[*ir.Value]*ir.Global{}}
+		view.Func(ir.Model).Rewrite(c.Module, a.rewrite)
+		if a.stray != nil {
+			view.extend(ir.Model).Store(c.strays(), a.stray)
+		}
 	}
-	c.program.Settings.GradUnit = c.gradUnit() * float64(c.Config.Replicas())
 }
 
-// strayTerms is a tally that is 0 or NaN.
-const strayTerms = "stray_terms"
+// strays is a tally that is 0 or NaN.
+func (c *compilation) strays() *ir.Global { return c.tally("stray_terms", ir.TypeOf(ir.F32)) }
 
 // gradUnit is what an integer gradient counts. It leaves one bit to spare.
-func (c *compilation) gradUnit() float64 { return c.Config.Reproducible.Limit * 0x1p-62 }
+func (c *compilation) gradUnit() float64 { return c.Strategy.Reproducible.Limit * 0x1p-62 }
 
 // integerGradScale brings the square of any integer gradient within the places of an exact sum.
 const integerGradScale = 0x1p-40
 
 // asRead scales a stored gradient, or a factor for one, as the optimizer reads it.
 func (u *updater) asRead(x *ir.Value) *ir.Value {
-	if u.c.Config.Reproducible.On {
+	if u.c.Strategy.Reproducible.On {
 		return u.Scale(x, integerGradScale)
 	}
 	return x
@@ -56,8 +57,8 @@ func (c *compilation) meanOfIntegers() float64 { return c.gradUnit() / integerGr
 
 type accumulator struct {
 	*compilation
-	sums   map[*ir.Value]*ir.Global // the partial sums, and what each is on its way to
-	strays *ir.Value
+	sums  map[*ir.Value]*ir.Global // the partial sums, and what each is on its way to
+	stray *ir.Value
 }
 
 func (a *accumulator) rewrite(b *ir.Builder, v *ir.Value) (sum *ir.Value) {
@@ -70,7 +71,7 @@ func (a *accumulator) rewrite(b *ir.Builder, v *ir.Value) (sum *ir.Value) {
 		sum, into = b.Load(v.Global), v.Global
 	case into == nil || v.Op == ir.OpStore:
 		return nil
-	case isTally(into):
+	case into.Kind == ir.Tally:
 		sum = b.Add(v.Args[0], digitSums(b, v.Args[1]))
 	case v.Op == ir.OpScatterAdd:
 		rows := b.Reshape(a.unscaled(b, v.Args[2]), v.Args[1].Size(), v.Shape[1:].Size())
@@ -86,7 +87,7 @@ func (a *accumulator) rewrite(b *ir.Builder, v *ir.Value) (sum *ir.Value) {
 }
 
 func (a *accumulator) unscaled(b *ir.Builder, term *ir.Value) *ir.Value {
-	if a.Config.LossScale.Initial == 0 {
+	if a.Strategy.LossScale.Initial == 0 {
 		return term
 	}
 	return b.Mul(term, b.Div(b.Like(term, 1), b.Load(a.control(program.Scale, ir.F32))))
@@ -98,29 +99,29 @@ func (a *accumulator) inUnits(b *ir.Builder, term *ir.Value) *ir.Value {
 
 // watch holds a term to its share of the limit.
 func (a *accumulator) watch(b *ir.Builder, grad *ir.Global, term *ir.Value) {
-	terms := a.Config.Accumulation * a.Config.Replicas() * max(a.uses[grad.Name], 1)
-	fits := b.Op(ir.OpLe, amaxOf(b, term), b.Like(term, a.Config.Reproducible.Limit/float64(terms)))
-	if a.strays == nil {
-		a.strays = b.Load(a.control(strayTerms, ir.F32))
+	terms := a.Strategy.Accumulation * a.Strategy.Replicas() * max(a.Global(ir.Param, grad.Name).Uses, 1)
+	fits := b.Op(ir.OpLe, amaxOf(b, term), b.Like(term, a.Strategy.Reproducible.Limit/float64(terms)))
+	if a.stray == nil {
+		a.stray = b.Load(a.strays())
 	}
-	a.strays = b.Select(fits, a.strays, b.Like(term, math.NaN()))
+	a.stray = b.Select(fits, a.stray, b.Like(term, math.NaN()))
 }
 
 // withStrays is the sum of a gradient's squares, or NaN if any rank had a stray term. It clears their tally.
 func (u *updater) withStrays(squares *ir.Value) *ir.Value {
-	if !u.c.Config.Reproducible.On {
+	if !u.c.Strategy.Reproducible.On {
 		return squares
 	}
-	u.clear(u.c.control(strayTerms, ir.F32))
-	return u.Add(squares, u.sumOver(u.c.world(), u.scalar(strayTerms))[0])
+	u.clear(u.c.strays())
+	return u.Add(squares, u.sumOver(u.c.world(), u.Load(u.c.strays()))[0])
 }
 
 // firstShare turns a reduced gradient back into a local sum, which integers cannot do by dividing: the
 // first rank that holds it keeps it all.
 func (c *compilation) firstShare(b *ir.Builder, grad *ir.Global) *ir.Value {
-	if holders := c.ties[grad.Name]; holders != nil && holders[0] != c.stage {
+	if holders := c.tiedStages(grad.Name); holders != nil && holders[0] != c.stage {
 		return b.Full(grad.Type, 0)
 	}
-	place := b.Load(c.control(ir.MicroBatch, ir.I64))
-	return b.Where(b.Op(ir.OpLt, place, b.Like(place, float64(c.Config.Accumulation))), b.Load(grad))
+	position := b.Load(c.control(ir.MicroBatch, ir.I64))
+	return b.Where(b.Op(ir.OpLt, position, b.Like(position, float64(c.Strategy.Accumulation))), b.Load(grad))
 }

@@ -18,14 +18,9 @@ const backupFunc = "backup"
 
 // speculative lists the state that the passes of a step write.
 func (c *compilation) speculative() []*ir.Global {
-	written := map[*ir.Global]bool{}
-	for _, f := range c.Funcs {
-		for _, v := range f.Values {
-			written[v.Global] = written[v.Global] || v.Op == ir.OpStore
-		}
-	}
+	written := writtenBy(c.Funcs...)
 	return slices.DeleteFunc(slices.Clone(c.Globals), func(g *ir.Global) bool {
-		return !written[g] || g.Size() == 0 || g.Role != ir.Buffer && !isHistory(g.Role, g.Type)
+		return !written[g] || g.Size() == 0 || g.Role != ir.Buffer && !g.Kind.IsHistory()
 	})
 }
 

@@ -104,11 +104,11 @@ func storeValue(b *ir.Builder, g *ir.Global, x *ir.Value) *ir.Value {
 	return s.value(b)
 }
 
-// quantizeShared is quantize under a scale that a group of ranks agree on.
-func quantizeShared(b *ir.Builder, x *ir.Value, dtype ir.DType, group string) scaledValue {
+// quantizeShared is quantize, for a parameter or its gradient, under a scale that a group of ranks agree on.
+func quantizeShared(b *ir.Builder, x *ir.Value, dtype ir.DType, param, group string) scaledValue {
 	amax := amaxOf(b, x)
 	if group != "" {
-		amax = b.Await(b.Start(ir.OpAllMax, group, amax))[0]
+		amax = b.Communicate(ir.OpAllMax, about(param, ir.ForStatistics, group), amax)[0]
 	}
 	return quantize(b, x, dtype, amax, amax)
 }

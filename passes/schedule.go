@@ -1,7 +1,9 @@
 package passes
 
 import (
+	"container/heap"
 	"slices"
+	"sort"
 
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -18,16 +20,7 @@ import (
 func schedule(c *compilation) {
 	for _, f := range c.Funcs {
 		old := f.Values
-		s := scheduler{c: c, f: f, old: old, users: f.Users(), placed: map[*ir.Value]bool{}, follows: overwrites(f)}
-		for _, v := range old {
-			if v.Op == ir.OpWait && fetches(v.Args[0]) {
-				s.fetches = append(s.fetches, v)
-			} else if v.Op == ir.OpCall || v.Op == ir.OpUnshard || v.Op.Class() == ir.Collective && !fetches(v) {
-				s.todo = append(s.todo, v)
-			}
-		}
-		at := positions(f)
-		slices.SortStableFunc(s.fetches, func(x, y *ir.Value) int { return s.firstUse(x, at) - s.firstUse(y, at) })
+		s := newScheduler(f)
 		f.Values = nil
 		s.run()
 		for _, v := range old {
@@ -37,28 +30,83 @@ func schedule(c *compilation) {
 }
 
 type scheduler struct {
-	c       *compilation
 	f       *ir.Func
-	old     []*ir.Value
 	users   map[*ir.Value][]*ir.Value
 	placed  map[*ir.Value]bool
-	follows map[*ir.Value][]*ir.Value // see overwrites
-	todo    []*ir.Value               // calls, unshards, and the collectives that are not fetches
-	fetches []*ir.Value               // their waits, in the order they are needed
+	fetches []*ir.Value            // their waits, in the order they are needed
+	gathers map[string][]*ir.Value // of weights, under each module that holds their first parameter
+
+	todo     []*ir.Value                           // calls, unshards, and the collectives that are not fetches; nil once taken
+	blockers []int                                 // for each of those, how many ops it still waits for
+	blocks   map[*ir.Value][]int                   // the inverse
+	ready    struct{ collectives, others minHeap } // those that wait for nothing
+}
+
+func newScheduler(f *ir.Func) *scheduler {
+	s := &scheduler{f: f, users: f.Users(), placed: map[*ir.Value]bool{}, gathers: map[string][]*ir.Value{}, blocks: map[*ir.Value][]int{}}
+	at, follows := positions(f.Values), overwrites(f)
+	fetched, needed := map[*ir.Value]bool{}, map[*ir.Value]int{}
+	for _, v := range f.Values {
+		if v.Op == ir.OpAllGather && v.Params != nil {
+			for module := v.Params[0]; module != ""; module = parent(module) {
+				s.gathers[module] = append(s.gathers[module], v)
+			}
+			s.gathers[""] = append(s.gathers[""], v)
+		}
+		switch fetched[v] = fetches(v); {
+		case v.Op == ir.OpWait && fetched[v.Args[0]]:
+			s.fetches, needed[v] = append(s.fetches, v), s.firstUse(v, at)
+		case v.Op == ir.OpCall || v.Op == ir.OpUnshard || v.Op.Class() == ir.Collective && !fetched[v]:
+			// It need not wait for weights, but must overwrite nothing that is yet to be read.
+			computed := slices.DeleteFunc(slices.Clone(v.Args), func(arg *ir.Value) bool { return arg.Op == ir.OpLoad || fetched[startOf(arg)] })
+			s.add(v, append(computed, follows[v]...))
+		}
+	}
+	slices.SortStableFunc(s.fetches, func(x, y *ir.Value) int { return needed[x] - needed[y] })
+	return s
+}
+
+func (s *scheduler) add(v *ir.Value, blockers []*ir.Value) {
+	i := len(s.todo)
+	s.todo, s.blockers = append(s.todo, v), append(s.blockers, len(blockers)+1)
+	for _, blocker := range blockers {
+		s.blocks[blocker] = append(s.blocks[blocker], i)
+	}
+	s.unblock(i)
+}
+
+func (s *scheduler) unblock(i int) {
+	switch s.blockers[i]--; {
+	case s.blockers[i] > 0 || s.todo[i] == nil:
+	case s.todo[i].Op.Class() == ir.Collective:
+		heap.Push(&s.ready.collectives, i)
+	default:
+		heap.Push(&s.ready.others, i)
+	}
+}
+
+// minHeap is some positions, of which the first comes out first.
+type minHeap struct{ sort.IntSlice }
+
+func (h *minHeap) Push(i any) { h.IntSlice = append(h.IntSlice, i.(int)) }
+
+func (h *minHeap) Pop() (i any) {
+	h.IntSlice, i = h.IntSlice[:h.Len()-1], h.IntSlice[h.Len()-1]
+	return i
 }
 
 // overwrites lists, for each call whose result replaces some state, the earlier ops that read that
 // state. If the call went ahead of one, its result would need a buffer of its own and a copy.
 func overwrites(f *ir.Func) map[*ir.Value][]*ir.Value {
-	at, readers, follows := positions(f), map[*ir.Global][]*ir.Value{}, map[*ir.Value][]*ir.Value{}
+	at, readers, follows := positions(f.Values), map[*ir.Global][]*ir.Value{}, map[*ir.Value][]*ir.Value{}
 	for _, v := range f.Values {
 		for _, arg := range v.Args {
 			if arg.Op == ir.OpLoad && v.Op == ir.OpCall {
 				readers[arg.Global] = append(readers[arg.Global], v)
-			} else if arg.Op == ir.OpResult && v.Op == ir.OpStore {
+			} else if arg.Op == ir.OpResult && arg.Args[0].Op == ir.OpCall && v.Op == ir.OpStore {
 				call := arg.Args[0]
-				follows[call] = append(follows[call], readers[v.Global]...)
-				follows[call] = slices.DeleteFunc(follows[call], func(reader *ir.Value) bool { return at[reader] >= at[call] })
+				earlier := slices.DeleteFunc(slices.Clone(readers[v.Global]), func(reader *ir.Value) bool { return at[reader] >= at[call] })
+				follows[call] = append(follows[call], earlier...)
 			}
 		}
 	}
@@ -68,35 +116,31 @@ func overwrites(f *ir.Func) map[*ir.Value][]*ir.Value {
 func (s *scheduler) run() {
 	s.prefetch()
 	var previous *ir.Value // the wait of the last collective of parameters whose results kernels need
-	for len(s.todo) > 0 {
-		i := slices.IndexFunc(s.todo, func(v *ir.Value) bool { return v.Op.Class() == ir.Collective && s.ready(v) })
-		if i < 0 {
-			i = max(slices.IndexFunc(s.todo, s.ready), 0)
+	for oldest := 0; oldest < len(s.todo); {
+		i := oldest
+		switch {
+		case s.todo[oldest] == nil:
+			oldest++
+			continue
+		case s.ready.collectives.Len() > 0:
+			i = heap.Pop(&s.ready.collectives).(int)
+		case s.ready.others.Len() > 0:
+			i = heap.Pop(&s.ready.others).(int)
 		}
 		v := s.todo[i]
-		s.todo = slices.Delete(s.todo, i, i+1)
+		s.todo[i] = nil
 		if v.Op == ir.OpUnshard {
 			s.unshard(v)
 			continue
 		}
 		s.place(v)
-		if s.c.carried(v) != nil && s.feedsWork(s.users[v][0]) {
+		if v.Params != nil && s.feedsWork(s.users[v][0]) {
 			if previous != nil {
 				s.place(previous)
 			}
 			previous = s.users[v][0]
 		}
 	}
-}
-
-// ready reports whether v would wait for nothing but weights, and overwrite nothing that is yet to be read.
-func (s *scheduler) ready(v *ir.Value) bool {
-	if slices.ContainsFunc(s.follows[v], func(reader *ir.Value) bool { return !s.placed[reader] }) {
-		return false
-	}
-	return !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool {
-		return !s.placed[arg] && arg.Op != ir.OpLoad && (startOf(arg) == nil || !fetches(startOf(arg)))
-	})
 }
 
 // feedsWork reports whether anything but a store needs a result of a wait.
@@ -119,16 +163,16 @@ func (s *scheduler) firstUse(wait *ir.Value, at map[*ir.Value]int) int {
 // unshard replaces its op by the starts of a module's gathers.
 func (s *scheduler) unshard(op *ir.Value) {
 	s.placed[op] = true
-	for _, v := range s.old {
-		if v.Op == ir.OpAllGather && within(v.Scope, op.Scope) {
-			s.place(v)
-		}
+	for _, v := range s.gathers[op.Scope] {
+		s.place(v)
 	}
 }
 
 // prefetch starts the next gather that will be needed.
 func (s *scheduler) prefetch() {
-	s.fetches = slices.DeleteFunc(s.fetches, func(wait *ir.Value) bool { return s.placed[wait] })
+	for len(s.fetches) > 0 && s.placed[s.fetches[0]] {
+		s.fetches = s.fetches[1:]
+	}
 	if len(s.fetches) > 0 {
 		s.place(s.fetches[0].Args[0])
 	}
@@ -136,15 +180,19 @@ func (s *scheduler) prefetch() {
 
 // place appends v, after whatever it needs, and then the ops that pick its results.
 func (s *scheduler) place(v *ir.Value) {
-	for _, arg := range v.Args {
-		if !s.placed[arg] {
-			s.place(arg)
-		}
-	}
 	if s.placed[v] {
 		return
 	}
+	for _, arg := range v.Args {
+		s.place(arg)
+	}
+	if s.placed[v] { // placing a call places its results
+		return
+	}
 	s.placed[v], s.f.Values = true, append(s.f.Values, v)
+	for _, i := range s.blocks[v] {
+		s.unblock(i)
+	}
 	for _, user := range s.users[v] {
 		if user.Op == ir.OpResult {
 			s.place(user)

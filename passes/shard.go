@@ -1,10 +1,8 @@
 package passes
 
 import (
-	"slices"
-
-	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // shard cuts each parameter's state among the ranks, as its placement says, and adds the collectives
@@ -17,12 +15,16 @@ import (
 //
 // If forward gathers every unit and keeps it, @forward.gathered is for when they are still there.
 func shard(c *compilation) {
-	s := sharder{c, map[*ir.Global]*ir.Global{}}
+	s := sharder{c, map[*ir.Global]*ir.Global{}, map[*ir.Func]bool{}}
 	for _, p := range c.WithRole(ir.Param) {
 		s.cutState(p, c.placementOf(p))
 	}
-	if forward := c.Func(forwardFunc); c.Config.FSDP.Strategy == config.ShardGradOp && c.Config.Ranks > 1 {
-		c.Funcs = slices.Insert(c.Funcs, slices.Index(c.Funcs, forward)+1, forward.Clone(gatheredFunc))
+	if units := c.Strategy.Units; units != nil && units.Placement.Gather == strategy.InForward && c.Strategy.Ranks > 1 {
+		for _, view := range c.entries() {
+			gathered := view.Func(forwardFunc).Clone(gatheredFunc)
+			s.gathered[gathered] = true
+			c.insertAfter(view.Func(forwardFunc), gathered)
+		}
 	}
 	for _, f := range c.Funcs {
 		f.Rewrite(c.Module, s.rewrite)
@@ -31,12 +33,13 @@ func shard(c *compilation) {
 
 type sharder struct {
 	*compilation
-	whole map[*ir.Global]*ir.Global // for a master or gradient that is now a shard, what the model uses in its place
+	whole    map[*ir.Global]*ir.Global // for a master or gradient that is now a shard, what the model uses in its place
+	gathered map[*ir.Func]bool         // the forward passes that find the weights still there
 }
 
 func (s sharder) cutState(p *ir.Global, place placement) {
 	grad, working := s.Global(ir.Grad, p.Name), s.Global(ir.Working, p.Name)
-	keepsWhole := place.gather != atEachUse
+	keepsWhole := place.gather != strategy.AtEachUse
 	if place.group == "" || grad == nil && working == nil && keepsWhole {
 		return
 	}
@@ -48,6 +51,7 @@ func (s sharder) cutState(p *ir.Global, place placement) {
 	if grad != nil {
 		if !place.eager {
 			s.whole[grad] = s.Declare(ir.Pending, p.Name, grad.Type)
+			s.whole[grad].Partial = s.dataParallelGroup()
 		}
 		s.cut(grad, place.group)
 	}
@@ -87,14 +91,14 @@ func (s sharder) rewrite(b *ir.Builder, v *ir.Value) *ir.Value {
 
 func (s sharder) loadWeights(b *ir.Builder, p, read *ir.Global) *ir.Value {
 	policy, working := s.placementOf(p).gather, s.Global(ir.Working, p.Name)
-	switch name := b.Func.Name; {
-	case policy == atEachUse:
-		return b.AllGather(p.Sharding, b.Load(read))
-	case policy == afterUpdate || name != forwardFunc && name != evaluateFunc:
+	switch {
+	case policy == strategy.AtEachUse:
+		return gatherWeights(b, p, b.Load(read))
+	case policy == strategy.AfterUpdate || s.gathered[b.Func] || b.Func.Phase != ir.Forward && b.Func.Phase != ir.Evaluate:
 		return b.Load(working)
 	}
-	whole := b.AllGather(p.Sharding, b.Cast(b.Load(p), working.DType))
-	if b.Func.Name == forwardFunc {
+	whole := gatherWeights(b, p, b.Cast(b.Load(p), working.DType))
+	if b.Func.Phase == ir.Forward {
 		b.Store(working, whole)
 	}
 	return whole
@@ -106,7 +110,7 @@ func (s sharder) storeGradient(b *ir.Builder, grad *ir.Global, sum *ir.Value) *i
 	if pending != nil {
 		b.Store(pending, sum)
 	}
-	own := s.sumAcross(b, grad, b.ReduceScatter(grad.Group, sum, grad.Size()))
+	own := s.sumAcross(b, grad, b.ReduceScatter(about(grad.Name, ir.ForGradients, grad.Group), sum, grad.Size()))
 	if pending == nil {
 		own = b.Add(b.Load(grad), own)
 	}

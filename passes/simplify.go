@@ -1,9 +1,9 @@
 package passes
 
 import (
+	"fmt"
 	"math"
 	"slices"
-	"strconv"
 
 	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
@@ -27,7 +27,7 @@ func simplifyFunc(m *ir.Module, f *ir.Func) {
 	for changed := true; changed; {
 		changed = false
 		f.Prune()
-		seen, numbers := map[string]*ir.Value{}, map[*ir.Value]int{}
+		seen := make(expressions, len(f.Values))
 		f.Rewrite(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			if v.DType == ir.Void {
 				return nil
@@ -38,22 +38,45 @@ func simplifyFunc(m *ir.Module, f *ir.Func) {
 					return replacement
 				}
 			}
-			key := ""
-			for _, arg := range v.Args {
-				if numbers[arg] == 0 {
-					numbers[arg] = len(numbers) + 1
-				}
-				key += strconv.Itoa(numbers[arg]) + " "
-			}
-			key += v.Signature()
-			if twin := seen[key]; twin != nil {
+			if twin := seen.find(v); twin != nil {
 				changed = true
 				return twin
 			}
-			seen[key] = v
 			return nil
 		})
 	}
+}
+
+// expressions finds the ops that repeat an earlier one. Few share their first operands, so few need a signature.
+type expressions map[expression]*ir.Value
+
+type expression struct {
+	op          ir.Op
+	first, last *ir.Value
+	signature   string
+}
+
+// find returns an earlier op that computes the same as v, or else remembers v.
+func (e expressions) find(v *ir.Value) *ir.Value {
+	key := expression{op: v.Op}
+	if len(v.Args) > 0 {
+		key.first, key.last = v.Args[0], v.Args[len(v.Args)-1]
+		if earliest := e[key]; earliest == nil {
+			e[key] = v
+			return nil
+		} else if slices.Equal(earliest.Args, v.Args) && earliest.Signature() == v.Signature() {
+			return earliest
+		}
+	}
+	key.signature = v.Signature()
+	for _, arg := range v.Args {
+		key.signature += fmt.Sprintf(" %p", arg)
+	}
+	twin := e[key]
+	if twin == nil {
+		e[key] = v
+	}
+	return twin
 }
 
 func isEmpty(v *ir.Value) bool { return v.Size() == 0 }

@@ -3,7 +3,6 @@ package passes
 import (
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -11,22 +10,23 @@ import (
 // split cuts @model into @forward and @backward, which takes the stores that accumulate over a
 // step. A forward value that backward needs is either kept as an activation or computed again.
 // Cheap ops are repeated whenever that keeps less. Matmuls and reductions are only inside a module
-// that the config says to recompute, of which nothing is kept but what enters and leaves it.
+// that the strategy says to recompute, of which nothing is kept but what enters and leaves it.
 //
 //	h = matmul(x, w); y = tanh(h); … mul(g, y)  →  forward keeps h, and backward repeats tanh
 func split(c *compilation) {
 	joint := c.Func(ir.Model)
-	forward := &ir.Func{Name: forwardFunc, Values: slices.Clone(joint.Values)}
+	forward := &ir.Func{Name: forwardFunc, Entry: c.entry, Phase: ir.Forward, Values: slices.Clone(joint.Values)}
 	dropStores(forward, storedByBackward)
-	kept := keptValues(forward, c.recomputed(), c.slots() > 1)
+	kept := keptValues(forward, setOf(c.root.Facts.Recomputed), c.slots() > 1)
 
 	backward := joint.Clone(backwardFunc)
+	backward.Phase = ir.Backward
 	twins, early, end := map[*ir.Value]*ir.Value{}, map[*ir.Value]bool{}, 0
 	for _, v := range forward.Values {
 		end += slices.Index(joint.Values[end:], v) + 1
 	}
 	for i, v := range backward.Values {
-		early[v] = i < end && v.Op != ir.OpStore // by place, since simplify leaves ops there that only backward uses
+		early[v] = i < end && v.Op != ir.OpStore // by position, since simplify leaves ops there that only backward uses
 		if old := joint.Values[i]; kept[old] {
 			*v = ir.Value{Op: ir.OpLoad, Type: v.Type, Scope: v.Scope}
 			twins[v] = old
@@ -48,10 +48,12 @@ func split(c *compilation) {
 	c.Funcs = slices.Replace(c.Funcs, i, i+1, forward, backward)
 }
 
-func accumulates(g *ir.Global) bool { return g.Role == ir.Grad || g.Role == ir.Pending || isTally(g) }
+func accumulates(g *ir.Global) bool {
+	return g.Role == ir.Grad || g.Role == ir.Pending || g.Kind == ir.Tally
+}
 
 func storedByBackward(g *ir.Global) bool {
-	return accumulates(g) || g.Role == ir.Cotangent || g.Role == ir.Scaling && strings.HasPrefix(g.Name, gradientHistory)
+	return accumulates(g) || g.Role == ir.Cotangent || g.Kind == ir.GradientHistory
 }
 
 // sink moves some ops down to their first users, so that their results live no longer than they must.
@@ -77,14 +79,14 @@ func sink(f *ir.Func, sinks map[*ir.Value]bool) {
 
 // keptValues chooses the values of forward that backward will load and not compute again.
 // If other forward passes come between the two, the data is among them.
-func keptValues(forward *ir.Func, recomputed []string, interleaved bool) map[*ir.Value]bool {
+func keptValues(forward *ir.Func, recomputed moduleSet, interleaved bool) map[*ir.Value]bool {
 	overwritten, stored := map[*ir.Global]bool{}, map[*ir.Value]bool{}
 	region, crosses := map[*ir.Value]string{}, map[*ir.Value]bool{}
 	for _, v := range forward.Values {
 		if v.Op == ir.OpStore || interleaved && v.Op == ir.OpLoad && (v.Global.Role == ir.Input || v.Global.Role == ir.Control) {
 			overwritten[v.Global] = true
 		}
-		region[v] = innermost(recomputed, v.Scope)
+		region[v] = recomputed.innermost(v.Scope)
 		for _, arg := range v.Args {
 			if source := beneathViews(arg); region[source] != region[v] {
 				crosses[source] = true

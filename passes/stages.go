@@ -1,9 +1,10 @@
 package passes
 
 import (
+	"fmt"
 	"slices"
-	"strconv"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -14,29 +15,34 @@ import (
 // What follows cheaply from the data, such as masks and rotary tables, is computed wherever it is
 // needed, and a tied parameter gets a copy in each stage that uses it.
 //
-//	y = f(x); z = g(y)  →  stage 0: store boundary out.0, f(x)    stage 1: g(load activation in.0)
+//	y = f(x); z = g(y)  →  stage 0: store boundary outbound.0, f(x)    stage 1: g(load activation inbound.0)
 func cutStages(c *compilation) {
-	n, f := c.Config.Pipeline.Stages, c.Func(ir.Model)
+	n, f := c.Strategy.Pipeline.Stages, c.Func(ir.Model)
 	if n <= 1 {
 		return
+	}
+	if len(c.Entries()) > 1 {
+		refuse("a pipeline takes one sequence length; leave out %v, or pipeline.stages", option.Lengths)
 	}
 	if c.Loss == OutputGradient {
 		refuse("a pipeline runs its own backward passes, so it needs a loss; attach one, or write it in the model")
 	}
-	k := &cutter{compilation: c, model: f, roams: roamingOps(f, c.Config.Reproducible.On), stageOf: map[*ir.Value]int{}, lastUse: map[*ir.Value]int{}, lastGradient: map[*ir.Value]int{}}
-	layers := c.findLayers(f, k.roams, n)
+	k := &cutter{
+		compilation: c, model: f, rematerialized: rematerializedOps(f, c.Strategy.Reproducible.On),
+		stageOf: map[*ir.Value]int{}, lastUse: map[*ir.Value]int{}, lastGradient: map[*ir.Value]int{},
+	}
+	layers := c.findLayers(f, k.rematerialized, n)
 	if len(layers) < n {
 		refuse("pipeline.stages is %d, and the model has %d modules with parameters to share out; use fewer stages", n, len(layers))
 	}
 	firsts := c.partition(layers)
-	c.recomputedInStages = c.recomputed()
 	k.assign(layers, firsts)
 	k.trace()
 	for s := range n {
-		c.stages = append(c.stages, k.build(s))
-		c.Stages = append(c.Stages, c.stages[s].Module)
+		stage := k.build(s)
+		c.Stages = append(c.Stages, stage.Module)
 		for _, l := range layers[firsts[s]:append(firsts, len(layers))[s+1]] {
-			c.stages[s].program.Modules = append(c.stages[s].program.Modules, l.path)
+			stage.Facts.Layers = append(stage.Facts.Layers, l.path)
 		}
 	}
 	if count, last := c.Func(countFunc), c.stages[n-1]; count != nil {
@@ -52,36 +58,33 @@ func cutStages(c *compilation) {
 
 type cutter struct {
 	*compilation
-	model        *ir.Func
-	roams        map[*ir.Value]bool // computed in each stage that needs it
-	stageOf      map[*ir.Value]int  // of the rest
-	lastUse      map[*ir.Value]int  // the last stage that needs a value
-	lastGradient map[*ir.Value]int  // and the last that has a gradient for it
+	model          *ir.Func
+	rematerialized map[*ir.Value]bool // computed in each stage that needs it
+	stageOf        map[*ir.Value]int  // of the rest
+	lastUse        map[*ir.Value]int  // the last stage that needs a value
+	lastGradient   map[*ir.Value]int  // and the last that has a gradient for it
 }
 
-// roamingOps finds the ops that belong to no stage: loads, the cheap ops that no parameter or changing
+// rematerializedOps finds the ops that belong to no stage: loads, the cheap ops that no parameter or changing
 // buffer feeds, and whatever is no smaller than the value it is made from. That last would change
 // the order of sums in the backward pass, so it stays if keepOrder is set.
-func roamingOps(f *ir.Func, keepOrder bool) map[*ir.Value]bool {
-	written, fixed, roams := map[*ir.Global]bool{}, map[*ir.Value]bool{}, map[*ir.Value]bool{}
-	for _, v := range f.Values {
-		written[v.Global] = written[v.Global] || v.Op == ir.OpStore
-	}
+func rematerializedOps(f *ir.Func, keepOrder bool) map[*ir.Value]bool {
+	written, fixed, rematerialized := writtenBy(f), map[*ir.Value]bool{}, map[*ir.Value]bool{}
 	for _, v := range f.Values {
 		switch class := v.Op.Class(); class {
 		case ir.Leaf:
-			roams[v] = v.Op != ir.OpLoad || !written[v.Global] || isTally(v.Global)
-			fixed[v] = roams[v] && weightBeneath(v) == nil
+			rematerialized[v] = v.Op != ir.OpLoad || !written[v.Global] || v.Global.Kind == ir.Tally
+			fixed[v] = rematerialized[v] && weightBeneath(v) == nil
 		case ir.Elementwise, ir.View, ir.Reduction:
 			fixed[v] = !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return !fixed[arg] })
 			grows := isWidening(v) || class == ir.View && len(v.Args) == 1 && v.Size() >= v.Args[0].Size()
-			roams[v] = fixed[v] || grows && !keepOrder || weightBeneath(v) != nil
+			rematerialized[v] = fixed[v] || grows && !keepOrder || weightBeneath(v) != nil
 		}
 	}
-	return roams
+	return rematerialized
 }
 
-// assign gives each op that does not roam its stage.
+// assign gives each op that is not rematerialized its stage.
 func (k *cutter) assign(layers []layer, firsts []int) {
 	stage, last, homes := 0, len(firsts)-1, map[*ir.Global]int{}
 	for at, v := range k.model.Values {
@@ -98,7 +101,7 @@ func (k *cutter) assign(layers []layer, firsts []int) {
 		}
 	}
 	for _, v := range k.model.Values { // a buffer that changes is read where it is written
-		if v.Op == ir.OpLoad && !k.roams[v] {
+		if v.Op == ir.OpLoad && !k.rematerialized[v] {
 			k.stageOf[v] = homes[v.Global]
 		}
 	}
@@ -117,10 +120,10 @@ func (k *cutter) newest(v *ir.Value, fallback int) int {
 // eachSource visits the ops with a stage that v needs, directly or through an op that grows them.
 func (k *cutter) eachSource(v *ir.Value, visit func(*ir.Value)) {
 	for _, arg := range v.Args {
-		for k.roams[arg] && len(arg.Args) == 1 {
+		for k.rematerialized[arg] && len(arg.Args) == 1 {
 			arg = arg.Args[0]
 		}
-		if !k.roams[arg] {
+		if !k.rematerialized[arg] {
 			visit(arg)
 		}
 	}
@@ -139,7 +142,7 @@ func (k *cutter) trace() {
 		if reaches[v] && t.owner[v] != nil {
 			trained[t.owner[v]] = true
 		}
-		if k.roams[v] {
+		if k.rematerialized[v] {
 			continue
 		}
 		k.eachSource(v, func(source *ir.Value) {
@@ -158,25 +161,21 @@ func (k *cutter) trace() {
 // crossing lists the values that go from a stage to the next.
 func (k *cutter) crossing(stage int) []*ir.Value {
 	return slices.DeleteFunc(slices.Clone(k.model.Values), func(v *ir.Value) bool {
-		return k.roams[v] || k.stageOf[v] > stage || k.lastUse[v] <= stage
+		return k.rematerialized[v] || k.stageOf[v] > stage || k.lastUse[v] <= stage
 	})
 }
 
-// The names of the values that a stage is handed, and of those it hands on, begin with these.
-const (
-	inbound  = "in."
-	outbound = "out."
-)
-
 func (k *cutter) build(stage int) *compilation {
-	c := &compilation{Job: k.Job, Module: &ir.Module{}, shared: k.shared, stage: stage}
-	c.program.Settings = k.program.Settings
+	c := k.addStage(&ir.Module{})
 	b, copies := c.NewFunc(ir.Model), map[*ir.Value]*ir.Value{}
-	edge := func(role ir.Role, name string, v *ir.Value, differentiated bool) *ir.Global {
+	edge := func(role ir.Role, kind ir.Kind, i int, v *ir.Value, differentiated bool) *ir.Global {
+		name := fmt.Sprint(kind, ".", i)
 		if differentiated {
-			c.Declare(ir.Cotangent, name, ir.Type{DType: v.DType.Accumulator(), Shape: v.Shape})
+			c.Declare(ir.Cotangent, name, ir.Type{DType: v.DType.Accumulator(), Shape: v.Shape}).Kind = kind
 		}
-		return c.Declare(role, name, v.Type)
+		g := c.Declare(role, name, v.Type)
+		g.Kind = kind
+		return g
 	}
 	var copyOf func(v *ir.Value) *ir.Value
 	copyOf = func(v *ir.Value) *ir.Value {
@@ -196,16 +195,16 @@ func (k *cutter) build(stage int) *compilation {
 
 	for i, v := range k.crossing(stage - 1) {
 		b.Scope = v.Scope
-		copies[v] = b.Load(edge(ir.Activation, inbound+strconv.Itoa(i), v, k.lastGradient[v] >= stage))
+		copies[v] = b.Load(edge(ir.Activation, ir.Inbound, i, v, k.lastGradient[v] >= stage))
 	}
 	b.Scope = ""
 	for _, v := range k.model.Values {
-		if !k.roams[v] && k.stageOf[v] == stage {
+		if !k.rematerialized[v] && k.stageOf[v] == stage {
 			copyOf(v)
 		}
 	}
 	for i, v := range k.crossing(stage) {
-		b.Store(edge(ir.Boundary, outbound+strconv.Itoa(i), v, k.lastGradient[v] > stage), copies[v])
+		b.Store(edge(ir.Boundary, ir.Outbound, i, v, k.lastGradient[v] > stage), copies[v])
 	}
 	return c
 }
@@ -236,16 +235,15 @@ func (k *cutter) shareOutGlobals() {
 		for _, s := range holders {
 			k.stages[s].adopt(g)
 		}
-		if g.Role == ir.Param && len(holders) > 1 {
-			k.ties[g.Name] = holders
-		}
 	}
-	for _, c := range k.stages { // in the model's order, which is that of the data
-		place := func(g *ir.Global) int { return slices.Index(k.Globals, k.Global(g.Role, g.Name)) }
-		places := map[*ir.Global]int{}
-		for _, g := range c.Globals {
-			places[g] = place(g)
+	at := positions(k.Globals)
+	for _, c := range k.stages { // in the model's order, which is that of the data; what crosses between stages comes first
+		order := func(g *ir.Global) int {
+			if own := k.Global(g.Role, g.Name); own != nil {
+				return at[own]
+			}
+			return -1
 		}
-		slices.SortStableFunc(c.Globals, func(a, b *ir.Global) int { return places[a] - places[b] })
+		slices.SortStableFunc(c.Globals, func(a, b *ir.Global) int { return order(a) - order(b) })
 	}
 }

@@ -1,7 +1,6 @@
 package passes
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/program"
@@ -35,8 +34,7 @@ func (s state) String() string {
 }
 
 // writeTransitions gives the program its state machine: each state that calls can reach, and what they do there.
-func writeTransitions(c *compilation) {
-	p := &c.program
+func writeTransitions(c *compilation, p *program.Program) {
 	if reason := c.whyNoSyncIsRefused(); reason != "" {
 		p.Refusals = map[program.Call]string{program.BackwardNoSync: "no_sync context manager is incompatible with " + reason}
 	}
@@ -67,8 +65,8 @@ func writeTransitions(c *compilation) {
 }
 
 func (c *compilation) whyNoSyncIsRefused() string {
-	if stage := c.Config.Sharding.Stage; stage >= 2 {
-		return fmt.Sprintf("ZeRO stage %d, where no rank has room for a whole gradient; use stage 0 or 1, or gradient_accumulation_steps", stage)
+	if reason := c.Strategy.WhyNotNoSync; reason != "" {
+		return reason
 	}
 	if slices.ContainsFunc(c.WithRole(ir.Grad), func(g *ir.Global) bool { return g.Sharded() && c.Global(ir.Pending, g.Name) == nil }) {
 		return "this program, which has no room for whole gradients; set dscc.no_sync to true, and see the cost with dscc plan"
@@ -90,7 +88,7 @@ func only(condition bool, routine string) string {
 func (c *compilation) allowPasses(from state, allow allower) {
 	check, replicate := only(from.unchecked, checkOrderFunc), only(from.gradients != unreduced, replicateFunc)
 	backup, backedUp := only(!from.backedUp, backupFunc), c.Func(backupFunc) != nil
-	if idle := from; c.program.Settings.Counts > 0 {
+	if idle := from; c.root.Facts.Counts > 0 {
 		idle.held = false
 		allow(program.CountLabels, idle, countFunc)
 	}

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -18,29 +18,30 @@ const rootUnit = "."
 //	param @h.0.attn.weight  →  param @h.0.attn.weight unit "h.0"
 func assignUnits(c *compilation) {
 	params, model := c.WithRole(ir.Param), c.Func(ir.Model)
-	uses := map[*ir.Global][]string{}
+	uses, holders := map[*ir.Global][]string{}, setOf(withAncestors(namesOf(params)))
 	for _, v := range model.Values {
 		for _, arg := range v.Args {
 			if arg.Op == ir.OpLoad && v.Scope != "" {
 				uses[arg.Global] = append(uses[arg.Global], v.Scope)
 			}
 		}
-		if v.Op == ir.OpUnshard && !slices.ContainsFunc(params, func(p *ir.Global) bool { return within(p.Name, v.Scope) }) {
-			refuse("the model unshards %q, which holds no parameter; give the path of a module, such as %s", v.Scope, some(c.modulesOfParams()))
+		if v.Op == ir.OpUnshard && v.Scope != "" && !holders[v.Scope] {
+			refuse("the model unshards %q, which holds no parameter; give the path of a module, such as %s", v.Scope, show.Names(c.modulesOfParams()))
 		}
 	}
-	if c.Config.Backend != config.FullySharded {
+	asked := c.Strategy.Units
+	if asked == nil {
 		return
 	}
 	paths := c.modulePaths()
-	units := matchModules("dscc.wrap", c.Config.FSDP.Wrap, paths)
+	units := setOf(matchModules("dscc.wrap", asked.Wrap, paths))
 	for _, p := range params {
 		paths = append(paths, p.Name) // a parameter can be ignored on its own
 	}
-	ignored := matchModules("dscc.ignored_modules", c.Config.FSDP.Ignored, paths)
+	ignored := setOf(matchModules("dscc.ignored_modules", asked.Ignored, paths))
 	for _, p := range params {
-		if innermost(ignored, p.Name) == "" {
-			p.Unit = cmp.Or(innermost(units, append(uses[p], p.Name)...), rootUnit)
+		if ignored.innermost(p.Name) == "" {
+			p.Unit = cmp.Or(units.innermost(p.Name, uses[p]...), rootUnit)
 		}
 	}
 }

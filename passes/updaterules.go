@@ -1,24 +1,24 @@
 package passes
 
 import (
-	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // updateRules give the direction that a weight moves against, from its gradient.
-var updateRules = map[config.Algorithm]func(u *updater, w weight, g *ir.Value) *ir.Value{
-	config.Adam:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.adam(w, u.decayed(w, g)) },
-	config.AdamW:   func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.adam(w, g)) },
-	config.SGD:     func(u *updater, w weight, g *ir.Value) *ir.Value { return u.momentum(w, u.decayed(w, g)) },
-	config.Adagrad: func(u *updater, w weight, g *ir.Value) *ir.Value { return u.adagrad(w, u.decayed(w, g)) },
-	config.Lion:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.lion(w, g)) },
-	config.Lamb:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.lamb(w, g)) },
+var updateRules = map[strategy.Algorithm]func(u *updater, w weight, g *ir.Value) *ir.Value{
+	strategy.Adam:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.adam(w, u.decayed(w, g)) },
+	strategy.AdamW:   func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.adam(w, g)) },
+	strategy.SGD:     func(u *updater, w weight, g *ir.Value) *ir.Value { return u.momentum(w, u.decayed(w, g)) },
+	strategy.Adagrad: func(u *updater, w weight, g *ir.Value) *ir.Value { return u.adagrad(w, u.decayed(w, g)) },
+	strategy.Lion:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.lion(w, g)) },
+	strategy.Lamb:    func(u *updater, w weight, g *ir.Value) *ir.Value { return u.decayed(w, u.lamb(w, g)) },
 }
 
 // apply steps every weight. Their stored gradients are to be multiplied by factor.
 func (u *updater) apply(weights []weight, factor *ir.Value) {
-	algorithm := u.c.Config.Optimizer.Algorithm
+	algorithm := u.c.Strategy.Optimizer.Algorithm
 	rule := updateRules[algorithm]
 	if rule == nil {
 		ir.Fail("unknown optimizer %q", algorithm)
@@ -27,7 +27,7 @@ func (u *updater) apply(weights []weight, factor *ir.Value) {
 		u.Scope = w.Name
 		return rule(u, w, u.Mul(u.gradient(w), factor))
 	}
-	if algorithm == config.Lamb {
+	if algorithm == strategy.Lamb {
 		u.descendByTrust(weights, direction)
 		return
 	}
@@ -48,7 +48,7 @@ var fp8States = map[string]ir.DType{"exp_avg": ir.E4M3, "exp_avg_sq": ir.F16}
 
 // state reads one piece of a weight's optimizer state, which is placed as the weight is.
 func (u *updater) state(name string, w weight) stored {
-	t, scaled := ir.Type{DType: ir.F32, Shape: w.Shape}, w.Scaled && u.c.Config.FP8 >= 2
+	t, scaled := ir.Type{DType: ir.F32, Shape: w.Shape}, w.Scaled && u.c.Strategy.FP8 >= 2
 	if scaled {
 		t.DType = fp8States[name]
 	}
@@ -71,7 +71,7 @@ func (u *updater) moments(w weight, g *ir.Value) (m, v *ir.Value) {
 
 // overRoot is x / (√squares + ε).
 func (u *updater) overRoot(x, squares *ir.Value) *ir.Value {
-	o := u.c.Config.Optimizer
+	o := u.c.Strategy.Optimizer
 	if o.EpsilonInsideSqrt {
 		return u.Div(x, u.Op(ir.OpSqrt, u.Add(squares, u.Like(x, o.Epsilon))))
 	}
@@ -81,7 +81,7 @@ func (u *updater) overRoot(x, squares *ir.Value) *ir.Value {
 // adam is m̂ / (√v̂ + ε).
 func (u *updater) adam(w weight, g *ir.Value) *ir.Value {
 	m, v := u.moments(w, g)
-	if u.c.Config.Optimizer.BiasCorrection {
+	if u.c.Strategy.Optimizer.BiasCorrection {
 		one := u.Like(g, 1)
 		m, v = u.Mul(m, u.Div(one, u.scalar(program.Correction1))), u.Mul(v, u.Div(one, u.scalar(program.Correction2)))
 	}
@@ -89,7 +89,7 @@ func (u *updater) adam(w weight, g *ir.Value) *ir.Value {
 }
 
 func (u *updater) momentum(w weight, g *ir.Value) *ir.Value {
-	o, cycles := u.c.Config.Optimizer, u.c.Config.Schedule.Cycle.Momentum
+	o, cycles := u.c.Strategy.Optimizer, u.c.Strategy.Schedule.Cycle.Momentum
 	if o.Momentum == 0 && !cycles {
 		return g
 	}
@@ -112,7 +112,7 @@ func (u *updater) momentum(w weight, g *ir.Value) *ir.Value {
 // adagrad keeps the sum of squares without its starting value, so that all state starts at zero.
 func (u *updater) adagrad(w weight, g *ir.Value) *ir.Value {
 	sum := u.advance(u.state("sum", w), u.Like(g, 1), u.Mul(g, g))
-	return u.overRoot(g, u.Add(sum, u.Like(g, u.c.Config.Optimizer.InitialSum)))
+	return u.overRoot(g, u.Add(sum, u.Like(g, u.c.Strategy.Optimizer.InitialSum)))
 }
 
 // lion is sign(β₁m + (1-β₁)g). The moment then moves by β₂.
@@ -140,7 +140,7 @@ func (u *updater) descendByTrust(weights []weight, direction func(weight) *ir.Va
 	}
 	pieces = u.sumOver(shards, pieces...)
 
-	o, one := u.c.Config.Optimizer, u.Scalar(ir.F32, 1)
+	o, one := u.c.Strategy.Optimizer, u.Scalar(ir.F32, 1)
 	correction := one
 	if o.BiasCorrection {
 		correction = u.Div(u.Op(ir.OpSqrt, u.scalar(program.Correction2)), u.scalar(program.Correction1))

@@ -84,23 +84,23 @@ func (e *Engine) EvalBatch(ctx context.Context, batches Batches) (loss float64, 
 	return totals.Float(0) / totals.Float(1), err
 }
 
-func (e *Engine) pipelined() bool { return len(e.program.Timetables) > 0 }
+func (e *Engine) pipelined() bool { return len(e.program.Schedules) > 0 }
 
-func timetable(p *program.Program, call program.Call) *program.Timetable {
-	for i := range p.Timetables {
-		if t := &p.Timetables[i]; t.Name == string(call) {
+func scheduleOf(p *program.Program, call program.Call) *program.PipelineSchedule {
+	for i := range p.Schedules {
+		if t := &p.Schedules[i]; t.Name == string(call) {
 			return t
 		}
 	}
-	return &program.Timetable{}
+	return &program.PipelineSchedule{}
 }
 
-// follow makes a call that has a timetable. The other stages are in the middle of theirs, so any error is final.
+// follow makes a call that has a schedule. The other stages are in the middle of theirs, so any error is final.
 func (e *Engine) follow(ctx context.Context, call program.Call, batches Batches, fed func() error) error {
 	if err := e.call(ctx, call); err != nil {
 		return err
 	}
-	table, slots := timetable(e.program, call), e.program.Slots.Count
+	table, slots := scheduleOf(e.program, call), e.program.Slots.Count
 	if call == program.EvalBatch {
 		slots = 1
 	}

@@ -3,11 +3,13 @@ package runtime
 import (
 	"fmt"
 
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // Traffic is what a rank's collectives carried, by kind.
-type Traffic map[program.Opcode]Count
+type Traffic map[collective.Kind]Count
 
 // Count is the number of collectives of one kind, and the size of their whole buffers.
 type Count struct {
@@ -16,8 +18,9 @@ type Count struct {
 }
 
 func (t Traffic) count(in *program.Instr) {
-	total := t[in.Op]
-	t[in.Op] = Count{total.Calls + 1, total.Bytes + in.Payload()}
+	kind := collective.KindOf(in.Op)
+	total := t[kind]
+	t[kind] = Count{total.Calls + 1, total.Bytes + in.Payload()}
 }
 
 // Cost is what one rank does in one optimizer step.
@@ -44,7 +47,7 @@ func StepRoutines(p *program.Program) ([]*program.Routine, error) {
 		calls = append(calls, program.Forward, program.Accumulate)
 	}
 	calls = append(calls, program.Forward, program.Backward, program.Update)
-	if len(p.Timetables) > 0 {
+	if len(p.Schedules) > 0 {
 		calls = []program.Call{program.Load, program.TrainBatch, program.Reduce, program.Update}
 	}
 
@@ -61,7 +64,7 @@ func StepRoutines(p *program.Program) ([]*program.Routine, error) {
 			for _, name := range t.Run {
 				routines = append(routines, p.Routine(name))
 			}
-			for name := range timetable(p, call).Calls() {
+			for name := range scheduleOf(p, call).Calls() {
 				routines = append(routines, p.Routine(name))
 			}
 			state = t.To
@@ -73,7 +76,7 @@ func StepRoutines(p *program.Program) ([]*program.Routine, error) {
 func (c *Cost) add(p *program.Program, r *program.Routine) {
 	for i := range r.Instrs {
 		switch in := &r.Instrs[i]; {
-		case in.Op == program.Launch:
+		case in.Op == ir.OpCall:
 			c.Launches++
 			c.Work += float64(p.Kernels[in.Kernel].Work)
 		case in.Op.IsCollective():

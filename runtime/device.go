@@ -7,6 +7,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // Device is the memory and the processor of one rank: a [HostDevice] or an [Accelerator].
@@ -64,7 +65,7 @@ func Bytes(arena []byte, s program.Span) []byte {
 
 // CallOf is the collective that an instruction starts on a rank of its group, given where its buffers lie.
 func CallOf(in *program.Instr, rank int, locate func(program.Span) []byte) collective.Call {
-	call := collective.Call{Kind: collective.Kind(in.Op), DType: in.DType, Distance: in.Distance}
+	call := collective.Call{Kind: collective.KindOf(in.Op), DType: in.DType, Distance: in.Distance}
 	read, written := in.Operands()
 	for _, span := range read {
 		call.In = append(call.In, locate(span))
@@ -73,9 +74,9 @@ func CallOf(in *program.Instr, rank int, locate func(program.Span) []byte) colle
 		call.Out = append(call.Out, locate(span))
 	}
 	switch in.Op { // between two ranks, a broadcast is a send
-	case program.Send:
+	case ir.OpSend:
 		call.Kind, call.Root = collective.Broadcast, rank
-	case program.Recv:
+	case ir.OpRecv:
 		call.Kind, call.Root = collective.Broadcast, 1-rank
 	}
 	return call

@@ -35,13 +35,15 @@ type Engine struct {
 	groups   map[string]collective.Group // by the program's names, the world included
 	seed     uint64
 	routines map[string][][]instr // bound once for each slot that they run in
-	calls    map[string]int       // of each routine, in the timetable under way
+	calls    map[string]int       // of each routine, in the schedule under way
 	entries  []entry
 	named    map[Key]entry
 	tensors  map[Key]view // nil once the arena is gone
 	inputs   []program.Tensor
 	batch    [][]byte // the bytes of each input
-	lengths  []length // see SetLength
+
+	entry       string // the entry point that those four are for
+	entryPoints []entryPoint
 
 	histories ir.Type // see Snapshot.Histories
 	frozen    map[Key]*frozen
@@ -113,15 +115,7 @@ func (e *Engine) open() (err error) {
 			e.batch = append(e.batch, v.Data)
 		}
 	}
-	for i, r := range p.Routines {
-		e.routines[r.Name] = make([][]instr, slotsOf(p, r.Name))
-		for slot := range e.routines[r.Name] {
-			if e.routines[r.Name][slot], err = e.bind(inSlot(&p.Routines[i], p.Slots, slot)); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
+	return e.bindEntryPoints()
 }
 
 // joinDevice gives an accelerator the groups, in an order that all ranks share.

@@ -33,7 +33,7 @@ func TestStepUpdatesAtTheBoundaryWithEveryRanksGradients(t *testing.T) {
 			if micro == 2 {
 				want = runtime.StepResult{
 					Boundary: true, Step: 1, GradNorm: 15, LR: 1, LossScale: 1,
-					Traffic: runtime.Traffic{program.AllReduce: {Calls: 1, Bytes: 4}},
+					Traffic: runtime.Traffic{collective.AllReduce: {Calls: 1, Bytes: 4}},
 				}
 			}
 			if diff := cmp.Diff(want, got); diff != "" {
@@ -178,8 +178,8 @@ func TestValidateFindsDamage(t *testing.T) {
 		"-1 tasks":                  func(p *program.Program) { p.Kernels[0].Tasks = -1 },
 		"no kernel 3":               func(p *program.Program) { p.Routines[0].Instrs[0].Kernel = 3 },
 		"takes buffers of [4 4 4]":  func(p *program.Program) { p.Routines[1].Instrs[0].Buffers[2].Bytes = 2 },
-		"a copy needs two buffers":  func(p *program.Program) { p.Routines[1].Instrs[0].Op = program.Copy },
-		"unknown opcode":            func(p *program.Program) { p.Routines[1].Instrs[0].Op = "jump" },
+		"a copy needs two buffers":  func(p *program.Program) { p.Routines[1].Instrs[0].Op = ir.OpCopy },
+		"is no instruction":         func(p *program.Program) { p.Routines[1].Instrs[0].Op = ir.OpAdd },
 		"cannot hold f64":           func(p *program.Program) { p.Routines[2].Instrs[0].DType = ir.F64 },
 		"has no wait":               func(p *program.Program) { p.Routines[2].Instrs = p.Routines[2].Instrs[:1] },
 		"no collective has ticket":  func(p *program.Program) { p.Routines[2].Instrs[1].Ticket = 1 },

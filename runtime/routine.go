@@ -15,7 +15,7 @@ import (
 type instr struct {
 	*program.Instr
 	routine string
-	place   int // in the routine
+	index   int // in the routine
 	launch  Launch
 	buffers [][]byte
 	flight  *flight // shared by a collective and its wait
@@ -40,7 +40,7 @@ const maxBatchWork = 1 << 34
 // batch is the launches at the head of instrs that a device should get at once.
 func batch(p *program.Program, instrs []program.Instr) []program.Instr {
 	n := 0
-	for work := 0; n < len(instrs) && instrs[n].Op == program.Launch && work < maxBatchWork; n++ {
+	for work := 0; n < len(instrs) && instrs[n].Op == ir.OpCall && work < maxBatchWork; n++ {
 		work += min(p.Kernels[instrs[n].Kernel].Work, maxBatchWork)
 	}
 	return instrs[:n]
@@ -49,7 +49,7 @@ func batch(p *program.Program, instrs []program.Instr) []program.Instr {
 // slotsOf is the number of slots that a routine runs in.
 func slotsOf(p *program.Program, routine string) int {
 	calls := func(loop ir.Loop) bool { return slices.Contains(loop.Funcs, routine) }
-	if slices.ContainsFunc(timetable(p, program.TrainBatch).Loops, calls) {
+	if slices.ContainsFunc(scheduleOf(p, program.TrainBatch).Loops, calls) {
 		return p.Slots.Count
 	}
 	return 1
@@ -96,22 +96,22 @@ func (e *Engine) bindEach(device HostDevice, r *program.Routine) ([]instr, error
 	var bound []instr
 	flights := map[int]*flight{}
 	for i := 0; i < len(r.Instrs); i++ {
-		in := instr{Instr: &r.Instrs[i], routine: r.Name, place: i}
+		in := instr{Instr: &r.Instrs[i], routine: r.Name, index: i}
 		switch {
-		case in.Op == program.Launch:
+		case in.Op == ir.OpCall:
 			var err error
 			launches := batch(e.program, r.Instrs[i:])
 			if in.launch, err = device.Bind(launches...); err != nil {
 				return nil, err
 			}
 			i += len(launches) - 1
-		case in.Op == program.Copy:
+		case in.Op == ir.OpCopy:
 			in.buffers = [][]byte{locate(in.Buffers[0]), locate(in.Buffers[1])}
 		case in.Op.IsCollective():
 			group := e.groups[in.Group]
 			in.flight = &flight{start: in.Instr, group: group, call: CallOf(in.Instr, group.Rank(), locate)}
 			flights[in.Ticket] = in.flight
-		case in.Op == program.Wait:
+		case in.Op == ir.OpWait:
 			in.flight = flights[in.Ticket]
 		}
 		bound = append(bound, in)
@@ -140,11 +140,11 @@ func (e *Engine) runIn(ctx context.Context, routine string, slot int) error {
 			for _, start := range in.collectives {
 				e.traffic.count(start)
 			}
-		case in.Op == program.Launch:
+		case in.Op == ir.OpCall:
 			err = in.launch()
-		case in.Op == program.Copy:
+		case in.Op == ir.OpCopy:
 			copy(in.buffers[1], in.buffers[0])
-		case in.Op == program.Wait:
+		case in.Op == ir.OpWait:
 			err = e.wait(ctx, in.flight.group, in.flight.handle)
 		default:
 			in.flight.handle, err = in.flight.group.Start(&in.flight.call)
@@ -157,16 +157,16 @@ func (e *Engine) runIn(ctx context.Context, routine string, slot int) error {
 	return e.checkAgreement(ctx, e.program.Routine(routine).Agree)
 }
 
-func (e *Engine) checkAgreement(ctx context.Context, controls []string) error {
-	if err := e.fetch(ctx, controls...); err != nil {
-		return err
-	}
-	for _, name := range controls {
-		rows := e.tensors[Key{ir.Control, name}].Data
+func (e *Engine) checkAgreement(ctx context.Context, agreements []program.Agreement) error {
+	for _, a := range agreements {
+		if err := e.fetch(ctx, a.Control); err != nil {
+			return err
+		}
+		rows := e.tensors[Key{ir.Control, a.Control}].Data
 		size := len(rows) / e.group.Size()
 		for rank := range e.group.Size() {
 			if !bytes.Equal(rows[rank*size:][:size], rows[:size]) {
-				return fmt.Errorf("%w: ranks 0 and %d disagree on %s; give every rank the same model and config", collective.ErrMismatch, rank, name)
+				return fmt.Errorf("%w: ranks 0 and %d disagree on %s; give every rank the same model and config", collective.ErrMismatch, rank, a.About)
 			}
 		}
 	}
@@ -178,17 +178,17 @@ func (in *instr) describe(p *program.Program) string {
 	if in.whole != nil {
 		return "in " + in.routine
 	}
-	doing, scope := string(in.Op), in.Scope
+	doing, scope := string(collective.KindOf(in.Op)), in.Scope
 	switch in.Op {
-	case program.Launch:
+	case ir.OpCall:
 		doing = "running kernels from " + p.Kernels[in.Kernel].Name + " on"
-	case program.Wait:
-		doing, scope = "waiting for "+string(in.flight.start.Op), in.flight.start.Scope
+	case ir.OpWait:
+		doing, scope = "waiting for "+string(collective.KindOf(in.flight.start.Op)), in.flight.start.Scope
 	}
 	if scope != "" {
 		doing += fmt.Sprintf(", for %q", scope)
 	}
-	return fmt.Sprintf("at instruction %d of %s (%s)", in.place, in.routine, doing)
+	return fmt.Sprintf("at instruction %d of %s (%s)", in.index, in.routine, doing)
 }
 
 // transition finds what a call does in a state, or returns nil.

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // This file is the part of Validate that only a GPU's program needs.
@@ -22,12 +23,12 @@ func (v *validator) spaces(in program.Instr) error {
 	for i, span := range in.Buffers {
 		want := false
 		switch {
-		case in.Op == program.Launch:
+		case in.Op == ir.OpCall:
 			want = v.program.Kernels[in.Kernel].Host
-		case in.Op == program.Copy:
+		case in.Op == ir.OpCopy:
 			want = in.Buffers[0].OnHost()
 		case in.Op.IsTransfer():
-			want = (in.Op == program.ToHost) == (i >= len(in.Buffers)/2)
+			want = (in.Op == ir.OpToHost) == (i >= len(in.Buffers)/2)
 		}
 		if span.OnHost() != want {
 			return fmt.Errorf("buffer %d of a %s is in the wrong arena", i, in.Op)
@@ -49,7 +50,7 @@ func validateGPU(p *program.Program) error {
 	}
 	for _, r := range p.Routines {
 		for _, in := range r.Instrs {
-			adds := (in.Op == program.AllReduce || in.Op == program.ReduceScatter) && in.DType.IsFP8()
+			adds := (in.Op == ir.OpAllReduce || in.Op == ir.OpReduceScatter) && in.DType.IsFP8()
 			if adds && p.Target.IsGPU() && !isAdder(p.Routine(program.SumRoutine(in.Group, in.DType)), p.Mesh.Size(in.Group)) {
 				return errors.New("a sum of 8-bit floats has no kernel to add them")
 			}
@@ -59,7 +60,7 @@ func validateGPU(p *program.Program) error {
 }
 
 func isAdder(r *program.Routine, ranks int) bool {
-	if r == nil || len(r.Instrs) != 1 || r.Instrs[0].Op != program.Launch || len(r.Instrs[0].Buffers) != 2 {
+	if r == nil || len(r.Instrs) != 1 || r.Instrs[0].Op != ir.OpCall || len(r.Instrs[0].Buffers) != 2 {
 		return false
 	}
 	terms, sums := r.Instrs[0].Buffers[0], r.Instrs[0].Buffers[1]

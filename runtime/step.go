@@ -110,9 +110,9 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 
 // doChore runs the routine, if any, that is due before or after the update under way.
 func (e *Engine) doChore(ctx context.Context, before bool) error {
-	for _, chore := range e.program.Chores {
-		if chore.Before == before && chore.Due(e.progress.Updates+1) {
-			if err := e.run(ctx, chore.Routine); err != nil {
+	for _, hook := range e.program.Hooks {
+		if hook.Before == before && hook.Due(e.progress.Updates+1) {
+			if err := e.run(ctx, hook.Routine); err != nil {
 				return e.fail(err)
 			}
 			break

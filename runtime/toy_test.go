@@ -82,7 +82,7 @@ func toy(t *testing.T, ranks, accumulation int) (*program.Program, *ir.Module) {
 	}
 	p.Tensors[0].Limit = 10
 	launch := func(kernel int, names ...string) program.Instr {
-		in := program.Instr{Op: program.Launch, Kernel: kernel}
+		in := program.Instr{Op: ir.OpCall, Kernel: kernel}
 		for _, name := range names {
 			in.Buffers = append(in.Buffers, at[name])
 		}
@@ -92,7 +92,7 @@ func toy(t *testing.T, ranks, accumulation int) (*program.Program, *ir.Module) {
 		{Name: "forward", Instrs: []program.Instr{launch(0, "i.x", "p.w", "a.sum", "c.loss", "c.bad_index")}},
 		{Name: "backward", Instrs: []program.Instr{launch(1, "g.w", "a.sum", "g.w")}},
 		{Name: "reduce", Instrs: []program.Instr{
-			{Op: program.AllReduce, Buffers: []program.Span{at["g.w"]}, DType: ir.F32, Group: ir.World}, {Op: program.Wait},
+			{Op: ir.OpAllReduce, Buffers: []program.Span{at["g.w"]}, DType: ir.F32, Group: ir.World}, {Op: ir.OpWait},
 		}},
 		{Name: "update", Instrs: []program.Instr{launch(2, "p.w", "g.w", "c.lr", "p.w", "g.w", "c.grad_norm", "c.skipped")}},
 	}

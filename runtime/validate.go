@@ -37,9 +37,9 @@ func Validate(p *program.Program, final *ir.Module) error {
 		if err := validatePart(part, stage, &ir.Module{Globals: final.Parts()[stage].Globals, Kernels: final.Kernels}); err != nil {
 			return err
 		}
-		sameSchedule := func(t program.Timetable, s ir.Schedule) bool { return t.String() == s.String() }
-		if !slices.EqualFunc(part.Timetables, final.Parts()[stage].Schedules, sameSchedule) {
-			return fmt.Errorf("the timetables of stage %d are not the schedules that the IR proves", stage)
+		sameSchedule := func(t program.PipelineSchedule, s ir.Schedule) bool { return t.String() == s.String() }
+		if !slices.EqualFunc(part.Schedules, final.Parts()[stage].Schedules, sameSchedule) {
+			return fmt.Errorf("the schedules of stage %d are not the schedules that the IR proves", stage)
 		}
 	}
 	return nil
@@ -49,21 +49,25 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 	if p.ArenaBytes < 0 || p.ArenaBytes > maxBytes {
 		return fmt.Errorf("the arena has %d bytes; the limit is %d", p.ArenaBytes, maxBytes)
 	}
-	if err := validateTimetables(p); err != nil {
+	if err := validateSchedules(p); err != nil {
 		return err
 	}
 	v := validator{program: p, stage: stage}
-	for _, check := range []func(*ir.Module) error{v.tensors, v.kernels, v.lengths} {
+	for _, check := range []func(*ir.Module) error{v.tensors, v.kernels, v.entries} {
 		if err := check(final); err != nil {
 			return err
 		}
 	}
-	for i, r := range p.Routines {
-		if p.Routine(r.Name) != &p.Routines[i] {
+	defined := map[[2]string]bool{}
+	for _, r := range p.Routines {
+		if defined[[2]string{r.Name, r.Entry}] {
 			return fmt.Errorf("routine %q is defined twice", r.Name)
 		}
-		if i := slices.IndexFunc(r.Agree, func(name string) bool { return p.Tensor(ir.Control, name) == nil }); i >= 0 {
-			return fmt.Errorf("routine %q compares control %q, which does not exist", r.Name, r.Agree[i])
+		defined[[2]string{r.Name, r.Entry}] = true
+		for _, a := range r.Agree {
+			if v.placed[Key{ir.Control, a.Control}] == nil {
+				return fmt.Errorf("routine %q compares control %q, which does not exist", r.Name, a.Control)
+			}
 		}
 		if err := v.routine(r); err != nil {
 			return fmt.Errorf("routine %q: %w", r.Name, err)
@@ -74,9 +78,9 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 			return fmt.Errorf("call %q runs routine %q, which does not exist", t.Call, t.Run[i])
 		}
 	}
-	for _, chore := range p.Chores {
-		if p.Routine(chore.Routine) == nil {
-			return fmt.Errorf("a chore runs routine %q, which does not exist", chore.Routine)
+	for _, hook := range p.Hooks {
+		if p.Routine(hook.Routine) == nil {
+			return fmt.Errorf("a hook runs routine %q, which does not exist", hook.Routine)
 		}
 	}
 	if err := validateGPU(p); err != nil {
@@ -86,11 +90,11 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 	return err
 }
 
-func validateTimetables(p *program.Program) error {
-	for _, t := range p.Timetables {
+func validateSchedules(p *program.Program) error {
+	for _, t := range p.Schedules {
 		for _, loop := range t.Loops {
 			if slices.ContainsFunc(loop.Funcs, func(name string) bool { return p.Routine(name) == nil }) {
-				return fmt.Errorf("timetable %q runs a routine that does not exist", t.Name)
+				return fmt.Errorf("schedule %q runs a routine that does not exist", t.Name)
 			}
 		}
 		if s := p.Slots; s.Count < 1 || s.Count > maxCount || s.Offset < 0 || s.Bytes < 0 || s.Bytes > (p.ArenaBytes-s.Offset)/s.Count {
@@ -106,6 +110,7 @@ func validateTimetables(p *program.Program) error {
 type validator struct {
 	program    *program.Program
 	stage      int
+	placed     map[Key]*program.Tensor
 	signatures [][]int // for each kernel, the size of each buffer
 	slots      int     // that the routine under check runs in
 }
@@ -126,7 +131,13 @@ func (v *validator) span(s program.Span) error {
 func (v *validator) tensors(final *ir.Module) error {
 	unplaced := map[Key]*ir.Global{}
 	for _, g := range final.Globals {
-		unplaced[Key{g.Role, g.Name}] = g
+		if g.Entry == "" {
+			unplaced[Key{g.Role, g.Name}] = g
+		}
+	}
+	v.placed = map[Key]*program.Tensor{}
+	for i, t := range v.program.Tensors {
+		v.placed[Key{t.Role, t.Name}] = &v.program.Tensors[i]
 	}
 	for _, t := range v.program.Tensors {
 		key := Key{t.Role, t.Name}
@@ -151,7 +162,7 @@ func (v *validator) tensors(final *ir.Module) error {
 }
 
 func (v *validator) hasFactor(t program.Tensor) bool {
-	factor := v.program.Tensor(ir.Scaling, ir.FactorName(t.Role, t.Name))
+	factor := v.placed[Key{ir.Scaling, ir.FactorName(t.Role, t.Name)}]
 	return factor != nil && factor.Size() == 1 && t.DType.IsFloat()
 }
 
@@ -204,18 +215,18 @@ func (v *validator) instr(in program.Instr, inFlight map[int]bool) error {
 		sizes = append(sizes, s.Bytes)
 	}
 	switch in.Op {
-	case program.Launch:
+	case ir.OpCall:
 		if in.Kernel < 0 || in.Kernel >= len(v.signatures) {
 			return fmt.Errorf("there is no kernel %d", in.Kernel)
 		}
 		if want := v.signatures[in.Kernel]; !slices.Equal(sizes, want) {
 			return fmt.Errorf("kernel %q takes buffers of %v bytes, and is given %v", v.program.Kernels[in.Kernel].Name, want, sizes)
 		}
-	case program.Copy:
+	case ir.OpCopy:
 		if len(sizes) != 2 || sizes[0] != sizes[1] {
 			return fmt.Errorf("a copy needs two buffers of one size, and is given %v", sizes)
 		}
-	case program.Wait:
+	case ir.OpWait:
 		if !inFlight[in.Ticket] {
 			return fmt.Errorf("no collective has ticket %d", in.Ticket)
 		}
@@ -236,8 +247,8 @@ func (v *validator) collective(in program.Instr, sizes []int) error {
 	size, stages := v.program.Mesh.Size(in.Group), v.program.Mesh.StagesOf(in.Group)
 	switch {
 	case !in.Op.IsCollective():
-		return fmt.Errorf("unknown opcode %q", in.Op)
-	case (in.Op == program.Send || in.Op == program.Recv) && size != 2:
+		return fmt.Errorf("%q is no instruction", in.Op)
+	case (in.Op == ir.OpSend || in.Op == ir.OpRecv) && size != 2:
 		return fmt.Errorf("%s needs a group of two, and %q is not one", in.Op, in.Group)
 	case size == 0 || in.Group == "" || stages != nil && !slices.Contains(stages, v.stage):
 		return fmt.Errorf("there is no group %q", in.Group)
@@ -245,11 +256,11 @@ func (v *validator) collective(in program.Instr, sizes []int) error {
 		return fmt.Errorf("buffers of %v bytes cannot hold %v", sizes, in.DType)
 	}
 	wholes, shards := in.Operands()
-	if in.Op == program.AllGather {
+	if in.Op == ir.OpAllGather {
 		wholes, shards = shards, wholes
 	}
 	fits := func(whole, shard program.Span) bool {
-		return shard.Bytes >= (whole.Bytes+size-1)/size && (in.Op != program.Shift || shard.Bytes == whole.Bytes)
+		return shard.Bytes >= (whole.Bytes+size-1)/size && (in.Op != ir.OpShift || shard.Bytes == whole.Bytes)
 	}
 	if shards != nil && !slices.EqualFunc(wholes, shards, fits) {
 		return fmt.Errorf("buffers of %v bytes are not tensors and their shards among %d ranks", sizes, size)

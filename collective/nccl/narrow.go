@@ -4,7 +4,7 @@ package nccl
 
 import "github.com/dscc-dev/dscc/collective"
 
-// Adder is a kernel that sums 8-bit floats as [collective.Headroom] says. NCCL's own sum would round at each rank.
+// Adder is a kernel that sums 8-bit floats as [ir.Headroom] says. NCCL's own sum would round at each rank.
 type Adder struct {
 	Terms  []byte       // GPU memory, with a row for each rank
 	Sums   []byte       // and one more row

@@ -3,6 +3,9 @@ package config
 import (
 	"fmt"
 	"strings"
+
+	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // Names that fairseq uses.
@@ -11,11 +14,6 @@ const (
 	localSGD   = "LocalSGD"
 	sgp        = "SGP"
 )
-
-var backends = oneOf(pytorchDDP, string(LegacyDDP), string(SlowMomentum), string(FullySharded)).
-	alias(pytorchDDP, "c10d").
-	alias(string(LegacyDDP), "no_c10d").
-	alias(string(SlowMomentum), "slowmo")
 
 // dataParallel fills in how replicas are kept together. It needs c's sharding and pipeline.
 func (r resolver) dataParallel(c *Config) (err error) {
@@ -44,11 +42,11 @@ func (r resolver) dataParallel(c *Config) (err error) {
 		}
 		c.NodeRanks, err = r.nodeRanks(1)
 	case FullySharded:
-		if c.FSDP, err = r.fsdp(); err != nil || c.FSDP.Strategy != HybridShard {
+		if c.FSDP, err = r.fsdp(); err != nil || c.FSDP.placement().Shard != strategy.NodeRanks {
 			return err
 		}
 		if !r.stated(keyNodeRanks) {
-			r.note("there is no %s, so all ranks form one node, and %s shards as %s does", keyNodeRanks, HybridShard, FullShard)
+			r.note("there is no %s, so all ranks form one node, and %s shards as %s does", keyNodeRanks, c.FSDP.Strategy, FullShard)
 		}
 		c.NodeRanks, err = r.nodeRanks(r.Ranks)
 	}
@@ -102,7 +100,7 @@ func (r resolver) nodeRanks(fallback int) (int, error) {
 
 func (r resolver) dividesRanks(path string, n int) error {
 	if r.Ranks%n != 0 {
-		return fmt.Errorf("%s is %d, which does not divide the number of ranks, %d; change it, or make --ranks a multiple of %[2]d", path, n, r.Ranks)
+		return fmt.Errorf("%s is %d, which does not divide the number of ranks, %d; change it, or make %v a multiple of %[2]d", path, n, r.Ranks, option.Ranks)
 	}
 	return nil
 }
@@ -128,9 +126,9 @@ func (r resolver) fsdp() (FSDP, error) {
 	return f, nil
 }
 
-func (r resolver) slowMo() (SlowMo, error) {
+func (r resolver) slowMo() (strategy.SlowMo, error) {
 	base := get(r.values, keySlowBase, localSGD)
-	s := SlowMo{
+	s := strategy.SlowMo{
 		Gossip:    !strings.EqualFold(base, localSGD),
 		Frequency: 3,
 		Momentum:  get(r.values, "dscc.slowmo_momentum", defaultSlowMomentum(r.Ranks)),

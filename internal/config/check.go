@@ -5,13 +5,16 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // check judges every setting, so that one message can name all that is wrong.
 func check(settings []setting) (*values, error) {
 	v := &values{byPath: map[string]any{}, read: map[string]bool{}, fromSet: map[string]bool{}}
 	// The meaning of params depends on the type beside it, wherever that stands.
-	types := map[string]any{keyOptimizer: string(AdamW)}
+	types := map[string]any{keyOptimizer: string(strategy.AdamW)}
 	for _, s := range settings {
 		v.fromSet[s.path] = s.fromSet
 		if (s.path == keyOptimizer || s.path == keyScheduler) && s.value != nil {
@@ -77,7 +80,7 @@ func (v *values) admitAuto(s setting, k *key) {
 	case k.status == statusIdle:
 		v.given = append(v.given, s.path)
 	case k.auto == nil:
-		v.mistake(s, `%s is "auto", and nothing supplies it; add --set %[1]s=%s`, s.path, k.kind.example)
+		v.mistake(s, `%s is "auto", and nothing supplies it; add %v %[1]s=%[3]s`, s.path, option.Set, k.kind.example)
 	default:
 		v.autos = append(v.autos, s.path)
 		if k.status == statusBuilt {
@@ -132,7 +135,7 @@ func (k *key) remedy() string {
 
 func (v *values) mistake(s setting, format string, args ...any) {
 	if s.fromSet {
-		format = "in --set, " + format
+		format = "in " + option.Set.String() + ", " + format
 	}
 	v.mistakes = append(v.mistakes, fmt.Sprintf(format, args...))
 }

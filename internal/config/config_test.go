@@ -16,6 +16,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // with is a config that has a batch size and an optimizer, and then more.
@@ -41,9 +42,9 @@ func besideDefaults(hear func(string)) func(string) {
 func defaults() Config {
 	return Config{
 		Ranks: 2, MicroBatch: 4, Accumulation: 1, Precision: ir.F32, GradType: ir.F32, Timeout: 600,
-		Reduction: Reduction{Wire: ir.F32, Predivide: 1, BucketBytes: 25 << 20},
-		Pipeline:  Pipeline{Stages: 1, Partition: ByParameters},
-		Optimizer: Optimizer{Algorithm: AdamW, Betas: [2]float64{0.9, 0.999}, Epsilon: 1e-8, BiasCorrection: true},
+		Reduction: strategy.Reduction{Wire: ir.F32, Predivide: 1, BucketBytes: 25 << 20},
+		Pipeline:  strategy.Pipeline{Stages: 1, Partition: strategy.ByParameters},
+		Optimizer: strategy.Optimizer{Algorithm: strategy.AdamW, Betas: [2]float64{0.9, 0.999}, Epsilon: 1e-8, BiasCorrection: true},
 		Schedule:  program.Schedule{MaxLR: 1e-3},
 	}
 }
@@ -65,11 +66,13 @@ var accepted = []struct {
 	{name: "Adam decouples decay", text: with(""), set: "optimizer.type=Adam optimizer.params.weight_decay=.1",
 		change: func(c *Config) { c.Optimizer.WeightDecay = 0.1 }},
 	{name: "plain Adam", text: with(""), set: "optimizer.type=Adam optimizer.params={adam_w_mode:false,betas:[0.5,0.75],eps:1e-6,bias_correction:false}",
-		change: func(c *Config) { c.Optimizer = Optimizer{Algorithm: Adam, Betas: [2]float64{0.5, 0.75}, Epsilon: 1e-6} }},
+		change: func(c *Config) {
+			c.Optimizer = strategy.Optimizer{Algorithm: strategy.Adam, Betas: [2]float64{0.5, 0.75}, Epsilon: 1e-6}
+		}},
 	{name: "AdamW stays AdamW", text: with(""), set: "optimizer.params.adam_w_mode=false", notes: []string{"adam_w_mode = false has no effect"}},
 	{name: "SGD", text: `{"train_batch_size": 8, "optimizer": {"params": {"lr": 0.1, "momentum": 0.9, "nesterov": true}, "type": "SGD"}}`,
 		change: func(c *Config) {
-			c.Optimizer, c.Schedule.MaxLR = Optimizer{Algorithm: SGD, Momentum: 0.9, Nesterov: true}, 0.1
+			c.Optimizer, c.Schedule.MaxLR = strategy.Optimizer{Algorithm: strategy.SGD, Momentum: 0.9, Nesterov: true}, 0.1
 		}},
 	{name: "warm-up to the optimizer's rate", text: with(`"scheduler": {"type": "WarmupLR"}`), set: "optimizer.params.lr=0.5",
 		change: func(c *Config) { c.Schedule = program.Schedule{Kind: program.WarmupLR, MaxLR: 0.5, WarmupSteps: 1000} },
@@ -102,7 +105,7 @@ var accepted = []struct {
 		notes:  []string{"does not have: fp16.{loss_scale_window, hysteresis}"}},
 	{name: "the wire follows the accumulators", text: with(`"data_types": {"grad_accum_dtype": "bfloat16"}, "zero_optimization": {"reduce_bucket_size": 100}`),
 		change: func(c *Config) {
-			c.GradType, c.Reduction = ir.BF16, Reduction{Wire: ir.BF16, Predivide: 1, BucketBytes: 200}
+			c.GradType, c.Reduction = ir.BF16, strategy.Reduction{Wire: ir.BF16, Predivide: 1, BucketBytes: 200}
 		}},
 	{name: "ZeRO divides first in 16 bits", text: with(`"communication_data_type": "fp16", "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}`),
 		change: func(c *Config) {
@@ -117,13 +120,15 @@ var accepted = []struct {
 		change: func(c *Config) { c.Reduction.Predivide = 2 }, notes: []string{"gradient_predivide_factor = 8 has no effect"}},
 
 	{name: "O1", text: with(`"dscc": {"amp_level": "o1", "custom_white_list": ["relu", "matmul_v2"], "main_grad": false}`), set: "dscc.custom_black_list=exp",
-		change: func(c *Config) { c.Precision, c.AMP = ir.BF16, AMP{O1, []string{"relu", "matmul_v2"}, []string{"exp"}} },
-		notes:  []string{"so the precision is bf16", "main_grad = false has no effect"}},
+		change: func(c *Config) {
+			c.Precision, c.AMP = ir.BF16, strategy.AMP{Level: strategy.O1, White: []string{"relu", "matmul_v2"}, Black: []string{"exp"}}
+		},
+		notes: []string{"so the precision is bf16", "main_grad = false has no effect"}},
 	{name: "O2", text: with(`"bf16": {"enabled": true}, "dscc": {"amp_level": "O2", "custom_white_list": []}`),
-		change: func(c *Config) { c.Precision, c.AMP.Level = ir.BF16, O2 }},
+		change: func(c *Config) { c.Precision, c.AMP.Level = ir.BF16, strategy.O2 }},
 	{name: "O2 without main_grad", text: with(`"fp16": {"enabled": true, "loss_scale": 1}, "dscc": {"amp_level": "O2", "main_grad": false}`),
 		change: func(c *Config) {
-			c.Precision, c.AMP.Level, c.LossScale.Initial, c.GradType, c.Reduction.Wire = ir.F16, O2, 1, ir.F16, ir.F16
+			c.Precision, c.AMP.Level, c.LossScale.Initial, c.GradType, c.Reduction.Wire = ir.F16, strategy.O2, 1, ir.F16, ir.F16
 		}},
 
 	{name: "stage 1", text: with(`"zero_optimization": {"stage": 1, "allgather_bucket_size": 2e8, "stage3_max_live_parameters": 5, "stage3_prefetch_bucket_size": "auto"}`),
@@ -148,21 +153,25 @@ var accepted = []struct {
 	{name: "torch_adam with its own decay", text: with(""), set: "optimizer.params={torch_adam:true,weight_decay:0}"},
 	{name: "torch_adam with the Trainer's decay", text: with(""), set: "optimizer.params={torch_adam:true,weight_decay:'auto'}", notes: []string{"weight_decay = 0"}},
 	{name: "torch's plain Adam", text: with(""), set: "optimizer.type=Adam optimizer.params={torch_adam:true,adam_w_mode:false}",
-		change: func(c *Config) { c.Optimizer.Algorithm = Adam }},
+		change: func(c *Config) { c.Optimizer.Algorithm = strategy.Adam }},
 	{name: "legacy Adam", text: with(""), set: "optimizer.type=DeepSpeed_Adam"},
 	{name: "Lion", text: with(""), set: "optimizer.type=lion",
-		change: func(c *Config) { c.Optimizer = Optimizer{Algorithm: Lion, Betas: [2]float64{0.9, 0.999}} }},
+		change: func(c *Config) {
+			c.Optimizer = strategy.Optimizer{Algorithm: strategy.Lion, Betas: [2]float64{0.9, 0.999}}
+		}},
 	{name: "Lamb under ZeRO", text: with(`"zero_optimization": true`), set: "optimizer.type=LAMB", change: func(c *Config) {
-		c.Optimizer.Algorithm, c.Optimizer.MinTrust, c.Optimizer.MaxTrust = Lamb, 0.01, 10
+		c.Optimizer.Algorithm, c.Optimizer.MinTrust, c.Optimizer.MaxTrust = strategy.Lamb, 0.01, 10
 		c.Sharding = Sharding{Stage: 1, GatherBucket: 5e8}
 	}},
 	{name: "Adagrad", text: with(""), set: "optimizer.type=Adagrad optimizer.params.lr_decay=0",
-		change: func(c *Config) { c.Optimizer, c.Schedule.MaxLR = Optimizer{Algorithm: Adagrad, Epsilon: 1e-10}, 0.01 }},
+		change: func(c *Config) {
+			c.Optimizer, c.Schedule.MaxLR = strategy.Optimizer{Algorithm: strategy.Adagrad, Epsilon: 1e-10}, 0.01
+		}},
 	{name: "groups", text: with(`"dscc": {"no_decay": true}`),
 		set: `dscc.param_groups=[{"params":["*.wte.*","*.wpe.*"],"weight_decay":0},{"params":"head.*","lr_scale":10,"//":"new"}]`,
 		change: func(c *Config) {
 			c.Optimizer.NoDecay = true
-			c.Optimizer.Groups = []Group{{[]string{"*.wte.*", "*.wpe.*"}, new(0.0), 1}, {[]string{"head.*"}, nil, 10}}
+			c.Optimizer.Groups = []strategy.Group{{Params: []string{"*.wte.*", "*.wpe.*"}, WeightDecay: new(0.0), LRScale: 1}, {Params: []string{"head.*"}, LRScale: 10}}
 		}},
 
 	{name: "decay over the run", set: "optimizer.params.lr=0.5",
@@ -198,7 +207,7 @@ var accepted = []struct {
 		text: with(`"scheduler": {"type": "OneCycle", "params": {"cycle_min_lr": 1, "cycle_max_lr": 2, "cycle_first_step_size": 3,
 			"cycle_second_step_size": 5, "decay_step_size": 7, "decay_lr_rate": 0.5, "cycle_min_mom": 0.5}}`),
 		change: func(c *Config) {
-			c.Optimizer = Optimizer{Algorithm: SGD}
+			c.Optimizer = strategy.Optimizer{Algorithm: strategy.SGD}
 			c.Schedule = program.Schedule{Kind: program.OneCycle, MinLR: 1, MaxLR: 2, Cycle: program.Cycle{
 				Up: program.Slope{Steps: 3}, Down: program.Slope{Steps: 5}, DecaySteps: 7, LRDecay: 0.5,
 			}}
@@ -282,7 +291,7 @@ func TestLoad(t *testing.T) {
 		t.Errorf("with no file: %+v, %v", c, err)
 	}
 	if c, err := Load("", Options{Set: []string{"gradient_accumulation_steps=3"}}); err != nil || c.MicroBatch != 8 || c.Accumulation != 3 {
-		t.Errorf("with --set alone: %+v, %v", c, err)
+		t.Errorf("with Job.Set alone: %+v, %v", c, err)
 	}
 	for _, ranks := range []int{-1, 65537} {
 		if _, err := Load("", Options{Ranks: ranks}); !errors.Is(err, badinput.Err) {
@@ -321,9 +330,9 @@ var refused = []struct{ text, set, want string }{
 	{with(`"zero_optimisation": {"stage": 0}`), "", `did you mean "zero_optimization"?`},
 	{with(`"bucket_cap_mb": 1`), "", `did you mean "dscc.bucket_cap_mb"?`},
 	{with(""), "\x1b[2J=1", `unknown key "\x1b[2J"; remove it`},
-	{with(""), "optimiser.params.lr=1", `in --set, unknown key "optimiser.params.lr"; did you mean "optimizer.params.lr"?`},
+	{with(""), "optimiser.params.lr=1", `in Job.Set, unknown key "optimiser.params.lr"; did you mean "optimizer.params.lr"?`},
 	{with(""), "optimizer.params.max_grad_norm=1", `did you mean "gradient_clipping"?`},
-	{with(""), "gradient_clipping", "--set gradient_clipping: write KEY=VALUE"},
+	{with(""), "gradient_clipping", "Job.Set gradient_clipping: write KEY=VALUE"},
 	{with(""), "optimizer.params.betas=[0.9", "not valid JSON"},
 	{with(`"bf16": true`), "", "it must be an object, with keys such as bf16.enabled"},
 	{with(`"bf16": {"enabled": 2}`), "", "must be true or false"},
@@ -339,7 +348,7 @@ var refused = []struct{ text, set, want string }{
 	{with(""), "optimizer.params.momentum=0.9", "momentum is for SGD, not AdamW"},
 	{with(""), "optimizer.type=SGD optimizer.params.nesterov=true", "needs momentum"},
 	{with(`"scheduler": {"params": {"warmup_max_lr": "auto"}}`), "", "no type"},
-	{with(`"zero_optimization": {"stage": "auto"}`), "", "nothing supplies it; add --set zero_optimization.stage=N"},
+	{with(`"zero_optimization": {"stage": "auto"}`), "", "nothing supplies it; add Job.Set zero_optimization.stage=N"},
 	{with(`"train_batch_size": 30`), "", "30 is not a multiple of train_micro_batch_size_per_gpu 4 × 2 ranks = 8; make it 24 or 32"},
 	{`{"train_batch_size": 1}`, "", "× 2 ranks = 2; make it 2"},
 	{with(`"train_batch_size": 32, "gradient_accumulation_steps": 2`), "", "is 32, but train_micro_batch_size_per_gpu 4 × gradient_accumulation_steps 2 × 2 ranks = 16"},
@@ -376,11 +385,11 @@ var refused = []struct{ text, set, want string }{
 	{with(""), `dscc.param_groups=[{"params":"a","weight_decy":0}]`, `did you mean "weight_decay"?`},
 	{with(""), `dscc.param_groups=[{"params":"a","lr":1}]`, "a group has lr_scale, params, weight_decay"},
 
-	{with(""), "scheduler.type=WarmupDecayLR scheduler.params.total_num_steps=auto", `"auto", and nothing supplies it; add --set scheduler.params.total_num_steps=N`},
+	{with(""), "scheduler.type=WarmupDecayLR scheduler.params.total_num_steps=auto", `"auto", and nothing supplies it; add Job.Set scheduler.params.total_num_steps=N`},
 	{with(""), "scheduler.type=WarmupCosineLR", "total_num_steps, which is missing"},
 	{with(""), "scheduler.type=WarmupLR scheduler.params.total_num_steps=9", "not WarmupLR"},
 	{with(""), "scheduler.type=OneCycle scheduler.params.cycle_min_lr=0", "OneCycle needs scheduler.params.cycle_max_lr"},
-	{with(""), "scheduler.type=StepLR", "StepLR needs scheduler.params.step_size; add --set scheduler.params.step_size=N"},
+	{with(""), "scheduler.type=StepLR", "StepLR needs scheduler.params.step_size; add Job.Set scheduler.params.step_size=N"},
 	{with(""), "scheduler.type=CosineAnnealingLR", "needs scheduler.params.T_max, which is missing"},
 	{with(""), "scheduler={type:'OneCycleLR',params:{max_lr:1,epochs:3}}", "needs both scheduler.params.epochs and"},
 	{with(""), "scheduler={type:'OneCycleLR',params:{max_lr:[1,2]}}", "give dscc.param_groups an lr_scale"},

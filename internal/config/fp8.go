@@ -5,26 +5,27 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // fp8Levels names the levels from 1.
 var fp8Levels = []string{"O1", "O2", "O3"}
 
 // fp8 needs c's backend, sharding, precision and optimizer.
-func (r resolver) fp8(c Config) (FP8Level, error) {
+func (r resolver) fp8(c Config) (strategy.FP8Level, error) {
 	if !get(r.values, keyFP8, false) {
 		return 0, nil
 	}
-	level := FP8Level(1 + slices.Index(fp8Levels, get(r.values, keyFP8Level, fp8Levels[0])))
+	level := strategy.FP8Level(1 + slices.Index(fp8Levels, get(r.values, keyFP8Level, fp8Levels[0])))
 	const wholeWeights = "a scaled weight must stay whole, and the same on every replica"
 	switch a := c.Optimizer.Algorithm; {
-	case a != Adam && a != AdamW:
+	case a != strategy.Adam && a != strategy.AdamW:
 		return 0, r.conflict(keyFP8, keyOptimizer, "only Adam and AdamW have an FP8 form")
 	case c.Sharding.Stage == 3:
 		return 0, r.conflict(keyFP8, keyStage, wholeWeights)
 	case c.Backend.ownsWeights():
 		return 0, r.conflict(keyFP8, r.backendKey(), wholeWeights)
-	case c.AMP.Level != NoLevel:
+	case c.AMP.Level != strategy.NoLevel:
 		return 0, r.conflict(keyFP8, keyLevel, "each chooses the precision of matmuls and weights")
 	case r.hook() != ir.Void:
 		return 0, r.conflict(keyFP8, keyHook, "gradients already travel in FP8")

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/hjson/hjson-go/v4"
+
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 const groupExample = `{"params": ["*.bias"], "weight_decay": 0}`
@@ -14,12 +16,12 @@ const groupExample = `{"params": ["*.bias"], "weight_decay": 0}`
 // groupKeys is the table of keys inside one parameter group.
 var groupKeys = map[string]kind{"params": words, "weight_decay": quantity, "lr_scale": quantity}
 
-func readGroups(value any) ([]Group, error) {
+func readGroups(value any) ([]strategy.Group, error) {
 	list, ok := value.([]any)
 	if !ok {
 		return nil, fmt.Errorf("%s is %s; it must be a list, such as [%s]", keyGroups, show(value), groupExample)
 	}
-	var groups []Group
+	var groups []strategy.Group
 	for i, item := range list {
 		g, err := readGroup(fmt.Sprintf("%s[%d]", keyGroups, i), item)
 		if err != nil {
@@ -30,8 +32,8 @@ func readGroups(value any) ([]Group, error) {
 	return groups, nil
 }
 
-func readGroup(path string, item any) (Group, error) {
-	g := Group{LRScale: 1}
+func readGroup(path string, item any) (strategy.Group, error) {
+	g := strategy.Group{LRScale: 1}
 	members, ok := item.(*hjson.OrderedMap)
 	if !ok {
 		return g, fmt.Errorf("%s is %s; it must be an object, such as %s", path, show(item), groupExample)

@@ -150,7 +150,7 @@ var (
 	optimizers = oneOf("Adam", "AdamW", "SGD", "Adagrad", "Lamb", "Lion", "OneBitAdam", "OneBitLamb", "ZeroOneAdam",
 		"MuAdam", "MuAdamW", "MuSGD", "Muon", "Adadelta", "Adafactor", "Adamax", "ASGD", "LBFGS", "NAdam", "RAdam",
 		"RMSprop", "Rprop", "SparseAdam").alias("Adam", "DeepSpeed_Adam")
-	strategies = oneOf("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD")
+	strategies = oneOf(fsdpNames()...)
 	devices    = oneOf("none", "cpu", "nvme")
 	dtypes     = oneOf("fp32", "fp16", "bf16").
 			alias("fp32", "float32", "float", "torch.float32").

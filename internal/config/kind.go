@@ -18,7 +18,7 @@ type kind struct {
 	example string
 	choices []string
 	// convert returns a bool, int, float64, string, [2]float64, []int or []string. It takes numbers and
-	// booleans as text too, which is how --set gives them.
+	// booleans as text too, which is how an assignment gives them.
 	convert func(value any) (any, bool)
 }
 

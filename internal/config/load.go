@@ -5,6 +5,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/option"
 )
 
 const (
@@ -53,11 +54,11 @@ func Parse(name string, text []byte, o Options) (Config, error) {
 // resolveSettings takes an empty file name to mean that there is no file.
 func resolveSettings(file string, settings []setting, o Options) (c Config, err error) {
 	if o.Ranks = cmp.Or(o.Ranks, 1); o.Ranks < 1 || o.Ranks > maxRanks {
-		return Config{}, badinput.Errorf("--ranks is %d; it must be from 1 to %d", o.Ranks, maxRanks)
+		return Config{}, badinput.Errorf("%v is %d; it must be from 1 to %d", option.Ranks, o.Ranks, maxRanks)
 	}
 	for _, assignment := range o.Set {
 		if settings, err = applySet(settings, assignment); err != nil {
-			return Config{}, badinput.Errorf("--set %s: %w", printable(assignment), err)
+			return Config{}, badinput.Errorf("%v %s: %w", option.Set, printable(assignment), err)
 		}
 	}
 	name := cmp.Or(file, "config")

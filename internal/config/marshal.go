@@ -7,6 +7,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 type object = map[string]any
@@ -27,7 +28,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		"data_types":        object{"grad_accum_dtype": dtypeNames[c.GradType]},
 		keyWire:             dtypeNames[c.Reduction.Wire],
 		"zero_optimization": sharding,
-		"optimizer":         object{"type": c.Optimizer.Algorithm, "params": c.Optimizer.params(c.Schedule)},
+		"optimizer":         object{"type": c.Optimizer.Algorithm, "params": paramsObject(c.Optimizer, c.Schedule)},
 		"dscc":              own,
 	}
 	c.addTo(root)
@@ -37,7 +38,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 	if c.Schedule.Kind != program.Constant {
 		root["scheduler"] = object{"type": c.Schedule.Kind, "params": scheduleParams(c.Schedule, c.Optimizer.Algorithm)}
 	}
-	if a := c.AMP; a.Level != NoLevel {
+	if a := c.AMP; a.Level != strategy.NoLevel {
 		own["amp_level"] = a.Level
 		own["custom_white_list"], own["custom_black_list"] = append([]string{}, a.White...), append([]string{}, a.Black...)
 	}
@@ -48,7 +49,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		own["reproducible"], own["reproducible_limit"] = true, c.Reproducible.Limit
 	}
 	if c.Pipeline.Stages > 1 {
-		root["pipeline"] = c.Pipeline.object()
+		root["pipeline"] = pipelineObject(c.Pipeline)
 	}
 	if c.Recompute.Blocks {
 		own["recompute"] = true
@@ -57,7 +58,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 	}
 	var groups []object
 	for _, g := range c.Optimizer.Groups {
-		groups = append(groups, g.object())
+		groups = append(groups, groupObject(g))
 	}
 	if groups != nil {
 		own["param_groups"] = groups
@@ -97,9 +98,9 @@ func (c Config) backendKeys() object {
 	return o
 }
 
-func (p Pipeline) object() object {
+func pipelineObject(p strategy.Pipeline) object {
 	partition := string(p.Partition)
-	if p.Partition == ByType {
+	if p.Partition == strategy.ByType {
 		partition += ":" + p.Pattern
 	}
 	return object{"stages": p.Stages, "partition": partition}
@@ -131,7 +132,7 @@ func (s Sharding) object() object {
 	return o
 }
 
-func (g Group) object() object {
+func groupObject(g strategy.Group) object {
 	o := object{"params": g.Params, "lr_scale": g.LRScale}
 	if g.WeightDecay != nil {
 		o["weight_decay"] = *g.WeightDecay
@@ -139,31 +140,31 @@ func (g Group) object() object {
 	return o
 }
 
-func (o Optimizer) params(s program.Schedule) object {
+func paramsObject(o strategy.Optimizer, s program.Schedule) object {
 	p := object{"weight_decay": o.WeightDecay}
 	if !ownsRate(s.Kind) {
 		p["lr"] = s.MaxLR
 	}
-	if o.Algorithm.hasBetas() {
+	if hasBetas(o.Algorithm) {
 		p["betas"] = o.Betas
 	}
 	switch o.Algorithm {
-	case Adam:
+	case strategy.Adam:
 		p["eps"], p["bias_correction"], p["adam_w_mode"] = o.Epsilon, o.BiasCorrection, false
-	case AdamW:
+	case strategy.AdamW:
 		p["eps"], p["bias_correction"] = o.Epsilon, o.BiasCorrection
-	case SGD:
+	case strategy.SGD:
 		p["momentum"], p["nesterov"] = o.Momentum, o.Nesterov
-	case Lamb:
+	case strategy.Lamb:
 		p["eps"], p["eps_inside_sqrt"], p["bias_correction"] = o.Epsilon, o.EpsilonInsideSqrt, o.BiasCorrection
 		p["min_coeff"], p["max_coeff"] = o.MinTrust, o.MaxTrust
-	case Adagrad:
+	case strategy.Adagrad:
 		p["eps"], p["initial_accumulator_value"] = o.Epsilon, o.InitialSum
 	}
 	return p
 }
 
-func scheduleParams(s program.Schedule, a Algorithm) (p object) {
+func scheduleParams(s program.Schedule, a strategy.Algorithm) (p object) {
 	switch {
 	case s.Kind == program.LRRangeTest:
 		p = object{
@@ -198,7 +199,7 @@ func warmupParams(s program.Schedule) object {
 	return p
 }
 
-func cycleParams(s program.Schedule, a Algorithm) object {
+func cycleParams(s program.Schedule, a strategy.Algorithm) object {
 	c := s.Cycle
 	p := object{
 		"cycle_min_lr": s.MinLR, "cycle_max_lr": s.MaxLR, "decay_step_size": c.DecaySteps,
@@ -208,7 +209,7 @@ func cycleParams(s program.Schedule, a Algorithm) object {
 	if c.DecaySteps > 0 {
 		p["decay_lr_rate"] = c.LRDecay
 	}
-	if a.hasBetas() {
+	if hasBetas(a) {
 		p["cycle_momentum"] = c.Momentum
 	}
 	if c.Momentum {

@@ -12,6 +12,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // onRanks resolves a micro-batch of 4 and some settings.
@@ -25,7 +26,7 @@ func TestParallelAccepted(t *testing.T) {
 	fsdp := func(s Strategy, wrap ...string) change {
 		return func(c *Config) { c.Backend, c.FSDP = FullySharded, FSDP{Strategy: s, Wrap: wrap} }
 	}
-	slowMo := func(nodeRanks int, s SlowMo) change {
+	slowMo := func(nodeRanks int, s strategy.SlowMo) change {
 		return func(c *Config) { c.Backend, c.NodeRanks, c.SlowMo = SlowMomentum, nodeRanks, s }
 	}
 	wire := func(dtype ir.DType, predivide float64) change {
@@ -34,13 +35,13 @@ func TestParallelAccepted(t *testing.T) {
 	backend := func(b Backend, bucketBytes int) change {
 		return func(c *Config) { c.Backend, c.Reduction.BucketBytes = b, bucketBytes }
 	}
-	stages := func(n int, p Partition, pattern string) change {
-		return func(c *Config) { c.Pipeline = Pipeline{n, p, pattern} }
+	stages := func(n int, p strategy.Partition, pattern string) change {
+		return func(c *Config) { c.Pipeline = strategy.Pipeline{Stages: n, Partition: p, Pattern: pattern} }
 	}
 	zeRO := func(stage int) change {
 		return func(c *Config) { c.Sharding = Sharding{Stage: stage, GatherBucket: 5e8} }
 	}
-	fp8 := func(level FP8Level) change { return func(c *Config) { c.FP8 = level } }
+	fp8 := func(level strategy.FP8Level) change { return func(c *Config) { c.FP8 = level } }
 	blocks := func(c *Config) { c.Recompute.Blocks = true }
 	bf16 := func(c *Config) { c.Precision = ir.BF16 }
 	fp16 := func(c *Config) {
@@ -59,7 +60,7 @@ func TestParallelAccepted(t *testing.T) {
 		{"dscc.collective_timeout=0", []change{func(c *Config) { c.Timeout = 0 }}, nil},
 		{"dscc.ddp_comm_hook=fp16", []change{wire(ir.F16, 8)}, nil},
 		{"dscc.ddp_comm_hook=bf16 communication_data_type=bf16 gradient_predivide_factor=2 pipeline.stages=2",
-			[]change{wire(ir.BF16, 4), stages(2, ByParameters, "")}, []string{"factor = 2 has no effect, as dscc.ddp_comm_hook divides"}},
+			[]change{wire(ir.BF16, 4), stages(2, strategy.ByParameters, "")}, []string{"factor = 2 has no effect, as dscc.ddp_comm_hook divides"}},
 		{"dscc.ddp_backend=no_c10d dscc.ddp_comm_hook=fp16 dscc.broadcast_buffers=true dscc.wrap=h.*",
 			[]change{backend(LegacyDDP, 4<<28)}, []string{"only pytorch_ddp has a hook", "does not have: dscc.{broadcast_buffers, wrap}"}},
 		{"dscc.ddp_backend=legacy_ddp communication_data_type=fp16", []change{backend(LegacyDDP, 2<<28), wire(ir.F16, 8)}, nil},
@@ -76,13 +77,13 @@ func TestParallelAccepted(t *testing.T) {
 		{"dscc.wrap=h.* dscc.memory_efficient_fp16=true", []change{fsdp(FullShard, "h.*"), lean, wire(ir.F16, 4)}, []string{"weights stay float32"}},
 		{"dscc.wrap=h.* dscc.memory_efficient_fp16=true dscc.fp32_reduce_scatter=true", []change{fsdp(FullShard, "h.*"), lean}, []string{"weights stay float32"}},
 
-		{"dscc.ddp_backend=slowmo", []change{slowMo(1, SlowMo{Frequency: 3, Rate: 1, Period: 48})}, nil},
+		{"dscc.ddp_backend=slowmo", []change{slowMo(1, strategy.SlowMo{Frequency: 3, Rate: 1, Period: 48})}, nil},
 		{"dscc.ddp_backend=slow_mo dscc.slowmo_algorithm=localsgd dscc.localsgd_frequency=2 dscc.slowmo_frequency=6 dscc.slowmo_lr=0.5 dscc.slowmo_momentum=0.7 dscc.nprocs_per_node=2",
-			[]change{slowMo(2, SlowMo{Frequency: 2, Momentum: 0.7, Rate: 0.5, Period: 6})}, nil},
+			[]change{slowMo(2, strategy.SlowMo{Frequency: 2, Momentum: 0.7, Rate: 0.5, Period: 6})}, nil},
 		{"dscc.ddp_backend=slow_mo dscc.slowmo_algorithm=sgp dscc.slowmo_frequency=6",
-			[]change{slowMo(1, SlowMo{Gossip: true, Frequency: 3, Rate: 1, Period: 6})}, []string{"there is no slow step"}},
+			[]change{slowMo(1, strategy.SlowMo{Gossip: true, Frequency: 3, Rate: 1, Period: 6})}, []string{"there is no slow step"}},
 		{"dscc.ddp_backend=slow_mo dscc.slowmo_algorithm=Local dscc.localsgd_frequency=2",
-			[]change{slowMo(1, SlowMo{Gossip: true, Frequency: 3, Rate: 1, Period: 48})}, []string{`"Local" means SGP`, "does not have: dscc.localsgd_frequency"}},
+			[]change{slowMo(1, strategy.SlowMo{Gossip: true, Frequency: 3, Rate: 1, Period: 48})}, []string{`"Local" means SGP`, "does not have: dscc.localsgd_frequency"}},
 
 		{"dscc.recompute=true", []change{blocks}, nil},
 		{"dscc.recompute=*.mlp activation_checkpointing.profile=true", []change{func(c *Config) { c.Recompute.Modules = []string{"*.mlp"} }}, []string{"does not have"}},
@@ -96,17 +97,17 @@ func TestParallelAccepted(t *testing.T) {
 
 		{"pipeline={stages:'auto',partition:'best'}", nil, []string{"pipeline.stages = 1"}},
 		{"pipeline.partition=uniform", nil, []string{"as pipeline.stages is 1"}},
-		{"pipeline.stages=4 pipeline.partition=Uniform train_batch_size=24", []change{stages(4, Uniform, ""), func(c *Config) { c.Accumulation = 3 }}, nil},
-		{`pipeline.stages=2 pipeline.partition=TYPE:(?:Block|\S+MLP) prescale_gradients=true`, []change{stages(2, ByType, `(?:Block|\S+MLP)`), wire(ir.F32, 4)}, nil},
-		{"pipeline.stages=2 pipeline.partition=cost zero_optimization.stage=2", []change{stages(2, ByCost, ""), zeRO(2)}, nil},
-		{"pipeline.stages=2 zero_optimization.stage=2 fp16.enabled=true communication_data_type=fp16", []change{stages(2, ByParameters, ""), zeRO(2), fp16, wire(ir.F16, 4)}, nil},
-		{"pipeline.stages=2 zero_optimization.stage=1 bf16.enabled=true", []change{stages(2, ByParameters, ""), zeRO(1), bf16}, nil},
+		{"pipeline.stages=4 pipeline.partition=Uniform train_batch_size=24", []change{stages(4, strategy.Uniform, ""), func(c *Config) { c.Accumulation = 3 }}, nil},
+		{`pipeline.stages=2 pipeline.partition=TYPE:(?:Block|\S+MLP) prescale_gradients=true`, []change{stages(2, strategy.ByType, `(?:Block|\S+MLP)`), wire(ir.F32, 4)}, nil},
+		{"pipeline.stages=2 pipeline.partition=cost zero_optimization.stage=2", []change{stages(2, strategy.ByCost, ""), zeRO(2)}, nil},
+		{"pipeline.stages=2 zero_optimization.stage=2 fp16.enabled=true communication_data_type=fp16", []change{stages(2, strategy.ByParameters, ""), zeRO(2), fp16, wire(ir.F16, 4)}, nil},
+		{"pipeline.stages=2 zero_optimization.stage=1 bf16.enabled=true", []change{stages(2, strategy.ByParameters, ""), zeRO(1), bf16}, nil},
 
 		{"msamp={enabled:false,opt_level:'O3'}", nil, []string{"does not have: msamp.opt_level"}},
 		{"msamp={enabled:true,use_te:true}", []change{fp8(1)}, []string{"does not have: msamp.use_te"}},
 		{"msamp={enabled:true,opt_level:'o2'} dscc.ddp_backend=legacy_ddp bf16.enabled=true", []change{fp8(2), backend(LegacyDDP, 4<<28), bf16}, nil},
 		{"msamp.enabled=true dscc.tpu=true dscc.ddp_comm_hook=none", []change{fp8(1), backend(TPU, 1<<52)}, nil},
-		{"msamp={enabled:true,opt_level:'O3'} zero_optimization.stage=2 pipeline.stages=2 fp16.enabled=true", []change{fp8(3), zeRO(2), stages(2, ByParameters, ""), fp16}, nil},
+		{"msamp={enabled:true,opt_level:'O3'} zero_optimization.stage=2 pipeline.stages=2 fp16.enabled=true", []change{fp8(3), zeRO(2), stages(2, strategy.ByParameters, ""), fp16}, nil},
 	} {
 		t.Run(test.set, func(t *testing.T) {
 			got, notes, err := onRanks(8, test.set)

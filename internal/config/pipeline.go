@@ -6,36 +6,37 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // partitions leaves out ByType, which comes with a pattern.
-var partitions = oneOf(string(ByParameters), string(Uniform), string(ByCost)).alias(string(ByParameters), "best")
+var partitions = oneOf(string(strategy.ByParameters), string(strategy.Uniform), string(strategy.ByCost)).alias(string(strategy.ByParameters), "best")
 
-func (r resolver) pipeline() (p Pipeline, err error) {
+func (r resolver) pipeline() (p strategy.Pipeline, err error) {
 	p.Stages = get(r.values, keyStages, 1)
 	if p.Partition, p.Pattern, err = r.partition(); err != nil {
 		return p, err
 	}
-	if p.Stages == 1 && p.Partition != ByParameters {
+	if p.Stages == 1 && p.Partition != strategy.ByParameters {
 		r.overrule(keyPartition, "%s is 1", keyStages)
-		p.Partition, p.Pattern = ByParameters, ""
+		p.Partition, p.Pattern = strategy.ByParameters, ""
 	}
 	return p, r.dividesRanks(keyStages, p.Stages)
 }
 
-func (r resolver) partition() (p Partition, pattern string, err error) {
-	written := get(r.values, keyPartition, string(ByParameters))
+func (r resolver) partition() (p strategy.Partition, pattern string, err error) {
+	written := get(r.values, keyPartition, string(strategy.ByParameters))
 	if name, ok := partitions.convert(written); ok {
-		return Partition(name.(string)), "", nil
+		return strategy.Partition(name.(string)), "", nil
 	}
 	method, pattern, _ := strings.Cut(written, ":")
-	if !strings.EqualFold(method, string(ByType)) || pattern == "" {
+	if !strings.EqualFold(method, string(strategy.ByType)) || pattern == "" {
 		return "", "", fmt.Errorf("%s is %s; it must be %s, or type:REGEX", keyPartition, show(written), partitions.want)
 	}
 	if _, err := regexp.Compile(pattern); err != nil {
 		return "", "", fmt.Errorf("%s is %s; after type: it needs a regular expression in Go's syntax: %s", keyPartition, show(written), printable(err.Error()))
 	}
-	return ByType, pattern, nil
+	return strategy.ByType, pattern, nil
 }
 
 // checkPipeline refuses the ZeRO stages that a pipeline cannot run.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // dtypeNames spells element types as DeepSpeed does.
@@ -23,13 +24,13 @@ func (r resolver) dtype(path string, fallback ir.DType) ir.DType {
 	return fallback
 }
 
-func (r resolver) amp() (AMP, error) {
-	a := AMP{
-		Level: Level(get(r.values, keyLevel, string(NoLevel))),
+func (r resolver) amp() (strategy.AMP, error) {
+	a := strategy.AMP{
+		Level: strategy.Level(get(r.values, keyLevel, string(strategy.NoLevel))),
 		White: get[[]string](r.values, keyWhiteList, nil),
 		Black: get[[]string](r.values, keyBlackList, nil),
 	}
-	if a.Level == NoLevel && len(a.White)+len(a.Black) > 0 {
+	if a.Level == strategy.NoLevel && len(a.White)+len(a.Black) > 0 {
 		return a, fmt.Errorf("%s and %s need a level; set %s to O1 or O2", keyWhiteList, keyBlackList, keyLevel)
 	}
 	for _, name := range a.White {
@@ -40,7 +41,7 @@ func (r resolver) amp() (AMP, error) {
 	return a, nil
 }
 
-func (r resolver) precision(level Level) (ir.DType, error) {
+func (r resolver) precision(level strategy.Level) (ir.DType, error) {
 	lean := get(r.values, keyLeanFP16, false)
 	switch bf16, fp16 := get(r.values, "bf16.enabled", false), get(r.values, "fp16.enabled", false); {
 	case bf16 && fp16:
@@ -54,7 +55,7 @@ func (r resolver) precision(level Level) (ir.DType, error) {
 		return ir.BF16, nil
 	case fp16:
 		return ir.F16, nil
-	case level != NoLevel:
+	case level != strategy.NoLevel:
 		r.note("%s is %s, and neither bf16 nor fp16 is enabled, so the precision is bf16", keyLevel, level)
 		return ir.BF16, nil
 	}
@@ -101,7 +102,7 @@ func (r resolver) lossScale(precision ir.DType) (s program.LossScale, err error)
 }
 
 // gradType reconciles DeepSpeed's key with Paddle's and fairseq's.
-func (r resolver) gradType(precision ir.DType, level Level) (ir.DType, error) {
+func (r resolver) gradType(precision ir.DType, level strategy.Level) (ir.DType, error) {
 	if get(r.values, keyLeanFP16, false) {
 		const why = "it accumulates gradients in fp16"
 		switch {
@@ -115,7 +116,7 @@ func (r resolver) gradType(precision ir.DType, level Level) (ir.DType, error) {
 	mainGrad, implied := get(r.values, keyMainGrad, true), ir.F32
 	switch {
 	case mainGrad:
-	case level == O2:
+	case level == strategy.O2:
 		implied = precision
 	default:
 		r.overrule(keyMainGrad, "%s is not O2", keyLevel)

@@ -1,11 +1,15 @@
 package config
 
-import "strings"
+import (
+	"strings"
+
+	"github.com/dscc-dev/dscc/passes/strategy"
+)
 
 // recompute takes dscc's own key, or else one of DeepSpeed's two, which cannot name modules.
-func (r resolver) recompute() Recompute {
+func (r resolver) recompute() strategy.Recompute {
 	if r.stated(keyRecompute) {
-		return Recompute{Modules: get[[]string](r.values, keyRecompute, nil), Blocks: get(r.values, keyRecompute, false)}
+		return strategy.Recompute{Modules: get[[]string](r.values, keyRecompute, nil), Blocks: get(r.values, keyRecompute, false)}
 	}
 	var asker string
 	switch interval := get(r.values, keyInterval, 0); {
@@ -14,10 +18,10 @@ func (r resolver) recompute() Recompute {
 	case interval > 0:
 		asker = r.quote(keyInterval)
 	default:
-		return Recompute{}
+		return strategy.Recompute{}
 	}
 	r.note("%s recomputes every numbered block in backward; set %s to choose the modules, or to false", asker, keyRecompute)
-	return Recompute{Blocks: true}
+	return strategy.Recompute{Blocks: true}
 }
 
 // asksForCheckpoints reports whether anything in DeepSpeed's object is turned on. Templates

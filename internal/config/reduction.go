@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 const (
@@ -13,12 +14,12 @@ const (
 	boundlessBucketBytes = 1 << 52 // no model fills it
 )
 
-func (r resolver) reduction(c Config) (Reduction, error) {
+func (r resolver) reduction(c Config) (strategy.Reduction, error) {
 	wire, hooked, err := r.wire(c)
 	if err != nil {
-		return Reduction{}, err
+		return strategy.Reduction{}, err
 	}
-	return Reduction{Wire: wire, Predivide: r.predivide(c, wire, hooked), BucketBytes: max(r.bucketBytes(c.Backend, wire), 1)}, nil
+	return strategy.Reduction{Wire: wire, Predivide: r.predivide(c, wire, hooked), BucketBytes: max(r.bucketBytes(c.Backend, wire), 1)}, nil
 }
 
 // wire reconciles DeepSpeed's key with fairseq's two, and reports whether the hook made the choice.

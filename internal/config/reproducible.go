@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 const (
@@ -13,16 +14,10 @@ const (
 	keyReproducibleLimit = "dscc.reproducible_limit"
 )
 
-// Reproducible asks for the same weights under every plan. Its zero value does not.
-type Reproducible struct {
-	On    bool
-	Limit float64 // a power of two that bounds each element of a micro-batch's gradient; sums are exact to 2⁻⁶² of it
-}
-
 // reproducible refuses, in one message, every setting under which the weights would depend on the plan.
-func (r resolver) reproducible(c Config) (Reproducible, error) {
+func (r resolver) reproducible(c Config) (strategy.Reproducible, error) {
 	if !get(r.values, keyReproducible, false) {
-		return Reproducible{}, nil
+		return strategy.Reproducible{}, nil
 	}
 	var obstacles []string
 	if c.Backend == SlowMomentum {
@@ -39,10 +34,10 @@ func (r resolver) reproducible(c Config) (Reproducible, error) {
 		obstacles = append(obstacles, fmt.Sprintf("gradients would be rounded to %s between ranks (remove %s or %s)", dtypeNames[wire], keyWire, keyHook))
 	}
 	if len(obstacles) > 0 {
-		return Reproducible{}, fmt.Errorf("%s cannot keep its promise: %s", keyReproducible, strings.Join(obstacles, "; "))
+		return strategy.Reproducible{}, fmt.Errorf("%s cannot keep its promise: %s", keyReproducible, strings.Join(obstacles, "; "))
 	}
 	if c.Reduction.Predivide != 1 {
 		r.note("%s sums gradients exactly, so nothing is divided before the sum", keyReproducible)
 	}
-	return Reproducible{On: true, Limit: math.Exp2(math.Ceil(math.Log2(get(r.values, keyReproducibleLimit, 0x1p20))))}, nil
+	return strategy.Reproducible{On: true, Limit: math.Exp2(math.Ceil(math.Log2(get(r.values, keyReproducibleLimit, 0x1p20))))}, nil
 }

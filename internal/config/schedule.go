@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
-func (r resolver) schedule(a Algorithm) (program.Schedule, error) {
+func (r resolver) schedule(a strategy.Algorithm) (program.Schedule, error) {
 	s, err := r.scheduleOfKind(a)
 	if err != nil {
 		return s, err
@@ -15,7 +17,7 @@ func (r resolver) schedule(a Algorithm) (program.Schedule, error) {
 	return s, r.checkRateIsUsed(s)
 }
 
-// checkRateIsUsed refuses a rate in --set that the file's scheduler overrides: a sweep over it would be one run, repeated.
+// checkRateIsUsed refuses an assigned rate that the file's scheduler overrides: a sweep over it would be one run, repeated.
 // A file that gives both is as DeepSpeed takes it, and gets a note.
 func (r resolver) checkRateIsUsed(s program.Schedule) error {
 	key := rateKey(s.Kind)
@@ -23,7 +25,7 @@ func (r resolver) checkRateIsUsed(s program.Schedule) error {
 	if !overridden || !r.stated(keyLR) || !r.fromSet[keyLR] || r.fromSet[key] {
 		return nil
 	}
-	return fmt.Errorf("in --set, %s would have no effect, as %s takes its rate from %s; set that instead", r.quote(keyLR), s.Kind, key)
+	return fmt.Errorf("in %v, %s would have no effect, as %s takes its rate from %s; set that instead", option.Set, r.quote(keyLR), s.Kind, key)
 }
 
 // rateKey names the key that a schedule takes its rate from, if that key is given.
@@ -41,7 +43,7 @@ func rateKey(kind program.ScheduleKind) string {
 	return keyLR
 }
 
-func (r resolver) scheduleOfKind(a Algorithm) (program.Schedule, error) {
+func (r resolver) scheduleOfKind(a strategy.Algorithm) (program.Schedule, error) {
 	switch kind := program.ScheduleKind(get(r.values, keyScheduler, "")); {
 	case kind == program.Constant && r.mentions("scheduler"):
 		return program.Schedule{}, fmt.Errorf("the scheduler has params but no type; set %s, as to WarmupLR", keyScheduler)
@@ -58,7 +60,7 @@ func (r resolver) scheduleOfKind(a Algorithm) (program.Schedule, error) {
 	}
 }
 
-func (r resolver) lr(a Algorithm) float64 { return get(r.values, keyLR, a.defaultLR()) }
+func (r resolver) lr(a strategy.Algorithm) float64 { return get(r.values, keyLR, defaultLR(a)) }
 
 // ownsRate reports whether a schedule has no use for the optimizer's rate.
 func ownsRate(kind program.ScheduleKind) bool {
@@ -79,7 +81,7 @@ func lengthKey(kind program.ScheduleKind) string {
 }
 
 func missingArgument(kind program.ScheduleKind, path string) error {
-	return fmt.Errorf("%s needs %s; add --set %[2]s=%s", kind, path, lookUp(path).kind.example)
+	return fmt.Errorf("%s needs %s; add %v %[2]s=%[4]s", kind, path, option.Set, lookUp(path).kind.example)
 }
 
 func (r resolver) warmup(kind program.ScheduleKind, lr float64) (s program.Schedule, err error) {
@@ -129,7 +131,8 @@ func (r resolver) totalSteps(kind program.ScheduleKind) (int, error) {
 }
 
 func noEnd(kind program.ScheduleKind, state string) error {
-	return fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add --set %[2]s=N, or train with --steps N", kind, lengthKey(kind), state)
+	return fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add %v %[2]s=N, or train with %[5]v N",
+		kind, lengthKey(kind), state, option.Set, option.TotalSteps)
 }
 
 // CheckEnd refuses a schedule that [Options.OpenEnded] left without its length. Only training needs that.
@@ -154,7 +157,7 @@ func (r resolver) rangeTest() program.Schedule {
 	}
 }
 
-func (r resolver) oneCycle(a Algorithm) (program.Schedule, error) {
+func (r resolver) oneCycle(a strategy.Algorithm) (program.Schedule, error) {
 	const prefix = schedulerParams + "cycle_"
 	for _, path := range []string{prefix + "min_lr", prefix + "max_lr"} {
 		if !r.stated(path) {
@@ -169,7 +172,7 @@ func (r resolver) oneCycle(a Algorithm) (program.Schedule, error) {
 	if c.DecaySteps = get(r.values, schedulerParams+"decay_step_size", 0); c.DecaySteps > 0 {
 		c.LRDecay = get(r.values, schedulerParams+"decay_lr_rate", 0.0)
 	}
-	if c.Momentum = a.hasBetas() && get(r.values, prefix+"momentum", true); c.Momentum {
+	if c.Momentum = hasBetas(a) && get(r.values, prefix+"momentum", true); c.Momentum {
 		r.overrule(keyBetas, "the scheduler sets them unless %smomentum is false", prefix)
 		c.MinBeta, c.MaxBeta = get(r.values, prefix+"min_mom", 0.8), get(r.values, prefix+"max_mom", 0.9)
 		if c.DecaySteps > 0 {

@@ -5,6 +5,7 @@ import (
 	"reflect"
 
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // required stands in for the default of an argument that has none.
@@ -12,10 +13,10 @@ type required struct{}
 
 // torchArguments visits each argument of one of PyTorch's schedulers, with the field that holds it and its default.
 // Reading a config and writing one both go through it. The argument that [lengthKey] names is not among them.
-func torchArguments(s *program.Schedule, a Algorithm, visit func(name string, field, fallback any)) {
+func torchArguments(s *program.Schedule, a strategy.Algorithm, visit func(name string, field, fallback any)) {
 	t, c := &s.Torch, &s.Cycle
 	momentum := func(base, most float64) {
-		if a == Adagrad { // it has none
+		if a == strategy.Adagrad { // it has none
 			return
 		}
 		if visit("cycle_momentum", &c.Momentum, true); c.Momentum {
@@ -68,7 +69,7 @@ func torchArguments(s *program.Schedule, a Algorithm, visit func(name string, fi
 	}
 }
 
-func (r resolver) torchSchedule(kind program.ScheduleKind, a Algorithm) (s program.Schedule, err error) {
+func (r resolver) torchSchedule(kind program.ScheduleKind, a strategy.Algorithm) (s program.Schedule, err error) {
 	if s.Kind = kind; ownsRate(kind) {
 		r.overrule(keyLR, "the scheduler sets the rate from %smax_lr", schedulerParams)
 	} else {
@@ -104,7 +105,7 @@ func (r resolver) torchSchedule(kind program.ScheduleKind, a Algorithm) (s progr
 	return s, err
 }
 
-func torchParams(s program.Schedule, a Algorithm) object {
+func torchParams(s program.Schedule, a strategy.Algorithm) object {
 	p := object{}
 	torchArguments(&s, a, func(name string, field, _ any) { p[name] = field })
 	return p

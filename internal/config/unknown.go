@@ -9,7 +9,7 @@ import (
 )
 
 // Real configs carry keys that DeepSpeed ignores, so an unknown key is only a mistake if it is a near miss of
-// a real key that the config does not give. One in --set always is, since nothing but dscc reads that.
+// a real key that the config does not give. One in an assignment always is, since nothing but dscc reads that.
 
 // synonyms gives the right key for a name that other trainers use, or that DeepSpeed refuses.
 var synonyms = map[string]string{

@@ -13,7 +13,7 @@ type values struct {
 	given   []string        // built and idle keys, in order
 	read    map[string]bool // a key that is given and never read has no effect, and gets a note
 	autos   []string        // keys that were "auto", in order; a derived one is absent from byPath until it is read
-	fromSet map[string]bool // keys that --set gave
+	fromSet map[string]bool // keys that assignments gave
 	notes   []string
 	unknown []string // keys that are ignored
 

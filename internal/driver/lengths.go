@@ -9,7 +9,7 @@ import (
 
 // Lengths lists the sequence lengths that p has beside its full one.
 func (p *Program) Lengths() (lengths []int) {
-	for _, l := range p.layout.Lengths {
+	for _, l := range p.layout.Entries {
 		lengths = append(lengths, l.Positions)
 	}
 	return lengths
@@ -22,7 +22,7 @@ func (p *Program) hasLength(n int) bool {
 // ShrinkingInputs lists the inputs that are shorter at another length.
 func (p *Program) ShrinkingInputs() []program.Tensor {
 	return slices.DeleteFunc(p.Inputs(), func(in program.Tensor) bool {
-		return len(p.layout.Lengths) == 0 || slices.ContainsFunc(p.layout.Lengths[0].Tensors, func(t program.Tensor) bool {
+		return len(p.layout.Entries) == 0 || slices.ContainsFunc(p.layout.Entries[0].Tensors, func(t program.Tensor) bool {
 			return t.Role == ir.Input && t.Name == in.Name && t.Type.Equal(in.Type)
 		})
 	})

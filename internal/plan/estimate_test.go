@@ -5,10 +5,12 @@ import (
 	"math"
 	"testing"
 
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/testing/fixture"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -32,7 +34,7 @@ func TestEstimateFollowsEachSpeed(t *testing.T) {
 	p := fixture.MLP(t)
 	cost, err := runtime.StepCost(p.Layout())
 	check(t, err)
-	sums := cost.Traffic[program.AllReduce]
+	sums := cost.Traffic[collective.AllReduce]
 	wantNear(t, "arithmetic alone", estimate(t, p, Cluster{1e9, free, instant}).Seconds, cost.Work/1e9)
 
 	bytes, hops := estimate(t, p, Cluster{free, 1e6, instant}), estimate(t, p, Cluster{free, free, 1})
@@ -73,9 +75,9 @@ func TestEstimateOfPipeline(t *testing.T) {
 	var last, firstSent, firstUsed float64
 	model := c.model(1)
 	model.Record = func(stage int, _ string, in *program.Instr, begin, end float64) {
-		if last = max(last, end); in.Op == program.Send && firstSent == 0 {
+		if last = max(last, end); in.Op == ir.OpSend && firstSent == 0 {
 			firstSent = end
-		} else if stage == 1 && in.Op == program.Launch && firstUsed == 0 {
+		} else if stage == 1 && in.Op == ir.OpCall && firstUsed == 0 {
 			firstUsed = begin
 		}
 	}

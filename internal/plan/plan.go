@@ -31,7 +31,7 @@ type Plan struct {
 	Launches         int                `json:"launches"`
 	Collectives      runtime.Traffic    `json:"collectives"` // of a steady step
 	Buckets          []Bucket           `json:"buckets"`     // in the order they start
-	Ops              program.OpCounts   `json:"ops"`         // the model's own, by the type they compute in
+	Ops              ir.OpCounts        `json:"ops"`         // the model's own, by the type they compute in
 	Stages           []Stage            `json:"stages,omitempty"`
 	Estimate         *Estimate          `json:"estimate,omitempty"` // for the caller to fill in; see [EstimateOf]
 	Config           config.Config      `json:"config"`
@@ -122,7 +122,7 @@ func stages(p *driver.Program, costs []runtime.Cost) (stages []Stage) {
 
 func buckets(part *program.Program) []Bucket {
 	buckets, reduces := []Bucket{}, program.Backward
-	if part.Timetables != nil {
+	if part.Schedules != nil {
 		reduces = program.Reduce
 	}
 	for _, t := range part.Transitions {
@@ -131,7 +131,7 @@ func buckets(part *program.Program) []Bucket {
 		}
 		for _, name := range t.Run {
 			for _, in := range part.Routine(name).Instrs {
-				if gradients, _ := in.Operands(); in.Op == program.AllReduce || in.Op == program.ReduceScatter {
+				if gradients, _ := in.Operands(); in.Op == ir.OpAllReduce || in.Op == ir.OpReduceScatter {
 					buckets = append(buckets, Bucket{len(gradients), in.Payload()})
 				}
 			}

@@ -12,7 +12,6 @@ import (
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
 	"github.com/dscc-dev/dscc/internal/driver"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/testing/fixture"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -81,7 +80,7 @@ func TestOnlyTheLastMicroBatchReducesGradients(t *testing.T) {
 			return err
 		}))
 		planned := runtime.Count{Calls: len(want) + 1, Bytes: last + middle + first + 8}
-		if plan.Collectives[program.AllReduce] != planned || len(plan.Buckets) != len(want) {
+		if plan.Collectives[collective.AllReduce] != planned || len(plan.Buckets) != len(want) {
 			t.Errorf("cap %d: the plan has %v in the buckets %v; want %v", capBytes, plan.Collectives, plan.Buckets, planned)
 		}
 		if previous != nil && !cmp.Equal(previous, weights) {

@@ -7,15 +7,6 @@ const HostBase = 1 << 60
 // OnHost reports whether s lies in the host arena of a GPU program.
 func (s Span) OnHost() bool { return s.Offset >= HostBase }
 
-// These start a copy between the arenas. Buffers are some tensors, then the place of each one's copy.
-const (
-	ToHost   Opcode = "to_host"
-	ToDevice Opcode = "to_device"
-)
-
-// IsTransfer reports whether op starts a copy between the arenas.
-func (op Opcode) IsTransfer() bool { return op == ToHost || op == ToDevice }
-
 // HostPart is as much of a program as a CPU needs to run its host kernels: the host arena, as the only one.
 func (p *Program) HostPart() *Program {
 	return &Program{Target: p.HostTarget, Kernels: p.Kernels, ArenaBytes: p.HostBytes}

@@ -4,8 +4,6 @@
 package program
 
 import (
-	"slices"
-
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -19,7 +17,7 @@ type Program struct {
 	Settings Settings      `json:"settings,omitzero"`
 	Mesh     ir.Mesh       `json:"mesh,omitzero"`
 	Kernels  []Kernel      `json:"kernels,omitempty"`
-	Ops      OpCounts      `json:"ops,omitempty"`
+	Ops      ir.OpCounts   `json:"ops,omitempty"`
 
 	HostTarget target.Target `json:"host_target,omitzero"` // of the kernels that a GPU program runs on the host
 
@@ -32,19 +30,23 @@ type Program struct {
 	Routines    []Routine       `json:"routines"`
 	Transitions []Transition    `json:"transitions"`
 	Refusals    map[Call]string `json:"refusals,omitempty"` // why a call has no transition at all
-	Chores      []Chore         `json:"chores,omitempty"`
-	Lengths     []Length        `json:"lengths,omitempty"` // from the shortest
+	Hooks       []Hook          `json:"hooks,omitempty"`
+	Entries     []Entry         `json:"entries,omitempty"` // beside the main one, from the shortest
 
 	// These describe a stage.
-	Modules    []string    `json:"modules,omitempty"`
-	Timetables []Timetable `json:"timetables,omitempty"`
-	Slots      Slots       `json:"slots,omitzero"`
+	Modules   []string           `json:"modules,omitempty"`
+	Schedules []PipelineSchedule `json:"schedules,omitempty"`
+	Slots     Slots              `json:"slots,omitzero"`
 }
 
-// OpCounts is how many of the model's ops, by name, run in each precision.
-type OpCounts map[string]map[ir.DType]int
+// Entry is another entry point than the main one. It has its own [Routine] for each call that touches data.
+type Entry struct {
+	Name      string   `json:"name"`
+	Positions int      `json:"positions,omitempty"` // if it is the main one for shorter sequences: the extent of its inputs' second axis
+	Tensors   []Tensor `json:"tensors"`             // its inputs, outputs and their gradients, which replace the program's
+}
 
-// Tensor is the place of a global in the arena.
+// Tensor is where a global lies in the arena.
 type Tensor struct {
 	Role ir.Role `json:"role"`
 	Name string  `json:"name"`
@@ -90,76 +92,6 @@ type Span struct {
 	Bytes  int `json:"bytes"`
 }
 
-// Routine is a function of the final IR, as instructions.
-type Routine struct {
-	Name   string  `json:"name"`
-	Instrs []Instr `json:"instrs"`
-	// Agree names controls that the routine fills with a row from each rank. The rows must be equal.
-	Agree []string `json:"agree,omitempty"`
-}
-
-// Opcode says what an instruction does.
-type Opcode string
-
-// The opcodes. A collective's is also its kind in logs.
-const (
-	Launch Opcode = "launch" // run Kernel on Buffers: its arguments, then its results
-	Copy   Opcode = "copy"   // copy Buffers[0] to Buffers[1]
-	Wait   Opcode = "wait"   // finish the collective that this routine started with the same Ticket
-
-	// These start one collective over Group.
-	AllReduce     Opcode = "all_reduce"     // sum each of Buffers, in place
-	ReduceScatter Opcode = "reduce_scatter" // Buffers are some whole tensors, then this rank's shard of each one's sum
-	AllGather     Opcode = "all_gather"     // Buffers are some shards, then the whole of each
-	Broadcast     Opcode = "broadcast"      // give each of Buffers the first rank's value, in place
-	Shift         Opcode = "shift"          // Buffers are some tensors, then the same ones of the rank that is Distance before this one
-	AllMax        Opcode = "all_max"        // take the largest of each of Buffers, in place
-	Send          Opcode = "send"           // give Buffers to the other rank of a group of two
-	Recv          Opcode = "recv"           // and take them
-)
-
-// IsCollective reports whether op starts a collective.
-func (op Opcode) IsCollective() bool {
-	return op.InPlace() || op == ReduceScatter || op == AllGather || op == Shift
-}
-
-// InPlace reports whether op starts a collective that has no buffers but its operands.
-func (op Opcode) InPlace() bool {
-	return slices.Contains([]Opcode{AllReduce, AllMax, Broadcast, Send, Recv}, op)
-}
-
-// Instr is one step of a routine.
-type Instr struct {
-	Op       Opcode   `json:"op"`
-	Kernel   int      `json:"kernel,omitempty"` // an index into Program.Kernels
-	Buffers  []Span   `json:"buffers,omitempty"`
-	DType    ir.DType `json:"dtype,omitempty"` // of a collective's buffers
-	Group    string   `json:"group,omitempty"`
-	Distance int      `json:"distance,omitempty"`
-	Ticket   int      `json:"ticket,omitempty"` // counts a routine's collectives from 0
-	Scope    string   `json:"scope,omitempty"`  // the module path, for messages
-}
-
-// Operands parts a collective's buffers into those it reads and, unless it works in place, those it writes.
-func (in *Instr) Operands() (read, written []Span) {
-	if in.Op.InPlace() {
-		return in.Buffers, nil
-	}
-	return in.Buffers[:len(in.Buffers)/2], in.Buffers[len(in.Buffers)/2:]
-}
-
-// Payload is the size of a collective's buffers, whole.
-func (in *Instr) Payload() (bytes int) {
-	whole, written := in.Operands()
-	if in.Op == AllGather {
-		whole = written
-	}
-	for _, span := range whole {
-		bytes += span.Bytes
-	}
-	return bytes
-}
-
 // Tensor returns the tensor with this role and name, or nil.
 func (p *Program) Tensor(role ir.Role, name string) *Tensor {
 	for i := range p.Tensors {
@@ -170,10 +102,10 @@ func (p *Program) Tensor(role ir.Role, name string) *Tensor {
 	return nil
 }
 
-// Routine returns the routine with this name, or nil.
+// Routine returns the main entry point's routine with this name, or nil.
 func (p *Program) Routine(name string) *Routine {
 	for i := range p.Routines {
-		if r := &p.Routines[i]; r.Name == name {
+		if r := &p.Routines[i]; r.Name == name && r.Entry == "" {
 			return r
 		}
 	}

@@ -23,7 +23,7 @@ const (
 	CountLabels    Call = "count_labels"     // compute each LabelTotal; see Settings.Counts
 	Update         Call = "update"           // apply the optimizer and clear the gradients
 
-	// A pipeline has these in place of single passes. Each runs its routines and then its [Timetable].
+	// A pipeline has these in place of single passes. Each runs its routines and then its [PipelineSchedule].
 	TrainBatch Call = "train_batch" // forward and backward for a step's micro-batches, putting off every reduction that can wait
 	EvalBatch  Call = "eval_batch"
 )
@@ -40,24 +40,16 @@ type Transition struct {
 	To   string   `json:"to"`
 }
 
-// Timetable is a stage's schedule for the call of the same name.
-type Timetable struct {
+// PipelineSchedule is a stage's schedule for the call of the same name.
+type PipelineSchedule struct {
 	ir.Schedule
 	Feeds string `json:"feeds"` // the routine that reads the data
 }
 
-// Chore is a routine that goes with some updates, which count from 1 and leave out skipped steps.
-// Of those that are due at the same moment, only the first runs.
-type Chore struct {
+// Hook is a routine that runs with some updates.
+type Hook struct {
 	Routine string `json:"routine"`
-	First   int    `json:"first"`
-	Every   int    `json:"every,omitempty"`  // 0 for only once
-	Before  bool   `json:"before,omitempty"` // it runs before the update, and otherwise after
-}
-
-// Due reports whether c goes with update n.
-func (c Chore) Due(n int) bool {
-	return n == c.First || n > c.First && c.Every > 0 && (n-c.First)%c.Every == 0
+	ir.Hook
 }
 
 // Control scalars, which are float32 unless marked. A program has only those that it uses.
@@ -72,7 +64,7 @@ const (
 	// The runtime reads these after Forward and Evaluate.
 	Loss     = "loss"      // the micro-batch's own mean
 	Count    = "count"     // after Evaluate: how many terms that mean has
-	BadIndex = "bad_index" // i32: 0, or 1 + the place in Settings.IndexChecks of a check that failed
+	BadIndex = "bad_index" // i32: 0, or 1 + the position in Settings.IndexChecks of a check that failed
 
 	// The runtime writes these before Update; see Settings.Scalars.
 	LR          = "lr"

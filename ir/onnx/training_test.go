@@ -6,11 +6,11 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/onnx"
 	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // This file tests what a file says about training, which ONNX itself has no words for.
@@ -23,7 +23,7 @@ func traced(call string) message {
 func after(t *testing.T, m *ir.Module, function string, names ...string) interp.State {
 	t.Helper()
 	state := interp.State{}
-	_, err := passes.RunOnly(m, passes.Job{Config: config.Config{Ranks: 1, MicroBatch: 1, Accumulation: 1, GradType: ir.F32}}, names...)
+	_, err := passes.RunOnly(m, passes.Job{Strategy: strategy.Strategy{Ranks: 1, MicroBatch: 1, Accumulation: 1, GradType: ir.F32}}, names...)
 	if err == nil {
 		err = state.Run(m, function)
 	}
@@ -131,7 +131,7 @@ func TestPickingFromEachRowKeepsAShortBatch(t *testing.T) {
 	m := load(t, save(t, model(input("x", ir.F32, 2, 3), input("i", ir.I64, 2, 1), initializer("weight", vector(1, 2, 3)), constant("rows", ints(shape{2, 1}, 0, 1)),
 		node("Mul x weight -> scores"), node("Concat rows i -> tuples", attr("axis", -1)), node("GatherND scores tuples -> picked"), node("ReduceMean picked -> y", flat))),
 		onnx.Options{MicroBatch: 2})
-	p, err := passes.RunOnly(m, passes.Job{Config: config.Config{Ranks: 1, MicroBatch: 2, Accumulation: 1}}, "padding")
+	p, err := passes.RunOnly(m, passes.Job{Strategy: strategy.Strategy{Ranks: 1, MicroBatch: 2, Accumulation: 1}}, "padding")
 	if err != nil || !p.Settings.Padding || p.Settings.Coupling != "" {
 		t.Errorf("got %+v and %v", p, err)
 	}

@@ -48,7 +48,7 @@ func TestChainedLaunchesRunWholeAndInOrder(t *testing.T) {
 	var instrs []program.Instr
 	for i, kernel := range []int{small, zero, small, shared, small, empty, small, small, shared} {
 		digit := program.Span{Offset: number.Bytes + 8*i, Bytes: 8}
-		instrs = append(instrs, program.Instr{Op: program.Launch, Kernel: kernel, Buffers: []program.Span{number, digit, number}})
+		instrs = append(instrs, program.Instr{Op: ir.OpCall, Kernel: kernel, Buffers: []program.Span{number, digit, number}})
 		if kernel == zero {
 			instrs[i].Buffers = []program.Span{number, number}
 		}

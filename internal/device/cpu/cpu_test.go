@@ -71,7 +71,7 @@ func TestEachTaskRunsOnceOnAThreadWithItsOwnScratch(t *testing.T) {
 	} {
 		p := &program.Program{ArenaBytes: 257, Kernels: []program.Kernel{{Name: "trace", Tasks: c.tasks, Work: c.work, Scratch: 100}}}
 		d := must(New(l, p, Options{Threads: c.threads, Spin: time.Microsecond}))(t)
-		launch := must(d.Bind(program.Instr{Op: program.Launch, Buffers: []program.Span{{Offset: 64, Bytes: 24 * c.tasks}}}))(t)
+		launch := must(d.Bind(program.Instr{Op: ir.OpCall, Buffers: []program.Span{{Offset: 64, Bytes: 24 * c.tasks}}}))(t)
 		for range launches {
 			if err := launch(); err != nil {
 				t.Fatal(err)

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -54,7 +55,7 @@ func Target(cards []Card) (target.Target, error) {
 			return t, nil
 		}
 	}
-	return target.Target{}, fmt.Errorf("%w, which is the oldest target; choose other GPUs with CUDA_VISIBLE_DEVICES, or use --device cpu", unfit)
+	return target.Target{}, fmt.Errorf("%w, which is the oldest target; choose other GPUs with CUDA_VISIBLE_DEVICES, or use %v cpu", unfit, option.Device)
 }
 
 // Check names the first of some cards that does not run a target.

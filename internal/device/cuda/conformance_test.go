@@ -16,12 +16,12 @@ import (
 	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/local"
-	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/testing/conformance"
 	"github.com/dscc-dev/dscc/internal/toolchain"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 func must[T any](value T, err error) T {
@@ -88,7 +88,7 @@ func (b *bench) compileAdders(t *testing.T, ranks int) {
 		text += strings.ReplaceAll("func @T {\n%x = load buffer @T\n%s = all_reduce %x group=\"world\"\n%w = wait %s\n%y = result %w index=0\nstore buffer @T %y\n}\n", "T", dtype)
 	}
 	m, gpu := must(ir.Parse(text)), must(Target(b.cards))
-	job := passes.Job{Target: gpu, Config: config.Config{Ranks: ranks, Accumulation: 1}}
+	job := passes.Job{Target: gpu, Strategy: strategy.Strategy{Ranks: ranks, Accumulation: 1}}
 	p := must(passes.RunOnly(m, job, "fp8-sum", "fuse", "memory"))
 	code := must(codegen.Generate(m, gpu))
 	p.Kernels = code.Kernels

@@ -15,6 +15,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/nccl"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/runtime"
@@ -29,7 +30,7 @@ func Cards() ([]Card, error) {
 	if err != nil {
 		return nil, check("cuDeviceGetCount", err)
 	} else if n == 0 {
-		return nil, errors.New("the NVIDIA driver shows no GPU; check CUDA_VISIBLE_DEVICES, or use --device cpu")
+		return nil, fmt.Errorf("the NVIDIA driver shows no GPU; check CUDA_VISIBLE_DEVICES, or use %v cpu", option.Device)
 	}
 	cards := make([]Card, n)
 	for i := range cards {
@@ -62,7 +63,7 @@ type device struct {
 	// which starts from compute and returns to it. So when compute is empty, all are.
 	compute   stream
 	channels  map[string]*channel
-	transfers map[program.Opcode]stream
+	transfers map[collective.Kind]stream
 	fork      cu.Event
 	joins     map[int]cu.Event // by ticket
 
@@ -77,7 +78,7 @@ type device struct {
 
 // New returns a device for one rank of a valid program, whose kernels are in ptx.
 func New(ptx []byte, p *program.Program, o Options) (runtime.Accelerator, error) {
-	d := &device{Options: o, program: p, channels: map[string]*channel{}, transfers: map[program.Opcode]stream{}, joins: map[int]cu.Event{}}
+	d := &device{Options: o, program: p, channels: map[string]*channel{}, transfers: map[collective.Kind]stream{}, joins: map[int]cu.Event{}}
 	var err error
 	if d.gpu, err = cu.GetDevice(o.Card.Ordinal); err == nil {
 		d.context, err = d.gpu.RetainPrimaryCtx()

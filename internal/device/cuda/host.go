@@ -6,7 +6,9 @@ import (
 	"context"
 	"slices"
 
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -20,7 +22,7 @@ func (d *device) openHost() (err error) {
 		return err
 	}
 	d.onClose(func() error { return unpin(d.Host.Arena()) })
-	for _, op := range []program.Opcode{program.ToHost, program.ToDevice} {
+	for _, op := range []collective.Kind{ir.OpToHost, ir.OpToDevice} {
 		if d.transfers[op], err = d.newStream(ordinary); err != nil {
 			return err
 		}
@@ -58,11 +60,11 @@ func (d *device) copyOnHost(ctx context.Context, dst, src []byte) error {
 
 // runsOnHost reports whether an instruction is work for the host's own processor.
 func runsOnHost(in program.Instr) bool {
-	return (in.Op == program.Launch || in.Op == program.Copy) && in.Buffers[0].OnHost()
+	return (in.Op == ir.OpCall || in.Op == ir.OpCopy) && in.Buffers[0].OnHost()
 }
 
 func (d *device) bindOnHost(in program.Instr) (action, error) {
-	if in.Op == program.Copy {
+	if in.Op == ir.OpCopy {
 		src, dst := d.locate(in.Buffers[0]), d.locate(in.Buffers[1])
 		return func(context.Context) error { copy(dst, src); return nil }, nil
 	}
@@ -82,7 +84,7 @@ func (d *device) bindOnHost(in program.Instr) (action, error) {
 // bindTransfer gives a copy between the arenas its stream. Where the host computes too, it waits for the copy itself.
 func (d *device) bindTransfer(in *program.Instr, hostComputes bool) flight {
 	lane, move := d.transfers[in.Op], stream.upload
-	if in.Op == program.ToHost {
+	if in.Op == ir.OpToHost {
 		move = stream.download
 	}
 	from, to := in.Operands()

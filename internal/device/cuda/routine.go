@@ -11,6 +11,7 @@ import (
 	"gorgonia.org/cu"
 
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // action queues an instruction, and does whatever part of it is the host's. The GPU's context is current.
@@ -84,12 +85,12 @@ func (d *device) bindInstrs(instrs []program.Instr) (queue action, needsHost boo
 		switch in := &instrs[i]; {
 		case runsOnHost(*in):
 			next, err = d.bindOnHost(*in)
-		case in.Op == program.Launch:
+		case in.Op == ir.OpCall:
 			next = d.bindLaunch(in, d.compute)
-		case in.Op == program.Copy:
+		case in.Op == ir.OpCopy:
 			src, dst := d.locate(in.Buffers[0]), d.locate(in.Buffers[1])
 			next = func(context.Context) error { return d.compute.Copy(dst, src) }
-		case in.Op == program.Wait:
+		case in.Op == ir.OpWait:
 			next, err = d.bindWait(flights[in.Ticket], in.Ticket)
 			d.unstage(blocks[in.Ticket])
 		default:

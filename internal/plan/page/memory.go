@@ -52,13 +52,13 @@ func (p *Page) liveBytes(part *program.Program, f *ir.Func, r *program.Routine) 
 				flights[in.Ticket] = append(flights[in.Ticket], l)
 			}
 			switch in.Op {
-			case program.AllGather:
+			case ir.OpAllGather:
 				l.use = gathered
-			case program.AllReduce, program.ReduceScatter:
+			case ir.OpAllReduce, ir.OpReduceScatter:
 				l.use = inFlight
 			}
 		}
-		if in.Op == program.Wait {
+		if in.Op == ir.OpWait {
 			for _, l := range flights[in.Ticket] {
 				l.last = i
 			}
@@ -80,7 +80,7 @@ func (p *Page) liveBytes(part *program.Program, f *ir.Func, r *program.Routine) 
 
 // reads is how many of an instruction's buffers it reads. It writes the rest.
 func (p *Page) reads(in program.Instr) int {
-	if in.Op == program.Launch {
+	if in.Op == ir.OpCall {
 		return len(in.Buffers) - len(p.Final.Kernels[in.Kernel].Results)
 	}
 	read, _ := in.Operands()

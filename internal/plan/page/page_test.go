@@ -9,9 +9,9 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/codegen"
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/plan/simulate"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
@@ -31,7 +31,7 @@ func pageOf(after func(string, *ir.Module), set ...string) *Page {
 	if strings.Contains(strings.Join(set, " "), "offload") {
 		machine = must(target.Parse("sm_80"))
 	}
-	layout := must(passes.Run(m, passes.Job{Config: c, Target: machine, Loss: passes.CrossEntropy, After: after}))
+	layout := must(passes.Run(m, passes.Job{Strategy: c.Strategy(), Target: machine, Loss: passes.CrossEntropy, After: after}))
 	layout.Kernels = must(codegen.Generate(m, machine)).Kernels
 	return &Page{Program: layout, Final: m, Cluster: simulate.Model{FLOPS: 1e9, Bandwidth: 1e9, Latency: 1e-6, Scale: 1}}
 }
@@ -60,7 +60,7 @@ func TestMemoryFitsTheArenaAndBucketsHoldEveryGradient(t *testing.T) {
 				for _, in := range r.Instrs {
 					bytes := 0
 					for _, m := range in.Members {
-						if bytes += m.Bytes; in.Op != program.AllGather {
+						if bytes += m.Bytes; in.Op != collective.AllGather {
 							reduced = append(reduced, m.Name)
 						}
 					}

@@ -3,6 +3,7 @@ package page
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
@@ -28,14 +29,14 @@ type routine struct {
 }
 
 type instr struct {
-	Op      program.Opcode `json:"op"`
-	Kernel  int            `json:"kernel"`
-	Scope   string         `json:"scope,omitempty"`
-	Group   string         `json:"group,omitempty"`
-	DType   ir.DType       `json:"dtype,omitempty"`
-	Bytes   int            `json:"bytes,omitempty"`
-	Members []member       `json:"members,omitempty"`
-	Live    [uses]int      `json:"live"`
+	Op      collective.Kind `json:"op"`
+	Kernel  int             `json:"kernel"`
+	Scope   string          `json:"scope,omitempty"`
+	Group   string          `json:"group,omitempty"`
+	DType   ir.DType        `json:"dtype,omitempty"`
+	Bytes   int             `json:"bytes,omitempty"`
+	Members []member        `json:"members,omitempty"`
+	Live    [uses]int       `json:"live"`
 }
 
 // member is a parameter in a bucket.
@@ -122,7 +123,7 @@ func (p *Page) describe(part *program.Program, m *ir.Module, r *program.Routine)
 	out, buckets := &routine{Name: r.Name, Instrs: []instr{}}, members(m, m.Func(r.Name))
 	live := p.liveBytes(part, m.Func(r.Name), r)
 	for i, in := range r.Instrs {
-		next := instr{Op: in.Op, Kernel: in.Kernel, Scope: in.Scope, Live: live[i]}
+		next := instr{Op: collective.KindOf(in.Op), Kernel: in.Kernel, Scope: in.Scope, Live: live[i]}
 		if in.Op.IsCollective() {
 			next.Group, next.DType, next.Bytes = in.Group, in.DType, in.Payload()
 			for _, g := range buckets[in.Ticket] {

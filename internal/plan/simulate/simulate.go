@@ -98,7 +98,7 @@ func (s *simulation) advance(st *stage) bool {
 		return true
 	}
 	switch in := &routine.Instrs[st.next]; {
-	case in.Op == program.Launch:
+	case in.Op == ir.OpCall:
 		seconds := float64(st.Kernels[in.Kernel].Work) / s.FLOPS
 		s.record(start{st.index, routine.Name, in}, st.now, st.now+seconds)
 		st.now, st.busy = st.now+seconds, st.busy+seconds
@@ -106,7 +106,7 @@ func (s *simulation) advance(st *stage) bool {
 		st.tickets[in.Ticket] = s.join(st, start{st.index, routine.Name, in})
 	case in.Op.IsTransfer(): // the model has no link to the host
 		st.tickets[in.Ticket] = &transfer{}
-	case in.Op == program.Wait:
+	case in.Op == ir.OpWait:
 		t := st.tickets[in.Ticket]
 		if t.absent > 0 {
 			return false
@@ -166,9 +166,9 @@ func (m Model) seconds(in *program.Instr, ranks int) float64 {
 	whole := float64(in.Payload()) / m.Bandwidth
 	pass := float64(bits.Len(uint(ranks-1)))*m.Latency + whole*float64(ranks-1)/float64(ranks)
 	switch in.Op {
-	case program.Send, program.Recv, program.Shift:
+	case ir.OpSend, ir.OpRecv, ir.OpShift:
 		return m.Latency + whole
-	case program.ReduceScatter, program.AllGather:
+	case ir.OpReduceScatter, ir.OpAllGather:
 		return pass
 	}
 	return 2 * pass // it scatters, then gathers

@@ -3,6 +3,7 @@ package migrate
 import (
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -24,6 +25,12 @@ func folderTo2(manifest object) {
 		for _, t := range part.objects("tensors") {
 			describeTensor(t)
 		}
+		part.rename("chores", "hooks")
+		part.rename("timetables", "schedules")
+		for _, r := range part.objects("routines") {
+			describeRoutine(r)
+		}
+		makeEntries(part)
 	}
 }
 
@@ -64,4 +71,32 @@ func describeTensor(t object) {
 		kind, _, _ := strings.Cut(name, ".")
 		t["kind"] = kind + "_history"
 	}
+}
+
+// describeRoutine gives instructions the names of the IR's ops. The name of a control to compare was its message too.
+func describeRoutine(r object) {
+	for _, in := range r.objects("instrs") {
+		if op, renamed := map[string]string{"launch": "call", "broadcast": "replicate"}[in.text("op")]; renamed {
+			in["op"] = op
+		}
+	}
+	controls, _ := r["agree"].([]any)
+	for i, name := range controls {
+		controls[i] = object{"control": name, "about": name}
+	}
+}
+
+// makeEntries turns each shorter length into an entry point. Its routines were known by a suffix.
+func makeEntries(part object) {
+	for _, length := range part.objects("lengths") {
+		entry := strconv.Itoa(length.number("positions"))
+		length["name"] = entry
+		delete(length, "routines")
+		for _, r := range part.objects("routines") {
+			if name, own := strings.CutSuffix(r.text("name"), "_at_"+entry); own {
+				r["name"], r["entry"] = name, entry
+			}
+		}
+	}
+	part.rename("lengths", "entries")
 }

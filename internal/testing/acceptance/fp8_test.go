@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc"
-	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/runtime"
@@ -92,7 +92,7 @@ func TestAnFP8ReductionCannotSaturate(t *testing.T) {
 			sent := trafficOf(g.during(func() { r.pass(reading(1, 0, 448, []float64{32, 64, 0}[r.Rank()])) }))
 			wantNear(t, "the mean gradient", must(r.Gradient(r.ctx, "w")).Floats(), []float64{4 * 320.0 / 3, 32, 0, 0})
 			wantSame(t, "bytes of amax and of gradient",
-				[]int{sent[program.AllMax].Bytes, sent[program.AllReduce].Bytes + sent[program.ReduceScatter].Bytes}, []int{4, 4})
+				[]int{sent[collective.AllMax].Bytes, sent[collective.AllReduce].Bytes + sent[collective.ReduceScatter].Bytes}, []int{4, 4})
 			check(r.ZeroGrad(r.ctx))
 
 			r.pass(reading(1, 0, []float64{1024, 0x1p-10, 0x1p-10}[r.Rank()], 0x1p-10))
@@ -187,8 +187,8 @@ func TestWhatEachLevelStoresAndSends(t *testing.T) {
 		const size = 3 * 16 * 16
 		plan := must(stack(16, 16, 16, 16).on(ranks, 1, 1).with(c.settings).compile(t).Plan())
 		traffic := plan.Collectives
-		sent := (traffic[program.AllReduce].Bytes + traffic[program.ReduceScatter].Bytes) / 16 * 16 // without the loss, count and norm
-		wantSame(t, c.settings, []float64{float64(plan.StateBytes) / size, float64(sent) / size, float64(traffic[program.AllGather].Bytes) / size},
+		sent := (traffic[collective.AllReduce].Bytes + traffic[collective.ReduceScatter].Bytes) / 16 * 16 // without the loss, count and norm
+		wantSame(t, c.settings, []float64{float64(plan.StateBytes) / size, float64(sent) / size, float64(traffic[collective.AllGather].Bytes) / size},
 			[]float64{c.state, c.sent, c.gathered})
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/dscc-dev/dscc/collective"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -84,8 +83,8 @@ func (g *wiretap) during(body func()) []transfer {
 func trafficOf(transfers []transfer) runtime.Traffic {
 	traffic := runtime.Traffic{}
 	for _, t := range transfers {
-		total := traffic[program.Opcode(t.kind)]
-		traffic[program.Opcode(t.kind)] = runtime.Count{Calls: total.Calls + 1, Bytes: total.Bytes + t.bytes}
+		total := traffic[collective.Kind(t.kind)]
+		traffic[collective.Kind(t.kind)] = runtime.Count{Calls: total.Calls + 1, Bytes: total.Bytes + t.bytes}
 	}
 	return traffic
 }

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc"
-	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
@@ -71,7 +71,7 @@ func TestEachPrecisionAndZeROStageInAPipeline(t *testing.T) {
 				})
 				traffic := plan.Collectives
 				wantSame(t, "the first stage's bytes: reduced, scattered and received",
-					[]int{traffic[program.AllReduce].Bytes, traffic[program.ReduceScatter].Bytes, traffic[program.Recv].Bytes},
+					[]int{traffic[collective.AllReduce].Bytes, traffic[collective.ReduceScatter].Bytes, traffic[collective.KindOf(ir.OpRecv)].Bytes},
 					[]int{want.reduced, want.scattered, passes * 4 * crossing})
 			})
 		}
@@ -126,7 +126,7 @@ func TestFrozenStages(t *testing.T) {
 			j.Freeze = frozen
 			p := j.inStages(3).compile(t)
 			wantNear(t, "three stages beside none", train(t, p, 2, batchHabit), train(t, j.compile(t), 2, batchHabit))
-			if received := must(p.Plan()).Collectives[program.Recv]; (received.Calls == 0) != (name == "first") {
+			if received := must(p.Plan()).Collectives[collective.KindOf(ir.OpRecv)]; (received.Calls == 0) != (name == "first") {
 				t.Errorf("the first stage receives %+v", received)
 			}
 		})

@@ -37,7 +37,7 @@ func TestPlanFollowsZeROsArithmetic(t *testing.T) {
 		plan := must(planned(stage).compile(t).Plan())
 		traffic, scalars := plan.Collectives, 4*(2+min(stage, 1)) // the loss, the count, and the shards' squared norm
 		wantSame(t, zero(stage)+": bytes of state, reduced and gathered",
-			[]int{plan.StateBytes, traffic[program.AllReduce].Bytes + traffic[program.ReduceScatter].Bytes - scalars, traffic[program.AllGather].Bytes},
+			[]int{plan.StateBytes, traffic[collective.AllReduce].Bytes + traffic[collective.ReduceScatter].Bytes - scalars, traffic[collective.AllGather].Bytes},
 			[]int{want.state, want.reduced, want.gathered})
 		if plan.PeakBytes >= peak {
 			t.Errorf("stage %d peaks at %d bytes, and the stage before at %d", stage, plan.PeakBytes, peak)

@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
 )
@@ -116,7 +115,7 @@ func TestListsChooseEachOpsPrecision(t *testing.T) {
 		"black":    {`dscc.amp_level=O1 dscc.custom_black_list=["matmul_v2"]`, nil, 2 * math.Exp(x+bias)},
 	} {
 		subtest(t, name, func(t *testing.T) {
-			want := program.OpCounts{}
+			want := ir.OpCounts{}
 			for _, op := range []string{"matmul", "add", "relu", "exp", "reduce_sum"} {
 				want[op] = map[ir.DType]int{ir.F32: 1}
 			}

@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/collective"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -34,7 +33,7 @@ func TestStageThreeHoldsFewWeightsAtOnce(t *testing.T) {
 
 	gathersPerPass := func(setting string) int {
 		once, twice := must(planned(3).on(planRanks, 1, 1).with(setting).compile(t).Plan()), must(planned(3).with(setting).compile(t).Plan())
-		return twice.Collectives[program.AllGather].Calls - once.Collectives[program.AllGather].Calls
+		return twice.Collectives[collective.AllGather].Calls - once.Collectives[collective.AllGather].Calls
 	}
 	for setting, want := range map[string]int{
 		fmt.Sprint("zero_optimization.stage3_prefetch_bucket_size=", towerLayer):          2*towerLayers - 1,
@@ -45,7 +44,7 @@ func TestStageThreeHoldsFewWeightsAtOnce(t *testing.T) {
 		wantSame(t, "gathers for each micro-batch with "+setting, gathersPerPass(setting), want)
 	}
 	persisting := planned(3).with(fmt.Sprint("zero_optimization.stage3_param_persistence_threshold=", towerLayer))
-	wantSame(t, "gathers in a step, if every parameter persists", must(persisting.compile(t).Plan()).Collectives[program.AllGather].Calls, 1)
+	wantSame(t, "gathers in a step, if every parameter persists", must(persisting.compile(t).Plan()).Collectives[collective.AllGather].Calls, 1)
 }
 
 func skipUnderRace(t *testing.T) {

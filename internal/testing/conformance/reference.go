@@ -85,7 +85,7 @@ func reference(calls []collective.Call, rank int) [][]byte {
 			joined = append(joined, c.In[i]...)
 		}
 		if own.DType.IsFP8() {
-			sum = combine(calls, i, func(x, y float64) float64 { return float64(float32(x + y)) }, collective.Headroom(ranks))
+			sum = combine(calls, i, func(x, y float64) float64 { return float64(float32(x + y)) }, ir.Headroom(ranks))
 		}
 		switch own.Kind {
 		case collective.AllReduce:

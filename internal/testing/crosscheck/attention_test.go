@@ -8,11 +8,11 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 type mask int
@@ -99,7 +99,7 @@ func (a attention) build() *ir.Module {
 
 func (a attention) compile(t tester, to target.Target) (*ir.Module, *machine) {
 	m := a.build()
-	p, err := passes.RunOnly(m, passes.Job{Target: to, Config: config.Config{GradType: ir.F32}},
+	p, err := passes.RunOnly(m, passes.Job{Target: to, Strategy: strategy.Strategy{GradType: ir.F32}},
 		"attention", "autodiff", "decompose", "simplify", "split-k", "fuse", "memory")
 	check(t, err)
 	return m, newMachine(t, m, p, to)
@@ -111,7 +111,7 @@ func (a attention) check(t tester, to target.Target) *machine {
 	exact := a
 	exact.dtype = ir.F64
 	reference := exact.build()
-	_, err := passes.RunOnly(reference, passes.Job{Config: config.Config{GradType: ir.F64}}, "autodiff")
+	_, err := passes.RunOnly(reference, passes.Job{Strategy: strategy.Strategy{GradType: ir.F64}}, "autodiff")
 	check(t, err)
 	want := interpret(t, reference, interp.State{}, ir.Model)
 

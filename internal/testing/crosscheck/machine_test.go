@@ -275,9 +275,9 @@ func (x *machine) run(routines ...string) {
 				buffers = append(buffers, x.arena[span.Offset:][:span.Bytes])
 			}
 			switch in.Op {
-			case program.Launch:
+			case ir.OpCall:
 				x.launch(x.program.Kernels[in.Kernel], buffers)
-			case program.Copy:
+			case ir.OpCopy:
 				copy(buffers[1], buffers[0])
 			}
 		}

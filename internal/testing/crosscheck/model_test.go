@@ -28,7 +28,7 @@ func compileGPT(t *testing.T, c nn.GPTConfig, targetName string, ranks int, sett
 	cfg, err := config.Parse("config", []byte(`{"optimizer": {"type": "AdamW"}, "gradient_clipping": 1}`),
 		config.Options{Ranks: ranks, Set: append(strings.Fields(settings), fmt.Sprint("train_micro_batch_size_per_gpu=", c.Batch))})
 	check(t, err)
-	p, err := passes.Run(m, passes.Job{Target: to, Config: cfg, Loss: "causal_lm"})
+	p, err := passes.Run(m, passes.Job{Target: to, Strategy: cfg.Strategy(), Loss: "causal_lm"})
 	check(t, err)
 	return m, p, to
 }

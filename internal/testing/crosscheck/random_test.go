@@ -10,12 +10,12 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // agree compares within a share of the largest element, or of 1.
@@ -110,7 +110,7 @@ func TestKernelsAgreeWithInterpreter(t *testing.T) {
 	timesChecks(t, 10)
 	eachWideTarget(t, func(t *testing.T, to target.Target) {
 		eachGraph(t, func(t *rapid.T, g *graph, loss *ir.Value) {
-			m, job := g.Module, passes.Job{Config: config.Config{GradType: ir.F32}, Target: to}
+			m, job := g.Module, passes.Job{Strategy: strategy.Strategy{GradType: ir.F32}, Target: to}
 			g.Store(m.Declare(ir.Control, "objective", loss.Type), loss)
 			_, err := passes.RunOnly(m, job, "autodiff")
 			check(t, err)
@@ -131,9 +131,9 @@ func checkStep(t *rapid.T, g *graph, loss *ir.Value, to target.Target, afterPass
 	g.Store(m.Declare(ir.Output, "loss", loss.Type), loss)
 	original := m.Clone()
 
-	job := passes.Job{Config: config.Config{Ranks: 2, MicroBatch: 1, Accumulation: 1, Precision: ir.F32, GradType: ir.F32, Clip: 1,
-		Reduction: config.Reduction{Wire: ir.F32, Predivide: 1, BucketBytes: 1000},
-		Optimizer: config.Optimizer{Algorithm: config.SGD, Momentum: 0.5}}}
+	job := passes.Job{Strategy: strategy.Strategy{Ranks: 2, MicroBatch: 1, Accumulation: 1, Precision: ir.F32, GradType: ir.F32, Clip: 1,
+		Reduction: strategy.Reduction{Wire: ir.F32, Predivide: 1, BucketBytes: 1000},
+		Optimizer: strategy.Optimizer{Algorithm: strategy.SGD, Momentum: 0.5}}}
 	whole := m.Clone() // with none of the passes that must change no value
 	_, err := passes.RunOnly(whole, job, "loss", "autodiff", "optimizer")
 	check(t, err)
@@ -168,7 +168,7 @@ func checkGradients(t *rapid.T) {
 	objective := model.Declare(ir.Control, "objective", loss.Type)
 	g.Store(objective, loss)
 	derived := model.Clone()
-	_, err := passes.RunOnly(derived, passes.Job{Config: config.Config{GradType: ir.F64}}, "autodiff")
+	_, err := passes.RunOnly(derived, passes.Job{Strategy: strategy.Strategy{GradType: ir.F64}}, "autodiff")
 	check(t, err)
 	gradients := interpret(t, derived, interp.State{}, ir.Model)
 

@@ -1,0 +1,54 @@
+package program
+
+import "github.com/dscc-dev/dscc/ir"
+
+// Routine is a function of the final IR, as instructions.
+type Routine struct {
+	Name   string      `json:"name"`
+	Entry  string      `json:"entry,omitempty"` // at that entry point, it stands in for the main routine of its name
+	Instrs []Instr     `json:"instrs"`
+	Agree  []Agreement `json:"agree,omitempty"`
+}
+
+// Agreement is a control that a routine fills with a row from each rank. The rows must be equal.
+type Agreement struct {
+	Control string `json:"control"`
+	About   string `json:"about"` // for the error
+}
+
+// Instr is one step of a routine: an op of the final IR, on buffers.
+//
+//	call                         run Kernel on Buffers: its arguments, then its results
+//	copy                         copy Buffers[0] to Buffers[1]
+//	a collective, or a transfer  start it; see [Instr.Operands]
+//	wait                         finish the one that this routine started with the same Ticket
+type Instr struct {
+	Op       ir.Op    `json:"op"`
+	Kernel   int      `json:"kernel,omitempty"` // an index into Program.Kernels
+	Buffers  []Span   `json:"buffers,omitempty"`
+	DType    ir.DType `json:"dtype,omitempty"` // of a collective's buffers
+	Group    string   `json:"group,omitempty"`
+	Distance int      `json:"distance,omitempty"`
+	Ticket   int      `json:"ticket,omitempty"` // counts a routine's collectives from 0
+	Scope    string   `json:"scope,omitempty"`  // the module path, for messages
+}
+
+// Operands divides a collective's buffers into those it reads and, unless it works in place, those it writes.
+func (in *Instr) Operands() (read, written []Span) {
+	if in.Op.InPlace() {
+		return in.Buffers, nil
+	}
+	return in.Buffers[:len(in.Buffers)/2], in.Buffers[len(in.Buffers)/2:]
+}
+
+// Payload is the size of a collective's buffers, whole.
+func (in *Instr) Payload() (bytes int) {
+	whole, written := in.Operands()
+	if in.Op == ir.OpAllGather {
+		whole = written
+	}
+	for _, span := range whole {
+		bytes += span.Bytes
+	}
+	return bytes
+}

@@ -1,0 +1,41 @@
+package passes
+
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// about gives the attributes of a collective that carries something of one parameter.
+func about(param string, purpose ir.Purpose, group string) ir.Attrs {
+	return ir.Attrs{Group: group, Purpose: purpose, Params: []string{param}}
+}
+
+// statisticOver gives the attributes of a collective that belongs to no parameter.
+func statisticOver(group string) ir.Attrs { return ir.Attrs{Group: group, Purpose: ir.ForStatistics} }
+
+// gatherWeights is the whole of which each rank has computed a shard from its master.
+func gatherWeights(b *ir.Builder, p *ir.Global, shard *ir.Value) *ir.Value {
+	return b.AllGather(about(p.Name, ir.ForWeights, p.Group), shard, p.Whole)
+}
+
+// carried returns the first parameter that v is a collective for, or nil.
+func (c *compilation) carried(v *ir.Value) *ir.Global {
+	if v.Params == nil {
+		return nil
+	}
+	return c.Global(ir.Param, v.Params[0])
+}
+
+// startOf returns the collective that v is a result of, or nil.
+func startOf(v *ir.Value) *ir.Value {
+	if v.Op == ir.OpResult && v.Args[0].Op == ir.OpWait {
+		return v.Args[0].Args[0]
+	}
+	return nil
+}
+
+// fetches reports whether v gathers state as it stood on entry, and so could start at any time.
+func fetches(v *ir.Value) bool {
+	return v.Op == ir.OpAllGather && !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return arg.Op != ir.OpLoad })
+}
