@@ -2,9 +2,12 @@ package main
 
 import (
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/spf13/pflag"
@@ -41,5 +44,38 @@ func TestEveryOptionIsSpeltAsARealFlag(t *testing.T) {
 	}
 	if names != len(flagOf) {
 		t.Errorf("there are %d options, and %d spellings", names, len(flagOf))
+	}
+}
+
+// A library names an option through package option, so that a Go program's errors name no flag that it lacks.
+func TestNoLibraryNamesAFlag(t *testing.T) {
+	const root = "../../"
+	notLibraries := []string{"cmd", "examples", "scripts", "internal/testing"}
+	flags, word, files := allFlags(), regexp.MustCompile(`[\w-]+`), 0
+	check(t, fs.WalkDir(os.DirFS(root), ".", func(path string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return err
+		case entry.IsDir() && (slices.Contains(notLibraries, path) || path != "." && entry.Name()[0] == '.'):
+			return fs.SkipDir
+		case !slices.Contains([]string{".go", ".js", ".html"}, filepath.Ext(path)) || strings.HasSuffix(path, "_test.go"):
+			return nil
+		}
+		text, err := os.ReadFile(root + path)
+		files++
+		for i, line := range strings.Split(string(text), "\n") {
+			if strings.HasPrefix(line, "const sortedDigest") { // checkpoints store this text, so it cannot change
+				continue
+			}
+			for _, w := range word.FindAllString(line, -1) {
+				if ofLLVM := w == "-o" && strings.HasPrefix(path, "internal/toolchain/"); flags[w] && !ofLLVM {
+					t.Errorf("%s:%d names %s", path, i+1, w)
+				}
+			}
+		}
+		return err
+	}))
+	if files == 0 {
+		t.Error("found no library")
 	}
 }
