@@ -279,7 +279,7 @@ func inferAllGather(v *Value) Type {
 	return Type{}
 }
 
-// inferResharding cannot check that the shards cover the whole: only a program knows a group's size.
+// inferResharding cannot check that the shards cover the whole: only the verifier knows the mesh.
 func inferResharding(v *Value) {
 	inferTransfer(v)
 	require(v, len(v.Shapes) == len(v.Args), "needs a shape for each operand")
@@ -301,27 +301,36 @@ func inferCall(v *Value) Type {
 }
 
 func inferResult(v *Value) Type {
-	results := v.Args[0].ResultTypes()
-	require(v, 0 <= v.Index && v.Index < len(results), "%v has no result %d", v.Args[0].Op, v.Index)
-	return results[v.Index]
+	require(v, 0 <= v.Index && v.Index < len(v.Args[0].results()), "%v has no result %d", v.Args[0].Op, v.Index)
+	return v.Args[0].resultType(v.Index)
 }
 
 // ResultTypes lists what [OpResult] can pick from a call or a wait.
 func (v *Value) ResultTypes() []Type {
-	var like []*Value
-	switch v.Op {
-	case OpCall:
-		like = v.Kernel.Results
-	case OpWait:
-		like = v.Args[0].Args
-	}
-	types := make([]Type, len(like))
-	for i, r := range like {
-		if types[i] = r.Type; v.Op == OpWait && v.Args[0].Shapes != nil {
-			types[i].Shape = v.Args[0].Shapes[i]
-		}
+	types := make([]Type, len(v.results()))
+	for i := range types {
+		types[i] = v.resultType(i)
 	}
 	return types
+}
+
+// results lists the values that a call's or a wait's results are like.
+func (v *Value) results() []*Value {
+	switch v.Op {
+	case OpCall:
+		return v.Kernel.Results
+	case OpWait:
+		return v.Args[0].Args
+	}
+	return nil
+}
+
+func (v *Value) resultType(i int) Type {
+	t := v.results()[i].Type
+	if v.Op == OpWait && v.Args[0].Shapes != nil {
+		t.Shape = v.Args[0].Shapes[i]
+	}
+	return t
 }
 
 // AxisRange lists the axes from first up to, but not including, end.

@@ -3,7 +3,6 @@ package ir
 import (
 	"encoding/base64"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 )
@@ -337,7 +336,7 @@ func parseLiteral(l *line, t Type) *Tensor {
 		out.Data = append(out.Data, make([]byte, t.DType.Size())...)
 		word, fits := l.peek(), false
 		if t.DType.IsFloat() {
-			fits = setLiteral(out, i, l.float(max(32, 8*t.DType.Size())))
+			fits = out.setUnsaturated(i, l.float(max(32, 8*t.DType.Size())))
 		} else {
 			n := int64(l.integer())
 			out.SetInt(i, n)
@@ -364,17 +363,4 @@ func parseLiteral(l *line, t Type) *Tensor {
 		Fail("%v has %d elements, and %d are given", t, t.Size(), len(out.Data)/t.DType.Size())
 	}
 	return out
-}
-
-// setLiteral stores a float, and reports whether it is in the type's range. Unlike a cast, it does not saturate.
-func setLiteral(t *Tensor, i int, x float64) (fits bool) {
-	t.SetFloat(i, x)
-	switch {
-	case t.DType == E5M2 && math.IsInf(x, 0):
-		t.Data[i] = t.Data[i]&fp8Sign | e5m2Infinity
-		return true
-	case t.DType.IsFP8():
-		return math.IsNaN(x) || math.Abs(x) <= t.DType.Max()
-	}
-	return math.IsInf(x, 0) || !math.IsInf(t.Float(i), 0)
 }

@@ -11,8 +11,8 @@ import (
 
 // chainedOps finds what every chain computes for itself: the transient values, and the equally large ones that
 // only they need, such as a dropout's random numbers.
-func chainedOps(f *ir.Func, transients ir.Transients) map[*ir.Value]bool {
-	users, chained := f.Users(), map[*ir.Value]bool{}
+func chainedOps(f *ir.Func, users map[*ir.Value][]*ir.Value, transients ir.Transients) map[*ir.Value]bool {
+	chained := map[*ir.Value]bool{}
 	for _, v := range slices.Backward(f.Values) {
 		strays := func(user *ir.Value) bool { return !chained[user] || user.Op == ir.OpMatMul || user.Size() != v.Size() }
 		inlines := v.Op.Class() == ir.Elementwise || v.Op == ir.OpTranspose

@@ -13,7 +13,7 @@ const fp8SumBytes = 32 << 20
 //
 //	@sum.e4m3.world  store sums, round(reduce_sum(widen(load terms)) / headroom)
 func addFP8Sums(c *compilation) {
-	if !c.Target.IsGPU() {
+	if !c.Target.HasDeviceMemory() {
 		return
 	}
 	var reductions []*ir.Value // the first of each kind

@@ -61,7 +61,8 @@ type grouping struct {
 func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 	s := &grouping{home: map[*ir.Value]*group{}, shared: map[*ir.Value]bool{}, uses: map[*ir.Value][]use{}}
 	s.transients = f.Transients()
-	free, epilogue, chained := freeOps(f), epilogueOps(f), chainedOps(f, s.transients)
+	users := f.Users()
+	free, epilogue, chained := freeOps(f), epilogueOps(f, users), chainedOps(f, users, s.transients)
 	for at, v := range slices.Backward(f.Values) {
 		s.settleUses(v)
 		switch class := v.Op.Class(); {
@@ -227,8 +228,6 @@ func (s *grouping) passOn(v *ir.Value, u use) {
 // state and constants, with at most one large tensor among them.
 func freeOps(f *ir.Func) map[*ir.Value]bool {
 	const budget = 6
-	cheap := []ir.Op{ir.OpNeg, ir.OpAbs, ir.OpNot, ir.OpAdd, ir.OpSub, ir.OpMul, ir.OpMax, ir.OpMin,
-		ir.OpAnd, ir.OpOr, ir.OpEq, ir.OpNe, ir.OpLt, ir.OpLe, ir.OpSelect, ir.OpCast}
 	type cost struct{ steps, streams int }
 	free, costs := map[*ir.Value]bool{}, map[*ir.Value]cost{}
 	for _, v := range f.Values {
@@ -243,7 +242,7 @@ func freeOps(f *ir.Func) map[*ir.Value]bool {
 		case v.Op == ir.OpLoad || v.Op == ir.OpResult:
 			total = cost{streams: 1}
 		case class == ir.Leaf || class == ir.View:
-		case class == ir.Elementwise && (v.Size() == 1 || slices.Contains(cheap, v.Op)) && total.steps < budget && total.streams <= 1:
+		case class == ir.Elementwise && (v.Size() == 1 || v.Op.IsCheap()) && total.steps < budget && total.streams <= 1:
 			free[v] = true
 			total.steps++
 		default:
@@ -255,8 +254,8 @@ func freeOps(f *ir.Func) map[*ir.Value]bool {
 }
 
 // epilogueOps finds the elementwise ops that are all that is left of a matmul's product.
-func epilogueOps(f *ir.Func) map[*ir.Value]bool {
-	users, follows := f.Users(), map[*ir.Value]bool{}
+func epilogueOps(f *ir.Func, users map[*ir.Value][]*ir.Value) map[*ir.Value]bool {
+	follows := map[*ir.Value]bool{}
 	for _, v := range f.Values {
 		if v.Op.Class() == ir.Elementwise || v.Op == ir.OpReshape {
 			follows[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool {

@@ -19,7 +19,7 @@ func offload(c *compilation) {
 	switch {
 	case c.Strategy.Offload == strategy.Offload{}:
 		return
-	case !c.Target.IsGPU():
+	case !c.Target.HasDeviceMemory():
 		if c.stage == 0 {
 			c.warn("nothing is offloaded, which changes no result: on CPUs all state is in host memory already")
 		}
@@ -65,7 +65,7 @@ func (c *compilation) offloads(g *ir.Global, modelReads bool) bool {
 
 // updatesAwayFromGradients reports whether the host runs the optimizer while the gradients stay on the GPU.
 func (c *compilation) updatesAwayFromGradients() bool {
-	return c.Target.IsGPU() && c.Strategy.Offload.Optimizer && !c.Strategy.Offload.Gradients
+	return c.Target.HasDeviceMemory() && c.Strategy.Offload.Optimizer && !c.Strategy.Offload.Gradients
 }
 
 // runOnHost gives the host each call that reads its memory or has a result for it.

@@ -54,10 +54,10 @@ func (c *compilation) findLoss(outputs []*ir.Global) *ir.Global {
 		reached := f.Upstream((*ir.Value).PassesGradient, other)
 		trainsMore := slices.ContainsFunc(f.Values, func(v *ir.Value) bool { return v.LoadsParam() && reached[v] && !trained[v] })
 		if scalars[0] != outputs[0] || trainsMore || reached[first] && (other.Op == ir.OpAdd || other.Op == ir.OpSub) {
-			refuse("each of the outputs %s could be the loss; choose one with %v NAME, or return their sum", show.Names(namesOf(scalars)), option.LossOutput)
+			refuse("each of the outputs %s could be the loss; choose one with %v, or return their sum", show.Names(namesOf(scalars)), option.LossOutput.Taking("NAME"))
 		}
 	}
-	c.warn("the loss is the first output, %q, and not %s; %v NAME chooses another", scalars[0].Name, show.Names(namesOf(scalars[1:])), option.LossOutput)
+	c.warn("the loss is the first output, %q, and not %s; %v chooses another", scalars[0].Name, show.Names(namesOf(scalars[1:])), option.LossOutput.Taking("NAME"))
 	return scalars[0]
 }
 

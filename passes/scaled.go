@@ -38,9 +38,6 @@ func quantize(b *ir.Builder, x *ir.Value, dtype ir.DType, amax, trueAmax *ir.Val
 	return scaledValue{b.Cast(s.data, dtype), s.factor}
 }
 
-// stateFormats describes the narrow types that masters and moments are kept in.
-var stateFormats = map[ir.DType]struct{ leastNormal, epsilon float64 }{ir.F16: {0x1p-14, 0x1p-10}, ir.E4M3: {0x1p-6, 0x1p-3}}
-
 // roundStochastically rounds x to one of its two neighbours in dtype, given noise that is uniform in [0, 1).
 // The result's mean is x, so steps that are far smaller than the gap between neighbours still add up.
 // A value that dtype holds does not change.
@@ -48,12 +45,12 @@ var stateFormats = map[ir.DType]struct{ leastNormal, epsilon float64 }{ir.F16: {
 // What is below half the least subnormal becomes zero. To round that up, however rarely, would give Adam
 // a first moment that is many times too large for its second.
 func roundStochastically(b *ir.Builder, x, noise *ir.Value, dtype ir.DType) *ir.Value {
-	format, size := stateFormats[dtype], b.Op(ir.OpAbs, x)
-	gap := b.Scale(floorToPowerOfTwo(b, b.Op(ir.OpMax, size, b.Like(x, format.leastNormal))), format.epsilon)
+	size := b.Op(ir.OpAbs, x)
+	gap := b.Scale(floorToPowerOfTwo(b, b.Op(ir.OpMax, size, b.Like(x, dtype.MinNormal()))), dtype.Epsilon())
 	steps := b.Div(x, gap)
 	below := b.Op(ir.OpFloor, steps)
 	rounded := b.Mul(b.Add(below, b.Cast(b.Op(ir.OpLt, noise, b.Sub(steps, below)), ir.F32)), gap)
-	underflows := b.Op(ir.OpLt, size, b.Like(x, format.leastNormal*format.epsilon/2))
+	underflows := b.Op(ir.OpLt, size, b.Like(x, dtype.MinNormal()*dtype.Epsilon()/2))
 	return b.Cast(b.Select(underflows, x, rounded), dtype)
 }
 

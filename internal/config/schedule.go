@@ -131,8 +131,8 @@ func (r resolver) totalSteps(kind program.ScheduleKind) (int, error) {
 }
 
 func noEnd(kind program.ScheduleKind, state string) error {
-	return fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add %v %[2]s=N, or train with %[5]v N",
-		kind, lengthKey(kind), state, option.Set, option.TotalSteps)
+	return fmt.Errorf("%s needs %s, which is %s, and nothing supplies it; add %v %[2]s=N, or train with %[5]v",
+		kind, lengthKey(kind), state, option.Set, option.TotalSteps.Taking("N"))
 }
 
 // CheckEnd refuses a schedule that [Options.OpenEnded] left without its length. Only training needs that.

@@ -3,9 +3,12 @@ package driver
 import (
 	"fmt"
 
+	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/frontend"
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
@@ -79,18 +82,31 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
 	}
-	units, host, err := generate(m, t, layout)
+	units, hostUnits, err := codegen.ForProgram(layout, m, t, nil)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
 	}
 	if err := runtime.Validate(layout, m); err != nil {
 		return nil, fmt.Errorf("%s: the compiled program cannot run: %w", source, err)
 	}
-	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: units, host: host, origin: origin}
+	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: units, host: hostCode{units: hostUnits}, origin: origin}
 	if err := p.checkMemoryLimit(); err != nil {
 		return nil, err
 	}
 	return p, nil
+}
+
+// lower runs the passes, which turn m into the final IR. Each shorter model becomes an entry point of it.
+func lower(m *ir.Module, shorter []*ir.Module, c config.Config, t target.Target, job Job) (*program.Program, error) {
+	for _, short := range shorter {
+		if err := passes.AddLength(m, short); err != nil {
+			return nil, err
+		}
+	}
+	return passes.Run(m, passes.Job{
+		Strategy: c.Strategy(), Target: t, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
+		Inference: job.Inference, Trainable: job.Trainable, Output: job.Output, ClassAxis: job.ClassAxis, LabelShape: job.InputShapes[passes.Labels],
+	})
 }
 
 func checkNames(m *ir.Module) error {

@@ -9,8 +9,10 @@ import (
 
 // Lengths lists the sequence lengths that p has beside its full one.
 func (p *Program) Lengths() (lengths []int) {
-	for _, l := range p.layout.Entries {
-		lengths = append(lengths, l.Positions)
+	for _, entry := range p.layout.Entries {
+		if entry.Positions > 0 {
+			lengths = append(lengths, entry.Positions)
+		}
 	}
 	return lengths
 }
@@ -21,8 +23,9 @@ func (p *Program) hasLength(n int) bool {
 
 // ShrinkingInputs lists the inputs that are shorter at another length.
 func (p *Program) ShrinkingInputs() []program.Tensor {
+	shortest := slices.IndexFunc(p.layout.Entries, func(entry program.Entry) bool { return entry.Positions > 0 })
 	return slices.DeleteFunc(p.Inputs(), func(in program.Tensor) bool {
-		return len(p.layout.Entries) == 0 || slices.ContainsFunc(p.layout.Entries[0].Tensors, func(t program.Tensor) bool {
+		return shortest < 0 || slices.ContainsFunc(p.layout.Entries[shortest].Tensors, func(t program.Tensor) bool {
 			return t.Role == ir.Input && t.Name == in.Name && t.Type.Equal(in.Type)
 		})
 	})

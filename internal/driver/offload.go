@@ -6,13 +6,10 @@ import (
 	"io"
 	"os"
 
-	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
-	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/toolchain"
-	"github.com/dscc-dev/dscc/ir"
 )
 
 // hostCode is the CPU's side of a GPU program that offloads.
@@ -24,11 +21,6 @@ type hostCode struct {
 func hostUnitFile(i int) string { return fmt.Sprintf("host-%d.ll", i) }
 
 func (p *Program) offloads() bool { return p.layout.HostTarget.Arch != "" }
-
-func generate(m *ir.Module, t target.Target, layout *program.Program) (units []string, host hostCode, err error) {
-	units, host.units, err = codegen.ForProgram(layout, m, t, nil)
-	return units, host, err
-}
 
 // buildHost gives the host's kernels their machine code, if there are any and they lack it. The caller holds mu.
 func (p *Program) buildHost(ctx context.Context) error {

@@ -75,7 +75,7 @@ for (const stage of stages) {
     const phase = routine.name.split(".")[0];
     routine.instrs.forEach((instr, i) => {
       const [begin, end] = run.times.slice(2 * i, 2 * i + 2);
-      const isKernel = instr.op === "launch";
+      const isKernel = instr.op === "call";
       if (isKernel || instr.group) {
         const lane = instr.group ?? "";
         if (!stage.lanes.has(lane)) stage.lanes.set(lane, []);

@@ -120,8 +120,9 @@ func (s *stage) thin() {
 }
 
 func (p *Page) describe(part *program.Program, m *ir.Module, r *program.Routine) *routine {
-	out, buckets := &routine{Name: r.Name, Instrs: []instr{}}, members(m, m.Func(r.Name))
-	live := p.liveBytes(part, m.Func(r.Name), r)
+	f := m.Func(r.Name)
+	out := &routine{Name: r.Name, Instrs: []instr{}, takes: f.Phase == ir.Backward, leaves: f.Phase == ir.Forward}
+	buckets, live := members(m, f), p.liveBytes(part, f, r)
 	for i, in := range r.Instrs {
 		next := instr{Op: collective.KindOf(in.Op), Kernel: in.Kernel, Scope: in.Scope, Live: live[i]}
 		if in.Op.IsCollective() {
@@ -133,26 +134,19 @@ func (p *Page) describe(part *program.Program, m *ir.Module, r *program.Routine)
 		}
 		out.Instrs = append(out.Instrs, next)
 	}
-	out.takes = r.Name == "backward" || r.Name == "backward.no_sync"
-	out.leaves = r.Name == "forward" || r.Name == "forward.gathered"
 	return out
 }
 
-// members lists the parameters that each collective of f carries, by its ticket. A result's scope names its parameter.
+// members lists the parameters that each collective of f carries, by its ticket.
 func members(m *ir.Module, f *ir.Func) map[int][]*ir.Global {
-	params := map[string]*ir.Global{}
-	for _, g := range m.WithRole(ir.Param) {
-		params[g.Name] = g
-	}
-	buckets, tickets := map[int][]*ir.Global{}, map[*ir.Value]int{}
+	buckets := map[int][]*ir.Global{}
 	for _, v := range f.Values {
-		switch {
-		case v.Op == ir.OpResult && v.Args[0].Op == ir.OpWait && params[v.Scope] != nil:
-			ticket := tickets[v.Args[0].Args[0]]
-			buckets[ticket] = append(buckets[ticket], params[v.Scope])
-		case v.Op == ir.OpWait:
-		case v.Op.Class() == ir.Collective:
-			tickets[v] = len(tickets)
+		if v.Op.Class() == ir.Collective {
+			var params []*ir.Global
+			for _, name := range v.Params {
+				params = append(params, m.Global(ir.Param, name))
+			}
+			buckets[len(buckets)] = params
 		}
 	}
 	return buckets
