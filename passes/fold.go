@@ -2,6 +2,8 @@ package passes
 
 import (
 	"bytes"
+	"cmp"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
@@ -18,13 +20,13 @@ func fold(c *compilation) {
 		var folder interp.Folder
 		folded := map[*ir.Value]*ir.Value{}
 		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-			if folder.IsConstant(v) {
+			if folder.Fold(v) != nil {
 				return nil // its user folds it, if any needs it
 			}
 			for i, arg := range v.Args {
-				if t, err := folder.Value(arg); err == nil {
+				if known := folder.Fold(arg); known != nil {
 					if folded[arg] == nil {
-						folded[arg] = b.Broadcast(b.Const(shrink(t)), arg.Shape)
+						folded[arg] = cmp.Or(emitConstant(b, known), arg)
 					}
 					v.Args[i] = folded[arg]
 				}
@@ -35,16 +37,39 @@ func fold(c *compilation) {
 	}
 }
 
+// longestTable is the most integers that are written out where a formula would do.
+const longestTable = 1 << 12
+
+// emitConstant returns nil if c is too large to write out.
+func emitConstant(b *ir.Builder, c *interp.Constant) *ir.Value {
+	level := *c
+	if c.Size() > longestTable {
+		level.Slopes = make([]int64, c.Rank())
+	}
+	table := level.Compact()
+	if table == nil {
+		return nil
+	}
+	v := b.Const(shrink(table))
+	for axis, slope := range c.Slopes {
+		if slope != level.Slopes[axis] {
+			line := ir.Shape(slices.Repeat([]int{1}, c.Rank())).With(axis, c.Shape[axis])
+			v = b.Add(v, b.Scale(b.Iota(ir.Type{DType: c.DType, Shape: line}, axis), float64(slope)))
+		}
+	}
+	return b.Broadcast(v, c.Shape)
+}
+
 // shrink cuts to extent 1 each axis along which t does not change.
 func shrink(t *ir.Tensor) *ir.Tensor {
 	for axis := 0; axis < t.Rank() && t.Size() > 1; axis++ {
-		slab := t.Shape[axis+1:].Size() * t.DType.Size()
+		inner := t.Shape[axis+1:].Size() * t.DType.Size()
 		var kept []byte
 		same := true
-		for at, run := 0, slab*t.Shape[axis]; same && at < len(t.Data); at += run {
-			// A run repeats its first slab exactly when it equals itself shifted by one.
-			same = bytes.Equal(t.Data[at:at+run-slab], t.Data[at+slab:at+run])
-			kept = append(kept, t.Data[at:at+slab]...)
+		for at, run := 0, inner*t.Shape[axis]; same && at < len(t.Data); at += run {
+			// A run repeats its first slice exactly when it equals itself shifted by one.
+			same = bytes.Equal(t.Data[at:at+run-inner], t.Data[at+inner:at+run])
+			kept = append(kept, t.Data[at:at+inner]...)
 		}
 		if same {
 			t = &ir.Tensor{Type: ir.Type{DType: t.DType, Shape: t.Shape.With(axis, 1)}, Data: kept}

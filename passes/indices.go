@@ -3,6 +3,7 @@ package passes
 import (
 	"fmt"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -14,6 +15,7 @@ import (
 func checkIndices(c *compilation) {
 	b := c.extend(ir.Model)
 	var failed *ir.Value
+	var folder interp.Folder
 	for _, v := range b.Func.Values {
 		var limit int
 		switch v.Op {
@@ -31,9 +33,7 @@ func checkIndices(c *compilation) {
 		}
 		if input := sourceInput(indices); input != nil {
 			limitInput(input, limit, labels)
-		} else if t := constantValue(indices); t != nil {
-			checkConstantIndices(t, limit, labels, what)
-		} else {
+		} else if !checkConstantIndices(folder.Fold(indices), limit, labels, what) {
 			b.Scope = v.Scope
 			checks := &c.Facts.IndexChecks
 			*checks = append(*checks, what)
@@ -68,12 +68,21 @@ func limitInput(in *ir.Global, limit int, labels bool) {
 	in.Limit, in.Labels = limit, labels
 }
 
-func checkConstantIndices(t *ir.Tensor, limit int, labels bool, what string) {
+// checkConstantIndices reports whether some indices, which may be nil, could be checked now.
+func checkConstantIndices(indices *interp.Constant, limit int, labels bool, what string) bool {
+	if indices == nil || indices.Within(0, limit) {
+		return indices != nil
+	}
+	t := indices.Compact()
+	if t == nil {
+		return false
+	}
 	for i := range t.Size() {
 		if n := t.Int(i); (n < 0 || n >= int64(limit)) && (!labels || n != ir.IgnoreLabel) {
 			refuse("%s: it is %d whatever the data; if it is a position, use shorter sequences", what, n)
 		}
 	}
+	return true
 }
 
 func anyOutside(b *ir.Builder, indices *ir.Value, limit int, labels bool) *ir.Value {

@@ -3,6 +3,7 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -57,13 +58,22 @@ func (s *sampleFlow) ownRows(table, indices *ir.Value, a sampleAxis) (inner int,
 // sharesTable reports whether the data alone decides which rows the indices pick.
 func (s *sampleFlow) sharesTable(indices *ir.Value) bool {
 	low := s.bound(indices, false)
-	return low == nil || !slices.ContainsFunc(low.Floats(), func(x float64) bool { return x != 0 })
+	return low == nil || low.Within(0, 1)
 }
 
 // pickedSamples finds the sample axis of some indices into rows that come in runs of inner for each sample.
 func (s *sampleFlow) pickedSamples(indices *ir.Value, inner int) (_ sampleAxis, ok bool) {
-	low, high := s.bound(indices, false), s.bound(indices, true)
-	if low == nil {
+	least, greatest := s.bound(indices, false), s.bound(indices, true)
+	if least == nil || greatest == nil {
+		return sampleAxis{}, false
+	}
+	for axis := range indices.Shape {
+		if s.stepsBySample(least, axis, inner) && s.stepsBySample(greatest, axis, inner) {
+			return sampleAxis{axis, 1}, true
+		}
+	}
+	low, high := least.Dense(), greatest.Dense() // a rarer form, which only its elements can show
+	if low == nil || high == nil {
 		return sampleAxis{}, false
 	}
 	sampleOf := func(t *ir.Tensor, i int) int { return int(t.Int(i)) / inner % s.batch }
@@ -84,8 +94,15 @@ func (s *sampleFlow) pickedSamples(indices *ir.Value, inner int) (_ sampleAxis, 
 	return sampleAxis{}, false
 }
 
+// stepsBySample reports whether some indices move on by one sample's rows along an axis, and otherwise stay within them.
+func (s *sampleFlow) stepsBySample(indices *interp.Constant, axis, inner int) bool {
+	first := *indices
+	first.Shape = indices.Shape.With(axis, 1)
+	return s.batch > 1 && indices.Shape[axis] == s.batch && indices.Slopes[axis] == int64(inner) && first.Within(0, inner)
+}
+
 // bound is the least or the greatest that each index can be, or nil if that is not known.
-func (s *sampleFlow) bound(indices *ir.Value, greatest bool) *ir.Tensor {
+func (s *sampleFlow) bound(indices *ir.Value, greatest bool) *interp.Constant {
 	b := &ir.Builder{Func: &ir.Func{}}
 	var build func(v *ir.Value) *ir.Value
 	build = func(v *ir.Value) *ir.Value {
@@ -106,6 +123,5 @@ func (s *sampleFlow) bound(indices *ir.Value, greatest bool) *ir.Tensor {
 		}
 		return b.Emit(twin)
 	}
-	t, _ := s.folder.Value(build(indices))
-	return t
+	return s.folder.Fold(build(indices))
 }

@@ -150,8 +150,8 @@ func (s *sampleFlow) dividesByTerms(v *ir.Value) bool {
 		return false
 	}
 	n, constant := v.Args[1].Splat()
-	if t, err := s.folder.Value(v.Args[1]); err == nil && t.Size() == 1 {
-		n, constant = t.Float(0), true
+	if known := s.folder.Fold(v.Args[1]); known != nil && known.Size() == 1 {
+		n, constant = known.Tile.Float(0), true
 	}
 	return constant && float32(n) == float32(s.statistics[v.Args[0]].terms)
 }
@@ -177,8 +177,11 @@ func (s *sampleFlow) dividesEachByCount(v *ir.Value) bool {
 // hasConstant reports whether one of some values is a number of at most some size.
 func (s *sampleFlow) hasConstant(values []*ir.Value, most float64) bool {
 	return slices.ContainsFunc(values, func(x *ir.Value) bool {
+		if x.Size() != 1 {
+			return false
+		}
 		t, err := s.folder.Value(x)
-		return err == nil && t.Size() == 1 && math.Abs(t.Float(0)) <= most
+		return err == nil && math.Abs(t.Float(0)) <= most
 	})
 }
 

@@ -5,7 +5,6 @@
 package interp
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -121,53 +120,4 @@ func Apply(v *ir.Value, args ...*ir.Tensor) *ir.Tensor {
 	}
 	ir.Fail("%v is not a primitive", v.Op)
 	return nil
-}
-
-// MaxFolded is the most elements that [Folder] will compute for one op.
-const MaxFolded = 1 << 27
-
-// ErrNotConstant means that a value depends on data, on state or on a composite, or is past [MaxFolded].
-var ErrNotConstant = errors.New("the value is not known at compile time")
-
-// Folder computes values that depend only on constants, and remembers them. Its zero value is ready.
-type Folder struct {
-	constant map[*ir.Value]bool
-	values   map[*ir.Value]*ir.Tensor
-}
-
-// IsConstant reports whether [Folder.Value] can compute v. It computes nothing.
-func (f *Folder) IsConstant(v *ir.Value) bool {
-	if f.constant == nil {
-		f.constant, f.values = map[*ir.Value]bool{}, map[*ir.Value]*ir.Tensor{}
-	}
-	is, known := f.constant[v]
-	if !known {
-		class := v.Op.Class()
-		is = v.Op == ir.OpConst || v.Op == ir.OpExtent ||
-			v.Size() <= MaxFolded && (v.Op == ir.OpIota || v.Op == ir.OpRowsLike || ir.Elementwise <= class && class <= ir.Contraction)
-		for _, arg := range v.DataArgs() {
-			is = is && f.IsConstant(arg)
-		}
-		f.constant[v] = is
-	}
-	return is
-}
-
-// Value computes v, or returns [ErrNotConstant].
-func (f *Folder) Value(v *ir.Value) (*ir.Tensor, error) {
-	if !f.IsConstant(v) {
-		return nil, ErrNotConstant
-	}
-	return f.compute(v), nil
-}
-
-func (f *Folder) compute(v *ir.Value) *ir.Tensor {
-	if f.values[v] == nil {
-		var args []*ir.Tensor
-		for _, arg := range v.DataArgs() {
-			args = append(args, f.compute(arg))
-		}
-		f.values[v] = Apply(v, args...)
-	}
-	return f.values[v]
 }

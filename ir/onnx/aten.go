@@ -97,8 +97,8 @@ func firstExtreme(extreme reducer) converter {
 func maximum(c *call) *ir.Value {
 	const floor, smallest = -100, 1e-12
 	plain := variadic(ir.OpMax)(c)
-	p, bound := c.logarithms[c.in(0)], c.known(plain.Args[len(plain.Args)-1])
-	if p == nil || bound == nil || bound.Size() != 1 || bound.Float(0) != floor {
+	p, bound := c.logarithms[c.in(0)], plain.Args[len(plain.Args)-1]
+	if p == nil || bound.Size() != 1 || c.known(bound) == nil || c.known(bound).Float(0) != floor {
 		return plain
 	}
 	tiny := c.below(p, smallest)

@@ -43,6 +43,9 @@ func (c *call) wrapped(indices *ir.Value, n int) (_ *ir.Value, inRange bool) {
 	if c.fromData(indices) {
 		return indices, false
 	}
+	if constant := c.folder.Fold(indices); constant != nil && constant.Within(0, n) {
+		return indices, true
+	}
 	negative := true
 	if t := c.known(indices); t != nil {
 		negative, inRange = false, true
