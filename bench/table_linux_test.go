@@ -7,11 +7,8 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"runtime/debug"
 	"strconv"
-	"syscall"
 	"testing"
 	"time"
 
@@ -32,13 +29,10 @@ type csvFile struct {
 }
 
 // BenchmarkTable trains on CSV files with 100 MB of cells, at 4 bytes each. peak/cells is the command's peak resident
-// memory, less that of the same run on a few rows, over the size of the cells. DSCC may name another build to measure.
+// memory, less that of the same run on a few rows, over the size of the cells.
 func BenchmarkTable(b *testing.B) {
 	const cellBytes, fewRows = 100e6, 8
-	command := cmp.Or(os.Getenv("DSCC"), filepath.Join(b.TempDir(), "dscc"))
-	if os.Getenv("DSCC") == "" {
-		must(exec.CommandContext(b.Context(), "go", "build", "-o", command, "../cmd/dscc").Output())
-	}
+	command := commandToMeasure(b)
 	for _, f := range []csvFile{
 		{name: "tall/short", features: 1},
 		{name: "tall/long/names", features: 1, long: true, named: true},
@@ -67,18 +61,6 @@ func BenchmarkTable(b *testing.B) {
 			}
 		})
 	}
-}
-
-// measure runs a command, and returns its peak resident memory in bytes, and its processor time.
-func measure(b *testing.B, command string, args ...string) (peak int64, took time.Duration) {
-	// A child's peak starts at its parent's, so this process lowers and resets its own.
-	debug.FreeOSMemory()
-	must(0, os.WriteFile("/proc/self/clear_refs", []byte("5"), 0))
-	cmd := exec.CommandContext(b.Context(), command, args...)
-	if output, err := cmd.CombinedOutput(); err != nil {
-		b.Fatalf("%v: %s", err, output)
-	}
-	return cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss << 10, cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
 }
 
 func (f csvFile) write(path string, rows int) {

@@ -20,16 +20,13 @@ import (
 )
 
 // BenchmarkWeights has four ZeRO-3 ranks load a model of 201 MB, train it for two steps and save it. over-MB is the
-// command's peak resident memory less the four ranks' plans. DSCC may name another build to measure.
+// command's peak resident memory less the four ranks' plans.
 func BenchmarkWeights(b *testing.B) {
 	const ranks, layers, width = 4, 3, 4096
 	dir := b.TempDir()
 	at := func(name string) string { return filepath.Join(dir, name) }
-	command := cmp.Or(os.Getenv("DSCC"), at("dscc"))
+	command := commandToMeasure(b)
 	run := func(args ...string) []byte { return must(exec.CommandContext(b.Context(), command, args...).Output()) }
-	if os.Getenv("DSCC") == "" {
-		must(exec.CommandContext(b.Context(), "go", "build", "-o", command, "../cmd/dscc").Output())
-	}
 	writeLinearStack(dir, layers, width)
 	job := []string{"--loss", "mse", "--data", at("data"), "--ranks", strconv.Itoa(ranks), "--set", "train_batch_size=4", "--set", "zero_optimization.stage=3"}
 	run(slices.Concat([]string{"compile", at("inline.onnx"), "-o", at("folder")}, job)...)

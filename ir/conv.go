@@ -180,7 +180,7 @@ func (b *Builder) ConvWeightGradient(v, g *Value) *Value {
 	return c.Reshape(c.SwapAxes(c.Reshape(sums, w.Dim(0), w.Shape[2:].Size(), c.in), 1, 2), w.Shape...)
 }
 
-// decomposeConvTranspose gathers, and so needs no atomics. On each axis, the place start + q·step + r of the image
+// decomposeConvTranspose gathers, and so needs no atomics. On each axis, the position start + q·step + r of the image
 // hears tap j·step + r of position q − j. So each phase r is a convolution with a step of 1 and the taps reversed.
 // The phases are computed side by side, as further channels, and then interleaved.
 func (b *Builder) decomposeConvTranspose(v *Value) *Value {
@@ -188,7 +188,7 @@ func (b *Builder) decomposeConvTranspose(v *Value) *Value {
 	w := c.Reshape(c.weights(v.Args[1]), slices.Concat([]int{c.groups, c.out}, v.Args[1].Shape[2:], []int{c.in})...)
 	var (
 		back               []Sweep
-		places, phases     Shape
+		positions, phases  Shape
 		tapAxes, phaseAxes []int
 	)
 	for i, s := range c.sweeps {
@@ -200,7 +200,7 @@ func (b *Builder) decomposeConvTranspose(v *Value) *Value {
 		w = c.Reverse(c.Window(c.Frame(w, axis, 0, taps*count), axis, count, count, 1), axis)
 		first, last := floorDiv(-s.Start, s.Step), floorDiv(v.Shape[i+1]-1-s.Start, s.Step)
 		back = append(back, Sweep{Start: first - (taps-1)*dilation, Step: 1, Dilation: dilation, Positions: last - first + 1, Taps: taps})
-		places, phases = append(places, last-first+1), append(phases, count)
+		positions, phases = append(positions, last-first+1), append(phases, count)
 		tapAxes, phaseAxes = append(tapAxes, axis), append(phaseAxes, axis+1)
 	}
 	w = c.Transpose(w, slices.Concat([]int{0}, tapAxes, []int{1}, phaseAxes, []int{2*n + 2})...)
@@ -210,11 +210,11 @@ func (b *Builder) decomposeConvTranspose(v *Value) *Value {
 	for i := range n {
 		order = append(order, i+2, i+2+n)
 	}
-	x = c.Reshape(x, slices.Concat(Shape{c.groups, v.Dim(0)}, places, phases, Shape{c.in})...)
+	x = c.Reshape(x, slices.Concat(Shape{c.groups, v.Dim(0)}, positions, phases, Shape{c.in})...)
 	x = c.Transpose(x, append(order, 0, 2*n+2)...)
 	for i, s := range c.sweeps {
 		x = c.Frame(x, i+2, 0, s.Step)
-		x = c.Reshape(x, slices.Delete(x.Shape.With(i+1, places[i]*s.Step), i+2, i+3)...)
+		x = c.Reshape(x, slices.Delete(x.Shape.With(i+1, positions[i]*s.Step), i+2, i+3)...)
 		x = c.Frame(x, i+1, -s.Start-floorDiv(-s.Start, s.Step)*s.Step, v.Shape[i+1])
 	}
 	return c.Reshape(x, v.Shape...)

@@ -145,18 +145,18 @@ func (m *Module) Clone() *Module {
 func (m *Module) clone(kernels map[*Func]*Func) *Module {
 	out, globals := &Module{Classes: maps.Clone(m.Classes), Facts: m.Facts, Schedules: slices.Clone(m.Schedules)}, map[*Global]*Global{}
 	for _, g := range m.Globals {
-		twin := *g
-		globals[g] = out.Add(&twin)
+		dup := *g
+		globals[g] = out.Add(&dup)
 	}
 	for _, k := range m.Kernels {
 		out.Kernels = append(out.Kernels, kernels[k])
 	}
 	for _, f := range m.Funcs {
-		twin := f.Clone(f.Name)
-		for _, v := range twin.Values {
+		dup := f.Clone(f.Name)
+		for _, v := range dup.Values {
 			v.Global, v.Kernel = globals[v.Global], kernels[v.Kernel]
 		}
-		out.Funcs = append(out.Funcs, twin)
+		out.Funcs = append(out.Funcs, dup)
 	}
 	for _, stage := range m.Stages {
 		out.Stages = append(out.Stages, stage.clone(kernels))

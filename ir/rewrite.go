@@ -35,10 +35,10 @@ func (f *Func) add(v *Value) *Value {
 
 // Clone returns a copy of f under a new name.
 func (f *Func) Clone(name string) *Func {
-	twin := *f
-	twin.Name = name
-	twin.Rewrite(nil, func(*Builder, *Value) *Value { return nil })
-	return &twin
+	dup := *f
+	dup.Name = name
+	dup.Rewrite(nil, func(*Builder, *Value) *Value { return nil })
+	return &dup
 }
 
 // Rewrite rebuilds f one op at a time. The rule gets a copy of each op whose operands are already

@@ -29,13 +29,13 @@ func TestVerifierFindsBrokenLinks(t *testing.T) {
 
 func TestACloneSharesNoOpsOrGlobals(t *testing.T) {
 	m := parse(t, printed)
-	twin := m.Clone()
-	if err := twin.Verify(); err != nil || twin.String() != printed {
-		t.Fatalf("%v\n%v", err, twin)
+	dup := m.Clone()
+	if err := dup.Verify(); err != nil || dup.String() != printed {
+		t.Fatalf("%v\n%v", err, dup)
 	}
-	twin.Globals[1].Frozen, twin.Kernels[0].Values[1].Triangle = false, ir.Whole
-	twin.Funcs[0].Values[2].Args[0] = twin.Funcs[0].Values[1]
-	twin.Funcs[0].Prune()
+	dup.Globals[1].Frozen, dup.Kernels[0].Values[1].Triangle = false, ir.Whole
+	dup.Funcs[0].Values[2].Args[0] = dup.Funcs[0].Values[1]
+	dup.Funcs[0].Prune()
 	if m.String() != printed {
 		t.Errorf("changing the clone changed the module:\n%v", m)
 	}

@@ -138,9 +138,9 @@ func (z *bufferiser) writable(v, op *ir.Value, dest *ir.Global) *buffer {
 	if own := z.of[v]; z.diesAt(v, op) && (own.global == nil || own.global == dest) {
 		return own
 	}
-	twin := z.fresh(dest, v.Type, op)
-	z.copy(z.of[v], twin)
-	return twin
+	dup := z.fresh(dest, v.Type, op)
+	z.copy(z.of[v], dup)
+	return dup
 }
 
 func (z *bufferiser) copy(from, to *buffer) {

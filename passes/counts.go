@@ -97,14 +97,14 @@ func (m *masker) weighTerms(t lossTerms, output *ir.Global) {
 		scaled[term] = m.Mul(m.rebuilt[term], m.Cast(m.Reshape(factor, shape...), term.DType))
 	}
 	for _, old := range t.sums {
-		twin := *m.rebuilt[old]
-		twin.Args = slices.Clone(twin.Args)
+		dup := *m.rebuilt[old]
+		dup.Args = slices.Clone(dup.Args)
 		for i, arg := range old.Args {
 			if scaled[arg] != nil {
-				twin.Args[i] = scaled[arg]
+				dup.Args[i] = scaled[arg]
 			}
 		}
-		scaled[old] = m.Emit(twin)
+		scaled[old] = m.Emit(dup)
 	}
 	count := m.Func.Clone(countFunc)
 	dropStores(count, func(g *ir.Global) bool { return !totals[g] })

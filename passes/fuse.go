@@ -108,7 +108,7 @@ func (s *grouping) settleUses(v *ir.Value) {
 	}
 }
 
-// place finds v a home.
+// place puts v in the first kernel that uses it, or else in a new one.
 func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 	var first use
 	ways := 0 // in which the first group to run uses v

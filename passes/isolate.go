@@ -51,10 +51,10 @@ func refuseRankDependence(f *ir.Func) {
 
 // repeatChain copies v and all that is beneath it.
 func repeatChain(b *ir.Builder, v *ir.Value) *ir.Value {
-	twin := *v
-	twin.Args = slices.Clone(v.Args)
+	dup := *v
+	dup.Args = slices.Clone(v.Args)
 	for i, arg := range v.Args {
-		twin.Args[i] = repeatChain(b, arg)
+		dup.Args[i] = repeatChain(b, arg)
 	}
-	return b.Emit(twin)
+	return b.Emit(dup)
 }

@@ -126,18 +126,18 @@ func (s *grouping) kernelOf(g *group, results []*ir.Value) (kernel *ir.Func, arg
 		if copies[v] != nil {
 			return copies[v]
 		}
-		twin := &ir.Value{Op: ir.OpArg, Type: v.Type}
+		dup := &ir.Value{Op: ir.OpArg, Type: v.Type}
 		if home := s.home[v]; v.Op == ir.OpLoad || v.Op == ir.OpResult || home != nil && home != g {
-			args, params = append(args, v), append(params, twin)
+			args, params = append(args, v), append(params, dup)
 		} else {
-			twin.Op, twin.Attrs = v.Op, v.Attrs
+			dup.Op, dup.Attrs = v.Op, v.Attrs
 			for _, arg := range v.Args {
-				twin.Args = append(twin.Args, visit(arg))
+				dup.Args = append(dup.Args, visit(arg))
 			}
-			kernel.Values = append(kernel.Values, twin)
+			kernel.Values = append(kernel.Values, dup)
 		}
-		copies[v] = twin
-		return twin
+		copies[v] = dup
+		return dup
 	}
 	for _, r := range results {
 		kernel.Results = append(kernel.Results, visit(r))

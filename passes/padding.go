@@ -161,12 +161,12 @@ func (m *masker) withoutPadding(old *ir.Value) *ir.Value {
 	case old.Op == ir.OpRowsLike:
 		m.real[old] = m.withoutPadding(old.Args[0])
 	default:
-		twin := *old
-		twin.Args = nil
+		dup := *old
+		dup.Args = nil
 		for _, arg := range old.Args {
-			twin.Args = append(twin.Args, m.withoutPadding(arg))
+			dup.Args = append(dup.Args, m.withoutPadding(arg))
 		}
-		m.real[old] = m.Emit(twin)
+		m.real[old] = m.Emit(dup)
 	}
 	return m.real[old]
 }

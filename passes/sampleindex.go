@@ -116,12 +116,12 @@ func (s *sampleFlow) bound(indices *ir.Value, greatest bool) *interp.Constant {
 		case v.Op != ir.OpAdd && v.Op != ir.OpMul && (v.Op.Class() != ir.View || len(v.Args) > 1):
 			return v
 		}
-		twin := *v
-		twin.Args = nil
+		dup := *v
+		dup.Args = nil
 		for _, arg := range v.Args {
-			twin.Args = append(twin.Args, build(arg))
+			dup.Args = append(dup.Args, build(arg))
 		}
-		return b.Emit(twin)
+		return b.Emit(dup)
 	}
 	return s.folder.Fold(build(indices))
 }

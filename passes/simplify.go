@@ -38,9 +38,9 @@ func simplifyFunc(m *ir.Module, f *ir.Func) {
 					return replacement
 				}
 			}
-			if twin := seen.find(v); twin != nil {
+			if dup := seen.find(v); dup != nil {
 				changed = true
-				return twin
+				return dup
 			}
 			return nil
 		})
@@ -72,11 +72,11 @@ func (e expressions) find(v *ir.Value) *ir.Value {
 	for _, arg := range v.Args {
 		key.signature += fmt.Sprintf(" %p", arg)
 	}
-	twin := e[key]
-	if twin == nil {
+	dup := e[key]
+	if dup == nil {
 		e[key] = v
 	}
-	return twin
+	return dup
 }
 
 func isEmpty(v *ir.Value) bool { return v.Size() == 0 }

@@ -21,7 +21,7 @@ func split(c *compilation) {
 
 	backward := joint.Clone(backwardFunc)
 	backward.Phase = ir.Backward
-	twins, early, end := map[*ir.Value]*ir.Value{}, map[*ir.Value]bool{}, 0
+	originalOf, early, end := map[*ir.Value]*ir.Value{}, map[*ir.Value]bool{}, 0
 	for _, v := range forward.Values {
 		end += slices.Index(joint.Values[end:], v) + 1
 	}
@@ -29,7 +29,7 @@ func split(c *compilation) {
 		early[v] = i < end && v.Op != ir.OpStore // by position, since simplify leaves ops there that only backward uses
 		if old := joint.Values[i]; kept[old] {
 			*v = ir.Value{Op: ir.OpLoad, Type: v.Type, Scope: v.Scope}
-			twins[v] = old
+			originalOf[v] = old
 		}
 	}
 	backward.Values = slices.DeleteFunc(backward.Values, func(v *ir.Value) bool { return v.Op == ir.OpUnshard })
@@ -38,7 +38,7 @@ func split(c *compilation) {
 
 	b, number := &ir.Builder{Module: c.Module, Func: forward}, 0
 	for _, v := range backward.Values {
-		if old := twins[v]; old != nil {
+		if old := originalOf[v]; old != nil {
 			v.Global, b.Scope = c.Declare(ir.Activation, strconv.Itoa(number), v.Type), v.Scope
 			b.Store(v.Global, old)
 			number++

@@ -180,15 +180,15 @@ func (k *cutter) build(stage int) *compilation {
 	var copyOf func(v *ir.Value) *ir.Value
 	copyOf = func(v *ir.Value) *ir.Value {
 		if copies[v] == nil {
-			twin := *v
-			twin.Args, twin.Global = nil, c.adopt(v.Global)
+			dup := *v
+			dup.Args, dup.Global = nil, c.adopt(v.Global)
 			for _, arg := range v.Args {
-				twin.Args = append(twin.Args, copyOf(arg))
+				dup.Args = append(dup.Args, copyOf(arg))
 			}
 			if v.Op.Class() == ir.Collective {
-				twin.Group = c.ownReplicas()
+				dup.Group = c.ownReplicas()
 			}
-			copies[v] = b.Emit(twin)
+			copies[v] = b.Emit(dup)
 		}
 		return copies[v]
 	}

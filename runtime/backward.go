@@ -60,7 +60,7 @@ func (e *Engine) backward(ctx context.Context, call program.Call, gradient *ir.T
 	if err != nil {
 		return err
 	}
-	if e.spoilt {
+	if e.activationsLost {
 		return fmt.Errorf("%w: Backward after a Forward that failed", ErrOrder)
 	}
 	if err := e.feedGradient(gradient); err != nil {

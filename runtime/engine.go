@@ -49,22 +49,22 @@ type Engine struct {
 	frozen    map[Key]*frozen
 	trains    bool // some parameter is not frozen
 
-	state     string       // in the program's transitions
-	last      program.Call // the last call that ran
-	spoilt    bool         // a refused batch overwrote the one whose activations are held
-	failure   error
-	evaluate  bool
-	noSync    bool
-	holdsBack bool // see SetBackwardAllReduce
+	state           string       // in the program's transitions
+	last            program.Call // the last call that ran
+	activationsLost bool         // a refused batch overwrote the one whose activations are held
+	failure         error
+	evaluate        bool
+	noSync          bool
+	holdsBack       bool // see SetBackwardAllReduce
 	accumulation
-	progress Progress
-	lineage  lineage
-	census   *census
-	loads    int // calls of Load
-	pulse    pulse
-	ballot   *collective.Call // see Any
-	traffic  Traffic
-	reported Traffic
+	progress    Progress
+	lineage     lineage
+	labelCounts *labelCounts
+	loads       int // calls of Load
+	monitor     monitor
+	vote        *collective.Call // see Any
+	traffic     Traffic
+	reported    Traffic
 }
 
 // NewEngine binds a program to a device, which the engine then owns, even if there is an error.
@@ -81,7 +81,7 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 	}
 	e.entries, e.named = catalogue(whole.Parts(), e.Stage())
 	e.frozen, e.trains = map[Key]*frozen{}, len(e.Names(ir.Grad)) > 0
-	e.histories, e.census = historyType(whole), newCensus(p.Settings.Counts)
+	e.histories, e.labelCounts = historyType(whole), newLabelCounts(p.Settings.Counts)
 	cmp.Or(o.Watchdog, new(Watchdog)).watch(e)
 	if err := e.open(); err != nil {
 		return nil, errors.Join(err, e.Close())
@@ -161,7 +161,7 @@ func (e *Engine) Close() error {
 	if e.tensors == nil {
 		return nil
 	}
-	defer e.pulse.watchdog.forget(e)
+	defer e.monitor.watchdog.forget(e)
 	e.failure, e.tensors = ErrClosed, nil
 	e.block() // an accelerator finishes its routines first
 	defer e.unblock()
@@ -209,7 +209,7 @@ func (e *Engine) call(ctx context.Context, call program.Call) error {
 }
 
 func (e *Engine) take(ctx context.Context, t *program.Transition) error {
-	e.pulse.step.Store(int64(e.progress.Steps))
+	e.monitor.step.Store(int64(e.progress.Steps))
 	e.setFloat(program.Scale, e.progress.Scaler.Scale)
 	for _, routine := range t.Run {
 		if err := e.run(ctx, routine); err != nil {
@@ -225,8 +225,8 @@ func (e *Engine) communicate(ctx context.Context, group string, call *collective
 	if e.failure != nil {
 		return e.failure
 	}
-	e.pulse.aside.Store(call)
-	defer e.pulse.aside.Store(nil)
+	e.monitor.aside.Store(call)
+	defer e.monitor.aside.Store(nil)
 	handle, err := e.groups[group].Start(call)
 	if err == nil {
 		err = e.wait(ctx, e.groups[group], handle)

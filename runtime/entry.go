@@ -51,7 +51,7 @@ func (e *Engine) SetLength(positions int) int {
 func (e *Engine) enter(next *entryPoint) {
 	if next.name != e.entry {
 		e.entry, e.routines, e.tensors, e.inputs, e.batch = next.name, next.routines, next.tensors, next.inputs, next.batch
-		e.spoilt, e.last = true, program.Load // the activations and outputs are another entry point's
+		e.activationsLost, e.last = true, program.Load // the activations and outputs are another entry point's
 	}
 }
 

@@ -37,7 +37,7 @@ func (e *Engine) forward(ctx context.Context, call program.Call, batch Batch) er
 		return err
 	}
 	err = e.prepare(batch, e.passes())
-	if e.spoilt = err != nil; e.spoilt {
+	if e.activationsLost = err != nil; e.activationsLost {
 		return err
 	}
 	if err := e.take(ctx, t); err != nil {
@@ -53,7 +53,7 @@ func (e *Engine) prepare(batch Batch, n int) error {
 	if err != nil {
 		return err
 	}
-	// Passes beyond a step's usual number go round its places again, under another key.
+	// Passes beyond a step's usual number go round its positions again, under another key.
 	steps := e.program.Settings.Accumulation
 	round, place := n/steps, n%steps
 	e.setInt(program.Samples, int64(samples))

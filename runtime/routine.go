@@ -123,12 +123,12 @@ func (e *Engine) bindEach(device HostDevice, r *program.Routine) ([]instr, error
 func (e *Engine) run(ctx context.Context, routine string) error { return e.runIn(ctx, routine, 0) }
 
 func (e *Engine) runIn(ctx context.Context, routine string, slot int) error {
-	defer e.pulse.at.Store(nil)
+	defer e.monitor.at.Store(nil)
 	for i := range e.routines[routine][slot] {
 		in := &e.routines[routine][slot][i]
-		if e.pulse.at.Store(in); ctx.Err() != nil {
+		if e.monitor.at.Store(in); ctx.Err() != nil {
 			return context.Cause(ctx)
-		} else if stuck := e.pulse.verdict.Load(); stuck != nil {
+		} else if stuck := e.monitor.stuck.Load(); stuck != nil {
 			return *stuck
 		}
 		var err error

@@ -117,7 +117,7 @@ func (l lineage) has(step int) bool { return step <= l.origin || slices.Contains
 
 // rest stops the heartbeat's clock, since a slow disk is no stuck job, and returns what starts it again.
 func (e *Engine) rest() (wake func()) {
-	if timer := e.pulse.timer; timer != nil && timer.Stop() {
+	if timer := e.monitor.timer; timer != nil && timer.Stop() {
 		return e.beat
 	}
 	return func() {}

@@ -95,7 +95,7 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 	if err != nil {
 		return StepResult{}, err
 	}
-	e.pulse.step.Add(1)
+	e.monitor.step.Add(1)
 	e.restart()
 	e.ForgetLabels()
 	e.traffic, e.reported = e.reported, e.traffic

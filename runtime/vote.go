@@ -10,13 +10,13 @@ import (
 // Any reports, on every rank, whether any of them said yes. It is how ranks agree to stop, or to save,
 // when a signal or a clock reaches only some of them.
 func (e *Engine) Any(ctx context.Context, yes bool) (bool, error) {
-	if e.ballot == nil {
-		e.ballot = &collective.Call{Kind: collective.AllMax, DType: ir.I32, In: [][]byte{make([]byte, ir.I32.Size())}}
+	if e.vote == nil {
+		e.vote = &collective.Call{Kind: collective.AllMax, DType: ir.I32, In: [][]byte{make([]byte, ir.I32.Size())}}
 	}
-	vote := e.ballot.In[0]
+	vote := e.vote.In[0]
 	if vote[0] = 0; yes {
 		vote[0] = 1
 	}
-	err := e.communicate(ctx, ir.World, e.ballot)
+	err := e.communicate(ctx, ir.World, e.vote)
 	return vote[0] != 0, err
 }

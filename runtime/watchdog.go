@@ -28,36 +28,36 @@ type Watchdog struct {
 	fired   bool
 }
 
-// pulse is what a watchdog may read of an engine while it runs.
-type pulse struct {
+// monitor is what a watchdog may read of an engine while it runs.
+type monitor struct {
 	watchdog *Watchdog
 	timer    *time.Timer // since the last forward pass
 	blocked  *time.Timer // since the wait under way began
 	step     atomic.Int64
 	at       atomic.Pointer[instr]           // nil between calls
 	aside    atomic.Pointer[collective.Call] // one that is no part of the program, while it runs
-	verdict  atomic.Pointer[error]
+	stuck    atomic.Pointer[error]
 }
 
 func (w *Watchdog) watch(e *Engine) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.engines, e.pulse.watchdog = append(w.engines, e), w
+	w.engines, e.monitor.watchdog = append(w.engines, e), w
 }
 
 func (w *Watchdog) forget(e *Engine) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.engines = slices.DeleteFunc(w.engines, func(other *Engine) bool { return other == e })
-	if e.pulse.timer != nil {
-		e.pulse.timer.Stop()
+	if e.monitor.timer != nil {
+		e.monitor.timer.Stop()
 	}
 }
 
 // beat gives the engine another heartbeat_timeout.
 func (e *Engine) beat() {
 	timeout := time.Duration(e.program.Settings.Heartbeat * float64(time.Second))
-	switch p := &e.pulse; {
+	switch p := &e.monitor; {
 	case timeout <= 0:
 	case p.timer == nil:
 		p.timer = time.AfterFunc(timeout, func() { p.watchdog.fire(e, fmt.Sprintf("no forward pass for %v (dscc.heartbeat_timeout)", timeout)) })
@@ -69,7 +69,7 @@ func (e *Engine) beat() {
 // block and unblock go around whatever may wait for another rank.
 func (e *Engine) block() {
 	timeout := e.program.Settings.Timeout()
-	switch p := &e.pulse; {
+	switch p := &e.monitor; {
 	case timeout == 0 || e.group.Size() == 1:
 	case p.blocked == nil:
 		p.blocked = time.AfterFunc(timeout, func() {
@@ -81,8 +81,8 @@ func (e *Engine) block() {
 }
 
 func (e *Engine) unblock() {
-	if e.pulse.blocked != nil {
-		e.pulse.blocked.Stop()
+	if e.monitor.blocked != nil {
+		e.monitor.blocked.Stop()
 	}
 }
 
@@ -110,19 +110,19 @@ func (w *Watchdog) fire(late *Engine, symptom string) {
 	var places []string
 	for _, e := range w.engines {
 		where := "outside the engine"
-		if in := e.pulse.at.Load(); in != nil {
+		if in := e.monitor.at.Load(); in != nil {
 			where = in.describe(e.program)
-		} else if call := e.pulse.aside.Load(); call != nil {
+		} else if call := e.monitor.aside.Load(); call != nil {
 			where = fmt.Sprintf("waiting for %s, outside the program (in Barrier or Any, or reading or loading state)", call.Kind)
 		}
-		places = append(places, fmt.Sprintf("rank %d is in step %d, %s", e.Rank(), e.pulse.step.Load()+1, where))
+		places = append(places, fmt.Sprintf("rank %d is in step %d, %s", e.Rank(), e.monitor.step.Load()+1, where))
 	}
 	err := fmt.Errorf("%w: %s: %s", ErrStuck, symptom, strings.Join(places, "; "))
 	if w.OnStuck != nil {
 		w.OnStuck(err)
 	}
 	for _, e := range w.engines {
-		e.pulse.verdict.Store(&err)
+		e.monitor.stuck.Store(&err)
 		e.group.Abort(err)
 	}
 }

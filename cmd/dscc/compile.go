@@ -12,10 +12,10 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/internal/parity"
 	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -36,7 +36,7 @@ func compileCommand(c console) *cobra.Command {
 	command.Flags().StringVarP(&output, "output", "o", "", "the `DIR` to write")
 
 	command.RunE = func(command *cobra.Command, args []string) error {
-		if err := cmp.Or(driver.CheckFolder(output), job.takeShapes()); err != nil {
+		if err := cmp.Or(folder.Check(output), job.takeShapes()); err != nil {
 			return err
 		}
 		dump.files = job.inputsWithWeights(args[0])

@@ -175,7 +175,7 @@ func TestDropLast(t *testing.T) {
 }
 
 // writeShapes writes a table whose class is the place of its largest number. The names are not in their sorted order.
-func writeShapes(f folder) {
+func writeShapes(f workspace) {
 	text := "width,age,mass,label\n"
 	for row := range 96 {
 		cells := []int{row % 5, row % 7, row % 4, row % 3}

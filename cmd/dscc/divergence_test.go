@@ -8,7 +8,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-func newDigitsFolder(t *testing.T) folder {
+func newDigitsFolder(t *testing.T) workspace {
 	f := newFolder(t)
 	f.write("mlp.onnx", readFile(t, mlp))
 	f.write("digits", readFile(t, digits))

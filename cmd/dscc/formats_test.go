@@ -13,9 +13,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
+	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/internal/store/migrate"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
@@ -59,9 +59,9 @@ func TestCheckpointsOfEveryVersionResume(t *testing.T) {
 // The samples are for a GPU, so that they hold no machine code and open on any machine.
 func TestCompiledFoldersOfEveryVersionOpen(t *testing.T) {
 	t.Parallel()
-	for version := 1; version <= driver.FolderVersion; version++ {
+	for version := 1; version <= folder.Version; version++ {
 		path, sample := fmt.Sprint(formats, "compiled-", version, ".zip"), t.TempDir()
-		if *record && version == driver.FolderVersion && !exists(path) {
+		if *record && version == folder.Version && !exists(path) {
 			recordFolder(t, path)
 		}
 		archive, err := zip.OpenReader(path)

@@ -13,50 +13,50 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-// folder is a working folder for commands. It starts with the tiny model, as model.ir, and its data.
-type folder struct {
+// workspace is a working folder for commands. It starts with the tiny model, as model.ir, and its data.
+type workspace struct {
 	*testing.T
 	dir string
 }
 
 const trainTiny = "train model.ir --loss mse --data data.safetensors --steps 3"
 
-func newFolder(t *testing.T) folder {
+func newFolder(t *testing.T) workspace {
 	t.Parallel()
-	f := folder{t, t.TempDir()}
+	f := workspace{t, t.TempDir()}
 	f.write("model.ir", readFile(t, tinyModel))
 	f.write("data.safetensors", readFile(t, tinyData))
 	return f
 }
 
-func (f folder) path(name string) string { return filepath.Join(f.dir, name) }
-func (f folder) read(name string) []byte { return readFile(f.T, f.path(name)) }
+func (f workspace) path(name string) string { return filepath.Join(f.dir, name) }
+func (f workspace) read(name string) []byte { return readFile(f.T, f.path(name)) }
 
-func (f folder) write(name string, content []byte) {
+func (f workspace) write(name string, content []byte) {
 	check(f.T, os.MkdirAll(filepath.Dir(f.path(name)), 0o777))
 	check(f.T, os.WriteFile(f.path(name), content, 0o666))
 }
 
 // command has just the words that it is given.
-func (f folder) command(line ...string) *exec.Cmd {
+func (f workspace) command(line ...string) *exec.Cmd {
 	c := command(f.T)
 	c.Args, c.Dir = append(c.Args, strings.Fields(strings.Join(line, " "))...), f.dir
 	return c
 }
 
-func (f folder) run(line string, status int, phrases ...string) string {
+func (f workspace) run(line string, status int, phrases ...string) string {
 	f.Helper()
 	return expect(f.T, f.command(line), status, phrases...)
 }
 
 // names lists what matches a pattern, hidden files too.
-func (f folder) names(pattern string) string {
+func (f workspace) names(pattern string) string {
 	paths, err := filepath.Glob(f.path(pattern))
 	check(f.T, err)
 	return strings.ReplaceAll(strings.Join(paths, " "), f.dir+"/", "")
 }
 
-func (f folder) wantNames(pattern, want string) {
+func (f workspace) wantNames(pattern, want string) {
 	f.Helper()
 	if got := f.names(pattern); got != want {
 		f.Errorf("%s matches %q, want %q", pattern, got, want)

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -26,8 +27,12 @@ func TestFoldersOfTheFirstReleaseTrainAsTheyDid(t *testing.T) {
 				t.Errorf("its IR text: %v", err)
 			}
 			expect(t, command(t, "plan", at("folder"), "--html", at("plan.html")), exitOK)
-			if !strings.Contains(string(readFile(t, at("plan.html"))), `"members":[{"name":`) {
-				t.Error("the page lists the parameters of no bucket")
+			manifest, err := folder.Open(at("folder"))
+			check(t, err)
+			final, err := manifest.IR(at("folder"))
+			check(t, err)
+			if text := final.String(); !strings.Contains(text, `params=["h.`) || !strings.Contains(text, `@backward phase "backward"`) {
+				t.Errorf("the IR lacks phases, or the parameters of its buckets:\n%s", text)
 			}
 			expect(t, command(t, "compile", at("folder"), "-o", at("again")), exitOK)
 			if goruntime.GOOS != "linux" || goruntime.GOARCH != "amd64" {

@@ -9,11 +9,12 @@ import (
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/plan"
 	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/store/folder"
 )
 
 // suggest shows the comparison beside the notices, so that standard output is a config file. The job becomes the best one.
 func (p *planning) suggest(model string) error {
-	if driver.FolderFiles(model) != nil {
+	if folder.Files(model) != nil {
 		return badinput.Errorf("%s is compiled for one strategy; give --suggest the model itself", model)
 	}
 	if err := p.job.takeShapes(); err != nil {

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -21,7 +21,7 @@ func version() string {
 		name = cmp.Or(name, info.Main.Version)
 	}
 	return fmt.Sprintf("%s %s/%s, built by %s\nIt reads compiled folders up to format %d, and IR text up to version %d.",
-		cmp.Or(name, "(devel)"), goruntime.GOOS, goruntime.GOARCH, goruntime.Version(), driver.FolderVersion, ir.TextVersion)
+		cmp.Or(name, "(devel)"), goruntime.GOOS, goruntime.GOARCH, goruntime.Version(), folder.Version, ir.TextVersion)
 }
 
 func versionCommand(c console) *cobra.Command {

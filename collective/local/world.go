@@ -31,11 +31,11 @@ type alarm chan struct{}
 func newAlarm() alarm { return make(alarm, 1) }
 
 // sleep lets go of mu until there is news or ctx ends.
-func (w *world) sleep(ctx context.Context, a alarm, patience time.Duration) {
+func (w *world) sleep(ctx context.Context, a alarm, timeout time.Duration) {
 	w.sleepers = append(w.sleepers, a)
 	w.mu.Unlock()
 	defer w.mu.Lock()
-	spin.Until(a, patience)
+	spin.Until(a, timeout)
 	select {
 	case <-a:
 	case <-ctx.Done():

@@ -24,7 +24,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// World is this process's place among those that a launcher started. It is safe for concurrent use.
+// World is this process's rank among those that a launcher started. It is safe for concurrent use.
 // Throughout the package, unexported methods need mu held unless they say otherwise.
 type World struct {
 	rank, size int

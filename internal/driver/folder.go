@@ -20,22 +20,6 @@ import (
 
 // This file decides what of a program goes into a compiled folder, and makes a program of one again.
 
-// FolderVersion is [folder.Version].
-const FolderVersion = folder.Version
-
-const weightsFile = folder.WeightsFile
-
-// CheckFolder is [folder.Check].
-func CheckFolder(dir string) error { return folder.Check(dir) }
-
-// FolderFiles is [folder.Files].
-func FolderFiles(dir string) []string { return folder.Files(dir) }
-
-// manifest is that of a folder which is being opened.
-type manifest struct{ *folder.Manifest }
-
-func (m *manifest) read(dir, name string) ([]byte, error) { return m.Read(dir, name) }
-
 func unitFile(i int) string { return fmt.Sprintf("kernels-%d.ll", i) }
 
 func codeFile(t target.Target) string {
@@ -131,7 +115,7 @@ func openFolder(dir string, job Job) (*Program, error) {
 	if err := p.checkAgreement(job); err != nil {
 		return nil, err
 	}
-	if err := p.readFiles(dir, &manifest{m}); err != nil {
+	if err := p.readFiles(dir, m); err != nil {
 		return nil, err
 	}
 	if err := runtime.Validate(p.layout, p.final); err != nil {
@@ -143,22 +127,18 @@ func openFolder(dir string, job Job) (*Program, error) {
 	return p, nil
 }
 
-func (p *Program) readFiles(dir string, m *manifest) error {
-	text, err := m.read(dir, folder.IRFile)
-	if err != nil {
+func (p *Program) readFiles(dir string, m *folder.Manifest) (err error) {
+	if p.final, err = m.IR(dir); err != nil {
 		return err
 	}
-	if p.final, err = ir.Parse(string(text)); err != nil {
-		return folder.Damaged(dir, "%s: %w", folder.IRFile, err)
-	}
 	for i := 0; m.Files[unitFile(i)] != ""; i++ {
-		unit, err := m.read(dir, unitFile(i))
+		unit, err := m.Read(dir, unitFile(i))
 		if err != nil {
 			return err
 		}
 		p.units = append(p.units, string(unit))
 	}
-	if p.code, err = m.read(dir, codeFile(p.Target())); err != nil {
+	if p.code, err = m.Read(dir, codeFile(p.Target())); err != nil {
 		return err
 	}
 	if err := p.readHostFiles(dir, m); err != nil {

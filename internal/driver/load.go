@@ -3,6 +3,7 @@ package driver
 import (
 	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -40,7 +41,7 @@ func ModelFiles(path string) []string {
 	if err != nil {
 		return []string{path}
 	} else if format == nil {
-		return FolderFiles(path)
+		return folder.Files(path)
 	}
 	return format.Files(path)
 }

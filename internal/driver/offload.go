@@ -8,6 +8,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
+	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/toolchain"
 )
@@ -60,16 +61,16 @@ func (p *Program) addHostFiles(files map[string]func(io.Writer) error, text func
 	}
 }
 
-func (p *Program) readHostFiles(dir string, m *manifest) (err error) {
+func (p *Program) readHostFiles(dir string, m *folder.Manifest) (err error) {
 	for i := 0; m.Files[hostUnitFile(i)] != ""; i++ {
-		unit, err := m.read(dir, hostUnitFile(i))
+		unit, err := m.Read(dir, hostUnitFile(i))
 		if err != nil {
 			return err
 		}
 		p.host.units = append(p.host.units, string(unit))
 	}
 	if p.offloads() {
-		p.host.code, err = m.read(dir, codeFile(p.layout.HostTarget))
+		p.host.code, err = m.Read(dir, codeFile(p.layout.HostTarget))
 	}
 	return err
 }

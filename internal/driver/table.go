@@ -5,7 +5,8 @@ import (
 	"encoding/json"
 	"path/filepath"
 
-	"github.com/dscc-dev/dscc/internal/weightfile"
+	"github.com/dscc-dev/dscc/internal/store/folder"
+	"github.com/dscc-dev/dscc/internal/store/weightfile"
 	"github.com/dscc-dev/dscc/ir/onnx"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
@@ -35,8 +36,8 @@ func layoutIn(metadata map[string]string) map[string]string {
 // They may be in a file, a checkpoint, a compiled folder or a model that [Export] wrote.
 // It is zero if there is none, or if they cannot be read, which [Program.LoadWeights] reports.
 func SavedLayout(path string) data.Layout {
-	if FolderFiles(path) != nil {
-		path = filepath.Join(path, weightsFile)
+	if folder.Files(path) != nil {
+		path = filepath.Join(path, folder.WeightsFile)
 	}
 	return parseLayout(cmp.Or(weightfile.Metadata(path)[layoutKey], onnx.Metadata(path, layoutKey)))
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/program"
-	"github.com/dscc-dev/dscc/internal/weightfile"
+	"github.com/dscc-dev/dscc/internal/store/weightfile"
 	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"

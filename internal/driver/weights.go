@@ -12,7 +12,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/show"
-	"github.com/dscc-dev/dscc/internal/weightfile"
+	"github.com/dscc-dev/dscc/internal/store/weightfile"
 	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"

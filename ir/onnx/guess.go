@@ -153,8 +153,8 @@ func (ws *weightSet) refuseFolded(torchScript bool) {
 		if scope := scopes[w.name]; scope != "" {
 			description += fmt.Sprintf(" in %q", scope)
 		}
-		if twin := ws.transposeOf(w); twin != nil {
-			description += fmt.Sprintf(" (an untied, transposed copy of %q)", twin.name)
+		if dup := ws.transposeOf(w); dup != nil {
+			description += fmt.Sprintf(" (an untied, transposed copy of %q)", dup.name)
 		}
 		folded = append(folded, description)
 	}

@@ -86,9 +86,9 @@ func (ws *weightSet) separateEqualWeights() {
 		merged := n.op == opName{name: "Identity"} && mergeNode.MatchString(n.name) &&
 			len(n.inputs) == 1 && len(n.outputs) == 1 && ws.byName[n.inputs[0]] != nil
 		if merged {
-			twin := *ws.byName[n.inputs[0]]
-			twin.name = n.outputs[0]
-			ws.add(&twin)
+			dup := *ws.byName[n.inputs[0]]
+			dup.name = n.outputs[0]
+			ws.add(&dup)
 		}
 		return merged
 	})

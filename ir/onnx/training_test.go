@@ -75,7 +75,7 @@ func TestStochasticDepthIsOffInEvaluation(t *testing.T) {
 		node("Div mask keep -> y"))), single)
 	ys := run(t, m)[0].Floats()
 	if kept := len(slices.DeleteFunc(ys, func(y float64) bool { return y == 0 })); kept < 700 || kept > 800 || float32(ys[0]) != 1/float32(0.75) {
-		t.Errorf("kept %d of %d at a chance of 0.75, the first as %v", kept, n, ys[0])
+		t.Errorf("kept %d of %d at a probability of 0.75, the first as %v", kept, n, ys[0])
 	}
 	expect(t, after(t, m, "evaluate", "evaluate")[m.Global(ir.Output, "y")], vector(slices.Repeat([]float64{1}, n)...))
 }
@@ -96,7 +96,7 @@ func TestTiedParameterHasItsOtherName(t *testing.T) {
 
 func TestDrawsHaveTheirDistributions(t *testing.T) {
 	const n = 10000
-	chances := constant("x", floats(shape{n, 2}, slices.Repeat([]float64{0, math.Log(3)}, n)...))
+	probabilities := constant("x", floats(shape{n, 2}, slices.Repeat([]float64{0, math.Log(3)}, n)...))
 	for name, c := range map[string]struct {
 		nodes          message
 		mean, variance float64
@@ -106,7 +106,7 @@ func TestDrawsHaveTheirDistributions(t *testing.T) {
 		"Bernoulli":   {append(node("Sigmoid x -> p"), node("Bernoulli p -> y")...), 0.625, 0.625 * 0.375},
 		"multinomial": {node("Multinomial x -> y"), 0.75, 0.75 * 0.25},
 	} {
-		ys, mean, variance := run(t, load(t, save(t, model(chances, c.nodes)), single))[0].Floats(), 0.0, 0.0
+		ys, mean, variance := run(t, load(t, save(t, model(probabilities, c.nodes)), single))[0].Floats(), 0.0, 0.0
 		for _, y := range ys {
 			mean, variance = mean+y/float64(len(ys)), variance+(y-c.mean)*(y-c.mean)/float64(len(ys))
 		}
@@ -131,8 +131,8 @@ func TestPickingFromEachRowKeepsAShortBatch(t *testing.T) {
 	m := load(t, save(t, model(input("x", ir.F32, 2, 3), input("i", ir.I64, 2, 1), initializer("weight", vector(1, 2, 3)), constant("rows", ints(shape{2, 1}, 0, 1)),
 		node("Mul x weight -> scores"), node("Concat rows i -> tuples", attr("axis", -1)), node("GatherND scores tuples -> picked"), node("ReduceMean picked -> y", flat))),
 		onnx.Options{MicroBatch: 2})
-	p, err := passes.RunOnly(m, passes.Job{Strategy: strategy.Strategy{Ranks: 1, MicroBatch: 2, Accumulation: 1}}, "padding")
-	if err != nil || !p.Settings.Padding || p.Settings.Coupling != "" {
-		t.Errorf("got %+v and %v", p, err)
+	_, err := passes.RunOnly(m, passes.Job{Strategy: strategy.Strategy{Ranks: 1, MicroBatch: 2, Accumulation: 1}}, "padding")
+	if err != nil || !m.Facts.Padding || m.Facts.Coupling != "" {
+		t.Errorf("got %+v and %v", m.Facts, err)
 	}
 }

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import zoo_habits  # noqa: F401 (it adds cases)
+import zoo_idioms  # noqa: F401 (it adds cases)
 import zoo_libraries  # noqa: F401
 import zoo_refused  # noqa: F401
 from dscc_export import Refused, export

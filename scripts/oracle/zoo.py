@@ -363,9 +363,9 @@ class Policy(nn.Module):
         self.net = mlp(8, 8, 3)
 
     def forward(self, state: Tensor, rewards: Tensor) -> Tensor:
-        chances = self.net(state).softmax(-1)
-        action = torch.multinomial(chances, 1)
-        return -(chances.gather(1, action).log() * rewards.gather(1, action)).mean()
+        probabilities = self.net(state).softmax(-1)
+        action = torch.multinomial(probabilities, 1)
+        return -(probabilities.gather(1, action).log() * rewards.gather(1, action)).mean()
 
 
 @case
@@ -430,7 +430,7 @@ def tied_under_an_unused_name() -> Case:
 
 @case
 def large_vocabulary() -> Case:
-    """A trained model is sure of one token, and a float32 sum loses the chances of all the others."""
+    """A trained model is sure of one token, and a float32 sum loses the probabilities of all the others."""
     head = nn.Linear(8, 150_000)
     nn.init.constant_(head.bias[:1], 18)
     return Case(nn.Sequential(nn.Embedding(VOCAB, 8), head), {"input_ids": tokens()}, "causal_lm")

@@ -69,7 +69,7 @@ func (d *device) Join(name string, group collective.Group) error {
 		if c.nccl, err = nccl.Join(context.Background(), group, c.stream, d.adders(c, name)); err != nil {
 			return err
 		}
-		return d.rehearse(c, calls)
+		return d.warmUp(c, calls)
 	})
 }
 
@@ -94,10 +94,10 @@ func (d *device) distinctCalls(c *channel, name string) (calls []collective.Call
 	return calls
 }
 
-// rehearse runs a group's collectives on the arena, which is still all zeros and stays so. NCCL connects ranks
+// warmUp runs a group's collectives on the arena, which is still all zeros and stays so. NCCL connects ranks
 // and takes memory when a collective first needs it to, and blocks until the other ranks do the same. In a step,
 // that could hang on a rank that has failed, or find the memory gone.
-func (d *device) rehearse(c *channel, calls []collective.Call) error {
+func (d *device) warmUp(c *channel, calls []collective.Call) error {
 	ctx := context.Background()
 	if err := d.drain(ctx); err != nil {
 		return err

@@ -17,7 +17,9 @@ import (
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/store/manifest"
+	"github.com/dscc-dev/dscc/internal/store/migrate"
 	"github.com/dscc-dev/dscc/internal/weights"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // The files that every compiled folder has, beside its manifest and its code.
@@ -83,6 +85,19 @@ func (m *Manifest) Read(dir, name string) ([]byte, error) {
 		return nil, unreadable(dir, name, err)
 	}
 	return content, m.check(dir, name, manifest.Checksum(content))
+}
+
+// IR returns the folder's final IR.
+func (m *Manifest) IR(dir string) (*ir.Module, error) {
+	text, err := m.Read(dir, IRFile)
+	if err != nil {
+		return nil, err
+	}
+	final, err := migrate.FinalIR(string(text))
+	if err != nil {
+		return nil, Damaged(dir, "%s: %w", IRFile, err)
+	}
+	return final, nil
 }
 
 // Weights checks the folder's file of weights, and returns them as lazy sources.

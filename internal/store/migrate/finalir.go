@@ -1,13 +1,22 @@
 package migrate
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"strings"
 
-// FinalIR completes, in place, the IR of a compiled folder of some version. Version 1 left to names what
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// FinalIR reads the IR of a compiled folder, and completes it. Version 1 left to names what
 // the phase of a function is, and to the scopes of its results which parameters a collective carries.
-func FinalIR(version int, m *ir.Module) {
-	if version > 1 {
-		return
+func FinalIR(text string) (*ir.Module, error) {
+	m, err := ir.Parse(text)
+	if err == nil && strings.HasPrefix(text, "dscc 1\n") {
+		finalIRTo2(m)
 	}
+	return m, err
+}
+
+func finalIRTo2(m *ir.Module) {
 	phases := map[string]ir.Phase{
 		"forward": ir.Forward, "forward.gathered": ir.Forward, "backward": ir.Backward, "backward.no_sync": ir.Backward,
 		"evaluate": ir.Evaluate, "update": ir.Update, "load": ir.Update, "clear": ir.Update,

@@ -1,7 +1,7 @@
 // Package migrate brings what an older release stored up to the current format. Every migration is here.
 //
-// A migration rewrites plain JSON, and uses none of the types that it ends up in, so that no later change
-// to those can break it. IR text needs none: each version of it is a subset of the next.
+// That of a manifest rewrites plain JSON, and uses none of the types that it ends up in, so that no later
+// change to those can break it. A model's IR text needs none: each version of it is a subset of the next.
 package migrate
 
 import (

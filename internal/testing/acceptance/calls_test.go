@@ -24,14 +24,14 @@ func (r rank) wantDescent(t *testing.T, x float64) {
 	wantSame(t, "the weights", r.probeWeights(), []float64{1 - x/8, 1 + x/8})
 }
 
-func TestEveryHabitGivesTheSameBits(t *testing.T) {
+func TestEveryPatternGivesTheSameBits(t *testing.T) {
 	t.Parallel()
 	const steps = 3
-	pyTorchHabit := func(r rank) runtime.StepResult {
+	pyTorchPattern := func(r rank) runtime.StepResult {
 		r.noSync(func() { r.pass(r.batch(r.Progress().Steps, 0)) })
 		return r.passAndStep(r.batch(r.Progress().Steps, 1))
 	}
-	cautiousHabit := func(r rank) runtime.StepResult {
+	cautiousPattern := func(r rank) runtime.StepResult {
 		r.pass(r.batch(r.Progress().Steps, 0))
 		r.pass(r.batch(r.Progress().Steps, 1))
 		check(r.AllReduceGradients(r.ctx))
@@ -40,11 +40,11 @@ func TestEveryHabitGivesTheSameBits(t *testing.T) {
 	}
 	eachStage(t, 3, func(t *testing.T, stage int) {
 		p := awkward.with(zero(stage)).compile(t)
-		want := train(t, p, steps, deepSpeedHabit)
-		wantSame(t, "one Step after needless reductions", train(t, p, steps, cautiousHabit), want)
+		want := train(t, p, steps, deepSpeedPattern)
+		wantSame(t, "one Step after needless reductions", train(t, p, steps, cautiousPattern), want)
 		if stage < 2 {
-			wantSame(t, "Paddle's habit", train(t, p, steps, paddleHabit), want)
-			wantSame(t, "NoSync for all but the last pass", train(t, p, steps, pyTorchHabit), want)
+			wantSame(t, "Paddle's calling pattern", train(t, p, steps, paddlePattern), want)
+			wantSame(t, "NoSync for all but the last pass", train(t, p, steps, pyTorchPattern), want)
 		}
 	})
 }
@@ -113,7 +113,7 @@ func TestZeroGrad(t *testing.T) {
 			check(r.ZeroGrad(r.ctx)) // as many PyTorch loops do
 			check(r.Backward(r.ctx))
 			return r.passAndStep(r.batch(r.Progress().Steps, 1))
-		}), train(t, p, 2, deepSpeedHabit))
+		}), train(t, p, 2, deepSpeedPattern))
 
 		run(t, twoByTwo.with(zero(stage)).compile(t), func(r rank) {
 			r.passAndStep(r.uneven(2))

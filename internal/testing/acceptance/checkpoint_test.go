@@ -39,12 +39,12 @@ func saved(t *testing.T, p *dscc.Program, training func(r rank)) string {
 func resumed(t *testing.T, p *dscc.Program, dir string, steps int) history {
 	t.Helper()
 	return agreed(t, p, func(r rank) history {
-		batchHabit(r)
+		batchPattern(r)
 		r.SetBackwardAllReduce(false)
-		batchHabit(r) // leaves gradients, for Resume to drop
+		batchPattern(r) // leaves gradients, for Resume to drop
 		r.SetBackwardAllReduce(true)
 		must(r.Resume(r.ctx, dir))
-		return r.train(steps, batchHabit)
+		return r.train(steps, batchPattern)
 	})
 }
 
@@ -53,9 +53,9 @@ func unbroken(t *testing.T, p *dscc.Program, before, after int) (dir string, res
 	t.Helper()
 	dir = t.TempDir()
 	run(t, p, func(r rank) {
-		r.train(before, batchHabit)
+		r.train(before, batchPattern)
 		r.save(dir)
-		if h := r.train(after, batchHabit); r.Rank() == 0 {
+		if h := r.train(after, batchPattern); r.Rank() == 0 {
 			rest = h
 		}
 	})
@@ -81,7 +81,7 @@ func TestEachRankWritesItsOwnPart(t *testing.T) {
 	t.Parallel()
 	p, dir, own := wide.compile(t), t.TempDir(), make([]*runtime.Snapshot, 3)
 	run(t, p, func(r rank) {
-		r.train(2, batchHabit)
+		r.train(2, batchPattern)
 		own[r.Rank()] = must(r.Snapshot(r.ctx))
 		must(r.SaveCheckpoint(r.ctx, dir, runtime.CheckpointOptions{Notes: map[string]string{"best": "0.5"}}))
 	})
@@ -107,13 +107,13 @@ func TestCheckpointsKeepEachNodeOfSlowMo(t *testing.T) {
 	p, single := slow.on(4, 1, 1).with("dscc.nprocs_per_node=2").compile(t), slow.with("dscc.nprocs_per_node=1").compile(t)
 	dir, before, want := t.TempDir(), make([]dscc.Weights, 4), make([]history, 4)
 	run(t, p, func(r rank) {
-		before[r.Rank()] = r.train(5, batchHabit).Weights // the nodes have drifted since the slow step
+		before[r.Rank()] = r.train(5, batchPattern).Weights // the nodes have drifted since the slow step
 		r.save(dir)
-		want[r.Rank()] = r.train(4, batchHabit)
+		want[r.Rank()] = r.train(4, batchPattern)
 	})
 	run(t, p, func(r rank) {
 		must(r.Resume(r.ctx, dir))
-		wantSame(t, "the same job", r.train(4, batchHabit), want[r.Rank()])
+		wantSame(t, "the same job", r.train(4, batchPattern), want[r.Rank()])
 	})
 	merged := saved(t, single, func(r rank) {
 		must(r.Resume(r.ctx, dir))
@@ -161,7 +161,7 @@ func TestARefusalLeavesTheEngineAsItWas(t *testing.T) {
 	check(os.Truncate(filepath.Join(damaged, "step-00000000", "part-00001.safetensors"), 9)) // only rank 1 checks it
 	check(os.WriteFile(file, nil, 0o666))
 	run(t, p, func(r rank) {
-		deepSpeedHabit(r)
+		deepSpeedPattern(r)
 		before := must(r.Snapshot(r.ctx))
 		wantError(t, errorOf(r.Resume(r.ctx, foreign)), dscc.ErrBadInput, "another model", `"w" is only in the checkpoint`, `"first.weight" is not in`)
 		wantError(t, errorOf(r.Resume(r.ctx, noMoments)), dscc.ErrBadInput, "another optimizer", "exp_avg/first.weight")
@@ -189,14 +189,14 @@ func TestSaveWeightsWritesTheFileThatWeightsWould(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "weights")
 	run(t, awkward.with(zero(3)).compile(t), func(r rank) {
 		var want bytes.Buffer
-		check(safetensors.Write(&want, r.train(1, batchHabit).Weights))
+		check(safetensors.Write(&want, r.train(1, batchPattern).Weights))
 		for _, path := range []string{"", path} {
 			wantSame(t, "the hash", must(r.SaveWeights(r.ctx, path, nil)), fmt.Sprintf("%x", sha256.Sum256(want.Bytes())))
 		}
 		wantSame(t, "the file", must(os.ReadFile(path)), want.Bytes())
 		if _, err := os.Stat("/dev/full"); !errors.Is(err, os.ErrNotExist) {
 			wantSame(t, "whether every rank hears of a full disk", errorOf(r.SaveWeights(r.ctx, "/dev/full", nil)) != nil, true)
-			batchHabit(r)
+			batchPattern(r)
 		}
 	})
 }

@@ -34,11 +34,11 @@ func TestOneFailingRankStopsAll(t *testing.T) {
 	eachStage(t, 3, func(t *testing.T, stage int) {
 		err := tryRun(t.Context(), awkward.with(zero(stage)).compile(t), func(r rank) {
 			if r.Rank() == 1 {
-				deepSpeedHabit(r)
+				deepSpeedPattern(r)
 				r.pass(r.batch(1, 0))
 				check(fault)
 			}
-			stopped := drive(r.ctx, r.Engine, r.inputs, func(r rank) { r.train(2, deepSpeedHabit) })
+			stopped := drive(r.ctx, r.Engine, r.inputs, func(r rank) { r.train(2, deepSpeedPattern) })
 			wantError(t, stopped, collective.ErrAborted, "rank 1", fault.Error())
 			wantError(t, r.Barrier(context.Background()), collective.ErrAborted)
 			check(stopped)
@@ -66,7 +66,7 @@ func TestCancellingEndsTheRun(t *testing.T) {
 	defer cancel()
 	wantError(t, tryRun(ctx, regression.with(zero(3)).compile(t), func(r rank) {
 		for {
-			if deepSpeedHabit(r).Step == 2 && r.Rank() == 1 {
+			if deepSpeedPattern(r).Step == 2 && r.Rank() == 1 {
 				cancel()
 			}
 		}

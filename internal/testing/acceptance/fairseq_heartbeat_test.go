@@ -36,11 +36,11 @@ func (j job) runOnFakeClock(t *testing.T, body func(r rank)) (err error) {
 func TestHeartbeatEndsAStuckJob(t *testing.T) {
 	t.Parallel()
 	for where, next := range map[string]func(r rank){
-		`at instruction \d+ of backward \(waiting for all_reduce, for "second.bias"\)`: func(r rank) { deepSpeedHabit(r) },
+		`at instruction \d+ of backward \(waiting for all_reduce, for "second.bias"\)`: func(r rank) { deepSpeedPattern(r) },
 		`waiting for all_reduce, outside the program \(in Barrier.*\)`:                 func(r rank) { check(r.Barrier(r.ctx)) },
 	} {
 		err := runOnFakeClock(t, func(r rank) {
-			r.train(2, deepSpeedHabit)
+			r.train(2, deepSpeedPattern)
 			if r.Rank() == 1 {
 				<-r.ctx.Done()
 				return
@@ -57,7 +57,7 @@ func TestHeartbeatIsArmedByTheFirstForwardAndResetByEach(t *testing.T) {
 	err := runOnFakeClock(t, func(r rank) {
 		time.Sleep(time.Hour)
 		for range 3 {
-			deepSpeedHabit(r)
+			deepSpeedPattern(r)
 			time.Sleep(50 * time.Second)
 			r.evaluate()
 			time.Sleep(50 * time.Second)

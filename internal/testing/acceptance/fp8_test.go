@@ -213,7 +213,7 @@ func TestO2SavesTrafficAndMemoryOnASmallGPT(t *testing.T) {
 func TestFP8TrainsCloseToFloat32(t *testing.T) {
 	t.Parallel()
 	const steps = 12
-	want := train(t, awkward.alone().compile(t), steps, batchHabit)
+	want := train(t, awkward.alone().compile(t), steps, batchPattern)
 	for name, j := range map[string]job{
 		"O1":               awkward.with(fp8(1)),
 		"O3":               narrowed,
@@ -221,7 +221,7 @@ func TestFP8TrainsCloseToFloat32(t *testing.T) {
 		"O3 in two stages": awkward.on(2, 3, 2).inStages(2).with(fp8(3), fp16, zero(2)),
 	} {
 		subtest(t, name, func(t *testing.T) {
-			got := train(t, j.compile(t), steps, batchHabit)
+			got := train(t, j.compile(t), steps, batchPattern)
 			wantWithin(t, "the losses", got.Losses, want.Losses, 0.05)
 			wantSame(t, "the frozen weight", got.Weights["frozen.weight"], want.Weights["frozen.weight"])
 			if off, moved := distance(got.Weights, want.Weights), distance(weightsOf(awkward), want.Weights); off > moved/4 || off < moved/1000 {
@@ -253,7 +253,7 @@ func TestAPipelineChangesNoBitOfFP8(t *testing.T) {
 	t.Parallel()
 	const steps = 7 // past the end of the first history
 	whole := chain.with(bf16, fp8(2))
-	got, want := train(t, whole.inStages(2).compile(t), steps, batchHabit), train(t, whole.compile(t), steps, batchHabit)
+	got, want := train(t, whole.inStages(2).compile(t), steps, batchPattern), train(t, whole.compile(t), steps, batchPattern)
 	wantSame(t, "the losses", got.Losses, want.Losses)
 	wantSame(t, "the weights", got.Weights, want.Weights)
 }
@@ -263,16 +263,16 @@ func TestFP8SnapshotsAndCheckpointsGoOnBitForBit(t *testing.T) {
 	const before, after = 9, 9 // past the end of the first history
 	resume := func(j job, s *runtime.Snapshot, stepsFirst int) history {
 		return agreed(t, j.compile(t), func(r rank) history {
-			r.train(stepsFirst, batchHabit)
+			r.train(stepsFirst, batchPattern)
 			check(r.Restore(r.ctx, s))
-			return r.train(after, batchHabit)
+			return r.train(after, batchPattern)
 		})
 	}
-	begin := func(r rank) { r.train(before, batchHabit) }
+	begin := func(r rank) { r.train(before, batchPattern) }
 	for _, j := range []job{narrowed, awkward.on(2, 3, 2).inStages(2).with(fp8(3), fp16, zero(2))} {
 		want := agreed(t, j.compile(t), func(r rank) history {
 			begin(r)
-			return r.train(after, batchHabit)
+			return r.train(after, batchPattern)
 		})
 		snapshot := snapshotOf(t, j.compile(t), begin)
 		wantSame(t, "the same job", resume(j, snapshot, 1), want)

@@ -32,7 +32,7 @@ var modular = job{
 
 const modularUnits = `dscc.wrap=["h.*","*.mlp","frozen"]`
 
-// evaluating is a habit with an evaluation after each micro-batch, which must disturb nothing.
+// evaluating is a calling pattern with an evaluation after each micro-batch, which must disturb nothing.
 func evaluating(r rank) (result runtime.StepResult) {
 	step := r.Progress().Steps
 	for micro := range r.Settings().Accumulation {
@@ -55,7 +55,7 @@ type outcome struct {
 	Loss    float64
 }
 
-func trainAndEvaluate(t *testing.T, p *dscc.Program, step habit) outcome {
+func trainAndEvaluate(t *testing.T, p *dscc.Program, step callingPattern) outcome {
 	t.Helper()
 	return agreed(t, p, func(r rank) outcome { return outcome{r.train(3, step), r.evaluate()} })
 }
@@ -63,7 +63,7 @@ func trainAndEvaluate(t *testing.T, p *dscc.Program, step habit) outcome {
 // The weights are compared by name, so this also shows that no backend renames them.
 func TestEveryBackendMatchesOneRank(t *testing.T) {
 	t.Parallel()
-	want := trainAndEvaluate(t, modular.alone().compile(t), deepSpeedHabit)
+	want := trainAndEvaluate(t, modular.alone().compile(t), deepSpeedPattern)
 	const hybrid = modularUnits + " dscc.sharding_strategy=HYBRID_SHARD dscc.nprocs_per_node="
 	for name, c := range map[string]struct {
 		settings string
@@ -87,11 +87,11 @@ func TestEveryBackendMatchesOneRank(t *testing.T) {
 	} {
 		subtest(t, name, func(t *testing.T) {
 			p := modular.with(c.settings).compile(t)
-			got := trainAndEvaluate(t, p, deepSpeedHabit)
+			got := trainAndEvaluate(t, p, deepSpeedPattern)
 			wantNear(t, "training", got, want)
 			wantSame(t, "with evaluations", trainAndEvaluate(t, p, evaluating), got)
 			if c.noSync {
-				wantNear(t, "inside NoSync", trainAndEvaluate(t, p, paddleHabit), want)
+				wantNear(t, "inside NoSync", trainAndEvaluate(t, p, paddlePattern), want)
 				return
 			}
 			run(t, p, func(r rank) {
@@ -115,7 +115,7 @@ func TestFSDPMatchesOneRankIn16Bits(t *testing.T) {
 	} {
 		subtest(t, name, func(t *testing.T) {
 			j := modular.with(c.precision)
-			want := trainAndEvaluate(t, j.on(1, 8, 2).compile(t), deepSpeedHabit)
+			want := trainAndEvaluate(t, j.on(1, 8, 2).compile(t), deepSpeedPattern)
 			wantWithin(t, "training", trainAndEvaluate(t, j.with(modularUnits, c.sharding).compile(t), evaluating), want, c.tolerance)
 		})
 	}
@@ -137,10 +137,10 @@ func TestMemoryEfficientFP16HalvesTheGradients(t *testing.T) {
 func TestLoadReplacesWeightsThatAreStillGathered(t *testing.T) {
 	t.Parallel()
 	run(t, modular.with(modularUnits, "dscc.no_reshard_after_forward=true").compile(t), func(r rank) {
-		start, first := must(r.Snapshot(r.ctx)), deepSpeedHabit(r).Loss
+		start, first := must(r.Snapshot(r.ctx)), deepSpeedPattern(r).Loss
 		r.passAndStep(r.batch(1, 0))
 		check(r.Restore(r.ctx, start))
-		wantSame(t, "the first step again", deepSpeedHabit(r).Loss, first)
+		wantSame(t, "the first step again", deepSpeedPattern(r).Loss, first)
 	})
 }
 
@@ -166,7 +166,7 @@ var branches = job{define: func(b *nn.Builder, batch int) {
 func TestAsyncUnshardMatchesDDP(t *testing.T) {
 	t.Parallel()
 	sharded := branches.with(strategy("SHARD_GRAD_OP"), "dscc.wrap=mlps.* dscc.ignored_modules=reduce")
-	want, got := train(t, branches.compile(t), 10, deepSpeedHabit), train(t, sharded.compile(t), 10, deepSpeedHabit)
+	want, got := train(t, branches.compile(t), 10, deepSpeedPattern), train(t, sharded.compile(t), 10, deepSpeedPattern)
 	for step, loss := range want.Losses {
 		if !(math.Abs(got.Losses[step]-loss) <= 1e-5+1.3e-6*math.Abs(loss)) {
 			t.Errorf("the loss of step %d is %v, and under DDP %v", step+1, got.Losses[step], loss)

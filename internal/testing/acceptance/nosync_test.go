@@ -51,7 +51,7 @@ func TestNoSyncIsRefusedFromStageTwo(t *testing.T) {
 		}
 		wantError(t, err, runtime.ErrNoSyncIncompatible, "no_sync context manager is incompatible")
 		wantSame(t, "passes", passes, 0)
-		wantSame(t, "steps after the refusal", deepSpeedHabit(r).Step, 1)
+		wantSame(t, "steps after the refusal", deepSpeedPattern(r).Step, 1)
 	})
 }
 

@@ -33,7 +33,7 @@ func TestEvalModeHasNoDropoutAndLeavesTrainingAlone(t *testing.T) {
 			r.pass(r.batch(r.Progress().Steps, 1))
 			wantError(t, errorOf(r.Output("logits")), runtime.ErrOrder, "Outputs")
 			return must(r.Step(r.ctx))
-		}), train(t, p, 2, deepSpeedHabit))
+		}), train(t, p, 2, deepSpeedPattern))
 	})
 }
 
@@ -79,7 +79,7 @@ func TestTrainingKeepsTheOutputsThatTheJobNames(t *testing.T) {
 		must(r.Forward(r.ctx, r.batch(0, 1)))
 		want := must(r.Output("hidden"))
 		r.Train()
-		deepSpeedHabit(r)
+		deepSpeedPattern(r)
 		wantNear(t, "the last micro-batch's output, after the update", must(r.Output("hidden")), want)
 		wantError(t, errorOf(r.Output("y")), runtime.ErrOrder, "Outputs")
 		wantError(t, errorOf(r.Output("z")), dscc.ErrBadInput, `"z"`)
@@ -110,7 +110,7 @@ func TestBackwardFromMatchesTheSameLossAttached(t *testing.T) {
 		subtest(t, name, func(t *testing.T) {
 			j := regression.with(settings)
 			attached := j.compile(t)
-			want := train(t, attached, steps, deepSpeedHabit)
+			want := train(t, attached, steps, deepSpeedPattern)
 			want.Losses = make([]float64, steps) // the engine never learns them
 			j.Loss = passes.OutputGradient
 			wantNear(t, "BackwardFrom", train(t, j.compile(t), steps, func(r rank) runtime.StepResult {

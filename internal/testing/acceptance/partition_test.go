@@ -70,7 +70,7 @@ func TestAPatternThatLeavesAStageNoMatchIsNoted(t *testing.T) {
 		j, notes := lookup.inStages(2).with("pipeline.partition=type:"+pattern), ""
 		j.Warn = func(note string) { notes += note }
 		j.compile(t)
-		wantSame(t, fmt.Sprintf("a note on type:%s among %q", pattern, notes), strings.Contains(notes, `only ["embed"], too few to balance 2 stages`), want)
+		wantSame(t, fmt.Sprintf("a note on type:%s among %q", pattern, notes), strings.Contains(notes, `only "embed", too few to balance 2 stages`), want)
 	}
 }
 

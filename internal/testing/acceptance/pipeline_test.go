@@ -60,14 +60,14 @@ func TestEachPrecisionAndZeROStageInAPipeline(t *testing.T) {
 					return
 				}
 				p := whole.inStages(2).compile(t)
-				got, uncut := train(t, p, steps, batchHabit), train(t, whole.compile(t), steps, deepSpeedHabit)
+				got, uncut := train(t, p, steps, batchPattern), train(t, whole.compile(t), steps, deepSpeedPattern)
 				wantNear(t, "the norms", got.Norms, uncut.Norms)
 				got.Norms = uncut.Norms
 				wantSame(t, "the losses and weights", got, uncut)
 
 				plan := must(p.Plan())
 				run(t, p, func(r rank) {
-					wantSame(t, "a step beside the plan", batchHabit(r).Traffic, plan.Stages[r.Stage()].Collectives)
+					wantSame(t, "a step beside the plan", batchPattern(r).Traffic, plan.Stages[r.Stage()].Collectives)
 				})
 				traffic := plan.Collectives
 				wantSame(t, "the first stage's bytes: reduced, scattered and received",
@@ -81,7 +81,7 @@ func TestEachPrecisionAndZeROStageInAPipeline(t *testing.T) {
 func TestAnyPipelineMatchesOneRank(t *testing.T) {
 	t.Parallel()
 	const steps, globalBatch = 3, 12
-	want := train(t, relay.on(1, 1, globalBatch).compile(t), steps, deepSpeedHabit)
+	want := train(t, relay.on(1, 1, globalBatch).compile(t), steps, deepSpeedPattern)
 	for seed := range *draws {
 		random := rand.New(rand.NewPCG(uint64(seed), 1))
 		pick := func(choices ...string) string { return choices[random.IntN(len(choices))] }
@@ -96,7 +96,7 @@ func TestAnyPipelineMatchesOneRank(t *testing.T) {
 			zero(seed%3), bucketOf(1<<random.IntN(8)), fmt.Sprint("gradient_predivide_factor=", 1+random.IntN(3)),
 			"pipeline.partition="+pick("uniform", "parameters", "cost", "type:linear"), "dscc.recompute="+pick("true", "false"))
 		subtest(t, fmt.Sprint("seed ", seed), func(t *testing.T) {
-			wantNear(t, fmt.Sprintf("%d replicas × %d passes with %q", replicas, accumulation, j.Set), train(t, j.compile(t), steps, batchHabit), want)
+			wantNear(t, fmt.Sprintf("%d replicas × %d passes with %q", replicas, accumulation, j.Set), train(t, j.compile(t), steps, batchPattern), want)
 		})
 	}
 }
@@ -105,14 +105,14 @@ func TestTiedWeightsFeedOneGradientAndStayEqual(t *testing.T) {
 	t.Parallel()
 	const steps, tied = 3, "embed.weight"
 	whole := awkward.on(2, 3, 2).with(zero(1))
-	want := train(t, awkward.alone().compile(t), steps, deepSpeedHabit)
+	want := train(t, awkward.alone().compile(t), steps, deepSpeedPattern)
 	if want.Norms[0] <= 0.5 {
 		t.Fatalf("a norm of %v is not clipped", want.Norms[0])
 	}
 	p := whole.inStages(2).compile(t)
-	wantNear(t, "two stages beside one rank", train(t, p, steps, batchHabit), want)
+	wantNear(t, "two stages beside one rank", train(t, p, steps, batchPattern), want)
 	copies := agreed(t, p, func(r rank) *ir.Tensor {
-		r.train(steps, batchHabit)
+		r.train(steps, batchPattern)
 		return must(r.Tensor(r.ctx, ir.Working, tied)) // each rank's own
 	})
 	wantNear(t, "the copy in each stage", copies, want.Weights[tied])
@@ -125,7 +125,7 @@ func TestFrozenStages(t *testing.T) {
 			j := stack(3, 3, 3, 3).on(2, 3, 1).with(zero(1))
 			j.Freeze = frozen
 			p := j.inStages(3).compile(t)
-			wantNear(t, "three stages beside none", train(t, p, 2, batchHabit), train(t, j.compile(t), 2, batchHabit))
+			wantNear(t, "three stages beside none", train(t, p, 2, batchPattern), train(t, j.compile(t), 2, batchPattern))
 			if received := must(p.Plan()).Collectives[collective.KindOf(ir.OpRecv)]; (received.Calls == 0) != (name == "first") {
 				t.Errorf("the first stage receives %+v", received)
 			}
@@ -149,7 +149,7 @@ func TestBuffersChangeInTheirOwnStage(t *testing.T) {
 	t.Parallel()
 	trained := func(j job) history {
 		return agreed(t, j.compile(t), func(r rank) history {
-			h := r.train(2, batchHabit)
+			h := r.train(2, batchPattern)
 			must(r.EvalBatch(r.ctx, r.batches())) // the replicas take the first one's buffers
 			h.Weights = must(r.Weights(r.ctx))
 			return h
@@ -190,14 +190,14 @@ func TestEvalBatchIsTheMeanLossAndChangesNothing(t *testing.T) {
 		Loss     float64
 		Training history
 	}
-	got := besideOneRank(t, func(r rank) seen { return seen{must(r.EvalBatch(r.ctx, r.batches())), r.train(2, batchHabit)} })
+	got := besideOneRank(t, func(r rank) seen { return seen{must(r.EvalBatch(r.ctx, r.batches())), r.train(2, batchPattern)} })
 	var early []float64
 	run(t, relay.on(1, 1, 12).compile(t), func(r rank) {
 		r.Eval()
 		wantNear(t, "EvalBatch beside Forward", got.Loss, must(r.Forward(r.ctx, r.batch(0, 0))))
 		early = must(r.Output("early")).Floats()
 		r.Train()
-		wantSame(t, "training after it", got.Training, r.train(2, deepSpeedHabit))
+		wantSame(t, "training after it", got.Training, r.train(2, deepSpeedPattern))
 	})
 	run(t, cutRelay.compile(t), func(r rank) {
 		must(r.EvalBatch(r.ctx, r.batches()))
@@ -218,10 +218,10 @@ func TestBackwardAllReduceHoldsTheStepBack(t *testing.T) {
 	} {
 		subtest(t, name, func(t *testing.T) {
 			p := j.compile(t)
-			want := train(t, p, 2, batchHabit)
+			want := train(t, p, 2, batchPattern)
 			hold := func(r rank) {
 				r.SetBackwardAllReduce(false)
-				wantSame(t, "a step that is held back", batchHabit(r), runtime.StepResult{})
+				wantSame(t, "a step that is held back", batchPattern(r), runtime.StepResult{})
 				r.SetBackwardAllReduce(true)
 			}
 			wantSame(t, "reducing by hand", train(t, p, 2, func(r rank) runtime.StepResult {
@@ -233,13 +233,13 @@ func TestBackwardAllReduceHoldsTheStepBack(t *testing.T) {
 				r.SetAccumulationBoundary(false)
 				hold(r)
 				check(r.ZeroGrad(r.ctx))
-				return batchHabit(r)
+				return batchPattern(r)
 			}), want)
 			twice := func(between func(r rank)) history {
 				return train(t, p, 2, func(r rank) runtime.StepResult {
 					hold(r)
 					between(r)
-					return batchHabit(r)
+					return batchPattern(r)
 				})
 			}
 			wantNear(t, "two batches in a step, reduced between them", twice(func(r rank) { check(r.AllReduceGradients(r.ctx)) }), twice(func(rank) {}))
@@ -254,7 +254,7 @@ func TestAPipelineRefusesSinglePasses(t *testing.T) {
 			wantError(t, err, runtime.ErrOrder, "TrainBatch")
 		}
 		r.SetBackwardAllReduce(false)
-		batchHabit(r)
+		batchPattern(r)
 		wantError(t, errorOf(r.Step(r.ctx)), runtime.ErrUnreduced, "AllReduceGradients")
 	})
 }
@@ -286,16 +286,16 @@ func TestOverflowInOneStageSkipsTheStepInAll(t *testing.T) {
 		}))
 		wantSame(t, "overflow", result.Skipped && result.Overflow, true)
 		wantSame(t, "the weights", must(r.Weights(r.ctx)), before)
-		wantSame(t, "the next step is skipped", batchHabit(r).Skipped, false)
+		wantSame(t, "the next step is skipped", batchPattern(r).Skipped, false)
 	})
 }
 
 func TestEveryStageNamesAllOfTheState(t *testing.T) {
 	t.Parallel()
 	besideOneRank(t, func(r rank) map[string]*ir.Tensor {
-		batchHabit(r)
+		batchPattern(r)
 		r.SetBackwardAllReduce(false)
-		batchHabit(r)
+		batchPattern(r)
 		check(r.AllReduceGradients(r.ctx))
 		seen := must(r.Weights(r.ctx))
 		for _, name := range r.Names(ir.Grad) {
@@ -308,10 +308,10 @@ func TestEveryStageNamesAllOfTheState(t *testing.T) {
 func TestCheckpointsMoveInAndOutOfAPipeline(t *testing.T) {
 	t.Parallel()
 	cut, whole := cutRelay.compile(t), relay.on(1, 1, 12).compile(t)
-	begin := func(r rank) { r.train(2, batchHabit) }
+	begin := func(r rank) { r.train(2, batchPattern) }
 	want := agreed(t, cut, func(r rank) history {
 		begin(r)
-		return r.train(2, batchHabit)
+		return r.train(2, batchPattern)
 	})
 	dir := saved(t, cut, begin)
 	wantSame(t, "the same job", resumed(t, cut, dir, 2), want)
@@ -327,7 +327,7 @@ func TestCompiledFoldersGiveTheSameBits(t *testing.T) {
 			check(p.Save(t.Context(), dir))
 			folder := must(dscc.Load(dir, dscc.Job{}))
 			defer folder.Close()
-			wantSame(t, "training", train(t, folder, 3, batchHabit), train(t, p, 3, batchHabit))
+			wantSame(t, "training", train(t, folder, 3, batchPattern), train(t, p, 3, batchPattern))
 			wantSame(t, "the stages", must(folder.Plan()).Stages, must(p.Plan()).Stages)
 		})
 	}

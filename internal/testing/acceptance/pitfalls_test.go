@@ -107,17 +107,17 @@ func TestClippingTakesTheNormOfTheWholeGradient(t *testing.T) {
 func TestBucketsAndDelaysChangeNoResult(t *testing.T) {
 	t.Parallel()
 	const steps = 3
-	want := train(t, awkward.alone().compile(t), steps, deepSpeedHabit)
+	want := train(t, awkward.alone().compile(t), steps, deepSpeedPattern)
 	eachStage(t, 3, func(t *testing.T, stage int) {
 		for _, elements := range []int{1, 80, 1000} {
 			p := awkward.with(zero(stage), bucketOf(elements),
 				fmt.Sprint("zero_optimization.allgather_bucket_size=", elements),
 				fmt.Sprint("zero_optimization.stage3_prefetch_bucket_size=", elements)).compile(t)
-			prompt := train(t, p, steps, deepSpeedHabit)
+			prompt := train(t, p, steps, deepSpeedPattern)
 			wantNear(t, fmt.Sprintf("buckets of %d beside one rank", elements), prompt, want)
 			for seed := range uint64(2) {
 				runThrough(t, p, jitter(seed), func(r rank, _ *jittery) {
-					wantSame(t, "a run with delays", r.train(steps, deepSpeedHabit), prompt)
+					wantSame(t, "a run with delays", r.train(steps, deepSpeedPattern), prompt)
 				})
 			}
 		}
@@ -170,7 +170,7 @@ func TestShortLastBatchMatchesOneRank(t *testing.T) {
 	// The oracle pads nothing: it goes on from its first step with a program for two samples.
 	var want history
 	var between *runtime.Snapshot
-	run(t, j.alone().compile(t), func(r rank) { want, between = r.train(1, deepSpeedHabit), must(r.Snapshot(r.ctx)) })
+	run(t, j.alone().compile(t), func(r rank) { want, between = r.train(1, deepSpeedPattern), must(r.Snapshot(r.ctx)) })
 	run(t, j.on(1, 1, 2).compile(t), func(r rank) {
 		check(r.Restore(r.ctx, between))
 		last := r.passAndStep(samples(r.inputs, 8, 2))
@@ -218,7 +218,7 @@ func TestUnusedParametersNeedNoFlag(t *testing.T) {
 	var warnings []string
 	j.Warn = func(message string) { warnings = append(warnings, message) }
 	p := j.compile(t)
-	if said := strings.Join(warnings, "\n"); !strings.Contains(said, `"head.weight" "head.bias"`) || strings.Contains(said, "branch") {
+	if said := strings.Join(warnings, "\n"); !strings.Contains(said, `"head.weight", "head.bias"`) || strings.Contains(said, "branch") {
 		t.Errorf("compiling must name the head and only the head; it said %q", said)
 	}
 	got := train(t, p, steps, masked)
@@ -237,7 +237,7 @@ func TestMemoryLimitIsCheckedBeforeTheRun(t *testing.T) {
 		wantError(t, errorOf(j.tryCompile()), dscc.ErrBadInput, fmt.Sprint(peak), "parameters ", "gradients ", "optimizer state ", "activations ", "buffers ")
 		j.MemoryLimit = peak
 		runMeasured(t, j, func(r rank, _ *wiretap, arena *gauge) {
-			r.train(100, deepSpeedHabit)
+			r.train(100, deepSpeedPattern)
 			if arena.reached > peak || len(arena.Arena()) > peak {
 				t.Errorf("the run reached byte %d of %d, and the plan has %d", arena.reached, len(arena.Arena()), peak)
 			}
@@ -259,7 +259,7 @@ func TestConfigMistakesAreExplained(t *testing.T) {
 	for config, phrases := range map[string][]string{
 		`{"train_batch_size": 8, "gradient_cliping": 1}`:                {`"gradient_cliping"`, `did you mean "gradient_clipping"`},
 		`{"train_batch_size": 30, "train_micro_batch_size_per_gpu": 4}`: {"30", "4", "2 ranks"},
-		undecided: {`"auto"`, "--set zero_optimization.stage="},
+		undecided: {`"auto"`, "Job.Set zero_optimization.stage="},
 	} {
 		_, _, err := compile(config)
 		wantError(t, err, dscc.ErrBadInput, phrases...)

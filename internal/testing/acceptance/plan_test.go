@@ -53,7 +53,7 @@ func TestPlanEqualsWhatARunUses(t *testing.T) {
 		runMeasured(t, planned(stage), func(r rank, g *wiretap, arena *gauge) {
 			for range 2 {
 				var result runtime.StepResult
-				wantSame(t, "the collectives that the group saw", trafficOf(g.during(func() { result = deepSpeedHabit(r) })), plan.Collectives)
+				wantSame(t, "the collectives that the group saw", trafficOf(g.during(func() { result = deepSpeedPattern(r) })), plan.Collectives)
 				wantSame(t, "those that the step reports", result.Traffic, plan.Collectives)
 			}
 			wantSame(t, "the arena's size", len(arena.Arena()), plan.ArenaBytes)

@@ -79,12 +79,12 @@ func TestTheDynamicScaleFollowsZeROsRuleAtEveryStage(t *testing.T) {
 func TestShardingChangesNoBitInMixedPrecision(t *testing.T) {
 	t.Parallel()
 	const steps = 3
-	exact := train(t, awkward.with(zero(0)).compile(t), steps, deepSpeedHabit)
+	exact := train(t, awkward.with(zero(0)).compile(t), steps, deepSpeedPattern)
 	for name, precision := range map[string]string{"bf16": bf16, "fp16 at O1": fp16 + " dscc.amp_level=O1"} {
 		subtest(t, name, func(t *testing.T) {
 			// Clipping and accumulation would add in another order under each stage.
 			j := awkward.on(3, 1, 4).with(precision, "gradient_clipping=0")
-			replicated, sharded := train(t, j.compile(t), steps, deepSpeedHabit), train(t, j.with(zero(3)).compile(t), steps, deepSpeedHabit)
+			replicated, sharded := train(t, j.compile(t), steps, deepSpeedPattern), train(t, j.with(zero(3)).compile(t), steps, deepSpeedPattern)
 			wantSame(t, "stage 3's losses", sharded.Losses, replicated.Losses)
 			wantSame(t, "stage 3's weights", sharded.Weights, replicated.Weights)
 			wantWithin(t, "the first norm beside float32's", sharded.Norms[0], exact.Norms[0], 0x1p-6)

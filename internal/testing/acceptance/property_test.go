@@ -12,7 +12,7 @@ var draws = flag.Int("draws", 8, "how many random jobs to compare with one rank"
 func TestAnyShardingMatchesOneRank(t *testing.T) {
 	t.Parallel()
 	const steps, globalBatch = 3, 60
-	want := train(t, awkward.on(1, 1, globalBatch).compile(t), steps, deepSpeedHabit)
+	want := train(t, awkward.on(1, 1, globalBatch).compile(t), steps, deepSpeedPattern)
 	for seed := range *draws {
 		random := rand.New(rand.NewPCG(uint64(seed), 0))
 		divisor := func(n, most int) int {
@@ -30,9 +30,9 @@ func TestAnyShardingMatchesOneRank(t *testing.T) {
 			fmt.Sprint("zero_optimization.stage3_prefetch_bucket_size=", elements()),
 			fmt.Sprint("zero_optimization.stage3_param_persistence_threshold=", elements()-1),
 			fmt.Sprint("gradient_predivide_factor=", 1+random.IntN(3)))
-		step := deepSpeedHabit
+		step := deepSpeedPattern
 		if stage < 2 && random.IntN(2) == 0 {
-			step = paddleHabit
+			step = paddlePattern
 		}
 		subtest(t, fmt.Sprint("seed ", seed), func(t *testing.T) {
 			wantNear(t, fmt.Sprintf("%d ranks × %d passes with %q", ranks, accumulation, j.Set), train(t, j.compile(t), steps, step), want)

@@ -99,16 +99,16 @@ func (r rank) noSync(body func()) {
 	}))
 }
 
-// passAndStep is one micro-batch, in DeepSpeed's habit.
+// passAndStep is one micro-batch, in DeepSpeed's calling pattern.
 func (r rank) passAndStep(batch runtime.Batch) runtime.StepResult {
 	r.pass(batch)
 	return must(r.Step(r.ctx))
 }
 
-// habit is a way to take the next optimizer step.
-type habit func(r rank) runtime.StepResult
+// callingPattern is a way to take the next optimizer step.
+type callingPattern func(r rank) runtime.StepResult
 
-func deepSpeedHabit(r rank) (result runtime.StepResult) {
+func deepSpeedPattern(r rank) (result runtime.StepResult) {
 	step := r.Progress().Steps
 	for micro := range r.Settings().Accumulation {
 		result = r.passAndStep(r.batch(step, micro))
@@ -116,7 +116,7 @@ func deepSpeedHabit(r rank) (result runtime.StepResult) {
 	return result
 }
 
-func paddleHabit(r rank) runtime.StepResult {
+func paddlePattern(r rank) runtime.StepResult {
 	r.noSync(func() {
 		for micro := range r.Settings().Accumulation {
 			r.pass(r.batch(r.Progress().Steps, micro))
@@ -132,7 +132,7 @@ func (r rank) batches() runtime.Batches {
 	return func(micro int) runtime.Batch { return r.batch(step, micro) }
 }
 
-func batchHabit(r rank) runtime.StepResult { return must(r.TrainBatch(r.ctx, r.batches())) }
+func batchPattern(r rank) runtime.StepResult { return must(r.TrainBatch(r.ctx, r.batches())) }
 
 // history is what a rank saw of some steps.
 type history struct {
@@ -140,7 +140,7 @@ type history struct {
 	Weights       dscc.Weights
 }
 
-func (r rank) train(steps int, step habit) (h history) {
+func (r rank) train(steps int, step callingPattern) (h history) {
 	for range steps {
 		result := step(r)
 		h.Losses, h.Norms = append(h.Losses, result.Loss), append(h.Norms, result.GradNorm)
@@ -160,7 +160,7 @@ func agreed[T any](t *testing.T, p *dscc.Program, body func(r rank) T) T {
 	return results[0]
 }
 
-func train(t *testing.T, p *dscc.Program, steps int, step habit) history {
+func train(t *testing.T, p *dscc.Program, steps int, step callingPattern) history {
 	t.Helper()
 	return agreed(t, p, func(r rank) history { return r.train(steps, step) })
 }

@@ -27,7 +27,7 @@ func TestRecomputationChangesNoBit(t *testing.T) {
 	} {
 		subtest(t, name, func(t *testing.T) {
 			kept, repeated := compileGPT(t, small, 2, c.settings), compileGPT(t, small, 2, c.settings, c.recompute)
-			wantSame(t, "training", train(t, repeated, 3, deepSpeedHabit), train(t, kept, 3, deepSpeedHabit))
+			wantSame(t, "training", train(t, repeated, 3, deepSpeedPattern), train(t, kept, 3, deepSpeedPattern))
 			if with, without := must(repeated.Plan()).Launches, must(kept.Plan()).Launches; with <= without {
 				t.Errorf("a step has %d launches with recomputation, and %d without", with, without)
 			}

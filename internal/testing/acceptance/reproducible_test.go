@@ -46,12 +46,12 @@ func TestReproducibleJobsGiveOneResultUnderEveryPlan(t *testing.T) {
 	} {
 		subtest(t, name, func(t *testing.T) {
 			j := c.with(reproducible)
-			want := train(t, j.on(1, 12, 2).compile(t), 4, batchHabit)
+			want := train(t, j.on(1, 12, 2).compile(t), 4, batchPattern)
 			for _, plan := range c.plans(j) {
-				wantSame(t, fmt.Sprint(plan.Ranks, " ranks with ", plan.Set), train(t, plan.compile(t), 4, batchHabit), want)
+				wantSame(t, fmt.Sprint(plan.Ranks, " ranks with ", plan.Set), train(t, plan.compile(t), 4, batchPattern), want)
 			}
 			if name == "float32" {
-				wantNear(t, "beside the ordinary mode", want, train(t, c.on(1, 12, 2).compile(t), 4, batchHabit))
+				wantNear(t, "beside the ordinary mode", want, train(t, c.on(1, 12, 2).compile(t), 4, batchPattern))
 			}
 		})
 	}
@@ -106,7 +106,7 @@ func BenchmarkReproducibleCost(b *testing.B) {
 					check(tryRun(b.Context(), p, func(r rank) {
 						for step := range 4 {
 							start := time.Now()
-							if batchHabit(r); r.Rank() == 0 && step > 0 {
+							if batchPattern(r); r.Rank() == 0 && step > 0 {
 								times[i] = append(times[i], time.Since(start))
 							}
 						}

@@ -73,7 +73,7 @@ func (r rank) wantSkipsToChangeNothing(t *testing.T) {
 		wantSame(t, "skipped, for a buffer, and for an overflow", []bool{result.Skipped, result.BadBuffer, result.Overflow}, []bool{true, true, false})
 		wantSame(t, "the loss scale after a bad buffer", r.Progress().Scaler, scale)
 		wantSame(t, "the state", r.ownState(), before)
-		wantSame(t, "an ordinary step is skipped", batchHabit(r).Skipped, false)
+		wantSame(t, "an ordinary step is skipped", batchPattern(r).Skipped, false)
 	}
 	wantSame(t, "the passes that count", must(r.Tensor(r.ctx, ir.Buffer, "count")).Int(0), int64(2*r.Settings().Accumulation))
 }
@@ -113,9 +113,9 @@ func TestASkippedStepAtAShorterLengthChangesNoState(t *testing.T) {
 func TestASkippedStepReturnsToRestoredState(t *testing.T) {
 	t.Parallel()
 	run(t, stateful.with(fp8(2)).compile(t), func(r rank) {
-		batchHabit(r)
+		batchPattern(r)
 		snapshot := must(r.Snapshot(r.ctx))
-		batchHabit(r)
+		batchPattern(r)
 		r.pass(r.batch(2, 0))
 		check(r.Restore(r.ctx, snapshot))
 		before := r.ownState()

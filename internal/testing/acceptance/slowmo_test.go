@@ -123,7 +123,7 @@ func TestSlowMoMatchesFloat64(t *testing.T) {
 			run(t, p, func(r rank) {
 				var got [][]float64
 				for range steps {
-					deepSpeedHabit(r)
+					deepSpeedPattern(r)
 					got = append(got, r.probeWeights())
 				}
 				wantNear(t, fmt.Sprint("the weights of rank ", r.Rank()), got, want[r.Rank()/c.nodeRanks])
@@ -149,9 +149,9 @@ func TestSlowMoSkipsAStepOnEveryNode(t *testing.T) {
 func TestSlowMoRefreshesWorkingCopies(t *testing.T) {
 	t.Parallel()
 	j := regression.on(4, 2, 2).with(sgd, bf16)
-	want := train(t, j.compile(t), 3, deepSpeedHabit)
+	want := train(t, j.compile(t), 3, deepSpeedPattern)
 	run(t, j.with("dscc.ddp_backend=slow_mo dscc.nprocs_per_node=2 dscc.localsgd_frequency=1").compile(t), func(r rank) {
-		got := r.train(3, paddleHabit)
+		got := r.train(3, paddlePattern)
 		wantNear(t, "losses", got.Losses, want.Losses)
 		wantNear[dscc.Weights](t, "weights", got.Weights, want.Weights)
 	})

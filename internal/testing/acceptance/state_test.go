@@ -16,7 +16,7 @@ func TestStateByNameIsWholeUnderEverySharding(t *testing.T) {
 	t.Parallel()
 	inspect := func(r rank) map[string]*ir.Tensor {
 		seen := map[string]*ir.Tensor{}
-		deepSpeedHabit(r)
+		deepSpeedPattern(r)
 		for micro := range r.Settings().Accumulation {
 			r.pass(r.batch(1, micro))
 		}
@@ -99,10 +99,10 @@ func TestForeignSnapshotsAreRefused(t *testing.T) {
 	t.Parallel()
 	foreign := snapshotOf(t, twoByTwo.with(zero(1)).compile(t), func(rank) {})
 	run(t, regression.with(zero(1)).compile(t), func(r rank) {
-		deepSpeedHabit(r)
+		deepSpeedPattern(r)
 		before, noMoments := must(r.Snapshot(r.ctx)), must(r.Snapshot(r.ctx))
 		maps.DeleteFunc(noMoments.State, func(key runtime.Key, _ *ir.Tensor) bool { return key.Role == ir.Optimizer })
-		deepSpeedHabit(r)
+		deepSpeedPattern(r)
 		now := must(r.Snapshot(r.ctx))
 		wantError(t, r.Restore(r.ctx, foreign), dscc.ErrBadInput, "another model", `"w"`)
 		wantError(t, r.Restore(r.ctx, noMoments), dscc.ErrBadInput, "optimizer", "exp_avg")

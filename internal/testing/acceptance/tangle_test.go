@@ -76,7 +76,7 @@ func TestAnyTangleTrainsAsItDoesWhole(t *testing.T) {
 	for seed := range *draws / 4 {
 		subtest(t, fmt.Sprint("seed ", seed), func(t *testing.T) {
 			whole, cut := tangle(seed, "gradient_clipping=0.1", sgd)
-			wantNear(t, fmt.Sprintf("%d ranks with %q", cut.Ranks, cut.Set), train(t, cut.compile(t), 2, batchHabit), train(t, whole.compile(t), 2, batchHabit))
+			wantNear(t, fmt.Sprintf("%d ranks with %q", cut.Ranks, cut.Set), train(t, cut.compile(t), 2, batchPattern), train(t, whole.compile(t), 2, batchPattern))
 		})
 	}
 }

@@ -11,8 +11,8 @@ func TestP11AHungRankEndsTheOthersByDefault(t *testing.T) {
 	t.Parallel()
 	var waited time.Duration
 	err := regression.on(4, 1, 2).runOnFakeClock(t, func(r rank) {
-		if r.train(2, deepSpeedHabit); r.Rank() != 2 {
-			deepSpeedHabit(r)
+		if r.train(2, deepSpeedPattern); r.Rank() != 2 {
+			deepSpeedPattern(r)
 			return
 		}
 		since := time.Now()
@@ -32,7 +32,7 @@ func TestCollectiveTimeoutLimitsEachWaitAlone(t *testing.T) {
 		err := regression.on(2, 1, 2).with(setting).runOnFakeClock(t, func(r rank) {
 			for range 3 {
 				time.Sleep(time.Hour + time.Duration(r.Rank())*delay)
-				deepSpeedHabit(r)
+				deepSpeedPattern(r)
 			}
 		})
 		if err != nil {

@@ -68,11 +68,11 @@ func Run(t *testing.T, tr Transport) {
 	}
 }
 
-// patience turns a hang into a failure.
-const patience = 2 * time.Minute
+// timeout turns a hang into a failure.
+const timeout = 2 * time.Minute
 
 func (tr *Transport) onEachRank(t *testing.T, run func(*rank)) {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	defer cancel()
 	var done sync.WaitGroup
 	for _, g := range tr.Open(t) {

@@ -34,13 +34,13 @@ func nestedSubgroups(r *rank) {
 	if r.Rank() > 2 {
 		return
 	}
-	outer, twin := r.subgroup(r.Group, 2, 0, 1), r.subgroup(r.Group, 2, 0, 1)
+	outer, dup := r.subgroup(r.Group, 2, 0, 1), r.subgroup(r.Group, 2, 0, 1)
 	r.wantMembers(outer, 2, 0, 1)
 	if r.Rank() != 0 {
 		r.wantMembers(r.subgroup(outer, 2, 0), 1, 2)
 	}
 	r.check(outer.Close())
-	r.wantMembers(twin, 2, 0, 1)
+	r.wantMembers(dup, 2, 0, 1)
 }
 
 // sendAndReceive passes a count down a line of ranks and back, as a pipeline does.

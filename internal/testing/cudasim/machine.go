@@ -93,8 +93,8 @@ func (m *machine) answer(pid int, c *call) {
 	functions[c.function](c)
 }
 
-// patience is how long a call blocks before that counts as a hang.
-const patience = time.Minute
+// timeout is how long a call blocks before that counts as a hang.
+const timeout = time.Minute
 
 // await lets other threads make calls until a condition holds, and reports whether it did in time.
 func (m *machine) await(limit time.Duration, condition func() bool) bool {

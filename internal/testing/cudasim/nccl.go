@@ -70,7 +70,7 @@ func initRank(c *call) {
 	}) {
 		faultf("rank %d of %d on GPU %d clashes with another", rank, size, comm.gpu)
 	}
-	if q.ranks[rank] = comm; !c.await(patience, func() bool { return !slices.Contains(q.ranks, nil) }) {
+	if q.ranks[rank] = comm; !c.await(timeout, func() bool { return !slices.Contains(q.ranks, nil) }) {
 		faultf("some ranks never join, so this call would hang")
 	}
 	c.value = c.register(comm)

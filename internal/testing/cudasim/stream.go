@@ -98,7 +98,7 @@ func (t *thread) synchronise() {
 	t.forbidInCapture()
 	context := t.current()
 	for _, o := range slices.Clone(context.pending) {
-		if !t.await(patience, o.advance) {
+		if !t.await(timeout, o.advance) {
 			faultf("%s never ends, so this call would hang", o.name)
 		}
 		o.see(t.tick)
@@ -193,15 +193,15 @@ func instantiate(c *call) {
 }
 
 func launchGraph(c *call) {
-	e, twins := lookUp[*executable](c.thread, c.args[1]), map[*op]*op{}
+	e, originalOf := lookUp[*executable](c.thread, c.args[1]), map[*op]*op{}
 	streams := maps.Clone(e.branches)
 	streams[e.ops[0].stream] = c.stream()
 	for _, o := range e.ops {
 		var after []*op
 		for _, earlier := range o.after {
-			after = append(after, twins[earlier])
+			after = append(after, originalOf[earlier])
 		}
-		twins[o] = c.queue(streams[o.stream], o.task, after...)
+		originalOf[o] = c.queue(streams[o.stream], o.task, after...)
 	}
 }
 

@@ -77,11 +77,11 @@ func eachLibrary(t *testing.T, test func(t *testing.T, mpirun string)) {
 	}
 }
 
-// patience is for what takes a few seconds on an idle machine.
-const patience = 3 * time.Minute
+// longestWait is for what takes a few seconds on an idle machine.
+const longestWait = 3 * time.Minute
 
 func command(t testing.TB, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), longestWait)
 	t.Cleanup(cancel)
 	if !slices.Contains(args, "--save") { // so that no job leaves its weights in the repository
 		args = slices.Clone(args)
@@ -144,7 +144,7 @@ func contents(path ...string) string {
 func await(t *testing.T, what string, done func() bool) {
 	t.Helper()
 	for start := time.Now(); !done(); time.Sleep(20 * time.Millisecond) {
-		if time.Since(start) > patience {
+		if time.Since(start) > longestWait {
 			t.Fatalf("gave up waiting for %s", what)
 		}
 	}

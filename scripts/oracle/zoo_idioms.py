@@ -1,4 +1,4 @@
-"""Habits of Python code that a trace would lose, and that the helper must carry."""
+"""Idioms of Python code that a trace would lose, and that the helper must carry."""
 
 from collections.abc import Callable
 

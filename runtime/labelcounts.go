@@ -8,15 +8,15 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// census is what CountLabels has found. Each vector has a place for every count of the loss, and then one for the samples.
-type census struct {
+// labelCounts is what CountLabels has found. Each vector has an element for every count of the loss, and then one for the samples.
+type labelCounts struct {
 	totals, densities []string // the program's controls
 	own, all          *ir.Tensor
 	reduce            collective.Call
 }
 
-func newCensus(counts int) *census {
-	c := &census{own: ir.NewTensor(ir.TypeOf(ir.F64, counts+1)), all: ir.NewTensor(ir.TypeOf(ir.F64, counts+1))}
+func newLabelCounts(counts int) *labelCounts {
+	c := &labelCounts{own: ir.NewTensor(ir.TypeOf(ir.F64, counts+1)), all: ir.NewTensor(ir.TypeOf(ir.F64, counts+1))}
 	for i := range counts {
 		c.totals, c.densities = append(c.totals, program.LabelTotal(i)), append(c.densities, program.LabelDensity(i))
 	}
@@ -30,7 +30,7 @@ func addTo(t *ir.Tensor, i int, x float64) { t.SetFloat(i, t.Float(i)+x) }
 // labels of a step's micro-batches, leaving out any that is nil. Until the next optimizer step or ForgetLabels, each
 // mean is then weighted to be that of all the batches that were counted, and not that of its own micro-batch.
 func (e *Engine) CountLabels(ctx context.Context, batches Batches) error {
-	c, s := e.census, &e.program.Settings
+	c, s := e.labelCounts, &e.program.Settings
 	if s.Counts == 0 {
 		return nil
 	}
@@ -57,7 +57,7 @@ func (e *Engine) CountLabels(ctx context.Context, batches Batches) error {
 }
 
 func (e *Engine) countOne(ctx context.Context, t *program.Transition, batch Batch) error {
-	c := e.census
+	c := e.labelCounts
 	samples, err := e.feed(batch)
 	if err != nil {
 		return err
@@ -75,11 +75,11 @@ func (e *Engine) countOne(ctx context.Context, t *program.Transition, batch Batc
 }
 
 // ForgetLabels drops what CountLabels has counted.
-func (e *Engine) ForgetLabels() { clear(e.census.all.Data) }
+func (e *Engine) ForgetLabels() { clear(e.labelCounts.all.Data) }
 
 // writeDensities tells a forward pass how many labels the counted samples have each, or 0 if none was counted.
 func (e *Engine) writeDensities() {
-	c := e.census
+	c := e.labelCounts
 	for i, name := range c.densities {
 		e.setFloat(name, c.all.Float(i)/max(c.all.Float(len(c.densities)), 1))
 	}
