@@ -68,7 +68,7 @@ func TestEntryPointsTrainOneState(t *testing.T) {
 				return err
 			}
 			w, err := e.Weights(ctx)
-			if err == nil && (w["a"].Float(0) != 2-14 || w["b"].Float(0) != 5-5) {
+			if err == nil && (w["a"].Float(0) != -12 || w["b"].Float(0) != 0) {
 				t.Errorf("stage %s, rank %d: a is %v and b is %v", stage, e.Rank(), w["a"].Float(0), w["b"].Float(0))
 			}
 			if !errors.Is(e.SetEntry("narrow"), dscc.ErrBadInput) {

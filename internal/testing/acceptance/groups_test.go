@@ -83,8 +83,8 @@ func (g *wiretap) during(body func()) []transfer {
 func trafficOf(transfers []transfer) runtime.Traffic {
 	traffic := runtime.Traffic{}
 	for _, t := range transfers {
-		total := traffic[collective.Kind(t.kind)]
-		traffic[collective.Kind(t.kind)] = runtime.Count{Calls: total.Calls + 1, Bytes: total.Bytes + t.bytes}
+		total := traffic[t.kind]
+		traffic[t.kind] = runtime.Count{Calls: total.Calls + 1, Bytes: total.Bytes + t.bytes}
 	}
 	return traffic
 }
