@@ -64,9 +64,6 @@ func TestNoLibraryNamesAFlag(t *testing.T) {
 		text, err := os.ReadFile(root + path)
 		files++
 		for i, line := range strings.Split(string(text), "\n") {
-			if strings.HasPrefix(line, "const sortedDigest") { // checkpoints store this text, so it cannot change
-				continue
-			}
 			for _, w := range word.FindAllString(line, -1) {
 				if ofLLVM := w == "-o" && strings.HasPrefix(path, "internal/toolchain/"); flags[w] && !ofLLVM {
 					t.Errorf("%s:%d names %s", path, i+1, w)

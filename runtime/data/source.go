@@ -138,9 +138,6 @@ func (s *Source) Close() (err error) {
 	return err
 }
 
-// sortedDigest is stored in checkpoints and compared as it is, so it does not follow the option's spelling.
-const sortedDigest = ", under --column-order name"
-
 // Digest tells one data set from another, whatever their paths. It reads every file, at the speed of memory.
 // Checkpoints store it, so it must not change from one release to the next.
 func (s *Source) Digest() string {
@@ -156,7 +153,7 @@ func (s *Source) Digest() string {
 	}
 	digest := fmt.Sprintf("%d bytes with checksum %08x", size, sum)
 	if isTable && t.order.moved { // the same bytes in the file's order are other data
-		digest += sortedDigest
+		digest += ", with its columns in the order of their names"
 	}
 	return digest
 }

@@ -11,11 +11,15 @@ func Checkpoint(version int, contents []byte) ([]byte, error) {
 	return upgrade([]step{checkpointTo2}, version, contents)
 }
 
-// checkpointTo2 says in a field which parameter each optimizer state belongs to, and marks the first release's
-// checkpoints, which had no revision.
+// checkpointTo2 says in a field which parameter each optimizer state belongs to, marks the first release's
+// checkpoints, which had no revision, and takes the name of a flag out of the data's digest.
 func checkpointTo2(manifest object) {
 	manifest["early"] = manifest.number("revision") == 0
 	delete(manifest, "revision")
+	data := manifest.object("data")
+	if digest, _, sorted := strings.Cut(data.text("digest"), ", under "); sorted {
+		data["digest"] = digest + ", with its columns in the order of their names"
+	}
 	for _, t := range manifest.objects("tensors") {
 		if t.text("role") == "optimizer" {
 			_, t["of"], _ = strings.Cut(t.text("name"), "/")
