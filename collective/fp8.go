@@ -29,9 +29,9 @@ func SumFP8(dtype ir.DType, dst []byte, ranks int, term func(rank int) []byte) {
 	}
 }
 
-// droppedBits leaves a float32 five bits of mantissa: the three that an 8-bit float may keep, one
+// droppedBits leaves a float32 six bits of mantissa: the four that an 8-bit float may keep, one
 // that says whether the rest reaches a half, and one that says whether anything else is set.
-const droppedBits = 18
+const droppedBits = 17
 
 // fp8Table converts in both directions with no branch.
 type fp8Table struct {
@@ -39,10 +39,14 @@ type fp8Table struct {
 	codes  [1 << (32 - droppedBits)]byte
 }
 
-var fp8Tables = map[ir.DType]func() *fp8Table{
-	ir.E4M3: sync.OnceValue(func() *fp8Table { return newFP8Table(ir.E4M3) }),
-	ir.E5M2: sync.OnceValue(func() *fp8Table { return newFP8Table(ir.E5M2) }),
-}
+// fp8Tables makes the table of an 8-bit float when it is first needed.
+var fp8Tables = func() map[ir.DType]func() *fp8Table {
+	tables := map[ir.DType]func() *fp8Table{}
+	for _, dtype := range ir.DTypes() {
+		tables[dtype] = sync.OnceValue(func() *fp8Table { return newFP8Table(dtype) })
+	}
+	return tables
+}()
 
 func newFP8Table(dtype ir.DType) *fp8Table {
 	table, x := new(fp8Table), ir.NewTensor(ir.TypeOf(dtype))

@@ -42,7 +42,7 @@ func (c *compilation) queues(f *ir.Func, users map[*ir.Value][]*ir.Value) (queue
 	at, declared := positions(f.Values), positions(c.Globals)
 	due, queueOf := map[*ir.Value]int{}, map[kind]int{}
 	for _, v := range f.Values {
-		p := c.carried(v)
+		p := c.paramOf(v)
 		switch {
 		case p == nil:
 			continue
@@ -70,7 +70,7 @@ func (c *compilation) crossesStages(v *ir.Value) bool { return c.mesh.StagesOf(v
 
 // fill cuts a queue into buckets.
 func (c *compilation) fill(queue []*ir.Value) (buckets [][]*ir.Value) {
-	limit, size := c.bucketCap(queue[0]), func(i int) int { return c.carried(queue[i]).WholeType().Size() }
+	limit, size := c.bucketCap(queue[0]), func(i int) int { return c.paramOf(queue[i]).WholeType().Size() }
 	for len(queue) > 0 {
 		n := 1
 		for total := size(0); n < len(queue) && total < limit; n++ {
@@ -85,14 +85,14 @@ func (c *compilation) fill(queue []*ir.Value) (buckets [][]*ir.Value) {
 
 // bucketCap is the number of elements at which a bucket of collectives like v closes.
 func (c *compilation) bucketCap(v *ir.Value) int {
-	p, size := c.carried(v), v.Args[0].DType.Size()
+	p, size := c.paramOf(v), v.Args[0].DType.Size()
 	switch {
 	case p.Unit != "" || c.crossesStages(v):
 		return math.MaxInt
 	case v.Op != ir.OpAllGather:
 		return (c.Strategy.Reduction.BucketBytes + size - 1) / size
 	case c.placementOf(p).gather == strategy.AfterUpdate:
-		return c.Strategy.Buckets.Refresh
+		return c.Strategy.Buckets.AfterUpdate
 	}
 	// The usual sizes would hold all of a small model, and sharding its weights would save nothing.
 	const fewestBuckets = 16

@@ -19,8 +19,8 @@ func gatherWeights(b *ir.Builder, p *ir.Global, shard *ir.Value) *ir.Value {
 	return b.AllGather(about(p.Name, ir.ForWeights, p.Group), shard, p.Whole)
 }
 
-// carried returns the first parameter that v is a collective for, or nil.
-func (c *compilation) carried(v *ir.Value) *ir.Global {
+// paramOf returns the first parameter that v is a collective for, or nil.
+func (c *compilation) paramOf(v *ir.Value) *ir.Global {
 	if v.Params == nil {
 		return nil
 	}

@@ -19,7 +19,7 @@ func castForCommunication(c *compilation) {
 			switch {
 			case reduces(v) && sums[v.Args[0]]:
 				v.Args[0] = b.Cast(v.Args[0], c.Strategy.Reduction.Wire)
-			case reduces(v) && c.carried(v).FP8:
+			case reduces(v) && c.paramOf(v).FP8:
 				s := quantizeShared(b, v.Args[0], ir.E4M3, v.Params[0], v.Group)
 				v.Args[0], factors[v] = s.data, b.Scale(s.factor, float64(ir.Headroom(c.mesh.Size(v.Group)))/c.predivisor())
 			case reduces(v):

@@ -9,7 +9,7 @@ import (
 // fuse gathers ops into kernels. It assumes decomposed and simplified IR, and leaves functions
 // that hold only loads, stores, calls and collectives. Equal kernels are defined once.
 //
-// Fusion is the choice of what to store. Working back from the end of a function, each op is
+// Fusion decides which values are stored. Working back from the end of a function, each op is
 //   - inlined, if it is a view or nearly free: every user computes it again, at whatever index it needs;
 //   - or joined to the first kernel that uses it, if that kernel's loops visit each of its elements
 //     once, and stored from there for any other user;

@@ -18,7 +18,7 @@ func addOrderCheck(c *compilation) {
 	var units []string
 	contents := map[string][]string{}
 	for _, v := range c.Func(forwardFunc).Values {
-		if p := c.carried(v); p != nil {
+		if p := c.paramOf(v); p != nil {
 			if contents[p.Unit] == nil {
 				units = append(units, p.Unit)
 			}

@@ -58,7 +58,7 @@ func lowerPrecision(c *compilation) {
 		}
 		return nil
 	})
-	sink(f, widened) // at the top, their gradients would be the last, and keep their operands until then
+	sink(f, widened) // left at the top, these casts would be differentiated last, and their cotangents would live until then
 	f.Prune()
 }
 

@@ -76,7 +76,7 @@ func (f FSDP) placement() (place strategy.Placement) {
 func (c Config) Strategy() strategy.Strategy {
 	return strategy.Strategy{
 		Ranks: c.Ranks, NodeRanks: c.NodeRanks, MicroBatch: c.MicroBatch, Accumulation: c.Accumulation,
-		DataParallel: c.dataParallel(), Reduction: c.Reduction, Pipeline: c.Pipeline, Recompute: c.Recompute,
+		DataParallel: c.dataParallelStrategy(), Reduction: c.Reduction, Pipeline: c.Pipeline, Recompute: c.Recompute,
 		// As in DeepSpeed, stage 1 leaves its gradients on the GPU.
 		Offload:   strategy.Offload{Optimizer: c.Offload.Optimizer, Gradients: c.Offload.Optimizer && c.Sharding.Stage != 1, Param: c.Offload.Param},
 		Precision: c.Precision, AMP: c.AMP, FP8: c.FP8, LossScale: c.LossScale, GradType: c.GradType, Reproducible: c.Reproducible,
@@ -84,12 +84,12 @@ func (c Config) Strategy() strategy.Strategy {
 	}
 }
 
-func (c Config) dataParallel() strategy.DataParallel {
+func (c Config) dataParallelStrategy() strategy.DataParallel {
 	zero := c.Sharding
 	d := strategy.DataParallel{Placement: zeroStages[zero.Stage], Persist: zero.Persist, BroadcastBuffers: c.BroadcastBuffers}
-	d.Buckets.Refresh = zero.GatherBucket
-	if zero.Stage == 3 { // all that persist share a bucket, and one is in use while the next arrives
-		d.Buckets = strategy.Buckets{Refresh: math.MaxInt, Prefetch: min(zero.PrefetchBucket, zero.MaxLive/2)}
+	d.Buckets.AfterUpdate = zero.GatherBucket
+	if zero.Stage == 3 { // persistent parameters are gathered in one bucket; of the others, two buckets are live at once
+		d.Buckets = strategy.Buckets{AfterUpdate: math.MaxInt, Prefetch: min(zero.PrefetchBucket, zero.MaxLive/2)}
 	}
 	if d.Placement.Eager {
 		d.WhyNotNoSync = fmt.Sprintf("ZeRO stage %d, where no rank has room for a whole gradient; use stage 0 or 1, or gradient_accumulation_steps", zero.Stage)

@@ -20,7 +20,7 @@ type Format struct {
 	matches func(probe) bool // no two formats match the same path
 }
 
-// formats has an entry from each format's file.
+// formats has an entry from each format's file. A file that is in none of them is read as IR text.
 var formats []*Format
 
 // probe is what tells one format from another.
@@ -54,7 +54,10 @@ func Detect(path string) (*Format, error) {
 			return f, nil
 		}
 	}
-	return nil, nil
+	if p.isFolder {
+		return nil, nil
+	}
+	return textFormat, nil
 }
 
 func readHead(path string) ([]byte, error) {

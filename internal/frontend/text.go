@@ -9,12 +9,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-func init() {
-	formats = append(formats, &Format{
-		Name: "IR text", Open: openText, Files: func(path string) []string { return []string{path} },
-		matches: func(p probe) bool { return !p.isFolder && !looksLikeONNX(p) },
-	})
-}
+var textFormat = &Format{Name: "IR text", Open: openText, Files: func(path string) []string { return []string{path} }}
 
 // Limits on a model's IR text.
 const (

@@ -17,17 +17,17 @@ type DataParallel struct {
 
 // Placement says where the state of a parameter lives, and when it is gathered and reduced.
 type Placement struct {
-	Shard  Among // the ranks that share out its master, moments and gradient
+	Shard  RankSet // the ranks that share out its master, moments and gradient
 	Gather Gather
 	Eager  bool // each backward pass reduces its own gradient, so that no rank keeps a whole one
 }
 
-// Among is a set of data-parallel ranks.
-type Among uint8
+// RankSet is a set of data-parallel ranks.
+type RankSet uint8
 
 // The sets. What is sharded among a node's ranks is replicated across the nodes.
 const (
-	NoRanks Among = iota
+	NoRanks RankSet = iota
 	Replicas
 	NodeRanks
 )
@@ -53,8 +53,8 @@ type Units struct {
 // Buckets says how the collectives of single parameters are merged. Its sizes count elements.
 // [Reduction.BucketBytes] is the size for gradients.
 type Buckets struct {
-	Refresh  int // the size at which a bucket of the gathers after an update closes
-	Prefetch int // likewise, of the gathers that a pass starts ahead of their use
+	AfterUpdate int // the size at which a bucket of the gathers after an update closes
+	Prefetch    int // likewise, of the gathers that a pass starts ahead of their use
 
 	InParameterOrder bool // fill them in the order of the model's parameters, and not as kernels finish them
 	NeverOverflow    bool // close one before it passes its size, and not after

@@ -12,19 +12,19 @@ import (
 // Packed, it is a row of panels, one for each tile along x.
 type operand struct {
 	*matMul
-	side      int
-	value     *ir.Value
-	flat      func(batch, x, k index.Index) index.Index
-	chunkOf   func(part) index.Index
-	extentX   int
-	chunk     int  // how much of x is packed at once
-	panel     int  // a tile's extent in x
-	alongK    bool // neighbours in k are neighbours in memory
-	rowByRow  bool // the packed form has each x's words together, and not each word's panel
-	canStay   bool // memory holds it in that form already, and tiles can read it there
-	inPlace   bool // they do, and it is not packed
-	panelSize int
-	packed    *loop.Buffer
+	side           int
+	value          *ir.Value
+	flat           func(batch, x, k index.Index) index.Index
+	chunkOf        func(part) index.Index
+	extentX        int
+	chunk          int  // how much of x is packed at once
+	panel          int  // a tile's extent in x
+	alongK         bool // neighbours in k are neighbours in memory
+	rowByRow       bool // the packed form has each x's words together, and not each word's panel
+	needsNoPacking bool // memory holds it in that form already, and tiles can read it there
+	inPlace        bool // they do, and it is not packed
+	panelSize      int
+	packed         *loop.Buffer
 }
 
 func (mm *matMul) leftOperand(v *ir.Value) operand {
@@ -36,7 +36,7 @@ func (mm *matMul) leftOperand(v *ir.Value) operand {
 	// A tile reads the left one word at a time, so it never needs transposing.
 	o.rowByRow = o.liesAlongK()
 	// Tiles of narrower vectors read a row so often that it must be packed clear of the other rows' cache sets.
-	o.canStay = o.rowByRow && mm.lanes == 16 && o.isWordsInRows()
+	o.needsNoPacking = o.rowByRow && mm.lanes == 16 && o.isWordsInRows()
 	return o
 }
 

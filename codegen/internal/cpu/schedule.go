@@ -35,7 +35,7 @@ func (m Machine) Choose(f *ir.Func) program.KernelSchedule {
 }
 
 // rowStep is two registers, which give the processor two chains of work to overlap. It is also the number of
-// partial sums along a row. That is no choice of a schedule, so that a sum's order never depends on what was fused.
+// partial sums along a row. A schedule cannot change it, so that a sum's order never depends on what was fused.
 func (m Machine) rowStep() int { return 2 * m.cpu.Lanes }
 
 // microkernel is the tile of a wide product, in rows and in vectors across. It takes 15 of 16 registers, or 29 of 32.
@@ -61,7 +61,7 @@ func (mm *matMul) choose() program.KernelSchedule {
 	if s.StripRows = 8 * rows; mm.a.rowByRow {
 		s.StripRows = 2 * rows
 	}
-	s.LeftInPlace = mm.a.canStay
+	s.LeftInPlace = mm.a.needsNoPacking
 
 	s.KTile = evenly(mm.words, maxKTile, kTileUnit)
 	if s.LeftInPlace { // narrow blocks then cost no packing, and long k-tiles spare passes over the sums
@@ -108,5 +108,5 @@ func (mm *matMul) check(c *schedule.Checker) {
 	c.Multiple(&c.KTile, kTileUnit, mm.words)
 	c.PowerOfTwo(&c.Unroll, 1, kTileUnit)
 	c.Multiple(&c.PrefetchInterval, c.Unroll, c.KTile)
-	c.Require(&c.LeftInPlace, !c.LeftInPlace || mm.a.canStay, "false, for this left operand must be packed")
+	c.Require(&c.LeftInPlace, !c.LeftInPlace || mm.a.needsNoPacking, "false, for this left operand must be packed")
 }

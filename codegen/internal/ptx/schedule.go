@@ -15,12 +15,12 @@ import (
 // Split-K is not here: it makes a second kernel, so it is a pass.
 
 const (
-	maxWarps     = 8 // with more, a block could not be launched if its threads used all 255 registers
-	blockThreads = maxWarps * warpSize
-	maxLanes     = 8   // one access to 16-bit floats
-	maxSums      = 128 // in a thread's registers
-	maxTile      = 256 // the widest wgmma
-	warpWidth    = 32  // columns of a warp's part of a tile, under mma.sync
+	maxWarps        = 8 // with more, a block could not be launched if its threads used all 255 registers
+	blockThreads    = maxWarps * warpSize
+	maxLanes        = 8   // one access to 16-bit floats
+	maxAccumulators = 128 // in a thread's registers
+	maxTile         = 256 // the widest wgmma
+	warpWidth       = 32  // columns of a warp's part of a tile, under mma.sync
 )
 
 // Choose picks a kernel's schedule. It asks a scratch kernel how operands lie in memory, and emits nothing.
@@ -228,7 +228,7 @@ func (mm *matMul) check(c *schedule.Checker) {
 	if mm.isFP8() { // each k-tile has partial sums of its own
 		sums *= 2
 	}
-	c.Require(&c.Warps, sums <= maxSums*threads, "enough for %d sums to fit in their registers", sums)
+	c.Require(&c.Warps, sums <= maxAccumulators*threads, "enough for %d sums to fit in their registers", sums)
 	switch {
 	case mm.usesWarpGroups():
 		c.Require(&c.Warps, c.Warps*fragmentRows == c.TileRows, "one for each %d rows of the tile", fragmentRows)

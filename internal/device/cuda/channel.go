@@ -113,7 +113,7 @@ func (d *device) warmUp(c *channel, calls []collective.Call) error {
 // adders finds the kernels that the program has for a group's 8-bit sums.
 func (d *device) adders(c *channel, name string) map[ir.DType]nccl.Adder {
 	adders := map[ir.DType]nccl.Adder{}
-	for _, dtype := range []ir.DType{ir.E4M3, ir.E5M2} {
+	for _, dtype := range ir.DTypes() {
 		if r := d.program.Routine(program.SumRoutine(name, dtype)); r != nil {
 			in := &r.Instrs[0]
 			launch := d.bindLaunch(in, c.stream)
