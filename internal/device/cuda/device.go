@@ -18,6 +18,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -63,7 +64,7 @@ type device struct {
 	// which starts from compute and returns to it. So when compute is empty, all are.
 	compute   stream
 	channels  map[string]*channel
-	transfers map[collective.Kind]stream
+	transfers map[ir.Op]stream
 	fork      cu.Event
 	joins     map[int]cu.Event // by ticket
 
@@ -78,7 +79,7 @@ type device struct {
 
 // New returns a device for one rank of a valid program, whose kernels are in ptx.
 func New(ptx []byte, p *program.Program, o Options) (runtime.Accelerator, error) {
-	d := &device{Options: o, program: p, channels: map[string]*channel{}, transfers: map[collective.Kind]stream{}, joins: map[int]cu.Event{}}
+	d := &device{Options: o, program: p, channels: map[string]*channel{}, transfers: map[ir.Op]stream{}, joins: map[int]cu.Event{}}
 	var err error
 	if d.gpu, err = cu.GetDevice(o.Card.Ordinal); err == nil {
 		d.context, err = d.gpu.RetainPrimaryCtx()

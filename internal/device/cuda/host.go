@@ -6,7 +6,6 @@ import (
 	"context"
 	"slices"
 
-	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
@@ -22,7 +21,7 @@ func (d *device) openHost() (err error) {
 		return err
 	}
 	d.onClose(func() error { return unpin(d.Host.Arena()) })
-	for _, op := range []collective.Kind{ir.OpToHost, ir.OpToDevice} {
+	for _, op := range []ir.Op{ir.OpToHost, ir.OpToDevice} {
 		if d.transfers[op], err = d.newStream(ordinary); err != nil {
 			return err
 		}
