@@ -76,6 +76,7 @@ func (h Hook) Due(n int) bool {
 type Func struct {
 	Name   string
 	Entry  string // the entry point that it belongs to; "" for the main one, and for a function of the shared state alone
+	Length int    // if not 0, that entry point is the main one for sequences of this length, and training may choose it
 	Values []*Value
 
 	Phase         Phase

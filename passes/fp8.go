@@ -119,7 +119,11 @@ func (q *quantizer) delayed(b *ir.Builder, kind ir.Kind, amax *ir.Value) *ir.Val
 	if b.Func.Phase == ir.Evaluate {
 		return amax
 	}
-	g := q.Declare(ir.Scaling, fmt.Sprint(historyNames[kind], ".", q.histories), ir.TypeOf(ir.F32, length))
+	name := fmt.Sprint(historyNames[kind], ".", q.histories)
+	if b.Func.Entry != "" && b.Func.Length == 0 { // only a shorter length has the main entry point's matmuls
+		name += "/" + b.Func.Entry
+	}
+	g := q.Declare(ir.Scaling, name, ir.TypeOf(ir.F32, length))
 	g.Kind, g.Optional = kind, true
 	q.histories++
 	positive := func(x *ir.Value) *ir.Value { return b.Op(ir.OpLt, b.Like(x, 0), x) }

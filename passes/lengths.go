@@ -22,7 +22,30 @@ func AddLength(m, short *ir.Module) error {
 	if err := m.AddEntry(entry, short); err != nil {
 		return badinput.Errorf("%w", err)
 	}
+	m.FuncOf(entry, ir.Model).Length = positions
 	return nil
+}
+
+// checkLength refuses a function that says it is for shorter sequences, and whose inputs are not.
+func checkLength(m *ir.Module, f *ir.Func) error {
+	if f.Length == 0 {
+		return nil
+	}
+	positions, err := shorterLength(m.WithRoleOf(f.Entry, ir.Input), m.WithRole(ir.Input))
+	if err == nil && positions != f.Length {
+		return badinput.Errorf("entry point %q is for a length of %d, and its inputs are not the main one's cut to that; correct its length, or remove it", f.Entry, f.Length)
+	}
+	return err
+}
+
+// length is that of the view's entry point, if it is the main one for shorter sequences, and otherwise 0.
+func (c *compilation) length() (positions int) {
+	for _, f := range c.Funcs {
+		if f.Entry == c.entry {
+			positions = max(positions, f.Length)
+		}
+	}
+	return positions
 }
 
 // shorterLength is the extent to which some inputs cut the second axis of the full ones, or 0 if they are the same.

@@ -53,7 +53,7 @@ func attachLoss(c *compilation) {
 				in, in.Type, c.Strategy.MicroBatch)
 		}
 	}
-	c.checkKeptOutputs(outputs)
+	c.checkKeptOutputs()
 	l := lossBuilder{c, b, outputs[0]}
 	sum, count, slots := l.build(storedTo(b.Func, outputs[0]))
 
@@ -102,8 +102,11 @@ func (c *compilation) countsPasses() bool {
 	return c.Loss == LossInGraph && c.Strategy.Pipeline.Stages <= 1
 }
 
-func (c *compilation) checkKeptOutputs(outputs []*ir.Global) {
-	names := namesOf(outputs)
+func (c *compilation) checkKeptOutputs() {
+	var names []string
+	for _, view := range c.entries() {
+		names = append(names, namesOf(view.WithRole(ir.Output))...)
+	}
 	for _, name := range c.Outputs {
 		if !slices.Contains(names, name) {
 			refuse("the model has no output %q to keep; it has %s", name, show.Names(names))

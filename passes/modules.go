@@ -31,9 +31,17 @@ func (c *compilation) modulePaths() []string {
 	return withAncestors(paths)
 }
 
+// modelOps lists the ops of every entry point's model.
+func (c *compilation) modelOps() (ops []*ir.Value) {
+	for _, view := range c.entries() {
+		ops = append(ops, view.Func(ir.Model).Values...)
+	}
+	return ops
+}
+
 // scopes lists the module of each of the model's ops.
 func (c *compilation) scopes() (paths []string) {
-	for _, v := range c.Func(ir.Model).Values {
+	for _, v := range c.modelOps() {
 		paths = append(paths, v.Scope)
 	}
 	return paths

@@ -135,11 +135,14 @@ func (m *masker) mask(x *ir.Value, a sampleAxis, fill float64) *ir.Value {
 		return x
 	}
 	line := ir.Shape(slices.Repeat([]int{1}, x.Rank())).With(a.axis, x.Shape[a.axis])
-	sample := m.Iota(ir.Type{DType: ir.I32, Shape: line}, a.axis)
-	if x.Shape[a.axis] != m.batch {
-		sample = m.Op(ir.OpRem, m.Div(sample, m.Like(sample, float64(a.inner))), m.Like(sample, float64(m.batch)))
+	var isReal *ir.Value
+	if n := line.Size(); n == m.batch {
+		isReal = m.Op(ir.OpLt, m.Iota(ir.Type{DType: ir.I32, Shape: line}, a.axis), m.rows(ir.I32))
+	} else { // the samples get an axis of their own, since a division would be folded into a table that grows with the batch
+		runs := ir.TypeOf(ir.I32, (n-1)/(m.batch*a.inner)+1, m.batch, a.inner)
+		isReal = m.Reshape(m.Narrow(m.Reshape(m.Op(ir.OpLt, m.Iota(runs, 1), m.rows(ir.I32)), runs.Size()), 0, 0, n), line...)
 	}
-	return m.Select(m.Op(ir.OpLt, sample, m.rows(ir.I32)), x, m.Like(x, fill))
+	return m.Select(isReal, x, m.Like(x, fill))
 }
 
 // shrink takes the padding out of a number that has the micro-batch as a factor so many times.

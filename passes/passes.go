@@ -92,6 +92,8 @@ func checkModel(m *ir.Module) error {
 	for _, f := range m.Funcs {
 		if f.Name != ir.Model || f.Phase != "" || f.BetweenPasses || f.Host || f.Hook != (ir.Hook{}) {
 			return badinput.Errorf("an entry point is one plain function, @%s; %s", ir.Model, advice)
+		} else if err := checkLength(m, f); err != nil {
+			return err
 		}
 		for _, v := range f.Values {
 			switch {

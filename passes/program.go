@@ -62,8 +62,7 @@ func (m *memoryPlan) describeTensors() {
 	}
 	m.program.Tensors = byEntry[""]
 	for _, view := range m.entries()[1:] {
-		positions, _ := shorterLength(view.WithRole(ir.Input), m.WithRole(ir.Input)) // 0 unless it is the same model, cut short
-		m.program.Entries = append(m.program.Entries, program.Entry{Name: view.entry, Positions: positions, Tensors: byEntry[view.entry]})
+		m.program.Entries = append(m.program.Entries, program.Entry{Name: view.entry, Positions: view.length(), Tensors: byEntry[view.entry]})
 	}
 	slices.SortStableFunc(m.program.Entries, func(a, b program.Entry) int { return a.Positions - b.Positions })
 }

@@ -1,6 +1,9 @@
 package passes
 
 import (
+	"maps"
+	"slices"
+
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes/strategy"
 )
@@ -19,7 +22,7 @@ func shard(c *compilation) {
 	for _, p := range c.WithRole(ir.Param) {
 		s.cutState(p, c.placementOf(p))
 	}
-	if units := c.Strategy.Units; units != nil && units.Placement.Gather == strategy.InForward && c.Strategy.Ranks > 1 {
+	if units := c.Strategy.Units; units != nil && units.Placement.Gather == strategy.InForward && c.Strategy.Ranks > 1 && c.entriesShareWeights() {
 		for _, view := range c.entries() {
 			gathered := view.Func(forwardFunc).Clone(gatheredFunc)
 			s.gathered[gathered] = true
@@ -29,6 +32,20 @@ func shard(c *compilation) {
 	for _, f := range c.Funcs {
 		f.Rewrite(c.Module, s.rewrite)
 	}
+}
+
+// entriesShareWeights reports whether each forward pass reads the same parameters, so that one can use what another has gathered.
+func (c *compilation) entriesShareWeights() bool {
+	reads := func(view *compilation) map[string]bool {
+		names := map[string]bool{}
+		for _, v := range view.Func(forwardFunc).Values {
+			if v.Op == ir.OpLoad && weightBeneath(v) != nil {
+				names[v.Global.Name] = true
+			}
+		}
+		return names
+	}
+	return !slices.ContainsFunc(c.entries()[1:], func(view *compilation) bool { return !maps.Equal(reads(view), reads(c)) })
 }
 
 type sharder struct {

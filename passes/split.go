@@ -15,7 +15,7 @@ import (
 //	h = matmul(x, w); y = tanh(h); … mul(g, y)  →  forward keeps h, and backward repeats tanh
 func split(c *compilation) {
 	joint := c.Func(ir.Model)
-	forward := &ir.Func{Name: forwardFunc, Entry: c.entry, Phase: ir.Forward, Values: slices.Clone(joint.Values)}
+	forward := &ir.Func{Name: forwardFunc, Entry: c.entry, Length: joint.Length, Phase: ir.Forward, Values: slices.Clone(joint.Values)}
 	dropStores(forward, storedByBackward)
 	kept := keptValues(forward, setOf(c.root.Facts.Recomputed), c.slots() > 1)
 

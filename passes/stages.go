@@ -21,8 +21,10 @@ func cutStages(c *compilation) {
 	if n <= 1 {
 		return
 	}
-	if len(c.Entries()) > 1 {
+	if views := c.entries(); views[len(views)-1].length() > 0 {
 		refuse("a pipeline takes one sequence length; leave out %v, or pipeline.stages", option.Lengths)
+	} else if len(views) > 1 {
+		refuse("a pipeline takes one entry point; remove %q, or pipeline.stages", views[1].entry)
 	}
 	if c.Loss == OutputGradient {
 		refuse("a pipeline runs its own backward passes, so it needs a loss; attach one, or write it in the model")

@@ -17,9 +17,9 @@ const rootUnit = "."
 //
 //	param @h.0.attn.weight  →  param @h.0.attn.weight unit "h.0"
 func assignUnits(c *compilation) {
-	params, model := c.WithRole(ir.Param), c.Func(ir.Model)
+	params := c.WithRole(ir.Param)
 	uses, holders := map[*ir.Global][]string{}, setOf(withAncestors(namesOf(params)))
-	for _, v := range model.Values {
+	for _, v := range c.modelOps() {
 		for _, arg := range v.Args {
 			if arg.Op == ir.OpLoad && v.Scope != "" {
 				uses[arg.Global] = append(uses[arg.Global], v.Scope)

@@ -3,7 +3,6 @@ package runtime
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
@@ -71,15 +70,12 @@ func (e *Engine) backward(ctx context.Context, call program.Call, gradient *ir.T
 }
 
 func (e *Engine) feedGradient(gradient *ir.Tensor) error {
-	i := slices.IndexFunc(e.program.Tensors, func(t program.Tensor) bool { return t.Role == ir.Cotangent })
+	want := e.cotangent
 	switch {
-	case i < 0 && gradient == nil:
+	case want == nil && gradient == nil:
 		return nil
-	case i < 0:
+	case want == nil:
 		return badinput.Errorf("this program computes its own loss; call Backward, or compile it with the loss OutputGradient")
-	}
-	want := e.tensors[Key{ir.Cotangent, e.program.Tensors[i].Name}].layout // at the current length
-	switch {
 	case gradient == nil:
 		return badinput.Errorf("this program has no loss of its own; call BackwardFrom with the gradient of output %q", want.Name)
 	case !gradient.Type.Equal(want.Type) || len(gradient.Data) != want.Bytes():

@@ -28,21 +28,16 @@ type Options struct {
 // An error from the middle of one aborts the engine's group, and later calls repeat it.
 // An Engine is not safe for concurrent use.
 type Engine struct {
-	program  *program.Program // this rank's stage
-	whole    *program.Program
-	device   Device
-	group    collective.Group
-	groups   map[string]collective.Group // by the program's names, the world included
-	seed     uint64
-	routines map[string][][]instr // bound once for each slot that they run in
-	calls    map[string]int       // of each routine, in the schedule under way
-	entries  []entry
-	named    map[Key]entry
-	tensors  map[Key]view // nil once the arena is gone
-	inputs   []program.Tensor
-	batch    [][]byte // the bytes of each input
+	program *program.Program // this rank's stage
+	whole   *program.Program
+	device  Device
+	group   collective.Group
+	groups  map[string]collective.Group // by the program's names, the world included
+	seed    uint64
+	calls   map[string]int // of each routine, in the schedule under way
+	entries []entry
 
-	entry       string // the entry point that those four are for
+	entryPoint  // the one that is set
 	entryPoints []entryPoint
 
 	histories ir.Type // see Snapshot.Histories
@@ -76,8 +71,8 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 	p := whole.PartOf(group.Rank())
 	e := &Engine{
 		program: p, whole: whole, device: device, group: group, seed: o.Seed, state: program.Start,
-		groups: map[string]collective.Group{ir.World: group}, routines: map[string][][]instr{}, calls: map[string]int{}, tensors: map[Key]view{},
-		inputs: Inputs(p), traffic: Traffic{}, reported: Traffic{}, progress: Progress{Scaler: p.Settings.LossScale.Start()},
+		groups: map[string]collective.Group{ir.World: group}, calls: map[string]int{}, entryPoint: entryPoint{routines: map[string][][]instr{}, tensors: map[Key]view{}},
+		traffic: Traffic{}, reported: Traffic{}, progress: Progress{Scaler: p.Settings.LossScale.Start()},
 	}
 	e.entries, e.named = catalogue(whole.Parts(), e.Stage())
 	e.frozen, e.trains = map[Key]*frozen{}, len(e.Names(ir.Grad)) > 0
@@ -108,12 +103,6 @@ func (e *Engine) open() (err error) {
 	}
 	if err := e.joinDevice(); err != nil {
 		return err
-	}
-	for i, t := range p.Tensors {
-		v := e.newView(&p.Tensors[i])
-		if e.tensors[Key{t.Role, t.Name}] = v; t.Role == ir.Input {
-			e.batch = append(e.batch, v.Data)
-		}
 	}
 	return e.bindEntryPoints()
 }

@@ -14,11 +14,13 @@ import (
 // entryPoint is all that an engine does differently at one of the program's entry points.
 type entryPoint struct {
 	name      string
-	positions int // its sequence length, if the program has several
-	routines  map[string][][]instr
-	tensors   map[Key]view
+	positions int                  // its sequence length, if the program has several
+	routines  map[string][][]instr // bound once for each slot that they run in
+	tensors   map[Key]view         // nil once the arena is gone
+	named     map[Key]entry
+	cotangent *program.Tensor // of the output whose gradient the caller gives, if there is one
 	inputs    []program.Tensor
-	batch     [][]byte
+	batch     [][]byte // the bytes of each input
 }
 
 // SetEntry makes the next passes run at one of the model's entry points, or with "" at the main one. Batches must
@@ -49,41 +51,50 @@ func (e *Engine) SetLength(positions int) int {
 }
 
 func (e *Engine) enter(next *entryPoint) {
-	if next.name != e.entry {
-		e.entry, e.routines, e.tensors, e.inputs, e.batch = next.name, next.routines, next.tensors, next.inputs, next.batch
-		e.activationsLost, e.last = true, program.Load // the activations and outputs are another entry point's
+	if next.name != e.entryPoint.name {
+		e.entryPoint, e.activationsLost, e.last = *next, true, program.Load // the activations and outputs are another entry point's
 	}
 }
 
-// bindEntryPoints lists the entry points from the shortest to the main one, which the engine is at.
+// bindEntryPoints lists the entry points from the shortest to the main one, which the engine starts at.
 func (e *Engine) bindEntryPoints() error {
-	p, main := e.program, entryPoint{tensors: e.tensors, inputs: e.inputs, batch: e.batch, routines: e.routines}
-	if err := e.bindRoutines(&main); err != nil {
+	main := &e.entryPoint
+	if err := e.bindEntryPoint(main, e.program.Tensors); err != nil {
 		return err
 	}
-	for _, entry := range p.Entries {
-		own := entryPoint{name: entry.Name, positions: entry.Positions, routines: maps.Clone(e.routines), tensors: maps.Clone(e.tensors)}
-		maps.DeleteFunc(own.tensors, func(key Key, _ view) bool { return key.Role.IsData() })
-		for i, t := range entry.Tensors {
-			v := e.newView(&entry.Tensors[i])
-			if own.tensors[Key{t.Role, t.Name}] = v; t.Role == ir.Input {
-				if entry.Positions > 0 && !t.Shape.Equal(main.inputs[len(own.inputs)].Shape) {
-					main.positions = main.inputs[len(own.inputs)].Shape[1]
-				}
-				own.inputs, own.batch = append(own.inputs, t), append(own.batch, v.Data)
-			}
+	for _, other := range e.program.Entries {
+		own := entryPoint{
+			name: other.Name, positions: other.Positions, routines: maps.Clone(main.routines), tensors: maps.Clone(main.tensors), named: maps.Clone(main.named),
 		}
-		if err := e.bindRoutines(&own); err != nil {
+		maps.DeleteFunc(own.tensors, func(key Key, _ view) bool { return key.Role.IsData() })
+		maps.DeleteFunc(own.named, func(key Key, _ entry) bool { return key.Role.IsData() })
+		for i, t := range other.Tensors {
+			own.named[Key{t.Role, t.Name}] = entry{Tensor: &other.Tensors[i], inStage: []*program.Tensor{&other.Tensors[i]}}
+		}
+		if err := e.bindEntryPoint(&own, other.Tensors); err != nil {
 			return err
+		}
+		for i := 0; i < len(own.inputs) && own.positions > 0; i++ {
+			if full := main.inputs[i].Shape; !full.Equal(own.inputs[i].Shape) {
+				main.positions = full[1]
+			}
 		}
 		e.entryPoints = append(e.entryPoints, own)
 	}
-	e.entryPoints = append(e.entryPoints, main)
+	e.entryPoints = append(e.entryPoints, *main)
 	return nil
 }
 
-// bindRoutines binds an entry point's own routines, once for each slot that they run in.
-func (e *Engine) bindRoutines(to *entryPoint) (err error) {
+// bindEntryPoint gives an entry point its own tensors, and its own routines, once for each slot that they run in.
+func (e *Engine) bindEntryPoint(to *entryPoint, tensors []program.Tensor) (err error) {
+	for i, t := range tensors {
+		v := e.newView(&tensors[i])
+		if to.tensors[Key{t.Role, t.Name}] = v; t.Role == ir.Input {
+			to.inputs, to.batch = append(to.inputs, t), append(to.batch, v.Data)
+		} else if t.Role == ir.Cotangent && to.cotangent == nil {
+			to.cotangent = &tensors[i]
+		}
+	}
 	p := e.program
 	for i, r := range p.Routines {
 		if r.Entry != to.name {

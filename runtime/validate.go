@@ -34,12 +34,12 @@ func Validate(p *program.Program, final *ir.Module) error {
 		return fmt.Errorf("the mesh %v does not hold %d ranks in %d stages", p.Mesh.Axes, s.Ranks, max(s.Stages, 1))
 	}
 	for stage, part := range p.Parts() {
-		if err := validatePart(part, stage, &ir.Module{Globals: final.Parts()[stage].Globals, Kernels: final.Kernels}); err != nil {
-			return err
-		}
 		sameSchedule := func(t program.PipelineSchedule, s ir.Schedule) bool { return t.String() == s.String() }
 		if !slices.EqualFunc(part.Schedules, final.Parts()[stage].Schedules, sameSchedule) {
 			return fmt.Errorf("the schedules of stage %d are not the schedules that the IR proves", stage)
+		}
+		if err := validatePart(part, stage, &ir.Module{Globals: final.Parts()[stage].Globals, Kernels: final.Kernels}); err != nil {
+			return err
 		}
 	}
 	return nil

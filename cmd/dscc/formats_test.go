@@ -90,3 +90,23 @@ func recordFolder(t *testing.T, path string) {
 	check(t, errors.Join(archive.AddFS(os.DirFS(folder)), archive.Close()))
 	check(t, os.WriteFile(path, content.Bytes(), 0o666))
 }
+
+// A checksum shows only that a manifest is as it was written, and not that it makes sense.
+func TestAnImpossibleProgramInAFolderIsRefused(t *testing.T) {
+	t.Parallel()
+	for name, damage := range map[string]func(*program.Program){
+		"more stages than ranks": func(p *program.Program) { p.Settings.Stages = 8 },
+		"a missing stage":        func(p *program.Program) { p.Settings.Stages, p.Stages = 1, []*program.Program{nil} },
+		"another mesh":           func(p *program.Program) { p.Mesh.Axes[0].Size++ },
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := filepath.Join(t.TempDir(), "folder")
+			expect(t, command(t, "compile", tinyModel, formatsJob, "--ranks", "2", "-o", dir), exitOK)
+			manifest, err := folder.Open(dir)
+			check(t, err)
+			damage(&manifest.Program)
+			check(t, errors.Join(os.Remove(filepath.Join(dir, "manifest.json")), folder.Format.Write(dir, manifest)))
+			expect(t, command(t, "plan", dir), exitBadInput, "is damaged")
+		})
+	}
+}

@@ -112,14 +112,14 @@ func openFolder(dir string, job Job) (*Program, error) {
 	if p.config, err = config.Parse("the folder's config", m.Config, config.Options{Ranks: m.Program.Settings.Ranks, OpenEnded: true}); err != nil {
 		return nil, folder.Damaged(dir, "%w", err)
 	}
-	if err := p.checkAgreement(job); err != nil {
-		return nil, err
-	}
 	if err := p.readFiles(dir, m); err != nil {
 		return nil, err
 	}
 	if err := runtime.Validate(p.layout, p.final); err != nil {
 		return nil, folder.Damaged(dir, "%w", err)
+	}
+	if err := p.checkAgreement(job); err != nil {
+		return nil, err
 	}
 	if err := p.checkMemoryLimit(); err != nil {
 		return nil, err
