@@ -15,6 +15,11 @@ type Weights = driver.Weights
 // of which it takes the newest sound one. It takes no optimizer state from a checkpoint; resuming does that.
 //
 // The tensors must match the model's as for [Program.SetWeights].
+//
+// Reading is lazy: LoadWeights maps the file, and each run reads the values that it needs. So do not write to the file,
+// or even touch it, before the first run has begun, and afterwards do not give it other values while p needs it.
+// That is [ErrInputChanged]. Deleting the file, or replacing it by a rename, is always safe, and so is SetWeights,
+// which copies. After [Program.Train] has returned its Weights, p no longer needs the file.
 func (p *Program) LoadWeights(path string) error { return p.compiled.LoadWeights(path) }
 
 // SetWeights replaces p's weights with a copy of w, such as a [Summary] or [runtime.Engine.Weights] gives. Engines that

@@ -6,11 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
-	"github.com/dscc-dev/dscc/internal/badinput"
-	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
@@ -21,17 +18,25 @@ import (
 
 // frozen is what an engine knows of one frozen parameter.
 type frozen struct {
-	origin   weights.Origin // rank 0's counts
+	origin   weights.Origin // when it was loaded; rank 0's counts
+	source   ir.Source      // the whole, if that origin lasts
+	model    ir.Source      // the model's own values, if they are known
 	exact    ir.Source      // this rank's shard, if the arena has it rounded
 	hash     *weights.Hash  // of this rank's shard, once it is known
 	replaced bool           // it no longer has the values of the first load
 }
 
-// setFrozen takes note of a frozen parameter's new shard, which may be nil, and reports whether the ranks must write theirs.
+// setFrozen takes note of a frozen parameter's new shard and the whole that it is from, which may be nil, and reports whether the ranks must write theirs.
 // Values that are the same as before keep their origin, so that restoring a snapshot does not make checkpoints larger.
-func (e *Engine) setFrozen(ctx context.Context, t entry, shard ir.Source, origin weights.Origin, borrowed bool) (changed bool, err error) {
+func (e *Engine) setFrozen(ctx context.Context, t entry, shard, whole ir.Source, borrowed bool) (changed bool, err error) {
 	v, before := e.tensors[t.key()], e.frozen[t.key()]
-	next := &frozen{origin: origin, replaced: before != nil}
+	next := &frozen{origin: weights.OriginOf(whole), replaced: before != nil}
+	if next.origin.Lasting {
+		next.source = whole
+	}
+	if before != nil {
+		next.model = before.model
+	}
 	rounded := shard != nil && v.DType != ir.F32 && (v.layout.Scaled || v.DType != shard.Stored().DType)
 	if shard != nil && (before != nil || rounded && e.trains) { // now, so that checkpoints do not depend on the source
 		hash, err := weights.HashShard(weights.As(shard, ir.F32), e.slices(v))
@@ -42,7 +47,7 @@ func (e *Engine) setFrozen(ctx context.Context, t entry, shard ir.Source, origin
 	if before != nil {
 		if shard != nil {
 			hash, err := e.hashFrozen(ctx, t)
-			changed = err != nil || hash != *next.hash || !before.readable()
+			changed = err != nil || hash != *next.hash || before.check() != nil
 		}
 		if changed, err = e.Any(ctx, changed); err != nil || !changed {
 			return false, err
@@ -57,15 +62,16 @@ func (e *Engine) setFrozen(ctx context.Context, t entry, shard ir.Source, origin
 	return true, err
 }
 
-// check returns the error that reading the exact values would give, as it does once their file has changed.
+// lasts reports whether a later run can still find the values where they came from.
+func (f *frozen) lasts() bool { return weights.OriginOf(f.source).Lasting }
+
+// check returns the error that reading the exact values would give, as it does once their file has others.
 func (f *frozen) check() error {
-	if f == nil || f.exact == nil || f.exact.Stored().Size() == 0 {
+	if f.exact == nil || f.lasts() {
 		return nil
 	}
-	return f.exact.ReadAt(make([]byte, f.exact.Stored().DType.Size()), 0)
+	return weights.Scan(f.exact, func(int, *ir.Tensor) error { return nil })
 }
-
-func (f *frozen) readable() bool { return f.check() == nil }
 
 // hashFrozen is the hash of this rank's shard of a frozen parameter.
 func (e *Engine) hashFrozen(ctx context.Context, t entry) (weights.Hash, error) {
@@ -84,10 +90,11 @@ func (e *Engine) hashFrozen(ctx context.Context, t entry) (weights.Hash, error) 
 	return *f.hash, nil
 }
 
-// identity is a frozen parameter as a checkpoint would name it, and whether it may.
+// identity is a frozen parameter as a checkpoint would name it, and whether it does. It holds one whose origin has
+// ended, unless the values are lost too.
 type identity struct {
 	weights.Reference
-	lasting bool
+	named bool
 }
 
 // identifyFrozen returns the identity of each frozen parameter. Only rank 0's have a File.
@@ -101,7 +108,7 @@ func (e *Engine) identifyFrozen(ctx context.Context) (map[string]identity, error
 	if entries == nil {
 		return nil, nil
 	}
-	// Each has a row: the halves of its hash, whose sums cannot overflow, and whether its origin lasts.
+	// Each has a row: the halves of its hash, whose sums cannot overflow, and whether it is named.
 	sums := ir.NewTensor(ir.TypeOf(ir.I64, len(entries), 3))
 	var failure error
 	for i, t := range entries {
@@ -111,7 +118,7 @@ func (e *Engine) identifyFrozen(ctx context.Context) (map[string]identity, error
 			sums.SetInt(3*i, int64(hash>>32))
 			sums.SetInt(3*i+1, int64(uint32(hash)))
 		}
-		if e.Rank() == 0 && e.frozen[t.key()].origin.Lasting {
+		if f := e.frozen[t.key()]; e.Rank() == 0 && f.lasts() || f.check() != nil {
 			sums.SetInt(3*i+2, 1)
 		}
 	}
@@ -143,41 +150,32 @@ func (e *Engine) holdsFirst(t entry) bool {
 	return false
 }
 
-// checkFrozen refuses a checkpoint that names other frozen values than the engine has.
-func (e *Engine) checkFrozen(ctx context.Context, path string, named []weights.Reference) error {
-	if len(named) == 0 {
-		return nil
+// LostParameters lists the frozen parameters that cannot be read or saved, because the ranks hold them rounded and
+// their file now has other values. If there are any, it also returns an error that says so. Training does not need them.
+func (e *Engine) LostParameters(ctx context.Context) (names []string, err error) {
+	if e.tensors == nil {
+		return nil, ErrClosed
 	}
-	own, err := e.identifyFrozen(ctx)
-	if err != nil {
-		return err
-	}
-	names, files := weights.Describe(slices.DeleteFunc(slices.Clone(named), func(r weights.Reference) bool { return own[r.Name].Hash == r.Hash }))
-	if names == nil {
-		return nil
-	}
-	fix := fmt.Sprintf("they were the model's own, so resume with the model that the run began with, and without %v", option.Weights)
-	if files != nil {
-		fix = fmt.Sprintf("they came from %s, so give that to %v again", show.List(files), option.Weights)
-	}
-	return badinput.Errorf("%s was trained with other values of the frozen parameters %s, which it does not hold; %s", path, show.Names(names), fix)
-}
-
-// lostFrozen returns, on every rank, the frozen parameters whose exact values some rank can no longer read, and one reason.
-func (e *Engine) lostFrozen(ctx context.Context) (lost map[Key]bool, reason, err error) {
-	for _, t := range e.entries {
-		reason = cmp.Or(reason, e.frozen[t.key()].check())
-	}
-	if _, reason = share(ctx, e, true, reason); reason == nil || e.failure != nil {
-		return nil, nil, e.failure
-	}
-	lost = map[Key]bool{}
+	defer e.rest()()
+	var reason error
+	unreadable := map[Key]bool{}
 	for _, t := range e.entries {
 		if f := e.frozen[t.key()]; f != nil {
-			if lost[t.key()], err = e.Any(ctx, !f.readable()); err != nil {
-				return nil, nil, err
+			err := f.check()
+			reason, unreadable[t.key()] = cmp.Or(reason, err), err != nil
+		}
+	}
+	if _, reason = share(ctx, e, true, reason); reason == nil || e.failure != nil {
+		return nil, e.failure
+	}
+	for _, t := range e.entries {
+		if own, isFrozen := unreadable[t.key()]; isFrozen {
+			if lost, err := e.Any(ctx, own); err != nil {
+				return nil, err
+			} else if lost {
+				names = append(names, t.Name)
 			}
 		}
 	}
-	return lost, reason, nil
+	return names, fmt.Errorf("the exact values of the frozen parameters %s are lost: %w", show.Names(names), reason)
 }

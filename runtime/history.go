@@ -5,6 +5,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -31,7 +32,7 @@ func (e *Engine) gatherHistories(ctx context.Context) (*ir.Tensor, error) {
 	if e.histories.Size() == 0 {
 		return nil, nil
 	}
-	all := ir.NewTensor(ownType(e.histories))
+	all := weights.Zeros(e.histories)
 	row := make([]byte, len(all.Data)/e.group.Size())
 	rest := row
 	for _, t := range e.entries {

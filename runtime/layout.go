@@ -158,6 +158,3 @@ func (e *Engine) averaged(ctx context.Context, t entry) (ir.Source, error) {
 		return e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllReduce, DType: ir.F32, In: [][]byte{dst}})
 	}}, nil
 }
-
-// ownType is a copy of t that a caller may change.
-func ownType(t ir.Type) ir.Type { return ir.TypeOf(t.DType, append([]int(nil), t.Shape...)...) }

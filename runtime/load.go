@@ -1,6 +1,7 @@
 package runtime
 
 import (
+	"cmp"
 	"context"
 	"math"
 
@@ -18,6 +19,8 @@ type Sources struct {
 	Values map[Key]ir.Source
 	// Shared says that every rank gives the very same sources, as the ranks of one process can, so they need no comparing.
 	Shared bool
+	// Model is the model's own values of its parameters, by name, in case a checkpoint names those and Values has others.
+	Model map[string]ir.Source
 
 	borrowed bool // the caller may change them once they are loaded
 }
@@ -51,6 +54,9 @@ func (e *Engine) LoadSources(ctx context.Context, sources Sources) error {
 			if err := e.loadTensor(ctx, t, source, sources); err != nil {
 				return e.fail(err)
 			}
+		}
+		if f := e.frozen[t.key()]; f != nil {
+			f.model = cmp.Or(sources.Model[t.Name], f.model)
 		}
 	}
 	if _, err := e.Any(ctx, false); err != nil { // no rank goes on if another could not read its slices
@@ -119,7 +125,7 @@ func (e *Engine) loadTensor(ctx context.Context, t entry, whole ir.Source, all S
 			return err
 		}
 	}
-	return e.setShard(ctx, t, shard, weights.OriginOf(whole), all.borrowed)
+	return e.setShard(ctx, t, shard, whole, all.borrowed)
 }
 
 // sameAsFirst reports, on every rank, whether each one's shard is what rank 0's source would have given it.
@@ -184,10 +190,10 @@ func (e *Engine) receive(ctx context.Context, t entry, whole ir.Source) (ir.Sour
 }
 
 // setShard writes this rank's shard of a tensor, which is nil if it is another stage's. Every rank calls it.
-// If the shard is borrowed, the engine keeps no hold on it.
-func (e *Engine) setShard(ctx context.Context, t entry, shard ir.Source, origin weights.Origin, borrowed bool) error {
+// The whole, which may be nil, gives its origin. If the shard is borrowed, the engine keeps no hold on it.
+func (e *Engine) setShard(ctx context.Context, t entry, shard, whole ir.Source, borrowed bool) error {
 	if t.Role == ir.Param && t.Frozen {
-		if changed, err := e.setFrozen(ctx, t, shard, origin, borrowed); err != nil || !changed {
+		if changed, err := e.setFrozen(ctx, t, shard, whole, borrowed); err != nil || !changed {
 			return err
 		}
 	}

@@ -68,7 +68,7 @@ func (e *Engine) Resume(ctx context.Context, dir string) (*Resumed, error) {
 }
 
 // LoadCheckpoint goes on from one checkpoint of the same model and optimizer, whatever ranks, strategy and
-// precision wrote it. The engine must have the frozen parameters that it names.
+// precision wrote it. A frozen parameter that it names comes from the engine, the model or the recorded file, whichever has that hash.
 // It takes the seed too, and drops any gradients. If the checkpoint is refused, nothing has changed.
 // Later checkpoints stay until this engine saves one beside them; see [Engine.SaveCheckpoint].
 func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, error) {
@@ -85,11 +85,19 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 	if _, err := share(ctx, e, true, err); err != nil {
 		return nil, err
 	}
-	if err := e.checkFrozen(ctx, path, r.Frozen); err != nil {
+	bases, err := e.findFrozen(ctx, path, r.Frozen)
+	if err != nil {
 		return nil, err
 	}
+	for _, t := range e.entries {
+		if base := bases[t.key()]; base != nil {
+			if err := e.loadTensor(ctx, t, base, Sources{}); err != nil {
+				return nil, e.fail(err)
+			}
+		}
+	}
 	for _, f := range fills {
-		if err := e.setShard(ctx, f.entry, f.shard, weights.Origin{}, true); err != nil {
+		if err := e.setShard(ctx, f.entry, f.shard, nil, true); err != nil {
 			return nil, e.fail(err)
 		}
 	}

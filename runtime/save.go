@@ -40,7 +40,8 @@ type CheckpointOptions struct {
 
 // SaveCheckpoint adds a checkpoint to a folder that all ranks can reach, and returns its path. Call it between
 // two optimizer steps. Each rank writes its own part, and the checkpoint appears whole and synced, or not at all.
-// It names a frozen parameter by its hash, and holds it only if its values came from memory or from another checkpoint.
+// It names a frozen parameter by its hash, and holds it only if its values came from memory, from another checkpoint,
+// or from a file that no longer has them.
 //
 // Any checkpoint there that is later than the one this engine went on from, and that it did not save itself, belongs
 // to a run that was given up. Those are renamed, so that [Engine.Resume] never takes one.
@@ -72,7 +73,7 @@ func (e *Engine) writeCheckpoint(ctx context.Context, dir string, o CheckpointOp
 	}
 	own := map[string]view{}
 	for _, t := range e.persistent() {
-		if f := frozen[t.stored.Name]; t.stored.Role == ir.Param && f.lasting {
+		if f := frozen[t.stored.Name]; t.stored.Role == ir.Param && f.named {
 			m.Frozen = append(m.Frozen, f.Reference)
 		} else {
 			m.Tensors, own[t.stored.Key()] = append(m.Tensors, t.stored), t.view

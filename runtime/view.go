@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -37,7 +38,7 @@ func (e *Engine) store(v view, data []byte) { e.writeDevice(v.layout.Offset, dat
 
 // clone returns a tensor as it is stored.
 func (e *Engine) clone(ctx context.Context, v view) (*ir.Tensor, error) {
-	t := ir.NewTensor(ownType(v.Type))
+	t := weights.Zeros(v.Type)
 	if err := e.readDevice(ctx, v.layout.Offset, t.Data); err != nil {
 		return nil, e.fail(err)
 	}

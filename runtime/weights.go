@@ -6,10 +6,10 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/safetensors"
-	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -28,7 +28,7 @@ func (e *Engine) SaveWeights(ctx context.Context, path string, metadata map[stri
 }
 
 // SaveNewWeights is [Engine.SaveWeights], but it replaces no file: if path is taken, it adds a number to it. It also returns the path that it wrote.
-// If the file of some frozen parameters has changed, it saves the rest, so that training is not lost, and returns the path with an error.
+// If there are [Engine.LostParameters], it saves the rest, so that training is not lost, and returns the path with an error.
 func (e *Engine) SaveNewWeights(ctx context.Context, path string, metadata map[string]string) (written, sha string, err error) {
 	saved, err := e.saveWeights(ctx, metadata, true, func(fill func(io.Writer) error) (string, error) { return atomicfile.WriteNew(path, fill) })
 	return saved.Path, saved.SHA256, err
@@ -42,18 +42,13 @@ func (e *Engine) saveWeights(ctx context.Context, metadata map[string]string, re
 		return saved, ErrClosed
 	}
 	defer e.rest()()
-	lost, reason, err := e.lostFrozen(ctx)
-	if err != nil {
-		return saved, err
-	} else if reason != nil && !rescue {
-		return saved, fmt.Errorf("the frozen parameters cannot be saved: %w", reason)
+	lost, reason := e.LostParameters(ctx)
+	if reason != nil && (lost == nil || !rescue) {
+		return saved, reason
 	}
 	sources := map[string]ir.Source{}
-	var omitted []string
 	for _, t := range e.entries {
-		if lost[t.key()] {
-			omitted = append(omitted, t.Name)
-		} else if t.Role == ir.Param || t.Role == ir.Buffer {
+		if t.Role == ir.Param && !slices.Contains(lost, t.Name) || t.Role == ir.Buffer {
 			source, err := e.averaged(ctx, t)
 			if err != nil {
 				return saved, err
@@ -81,8 +76,8 @@ func (e *Engine) saveWeights(ctx context.Context, metadata map[string]string, re
 	all, err := share(ctx, e, saved, err)
 	if err != nil {
 		return savedFile{}, err
-	} else if omitted != nil {
-		return all[0], fmt.Errorf("%s lacks the frozen parameters %s: %w", all[0].Path, show.Names(omitted), reason)
+	} else if lost != nil {
+		return all[0], fmt.Errorf("%w; %s has the other weights", reason, all[0].Path)
 	}
 	return all[0], nil
 }
@@ -104,19 +99,19 @@ func (w *steadyWriter) Write(data []byte) (int, error) {
 func (e *Engine) Changed() bool { return e.progress.Steps > 0 || e.loads > 1 }
 
 // CopyWeights writes the elements that this rank holds of each parameter and buffer to their positions in some whole
-// tensors, which it adds where they are missing. Only the first replica writes buffers, and a frozen parameter is left
-// out unless it has been replaced since the first load. It does not communicate.
+// tensors, which it adds where they are missing. Only the first replica writes buffers, and a frozen parameter that is kept in
+// fewer bits than float32 is left out unless it has been replaced since the first load. It does not communicate.
 func (e *Engine) CopyWeights(ctx context.Context, whole map[string]*ir.Tensor) error {
 	if e.failure != nil {
 		return e.failure
 	}
 	for _, t := range e.entries {
 		v, held := e.tensors[t.key()]
-		if f := e.frozen[t.key()]; !held || f != nil && !f.replaced || t.Role != ir.Param && (t.Role != ir.Buffer || e.Replica() != 0) {
+		if f := e.frozen[t.key()]; !held || f != nil && !f.replaced && v.DType != ir.F32 || t.Role != ir.Param && (t.Role != ir.Buffer || e.Replica() != 0) {
 			continue
 		}
 		if whole[t.Name] == nil {
-			whole[t.Name] = ir.NewTensor(ownType(valueType(t.Tensor)))
+			whole[t.Name] = weights.Zeros(valueType(t.Tensor))
 		}
 		shard, err := e.shard(ctx, v)
 		if err == nil {

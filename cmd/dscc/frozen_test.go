@@ -66,8 +66,12 @@ func TestACheckpointNamesTheFrozenParametersOfAFile(t *testing.T) {
 	}
 
 	nudged := edited(t, base, func(w map[string]*ir.Tensor) { w["w"].Data[0] ^= 1 }) // the same in bf16
-	expect(t, command(t, resume), exitBadInput, `frozen parameters "w"`, base, "--weights")
-	expect(t, command(t, resume, "--weights", nudged), exitBadInput, `frozen parameters "w"`, base)
+	for _, other := range [][]string{nil, {"--weights", nudged}} {                   // the recorded file wins
+		again := filepath.Join(t.TempDir(), "again")
+		if expect(t, command(t, resume, other, "--save", again), exitOK, "after step 4"); !bytes.Equal(readFile(t, again), readFile(t, whole)) {
+			t.Errorf("resuming with the flags %q changed the weights", other)
+		}
+	}
 
 	eval := words("eval", tinyModel, formatsJob, "--data", tinyData, "--ranks", "2", "--weights")
 	if got, want := expect(t, command(t, eval, run), exitOK, "are those of "+base), expect(t, command(t, eval, whole), exitOK); got != want {
@@ -76,7 +80,10 @@ func TestACheckpointNamesTheFrozenParametersOfAFile(t *testing.T) {
 	moved := filepath.Join(dir, "moved")
 	check(t, os.Rename(base, moved))
 	expect(t, command(t, eval, run), exitBadInput, `does not hold the frozen parameters "w"`, base, "--save")
+	expect(t, command(t, resume), exitBadInput, `frozen parameters "w"`, base, "--weights")
+	expect(t, command(t, resume, "--weights", nudged), exitBadInput, `frozen parameters "w"`, base)
 	check(t, os.Rename(nudged, base))
+	expect(t, command(t, resume), exitBadInput, "no longer has them")
 	expect(t, command(t, eval, run), exitBadInput, "no longer has them")
 
 	// Any copy will do, under another plan, and saving over it is safe.
@@ -106,4 +113,18 @@ func TestACheckpointTakesFrozenParametersFromTheModel(t *testing.T) {
 	other := edited(t, at("whole"), func(w map[string]*ir.Tensor) { w["layers.0.bias"].SetFloat(0, 7) })
 	expect(t, command(t, "export", mlp, "--weights", other, "-o", at("other.onnx")), exitOK)
 	expect(t, command(t, "export", at("other.onnx"), "--weights", at("run"), "-o", at("mixed.onnx")), exitBadInput, `frozen parameters "layers.0.bias",`, "the model that the run began with")
+}
+
+func TestACheckpointOfAFolderRecordsItsFileOfWeights(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	at := func(name string) string { return filepath.Join(dir, name) }
+	expect(t, command(t, "compile", tinyModel, formatsJob, "--ranks", "2", "--freeze", "w", "--weights", frozenSample+"base.safetensors", "-o", at("folder")), exitOK)
+	if expect(t, command(t, "train", at("folder"), "--data", tinyData, "--steps", "2", "--checkpoint-dir", at("run"), "--save", at("whole")), exitOK); !namesFrozen(t, at("run")) {
+		t.Error("the checkpoint holds the frozen parameter")
+	}
+	eval := words("eval", tinyModel, formatsJob, "--data", tinyData, "--ranks", "2", "--weights")
+	if got, want := expect(t, command(t, eval, at("run")), exitOK), expect(t, command(t, eval, at("whole")), exitOK); got != want {
+		t.Errorf("the checkpoint evaluates to %s, and the whole weights to %s", got, want)
+	}
 }

@@ -44,7 +44,8 @@ func (p *Program) loadEngine(ctx context.Context, group collective.Group, o RunO
 	if err != nil {
 		return nil, err
 	}
-	if err := engine.LoadSources(ctx, runtime.Sources{Values: state, Shared: shared}); err != nil {
+	state.Shared = shared
+	if err := engine.LoadSources(ctx, state); err != nil {
 		return nil, errors.Join(err, engine.Close())
 	}
 	return engine, nil

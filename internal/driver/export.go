@@ -67,7 +67,7 @@ func exportedWeights(model string, file *weights.File, allowMismatch []string, w
 			})
 		},
 	}
-	if err := weightfile.Complete(file, dict.Weights, allowMismatch, warn); err != nil {
+	if err := weightfile.Complete(file, dict.Weights, nil, allowMismatch, warn); err != nil {
 		return nil, err
 	}
 	sources, err := dict.Match(file, allowMismatch, warn)
@@ -89,5 +89,5 @@ func completeUnimported(model string, file *weights.File, allowMismatch []string
 	if err != nil {
 		return err
 	}
-	return weightfile.Complete(file, own, allowMismatch, warn)
+	return weightfile.Complete(file, own, nil, allowMismatch, warn)
 }

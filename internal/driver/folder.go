@@ -8,6 +8,7 @@ import (
 	"io"
 
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/store/folder"
@@ -64,7 +65,7 @@ func (p *Program) WriteFolder(ctx context.Context, dir string, verify func() err
 		}
 	}
 	var final string
-	if err := p.watchConstants().Read(func() error { final = p.final.Outline(); return nil }); err != nil {
+	if err := mapfile.Guard(func() error { final = p.final.Outline(); return p.confirmConstants() }); err != nil {
 		return err
 	}
 	return folder.Write(ctx, dir, m, p.files(final))

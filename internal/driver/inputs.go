@@ -25,8 +25,9 @@ func (p *Program) InputFiles(sources ...*data.Source) *overlap.Files {
 	return files
 }
 
-// watchConstants watches the files, if any, that p's constants lie in. Weights need no watching: their sources check each read.
-func (p *Program) watchConstants() mapfile.Watch {
+// confirmConstants returns an error if a file that p's constants lie in no longer has them. After the first call, a
+// new modification time alone does no harm. Weights need no confirming: their sources check each read.
+func (p *Program) confirmConstants() error {
 	var all [][]byte
 	for _, t := range p.origin.constants() {
 		all = append(all, t.Data)
@@ -36,7 +37,12 @@ func (p *Program) watchConstants() mapfile.Watch {
 			all = append(all, t.Data)
 		}
 	}
-	return mapfile.WatchBytes(all...)
+	for _, data := range all {
+		if err := mapfile.Confirm(data); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // UpdatesBuffer reports whether the model's forward pass writes a buffer, which each replica then has its own value of.

@@ -11,8 +11,10 @@ import (
 // job that was compiled.
 func Load(path string, job Job) (p *Program, err error) {
 	err = mapfile.Guard(func() error {
-		p, err = loadPath(path, job)
-		return err
+		if p, err = loadPath(path, job); err != nil {
+			return err
+		}
+		return p.confirmConstants()
 	})
 	if err != nil {
 		return nil, err

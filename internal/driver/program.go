@@ -35,7 +35,8 @@ type Program struct {
 	library     *cpu.Library
 	interpreted bool
 	weights     heldWeights
-	metadata    map[string]string // the layout of the table that the weights learnt, if any
+	original    map[string]ir.Source // see [Program.originalWeights]
+	metadata    map[string]string    // the layout of the table that the weights learnt, if any
 }
 
 // checkSchedule refuses a schedule with no end, which is good enough for a plan.

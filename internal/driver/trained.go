@@ -34,13 +34,13 @@ func (p *Program) recallWeights() error {
 	return err
 }
 
-// installTrained is install, except that a frozen parameter whose values are unchanged keeps its source, so that
-// later checkpoints can still name it. The caller holds mu.
+// installTrained is install, except that a frozen parameter whose values are unchanged keeps its origin, so that
+// later checkpoints can still name it. It no longer depends on that file. The caller holds mu.
 func (p *Program) installTrained(sources map[string]ir.Source) {
 	for _, g := range p.WeightGlobals() {
 		if s := sources[g.Name]; g.Frozen && s != nil && g.Init != nil {
 			if same, _ := weights.Equal(weights.As(p.firstValue(g), ir.F32), weights.As(s, ir.F32)); same { // one that cannot be read is replaced
-				delete(sources, g.Name)
+				sources[g.Name] = weights.Backed(p.firstValue(g), s)
 			}
 		}
 	}
@@ -59,7 +59,7 @@ func (p *Program) AdoptWeights(trained Weights, stored string, metadata map[stri
 	p.metadata = metadata
 	switch stamp := weightfile.Stamp(stored); {
 	case trained != nil:
-		p.installTrained(trained.clone().sources())
+		p.installTrained(trained.copies())
 	case stored != "" && launch.Rank() != 0 && stamp == "": // only rank 0 need reach the file, and its values count
 	case stamp == "":
 		p.weights.recall = lostWeights("%s was trained with DiscardWeights, and its weights were stored nowhere; train without that, or with Save", p.source)
@@ -72,7 +72,7 @@ func (p *Program) AdoptWeights(trained Weights, stored string, metadata map[stri
 			if err != nil {
 				return nil, err
 			}
-			return file.Tensors, weightfile.Complete(file, p.WeightGlobals(), nil, p.job.warn)
+			return file.Tensors, weightfile.Complete(file, p.WeightGlobals(), p.originalWeights(), nil, p.job.warn)
 		}
 	}
 }
@@ -119,7 +119,7 @@ func (c *capture) adopt() {
 		p.weights.recall = lostWeights("Run has trained %s, and this process's engines did not hold all its weights at the end; "+
 			"pass Engine.Weights to SetWeights, or set KeepInitialWeights", p.source)
 	case c.weights != nil:
-		p.install(c.weights.sources())
+		p.installTrained(c.weights.sources())
 	}
 }
 

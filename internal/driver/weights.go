@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"bytes"
 	"io"
 	"slices"
 	"sync"
@@ -32,7 +31,7 @@ func (p *Program) GradientLimit() float64 { return p.config.Reproducible.Limit }
 // LoadWeights is [Program.SetWeights] for a safetensors file, the index or the folder of a sharded one, a checkpoint,
 // or a folder of checkpoints, of which it takes the newest sound one.
 //
-// It reads the values only when they are needed, so the file may be replaced or deleted afterwards but not written to.
+// It reads the values only when they are needed, so the file may be replaced or deleted afterwards but must keep its values.
 func (p *Program) LoadWeights(path string) error {
 	file, err := weightfile.Open(path, p.job.warn)
 	if err != nil {
@@ -47,14 +46,14 @@ func WeightFiles(path string) []string { return weightfile.Files(path) }
 // SetWeights gives p a copy of w. Floats of any width are converted. It refuses weights that lack a tensor of the
 // model's or have one more, unless that cannot change a result or [Job.AllowMismatch] names it.
 func (p *Program) SetWeights(w Weights) error {
-	return p.setWeights(&weights.File{Path: "the weights", Tensors: w.clone().sources()})
+	return p.setWeights(&weights.File{Path: "the weights", Tensors: w.copies()})
 }
 
 func (p *Program) setWeights(file *weights.File) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	dict := weights.StateDict{Parts: p.final.Parts(), Weights: p.WeightGlobals(), Constants: sync.OnceValue(p.origin.constantHashes), Updates: p.UpdatesBuffer}
-	if err := weightfile.Complete(file, dict.Weights, p.job.AllowMismatch, p.job.warn); err != nil {
+	if err := weightfile.Complete(file, dict.Weights, p.originalWeights(), p.job.AllowMismatch, p.job.warn); err != nil {
 		return err
 	}
 	sources, err := dict.Match(file, p.job.AllowMismatch, p.job.warn)
@@ -71,14 +70,15 @@ func (p *Program) setWeights(file *weights.File) error {
 	return nil
 }
 
-func (w Weights) clone() Weights {
-	copies := make(Weights, len(w))
+// copies is sources that share nothing with w, but for incomplete tensors, which are never read.
+func (w Weights) copies() map[string]ir.Source {
+	sources := w.sources()
 	for name, t := range w {
-		if copies[name] = nil; t != nil {
-			copies[name] = &ir.Tensor{Type: ir.TypeOf(t.DType, slices.Clone(t.Shape)...), Data: bytes.Clone(t.Data)}
+		if t != nil && len(t.Data) == t.Bytes() {
+			sources[name], _ = weights.Copy(t) // reading a tensor cannot fail
 		}
 	}
-	return copies
+	return sources
 }
 
 func (w Weights) sources() map[string]ir.Source {
@@ -91,8 +91,20 @@ func (w Weights) sources() map[string]ir.Source {
 	return sources
 }
 
+// originalWeights is those that the model came with, which a checkpoint may name whatever has replaced them since. The caller holds mu.
+func (p *Program) originalWeights() map[string]ir.Source {
+	if p.original == nil {
+		p.original = map[string]ir.Source{}
+		for _, g := range p.WeightGlobals() {
+			p.original[g.Name] = p.firstValue(g)
+		}
+	}
+	return p.original
+}
+
 // install makes some sources p's own. The caller holds mu.
 func (p *Program) install(sources map[string]ir.Source) {
+	p.originalWeights()
 	for _, g := range p.WeightGlobals() {
 		switch s := sources[g.Name]; {
 		case s == nil:
@@ -140,11 +152,11 @@ func (p *Program) CheckWeights() error {
 }
 
 // initialState is what a new engine loads.
-func (p *Program) initialState() (map[runtime.Key]ir.Source, error) {
+func (p *Program) initialState() (none runtime.Sources, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err := p.recallWeights(); err != nil {
-		return nil, err
+		return none, err
 	}
 	state := map[runtime.Key]ir.Source{}
 	var missing []string
@@ -154,7 +166,7 @@ func (p *Program) initialState() (map[runtime.Key]ir.Source, error) {
 			state[key] = p.firstValue(g)
 		case g.Role == ir.Constant:
 			if free, known := cpu.AvailableMemory(); known && g.Bytes() > free {
-				return nil, badinput.Errorf("%s: %v is %v, and this machine has %s available; make it smaller", p.source, g, g.Type, show.Bytes(free))
+				return none, badinput.Errorf("%s: %v is %v, and this machine has %s available; make it smaller", p.source, g, g.Type, show.Bytes(free))
 			}
 			state[key] = weights.Join(g.Type, nil)
 		case g.Role == ir.Param:
@@ -162,7 +174,7 @@ func (p *Program) initialState() (map[runtime.Key]ir.Source, error) {
 		}
 	}
 	if len(missing) > 0 {
-		return nil, badinput.Errorf("%s has no first value for %s; give the weights with %v FILE", p.source, show.Names(missing), option.Weights)
+		return none, badinput.Errorf("%s has no first value for %s; give the weights with %v FILE", p.source, show.Names(missing), option.Weights)
 	}
-	return state, nil
+	return runtime.Sources{Values: state, Model: p.originalWeights()}, nil
 }

@@ -3,6 +3,7 @@ package mapfile
 import (
 	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"unsafe"
@@ -12,10 +13,12 @@ import (
 
 // mapping is a file in memory, and what the file was like when it was mapped.
 type mapping struct {
-	data []byte
-	path string
-	stat unix.Stat_t
-	file *os.File // nil unless it is kept open
+	data     []byte
+	path     string
+	absolute string // the same, whatever becomes of the working folder
+	sums     checksums
+	stat     unix.Stat_t
+	file     *os.File // nil unless it is kept open
 }
 
 // live is every mapping that has not been unmapped, oldest first.
@@ -40,6 +43,7 @@ func newMapping(f *os.File, size int, keepOpen bool) (m *mapping, err error) {
 	if m = (&mapping{path: f.Name()}); keepOpen {
 		m.file = f
 	}
+	m.absolute, _ = filepath.Abs(m.path) // without one, the file counts as [Gone]
 	if err := unix.Fstat(int(f.Fd()), &m.stat); err != nil {
 		return nil, err
 	}
@@ -80,18 +84,6 @@ func Shed(data []byte) {
 
 // faultAround is how far from a page that is touched the kernel may map others too.
 const faultAround = 2 << 20
-
-// Copy copies bytes that may be part of a mapping, and sheds them. It returns an [ErrChanged] if their file has changed.
-func Copy(dst, src []byte) error {
-	if len(src) == 0 {
-		return nil
-	}
-	defer Shed(src)
-	return WatchBytes(src).Read(func() error {
-		copy(dst, src)
-		return nil
-	})
-}
 
 // indexAt finds the live mapping that holds an address, or returns -1. The caller holds the lock.
 func indexAt(addr uintptr) int {

@@ -40,8 +40,11 @@ func Bytes(n int) string {
 
 // Names quotes the first few of some names, and counts the rest. It truncates a very long name, such as a whole
 // line that was taken for a column's.
-func Names(names []string) string {
-	quoted := make([]string, min(len(names), listed))
+func Names(names []string) string { return FirstNames(names, listed) }
+
+// FirstNames is [Names] for up to n of them.
+func FirstNames(names []string, n int) string {
+	quoted := make([]string, min(len(names), n))
 	for i := range quoted {
 		if quoted[i] = fmt.Sprintf("%.*q", longestName, names[i]); utf8.RuneCountInString(names[i]) > longestName {
 			quoted[i] += "..."
@@ -51,7 +54,7 @@ func Names(names []string) string {
 }
 
 // List is [Names] for phrases, which it does not quote.
-func List(phrases []string) string { return list(phrases, len(phrases)) }
+func List(phrases []string) string { return list(phrases[:min(len(phrases), listed)], len(phrases)) }
 
 const (
 	listed      = 6  // items that a message shows of a long list
@@ -62,8 +65,8 @@ func list(first []string, all int) string {
 	if all == 0 {
 		return "none"
 	}
-	if all > listed {
-		return fmt.Sprintf("%s and %d more", strings.Join(first[:listed], ", "), all-listed)
+	if all > len(first) {
+		return fmt.Sprintf("%s and %d more", strings.Join(first, ", "), all-len(first))
 	}
 	return strings.Join(first, ", ")
 }

@@ -1,9 +1,13 @@
 package train
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/driver"
@@ -59,12 +63,18 @@ func (r *rankTrainer) finish(ctx context.Context, failure error) error {
 	if r.saved == p.Steps {
 		s.Checkpoint = r.checkpoint
 	}
-	if err := r.store(ctx, &s, failure); err != nil {
+	lost, err := r.engine.LostParameters(ctx)
+	switch {
+	case lost != nil:
+		err = r.rescue(ctx, &s, err)
+	case err == nil:
+		err = r.store(ctx, &s, failure)
+	}
+	if err != nil {
 		failure = errors.Join(failure, err)
 	}
 	if !r.DiscardWeights {
-		var err error
-		if s.Weights, err = r.collectWeights(ctx); err != nil {
+		if s.Weights, err = r.collectWeights(ctx, lost); err != nil {
 			return errors.Join(failure, err)
 		}
 	}
@@ -126,6 +136,23 @@ func (r *rankTrainer) store(ctx context.Context, s *Summary, failure error) (err
 	return err
 }
 
+// rescue is store for a run that has lost some frozen parameters, for the reason given. The other weights go beside
+// Save and never to it, since they are not the whole model. It is no error if a checkpoint is all that was asked for.
+func (r *rankTrainer) rescue(ctx context.Context, s *Summary, reason error) (err error) {
+	if r.Save == "" && r.DiscardWeights && !r.hashes && (s.Checkpoint != "" || r.Fallback == "") {
+		r.notify("%v", reason)
+		return nil
+	}
+	for _, path := range []string{r.Save, r.Fallback} {
+		if extension := filepath.Ext(path); path != "" && s.Saved == "" {
+			var own error
+			s.Saved, s.SHA256, own = r.engine.SaveNewWeights(ctx, strings.TrimSuffix(path, extension)+".partial"+extension, r.metadata)
+			err = errors.Join(err, own)
+		}
+	}
+	return cmp.Or(err, reason)
+}
+
 // mayReplace decides, on rank 0, whether the weights go to Save. What is there may be the result of a run that went further.
 func (r *rankTrainer) mayReplace(stopped bool, failure error) bool {
 	switch {
@@ -183,11 +210,14 @@ func (r *rankTrainer) abandon(ctx context.Context, failure error, cutShort bool)
 		r.guard.divergence(), kept, option.AllowDivergence)))
 }
 
-// collectWeights has every rank help to gather the weights, and one in each process keep them.
-func (r *rankTrainer) collectWeights(ctx context.Context) (driver.Weights, error) {
+// collectWeights has every rank help to gather the weights but for some lost ones, and one in each process keep them.
+func (r *rankTrainer) collectWeights(ctx context.Context, lost []string) (driver.Weights, error) {
 	weights := driver.Weights{}
 	for _, role := range []ir.Role{ir.Param, ir.Buffer} {
 		for _, name := range r.engine.Names(role) {
+			if role == ir.Param && slices.Contains(lost, name) {
+				continue
+			}
 			weight, err := r.engine.Saved(ctx, role, name)
 			if err != nil {
 				return nil, err

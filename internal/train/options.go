@@ -55,6 +55,7 @@ type Summary struct {
 	Steps   int  // optimizer steps, from the start of training
 	Skipped int  // those that changed nothing
 	Stopped bool // Options.Stop ended training early
+	// Weights lacks any [runtime.Engine.LostParameters], and training then also returns an error.
 	Weights driver.Weights
 
 	SHA256     string // of the weights' safetensors file; empty unless they were saved, or the job is reproducible

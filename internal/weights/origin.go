@@ -14,10 +14,10 @@ type Origin struct {
 	File    string // the absolute path of the file of weights; empty if they are the model's own
 }
 
-// Model is the origin of the weights that come with a model: from its file, its compiled folder or its seed.
+// Model is the origin of the weights that come with a model: from its file or its seed.
 var Model = Origin{Lasting: true}
 
-// OriginOf returns the origin of a source.
+// OriginOf returns the origin of a source as of now. That of a file ends once the file no longer has the values.
 func OriginOf(s ir.Source) Origin {
 	if known, ok := s.(interface{ origin() Origin }); ok {
 		return known.origin()
@@ -26,7 +26,8 @@ func OriginOf(s ir.Source) Origin {
 }
 
 // Mapped is a source for a tensor that may lie in a mapped file. Reading it leaves none of the file resident, and is an
-// error if the file has changed. The source keeps owner reachable, which may be what unmaps the file, or nil.
+// error if the file has changed, unless an earlier read shows that the values have not.
+// The source keeps owner reachable, which may be what unmaps the file, or nil.
 func Mapped(t *ir.Tensor, origin Origin, owner any) ir.Source { return &mapped{t, origin, owner} }
 
 type mapped struct {
@@ -39,10 +40,37 @@ func (m *mapped) Stored() ir.Type { return m.tensor.Type }
 
 func (m *mapped) ReadAt(dst []byte, first int) error {
 	defer runtime.KeepAlive(m.owner)
-	return mapfile.Copy(dst, elements(m.tensor.Data, m.tensor.DType, first, countIn(dst, m.tensor.DType)))
+	return mapfile.Copy(dst, m.tensor.Data, ir.TypeOf(m.tensor.DType, first).Bytes())
 }
 
-func (m *mapped) origin() Origin { return m.from }
+func (m *mapped) origin() Origin {
+	defer runtime.KeepAlive(m.owner)
+	if !m.from.Lasting || mapfile.Gone(m.tensor.Data) {
+		return Origin{}
+	}
+	return m.from
+}
+
+// Backed returns a source with the origin of s that does not depend on the file of s, given a spare with the same values.
+func Backed(s, spare ir.Source) ir.Source {
+	switch s := s.(type) {
+	case *seeded:
+		return s
+	case backed:
+		return backed{spare, s.original}
+	}
+	if !OriginOf(s).Lasting {
+		s = nil
+	}
+	return backed{spare, s}
+}
+
+type backed struct {
+	ir.Source
+	original ir.Source // nil if its origin does not last
+}
+
+func (b backed) origin() Origin { return OriginOf(b.original) }
 
 // InPlace calls use with some sources as whole, read-only tensors. Those in a file are not copied, and it is an error if that changes meanwhile.
 func InPlace(sources map[string]ir.Source, use func(map[string]*ir.Tensor) error) (err error) {

@@ -62,10 +62,14 @@ func Write(w io.Writer, s ir.Source) error {
 	})
 }
 
+// Zeros returns a new tensor whose shape is its own, so that a caller may change both.
+func Zeros(t ir.Type) *ir.Tensor {
+	return ir.NewTensor(ir.TypeOf(t.DType, append([]int(nil), t.Shape...)...))
+}
+
 // Copy returns the elements of a source in a new tensor, which shares nothing with it.
 func Copy(s ir.Source) (*ir.Tensor, error) {
-	stored := s.Stored()
-	t := ir.NewTensor(ir.TypeOf(stored.DType, append([]int(nil), stored.Shape...)...))
+	t := Zeros(s.Stored())
 	for first := 0; first < t.Size(); first += chunk {
 		if err := s.ReadAt(elements(t.Data, t.DType, first, min(chunk, t.Size()-first)), first); err != nil {
 			return nil, err

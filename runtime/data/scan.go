@@ -37,13 +37,13 @@ func (r *sheddingReader) Read(p []byte) (int, error) {
 // tableText is a file that can be read as UTF-8 any number of times.
 type tableText struct {
 	file       []byte
-	start, end int // in decoded bytes; end may lie beyond the text
-	lines      int // an upper bound
+	start, end int  // in decoded bytes; end may lie beyond the text
+	lines      int  // an upper bound
+	macLines   bool // most lines end in a bare CR, which package csv does not know
 
 	// These go by the start of the text, since decoding UTF-16 twice would take as long as parsing it.
 	longestLine int  // an upper bound for the first headRows lines
 	binary      bool // it has a NUL
-	macLines    bool // lines end in a bare CR, which package csv does not know
 }
 
 // dosEnd is the character with which DOS ends a file.
@@ -53,8 +53,27 @@ func lineEnds(text []byte) (returns, newlines int) {
 	return bytes.Count(text, []byte("\r")), bytes.Count(text, []byte("\n"))
 }
 
+// lineEndsIn is lineEnds for a part of a file, at an even offset, that has not been decoded.
+func lineEndsIn(file, part []byte) (returns, newlines int) {
+	var low int // which byte of a UTF-16 unit
+	if bytes.HasPrefix(file, []byte("\xfe\xff")) {
+		low = 1
+	} else if !bytes.HasPrefix(file, []byte("\xff\xfe")) {
+		return lineEnds(part)
+	}
+	for ; len(part) >= 2; part = part[2:] {
+		switch rune(part[1-low])<<8 | rune(part[low]) {
+		case '\r':
+			returns++
+		case '\n':
+			newlines++
+		}
+	}
+	return returns, newlines
+}
+
 func scanText(file []byte) tableText {
-	t, r := tableText{file: file, lines: 1}, textfile.NewReader(&sheddingReader{file: file})
+	t, r := tableText{file: file}, textfile.NewReader(&sheddingReader{file: file})
 	findEnd := bytes.Contains(file[max(len(file)-2, 0):], []byte(dosEnd))
 	var size, returns, newlines, lineStart int
 	for buffer := make([]byte, 32<<10); findEnd || size < window || max(returns, newlines) <= headRows; {
@@ -74,14 +93,16 @@ func scanText(file []byte) tableText {
 		}
 		size, returns, newlines = size+n, returns+cr, newlines+lf
 	}
-	if t.macLines = returns > 2*newlines; !findEnd {
+	if !findEnd {
 		t.end = math.MaxInt
 	}
-	for part := range slices.Chunk(file, window) { // in any encoding, a line end has one of these bytes
-		cr, lf := lineEnds(part)
-		t.lines += cr + lf
+	returns, newlines = 0, 0
+	for part := range slices.Chunk(file, window) {
+		cr, lf := lineEndsIn(file, part)
+		returns, newlines = returns+cr, newlines+lf
 		mapfile.Shed(part)
 	}
+	t.lines, t.macLines = 1+returns+newlines, returns > 2*newlines
 	return t
 }
 

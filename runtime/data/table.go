@@ -326,6 +326,9 @@ func (t *table) feeds(inputs []program.Tensor) (_ []feed, _ []string, err error)
 	return feeds, nil, nil
 }
 
+// classesShown is enough for the digits. A message may be all that tells a user how the classes are numbered.
+const classesShown = 10
+
 func (t *table) checkLabels(in program.Tensor) error {
 	switch want := in.Shape[1:].Size(); {
 	case t.labels == nil && t.header == nil:
@@ -339,8 +342,8 @@ func (t *table) checkLabels(in program.Tensor) error {
 		return t.labelErr
 	case len(t.classes) != in.Limit: // another file would number them otherwise
 		return fmt.Errorf("the labels name %d classes, %s, and the model has %d; list them all in order with %v",
-			len(t.classes), show.Names(t.classes), in.Limit, option.Classes)
+			len(t.classes), show.FirstNames(t.classes, classesShown), in.Limit, option.Classes)
 	}
-	t.warn("the classes, from 0, are %s", show.Names(t.classes))
+	t.warn("the classes, from 0, are %s", show.FirstNames(t.classes, classesShown))
 	return nil
 }

@@ -51,7 +51,12 @@ func (l *Library) symbol(name string) (uintptr, error) {
 }
 
 // Close unloads the code. Every device and group that uses it must be closed first.
-func (l *Library) Close() error { return errors.Join(purego.Dlclose(l.handle), l.release()) }
+func (l *Library) Close() error {
+	if err := purego.Dlclose(l.handle); err != nil {
+		return err // it is still loaded, so its path must stay taken
+	}
+	return l.release()
+}
 
 // frame holds the arguments of a kernel call. purego would allocate a fresh list for each call.
 type frame [4]uintptr

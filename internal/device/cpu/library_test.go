@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"math"
 	"math/rand/v2"
+	"os"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -18,6 +20,20 @@ func eachLibrary(t *testing.T, test func(*testing.T, *Library)) {
 		if cpu.RunsOn(target.Host()) == nil {
 			t.Run(cpu.Features[len(cpu.Features)-1], func(t *testing.T) { test(t, testLibrary(t, cpu)) })
 		}
+	}
+}
+
+func TestALibraryThatIsNeverClosedKeepsItsPath(t *testing.T) {
+	seen := map[string]bool{}
+	for range 20 {
+		path, _, err := stage([]byte("code"))
+		if err != nil || seen[path] {
+			t.Fatalf("%s is given twice, or %v", path, err)
+		}
+		seen[path] = true
+		t.Cleanup(func() { _ = os.Remove(path) })
+		runtime.GC()
+		runtime.Gosched()
 	}
 }
 

@@ -3,7 +3,7 @@ package cpu
 import (
 	"errors"
 	"fmt"
-	"os"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -13,14 +13,21 @@ func adviseHugePages(memory []byte) { _ = unix.Madvise(memory, unix.MADV_HUGEPAG
 
 // stage gives code a path that is its own until release. The file is in memory, so that no folder
 // has to be both writable and mounted for execution.
+//
+// The descriptor is bare, since the garbage collector would close an [os.File] whose library is still loaded. The
+// number would then be used again, and the dynamic linker would answer that path with the old library.
 func stage(code []byte) (path string, release func() error, err error) {
 	fd, err := unix.MemfdCreate("dscc-kernels", unix.MFD_CLOEXEC)
 	if err != nil {
 		return "", nil, err
 	}
-	file := os.NewFile(uintptr(fd), "dscc-kernels")
-	if _, err := file.Write(code); err != nil {
-		return "", nil, errors.Join(err, file.Close())
+	release = sync.OnceValue(func() error { return unix.Close(fd) })
+	for len(code) > 0 {
+		n, err := unix.Write(fd, code)
+		if err != nil && !errors.Is(err, unix.EINTR) {
+			return "", nil, errors.Join(err, release())
+		}
+		code = code[max(n, 0):]
 	}
-	return fmt.Sprintf("/proc/self/fd/%d", fd), file.Close, nil
+	return fmt.Sprintf("/proc/self/fd/%d", fd), release, nil
 }

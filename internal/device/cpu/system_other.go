@@ -4,14 +4,19 @@ package cpu
 
 import (
 	"errors"
+	"fmt"
 	"os"
+	"sync/atomic"
 )
 
 func adviseHugePages([]byte) {}
 
-// stage gives code a path that is its own until release.
+var staged atomic.Int64
+
+// stage gives code a path that this process has never used, since the dynamic linker knows a loaded library by its
+// path even after something has deleted the file.
 func stage(code []byte) (path string, release func() error, err error) {
-	file, err := os.CreateTemp("", "dscc-kernels-*.so")
+	file, err := os.CreateTemp("", fmt.Sprintf("dscc-kernels-%d-*.so", staged.Add(1)))
 	if err != nil {
 		return "", nil, err
 	}

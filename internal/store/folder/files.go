@@ -118,7 +118,9 @@ func (m *Manifest) Weights(dir string) (*weights.File, error) {
 	if err != nil {
 		return nil, Damaged(dir, "%w", err)
 	}
-	return &weights.File{Path: path, Metadata: file.Metadata(), Tensors: file.Sources(weights.Model)}, nil
+	origin := weights.Model
+	origin.File, _ = filepath.Abs(path) // they need not be those of the model that the folder was compiled from
+	return &weights.File{Path: path, Metadata: file.Metadata(), Tensors: file.Sources(origin)}, nil
 }
 
 func (m *Manifest) check(dir, name, checksum string) error {
