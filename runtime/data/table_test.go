@@ -244,3 +244,15 @@ func TestAnArrayIsNotTakenToHaveSortedColumns(t *testing.T) {
 		f.check(t)
 	}
 }
+
+func TestTheNoticeOfClassesListsTen(t *testing.T) {
+	inputs, text, notices := classifier(), "a,b,label\n", ""
+	inputs[1].Limit = 12
+	for class := range inputs[1].Limit {
+		text += fmt.Sprintf("1,2,%c\n", 'a'+class)
+	}
+	_, err := bindFile(t, "a.csv", text, Options{Warn: func(message string) { notices += message }}, inputs...)
+	if want := `are "a", "b", "c", "d", "e", "f", "g", "h", "i", "j" and 2 more`; err != nil || !strings.Contains(notices, want) {
+		t.Errorf("got %q and %v; want %s", notices, err, want)
+	}
+}
