@@ -99,12 +99,12 @@ func Confirm(region []byte) error {
 
 // Gone reports whether a region is part of a mapping whose path is no longer known to lead to those bytes.
 func Gone(region []byte) bool {
-	for _, m := range WatchBytes(region) {
-		var now unix.Stat_t
-		if unix.Stat(m.absolute, &now) != nil || now.Dev != m.stat.Dev || now.Ino != m.stat.Ino {
-			return true
-		}
-		return m.check() != nil && Confirm(region) != nil
+	w := WatchBytes(region)
+	if len(w) == 0 {
+		return false
 	}
-	return false
+	var now unix.Stat_t
+	m := w[0]
+	moved := unix.Stat(m.absolute, &now) != nil || now.Dev != m.stat.Dev || now.Ino != m.stat.Ino
+	return moved || m.check() != nil && Confirm(region) != nil
 }
