@@ -5,11 +5,11 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// splitDeepMatMuls is split-K, for a product that has too few tiles to keep the target's processors busy.
+// splitK is split-K, for a product that has too few tiles to keep the target's processors busy.
 // The parts, of which the last may end in zeros, become a batch, and a reduction then adds them in a fixed order.
 //
 //	matmul(f32[64,4096], f32[4096,64])  →  reduce_sum(matmul(f32[8,64,512], f32[8,512,64]))
-func splitDeepMatMuls(c *compilation) {
+func splitK(c *compilation) {
 	limits := c.Target.MatMul()
 	if limits.Concurrent == 0 {
 		return
