@@ -28,14 +28,14 @@ type Options struct {
 // An error from the middle of one aborts the engine's group, and later calls repeat it.
 // An Engine is not safe for concurrent use.
 type Engine struct {
-	program *program.Program // this rank's stage
-	whole   *program.Program
-	device  Device
-	group   collective.Group
-	groups  map[string]collective.Group // by the program's names, the world included
-	seed    uint64
-	calls   map[string]int // of each routine, in the schedule under way
-	entries []entry
+	program   *program.Program // this rank's stage
+	whole     *program.Program
+	device    Device
+	group     collective.Group
+	groups    map[string]collective.Group // by the program's names, the world included
+	seed      uint64
+	calls     map[string]int // of each routine, in the schedule under way
+	catalogue []namedTensor
 
 	entryPoint  // the one that is set
 	entryPoints []entryPoint
@@ -74,7 +74,7 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 		groups: map[string]collective.Group{ir.World: group}, calls: map[string]int{}, entryPoint: entryPoint{routines: map[string][][]instr{}, tensors: map[Key]view{}},
 		traffic: Traffic{}, reported: Traffic{}, progress: Progress{Scaler: p.Settings.LossScale.Start()},
 	}
-	e.entries, e.named = catalogue(whole.Parts(), e.Stage())
+	e.catalogue, e.named = catalogueOf(whole.Parts(), e.Stage())
 	e.frozen, e.trains = map[Key]*frozen{}, len(e.Names(ir.Grad)) > 0
 	e.histories, e.labelCounts = historyType(whole), newLabelCounts(p.Settings.Counts)
 	cmp.Or(o.Watchdog, new(Watchdog)).watch(e)

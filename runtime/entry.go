@@ -17,7 +17,7 @@ type entryPoint struct {
 	positions int                  // its sequence length, if the program has several
 	routines  map[string][][]instr // bound once for each slot that they run in
 	tensors   map[Key]view         // nil once the arena is gone
-	named     map[Key]entry
+	named     map[Key]namedTensor
 	cotangent *program.Tensor // of the output whose gradient the caller gives, if there is one
 	inputs    []program.Tensor
 	batch     [][]byte // the bytes of each input
@@ -67,9 +67,9 @@ func (e *Engine) bindEntryPoints() error {
 			name: other.Name, positions: other.Positions, routines: maps.Clone(main.routines), tensors: maps.Clone(main.tensors), named: maps.Clone(main.named),
 		}
 		maps.DeleteFunc(own.tensors, func(key Key, _ view) bool { return key.Role.IsData() })
-		maps.DeleteFunc(own.named, func(key Key, _ entry) bool { return key.Role.IsData() })
+		maps.DeleteFunc(own.named, func(key Key, _ namedTensor) bool { return key.Role.IsData() })
 		for i, t := range other.Tensors {
-			own.named[Key{t.Role, t.Name}] = entry{Tensor: &other.Tensors[i], inStage: []*program.Tensor{&other.Tensors[i]}}
+			own.named[Key{t.Role, t.Name}] = namedTensor{Tensor: &other.Tensors[i], inStage: []*program.Tensor{&other.Tensors[i]}}
 		}
 		if err := e.bindEntryPoint(&own, other.Tensors); err != nil {
 			return err

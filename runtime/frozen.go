@@ -28,7 +28,7 @@ type frozen struct {
 
 // setFrozen takes note of a frozen parameter's new shard and the whole that it is from, which may be nil, and reports whether the ranks must write theirs.
 // Values that are the same as before keep their origin, so that restoring a snapshot does not make checkpoints larger.
-func (e *Engine) setFrozen(ctx context.Context, t entry, shard, whole ir.Source, borrowed bool) (changed bool, err error) {
+func (e *Engine) setFrozen(ctx context.Context, t namedTensor, shard, whole ir.Source, borrowed bool) (changed bool, err error) {
 	v, before := e.tensors[t.key()], e.frozen[t.key()]
 	next := &frozen{origin: weights.OriginOf(whole), replaced: before != nil}
 	if next.origin.Lasting {
@@ -74,7 +74,7 @@ func (f *frozen) check() error {
 }
 
 // hashFrozen is the hash of this rank's shard of a frozen parameter.
-func (e *Engine) hashFrozen(ctx context.Context, t entry) (weights.Hash, error) {
+func (e *Engine) hashFrozen(ctx context.Context, t namedTensor) (weights.Hash, error) {
 	f, v := e.frozen[t.key()], e.tensors[t.key()]
 	if f.hash == nil {
 		shard, err := e.shard(ctx, v)
@@ -99,8 +99,8 @@ type identity struct {
 
 // identifyFrozen returns the identity of each frozen parameter. Only rank 0's have a File.
 func (e *Engine) identifyFrozen(ctx context.Context) (map[string]identity, error) {
-	var entries []entry
-	for _, t := range e.entries {
+	var entries []namedTensor
+	for _, t := range e.catalogue {
 		if e.frozen[t.key()] != nil {
 			entries = append(entries, t)
 		}
@@ -138,7 +138,7 @@ func (e *Engine) identifyFrozen(ctx context.Context) (map[string]identity, error
 }
 
 // holdsFirst reports whether this rank holds a shard of a tensor that no earlier rank does.
-func (e *Engine) holdsFirst(t entry) bool {
+func (e *Engine) holdsFirst(t namedTensor) bool {
 	if t.stage != e.Stage() {
 		return false
 	}
@@ -159,7 +159,7 @@ func (e *Engine) LostParameters(ctx context.Context) (names []string, err error)
 	defer e.rest()()
 	var reason error
 	unreadable := map[Key]bool{}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if f := e.frozen[t.key()]; f != nil {
 			err := f.check()
 			reason, unreadable[t.key()] = cmp.Or(reason, err), err != nil
@@ -168,7 +168,7 @@ func (e *Engine) LostParameters(ctx context.Context) (names []string, err error)
 	if _, reason = share(ctx, e, true, reason); reason == nil || e.failure != nil {
 		return nil, e.failure
 	}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if own, isFrozen := unreadable[t.key()]; isFrozen {
 			if lost, err := e.Any(ctx, own); err != nil {
 				return nil, err

@@ -35,7 +35,7 @@ func (e *Engine) gatherHistories(ctx context.Context) (*ir.Tensor, error) {
 	all := weights.Zeros(e.histories)
 	row := make([]byte, len(all.Data)/e.group.Size())
 	rest := row
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if t.Kind.IsHistory() {
 			if err := e.readDevice(ctx, t.Offset, rest[:t.Bytes()]); err != nil {
 				return nil, e.fail(err)
@@ -52,7 +52,7 @@ func (e *Engine) restoreHistories(all *ir.Tensor) {
 		all = ir.NewTensor(e.histories)
 	}
 	rest := all.Data[e.Rank()*len(all.Data)/e.group.Size():]
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if t.Kind.IsHistory() {
 			e.writeDevice(t.Offset, rest[:t.Bytes()])
 			rest = rest[t.Bytes():]

@@ -13,7 +13,7 @@ import (
 
 // Names lists the program's tensors that have a role. Those of [ir.Grad] are the parameters that are trained.
 func (e *Engine) Names(role ir.Role) (names []string) {
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if t.Role == role {
 			names = append(names, t.Name)
 		}
@@ -35,7 +35,7 @@ func (e *Engine) Saved(ctx context.Context, role ir.Role, name string) (*ir.Tens
 // Weights returns every parameter, frozen or not, and every buffer, as they should be saved.
 func (e *Engine) Weights(ctx context.Context) (map[string]*ir.Tensor, error) {
 	weights := map[string]*ir.Tensor{}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if t.Role == ir.Param || t.Role == ir.Buffer {
 			var err error
 			if weights[t.Name], err = e.Saved(ctx, t.Role, t.Name); err != nil {
@@ -105,7 +105,7 @@ func (e *Engine) OptimizerState(ctx context.Context, name string) (map[string]*i
 		return nil, err
 	}
 	state := map[string]*ir.Tensor{}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if t.Role == ir.Optimizer && t.Of == name {
 			var err error
 			if state[string(t.Kind)], err = e.Tensor(ctx, t.Role, t.Name); err != nil {

@@ -14,20 +14,20 @@ import (
 // in one stage or another, sharded, scaled. Each form is a source, so it can be read a chunk at a time.
 
 // entry is a tensor that every rank can name, and the first stage that holds it.
-type entry struct {
+type namedTensor struct {
 	*program.Tensor
 	stage   int
 	inStage []*program.Tensor // its layout in each stage, or nil
 }
 
-func (t entry) key() Key { return Key{t.Role, t.Name} }
+func (t namedTensor) key() Key { return Key{t.Role, t.Name} }
 
-// catalogue lists the tensors of one stage, and the model state of the others.
-func catalogue(parts []*program.Program, own int) (all []entry, byKey map[Key]entry) {
-	byKey = map[Key]entry{}
+// catalogueOf lists the tensors of one stage, and the model state of the others.
+func catalogueOf(parts []*program.Program, own int) (all []namedTensor, byKey map[Key]namedTensor) {
+	byKey = map[Key]namedTensor{}
 	for stage, part := range parts {
 		for i := range part.Tensors {
-			t := entry{Tensor: &part.Tensors[i], stage: stage}
+			t := namedTensor{Tensor: &part.Tensors[i], stage: stage}
 			if stage != own && !isModelState(t.Role) && t.Role != ir.Constant {
 				continue
 			} else if byKey[t.key()].Tensor == nil {
@@ -106,7 +106,7 @@ func (e *Engine) unsharded(ctx context.Context, v view) (ir.Source, error) {
 
 // gathered is a tensor in the model's form. Every rank must read the same ranges of it in the same order:
 // the ranks that hold it gather each range, and hand it to other stages.
-func (e *Engine) gathered(ctx context.Context, t entry) (ir.Source, error) {
+func (e *Engine) gathered(ctx context.Context, t namedTensor) (ir.Source, error) {
 	own := weights.Join(valueType(t.Tensor), nil)
 	var groups []string
 	if t.stage == e.Stage() {
@@ -145,7 +145,7 @@ func (e *Engine) overlay(ctx context.Context, group string, data []byte) error {
 }
 
 // averaged is [Engine.gathered], except that a parameter of which each rank trains its own is their mean.
-func (e *Engine) averaged(ctx context.Context, t entry) (ir.Source, error) {
+func (e *Engine) averaged(ctx context.Context, t namedTensor) (ir.Source, error) {
 	whole, err := e.gathered(ctx, t)
 	if err != nil || !t.Diverges {
 		return whole, err

@@ -49,7 +49,7 @@ func (e *Engine) LoadSources(ctx context.Context, sources Sources) error {
 	} else if err := e.checkSources(sources.Values, e.needsFirstValue, weights.Fits); err != nil {
 		return err
 	}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if source := sources.Values[t.key()]; source != nil {
 			if err := e.loadTensor(ctx, t, source, sources); err != nil {
 				return e.fail(err)
@@ -100,7 +100,7 @@ func (e *Engine) checkSources(sources map[Key]ir.Source, needed func(ir.Role) bo
 			return badinput.Errorf("%v is %v, and the value given is %v", key, valueType(t.Tensor), source.Stored())
 		}
 	}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if key := t.key(); needed(t.Role) && sources[key] == nil {
 			return badinput.Errorf("%v has no first value", key)
 		}
@@ -110,7 +110,7 @@ func (e *Engine) checkSources(sources map[Key]ir.Source, needed func(ir.Role) bo
 
 // loadTensor gives each rank that holds a tensor its part of rank 0's value. A constant is part of this
 // rank's program and stays its own, or ranks that compare their programs would all compare rank 0's.
-func (e *Engine) loadTensor(ctx context.Context, t entry, whole ir.Source, all Sources) error {
+func (e *Engine) loadTensor(ctx context.Context, t namedTensor, whole ir.Source, all Sources) error {
 	var shard ir.Source
 	if v, held := e.tensors[t.key()]; held {
 		shard = weights.Shard(whole, ir.Type{DType: whole.Stored().DType, Shape: v.Shape}, e.slices(v))
@@ -130,7 +130,7 @@ func (e *Engine) loadTensor(ctx context.Context, t entry, whole ir.Source, all S
 
 // sameAsFirst reports, on every rank, whether each one's shard is what rank 0's source would have given it.
 // Rank 0 reads its source once to find out, and sends only hashes.
-func (e *Engine) sameAsFirst(ctx context.Context, t entry, whole, shard ir.Source) (same bool, err error) {
+func (e *Engine) sameAsFirst(ctx context.Context, t namedTensor, whole, shard ir.Source) (same bool, err error) {
 	want, dtype := ir.NewTensor(ir.TypeOf(ir.I64, e.group.Size())), valueType(t.Tensor).DType
 	if e.Rank() == 0 {
 		if err := e.hashShards(t, weights.As(whole, dtype), want); err != nil {
@@ -151,7 +151,7 @@ func (e *Engine) sameAsFirst(ctx context.Context, t entry, whole, shard ir.Sourc
 }
 
 // hashShards finds the hash of what each other rank holds of a tensor.
-func (e *Engine) hashShards(t entry, whole ir.Source, hashes *ir.Tensor) (err error) {
+func (e *Engine) hashShards(t namedTensor, whole ir.Source, hashes *ir.Tensor) (err error) {
 	known := map[[2]int]weights.Hash{}
 	for rank := 1; rank < e.group.Size(); rank++ {
 		stage := rank / e.program.Settings.Replicas()
@@ -172,7 +172,7 @@ func (e *Engine) hashShards(t entry, whole ir.Source, hashes *ir.Tensor) (err er
 }
 
 // receive has rank 0 broadcast its source a chunk at a time, and returns the shard that this rank keeps of it, if any.
-func (e *Engine) receive(ctx context.Context, t entry, whole ir.Source) (ir.Source, error) {
+func (e *Engine) receive(ctx context.Context, t namedTensor, whole ir.Source) (ir.Source, error) {
 	whole = weights.As(whole, valueType(t.Tensor).DType)
 	stream := sourceFunc{whole.Stored(), func(dst []byte, first int) error {
 		if e.Rank() == 0 {
@@ -191,7 +191,7 @@ func (e *Engine) receive(ctx context.Context, t entry, whole ir.Source) (ir.Sour
 
 // setShard writes this rank's shard of a tensor, which is nil if it is another stage's. Every rank calls it.
 // The whole, which may be nil, gives its origin. If the shard is borrowed, the engine keeps no hold on it.
-func (e *Engine) setShard(ctx context.Context, t entry, shard, whole ir.Source, borrowed bool) error {
+func (e *Engine) setShard(ctx context.Context, t namedTensor, shard, whole ir.Source, borrowed bool) error {
 	if t.Role == ir.Param && t.Frozen {
 		if changed, err := e.setFrozen(ctx, t, shard, whole, borrowed); err != nil || !changed {
 			return err

@@ -11,7 +11,7 @@ import (
 // persistent is a tensor that carries training from one step to the next.
 type persistent struct {
 	stored checkpoint.Tensor // where this job's checkpoints have it
-	entry  entry             // zero if it is another stage's history
+	tensor namedTensor       // zero if it is another stage's history
 	view   view              // where this rank has it; zero if it is another stage's
 }
 
@@ -26,7 +26,7 @@ func (e *Engine) persistent() (all []persistent) {
 		for i := range part.Tensors {
 			t := &part.Tensors[i]
 			key, holders := Key{t.Role, t.Name}, min(cmp.Or(t.SharedBy, replicas), replicas)
-			next := persistent{entry: e.named[key], view: e.tensors[key], stored: checkpoint.Tensor{
+			next := persistent{tensor: e.named[key], view: e.tensors[key], stored: checkpoint.Tensor{
 				Role: t.Role, Name: t.Name, Of: t.Of, Type: valueType(t), Optional: t.Optional, First: stage * replicas, Copies: replicas / holders, Stride: holders,
 			}}
 			if t.Sharded() {
@@ -37,7 +37,7 @@ func (e *Engine) persistent() (all []persistent) {
 			switch {
 			case t.Kind.IsHistory(): // each stage numbers its own
 				if next.stored.Name = fmt.Sprintf("stage.%d.of.%d/%s", stage, max(len(e.whole.Stages), 1), t.Name); stage != e.Stage() {
-					next.view, next.entry = view{}, entry{}
+					next.view, next.tensor = view{}, namedTensor{}
 				}
 			case !persists(t.Role) || seen[key]:
 				continue

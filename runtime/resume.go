@@ -89,7 +89,7 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 	if err != nil {
 		return nil, err
 	}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if base := bases[t.key()]; base != nil {
 			if err := e.loadTensor(ctx, t, base, Sources{}); err != nil {
 				return nil, e.fail(err)
@@ -97,7 +97,7 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 		}
 	}
 	for _, f := range fills {
-		if err := e.setShard(ctx, f.entry, f.shard, nil, true); err != nil {
+		if err := e.setShard(ctx, f.tensor, f.shard, nil, true); err != nil {
 			return nil, e.fail(err)
 		}
 	}
@@ -114,8 +114,8 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 
 // fill is what this rank's shard of a tensor is to become. The shard is nil if the tensor is another stage's.
 type fill struct {
-	entry entry
-	shard ir.Source
+	tensor namedTensor
+	shard  ir.Source
 }
 
 // findState checks this rank's share of the parts, and finds what it holds in them.
@@ -137,10 +137,10 @@ func (e *Engine) findState(ctx context.Context, path string, r *checkpoint.Reade
 	}
 	for _, t := range own {
 		source := saved[Key{t.stored.Role, t.stored.Name}]
-		if t.entry.Tensor == nil || source == nil && !t.stored.Optional { // the latter is frozen, and keeps its values
+		if t.tensor.Tensor == nil || source == nil && !t.stored.Optional { // the latter is frozen, and keeps its values
 			continue
 		}
-		f := fill{entry: t.entry}
+		f := fill{tensor: t.tensor}
 		if t.view.layout != nil {
 			f.shard = weights.Join(ir.Type{DType: t.stored.DType, Shape: t.view.Shape}, nil)
 			if source = cmp.Or(source, saved[Key{ir.Param, t.view.layout.Default}]); source != nil {
@@ -201,7 +201,7 @@ func checkFit(path string, own []persistent, saved []checkpoint.Tensor, frozen [
 			differ(&t.stored, "is not in the checkpoint")
 		case there != nil && !there.Type.Equal(t.stored.Type):
 			differ(there, "is %v in the checkpoint and %v here", there.Type, t.stored.Type)
-		case named[t.stored.Key()] && !t.entry.Frozen:
+		case named[t.stored.Key()] && !t.tensor.Frozen:
 			optimizer.add(there, "is frozen in the checkpoint")
 		}
 		delete(unmatched, t.stored.Key())

@@ -27,7 +27,7 @@ func (e *Engine) Snapshot(ctx context.Context) (*Snapshot, error) {
 		return nil, err
 	}
 	s := &Snapshot{State: State{}, Progress: e.progress, Histories: histories}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if persists(t.Role) {
 			if s.State[Key{t.Role, t.Name}], err = e.Saved(ctx, t.Role, t.Name); err != nil {
 				return nil, err

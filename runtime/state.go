@@ -33,7 +33,7 @@ func (e *Engine) Tensor(ctx context.Context, role ir.Role, name string) (*ir.Ten
 }
 
 // read copies a tensor from the source that form gives for it.
-func (e *Engine) read(ctx context.Context, key Key, form func(context.Context, entry) (ir.Source, error)) (*ir.Tensor, error) {
+func (e *Engine) read(ctx context.Context, key Key, form func(context.Context, namedTensor) (ir.Source, error)) (*ir.Tensor, error) {
 	t, err := e.find(key)
 	switch {
 	case err != nil:
@@ -52,7 +52,7 @@ func (e *Engine) read(ctx context.Context, key Key, form func(context.Context, e
 	return weights.Copy(source)
 }
 
-func (e *Engine) find(key Key) (entry, error) {
+func (e *Engine) find(key Key) (namedTensor, error) {
 	t, ok := e.named[key]
 	switch {
 	case e.tensors == nil:

@@ -47,7 +47,7 @@ func (e *Engine) saveWeights(ctx context.Context, metadata map[string]string, re
 		return saved, reason
 	}
 	sources := map[string]ir.Source{}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		if t.Role == ir.Param && !slices.Contains(lost, t.Name) || t.Role == ir.Buffer {
 			source, err := e.averaged(ctx, t)
 			if err != nil {
@@ -105,7 +105,7 @@ func (e *Engine) CopyWeights(ctx context.Context, whole map[string]*ir.Tensor) e
 	if e.failure != nil {
 		return e.failure
 	}
-	for _, t := range e.entries {
+	for _, t := range e.catalogue {
 		v, held := e.tensors[t.key()]
 		if f := e.frozen[t.key()]; !held || f != nil && !f.replaced && v.DType != ir.F32 || t.Role != ir.Param && (t.Role != ir.Buffer || e.Replica() != 0) {
 			continue
