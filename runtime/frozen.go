@@ -99,19 +99,19 @@ type identity struct {
 
 // identifyFrozen returns the identity of each frozen parameter. Only rank 0's have a File.
 func (e *Engine) identifyFrozen(ctx context.Context) (map[string]identity, error) {
-	var entries []namedTensor
+	var frozen []namedTensor
 	for _, t := range e.catalogue {
 		if e.frozen[t.key()] != nil {
-			entries = append(entries, t)
+			frozen = append(frozen, t)
 		}
 	}
-	if entries == nil {
+	if frozen == nil {
 		return nil, nil
 	}
 	// Each has a row: the halves of its hash, whose sums cannot overflow, and whether it is named.
-	sums := ir.NewTensor(ir.TypeOf(ir.I64, len(entries), 3))
+	sums := ir.NewTensor(ir.TypeOf(ir.I64, len(frozen), 3))
 	var failure error
-	for i, t := range entries {
+	for i, t := range frozen {
 		if e.holdsFirst(t) {
 			hash, err := e.hashFrozen(ctx, t)
 			failure = errors.Join(failure, err)
@@ -128,8 +128,8 @@ func (e *Engine) identifyFrozen(ctx context.Context) (map[string]identity, error
 	if err := e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllReduce, DType: ir.I64, In: [][]byte{sums.Data}}); err != nil {
 		return nil, err
 	}
-	identities := make(map[string]identity, len(entries))
-	for i, t := range entries {
+	identities := make(map[string]identity, len(frozen))
+	for i, t := range frozen {
 		hash := weights.Hash(sums.Int(3*i))<<32 + weights.Hash(sums.Int(3*i+1))
 		reference := weights.Reference{Name: t.Name, Shape: t.WholeType().Shape, Hash: hash, File: e.frozen[t.key()].origin.File}
 		identities[t.Name] = identity{reference, sums.Int(3*i+2) != 0}

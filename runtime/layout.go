@@ -13,7 +13,7 @@ import (
 // This file reads tensors in the model's form, whole, from the form that a program's layout gives them:
 // in one stage or another, sharded, scaled. Each form is a source, so it can be read a chunk at a time.
 
-// entry is a tensor that every rank can name, and the first stage that holds it.
+// namedTensor is a tensor that every rank can name, and the first stage that holds it.
 type namedTensor struct {
 	*program.Tensor
 	stage   int
