@@ -1,6 +1,9 @@
 package ir
 
-import "slices"
+import (
+	"cmp"
+	"slices"
+)
 
 // numbering finds the position of an op in a list. Most ops remember the one that they were last given,
 // which saves a hash table as large as the function. It writes to no op, so goroutines may share them.
@@ -45,7 +48,7 @@ func (f *Func) Clone(name string) *Func {
 // the rebuilt ones. It returns a replacement, or nil to keep the copy.
 func (f *Func) Rewrite(m *Module, rule func(b *Builder, v *Value) *Value) {
 	old := numbering{values: f.Values}
-	rebuilt, copies := make([]*Value, len(f.Values)), make([]Value, len(f.Values))
+	rebuilt := make([]*Value, len(f.Values))
 	lookUp := func(values []*Value) []*Value {
 		out := slices.Clone(values)
 		for i, v := range values {
@@ -55,13 +58,37 @@ func (f *Func) Rewrite(m *Module, rule func(b *Builder, v *Value) *Value) {
 		}
 		return out
 	}
-	f.Values = make([]*Value, 0, len(copies))
+	f.Values = make([]*Value, 0, len(rebuilt))
 	b := &Builder{Module: m, Func: f}
 	for i, v := range old.values {
-		copies[i] = *v
-		copies[i].Args, b.Scope = lookUp(v.Args), v.Scope
-		if rebuilt[i] = rule(b, &copies[i]); rebuilt[i] == nil {
-			rebuilt[i] = f.add(&copies[i])
+		dup := *v
+		dup.Args, b.Scope = lookUp(v.Args), v.Scope
+		if rebuilt[i] = rule(b, &dup); rebuilt[i] == nil {
+			rebuilt[i] = f.add(&dup)
+		}
+	}
+	f.Results = lookUp(f.Results)
+}
+
+// Edit is [Func.Rewrite] without the copies: the rule gets each op itself, with its operands already replaced.
+// It suits a rule that leaves most ops alone, and needs no analysis of f as it was.
+func (f *Func) Edit(m *Module, rule func(b *Builder, v *Value) *Value) {
+	old, replaced := f.Values, map[*Value]*Value{}
+	lookUp := func(values []*Value) []*Value {
+		out := slices.Clone(values) // two ops may share a list
+		for i, v := range out {
+			out[i] = cmp.Or(replaced[v], v)
+		}
+		return out
+	}
+	f.Values = make([]*Value, 0, len(old))
+	b := &Builder{Module: m, Func: f}
+	for _, v := range old {
+		v.Args, b.Scope = lookUp(v.Args), v.Scope
+		if replacement := rule(b, v); replacement != nil {
+			replaced[v] = replacement
+		} else {
+			f.add(v)
 		}
 	}
 	f.Results = lookUp(f.Results)

@@ -19,8 +19,8 @@ const (
 //	reduce_sum(f32[1000000])  →  reduce_sum(reduce_sum(f32[125,8000]))
 func chunkReductions(c *compilation) {
 	for _, f := range c.Funcs {
-		f.Rewrite(c.Module, splitLongReduction)
-		f.Rewrite(c.Module, splitTallReduction)
+		f.Edit(c.Module, splitLongReduction)
+		f.Edit(c.Module, splitTallReduction)
 	}
 }
 

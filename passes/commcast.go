@@ -15,7 +15,7 @@ func castForCommunication(c *compilation) {
 	for _, f := range c.Funcs {
 		sums := map[*ir.Value]bool{}         // a gradient may go on to another reduction
 		factors := map[*ir.Value]*ir.Value{} // of the 8-bit reductions' results
-		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
+		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			switch {
 			case reduces(v) && sums[v.Args[0]]:
 				v.Args[0] = b.Cast(v.Args[0], c.Strategy.Reduction.Wire)

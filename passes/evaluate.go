@@ -16,7 +16,7 @@ func addEvaluation(c *compilation) {
 	model := c.Func(ir.Model)
 	evaluate := model.Clone(evaluateFunc)
 	evaluate.Phase = ir.Evaluate
-	evaluate.Rewrite(c.Module, func(_ *ir.Builder, v *ir.Value) *ir.Value {
+	evaluate.Edit(c.Module, func(_ *ir.Builder, v *ir.Value) *ir.Value {
 		if v.Op == ir.OpDropout {
 			return v.Args[0]
 		}

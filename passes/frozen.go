@@ -34,7 +34,7 @@ func dropFrozenMasters(c *compilation) {
 		return
 	}
 	for _, f := range c.Funcs {
-		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
+		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			switch {
 			case v.Op == ir.OpLoad && merged[v.Global] == v.Global:
 				return b.Load(v.Global)

@@ -10,7 +10,7 @@ import (
 // poolConstants moves each constant of more than one element to a global, so that kernels which
 // differ only in such tables are equal.
 func poolConstants(m *ir.Module, f *ir.Func, pool map[string]*ir.Global, prefix string) {
-	f.Rewrite(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
+	f.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		if v.Op != ir.OpConst || v.Size() == 1 {
 			return nil
 		}
@@ -37,7 +37,7 @@ func (c *compilation) tablePrefix() string {
 // reshape that changes nothing before it, for fusion to make a kernel of. It returns those reshapes.
 func materialise(m *ir.Module, f *ir.Func) map[*ir.Value]bool {
 	copies, stored := map[*ir.Value]bool{}, map[*ir.Value]bool{}
-	f.Rewrite(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
+	f.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		for i, arg := range v.Args {
 			isStore := v.Op == ir.OpStore
 			if !isStore && v.Op.Class() != ir.Collective && (v.Op != ir.OpScatterAdd || i > 0) {

@@ -7,7 +7,7 @@ import "github.com/dscc-dev/dscc/ir"
 //
 //	store grad w, g  →  store grad w, all_reduce(g)
 func insertReductions(c *compilation) {
-	c.Func(backwardFunc).Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
+	c.Func(backwardFunc).Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		if v.Op == ir.OpStore && v.Global.Role == ir.Grad && !v.Global.Sharded() {
 			v.Args[0] = c.sumAcross(b, v.Global, v.Args[0])
 		}

@@ -30,7 +30,7 @@ func shard(c *compilation) {
 		}
 	}
 	for _, f := range c.Funcs {
-		f.Rewrite(c.Module, s.rewrite)
+		f.Edit(c.Module, s.rewrite)
 	}
 }
 

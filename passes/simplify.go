@@ -28,7 +28,7 @@ func simplifyFunc(m *ir.Module, f *ir.Func) {
 		changed = false
 		f.Prune()
 		seen := make(expressions, len(f.Values))
-		f.Rewrite(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
+		f.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			if v.DType == ir.Void {
 				return nil
 			}

@@ -15,10 +15,9 @@ func splitK(c *compilation) {
 		return
 	}
 	for _, f := range c.Funcs {
-		transients, originals := f.Transients(), f.Values
-		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-			chained := v.Transient || transients.Feed(originals[0])
-			originals = originals[1:]
+		transients := f.Transients()
+		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
+			chained := v.Transient || transients.Feed(v)
 			if v.Op != ir.OpMatMul || v.Triangle != ir.Whole || v.Size()*v.Args[0].Size() == 0 || chained {
 				return nil
 			}
