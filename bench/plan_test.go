@@ -3,7 +3,7 @@ package bench
 import (
 	"fmt"
 	"maps"
-	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"testing"
@@ -56,7 +56,7 @@ func BenchmarkPlanDepth(b *testing.B) {
 			b.Run(model+"/"+s.name, func(b *testing.B) {
 				job := dscc.Job{Ranks: 4, Loss: passes.CausalLM, Target: s.target, Set: strings.Fields("gradient_accumulation_steps=2 gradient_clipping=1 " + s.set)}
 				plan := func(layers int) time.Duration {
-					runtime.GC()
+					debug.FreeOSMemory() // so that each starts as a command does, and neither finds pages that the other left
 					start := time.Now()
 					must(must(dscc.Compile(must(deepModels[model](layers)), job)).Plan())
 					return time.Since(start)

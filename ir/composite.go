@@ -1,6 +1,9 @@
 package ir
 
-import "math"
+import (
+	"math"
+	"slices"
+)
 
 // Control globals that random numbers depend on. The runtime sets them before each forward pass.
 const (
@@ -183,13 +186,12 @@ func (b *Builder) decomposeAttention(v *Value) *Value {
 
 // Expand replaces each composite in f that pick accepts by its definition, until none is left.
 func (f *Func) Expand(m *Module, pick func(*Value) bool) {
-	for again := true; again; {
-		again = false
-		f.Rewrite(m, func(b *Builder, v *Value) *Value {
-			if v.Op.Class() != Composite || !pick(v) {
+	expands := func(v *Value) bool { return v.Op.Class() == Composite && pick(v) }
+	for slices.ContainsFunc(f.Values, expands) {
+		f.Edit(m, func(b *Builder, v *Value) *Value {
+			if !expands(v) {
 				return nil
 			}
-			again = true
 			return b.Decompose(v)
 		})
 	}

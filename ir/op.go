@@ -219,13 +219,28 @@ func Ops() []Op {
 	return all
 }
 
-// fields maps each attribute's name in the text form to its field of a.
-func (a *Attrs) fields() map[string]any {
-	return map[string]any{
-		"axes": &a.Axes, "start": &a.Start, "step": &a.Step, "dilation": &a.Dilation, "axis": &a.Axis, "index": &a.Index,
-		"stream": &a.Stream, "rate": &a.Rate, "epsilon": &a.Epsilon, "scale": &a.Scale,
-		"causal": &a.Causal, "safe": &a.Safe, "group": &a.Group, "purpose": (*string)(&a.Purpose), "params": &a.Params, "shapes": &a.Shapes,
-		"distance": &a.Distance, "untracked": &a.Untracked, "fp8": &a.FP8, "triangle": (*string)(&a.Triangle),
-		"transient": &a.Transient, "float32": &a.Float32,
-	}
+// attrFields finds each attribute, by its name in the text form.
+var attrFields = map[string]func(a *Attrs) any{
+	"axes":      func(a *Attrs) any { return &a.Axes },
+	"start":     func(a *Attrs) any { return &a.Start },
+	"step":      func(a *Attrs) any { return &a.Step },
+	"dilation":  func(a *Attrs) any { return &a.Dilation },
+	"axis":      func(a *Attrs) any { return &a.Axis },
+	"index":     func(a *Attrs) any { return &a.Index },
+	"stream":    func(a *Attrs) any { return &a.Stream },
+	"rate":      func(a *Attrs) any { return &a.Rate },
+	"epsilon":   func(a *Attrs) any { return &a.Epsilon },
+	"scale":     func(a *Attrs) any { return &a.Scale },
+	"causal":    func(a *Attrs) any { return &a.Causal },
+	"safe":      func(a *Attrs) any { return &a.Safe },
+	"group":     func(a *Attrs) any { return &a.Group },
+	"purpose":   func(a *Attrs) any { return (*string)(&a.Purpose) },
+	"params":    func(a *Attrs) any { return &a.Params },
+	"shapes":    func(a *Attrs) any { return &a.Shapes },
+	"distance":  func(a *Attrs) any { return &a.Distance },
+	"untracked": func(a *Attrs) any { return &a.Untracked },
+	"fp8":       func(a *Attrs) any { return &a.FP8 },
+	"triangle":  func(a *Attrs) any { return (*string)(&a.Triangle) },
+	"transient": func(a *Attrs) any { return &a.Transient },
+	"float32":   func(a *Attrs) any { return &a.Float32 },
 }

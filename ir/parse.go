@@ -293,7 +293,7 @@ func (p *parser) operands(l *line) []*Value {
 
 func parseAttrs(l *line, v *Value) {
 	for slices.Contains(strings.Fields(ops[v.Op].attrs), l.peek()) {
-		field := v.fields()[l.next()]
+		field := attrFields[l.next()](&v.Attrs)
 		if _, isFlag := field.(*bool); !isFlag {
 			l.expect("=")
 		}

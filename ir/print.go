@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -189,9 +188,9 @@ func (v *Value) attrText() string {
 	if ops[v.Op].attrs == "" {
 		return ""
 	}
-	text, fields := "", v.fields()
+	text := ""
 	for name := range strings.FieldsSeq(ops[v.Op].attrs) {
-		switch field := fields[name].(type) {
+		switch field := attrFields[name](&v.Attrs).(type) {
 		case *[]int:
 			text += " " + name + "=" + Shape(*field).String()
 		case *[]Shape:
@@ -221,10 +220,9 @@ func (v *Value) attrText() string {
 	return text
 }
 
-var plainName = regexp.MustCompile(`^[A-Za-z0-9_./]+$`)
-
 func symbol(name string) string {
-	if plainName.MatchString(name) {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./"
+	if name != "" && strings.Trim(name, plain) == "" {
 		return "@" + name
 	}
 	return "@" + strconv.Quote(name)

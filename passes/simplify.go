@@ -24,10 +24,10 @@ var rules = []rule{dropEmpty, foldScalars, mergeViews, sinkBroadcasts, applyAlge
 
 func simplifyFunc(m *ir.Module, f *ir.Func) {
 	f.Values = slices.DeleteFunc(f.Values, func(v *ir.Value) bool { return v.Op == ir.OpStore && v.Global.Size() == 0 })
-	for changed := true; changed; {
+	f.Prune()
+	seen := expressions{}
+	for changed := true; changed; clear(seen) { // only a rule's new ops need another look
 		changed = false
-		f.Prune()
-		seen := make(expressions, len(f.Values))
 		f.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			if v.DType == ir.Void {
 				return nil
@@ -38,12 +38,9 @@ func simplifyFunc(m *ir.Module, f *ir.Func) {
 					return replacement
 				}
 			}
-			if dup := seen.find(v); dup != nil {
-				changed = true
-				return dup
-			}
-			return nil
+			return seen.find(v)
 		})
+		f.Prune()
 	}
 }
 
