@@ -31,6 +31,10 @@ func (n *numbering) of(v *Value) int {
 	return -1
 }
 
+// Position is v's index in its function, as a [Builder], [Func.Rewrite], [Func.Edit] or [Func.Prune] last left that.
+// A table of ops can then be a slice. For a large function, a map would miss the cache at every op.
+func (v *Value) Position() int { return v.position }
+
 func (f *Func) add(v *Value) *Value {
 	v.position, f.Values = len(f.Values), append(f.Values, v)
 	return v

@@ -11,12 +11,14 @@ import (
 
 // chainedOps finds what every chain computes for itself: the transient values, and the equally large ones that
 // only they need, such as a dropout's random numbers.
-func chainedOps(f *ir.Func, users map[*ir.Value][]*ir.Value, transients ir.Transients) map[*ir.Value]bool {
-	chained := map[*ir.Value]bool{}
+func chainedOps(f *ir.Func, users map[*ir.Value][]*ir.Value, transients ir.Transients) []bool {
+	chained := make([]bool, len(f.Values))
 	for _, v := range slices.Backward(f.Values) {
-		strays := func(user *ir.Value) bool { return !chained[user] || user.Op == ir.OpMatMul || user.Size() != v.Size() }
+		strays := func(user *ir.Value) bool {
+			return !chained[user.Position()] || user.Op == ir.OpMatMul || user.Size() != v.Size()
+		}
 		inlines := v.Op.Class() == ir.Elementwise || v.Op == ir.OpTranspose
-		chained[v] = transients[v] != nil || inlines && !slices.ContainsFunc(users[v], strays)
+		chained[v.Position()] = transients[v] != nil || inlines && !slices.ContainsFunc(users[v], strays)
 	}
 	return chained
 }
@@ -60,7 +62,7 @@ func (s *grouping) joinChains(f *ir.Func) {
 	members := map[*group][]*ir.Value{}
 	var last *group
 	for _, v := range f.Values {
-		g := s.home[v]
+		g := s.home[v.Position()]
 		if g == nil || g.nest != ir.NestChain || g.anchor.Op != ir.OpMatMul {
 			continue
 		}
@@ -68,7 +70,7 @@ func (s *grouping) joinChains(f *ir.Func) {
 			continue
 		}
 		neededSooner := func(v *ir.Value) bool {
-			return slices.ContainsFunc(s.uses[v], func(u use) bool { return u.group != last && u.group.at <= g.at })
+			return slices.ContainsFunc(s.uses[v.Position()], func(u use) bool { return u.group != last && u.group.at <= g.at })
 		}
 		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > target.MaxChainColumns ||
 			!s.covers(g.anchor, last.anchor) || slices.ContainsFunc(members[last], neededSooner) {
@@ -76,7 +78,7 @@ func (s *grouping) joinChains(f *ir.Func) {
 			continue
 		}
 		for _, member := range members[last] {
-			s.home[member] = g
+			s.home[member.Position()] = g
 		}
 		last = nil
 	}

@@ -49,17 +49,19 @@ type use struct {
 	often bool
 }
 
+// grouping has tables of a function's ops, by position.
 type grouping struct {
-	home   map[*ir.Value]*group // nil for what is inlined, and for what is not computed
-	shared map[*ir.Value]bool   // needed outside its home
-	uses   map[*ir.Value][]use
+	home   []*group // nil for what is inlined, and for what is not computed
+	shared []bool   // needed outside its home
+	uses   [][]use
 	next   *group // the one whose root comes soonest after the op being placed
 
 	transients ir.Transients
 }
 
 func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
-	s := &grouping{home: map[*ir.Value]*group{}, shared: map[*ir.Value]bool{}, uses: map[*ir.Value][]use{}}
+	n := len(f.Values)
+	s := &grouping{home: make([]*group, n), shared: make([]bool, n), uses: make([][]use, n)}
 	s.transients = f.Transients()
 	users := f.Users()
 	free, epilogue, chained := freeOps(f), epilogueOps(f, users), chainedOps(f, users, s.transients)
@@ -67,23 +69,23 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 		s.settleUses(v)
 		switch class := v.Op.Class(); {
 		case class == ir.Effect:
-			s.shared[v.Args[0]] = true
+			s.shared[v.Args[0].Position()] = true
 		case class == ir.Collective:
 			for _, arg := range v.Args {
-				s.shared[arg] = true
+				s.shared[arg.Position()] = true
 				s.addUse(arg, use{group: &group{at: at}, often: true})
 			}
 		case class == ir.Leaf || class == ir.Plumbing:
-		case chained[v]:
-			for _, u := range s.uses[v] {
+		case chained[v.Position()]:
+			for _, u := range s.uses[v.Position()] {
 				s.passOn(v, use{group: u.group, often: true})
 			}
-		case class == ir.View && !copies[v], free[v] && !s.shared[v]:
-			for _, u := range s.uses[v] {
+		case class == ir.View && !copies[v], free[v.Position()] && !s.shared[v.Position()]:
+			for _, u := range s.uses[v.Position()] {
 				s.passOn(v, u)
 			}
 		default:
-			s.place(v, at, epilogue[v])
+			s.place(v, at, epilogue[v.Position()])
 		}
 	}
 	s.joinChains(f)
@@ -92,15 +94,15 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 
 func (s *grouping) addUse(v *ir.Value, u use) {
 	if class := v.Op.Class(); class != ir.Leaf && class != ir.Plumbing { // those have no home to find
-		s.uses[v] = append(s.uses[v], u)
+		s.uses[v.Position()] = append(s.uses[v.Position()], u)
 	}
 }
 
 // settleUses drops the repeats among v's uses, once all its users have been seen.
 func (s *grouping) settleUses(v *ir.Value) {
-	if uses := s.uses[v]; len(uses) > 1 {
+	if uses := s.uses[v.Position()]; len(uses) > 1 {
 		seen := map[use]bool{}
-		s.uses[v] = slices.DeleteFunc(uses, func(u use) bool {
+		s.uses[v.Position()] = slices.DeleteFunc(uses, func(u use) bool {
 			repeats := seen[u]
 			seen[u] = true
 			return repeats
@@ -112,7 +114,7 @@ func (s *grouping) settleUses(v *ir.Value) {
 func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 	var first use
 	ways := 0 // in which the first group to run uses v
-	for _, u := range s.uses[v] {
+	for _, u := range s.uses[v.Position()] {
 		if ways == 0 || u.group.at < first.group.at {
 			first, ways = u, 0
 		}
@@ -125,18 +127,18 @@ func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 			}
 		}
 	}
-	s.shared[v] = s.shared[v] || slices.ContainsFunc(s.uses[v], func(u use) bool { return u.group != first.group })
+	s.shared[v.Position()] = s.shared[v.Position()] || slices.ContainsFunc(s.uses[v.Position()], func(u use) bool { return u.group != first.group })
 	// A value that is stored anyway is best stored by the matmul that it finishes.
-	prefersMatMul := ways > 0 && epilogue && s.shared[v] && first.group.nest != ir.NestMap
+	prefersMatMul := ways > 0 && epilogue && s.shared[v.Position()] && first.group.nest != ir.NestMap
 	if ways == 0 && s.next.takesSibling(v) {
 		first, ways = use{group: s.next}, 1
 	}
-	if ways != 1 || prefersMatMul || !s.admit(v, first, s.shared[v]) {
+	if ways != 1 || prefersMatMul || !s.admit(v, first, s.shared[v.Position()]) {
 		first = use{group: &group{root: v, at: at, nest: ir.NestMap, rows: v.Size(), columns: 1}}
 		s.admit(v, first, true)
-		s.shared[v], s.next = true, first.group
+		s.shared[v.Position()], s.next = true, first.group
 	}
-	s.home[v] = first.group
+	s.home[v.Position()] = first.group
 	first.columns = 0
 	s.passOn(v, first)
 }
@@ -203,7 +205,7 @@ func (s *grouping) passOn(v *ir.Value, u use) {
 		next := u
 		switch class, g := v.Op.Class(), u.group; {
 		case v.Op == ir.OpScatterAdd && i == 0: // updated in place
-			s.shared[arg], next.often = true, true
+			s.shared[arg.Position()], next.often = true, true
 		case v.Op == ir.OpMatMul, v.Op == ir.OpGather, v.Op == ir.OpScatterAdd && i == 1:
 			next.often = true
 		case v.Op == ir.OpReshape, class == ir.Elementwise && arg.Size() == v.Size():
@@ -226,16 +228,16 @@ func (s *grouping) passOn(v *ir.Value, u use) {
 
 // freeOps finds the elementwise ops that cost less to repeat than to store: a few cheap steps from
 // state and constants, with at most one large tensor among them.
-func freeOps(f *ir.Func) map[*ir.Value]bool {
+func freeOps(f *ir.Func) []bool {
 	const budget = 6
 	type cost struct{ steps, streams int }
-	free, costs := map[*ir.Value]bool{}, map[*ir.Value]cost{}
+	free, costs := make([]bool, len(f.Values)), make([]cost, len(f.Values))
 	for _, v := range f.Values {
 		var total cost
 		for _, arg := range v.Args {
-			total.steps += costs[arg].steps
+			total.steps += costs[arg.Position()].steps
 			if v.Op.Class() == ir.View || arg.Size() == v.Size() && v.Size() > 1 {
-				total.streams += costs[arg].streams
+				total.streams += costs[arg.Position()].streams
 			}
 		}
 		switch class := v.Op.Class(); {
@@ -243,23 +245,23 @@ func freeOps(f *ir.Func) map[*ir.Value]bool {
 			total = cost{streams: 1}
 		case class == ir.Leaf || class == ir.View:
 		case class == ir.Elementwise && (v.Size() == 1 || v.Op.IsCheap()) && total.steps < budget && total.streams <= 1:
-			free[v] = true
+			free[v.Position()] = true
 			total.steps++
 		default:
 			total.steps = budget
 		}
-		costs[v] = cost{min(total.steps, budget), min(total.streams, 2)}
+		costs[v.Position()] = cost{min(total.steps, budget), min(total.streams, 2)}
 	}
 	return free
 }
 
 // epilogueOps finds the elementwise ops that are all that is left of a matmul's product.
-func epilogueOps(f *ir.Func, users map[*ir.Value][]*ir.Value) map[*ir.Value]bool {
-	follows := map[*ir.Value]bool{}
+func epilogueOps(f *ir.Func, users map[*ir.Value][]*ir.Value) []bool {
+	follows := make([]bool, len(f.Values))
 	for _, v := range f.Values {
 		if v.Op.Class() == ir.Elementwise || v.Op == ir.OpReshape {
-			follows[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool {
-				return (arg.Op == ir.OpMatMul || follows[arg]) && len(users[arg]) == 1 && arg.Size() == v.Size()
+			follows[v.Position()] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool {
+				return (arg.Op == ir.OpMatMul || follows[arg.Position()]) && len(users[arg]) == 1 && arg.Size() == v.Size()
 			})
 		}
 	}

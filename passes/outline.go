@@ -73,32 +73,32 @@ func newKernelSet(m *ir.Module) *kernelSet {
 func (ks *kernelSet) outline(f *ir.Func, s *grouping) {
 	results := map[*group][]*ir.Value{}
 	for _, v := range f.Values {
-		if g := s.home[v]; g != nil && s.shared[v] {
+		if g := s.home[v.Position()]; g != nil && s.shared[v.Position()] {
 			results[g] = append(results[g], v)
 		}
 	}
-	old, rebuilt := f.Values, map[*ir.Value]*ir.Value{}
+	old, rebuilt := f.Values, make([]*ir.Value, len(f.Values))
 	f.Values = nil
 	b := &ir.Builder{Module: ks.module, Func: f}
 	emit := func(v ir.Value, args []*ir.Value) *ir.Value {
 		v.Args, b.Scope = nil, ""
 		for _, arg := range args {
-			if rebuilt[arg] == nil {
-				rebuilt[arg] = b.Load(arg.Global)
+			if rebuilt[arg.Position()] == nil {
+				rebuilt[arg.Position()] = b.Load(arg.Global)
 			}
-			v.Args = append(v.Args, rebuilt[arg])
+			v.Args = append(v.Args, rebuilt[arg.Position()])
 		}
 		return b.Emit(v)
 	}
 	for _, v := range old {
-		if g := s.home[v]; g != nil && g.root == v {
+		if g := s.home[v.Position()]; g != nil && g.root == v {
 			kernel, args := s.kernelOf(g, results[g])
 			call := emit(ir.Value{Op: ir.OpCall, Attrs: ir.Attrs{Kernel: ks.intern(kernel)}, Scope: v.Scope}, args)
 			for i, r := range results[g] {
-				rebuilt[r] = b.Result(call, i)
+				rebuilt[r.Position()] = b.Result(call, i)
 			}
 		} else if v.Op.Class() >= ir.Collective {
-			rebuilt[v] = emit(*v, v.Args)
+			rebuilt[v.Position()] = emit(*v, v.Args)
 		}
 	}
 	for _, v := range old {
@@ -127,7 +127,7 @@ func (s *grouping) kernelOf(g *group, results []*ir.Value) (kernel *ir.Func, arg
 			return copies[v]
 		}
 		dup := &ir.Value{Op: ir.OpArg, Type: v.Type}
-		if home := s.home[v]; v.Op == ir.OpLoad || v.Op == ir.OpResult || home != nil && home != g {
+		if home := s.home[v.Position()]; v.Op == ir.OpLoad || v.Op == ir.OpResult || home != nil && home != g {
 			args, params = append(args, v), append(params, dup)
 		} else {
 			dup.Op, dup.Attrs = v.Op, v.Attrs

@@ -1,9 +1,9 @@
 package passes
 
 import (
-	"fmt"
 	"math"
 	"slices"
+	"strconv"
 
 	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/ir"
@@ -25,9 +25,9 @@ var rules = []rule{dropEmpty, foldScalars, mergeViews, sinkBroadcasts, applyAlge
 func simplifyFunc(m *ir.Module, f *ir.Func) {
 	f.Values = slices.DeleteFunc(f.Values, func(v *ir.Value) bool { return v.Op == ir.OpStore && v.Global.Size() == 0 })
 	f.Prune()
-	seen := expressions{}
-	for changed := true; changed; clear(seen) { // only a rule's new ops need another look
+	for changed := true; changed; { // only a rule's new ops need another look
 		changed = false
+		seen := expressions{make([][4]*ir.Value, len(f.Values)), map[string]*ir.Value{}}
 		f.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			if v.DType == ir.Void {
 				return nil
@@ -44,36 +44,39 @@ func simplifyFunc(m *ir.Module, f *ir.Func) {
 	}
 }
 
-// expressions finds the ops that repeat an earlier one. Few share their first operands, so few need a signature.
-type expressions map[expression]*ir.Value
-
-type expression struct {
-	op          ir.Op
-	first, last *ir.Value
-	signature   string
+// expressions finds the ops that repeat an earlier one. Repeats have the same newest operand, and most values are that of only a few ops.
+type expressions struct {
+	byOperand [][4]*ir.Value // by the newest operand's position
+	others    map[string]*ir.Value
 }
 
 // find returns an earlier op that computes the same as v, or else remembers v.
-func (e expressions) find(v *ir.Value) *ir.Value {
-	key := expression{op: v.Op}
-	if len(v.Args) > 0 {
-		key.first, key.last = v.Args[0], v.Args[len(v.Args)-1]
-		if earliest := e[key]; earliest == nil {
-			e[key] = v
+func (e *expressions) find(v *ir.Value) *ir.Value {
+	newest := -1
+	for _, arg := range v.Args {
+		newest = max(newest, arg.Position())
+	}
+	for newest >= len(e.byOperand) {
+		e.byOperand = append(e.byOperand, [4]*ir.Value{})
+	}
+	for i := 0; newest >= 0 && i < len(e.byOperand[newest]); i++ {
+		if earlier := e.byOperand[newest][i]; earlier == nil {
+			e.byOperand[newest][i] = v
 			return nil
-		} else if slices.Equal(earliest.Args, v.Args) && earliest.Signature() == v.Signature() {
-			return earliest
+		} else if earlier.Op == v.Op && slices.Equal(earlier.Args, v.Args) && earlier.Signature() == v.Signature() {
+			return earlier
 		}
 	}
-	key.signature = v.Signature()
+	key := ""
 	for _, arg := range v.Args {
-		key.signature += fmt.Sprintf(" %p", arg)
+		key += strconv.Itoa(arg.Position()) + " "
 	}
-	dup := e[key]
-	if dup == nil {
-		e[key] = v
+	key += v.Signature()
+	earlier := e.others[key]
+	if earlier == nil {
+		e.others[key] = v
 	}
-	return dup
+	return earlier
 }
 
 func isEmpty(v *ir.Value) bool { return v.Size() == 0 }
