@@ -1,10 +1,11 @@
 package bench
 
 import (
+	"fmt"
+	"log"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime/debug"
 	"syscall"
 	"testing"
 	"time"
@@ -20,14 +21,26 @@ func commandToMeasure(b *testing.B) string {
 	return command
 }
 
+// measuring is set for a fresh copy of this process, which only runs a command and prints what that used. A child's
+// peak starts at its parent's resident memory, so a parent that has run other benchmarks would hide it.
+const measuring = "DSCC_BENCH_MEASURE"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(measuring) == "" {
+		os.Exit(m.Run())
+	}
+	cmd := exec.Command(os.Args[1], os.Args[2:]...)
+	if output, err := cmd.CombinedOutput(); err != nil {
+		log.Fatalf("%v: %s", err, output)
+	}
+	used := cmd.ProcessState
+	fmt.Println(used.SysUsage().(*syscall.Rusage).Maxrss<<10, int64(used.UserTime()+used.SystemTime()))
+}
+
 // measure runs a command, and returns its peak resident memory in bytes, and its processor time.
 func measure(b *testing.B, command string, args ...string) (peak int64, took time.Duration) {
-	// A child's peak starts at its parent's, so this process lowers and resets its own.
-	debug.FreeOSMemory()
-	must(0, os.WriteFile("/proc/self/clear_refs", []byte("5"), 0))
-	cmd := exec.CommandContext(b.Context(), command, args...)
-	if output, err := cmd.CombinedOutput(); err != nil {
-		b.Fatalf("%v: %s", err, output)
-	}
-	return cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss << 10, cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
+	cmd := exec.CommandContext(b.Context(), must(os.Executable()), append([]string{command}, args...)...)
+	cmd.Env, cmd.Stderr = append(os.Environ(), measuring+"=1"), os.Stderr
+	must(fmt.Sscan(string(must(cmd.Output())), &peak, &took))
+	return peak, took
 }
