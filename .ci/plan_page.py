@@ -69,7 +69,7 @@ def check_pipeline(browser: Browser) -> None:
         page.fill("#find-parameter", "h.0.ln_1.bias")
         expect(page.locator("#bucket-list tr:visible")).to_have_count(1)
 
-        expect(page.locator("#lines .added", has_text="input @labels")).to_have_count(1)
+        expect(page.locator("#lines .added", has_text="+input @labels")).to_have_count(1)
         page.locator("#pass-list button", has_text="simplify").click()
         expect(page.locator("#lines .removed").first).to_be_visible()
         page.locator("#pass-list button").last.click()
