@@ -56,8 +56,10 @@ func (f *Func) Rewrite(m *Module, rule func(b *Builder, v *Value) *Value) {
 	lookUp := func(values []*Value) []*Value {
 		out := slices.Clone(values)
 		for i, v := range values {
-			if out[i] = nil; old.of(v) >= 0 { // otherwise it is for the verifier to say what is wrong
-				out[i] = rebuilt[old.of(v)]
+			if at := old.of(v); at >= 0 {
+				out[i] = rebuilt[at]
+			} else {
+				out[i] = nil // for the verifier to say what is wrong
 			}
 		}
 		return out

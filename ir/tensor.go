@@ -151,19 +151,42 @@ func (t *Tensor) Convert(dtype DType) *Tensor {
 		return t
 	}
 	out := NewTensor(Type{dtype, t.Shape})
-	from, to := &dtypes[t.DType], &dtypes[dtype]
-	for i := range t.Size() {
-		switch {
-		case from.kind != floatKind:
-			out.SetInt(i, t.Int(i))
-		case to.kind != floatKind:
-			out.SetFloat(i, t.Float(i))
-		default: // the path of a model's weights
-			out.setCode(i, to.encode(from.decode(t.code(i))))
-		}
-	}
+	out.SetElements(t)
 	return out
 }
+
+// SetElements casts each element of src to t's type, and stores it at the same index in t.
+// It has loops of its own between bf16 and float32, which most large models go through and which are several times faster.
+func (t *Tensor) SetElements(src *Tensor) {
+	switch n := src.Size(); {
+	case src.DType == BF16 && t.DType == F32:
+		for i := range n {
+			if bits := uint32(le.Uint16(src.Data[2*i:])) << 16; isNaN(bits) {
+				t.SetFloat(i, src.Float(i))
+			} else {
+				le.PutUint32(t.Data[4*i:], bits)
+			}
+		}
+	case src.DType == F32 && t.DType == BF16:
+		for i := range n {
+			if bits := le.Uint32(src.Data[4*i:]); isNaN(bits) {
+				t.SetFloat(i, math.NaN())
+			} else {
+				le.PutUint16(t.Data[2*i:], uint16((bits+0x7fff+bits>>16&1)>>16)) // to nearest, ties to even
+			}
+		}
+	case src.DType.IsFloat():
+		for i := range n {
+			t.SetFloat(i, src.Float(i))
+		}
+	default:
+		for i := range n {
+			t.SetInt(i, src.Int(i))
+		}
+	}
+}
+
+func isNaN(f32 uint32) bool { return f32<<1 > 0xff<<24 }
 
 // Equal reports whether t and u have the same type and the same bits.
 func (t *Tensor) Equal(u *Tensor) bool {

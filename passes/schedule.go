@@ -44,7 +44,8 @@ type scheduler struct {
 
 func newScheduler(f *ir.Func) *scheduler {
 	s := &scheduler{f: f, users: f.Users(), placed: map[*ir.Value]bool{}, gathers: map[string][]*ir.Value{}, blocks: map[*ir.Value][]int{}}
-	at, follows := positions(f.Values), overwrites(f)
+	at := positions(f.Values)
+	follows := overwrites(f, at)
 	fetched, needed := map[*ir.Value]bool{}, map[*ir.Value]int{}
 	for _, v := range f.Values {
 		if v.Op == ir.OpAllGather && v.Params != nil {
@@ -97,8 +98,8 @@ func (h *minHeap) Pop() (i any) {
 
 // overwrites lists, for each call whose result replaces some state, the earlier ops that read that
 // state. If the call went ahead of one, its result would need a buffer of its own and a copy.
-func overwrites(f *ir.Func) map[*ir.Value][]*ir.Value {
-	at, readers, follows := positions(f.Values), map[*ir.Global][]*ir.Value{}, map[*ir.Value][]*ir.Value{}
+func overwrites(f *ir.Func, at map[*ir.Value]int) map[*ir.Value][]*ir.Value {
+	readers, follows := map[*ir.Global][]*ir.Value{}, map[*ir.Value][]*ir.Value{}
 	for _, v := range f.Values {
 		for _, arg := range v.Args {
 			if arg.Op == ir.OpLoad && v.Op == ir.OpCall {

@@ -44,21 +44,27 @@ func (p *Program) prepare(ctx context.Context) (*cpu.Library, error) {
 	return p.library, err
 }
 
-// build gives p its machine code, unless it has it. The caller holds mu.
-func (p *Program) build(ctx context.Context) error {
-	if err := p.buildHost(ctx); err != nil || p.code != nil {
-		return err
+// build gives p whichever machine code it lacks: its own, and its host's if it offloads. The caller holds mu.
+func (p *Program) build(ctx context.Context) (err error) {
+	if p.offloads() && p.host.code == nil {
+		p.host.code, err = buildUnits(ctx, p.layout.HostTarget, p.host.units)
 	}
-	llvm, err := toolchain.Find(p.Target())
-	if err != nil {
-		return err
+	if err == nil && p.code == nil {
+		p.code, err = buildUnits(ctx, p.Target(), p.units)
 	}
-	path, err := llvm.Build(ctx, p.Target(), p.units)
-	if err != nil {
-		return err
-	}
-	p.code, err = os.ReadFile(path)
 	return err
+}
+
+func buildUnits(ctx context.Context, t target.Target, units []string) ([]byte, error) {
+	llvm, err := toolchain.Find(t)
+	if err != nil {
+		return nil, err
+	}
+	path, err := llvm.Build(ctx, t, units)
+	if err != nil {
+		return nil, err
+	}
+	return os.ReadFile(path)
 }
 
 func (p *Program) interpret(noLLVM error) error {

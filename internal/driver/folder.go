@@ -132,12 +132,8 @@ func (p *Program) readFiles(dir string, m *folder.Manifest) (err error) {
 	if p.final, err = m.IR(dir); err != nil {
 		return err
 	}
-	for i := 0; m.Files[unitFile(i)] != ""; i++ {
-		unit, err := m.Read(dir, unitFile(i))
-		if err != nil {
-			return err
-		}
-		p.units = append(p.units, string(unit))
+	if p.units, err = readUnits(dir, m, unitFile); err != nil {
+		return err
 	}
 	if p.code, err = m.Read(dir, codeFile(p.Target())); err != nil {
 		return err
@@ -154,4 +150,16 @@ func (p *Program) readFiles(dir string, m *folder.Manifest) (err error) {
 	}
 	p.metadata = layoutIn(file.Metadata)
 	return nil
+}
+
+// readUnits reads a folder's numbered files of LLVM IR.
+func readUnits(dir string, m *folder.Manifest, name func(i int) string) (units []string, err error) {
+	for i := 0; m.Files[name(i)] != ""; i++ {
+		unit, err := m.Read(dir, name(i))
+		if err != nil {
+			return nil, err
+		}
+		units = append(units, string(unit))
+	}
+	return units, nil
 }

@@ -1,16 +1,13 @@
 package driver
 
 import (
-	"context"
 	"fmt"
 	"io"
-	"os"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/internal/target"
-	"github.com/dscc-dev/dscc/internal/toolchain"
 )
 
 // hostCode is the CPU's side of a GPU program that offloads.
@@ -22,22 +19,6 @@ type hostCode struct {
 func hostUnitFile(i int) string { return fmt.Sprintf("host-%d.ll", i) }
 
 func (p *Program) offloads() bool { return p.layout.HostTarget.Arch != "" }
-
-// buildHost gives the host's kernels their machine code, if there are any and they lack it. The caller holds mu.
-func (p *Program) buildHost(ctx context.Context) error {
-	if !p.offloads() || p.host.code != nil {
-		return nil
-	}
-	llvm, err := toolchain.Find(p.layout.HostTarget)
-	if err != nil {
-		return err
-	}
-	path, err := llvm.Build(ctx, p.layout.HostTarget, p.host.units)
-	if err == nil {
-		p.host.code, err = os.ReadFile(path)
-	}
-	return err
-}
 
 // loadHost loads the built kernels of the host, if there are any. The caller holds mu.
 func (p *Program) loadHost() (err error) {
@@ -62,14 +43,7 @@ func (p *Program) addHostFiles(files map[string]func(io.Writer) error, text func
 }
 
 func (p *Program) readHostFiles(dir string, m *folder.Manifest) (err error) {
-	for i := 0; m.Files[hostUnitFile(i)] != ""; i++ {
-		unit, err := m.Read(dir, hostUnitFile(i))
-		if err != nil {
-			return err
-		}
-		p.host.units = append(p.host.units, string(unit))
-	}
-	if p.offloads() {
+	if p.host.units, err = readUnits(dir, m, hostUnitFile); err == nil && p.offloads() {
 		p.host.code, err = m.Read(dir, codeFile(p.layout.HostTarget))
 	}
 	return err

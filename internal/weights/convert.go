@@ -1,20 +1,15 @@
 package weights
 
 import (
-	"encoding/binary"
-	"math"
-
 	"github.com/dscc-dev/dscc/ir"
 )
-
-var le = binary.LittleEndian
 
 // As is a source with each element cast to dtype, as [ir.Tensor.Convert] casts it.
 func As(s ir.Source, dtype ir.DType) ir.Source {
 	if s.Stored().DType == dtype {
 		return s
 	}
-	return derived{s, dtype, convert}
+	return derived{s, dtype, (*ir.Tensor).SetElements}
 }
 
 // Scaled is a source with each element multiplied by factor, and then rounded once to dtype.
@@ -41,38 +36,6 @@ func (d derived) ReadAt(dst []byte, first int) error {
 		return nil
 	})
 }
-
-// convert has loops of its own between bf16 and float32, which most large models go through and which are several times faster.
-func convert(dst, src *ir.Tensor) {
-	switch n := src.Size(); {
-	case src.DType == ir.BF16 && dst.DType == ir.F32:
-		for i := range n {
-			if bits := uint32(le.Uint16(src.Data[2*i:])) << 16; isNaN(bits) {
-				dst.SetFloat(i, src.Float(i))
-			} else {
-				le.PutUint32(dst.Data[4*i:], bits)
-			}
-		}
-	case src.DType == ir.F32 && dst.DType == ir.BF16:
-		for i := range n {
-			if bits := le.Uint32(src.Data[4*i:]); isNaN(bits) {
-				dst.SetFloat(i, math.NaN())
-			} else {
-				le.PutUint16(dst.Data[2*i:], uint16((bits+0x7fff+bits>>16&1)>>16)) // to nearest, ties to even
-			}
-		}
-	case src.DType.IsFloat():
-		for i := range n {
-			dst.SetFloat(i, src.Float(i))
-		}
-	default:
-		for i := range n {
-			dst.SetInt(i, src.Int(i))
-		}
-	}
-}
-
-func isNaN(bits uint32) bool { return bits<<1 > 0xff<<24 }
 
 // Mean is the mean of some sources of one type, summed in float64.
 func Mean(sources []ir.Source) ir.Source {

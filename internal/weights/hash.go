@@ -1,12 +1,15 @@
 package weights
 
 import (
+	"encoding/binary"
 	"fmt"
 	"iter"
 	"strconv"
 
 	"github.com/dscc-dev/dscc/ir"
 )
+
+var le = binary.LittleEndian
 
 // Hash identifies a tensor's values. It is a sum over the elements, modulo 2⁶⁴, so the hash of a tensor is the sum of
 // those of its shards, however it is sharded, and no rank needs another's elements. It finds mistakes, not tampering.

@@ -22,6 +22,21 @@ func must[T any](value T, err error) T {
 	return value
 }
 
+func castOneByOne(from *ir.Tensor, to ir.DType) *ir.Tensor {
+	if from.DType == to {
+		return from
+	}
+	out := ir.NewTensor(ir.Type{DType: to, Shape: from.Shape})
+	for i := range from.Size() {
+		if from.DType.IsFloat() {
+			out.SetFloat(i, from.Float(i))
+		} else {
+			out.SetInt(i, from.Int(i))
+		}
+	}
+	return out
+}
+
 func TestConvertingInChunksGivesTheBitsOfACast(t *testing.T) {
 	// Every bf16, and beside each the float32 values on which rounding turns.
 	lows := []uint32{0, 1, 0x7fff, 0x8000, 0x8001, 0xffff}
@@ -36,6 +51,9 @@ func TestConvertingInChunksGivesTheBitsOfACast(t *testing.T) {
 		for _, to := range []ir.DType{ir.F32, ir.BF16, ir.F16, ir.F64, ir.I32} {
 			if !must(ir.ReadAll(As(from, to))).Equal(from.Convert(to)) {
 				t.Errorf("%v as %v differs from a cast", from.Type, to)
+			}
+			if !from.Convert(to).Equal(castOneByOne(from, to)) {
+				t.Errorf("%v as %v differs from a cast of each element", from.Type, to)
 			}
 		}
 	}

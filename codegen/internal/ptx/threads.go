@@ -86,7 +86,7 @@ func (k *kernel) asm(text string, n int, operands ...*loop.Value) []*loop.Value 
 	return k.Asm(text, constrain(slices.Repeat([]string{"=r"}, n), operands), kind, n, operands...)
 }
 
-// accumulate runs an instruction that updates sums in position. In its text, the operands follow two sets of sums.
+// accumulate runs an instruction that updates sums in place. In its text, the operands follow two sets of sums.
 func (k *kernel) accumulate(text string, sums []*loop.Value, operands ...*loop.Value) []*loop.Value {
 	tied := slices.Repeat([]string{"=f"}, len(sums))
 	for i := range sums {
