@@ -79,5 +79,12 @@ func (p *Program) Save(ctx context.Context, dir string) error {
 	return parity.Save(ctx, p.compiled, dir)
 }
 
+// Tune times other schedules for p's large kernels on this machine's CPU, and keeps the fastest. No result changes.
+// It must come before p is first run or saved. The winners are cached, so tuning the same kernels again is quick.
+func (p *Program) Tune(ctx context.Context) error {
+	_, err := p.compiled.Tune(ctx, nil)
+	return err
+}
+
 // Close unloads the program's code. Its engines must be closed first.
 func (p *Program) Close() error { return p.compiled.Close() }

@@ -50,7 +50,7 @@ func compile(b *testing.B, to target.Target, build func(graph) *ir.Value) subjec
 	g := graph{new(ir.Module).NewFunc(ir.Model)}
 	result := build(g)
 	g.Store(g.Module.Declare(ir.Output, "result", result.Type), result)
-	p := must(passes.RunOnly(g.Module, passes.Job{Target: to}, "decompose", "chunk", "tidy", "fuse", "memory"))
+	p := must(passes.RunOnly(g.Module, passes.Job{Target: to}, "attention", "decompose", "chunk", "tidy", "fuse", "memory"))
 	code := must(codegen.Generate(g.Module, to))
 	p.Kernels = code.Kernels
 	library := must(cpu.Load(must(os.ReadFile(must(must(toolchain.Find(to)).Build(b.Context(), to, code.Units))))))

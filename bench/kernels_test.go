@@ -12,7 +12,7 @@ var floats = []ir.DType{ir.F32, ir.BF16}
 
 // BenchmarkMatMul times a layer's product and its two gradients, packing included.
 func BenchmarkMatMul(b *testing.B) {
-	targets := map[string]target.Target{"host": target.Host(), "avx2": target.AVX2}
+	targets := map[string]target.Target{"host": target.Native(), "avx2": target.AVX2}
 	for _, name := range []string{"host", "avx2"} {
 		for _, dtype := range floats {
 			for _, size := range [][3]int{{2048, 2048, 2048}, {512, 3072, 768}, {1024, 256, 1024}, {1024, 1024, 256}, {100, 1000, 1000}, {1000, 1000, 100}} {
@@ -40,13 +40,13 @@ func matMul(b *testing.B, to target.Target, dtype ir.DType, m, n, k int, form st
 	}).againstArithmetic(dtype, 2*m*n*k)
 }
 
-// BenchmarkAttention counts only the arithmetic below the diagonal.
+// BenchmarkAttention counts only the two products below the diagonal, and not the sweep that finds each row's maximum.
 func BenchmarkAttention(b *testing.B) {
 	const heads, width = 24, 64
 	for _, dtype := range floats {
-		for _, length := range []int{128, 256, 1024} {
+		for _, length := range []int{128, 256, 1024, 4096} {
 			b.Run(fmt.Sprintf("%v/%d", dtype, length), func(b *testing.B) {
-				compile(b, target.Host(), func(g graph) *ir.Value {
+				compile(b, target.Native(), func(g graph) *ir.Value {
 					each := func() *ir.Value { return g.given(dtype, heads, length, width) }
 					return g.Attention(each(), each(), each(), nil, ir.Attrs{Scale: 0.125, Causal: true})
 				}).againstArithmetic(dtype, 2*heads*length*length*width)

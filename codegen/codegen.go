@@ -63,6 +63,14 @@ func GenerateWith(m *ir.Module, t target.Target, schedules Schedules) (*Code, er
 	return generate(m.Kernels, t, schedules)
 }
 
+// Neighbours lists schedules that are close to s and give the same bits. There are none on a GPU.
+func Neighbours(kernel *ir.Func, t target.Target, s program.KernelSchedule) []program.KernelSchedule {
+	if t.IsGPU() {
+		return nil
+	}
+	return cpu.New(t).Neighbours(kernel, s)
+}
+
 func generate(kernels []*ir.Func, t target.Target, schedules Schedules) (*Code, error) {
 	var backend machine = ptx.New(t)
 	units := make([][]*loop.Kernel, 1)

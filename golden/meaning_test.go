@@ -18,6 +18,8 @@ var keepsMeaning = map[string]float64{
 	"fold":             rounding, // it simplifies too
 	"composites":       rounding, // a composite's definition orders its ops in its own way
 	"attention":        rounding, // it normalises after the product
+	"compact":          rounding, // a weight's gradient adds the same rows in other runs
+	"logits":           rounding, // likewise
 	"decompose":        0,
 	"simplify":         rounding, // a power becomes products
 	"tidy":             rounding,

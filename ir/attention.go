@@ -2,6 +2,9 @@ package ir
 
 import "math"
 
+// Hidden is a bias so low that, beside a visible key, the weight of its own is exactly 0 in float32.
+const Hidden = -1e30
+
 // scores builds the matrices of a transient attention, which have an element for each query and key.
 // They are [Transients], so each sum that needs them computes them again.
 type scores struct {
@@ -44,8 +47,8 @@ func (b *Builder) AttentionGradient(v, g *Value, i int) *Value {
 // normalisers are the two numbers for each query from which its softmax follows. Their logarithms must
 // not be added into one: beside a mask of -1e9, the share would be rounded away.
 func (s scores) normalisers() (shift, share *Value) {
-	shift = s.finiteMax(s.hideFuture(s.logits(), math.Inf(-1)))
-	return shift, s.shareOf(s.hideFuture(s.exp(shift), 0), s.of.Safe)
+	shift = s.finiteMax(s.hideFuture(s.bound(s.logits(), math.Inf(-1)), math.Inf(-1)))
+	return shift, s.shareOf(s.hideFuture(s.bound(s.exp(shift), 0), 0), s.of.Safe)
 }
 
 // turn lays out like the scores something that broadcasts to [..., queries, keys].
@@ -85,6 +88,35 @@ func (s scores) hideFuture(x *Value, fill float64) *Value {
 	return s.keepLower(x, fill)
 }
 
+// bound puts fill in each row of x before the first place that the bias leaves visible, and after the last. Those weights are zero
+// anyway, but a chain can now see that, and skip them. All the attentions that share a mask share these reductions.
+func (s scores) bound(x *Value, fill float64) *Value {
+	if !s.of.Bounded {
+		return x
+	}
+	visible, n := s.visible(), x.Dim(-1)
+	along, positions := -1, s.Iota(TypeOf(I32, n), 0)
+	if s.flipped {
+		along, positions = -2, s.Iota(TypeOf(I32, n, 1), 0)
+	}
+	greatest := func(x *Value) *Value {
+		return s.turn(s.Reduce(OpReduceMax, s.Select(visible, x, s.Like(x, float64(-n))), along))
+	}
+	first, last := s.Op(OpNeg, greatest(s.Op(OpNeg, positions))), greatest(positions)
+	columns := s.Iota(TypeOf(I32, n), 0)
+	return s.Select(s.Op(OpLe, first, columns), s.Select(s.Op(OpLe, columns, last), x, s.Like(x, fill)), s.Like(x, fill))
+}
+
+// visible is false for the keys whose bias is so far below a query's greatest that they get no weight.
+// A query to which a finite mask shows no key therefore sees them all, as it does without bounds.
+func (s scores) visible() *Value {
+	bias, plane := s.of.Args[3], Shape{s.of.Dim(-2), s.of.Args[1].Dim(-2)}
+	shape, _ := BroadcastShapes(bias.Shape, plane)
+	bias = s.hideFuture(s.Broadcast(bias, shape), math.Inf(-1))
+	outweighed := s.Op(OpLe, s.Sub(bias, s.Reduce(OpReduceMax, bias, -1)), s.Like(bias, Hidden))
+	return s.Op(OpNot, s.Op(OpOr, outweighed, s.Op(OpEq, bias, s.Like(bias, math.Inf(-1)))))
+}
+
 // dropout draws the numbers that any other attention would.
 func (s scores) dropout(x *Value) *Value {
 	if s.of.Rate == 0 {
@@ -100,5 +132,5 @@ func (s scores) times(x, y *Value) *Value {
 	if s.of.Causal {
 		triangle = map[bool]Triangle{false: LowerLeft, true: UpperLeft}[s.flipped]
 	}
-	return s.Triangular(triangle, s.Cast(x, y.DType), y)
+	return s.Triangular(triangle, s.Cast(s.bound(x, 0), y.DType), y)
 }

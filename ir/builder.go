@@ -209,6 +209,11 @@ func (b *Builder) Triangular(t Triangle, x, y *Value) *Value {
 	return b.with(Attrs{Triangle: t}, OpMatMul, x, y)
 }
 
+// LimitedMatMul multiplies two batches of matrices as far as a limit, an i32 scalar, along one axis.
+func (b *Builder) LimitedMatMul(axis MatMulAxis, x, y, limit *Value) *Value {
+	return b.with(Attrs{Limited: axis}, OpMatMul, x, y, limit)
+}
+
 // Result picks one result of a call or a wait.
 func (b *Builder) Result(of *Value, index int) *Value {
 	return b.with(Attrs{Index: index}, OpResult, of)

@@ -87,10 +87,10 @@ func (b *Builder) Decompose(v *Value) *Value {
 		return b.Mul(centred, factor)
 	case OpCrossEntropy:
 		labels := v.Args[1]
-		weights, shift := b.shiftedExp(x)
+		counted, _, shift, total := b.ClassWeights(x, labels)
 		picked := b.Sum(b.Where(b.OneHot(labels, x.Dim(-1)), x), -1)
-		loss := b.Sub(b.Op(OpLog, b.Sum(weights, -1)), b.Sub(picked, shift)) // large logits cancel first
-		return b.Where(b.Counted(labels), b.Reshape(loss, labels.Shape...))
+		loss := b.Sub(b.Op(OpLog, total), b.Sub(picked, shift)) // large logits cancel first
+		return b.Reshape(b.Where(counted, loss), labels.Shape...)
 	case OpDropout:
 		return b.drop(x, b.uniform(x.Shape, v.Stream), v.Rate)
 	case OpAttention:
@@ -115,6 +115,15 @@ func (b *Builder) Decompose(v *Value) *Value {
 func (b *Builder) shiftedExp(x *Value) (weights, shift *Value) {
 	shift = b.finiteMax(x)
 	return b.Op(OpExp, b.Sub(x, shift)), shift
+}
+
+// ClassWeights is what cross-entropy and its gradient share: which rows count, exp(logits - shift), and each row's shift and total.
+// Those two are constants for a row that does not count, so that a kernel can skip it.
+func (b *Builder) ClassWeights(logits, labels *Value) (counted, weights, shift, total *Value) {
+	counted = b.Counted(b.Reshape(labels, logits.Shape.With(logits.Rank()-1, 1)...))
+	shift = b.Where(counted, b.finiteMax(logits))
+	weights = b.Op(OpExp, b.Sub(logits, shift))
+	return counted, weights, shift, b.Select(counted, b.Sum(weights, -1), b.Like(logits, 1))
 }
 
 // finiteMax is each row's maximum, kept finite so that a row of -inf has weights of zero.

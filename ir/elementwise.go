@@ -35,6 +35,7 @@ const (
 	OpCast
 	OpRandom
 	OpCopy
+	OpKeep
 
 	opCount
 )
@@ -90,6 +91,7 @@ var elementwiseOps = map[Op]elementwiseOp{
 	OpSelect: {"select", 3, inferSelect, evaluateSelect, selectGradient, cheap},
 	OpCast:   {"cast", 1, inferCast, evaluateCast, castGradient, cheap},
 	OpCopy:   {"copy", 1, uniform(anything), evaluateCast, identityGradient, 0},
+	OpKeep:   {"keep", 1, uniform(anything), evaluateCast, identityGradient, 0},
 	OpRandom: {"random", 2, inferRandom, evaluateRandom, nil, 0},
 }
 

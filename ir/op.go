@@ -101,9 +101,11 @@ type Attrs struct {
 	Distance    int
 	Untracked   bool // the gradient passes as if nothing had been summed
 	Triangle    Triangle
-	FP8         bool // a matmul, or a gradient of one, that is to get 8-bit operands
-	Transient   bool // a matmul's product, or an attention's scores, must never be stored
-	Float32     bool // a product that keeps float32 operands in mixed precision
+	Limited     MatMulAxis // along which a matmul stops at its third operand
+	Bounded     bool       // an attention finds from its bias the span of keys that each query sees, and leaves out the rest
+	FP8         bool       // a matmul, or a gradient of one, that is to get 8-bit operands
+	Transient   bool       // a matmul's product, or an attention's scores, must never be stored
+	Float32     bool       // a product that keeps float32 operands in mixed precision
 }
 
 // Triangle says which half of which matrix a matmul treats as zero, and so need not compute.
@@ -116,6 +118,16 @@ const (
 	LowerResult Triangle = "lower_result"
 	LowerLeft   Triangle = "lower_left" // of the left operand
 	UpperLeft   Triangle = "upper_left"
+)
+
+// MatMulAxis is an axis along which a matmul may stop early, at a limit that is known only as it runs.
+type MatMulAxis string
+
+// The axes.
+const (
+	Unlimited MatMulAxis = ""
+	Rows      MatMulAxis = "rows"  // those of the product from the limit on are zero
+	Depth     MatMulAxis = "depth" // the terms from the limit on are left out of each sum
 )
 
 // IgnoreLabel is the label that cross-entropy does not count.
@@ -165,7 +177,7 @@ func init() {
 
 		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
 		OpReduceMax:  {"reduce_max", Reduction, 1, "axes", inferReduce},
-		OpMatMul:     {"matmul", Contraction, 2, "triangle fp8 transient float32", inferMatMul},
+		OpMatMul:     {"matmul", Contraction, variadic, "triangle limited fp8 transient float32", inferMatMul},
 		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
 
 		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
@@ -175,7 +187,7 @@ func init() {
 		OpRMSNorm:      {"rms_norm", Composite, 1, "epsilon", inferRowwise},
 		OpCrossEntropy: {"cross_entropy", Composite, 2, "", inferCrossEntropy},
 		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout},
-		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream transient float32", inferAttention},
+		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream transient bounded float32", inferAttention},
 
 		OpConv:          {"conv", Composite, 2, "start step dilation float32", inferConv},
 		OpConvTranspose: {"conv_transpose", Composite, 2, "start step dilation float32", inferConv},
@@ -241,6 +253,8 @@ var attrFields = map[string]func(a *Attrs) any{
 	"untracked": func(a *Attrs) any { return &a.Untracked },
 	"fp8":       func(a *Attrs) any { return &a.FP8 },
 	"triangle":  func(a *Attrs) any { return (*string)(&a.Triangle) },
+	"limited":   func(a *Attrs) any { return (*string)(&a.Limited) },
+	"bounded":   func(a *Attrs) any { return &a.Bounded },
 	"transient": func(a *Attrs) any { return &a.Transient },
 	"float32":   func(a *Attrs) any { return &a.Float32 },
 }

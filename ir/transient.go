@@ -40,7 +40,7 @@ func (t Transients) verify(f *Func) {
 			if t[arg] == nil || v.Op.Class() == Elementwise && v.Shape.Equal(arg.Shape) {
 				continue
 			}
-			multiplies := v.Op == OpMatMul && i == 0 && !v.Transient && v.Triangle != LowerResult
+			multiplies := v.Op == OpMatMul && i == 0 && !v.Transient && v.Triangle != LowerResult && v.Limited == Unlimited
 			if !multiplies && (v.Op.Class() != Reduction || !slices.Equal(v.Axes, []int{v.Rank() - 1})) {
 				Fail("%s: %v cannot use a transient value in this way", describe(f, at), v.Op)
 			}
@@ -73,21 +73,45 @@ func (b *Builder) keepLower(x *Value, fill float64) *Value {
 	return b.Select(lower, x, b.Like(x, fill))
 }
 
-// Ignores returns the triangle of its first operand that a matmul or a reduction is sure to get nothing from,
-// named as a matmul would name it. A reduction must plainly have its identity there.
+// Bound is a condition that keeps the keys of each row up to some key, or from one on.
+type Bound struct {
+	Select *Value // what it is the condition of
+	Key    *Value // i32, with one element for each row
+	IsLast bool
+}
+
+// Bounds lists the bounds outside which a matmul or a reduction plainly has its identity for a first operand.
+func (v *Value) Bounds() (bounds []Bound) {
+	terms, identity := v.Args[0], map[Op]float64{OpReduceMax: math.Inf(-1)}[v.Op]
+	if v.Op == OpMatMul && terms.Op == OpCast {
+		terms = terms.Args[0]
+	}
+	for ; terms.Op == OpSelect && terms.Args[0].Op == OpLe && terms.Shape.Equal(terms.Args[1].Shape); terms = terms.Args[1] {
+		holds := terms.Args[0]
+		isLast := counts(holds.Args[0], terms.Dim(-1))
+		keys, key := holds.Args[1], holds.Args[0]
+		if isLast {
+			keys, key = key, keys
+		}
+		if fill, constant := terms.Args[2].Splat(); !constant || fill != identity || !counts(keys, terms.Dim(-1)) || key.Rank() > 0 && key.Dim(-1) > 1 {
+			break
+		}
+		bounds = append(bounds, Bound{terms, key, isLast})
+	}
+	return bounds
+}
+
+// counts reports whether x is 0, 1, 2, … down the first axis of a shape.
+func counts(x *Value, shape ...int) bool {
+	return x.Op == OpIota && x.DType == I32 && x.Axis == 0 && x.Shape.Equal(shape)
+}
+
+// Ignores returns the triangle of its first operand that a matmul or a reduction is sure to get nothing from, named as a matmul would name it.
 func (v *Value) Ignores() Triangle {
 	if v.Op == OpMatMul {
 		return v.Triangle
 	}
-	terms := v.Args[0]
-	if terms.Rank() < 2 || terms.Op != OpSelect || terms.Args[0].Op != OpLe {
-		return Whole
-	}
-	counts := func(x *Value, shape ...int) bool { return x.Op == OpIota && x.Axis == 0 && x.Shape.Equal(shape) }
-	column, row := terms.Args[0].Args[0], terms.Args[0].Args[1]
-	fill, constant := terms.Args[2].Splat()
-	identity := map[Op]float64{OpReduceSum: 0, OpReduceMax: math.Inf(-1)}[v.Op]
-	if constant && fill == identity && counts(column, terms.Dim(-1)) && counts(row, terms.Dim(-2), 1) {
+	if bounds := v.Bounds(); len(bounds) > 0 && bounds[0].IsLast && v.Rank() > 1 && counts(bounds[0].Key, v.Dim(-2), 1) {
 		return LowerLeft
 	}
 	return Whole

@@ -7,23 +7,25 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// fuseAttention chooses the attentions whose scores will never be stored, on a target that has chains.
-// Their decomposition and their gradients mark the scores transient too, so that split does not keep them,
-// and fuse makes chains of their users.
+// fuseAttention chooses the attentions whose scores will never be stored. Their decomposition and their gradients mark
+// the scores transient too, so that split does not keep them, and fuse makes chains of their users.
+// A bias that no parameter feeds is a mask, and gives the chains bounds if the target can use them.
 //
 //	attention(q, k, v)  →  attention(q, k, v) transient
 func fuseAttention(c *compilation) {
-	limits, hasChains := c.Target.Chain()
+	limits := c.Target.Chain()
 	for _, f := range c.Funcs {
+		learned := f.Downstream(func(v *ir.Value) bool { return v.Op == ir.OpLoad && weightBeneath(v) != nil }, nil)
 		for _, v := range f.Values {
-			if v.Op == ir.OpAttention && hasChains {
+			if v.Op == ir.OpAttention {
 				v.Transient = suitsChain(v, limits)
+				v.Bounded = v.Transient && limits.TakesBounds && len(v.Args) == 4 && !learned[v.Args[3]]
 			}
 		}
 	}
 }
 
-// suitsChain reports whether the sums for a row fit in registers, and whether there are enough scores to be worth it.
+// suitsChain reports whether the sums for a row are few enough, and whether there are enough scores to be worth it.
 func suitsChain(attention *ir.Value, limits target.ChainLimits) bool {
 	return !slices.ContainsFunc(attention.Args[:3], func(x *ir.Value) bool {
 		return x.DType.IsFP8() || x.Dim(-1) < limits.MinColumns || x.Dim(-1) > limits.MaxColumns || x.Dim(-2) < limits.MinLength

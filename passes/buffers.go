@@ -32,6 +32,7 @@ type bufferiser struct {
 	lastUse  map[*ir.Value]int
 	lastRead map[*ir.Global]int
 	dest     map[*ir.Value]*ir.Global // where a value ends up, perhaps after updates in place
+	replaces map[*ir.Value]*ir.Value  // the temporary that a call's result is written over
 
 	of      map[*ir.Value]*buffer
 	buffers []*buffer
@@ -41,7 +42,8 @@ type bufferiser struct {
 
 func bufferise(f *ir.Func, kernels map[*ir.Func]int) ([]*buffer, []instr) {
 	z := &bufferiser{f: f, kernels: kernels, users: f.Users(), at: positions(f.Values), lastUse: map[*ir.Value]int{},
-		lastRead: map[*ir.Global]int{}, dest: map[*ir.Value]*ir.Global{}, of: map[*ir.Value]*buffer{}, tickets: map[*ir.Value]int{}}
+		lastRead: map[*ir.Global]int{}, dest: map[*ir.Value]*ir.Global{}, replaces: map[*ir.Value]*ir.Value{},
+		of: map[*ir.Value]*buffer{}, tickets: map[*ir.Value]int{}}
 	z.analyse()
 	for _, v := range f.Values {
 		z.lower(v)
@@ -83,6 +85,23 @@ func (z *bufferiser) analyse() {
 	for _, v := range slices.Backward(z.f.Values) {
 		if operand, by := updated(v); operand != nil && z.diesAt(operand, by) {
 			z.dest[operand] = z.dest[v]
+		} else if v.Op == ir.OpResult && operand == nil {
+			z.findReplaced(v)
+		}
+	}
+}
+
+// findReplaced lets a running sum stay in one buffer: a value that is kept is written over the one that it adds to.
+func (z *bufferiser) findReplaced(result *ir.Value) {
+	call := result.Args[0]
+	if call.Op != ir.OpCall || len(call.Kernel.Results) > 1 || call.Kernel.Results[0].Op != ir.OpKeep {
+		return
+	}
+	for _, arg := range call.Args {
+		same := func(v *ir.Value) bool { return v == arg }
+		if arg.Op == ir.OpResult && arg.Type.Equal(result.Type) && z.lastUse[arg] == z.at[call] && readsInStep(call, same) {
+			z.replaces[result], z.dest[arg] = arg, z.dest[result]
+			return
 		}
 	}
 }
@@ -104,7 +123,8 @@ func (z *bufferiser) allocate(g *ir.Global, t ir.Type, at int) *buffer {
 // fresh returns a buffer for op to write a value to: its destination, if that is free by now.
 func (z *bufferiser) fresh(dest *ir.Global, t ir.Type, op *ir.Value) *buffer {
 	at := z.at[op]
-	if last, read := z.lastRead[dest]; read && (last > at || last == at && !readsInStep(op, dest)) {
+	loadsDest := func(v *ir.Value) bool { return v.Op == ir.OpLoad && v.Global == dest }
+	if last, read := z.lastRead[dest]; read && (last > at || last == at && !readsInStep(op, loadsDest)) {
 		dest = nil
 	}
 	b := z.allocate(dest, t, at)
@@ -112,19 +132,19 @@ func (z *bufferiser) fresh(dest *ir.Global, t ir.Type, op *ir.Value) *buffer {
 	return b
 }
 
-// readsInStep reports whether a call reads each element of g only to compute the same element of
-// its results, so that it may write a result over g.
-func readsInStep(call *ir.Value, g *ir.Global) bool {
-	if call.Op != ir.OpCall || g.Size() != call.Kernel.Domain.Size() {
+// readsInStep reports whether a call reads each element of some operands only to compute the same element of
+// its results, so that it may write a result over them.
+func readsInStep(call *ir.Value, picks func(operand *ir.Value) bool) bool {
+	if call.Op != ir.OpCall {
 		return false
 	}
 	derived := map[*ir.Value]bool{}
 	for i, param := range call.Kernel.Args() {
-		derived[param] = call.Args[i].Op == ir.OpLoad && call.Args[i].Global == g
+		derived[param] = picks(call.Args[i])
 	}
 	for _, v := range call.Kernel.Values {
-		if slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return derived[arg] }) {
-			if v.Size() != g.Size() || v.Op != ir.OpReshape && v.Op.Class() != ir.Elementwise {
+		if derived[v] || slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return derived[arg] }) {
+			if v.Size() != call.Kernel.Domain.Size() || v.Op != ir.OpArg && v.Op != ir.OpReshape && v.Op.Class() != ir.Elementwise {
 				return false
 			}
 			derived[v] = true
@@ -180,7 +200,7 @@ func (z *bufferiser) lower(v *ir.Value) {
 			var out *buffer
 			if v.Kernel.Nest == ir.NestScatter {
 				out = z.writable(v.Args[0], v, z.dest[pick])
-			} else {
+			} else if out = z.of[z.replaces[pick]]; out == nil {
 				out = z.fresh(z.dest[pick], v.Kernel.Results[i].Type, v)
 			}
 			z.bind(pick, out, z.at[v])

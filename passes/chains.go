@@ -58,7 +58,7 @@ func (s *grouping) covers(sum, other *ir.Value) bool {
 
 // joinChains moves a chain into the next one, if that computes its transient values again, has room for its sums,
 // and runs before anything needs them. The gradients of attention's values and keys are such a pair.
-func (s *grouping) joinChains(f *ir.Func) {
+func (s *grouping) joinChains(f *ir.Func, limits target.ChainLimits) {
 	members := map[*group][]*ir.Value{}
 	var last *group
 	for _, v := range f.Values {
@@ -72,7 +72,7 @@ func (s *grouping) joinChains(f *ir.Func) {
 		neededSooner := func(v *ir.Value) bool {
 			return slices.ContainsFunc(s.uses[v.Position()], func(u use) bool { return u.group != last && u.group.at <= g.at })
 		}
-		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > target.MaxChainColumns ||
+		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > limits.MaxColumns ||
 			!s.covers(g.anchor, last.anchor) || slices.ContainsFunc(members[last], neededSooner) {
 			last = g
 			continue

@@ -139,7 +139,9 @@ func isMasked(v *ir.Value, depth int) bool {
 	return passes && depth > 0 && slices.ContainsFunc(v.Args, func(x *ir.Value) bool { return x.DType.IsFloat() && isMasked(x, depth-1) })
 }
 
-func isProduct(v *ir.Value) bool { return v.Op == ir.OpMatMul && v.Triangle == ir.Whole }
+func isProduct(v *ir.Value) bool {
+	return v.Op == ir.OpMatMul && v.Triangle == ir.Whole && v.Limited == ir.Unlimited
+}
 
 func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {
 	if v.Op == ir.OpAttention && len(v.Args) == 4 && isCausalBias(v.Args[3], v.Args[0].Dim(-2), v.Args[1].Dim(-2)) {
@@ -216,14 +218,12 @@ func maskBeside(b *ir.Builder, v *ir.Value, i int) *ir.Value {
 
 // isCausalBias reports whether bias is a constant that hides exactly the keys after each query.
 func isCausalBias(bias *ir.Value, queries, keys int) bool {
-	// Beside a visible key, exp of a score this low is exactly 0 in float32.
-	const hidden = -1e30
 	if bias.Rank() < 2 || bias.Dim(-2) != queries || bias.Dim(-1) != keys || bias.Size() != queries*keys {
 		return false
 	}
 	t := constantValue(bias)
 	for i := 0; t != nil && i < t.Size(); i++ {
-		if visible := i%keys <= i/keys; visible && t.Float(i) != 0 || !visible && !(t.Float(i) <= hidden) {
+		if visible := i%keys <= i/keys; visible && t.Float(i) != 0 || !visible && !(t.Float(i) <= ir.Hidden) {
 			return false
 		}
 	}

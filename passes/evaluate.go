@@ -28,8 +28,9 @@ func addEvaluation(c *compilation) {
 		}
 		return nil
 	})
+	unwanted := c.unwantedLogits()
 	dropStores(evaluate, func(g *ir.Global) bool {
-		return g.Role == ir.Buffer || g.Kind == ir.Tally || g == c.Global(ir.Control, objective)
+		return g.Role == ir.Buffer || g.Kind == ir.Tally || g == c.Global(ir.Control, objective) || g == unwanted
 	})
 	c.Funcs = append(c.Funcs, evaluate)
 
@@ -37,4 +38,17 @@ func addEvaluation(c *compilation) {
 		kept := slices.Contains(c.Outputs, g.Name) || c.Loss == OutputGradient && c.Global(ir.Cotangent, g.Name) != nil
 		return g.Role == ir.Output && !kept || g == c.Global(ir.Control, program.Count)
 	})
+	c.Remove(func(g *ir.Global) bool { return g == unwanted })
+}
+
+// unwantedLogits is the output that only an attached cross-entropy needs, if that is large. It may be nil.
+func (c *compilation) unwantedLogits() *ir.Global {
+	outputs := c.WithRole(ir.Output)
+	if !c.LossOnly || c.Loss != CausalLM && c.Loss != CrossEntropy || len(outputs) == 0 {
+		return nil
+	}
+	if g := outputs[0]; g.Rank() > 0 && g.Shape[g.Rank()-1] >= manyClasses && !slices.Contains(c.Outputs, g.Name) {
+		return g
+	}
+	return nil
 }

@@ -3,6 +3,7 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -21,7 +22,7 @@ func fuse(c *compilation) {
 	constants := map[string]*ir.Global{}
 	for _, f := range c.Funcs {
 		poolConstants(c.Module, f, constants, c.tablePrefix())
-		c.kernels.outline(f, groupOps(f, materialise(c.Module, f)))
+		c.kernels.outline(f, groupOps(f, materialise(c.Module, f), c.Target.Chain()))
 	}
 }
 
@@ -59,7 +60,7 @@ type grouping struct {
 	transients ir.Transients
 }
 
-func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
+func groupOps(f *ir.Func, copies map[*ir.Value]bool, limits target.ChainLimits) *grouping {
 	n := len(f.Values)
 	s := &grouping{home: make([]*group, n), shared: make([]bool, n), uses: make([][]use, n)}
 	s.transients = f.Transients()
@@ -88,7 +89,7 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool) *grouping {
 			s.place(v, at, epilogue[v.Position()])
 		}
 	}
-	s.joinChains(f)
+	s.joinChains(f, limits)
 	return s
 }
 
@@ -133,7 +134,7 @@ func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 	if ways == 0 && s.next.takesSibling(v) {
 		first, ways = use{group: s.next}, 1
 	}
-	if ways != 1 || prefersMatMul || !s.admit(v, first, s.shared[v.Position()]) {
+	if ways != 1 || prefersMatMul || v.Op == ir.OpKeep || !s.admit(v, first, s.shared[v.Position()]) {
 		first = use{group: &group{root: v, at: at, nest: ir.NestMap, rows: v.Size(), columns: 1}}
 		s.admit(v, first, true)
 		s.shared[v.Position()], s.next = true, first.group
@@ -227,7 +228,7 @@ func (s *grouping) passOn(v *ir.Value, u use) {
 }
 
 // freeOps finds the elementwise ops that cost less to repeat than to store: a few cheap steps from
-// state and constants, with at most one large tensor among them.
+// state and constants, with at most one large tensor among them, or the steps that spread a mask from small tensors.
 func freeOps(f *ir.Func) []bool {
 	const budget = 6
 	type cost struct{ steps, streams int }
@@ -241,7 +242,7 @@ func freeOps(f *ir.Func) []bool {
 			}
 		}
 		switch class := v.Op.Class(); {
-		case v.Op == ir.OpLoad || v.Op == ir.OpResult:
+		case v.Op == ir.OpLoad || v.Op == ir.OpResult || v.Op == ir.OpKeep:
 			total = cost{streams: 1}
 		case class == ir.Leaf || class == ir.View:
 		case class == ir.Elementwise && (v.Size() == 1 || v.Op.IsCheap()) && total.steps < budget && total.streams <= 1:
@@ -252,7 +253,32 @@ func freeOps(f *ir.Func) []bool {
 		}
 		costs[v.Position()] = cost{min(total.steps, budget), min(total.streams, 2)}
 	}
+	for at, steps := range spreadOps(f) {
+		free[at] = free[at] || steps > 0 && f.Values[at].Op.Class() == ir.Elementwise
+	}
 	return free
+}
+
+// spreadOps counts the cheap steps by which each value comes from far smaller ones, as a mask of queries
+// and keys does from their positions. It is 0 for the values that do not, or that take many.
+func spreadOps(f *ir.Func) []int {
+	const farSmaller, budget = 16, 24
+	steps := make([]int, len(f.Values))
+	for _, v := range f.Values {
+		total := 1
+		for _, arg := range v.Args {
+			if own := steps[arg.Position()]; own > 0 {
+				total += own
+			} else if arg.Size()*farSmaller > v.Size() {
+				total += budget
+			}
+		}
+		moves := v.Op == ir.OpBroadcast || v.Op == ir.OpReshape || v.Op == ir.OpTranspose
+		if total <= budget && (v.Op.IsCheap() || moves) {
+			steps[v.Position()] = total
+		}
+	}
+	return steps
 }
 
 // epilogueOps finds the elementwise ops that are all that is left of a matmul's product.

@@ -131,8 +131,15 @@ func matMulGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
 	form := productForm{flipped: operand.Op == ir.OpTranspose && slices.Index(operand.Axes, last) == last-1}
 	if v.Triangle != ir.Whole {
 		form = triangleGradients[v.Triangle][i]
+	} else if v.Limited == ir.Rows && i == 0 {
+		form.flipped = false // its rows must stay rows
+	} else if v.Limited == ir.Depth {
+		refuse("a matmul that is limited in depth has no gradient; keep it off the path from the parameters to the loss")
 	}
 	multiply := func(x, y *ir.Value) *ir.Value {
+		if v.Limited == ir.Rows {
+			return b.Cast(b.LimitedMatMul([]ir.MatMulAxis{ir.Rows, ir.Depth}[i], x, y, v.Args[2]), operand.DType)
+		}
 		product := b.Triangular(form.triangle, x, y)
 		product.FP8 = v.FP8
 		return b.Cast(product, operand.DType)
@@ -169,7 +176,8 @@ func normGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 // crossEntropyGradient is g·(softmax(x) - onehot(label)) on the rows that count.
 func crossEntropyGradient(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 	logits, labels := v.Args[0], v.Args[1]
-	column := logits.Shape.With(logits.Rank()-1, 1)
-	miss := b.Sub(b.Softmax(logits), b.Where(b.OneHot(labels, logits.Dim(-1)), b.Like(g, 1)))
-	return b.Where(b.Reshape(b.Counted(labels), column...), b.Mul(miss, b.Reshape(g, column...)))
+	counted, weights, _, total := b.ClassWeights(logits, labels)
+	softmax := b.Mul(weights, b.Div(b.Like(total, 1), total))
+	miss := b.Sub(softmax, b.Where(b.OneHot(labels, logits.Dim(-1)), b.Like(g, 1)))
+	return b.Where(counted, b.Mul(miss, b.Reshape(g, counted.Shape...)))
 }

@@ -13,7 +13,7 @@ const maxArenaBytes = 1 << 56
 
 // planMemory gives every buffer an offset in one arena, and writes the program. The IR is unchanged.
 //
-// State comes first, each global in a span of its own. Activations follow, and the outputs that only
+// State comes first, each global in a span of its own, and first of all that which is common to the ranks. Activations follow, and the outputs that only
 // evaluation writes lie over them. Temporaries take the lowest gap that is free for as long as they
 // live, which includes the activations that forward has not written yet and those that backward has
 // finished with. Only one entry point runs at a time, so the data of each lies over that of the others.
@@ -25,6 +25,9 @@ func planMemory(c *compilation) {
 	for _, f := range c.Funcs {
 		buffers, instrs := bufferise(f, kernels)
 		m.layOutTemporaries(f, buffers)
+		if m.program.CommonBytes > 0 && !markCommonWrites(f, instrs, c.root.Kernels) {
+			m.program.CommonBytes = 0
+		}
 		m.program.Routines = append(m.program.Routines, routineOf(f, instrs))
 	}
 	m.describeTensors()
@@ -55,7 +58,12 @@ func (m *memoryPlan) layOutGlobals() {
 		}
 	}
 	evaluates := func(g *ir.Global) bool { return g.Role == ir.Output && !trains[g] }
-	m.stateEnd = m.layOutState(0, func(g *ir.Global) bool { return g.Role != ir.Activation && !evaluates(g) && !g.Host })
+	hasCommon := m.mayHaveCommonState()
+	common := func(g *ir.Global) bool { return hasCommon && isCommon(g) }
+	m.program.CommonBytes = m.layOutState(0, common)
+	m.stateEnd = m.layOutState(m.program.CommonBytes, func(g *ir.Global) bool {
+		return g.Role != ir.Activation && !evaluates(g) && !g.Host && !common(g)
+	})
 	m.hostEnd = m.layOutState(program.HostBase, func(g *ir.Global) bool { return g.Host })
 	m.activationsEnd = m.layOutTransients(m.stateEnd, func(g *ir.Global) bool { return g.Role == ir.Activation })
 	if !m.staged() {

@@ -42,12 +42,16 @@ type updater struct {
 	*ir.Builder
 	c       *compilation
 	skipped *ir.Value
+
+	// clearsApart keeps a gradient's zeros out of its update's kernel. The host's would have to be copied, and
+	// of a kernel that writes common state, a rank runs only a share.
+	clearsApart bool
 }
 
 func newUpdater(c *compilation, function string) *updater {
 	b := c.NewFunc(function)
 	b.Func.Phase = ir.Update
-	return &updater{Builder: b, c: c}
+	return &updater{Builder: b, c: c, clearsApart: c.updatesAwayFromGradients() || c.mayHaveCommonState()}
 }
 
 func (u *updater) update() {
@@ -180,8 +184,8 @@ func (u *updater) descend(w weight, direction *ir.Value) {
 	master, rate := u.read(w.Global), u.Scale(u.scalar(program.LR), w.lrScale)
 	_, next := u.commit(master, u.Sub(master.old, u.Mul(rate, direction)))
 	u.refresh(w.Global, next)
-	if u.c.updatesAwayFromGradients() {
-		u.Scope = "" // so that the zeros are not fused into the host's kernel, and then copied
+	if u.clearsApart {
+		u.Scope = ""
 	}
 	for _, role := range []ir.Role{ir.Grad, ir.Pending} {
 		if g := u.c.Global(role, w.Name); g != nil {

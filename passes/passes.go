@@ -51,6 +51,8 @@ type Job struct {
 
 	// Inference freezes every parameter, which leaves no gradient, activation or optimizer state to make room for.
 	Inference bool
+	// LossOnly lets evaluation drop the outputs that are logits over many classes.
+	LossOnly bool
 
 	Warn  func(message string)            // may be nil
 	After func(pass string, m *ir.Module) // may be nil; if set, the IR is also verified after every pass

@@ -22,12 +22,14 @@ var pipeline = []pass{
 	{"recompute", chooseRecomputed},
 	{"stages", cutStages}, // from here on, each stage of a pipeline is compiled alone
 	{"evaluate", eachEntry(addEvaluation)},
+	{"compact", compactRows},     // after evaluate, which decides whether the logits are an output
 	{"attention", fuseAttention}, // before autodiff, which has another rule for what it marks
 	{"autodiff", differentiate},
 	{"reproducible", accumulateExactly}, // before simplify, while each term is still added on its own
 	{"decompose", decompose},
 	{"simplify", simplify},        // merges what gradient rules rebuilt with the forward pass's own
 	{"fp8", lowerToFP8},           // after simplify, so that all matmuls of a tensor share its 8-bit form
+	{"logits", chunkLogits},       // after simplify, so that the loss and its gradient share their exponentials' sums
 	{"frozen", dropFrozenMasters}, // after autodiff, which freezes unused parameters, and fp8, which chooses what the model reads
 	{"split", eachEntry(split)},
 	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them

@@ -16,7 +16,9 @@ import (
 func split(c *compilation) {
 	joint := c.Func(ir.Model)
 	forward := &ir.Func{Name: forwardFunc, Entry: c.entry, Length: joint.Length, Phase: ir.Forward, Values: slices.Clone(joint.Values)}
+	forward.Results = slices.DeleteFunc(slices.Clone(joint.Values), func(v *ir.Value) bool { return v.Op != ir.OpKeep })
 	dropStores(forward, storedByBackward)
+	forward.Results = nil
 	kept := keptValues(forward, setOf(c.root.Facts.Recomputed), c.slots() > 1)
 
 	backward := joint.Clone(backwardFunc)
@@ -120,15 +122,16 @@ func keptValues(forward *ir.Func, recomputed moduleSet, interleaved bool) map[*i
 		case ir.View:
 			kept[v] = v.Op == ir.OpGather
 		case ir.Elementwise:
-			narrows := v.Op == ir.OpCast && v.DType.Size() < v.Args[0].DType.Size()
 			endsChain := slices.ContainsFunc(v.Args, transients.Feed) // and so joins its sums in one kernel
-			kept[v] = computed && (stored[v] || narrows || endsChain || len(from) > 1)
+			kept[v] = computed && (stored[v] || narrows(v) || endsChain || len(from) > 1)
 		}
 		if sources[v] = from; kept[v] {
 			sources[v] = []*ir.Value{v}
 		}
 		switch class := v.Op.Class(); {
 		case class == ir.Leaf || v.DType == ir.Void:
+		case v.Op == ir.OpKeep:
+			kept[v], sources[v] = true, []*ir.Value{v}
 		case crosses[v]:
 			kept[v] = kept[v] || computed
 		case region[v] != "" && class != ir.Plumbing:
@@ -140,6 +143,8 @@ func keptValues(forward *ir.Func, recomputed moduleSet, interleaved bool) map[*i
 	}
 	return kept
 }
+
+func narrows(v *ir.Value) bool { return v.Op == ir.OpCast && v.DType.Size() < v.Args[0].DType.Size() }
 
 func beneathViews(v *ir.Value) *ir.Value {
 	for v.Op.Class() == ir.View && len(v.Args) == 1 {

@@ -18,7 +18,7 @@ func splitK(c *compilation) {
 		transients := f.Transients()
 		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			chained := v.Transient || transients.Feed(v)
-			if v.Op != ir.OpMatMul || v.Triangle != ir.Whole || v.Size()*v.Args[0].Size() == 0 || chained {
+			if !isProduct(v) || v.Size()*v.Args[0].Size() == 0 || chained {
 				return nil
 			}
 			m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)

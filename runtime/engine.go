@@ -142,7 +142,17 @@ func (e *Engine) SetSeed(seed uint64) { e.seed = seed }
 
 // Barrier returns once every rank has called it.
 func (e *Engine) Barrier(ctx context.Context) error {
-	return e.communicate(ctx, ir.World, &collective.Call{Kind: collective.AllReduce, DType: ir.F32})
+	return e.communicate(ctx, ir.World, barrier)
+}
+
+var barrier = &collective.Call{Kind: collective.AllReduce, DType: ir.F32}
+
+// meetIf comes before and after a write to common state. In a joint arena, no rank may be reading it meanwhile.
+func (e *Engine) meetIf(ctx context.Context, writesCommon bool) error {
+	if writesCommon && e.program.Joint {
+		return e.Barrier(ctx)
+	}
+	return nil
 }
 
 // Close frees the engine's memory and threads. The group stays open.
@@ -200,10 +210,17 @@ func (e *Engine) call(ctx context.Context, call program.Call) error {
 func (e *Engine) take(ctx context.Context, t *program.Transition) error {
 	e.monitor.step.Store(int64(e.progress.Steps))
 	e.setFloat(program.Scale, e.progress.Scaler.Scale)
+	writesCommon := t.Call == program.Load || t.Call == program.Update
+	if err := e.meetIf(ctx, writesCommon); err != nil {
+		return err
+	}
 	for _, routine := range t.Run {
 		if err := e.run(ctx, routine); err != nil {
 			return e.fail(err)
 		}
+	}
+	if err := e.meetIf(ctx, writesCommon); err != nil {
+		return err
 	}
 	e.state, e.last = t.To, t.Call
 	return nil

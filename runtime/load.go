@@ -201,6 +201,10 @@ func (e *Engine) setShard(ctx context.Context, t namedTensor, shard, whole ir.So
 		return nil
 	}
 	v := e.tensors[t.key()]
+	common := e.program.Joint && v.layout.Offset < e.program.CommonBytes
+	if err := e.meetIf(ctx, common); err != nil || common && e.Rank() != 0 {
+		return err
+	}
 	stored := shard
 	switch value := weights.As(shard, valueType(v.layout).DType); {
 	case v.layout.Scaled:

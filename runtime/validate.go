@@ -49,6 +49,9 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 	if p.ArenaBytes < 0 || p.ArenaBytes > maxBytes {
 		return fmt.Errorf("the arena has %d bytes; the limit is %d", p.ArenaBytes, maxBytes)
 	}
+	if err := validateCommon(p); err != nil {
+		return err
+	}
 	if err := validateSchedules(p); err != nil {
 		return err
 	}
@@ -88,6 +91,16 @@ func validatePart(p *program.Program, stage int, final *ir.Module) error {
 	}
 	_, err := StepCost(p)
 	return err
+}
+
+func validateCommon(p *program.Program) error {
+	switch n := p.CommonBytes; {
+	case n < 0 || n > p.ArenaBytes || n%program.Alignment != 0:
+		return fmt.Errorf("%d bytes of common state are not aligned, or not inside the arena of %d", n, p.ArenaBytes)
+	case n > 0 && p.Settings.Stages > 0:
+		return errors.New("the stages of a pipeline have no common state")
+	}
+	return nil
 }
 
 func validateSchedules(p *program.Program) error {

@@ -33,6 +33,7 @@ func compileCommand(c console) *cobra.Command {
 	job.addWeightsFlags(command, "store")
 	command.Flags().BoolVar(&job.NoVerify, "no-verify", false, noVerifyUsage)
 	command.Flags().StringVar(&dump.dir, "dump-passes", "", "write the IR after each pass to `DIR`")
+	tunes := command.Flags().Bool("tune", false, "time other schedules for the large kernels on this machine, and keep the fastest; no result changes")
 	command.Flags().StringVarP(&output, "output", "o", "", "the `DIR` to write")
 
 	command.RunE = func(command *cobra.Command, args []string) error {
@@ -61,6 +62,13 @@ func compileCommand(c console) *cobra.Command {
 		}
 		ctx, release := interruptible(command.Context(), nil)
 		defer release()
+		if *tunes {
+			changed, err := p.Tune(ctx, func(done, total int) { c.display.Count(done, total, "kernels tuned") })
+			if c.display.Finish(); err != nil {
+				return err
+			}
+			c.say("tuning found a faster schedule for %s", count(changed, "kernel", "kernels"))
+		}
 		if err := parity.Save(ctx, p, output); err != nil {
 			return err
 		}

@@ -55,7 +55,7 @@ func doctor(out io.Writer) error {
 		}
 		fmt.Fprintf(out, "%-14s%s\n", what, strings.ReplaceAll(show.Printable(text), "\n", "\n"+strings.Repeat(" ", 14)))
 	}
-	host := target.Host()
+	host := target.Native()
 	report("CPU", fmt.Sprintf("%v, %s", host, count(runtime.GOMAXPROCS(0), "core", "cores")), nil)
 	if bytes, known := cpu.AvailableMemory(); known {
 		report("Memory", show.Bytes(bytes)+" available", nil)

@@ -74,6 +74,7 @@ func evalCommand(c console) *cobra.Command {
 		Args:    oneModel("data"),
 	}
 	n := newInference(command, c)
+	n.job.LossOnly = true
 	asJSON := command.Flags().Bool("json", false, "write the result as JSON")
 	command.RunE = func(command *cobra.Command, args []string) error {
 		return n.run(command.Context(), args[0], func(ctx context.Context, p *driver.Program, source *data.Source) error {

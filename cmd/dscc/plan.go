@@ -37,6 +37,7 @@ func planCommand(c console) *cobra.Command {
 		Args: oneModel(),
 	}
 	p := &planning{console: c, job: addJobFlags(command, c)}
+	p.job.LossOnly = true // as for training
 	p.job.addOfflineFlags(command)
 	p.cluster = addClusterFlags(command)
 	command.Flags().BoolVar(&p.asJSON, "json", false, "write the plan as JSON, with the resolved config")

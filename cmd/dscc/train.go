@@ -66,6 +66,7 @@ func trainCommand(c console) *cobra.Command {
 	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")
 	flags.StringVar(&t.options.Save, "save", "", "write the final weights to `FILE`, as safetensors (default: MODEL-trained.safetensors, unless a checkpoint has them)")
 	flags.BoolVar(&t.noSave, "no-save", false, "write no file of weights, as for a benchmark")
+	t.job.LossOnly = true
 	flags.BoolVar(&t.job.NoVerify, "no-verify", false, noVerifyUsage)
 	flags.BoolVar(&t.options.AllowDivergence, "allow-divergence", false, "save the weights even if the loss has exploded")
 	checkpoints := &t.options.Checkpoints

@@ -105,7 +105,7 @@ func lower(m *ir.Module, shorter []*ir.Module, c config.Config, t target.Target,
 	}
 	return passes.Run(m, passes.Job{
 		Strategy: c.Strategy(), Target: t, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
-		Inference: job.Inference, Trainable: job.Trainable, Output: job.Output, ClassAxis: job.ClassAxis, LabelShape: job.InputShapes[passes.Labels],
+		Inference: job.Inference, LossOnly: job.LossOnly, Trainable: job.Trainable, Output: job.Output, ClassAxis: job.ClassAxis, LabelShape: job.InputShapes[passes.Labels],
 	})
 }
 

@@ -40,7 +40,7 @@ func (p *Program) loadEngine(ctx context.Context, group collective.Group, o RunO
 			return nil, err
 		}
 	}
-	engine, err := runtime.NewEngine(p.layout, device, group, runtime.Options{Seed: o.Seed, Watchdog: watchdog})
+	engine, err := runtime.NewEngine(p.layoutFor(group.Rank(), o), device, group, runtime.Options{Seed: o.Seed, Watchdog: watchdog})
 	if err != nil {
 		return nil, err
 	}

@@ -29,7 +29,7 @@ const (
 // deviceTarget is the target for a job that names none.
 func (j *Job) deviceTarget() (target.Target, error) {
 	if j.Device != CUDA && (j.Device != AnyDevice || !cuda.Built) {
-		return target.Host(), nil
+		return target.Native(), nil
 	}
 	cards, err := cuda.Cards()
 	if err != nil {
@@ -47,7 +47,7 @@ func (j *Job) withoutGPU(reason error) (target.Target, error) {
 		return target.Target{}, reason
 	}
 	j.warn(fmt.Sprint("running on the CPU: ", reason))
-	return target.Host(), nil
+	return target.Native(), nil
 }
 
 // checkDevice refuses a target that is not for the job's device.

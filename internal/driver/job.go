@@ -40,6 +40,10 @@ type Job struct {
 	// The loss NoLoss implies it.
 	Inference bool
 
+	// LossOnly says that evaluation is wanted only for its loss. It then keeps no logits over a thousand classes or more,
+	// unless Outputs names them, which can save more memory than training takes.
+	LossOnly bool
+
 	// Lengths are shorter sequences to compile an ONNX model for too. They share one state, and Train
 	// runs each step at the shortest that holds its samples without their padding.
 	Lengths []int

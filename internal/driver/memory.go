@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -70,8 +71,11 @@ func (p *Program) describeMemory() string {
 }
 
 // checkMemory refuses now what the system would otherwise kill later.
-func (p *Program) checkMemory(ranks, threads int) error {
-	each := 0
+func (p *Program) checkMemory(o RunOptions, threads int) error {
+	ranks, each := cmp.Or(o.neighbours.OnHost, p.config.Ranks), 0
+	if p.joinsArenas(o) {
+		each -= p.layout.CommonBytes - p.layout.CommonBytes/ranks
+	}
 	for _, part := range p.layout.Parts() {
 		each += cpu.Footprint(hostSide(part), threads) / len(p.layout.Parts())
 	}

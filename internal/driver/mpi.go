@@ -76,7 +76,8 @@ func (p *Program) facts(o RunOptions) (launch.Facts, error) {
 		return nil, err
 	}
 	layout, hash := *p.layout, sha256.New()
-	layout.Settings = program.Settings{} // the config has them
+	layout.Settings = program.Settings{}              // the config has them
+	layout.Kernels, layout.Target.CacheBytes = nil, 0 // hosts may block for different caches, which changes no result
 	if err := json.NewEncoder(hash).Encode(layout); err != nil {
 		return nil, err
 	}

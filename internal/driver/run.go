@@ -1,7 +1,6 @@
 package driver
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +13,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/profile"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/spin"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -39,6 +39,7 @@ type RunOptions struct {
 	Profile *profile.Profile // if not nil, records the kernels and collectives of this process's ranks
 
 	neighbours launch.Neighbours
+	joint      *cpu.JointArena // of all the ranks, if they have one
 }
 
 // Run opens an engine for each of this process's ranks, and calls rank with each on a goroutine of its own.
@@ -94,12 +95,18 @@ func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, con
 	if o.Threads > threads {
 		p.job.warn(fmt.Sprintf("each rank runs %d threads, not %d: the scratch memory of more would pass %v", threads, o.Threads, option.MemoryLimit))
 	}
-	if err := p.checkMemory(cmp.Or(o.neighbours.OnHost, p.config.Ranks), threads); err != nil {
+	if err := p.checkMemory(o, threads); err != nil {
 		return err
 	}
 	library, err := p.prepare(ctx)
 	if err != nil {
 		return err
+	}
+	if library != nil && p.joinsArenas(o) {
+		if o.joint, err = cpu.NewJointArena(p.layout); err != nil {
+			return err
+		}
+		defer o.joint.Close()
 	}
 	transport := local.Options{Background: p.spareCores(o, threads) > 0}
 	if p.spareCores(o, threads) >= 0 {
@@ -137,6 +144,19 @@ func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, con
 	return err
 }
 
+// joinsArenas reports whether a run keeps one copy of the state that is common to its ranks. It can if they are all in this process.
+func (p *Program) joinsArenas(o RunOptions) bool {
+	return p.layout.CommonBytes > 0 && o.neighbours.OnHost == 0
+}
+
+// layoutFor is the program as a rank of a run follows it.
+func (p *Program) layoutFor(rank int, o RunOptions) *program.Program {
+	if o.joint != nil {
+		return p.layout.InJointArena(rank)
+	}
+	return p.layout
+}
+
 func (p *Program) openDevice(ctx context.Context, rank int, o RunOptions) (runtime.Device, error) {
 	threads, err := p.threads(o)
 	if err != nil {
@@ -146,7 +166,7 @@ func (p *Program) openDevice(ctx context.Context, rank int, o RunOptions) (runti
 	if err != nil {
 		return nil, err
 	}
-	part, options := p.layout.PartOf(rank), cpu.Options{Threads: threads}
+	part, options := p.layout.PartOf(rank), cpu.Options{Threads: threads, Joint: o.joint, Rank: rank}
 	if p.spareCores(o, threads) >= 0 {
 		options.Spin = spin.Brief
 	}

@@ -106,7 +106,7 @@ func Apply(v *ir.Value, args ...*ir.Tensor) *ir.Tensor {
 	case ir.OpRowsLike:
 		return args[0]
 	case ir.OpMatMul:
-		return matMul(v, args[0], args[1])
+		return matMul(v, args)
 	case ir.OpScatterAdd:
 		return scatterAdd(args[0], args[1], args[2])
 	}

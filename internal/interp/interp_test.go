@@ -117,6 +117,7 @@ var primitives = []example{
 	{"pad start=[1,0] step=[-1,2]", on(square), "f32[2,3] = [3, 0, 4, 1, 0, 2]"},
 	{"window axis=0 step=[1,2]", on("i32[4] = [0, 1, 2, 3]"), "i32[2,2] = [0, 2, 1, 3]"},
 	{"copy", on(square), square},
+	{"keep", on(square), square},
 	{"concat axis=1", on(square, "f32[2,0] = []", "f32[2,1] = [8, 9]"), "f32[2,3] = [1, 2, 8, 3, 4, 9]"},
 	{"gather", on(square, "i64[3] = [1, -1, 2]"), "f32[3,2] = [3, 4, 1, 2, 3, 4]"},
 

@@ -28,13 +28,14 @@ func fold[N int64 | float64](v *ir.Value, shape ir.Shape, element func(int) N, l
 }
 
 // matMul is c[b,i,j] = Σₚ a[b,i,p]·b[b,p,j].
-func matMul(v *ir.Value, left, right *ir.Tensor) *ir.Tensor {
+func matMul(v *ir.Value, args []*ir.Tensor) *ir.Tensor {
 	m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)
-	a, b, c := left.Floats(), right.Floats(), make([]float64, v.Size())
+	a, b, c := args[0].Floats(), args[1].Floats(), make([]float64, v.Size())
+	pastLimit := func(axis ir.MatMulAxis, i int) bool { return v.Limited == axis && int64(i) >= args[2].Int(0) }
 	for i := range v.Shape[:v.Rank()-1].Size() {
 		row, sums := i%m, c[i*n:][:n]
 		for p, factor := range a[i*k:][:k] {
-			if v.Triangle == ir.LowerLeft && p > row || v.Triangle == ir.UpperLeft && p < row {
+			if v.Triangle == ir.LowerLeft && p > row || v.Triangle == ir.UpperLeft && p < row || pastLimit(ir.Rows, row) || pastLimit(ir.Depth, p) {
 				continue
 			}
 			for j, element := range b[(i/m*k+p)*n:][:n] {

@@ -125,7 +125,11 @@ func watchGroup(g collective.Group, t *track) group {
 func (g group) Start(call *collective.Call) (collective.Handle, error) {
 	begin := time.Now()
 	h, err := g.Group.Start(call)
-	g.started[h] = event{lane: inFlight, name: string(call.Kind), begin: begin}
+	name := string(call.Kind)
+	if len(call.In) == 0 {
+		name = "barrier"
+	}
+	g.started[h] = event{lane: inFlight, name: name, begin: begin}
 	return h, err
 }
 

@@ -85,12 +85,15 @@ func (p *Profile) describe(kernel *ir.Func, seconds float64) (shape, rate string
 
 // arithmetic counts the operations of a kernel's matmuls, less the half that a triangle spares.
 func arithmetic(kernel *ir.Func) (operations float64) {
+	causal := slices.ContainsFunc(kernel.Values, func(v *ir.Value) bool {
+		return (v.Op == ir.OpMatMul || v.Op.Class() == ir.Reduction) && v.Ignores() != ir.Whole
+	})
 	for _, v := range kernel.Values {
 		if v.Op != ir.OpMatMul {
 			continue
 		}
 		own := float64(2 * v.Size() * v.Args[0].Dim(-1))
-		if v.Triangle != ir.Whole {
+		if v.Triangle != ir.Whole || v.Transient && causal {
 			own /= 2
 		}
 		operations += own

@@ -33,6 +33,11 @@ type Program struct {
 	Hooks       []Hook          `json:"hooks,omitempty"`
 	Entries     []Entry         `json:"entries,omitempty"` // beside the main one, from the shortest
 
+	// CommonBytes, at the start of the arena, are the same on every rank, and only loading and updates write them.
+	// Joint says that this program is one rank's view of an arena that has them once for all; see [Program.InJointArena].
+	CommonBytes int  `json:"common_bytes,omitempty"`
+	Joint       bool `json:"-"`
+
 	// These describe a stage.
 	Modules   []string           `json:"modules,omitempty"`
 	Schedules []PipelineSchedule `json:"schedules,omitempty"`

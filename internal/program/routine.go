@@ -31,6 +31,9 @@ type Instr struct {
 	Distance int      `json:"distance,omitempty"`
 	Ticket   int      `json:"ticket,omitempty"` // counts a routine's collectives from 0
 	Scope    string   `json:"scope,omitempty"`  // the module path, for messages
+
+	WritesCommon bool  `json:"writes_common,omitempty"` // a call's results lie in [Program.CommonBytes]
+	Share        Share `json:"-"`                       // of a call's tasks; see [Program.InJointArena]
 }
 
 // Operands divides a collective's buffers into those it reads and, unless it works in place, those it writes.

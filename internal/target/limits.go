@@ -1,6 +1,7 @@
 package target
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -9,26 +10,32 @@ import (
 // What a processor can do is stated here once, for both the passes and code generation.
 // It all follows from a [Target]'s fields, so a compiled folder stores none of it.
 
-// CPU describes the vector unit and the caches of a CPU target.
+// CPU describes the arithmetic units and the cache of a CPU target.
 type CPU struct {
 	Lanes      int  // float32s in a vector register
 	Registers  int  // vector registers
-	BlockBytes int  // of the second-level cache, which a matmul may fill with its right operand
+	CacheBytes int  // of a core's second-level cache
 	HasFMA     bool // it has a fused multiply-add
-	DotsBF16   bool // it multiplies pairs of bfloat16s
+	DotsBF16   bool // its vector unit rounds to bfloat16s, and multiplies pairs of them
+	HasTiles   bool // it multiplies whole matrices of bfloat16s, as AMX does
 }
 
 // CPU describes t, which must not be a GPU.
 func (t Target) CPU() CPU {
+	c := CPU{Lanes: 4, Registers: 16, CacheBytes: 256 << 10}
 	switch {
 	case t.Arch == ARM64:
-		return CPU{Lanes: 4, Registers: 32, BlockBytes: 256 << 10, HasFMA: true}
+		c = CPU{Lanes: 4, Registers: 32, CacheBytes: 1 << 20, HasFMA: true}
 	case t.Has("avx512f"):
-		return CPU{Lanes: 16, Registers: 32, BlockBytes: 256 << 10, HasFMA: true, DotsBF16: t.Has("avx512bf16")}
+		c = CPU{Lanes: 16, Registers: 32, CacheBytes: 1 << 20, HasFMA: true, DotsBF16: t.Has("avx512bf16")}
 	case t.Has("avx2"):
-		return CPU{Lanes: 8, Registers: 16, BlockBytes: 256 << 10, HasFMA: true}
+		c = CPU{Lanes: 8, Registers: 16, CacheBytes: 512 << 10, HasFMA: true}
 	}
-	return CPU{Lanes: 4, Registers: 16, BlockBytes: 128 << 10}
+	if t.Has("amx-bf16") || t.LowersTiles {
+		c.HasTiles, c.CacheBytes = true, 2<<20
+	}
+	c.CacheBytes = cmp.Or(t.CacheBytes, c.CacheBytes)
+	return c
 }
 
 // GPU describes a generation of GPUs.
@@ -61,35 +68,35 @@ func (t Target) Converts(dtype ir.DType) bool {
 	return dtype == ir.F16 && (t.Arch == ARM64 || t.Has("f16c"))
 }
 
-// MatMulLimits is what decides whether a matmul is worth splitting along k.
+// MatMulLimits is what a target's matmuls can do, and what decides whether one is worth splitting along k.
 type MatMulLimits struct {
+	TakesLimit bool // it can stop at a row or a term that is known only as it runs
+
 	MinTile    int // the rows, and the columns, of the smallest tile
 	MinDepth   int // the least of k that fills the load pipeline
 	DepthAlign int // the multiple of k at which operands can be loaded in whole k-tiles
 	Concurrent int // how many tiles it takes to occupy every processor; 0 where no matmul is split
 }
 
-// MatMul gives t's limits. They are zero for a CPU, whose code must not depend on the number of its threads.
+// MatMul gives t's limits. A CPU splits none, for its code must not depend on the number of its threads.
 func (t Target) MatMul() MatMulLimits {
 	if !t.IsGPU() {
-		return MatMulLimits{}
+		return MatMulLimits{TakesLimit: true}
 	}
 	return MatMulLimits{MinTile: 64, MinDepth: 512, DepthAlign: 64, Concurrent: t.Processors}
 }
 
-// MaxChainColumns is the most sums that fit in registers for each row of a chain, on any target that has chains.
-const MaxChainColumns = 128
-
 // ChainLimits bounds the kernels that fuse a chain of matmuls, such as an attention.
 type ChainLimits struct {
-	MinColumns, MaxColumns int // of the sums that a chain keeps in registers for each row
-	MinLength              int // fewer rows of queries or keys are not worth a chain
+	MinColumns, MaxColumns int  // of the sums that a chain keeps for each row, in a GPU's registers or a CPU's cache
+	MinLength              int  // fewer rows of queries or keys are not worth a chain
+	TakesBounds            bool // it skips the blocks outside each row's bounds, and not only those past the diagonal
 }
 
-// Chain gives t's limits, and reports whether it has such kernels at all.
-func (t Target) Chain() (limits ChainLimits, ok bool) {
-	if !t.IsGPU() {
-		return ChainLimits{}, false
+// Chain gives t's limits.
+func (t Target) Chain() ChainLimits {
+	if t.IsGPU() {
+		return ChainLimits{MinColumns: 2, MaxColumns: 128, MinLength: 16}
 	}
-	return ChainLimits{MinColumns: 2, MaxColumns: MaxChainColumns, MinLength: 16}, true
+	return ChainLimits{MinColumns: 2, MaxColumns: 512, MinLength: 16, TakesBounds: true}
 }

@@ -4,11 +4,8 @@ package target
 import (
 	"fmt"
 	"maps"
-	"runtime"
 	"slices"
 	"strings"
-
-	"golang.org/x/sys/cpu"
 )
 
 // The architectures, under LLVM's names.
@@ -26,6 +23,10 @@ type Target struct {
 
 	// Processors is how many multiprocessors a GPU's kernels are tiled for. They run on any number.
 	Processors int `json:"processors,omitempty"`
+	// CacheBytes is the second-level cache that a CPU's kernels are blocked for, or 0 for a usual one. No result depends on it.
+	CacheBytes int `json:"cache_bytes,omitempty"`
+	// LowersTiles says that kernels are built as for AMX, but with vector code that gives the same bits for each tile instruction.
+	LowersTiles bool `json:"lowers_tiles,omitempty"`
 }
 
 // Fixed CPU targets, for output that must not depend on the host.
@@ -34,6 +35,7 @@ var (
 	AVX2       = SSE4.with("avx2", "fma", "f16c")
 	AVX512     = AVX2.with("avx512f", "avx512bw", "avx512dq", "avx512vl")
 	AVX512BF16 = AVX512.with("avx512bf16")
+	AMX        = AVX512BF16.with("amx-tile", "amx-bf16")
 	NEON       = Target{Arch: ARM64, Features: []string{"neon"}}
 )
 
@@ -42,32 +44,18 @@ func (t Target) with(features ...string) Target {
 	return t
 }
 
-// Host is the richest target that this machine's CPU runs.
-func Host() Target {
-	x := &cpu.X86
-	switch avx512 := x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ && x.HasAVX512VL; {
-	case runtime.GOARCH == "arm64":
-		return NEON
-	case avx512 && x.HasAVX512BF16:
-		return AVX512BF16
-	case avx512:
-		return AVX512
-	case x.HasAVX2 && x.HasFMA: // every such CPU has F16C
-		return AVX2
-	}
-	return SSE4
-}
-
 // Parse reads the name of a target: "cpu" for the host, a CPU family, or a GPU generation.
 func Parse(name string) (Target, error) {
-	cpus := map[string]Target{"cpu": Host(), "sse4": SSE4, "avx2": AVX2, "avx512": AVX512, "avx512bf16": AVX512BF16, "neon": NEON}
+	cpus := map[string]Target{
+		"cpu": Native(), "sse4": SSE4, "avx2": AVX2, "avx512": AVX512, "avx512bf16": AVX512BF16, "amx": AMX, "amx-lowered": loweredAMX(), "neon": NEON,
+	}
 	if t, ok := cpus[name]; ok {
 		return t, nil
 	}
 	if gpu, ok := gpus[name]; ok {
 		return Target{Arch: PTX, SM: name, Processors: gpu.processors}, nil
 	}
-	return Target{}, fmt.Errorf("unknown target %q; use cpu (this machine), sse4, avx2, avx512, avx512bf16, neon, %s",
+	return Target{}, fmt.Errorf("unknown target %q; use cpu (this machine), sse4, avx2, avx512, avx512bf16, amx, amx-lowered, neon, %s",
 		name, strings.Join(slices.Sorted(maps.Keys(gpus)), ", "))
 }
 
@@ -91,6 +79,9 @@ func (t Target) RunsOn(host Target) error {
 func (t Target) String() string {
 	if t.IsGPU() {
 		return t.SM
+	}
+	if t.LowersTiles {
+		t = t.with("amx-lowered")
 	}
 	return t.Arch + " (" + strings.Join(t.Features, " ") + ")"
 }

@@ -60,6 +60,16 @@ func (l *LLVM) Objects(ctx context.Context, t target.Target, units []string) ([]
 	return j.compileAll(ctx, units)
 }
 
+// Remember returns the JSON that the cache has under a key for this release of LLVM, and calls produce if it has none.
+func (l *LLVM) Remember(key string, produce func() ([]byte, error)) ([]byte, error) {
+	c, err := openCache()
+	if err != nil {
+		return nil, err
+	}
+	_, text, err := c.fetch(keyOf("remember", l.Release, key), ".json", produce)
+	return text, err
+}
+
 // job is an llc set up for one target.
 type job struct {
 	llvm   *LLVM

@@ -42,9 +42,6 @@ type kernel struct {
 }
 
 func (m Machine) newKernel(f *ir.Func) *kernel {
-	if f.Nest == ir.NestChain {
-		ir.Fail("only a GPU has loops for a chain")
-	}
 	k := &kernel{Lowerer: element.New(f, m.target), Machine: m, lanes: m.cpu.Lanes}
 	k.Team, k.LacksFMA, k.begin, k.end = k, !m.cpu.HasFMA, k.Param(), k.Param()
 	return k
@@ -55,7 +52,7 @@ func (m Machine) Lower(f *ir.Func, s program.KernelSchedule) (*loop.Kernel, prog
 	k := m.newKernel(f)
 	k.schedule, k.width = s, s.Lanes
 	tasks := map[ir.Nest]func() int{
-		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest,
+		ir.NestMap: k.mapNest, ir.NestRows: k.rowsNest, ir.NestMatMul: k.matMulNest, ir.NestScatter: k.scatterNest, ir.NestChain: k.chainNest,
 	}[f.Nest]()
 	return k.Kernel, program.Kernel{Name: f.Name, Tasks: tasks, Scratch: k.Kernel.LocalBytes, Work: element.Work(f), Schedule: s}
 }
@@ -95,4 +92,16 @@ func (k *kernel) eachVector(start index.Index, n int, tail bool, body func(at in
 	if rest := n % k.width; rest > 0 {
 		visit(index.Const(n-rest), rest)
 	}
+}
+
+// extent is the size of chunk i of [0, n), in units, rounded up.
+func (k *kernel) extent(i index.Index, n, size, unit int) *loop.Value {
+	whole, rest := k.Index(size/unit), k.Index(index.CeilDiv(n%size, unit))
+	switch {
+	case n%size == 0:
+		return whole
+	case n < size:
+		return rest
+	}
+	return k.Select(k.Op(loop.Lt, i.Value(k.Builder, loop.I64), k.Index(n/size)), whole, rest)
 }

@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"slices"
-
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -19,44 +17,43 @@ import (
 //	        sum over the k-tile
 //	        after the last k-tile, run the epilogue
 //
-// Packing computes the operands, so views and casts on them cost no pass of their own. It also
-// makes every tile a full one: rows and columns past an edge hold stale numbers, and their sums are
-// never read. A word is 32 bits: one float32, or two bfloat16s that are neighbours in k.
-// An 8-bit float is widened to one or the other, which is exact.
+// The strips that one call has of a block share its packed B.
 type matMul struct {
 	*kernel
+	product        *ir.Value
 	batch, m, n, k int
-	perWord        int // elements of k in a word
-	words          int
+	perWord, words int // elements of k in a word, and words in all of k
 
 	// These come from the schedule.
 	tileRows, tileColumns, stripRows, blockStrips, blockColumns int
 	kTile, interval, unroll                                     int
 
-	a, b operand
-	sums *loop.Buffer
+	cores cores
+	a, b  factor
+	sums  *loop.Buffer
 }
 
-// newMatMul finds the extents and the left operand's layout, which do not depend on the schedule.
+// newMatMul finds the extents and the operands' layouts, which do not depend on the schedule.
 func (k *kernel) newMatMul() *matMul {
-	left, domain := k.Anchor().Args[0], k.Func.Domain
-	mm := &matMul{kernel: k, batch: domain[0], m: domain[1], n: domain[2], k: left.Dim(-1), perWord: k.perWord(left.DType)}
-	mm.words = index.CeilDiv(mm.k, mm.perWord)
-	mm.a = mm.leftOperand(left)
+	product, domain := k.Anchor(), k.Func.Domain
+	mm := &matMul{kernel: k, product: product, batch: domain[0], m: domain[1], n: domain[2]}
+	mm.a = factor{operand: k.newOperand(product, 0, true), chunkOf: func(p part) index.Index { return p.strip }}
+	mm.b = factor{operand: k.newOperand(product, 1, false), chunkOf: func(p part) index.Index { return p.columns }}
+	mm.k, mm.perWord, mm.words = mm.a.k, mm.a.perWord, mm.a.words()
 	return mm
 }
 
-func (k *kernel) matMulNest() int {
+func (k *kernel) matMulNest() (tasks int) {
 	mm, s := k.newMatMul(), k.schedule
 	mm.tileRows, mm.tileColumns, mm.stripRows = s.TileRows, s.TileColumns, s.StripRows
 	mm.blockStrips, mm.blockColumns = s.BlockRows/s.StripRows, s.BlockColumns
 	mm.kTile, mm.interval, mm.unroll = s.KTile, s.PrefetchInterval, s.Unroll
-	mm.a.chunk, mm.a.panel, mm.a.inPlace = s.StripRows, s.TileRows, s.LeftInPlace
-	mm.a.prepare()
-	mm.b = mm.rightOperand(k.Anchor().Args[1])
+	mm.a.follow(s.StripRows, s.TileRows, s.KTile, s.LeftInPlace)
+	mm.b.follow(s.BlockColumns, s.TileColumns, s.KTile, false)
 	mm.sums = k.Buffer(loop.Local, loop.F32, mm.sumRows()*mm.sumStride())
 	k.width = mm.tileColumns // the epilogue overlaps as many chains of work as a tile has registers across
-	return mm.blocks()
+	k.withCores(k.Builder, mm.a.value.DType, func(c cores) { mm.cores = c; tasks = mm.blocks() })
+	return tasks
 }
 
 func (mm *matMul) kTiles() int { return index.CeilDiv(mm.words, mm.kTile) }
@@ -73,18 +70,6 @@ func (mm *matMul) sumRows() int {
 
 // sumStride keeps the rows of a tile out of each other's cache sets.
 func (mm *matMul) sumStride() int { return mm.blockColumns + 16 }
-
-// extent is the size of chunk i of [0, n), in units, rounded up.
-func (mm *matMul) extent(i index.Index, n, size, unit int) *loop.Value {
-	whole, rest := mm.Index(size/unit), mm.Index(index.CeilDiv(n%size, unit))
-	switch {
-	case n%size == 0:
-		return whole
-	case n < size:
-		return rest
-	}
-	return mm.Select(mm.Op(loop.Lt, i.Value(mm.Builder, loop.I64), mm.Index(n/size)), whole, rest)
-}
 
 // grid has a cell for each k-tile of each block, in the order they are visited.
 func (mm *matMul) grid() ir.Shape {
@@ -103,7 +88,7 @@ func (mm *matMul) blocks() int {
 		index.Each(mm.Builder, mm.kTiles(), func(kTile index.Index) {
 			cell := index.Of(block, blocks).Times(mm.kTiles()).Add(kTile)
 			first := mm.partAt(cell, index.Const(0))
-			mm.b.pack(first)
+			mm.unlessPastLimit(mm.partAt(cell, index.Of(from, mm.blockStrips)), func() { mm.b.pack(first) })
 			to := mm.Min(mm.Op(loop.Sub, mm.end, base), mm.extent(first.rows, mm.strips(), mm.blockStrips, 1))
 			mm.For(from, to, 1, func(i *loop.Value) { mm.strip(mm.partAt(cell, index.Of(i, mm.blockStrips)), to) })
 		})
@@ -144,7 +129,7 @@ func (mm *matMul) onLastKTile(p part, build func()) {
 
 // strip does one part. This call's strips of the block end before number end.
 func (mm *matMul) strip(p part, end *loop.Value) {
-	mm.a.pack(p)
+	mm.unlessPastLimit(p, func() { mm.a.pack(p) })
 	across := mm.blockColumns / mm.tileColumns
 	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, mm.stripRows, mm.tileRows), 1, func(down *loop.Value) {
 		i := index.Of(down, mm.stripRows/mm.tileRows)
@@ -159,49 +144,46 @@ func (mm *matMul) strip(p part, end *loop.Value) {
 
 // tile sums one k-tile for tile (i, j) of a strip, one prefetch interval at a time, and adds that to the k-tiles before it.
 func (mm *matMul) tile(p part, end *loop.Value, i, j index.Index) {
-	vectors := mm.tileColumns / mm.lanes
-	sweep := func(sums []*loop.Value, from, to *loop.Value, step int) []*loop.Value {
-		return mm.Fold(from, to, step, sums, func(word *loop.Value, carried []*loop.Value) []*loop.Value {
-			carried = slices.Clone(carried)
-			for u := range step {
-				mm.step(carried, p, i, j, index.Of(word, mm.kTile).Plus(u))
-			}
-			return carried
-		})
+	t := tile{rows: mm.tileRows, columns: mm.tileColumns, left: mm.a.inTile(p, i), right: mm.b.inTile(p, j),
+		sums: func(row, column int) loop.Address { return mm.sumAt(p, i, j, index.Const(row), index.Const(column)) }}
+	if mm.kTiles() > 1 {
+		t.adds = mm.Imm(loop.Ne, p.kTile.Value(mm.Builder, loop.I64), 0)
 	}
 	from, to := mm.depth(p, i, j)
 	most := to
 	if mm.words%mm.unroll != 0 {
 		most = mm.Imm(loop.And, to, int64(-mm.unroll))
 	}
-	sums := slices.Repeat([]*loop.Value{mm.Splat(mm.Float(0), mm.lanes)}, mm.tileRows*vectors)
-	sums = index.Fold(mm.Builder, mm.intervals(), sums, func(interval index.Index, sums []*loop.Value) []*loop.Value {
+	sums := index.Fold(mm.Builder, mm.intervals(), mm.cores.open(t), func(interval index.Index, sums []*loop.Value) []*loop.Value {
 		mm.prefetchOperands(p, end, i, j, interval)
 		first := interval.Times(mm.interval).Value(mm.Builder, loop.I64)
-		return sweep(sums, mm.Max(from, first), mm.Min(most, mm.Imm(loop.Add, first, int64(mm.interval))), mm.unroll)
+		return sweep(mm.Builder, mm.cores, t, sums, mm.Max(from, first), mm.Min(most, mm.Imm(loop.Add, first, int64(mm.interval))), mm.unroll, mm.kTile)
 	})
 	if most != to {
-		sums = sweep(sums, mm.Max(from, most), to, 1)
+		sums = sweep(mm.Builder, mm.cores, t, sums, mm.Max(from, most), to, mm.a.unit, mm.kTile)
 	}
+	mm.cores.close(t, sums)
+}
 
-	store := func(accumulate bool) {
-		for n, sum := range sums {
-			address := mm.sumAt(p, i, j, index.Const(n/vectors), index.Const(n%vectors*mm.lanes))
-			if accumulate {
-				sum = mm.Op(loop.Add, mm.Load(address, mm.lanes), sum)
-			}
-			mm.Store(address, sum)
-		}
+// withinLimit is the condition that a limited matmul has any work in a k-tile, from some row on.
+func (mm *matMul) withinLimit(kTile, top index.Index) *loop.Value {
+	if mm.product.Limited == ir.Depth {
+		top = kTile.Times(mm.kTile * mm.perWord)
 	}
-	if mm.kTiles() == 1 {
-		store(false)
+	return mm.Op(loop.Lt, top.Value(mm.Builder, loop.I64), mm.Limit(mm.product))
+}
+
+// unlessPastLimit builds code that a part needs only if it has something to multiply.
+func (mm *matMul) unlessPastLimit(p part, build func()) {
+	if mm.product.Limited == ir.Unlimited {
+		build()
 	} else {
-		mm.If(mm.Imm(loop.Eq, p.kTile.Value(mm.Builder, loop.I64), 0), func() { store(false) }, func() { store(true) })
+		mm.If(mm.withinLimit(p.kTile, p.strip.Times(mm.stripRows)), build, nil)
 	}
 }
 
 // depth is the range of a k-tile's words that tile (i, j) must sum: all of them, unless a triangle is
-// zero. It begins on a multiple of unroll, and ends on one or with the k-tile.
+// zero or there is a limit. It begins on a multiple of unroll, and ends on one or with the k-tile.
 func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
 	from, to = mm.Index(0), mm.extent(p.kTile, mm.words, mm.kTile, 1)
 	top := p.strip.Times(mm.stripRows).Add(i.Times(mm.tileRows))
@@ -210,7 +192,7 @@ func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
 	diagonal := func(row index.Index) *loop.Value {
 		return row.Div(mm.Builder, mm.unroll*mm.perWord).Times(mm.unroll).Add(p.kTile.Times(-mm.kTile)).Value(mm.Builder, loop.I64)
 	}
-	switch mm.Anchor().Triangle {
+	switch mm.product.Triangle {
 	case ir.LowerResult:
 		left := p.columns.Times(mm.blockColumns).Add(j.Times(mm.tileColumns))
 		to = mm.Select(mm.Op(loop.Le, left.Value(mm.Builder, loop.I64), bottom.Value(mm.Builder, loop.I64)), to, from)
@@ -219,39 +201,15 @@ func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
 	case ir.UpperLeft:
 		from = mm.Max(from, diagonal(top))
 	}
+	switch mm.product.Limited {
+	case ir.Rows:
+		to = mm.Select(mm.withinLimit(p.kTile, top), to, from)
+	case ir.Depth:
+		step := mm.unroll * mm.perWord
+		steps := mm.Imm(loop.DivUnsigned, mm.Imm(loop.Add, mm.Max(mm.Limit(mm.product), from), int64(step-1)), int64(step))
+		to = mm.Min(to, mm.Op(loop.Sub, mm.Imm(loop.Mul, steps, int64(mm.unroll)), p.kTile.Times(mm.kTile).Value(mm.Builder, loop.I64)))
+	}
 	return from, to
-}
-
-// step adds the outer product for one word of k to a tile's sums.
-func (mm *matMul) step(sums []*loop.Value, p part, i, j, word index.Index) {
-	right := make([]*loop.Value, len(sums)/mm.tileRows)
-	for v := range right {
-		right[v] = mm.Load(mm.b.packedAt(j, v*mm.lanes, word), mm.lanes)
-	}
-	for row := range mm.tileRows {
-		left := mm.Splat(mm.a.word(p, i, row, word), mm.lanes)
-		for v, r := range right {
-			sums[row*len(right)+v] = multiplyAdd(mm.Builder, left, r, sums[row*len(right)+v])
-		}
-	}
-}
-
-// perWord is how many elements of a type go in a word.
-func (m Machine) perWord(dtype ir.DType) int {
-	if m.cpu.DotsBF16 && ir.BF16.Holds(dtype) {
-		return 2
-	}
-	return 1
-}
-
-func wordKind(perWord int) loop.Kind { return []loop.Kind{1: loop.F32, 2: loop.I32}[perWord] }
-
-// multiplyAdd adds the products of two vectors of words to sum.
-func multiplyAdd(b *loop.Builder, x, y, sum *loop.Value) *loop.Value {
-	if x.Kind == loop.I32 {
-		return b.Call("llvm.x86.avx512bf16.dpbf16ps.512", sum, x, y)
-	}
-	return b.MulAdd(x, y, sum)
 }
 
 // epilogue finishes tile (i, j) of a strip at once, so that its stores drain behind the next tile's arithmetic.
@@ -263,7 +221,7 @@ func (mm *matMul) epilogue(p part, i, j index.Index) {
 			row := index.Of(down, mm.tileRows)
 			whole := index.Of(band.Times(mm.tileRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
 			start := index.Flatten([]index.Index{p.batch, whole, left}, mm.Func.Domain)
-			mm.Provide(mm.Anchor(), func(at index.Index) *loop.Value {
+			mm.Provide(mm.product, func(at index.Index) *loop.Value {
 				return mm.Load(mm.sumAt(p, i, j, row, at.Add(start.Times(-1))), at.Lanes())
 			})
 			mm.eachVector(start, columns, true, mm.Point)

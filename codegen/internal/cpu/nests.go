@@ -23,8 +23,12 @@ func (k *kernel) mapNest() int {
 		row, i := task.DivMod(k.Builder, pieces)
 		index.Chunk(k.Builder, i, run, piece, func(start index.Index, n int) {
 			start = row.Times(run).Add(start)
-			k.stage(start, n)
-			k.eachVector(start, n, true, k.Point)
+			k.unlessIdle(row, k.Func.Domain.Size()/run, func(idle bool) {
+				if !idle {
+					k.stage(start, n)
+				}
+				k.eachVector(start, n, true, k.Point)
+			})
 		})
 	})
 }
@@ -35,14 +39,18 @@ func (k *kernel) rowsNest() int {
 	k.planStages(columns)
 	return k.eachTask(rows, func(row index.Index) {
 		k.prefetchRows(row)
-		if c := k.findCausalBound(); c != nil {
-			c.measure(k, row) // first, since that may reduce the whole row
-			k.bound = c
-		}
-		k.stage(row.Times(columns), columns)
-		store := k.Results(rows, row)
-		k.eachVector(row.Times(columns), columns, true, k.Point)
-		store()
+		k.unlessIdle(row, rows, func(idle bool) {
+			if k.bound = nil; !idle {
+				if c := k.findCausalBound(); c != nil {
+					c.measure(k, row) // first, since that may reduce the whole row
+					k.bound = c
+				}
+				k.stage(row.Times(columns), columns)
+			}
+			store := k.Results(rows, row)
+			k.eachVector(row.Times(columns), columns, true, k.Point)
+			store()
+		})
 	})
 }
 

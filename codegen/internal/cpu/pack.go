@@ -8,127 +8,114 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// operand is one side of a matmul. Its axes are k and x, where x is m on the left and n on the right.
-// Packed, it is a row of panels, one for each tile along x.
+// operand is one side of a product. Its axes are k and x, where x is m on the left and n on the right.
+//
+// Packing computes it, so views and casts on it cost no pass of their own. Packed, it is a row of panels, one for each tile
+// along x, and holds words of 32 bits: one float32, or two bfloat16s that are neighbours in k. An 8-bit float is widened to one
+// or the other, which is exact. Every panel is a full one: past the edge of x it has stale numbers, whose sums are never read.
 type operand struct {
-	*matMul
-	side           int
-	value          *ir.Value
-	flat           func(batch, x, k index.Index) index.Index
-	chunkOf        func(part) index.Index
-	extentX        int
-	chunk          int  // how much of x is packed at once
-	panel          int  // a tile's extent in x
-	alongK         bool // neighbours in k are neighbours in memory
-	rowByRow       bool // the packed form has each x's words together, and not each word's panel
-	needsNoPacking bool // memory holds it in that form already, and tiles can read it there
-	inPlace        bool // they do, and it is not packed
-	panelSize      int
-	packed         *loop.Buffer
+	*kernel
+	product           *ir.Value
+	side              int
+	value             *ir.Value
+	batch, extentX, k int
+	perWord           int
+	alongK            bool // neighbours in k are neighbours in memory
+	rowByRow          bool // the packed form has each x's words together, and not each word's panel
+
+	panel, depth int // a panel's extent in x, and in words
+	unit         int // the words that are packed are padded with zeros to a multiple of this
+	panelSize    int
+	packed       *loop.Buffer
 }
 
-func (mm *matMul) leftOperand(v *ir.Value) operand {
-	o := operand{matMul: mm, value: v, extentX: mm.m,
-		chunkOf: func(p part) index.Index { return p.strip },
-		flat: func(batch, x, k index.Index) index.Index {
-			return index.Flatten([]index.Index{batch, x, k}, []int{mm.batch, mm.m, mm.k})
-		}}
-	// A tile reads the left one word at a time, so it never needs transposing.
-	o.rowByRow = o.liesAlongK()
-	// Tiles of narrower vectors read a row so often that it must be packed clear of the other rows' cache sets.
-	o.needsNoPacking = o.rowByRow && mm.lanes == 16 && o.isWordsInRows()
+// newOperand finds how a side of a product lies in memory. The cores take it either as a tile's left operand, or as its right.
+func (k *kernel) newOperand(product *ir.Value, side int, onLeft bool) *operand {
+	v := product.Args[side]
+	o := &operand{kernel: k, product: product, side: side, value: v, perWord: k.perWord(v.DType), unit: k.wordUnit(v.DType),
+		batch: v.Shape[:v.Rank()-2].Size(), extentX: v.Dim(side - 2), k: v.Dim(-1 - side)}
+	x := index.Of(k.Unknown(), o.extentX) // the first may lie in padding, and read nothing
+	o.alongK = o.k > 1 && k.Contiguous(v, func(k index.Index) index.Index { return o.flat(index.Const(0), x, k) })
+	// The vector unit reads the left one word at a time, so there it never needs transposing.
+	o.rowByRow = onLeft && (o.alongK || k.usesTiles(v.DType))
 	return o
 }
 
-// isWordsInRows reports whether the operand is a mere view, each of whose rows is an unbroken run of words.
-func (o *operand) isWordsInRows() bool {
-	source := o.value
-	for source.Op.Class() == ir.View && source.Op != ir.OpPad && len(source.Args) == 1 {
-		source = source.Args[0]
+func (o *operand) flat(item, x, k index.Index) index.Index {
+	if o.side == 0 {
+		return index.Flatten([]index.Index{item, x, k}, []int{o.batch, o.extentX, o.k})
 	}
-	triangle := o.Anchor().Triangle
-	if source.Op != ir.OpArg || source.DType.Size()*o.perWord != 4 || o.k%o.perWord != 0 || triangle == ir.LowerLeft || triangle == ir.UpperLeft {
-		return false
-	}
-	anywhere := o.flat(index.Of(o.Unknown(), o.batch), index.Of(o.Unknown(), o.extentX), index.Lanes(o.Builder, o.k))
-	repeats := o.At(o.value, anywhere).Lanes == 1 // one element, broadcast along the row, has a single address too
-	return !repeats && o.Reads(o.value, anywhere)[0].Base.Lanes == 1
+	return index.Flatten([]index.Index{item, k, x}, []int{o.batch, o.k, o.extentX})
 }
 
-// word loads one word of a part's k-tile, for row x of a panel.
-func (o *operand) word(p part, panel index.Index, x int, word index.Index) *loop.Value {
-	if !o.inPlace {
-		return o.Load(o.packedAt(panel, x, word), 1)
-	}
-	row, _ := o.chunkOf(p).Times(o.chunk).Add(panel.Times(o.panel)).Plus(x).Confine(o.Builder, o.extentX)
-	address := o.Reads(o.value, o.flat(p.batch, row, p.kTile.Times(o.kTile*o.perWord)))[0]
-	further := word.Times(o.perWord).In(o.Builder, address.Buffer)
-	address.Base, address.Offset = o.Op(loop.Add, address.Base, further.Base), address.Offset+further.Offset
-	return o.Bitcast(o.Load(address, o.perWord), wordKind(o.perWord))
-}
+// words is the whole extent in k, with its padding.
+func (o *operand) words() int { return roundUp(index.CeilDiv(o.k, o.perWord), o.unit) }
 
-func (mm *matMul) rightOperand(v *ir.Value) operand {
-	o := operand{matMul: mm, side: 1, value: v, extentX: mm.n, chunk: mm.blockColumns, panel: mm.tileColumns,
-		chunkOf: func(p part) index.Index { return p.columns },
-		flat: func(batch, x, k index.Index) index.Index {
-			return index.Flatten([]index.Index{batch, k, x}, []int{mm.batch, mm.k, mm.n})
-		}}
-	o.prepare()
-	return o
-}
-
-func (o *operand) liesAlongK() bool {
-	x := index.Of(o.Unknown(), o.extentX) // the first may lie in padding, and read nothing
-	return o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(index.Const(0), x, k) })
-}
-
-func (o *operand) prepare() {
-	o.alongK = o.liesAlongK()
-	if o.inPlace {
-		return
-	}
+// allocate makes room for some panels.
+func (o *operand) allocate(panels, panel, depth int) {
 	// The slack takes stores that run past a panel's last word, and staggers panels in the cache.
-	o.panelSize = o.panel*o.kTile + 16
-	o.packed = o.Buffer(loop.Local, wordKind(o.perWord), o.chunk/o.panel*o.panelSize)
+	o.panel, o.depth, o.panelSize = panel, depth, roundUp(panel*depth, lineWords)+lineWords
+	o.packed = o.Buffer(loop.Local, wordKind(o.perWord), panels*o.panelSize)
 }
 
 // packedAt is the address of a word in a panel.
-func (o *operand) packedAt(panel index.Index, x int, word index.Index) loop.Address {
-	within := word.Times(o.panel).Plus(x)
+func (o *operand) packedAt(panel, x, word index.Index) loop.Address {
+	within := word.Times(o.panel).Add(x)
 	if o.rowByRow {
-		within = word.Plus(x * o.kTile)
+		within = x.Times(o.depth).Add(word)
 	}
 	return panel.Times(o.panelSize).Add(within).In(o.Builder, o.packed)
 }
 
-// region is the part of an operand that is packed at once.
-type region struct {
-	*operand
-	item, firstX, firstK index.Index
-	sizeX, sizeK         int
+// inPanel locates the words of one panel, for a [tile].
+func (o *operand) inPanel(panel index.Index) func(x int, word index.Index) loop.Address {
+	return func(x int, word index.Index) loop.Address { return o.packedAt(panel, index.Const(x), word) }
 }
 
-func (o *operand) pack(p part) {
-	if o.inPlace {
-		return
+// region is the part of an operand that is packed at once, into the panels from firstPanel on.
+type region struct {
+	*operand
+	item, firstX, firstK, firstPanel index.Index
+	sizeX, sizeK                     int
+}
+
+func (r region) pack() {
+	switch {
+	case r.rowByRow && r.alongK:
+		r.copyRows()
+	case r.rowByRow:
+		r.transposeColumns()
+	case r.alongK:
+		r.transposeRows()
+	default:
+		r.copyColumns()
 	}
-	index.Chunk(o.Builder, o.chunkOf(p), o.extentX, o.chunk, func(firstX index.Index, sizeX int) {
-		index.Chunk(o.Builder, p.kTile, o.k, o.kTile*o.perWord, func(firstK index.Index, sizeK int) {
-			r := region{o, p.batch, firstX, firstK, sizeX, sizeK}
-			switch {
-			case o.rowByRow:
-				r.copyRows()
-			case o.alongK:
-				r.transpose()
-			default:
-				r.copyColumns()
-			}
+	r.pad()
+}
+
+// put stores words, which are neighbours in the packed form, from that of x on.
+func (r region) put(x, word index.Index, words *loop.Value) {
+	panel, within := x.DivMod(r.Builder, r.panel)
+	r.Store(r.packedAt(r.firstPanel.Add(panel), within, word), words)
+}
+
+func (r region) zero() *loop.Value { return r.Int(r.packed.Kind, 0) }
+
+func (r region) pad() {
+	used := index.CeilDiv(r.sizeK, r.perWord)
+	switch missing := roundUp(used, r.unit) - used; {
+	case missing == 0:
+	case r.rowByRow:
+		index.Each(r.Builder, r.sizeX, func(x index.Index) { r.put(x, index.Const(used), r.Splat(r.zero(), missing)) })
+	default:
+		index.Each(r.Builder, index.CeilDiv(r.sizeX, r.panel), func(panel index.Index) {
+			index.Each(r.Builder, missing, func(word index.Index) { r.put(panel.Times(r.panel), word.Plus(used), r.Splat(r.zero(), r.panel)) })
 		})
-	})
+	}
 }
 
 func (r region) element(x, k index.Index, lanes int) *loop.Value {
-	return r.Splat(r.Operand(r.side, r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k))), lanes)
+	return r.Splat(r.OperandOf(r.product, r.side, r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k))), lanes)
 }
 
 // eachRun covers k with vectors of words. fetch computes the current one for some x.
@@ -146,28 +133,46 @@ func (r region) eachRun(body func(word index.Index, words int, fetch func(x inde
 }
 
 func (r region) copyRows() {
-	index.Chunks(r.Builder, r.sizeX, r.panel, func(first index.Index, rows int) {
+	const mostUnrolled = 8
+	index.Chunks(r.Builder, r.sizeX, min(r.panel, mostUnrolled), func(first index.Index, rows int) {
 		r.eachRun(func(word index.Index, _ int, fetch func(index.Index) *loop.Value) {
 			for x := range rows {
-				r.Store(r.packedAt(first.Div(r.Builder, r.panel), x, word), fetch(first.Plus(x)))
+				r.put(first.Plus(x), word, fetch(first.Plus(x)))
 			}
 		})
 	})
 }
 
-// transpose reads squares of lanes × lanes words along k, and transposes them in registers.
-func (r region) transpose() {
-	zero := r.Int(r.packed.Kind, 0)
+// transposeRows reads squares of lanes × lanes words along k, and transposes them in registers.
+func (r region) transposeRows() {
 	index.Chunks(r.Builder, r.sizeX, r.lanes, func(first index.Index, rows int) {
-		panel, within := first.DivMod(r.Builder, r.panel)
 		r.eachRun(func(word index.Index, words int, fetch func(index.Index) *loop.Value) {
 			square := make([]*loop.Value, r.lanes)
 			for x := range square {
-				square[x] = r.Extend(fetch(first.Plus(min(x, rows-1))), zero, r.lanes)
+				square[x] = r.Extend(fetch(first.Plus(min(x, rows-1))), r.zero(), r.lanes)
 			}
 			transposeSquare(r.Builder, square)
 			for w, vector := range square[:words] {
-				r.Store(panel.Times(r.panelSize).Add(word.Plus(w).Times(r.panel)).Add(within).In(r.Builder, r.packed), vector)
+				r.put(first, word.Plus(w), vector)
+			}
+		})
+	})
+}
+
+// transposeColumns does the same with squares that it reads along x.
+func (r region) transposeColumns() {
+	index.Chunks(r.Builder, r.sizeK, r.lanes*r.perWord, func(k index.Index, depth int) {
+		index.Chunks(r.Builder, r.sizeX, r.lanes, func(first index.Index, rows int) {
+			square := make([]*loop.Value, r.lanes)
+			for w := range square {
+				square[w] = r.Splat(r.zero(), r.lanes)
+				if done := w * r.perWord; done < depth {
+					square[w] = r.Extend(r.column(first, rows, k.Plus(done), min(r.perWord, depth-done)), r.zero(), r.lanes)
+				}
+			}
+			transposeSquare(r.Builder, square)
+			for x, vector := range square[:rows] {
+				r.put(first.Plus(x), k.Div(r.Builder, r.perWord), vector)
 			}
 		})
 	})
@@ -193,22 +198,24 @@ func transposeSquare(b *loop.Builder, rows []*loop.Value) {
 
 // copyColumns reads along x, one word of k at a time, and distributes the vectors among the panels.
 func (r region) copyColumns() {
-	// Vectors are read on their own boundaries, where views seldom jump. A panel of the left operand is then cut
-	// from two of them, and stored at a width that is a power of two; the next word overwrites the excess.
+	// Vectors are read on their own boundaries, where views seldom jump. A panel that is no whole number of them is then
+	// cut from two, and stored at a width that is a power of two; the next word overwrites the excess.
 	lanes, piece, span := r.lanes, r.lanes, r.panel
-	if r.side == 0 {
+	if r.panel%r.lanes != 0 {
 		piece = 1 << bits.Len(uint(r.panel-1))
-		lanes, span = max(r.lanes, piece), r.chunk
+		lanes = max(r.lanes, piece)
+		for span%lanes != 0 {
+			span += r.panel
+		}
 	}
 	index.Chunks(r.Builder, r.sizeK, r.perWord, func(k index.Index, depth int) {
 		index.Chunks(r.Builder, r.sizeX, span, func(first index.Index, n int) {
 			var vectors []*loop.Value
 			for x := 0; x < n; x += lanes {
-				vectors = append(vectors, r.Extend(r.column(first.Plus(x), min(lanes, n-x), k, depth), r.Int(r.packed.Kind, 0), lanes))
+				vectors = append(vectors, r.Extend(r.column(first.Plus(x), min(lanes, n-x), k, depth), r.zero(), lanes))
 			}
 			for x := 0; x < n; x += min(piece, r.panel) {
-				v := r.Window(vectors[x/lanes], vectors[min(x/lanes+1, len(vectors)-1)], x%lanes, piece)
-				r.Store(r.packedAt(first.Div(r.Builder, r.panel).Plus(x/r.panel), x%r.panel, k.Div(r.Builder, r.perWord)), v)
+				r.put(first.Plus(x), k.Div(r.Builder, r.perWord), r.Window(vectors[x/lanes], vectors[min(x/lanes+1, len(vectors)-1)], x%lanes, piece))
 			}
 		})
 	})
@@ -217,12 +224,18 @@ func (r region) copyColumns() {
 // column computes one word, of depth elements from k on, for each of n neighbours in x.
 func (r region) column(x index.Index, n int, k index.Index, depth int) *loop.Value {
 	x = x.Add(index.Lanes(r.Builder, n))
-	word := r.element(x, k, n)
-	if r.perWord == 2 {
-		word = r.Imm(loop.ShiftRight, r.Bitcast(word, loop.I32), 16)
+	even, odd := r.element(x, k, n), r.Float(0)
+	if r.perWord == 1 {
+		return even
+	} else if depth == 2 {
+		odd = r.element(x, k.Plus(1), n)
 	}
-	if depth == 2 {
-		word = r.Op(loop.Or, word, r.Bitcast(r.element(x, k.Plus(1), n), loop.I32))
-	}
-	return word
+	return r.pair(even, odd)
 }
+
+// pair makes words of two vectors that bfloat16s hold exactly.
+func (k *kernel) pair(even, odd *loop.Value) *loop.Value {
+	return k.Op(loop.Or, k.Imm(loop.ShiftRight, k.Bitcast(even, loop.I32), 16), k.Bitcast(odd, loop.I32))
+}
+
+func roundUp(n, unit int) int { return index.CeilDiv(n, unit) * unit }

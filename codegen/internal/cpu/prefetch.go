@@ -53,9 +53,9 @@ func (mm *matMul) after(p part, end *loop.Value) part {
 }
 
 // prefetch asks for share number i, of n, of what packing a part will read.
-func (o *operand) prefetch(p part, i index.Index, n int) {
+func (o *factor) prefetch(p part, i index.Index, n int) {
 	perLine := lineWords * 4 / o.value.DType.Size()
-	runs, length := min(o.kTile*o.perWord, o.k), min(o.chunk, o.extentX)
+	runs, length := min(o.depth*o.perWord, o.k), min(o.chunk, o.extentX)
 	if o.alongK {
 		runs, length = length, runs
 	}
@@ -73,7 +73,7 @@ func (o *operand) prefetch(p part, i index.Index, n int) {
 				k, x = x, k
 			}
 			x, _ = o.chunkOf(p).Times(o.chunk).Add(x).Confine(o.Builder, o.extentX)
-			k, _ = p.kTile.Times(o.kTile*o.perWord).Add(k).Confine(o.Builder, o.k)
+			k, _ = p.kTile.Times(o.depth*o.perWord).Add(k).Confine(o.Builder, o.k)
 			o.prefetchLarge(o.Reads(o.value, o.flat(p.batch, x, k)), burst*perLine)
 		})
 	}

@@ -10,7 +10,10 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// This file decides every tile, block and vector width on a CPU, and says which others are valid.
+// This file is the cost model. It decides every tile, block and vector width on a CPU, and says which others are valid.
+//
+// Registers decide a tile, and the second-level cache a block. A k-tile sets the order of a sum, so it follows
+// from shapes and features alone: machines that differ only in their caches give the same bits.
 
 // Choose picks a kernel's schedule. It asks a scratch kernel how operands lie in memory, and emits nothing.
 func (m Machine) Choose(f *ir.Func) program.KernelSchedule {
@@ -19,6 +22,8 @@ func (m Machine) Choose(f *ir.Func) program.KernelSchedule {
 	switch f.Nest {
 	case ir.NestMatMul:
 		return k.newMatMul().choose()
+	case ir.NestChain:
+		return k.newChain().choose()
 	case ir.NestScatter:
 		s.TaskElements = 128
 	case ir.NestMap:
@@ -58,10 +63,10 @@ func (mm *matMul) choose() program.KernelSchedule {
 
 	// A left operand that lies along m is packed in whole vectors and whole cache lines.
 	// For any other, a strip is short, so that what is prefetched for it is soon used.
-	if s.StripRows = 8 * rows; mm.a.rowByRow {
+	if s.StripRows = 8 * rows; mm.a.alongK {
 		s.StripRows = 2 * rows
 	}
-	s.LeftInPlace = mm.a.needsNoPacking
+	s.LeftInPlace = mm.a.needsNoPacking()
 
 	s.KTile = evenly(mm.words, maxKTile, kTileUnit)
 	if s.LeftInPlace { // narrow blocks then cost no packing, and long k-tiles spare passes over the sums
@@ -69,16 +74,43 @@ func (mm *matMul) choose() program.KernelSchedule {
 	}
 	s.PrefetchInterval = evenly(s.KTile, intervalWork/(rows*vectors*mm.lanes), s.Unroll)
 
-	cachedColumns := mm.cpu.BlockBytes / 4 / max(s.KTile, 64)
-	s.BlockColumns = evenly(mm.n, cachedColumns/s.TileColumns*s.TileColumns, s.TileColumns)
+	// The packed block shares the cache with the sums, and with all that streams past it.
+	packedBytes := max(mm.cpu.CacheBytes/4, min(mm.cpu.CacheBytes/2, 256<<10))
+	if mm.usesTiles(mm.a.value.DType) { // which are so fast that a strip's packing needs the widest block to hide behind
+		s = program.KernelSchedule{TileRows: amxTile, TileColumns: amxTile, StripRows: amxTile, Unroll: amxSide, KTile: evenly(mm.words, maxKTile, kTileUnit)}
+		s.PrefetchInterval, packedBytes = min(s.KTile, 4*amxSide), mm.cpu.CacheBytes/2
+	}
+	cachedTiles := max(packedBytes/4/max(s.KTile, 64)/s.TileColumns, 1)
+	s.BlockColumns = evenly(mm.n, cachedTiles*s.TileColumns, s.TileColumns)
 	s.BlockRows = evenly(mm.m, maxBlockRows, s.StripRows)
 	return s
 }
 
-// evenly is the smallest multiple of unit that cuts n into as few parts as limit does.
-func evenly(n, limit, unit int) int {
-	return index.CeilDiv(index.CeilDiv(n, index.CeilDiv(n, limit)), unit) * unit
+// choose keeps strips narrow, since each wastes half a square of scores on the diagonal.
+func (c *chain) choose() program.KernelSchedule {
+	const keys = 64 // whose scores and weights stay in the first-level cache
+	s := program.KernelSchedule{TileRows: 6, TileColumns: 2 * c.lanes}
+	switch {
+	case c.usesTiles(c.dtype):
+		s.TileRows, s.TileColumns = amxTile, amxTile
+	case c.lanes == 16:
+		s.TileRows = 8
+	case c.cpu.Registers == 32:
+		s.TileRows, s.TileColumns = 4, 4*c.lanes
+	}
+	s.KTile = roundUp(min(keys, c.k), s.TileRows)
+
+	rowWords := len(c.products) * c.n
+	for _, p := range c.shallow {
+		rowWords += p.rows.words()
+	}
+	cachedStrips := max(c.cpu.CacheBytes/2/4/rowWords/s.TileColumns, 1)
+	s.BlockRows = evenly(c.m, cachedStrips*s.TileColumns, s.TileColumns)
+	return s
 }
+
+// evenly is the smallest multiple of unit that cuts n into as few parts as limit does.
+func evenly(n, limit, unit int) int { return roundUp(index.CeilDiv(n, index.CeilDiv(n, limit)), unit) }
 
 // Check calls [ir.Fail] unless [Machine.Lower] can follow s.
 func (m Machine) Check(f *ir.Func, s program.KernelSchedule) {
@@ -87,6 +119,8 @@ func (m Machine) Check(f *ir.Func, s program.KernelSchedule) {
 		switch f.Nest {
 		case ir.NestMatMul:
 			k.newMatMul().check(c)
+		case ir.NestChain:
+			k.newChain().check(c)
 		case ir.NestRows:
 			c.PowerOfTwo(&c.Lanes, 1, m.rowStep())
 		default:
@@ -96,17 +130,33 @@ func (m Machine) Check(f *ir.Func, s program.KernelSchedule) {
 	})
 }
 
+// checkTile requires a tile that the cores for a type can hold, with a multiple of some rows and no more than some columns.
+func (m Machine) checkTile(c *schedule.Checker, dtype ir.DType, rows, columns int) {
+	if m.usesTiles(dtype) {
+		c.PowerOfTwo(&c.TileRows, amxTile, amxTile)
+		c.PowerOfTwo(&c.TileColumns, amxTile, amxTile)
+		return
+	}
+	c.Multiple(&c.TileRows, rows, m.cpu.Registers)
+	c.Multiple(&c.TileColumns, m.cpu.Lanes, min(columns, m.cpu.Registers*m.cpu.Lanes))
+	c.Require(&c.TileRows, registersFor(c.TileRows, c.TileColumns/m.cpu.Lanes) <= m.cpu.Registers,
+		"few enough for a tile of %d columns to fit in %d registers", c.TileColumns, m.cpu.Registers)
+}
+
 func (mm *matMul) check(c *schedule.Checker) {
 	const maxStripTiles = 16 // packing a strip may be unrolled
-	c.Multiple(&c.TileRows, 1, mm.cpu.Registers)
-	c.Multiple(&c.TileColumns, mm.lanes, min(mm.n, mm.cpu.Registers*mm.lanes))
-	c.Require(&c.TileRows, registersFor(c.TileRows, c.TileColumns/mm.lanes) <= mm.cpu.Registers,
-		"few enough for a tile of %d columns to fit in %d registers", c.TileColumns, mm.cpu.Registers)
+	mm.checkTile(c, mm.a.value.DType, 1, mm.n)
 	c.Multiple(&c.StripRows, c.TileRows, maxStripTiles*c.TileRows)
 	c.Multiple(&c.BlockRows, c.StripRows, mm.m)
 	c.Multiple(&c.BlockColumns, c.TileColumns, mm.n)
 	c.Multiple(&c.KTile, kTileUnit, mm.words)
-	c.PowerOfTwo(&c.Unroll, 1, kTileUnit)
+	c.PowerOfTwo(&c.Unroll, mm.a.unit, kTileUnit)
 	c.Multiple(&c.PrefetchInterval, c.Unroll, c.KTile)
-	c.Require(&c.LeftInPlace, !c.LeftInPlace || mm.a.needsNoPacking, "false, for this left operand must be packed")
+	c.Require(&c.LeftInPlace, !c.LeftInPlace || mm.a.needsNoPacking(), "false, for this left operand must be packed")
+}
+
+func (c *chain) check(s *schedule.Checker) {
+	c.checkTile(s, c.dtype, 2, ir.MaxElements)
+	s.Multiple(&s.KTile, s.TileRows, c.k)
+	s.Multiple(&s.BlockRows, s.TileColumns, c.m)
 }

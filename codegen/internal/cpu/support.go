@@ -39,6 +39,12 @@ func (m Machine) peak(dtype ir.DType) *loop.Kernel {
 	b := loop.NewBuilder(program.PeakKernel(dtype))
 	b.LacksFMA = !m.cpu.HasFMA
 	begin, end, perWord := b.Param(), b.Param(), m.perWord(dtype)
+	if m.usesTiles(dtype) {
+		const dots = amxLeft
+		rounds := b.Imm(loop.Mul, b.Op(loop.Sub, end, begin), program.PeakWork/(dots*2*amxSide*amxSide*amxSide*2))
+		m.withCores(b, dtype, func(c cores) { c.(amxCores).spin(rounds) })
+		return b.Kernel
+	}
 	rows, vectors := m.microkernel()
 	sums := make([]*loop.Value, rows*vectors)
 	memory := b.Buffer(loop.Local, loop.F32, (len(sums)+1)*m.cpu.Lanes)

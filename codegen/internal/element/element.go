@@ -3,6 +3,7 @@
 package element
 
 import (
+	"maps"
 	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/index"
@@ -79,15 +80,19 @@ func (l *Lowerer) Provide(v *ir.Value, fetch func(at index.Index) *loop.Value) {
 
 // Assuming builds code in which every element of v is a known scalar, and nothing else is provided.
 func (l *Lowerer) Assuming(v *ir.Value, element *loop.Value, build func()) {
-	provided := l.provided
+	provided, known := l.provided, l.known
+	l.known = maps.Clone(known)
+	maps.DeleteFunc(l.known, func(at site, _ *loop.Value) bool { return at.value == v })
 	l.provided = map[*ir.Value]func(index.Index) *loop.Value{v: func(index.Index) *loop.Value { return element }}
 	build()
-	l.provided = provided
+	l.provided, l.known = provided, known
 }
 
 func (l *Lowerer) compute(v *ir.Value, at index.Index) *loop.Value {
 	if fetch := l.provided[v]; fetch != nil && v.Triangle == ir.LowerResult {
 		return l.triangle(fetch(at), v, at, 1)
+	} else if fetch != nil && v.Limited == ir.Rows {
+		return l.limit(fetch(at), v, at.Unflatten(l.Builder, v.Shape)[v.Rank()-2])
 	} else if fetch != nil {
 		return fetch(at)
 	}
@@ -189,18 +194,35 @@ func (l *Lowerer) Results(size int, at index.Index) (store func()) {
 // Point computes and stores the results at one point of the kernel's domain.
 func (l *Lowerer) Point(at index.Index) { l.Results(l.Func.Domain.Size(), at)() }
 
-// Operand computes an element of one of the matmul's operands, as the product sees it.
-func (l *Lowerer) Operand(side int, at index.Index) *loop.Value {
-	return l.OperandOf(l.Anchor(), side, at)
-}
-
-// OperandOf is [Lowerer.Operand] for a kernel that has several matmuls.
+// OperandOf computes an element of one of a matmul's operands, as the product sees it.
 func (l *Lowerer) OperandOf(product *ir.Value, side int, at index.Index) *loop.Value {
 	element := l.At(product.Args[side], at)
 	if sign := map[ir.Triangle]int{ir.LowerLeft: 1, ir.UpperLeft: -1}[product.Triangle]; side == 0 && sign != 0 {
 		return l.triangle(element, product.Args[0], at, sign)
 	}
+	if operand := product.Args[side]; product.Limited == ir.Depth {
+		return l.limit(element, product, at.Unflatten(l.Builder, operand.Shape)[operand.Rank()-1-side])
+	}
 	return element
+}
+
+// Unrounded is a matmul whose left operand lacks its last cast from float32, if it has one, for a target that rounds two elements at once.
+func Unrounded(product *ir.Value) *ir.Value {
+	unrounded := *product
+	if a := product.Args[0]; a.Op == ir.OpCast && a.Args[0].DType == ir.F32 {
+		unrounded.Args = a.Args
+	}
+	return &unrounded
+}
+
+// Limit is the third operand of a limited matmul, as an index.
+func (l *Lowerer) Limit(product *ir.Value) *loop.Value {
+	return l.Convert(l.At(product.Args[2], index.Const(0)), loop.I64)
+}
+
+// limit zeroes an element whose position on a matmul's limited axis is past the limit.
+func (l *Lowerer) limit(element *loop.Value, product *ir.Value, position index.Index) *loop.Value {
+	return l.Select(l.Op(loop.Lt, position.Value(l.Builder, loop.I32), l.Convert(l.Limit(product), loop.I32)), element, l.Float(0))
 }
 
 // Bits is v, a value of some type, as memory holds it.

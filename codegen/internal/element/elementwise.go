@@ -36,6 +36,7 @@ var lowerings = map[ir.Op]lowering{
 	ir.OpSelect: lowerSelect,
 	ir.OpCast:   lowerCast,
 	ir.OpCopy:   lowerCast,
+	ir.OpKeep:   lowerCast,
 	ir.OpRandom: lowerRandom,
 }
 

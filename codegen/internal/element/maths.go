@@ -89,6 +89,19 @@ func (m maths) exp(x *loop.Value) *loop.Value {
 	return m.Select(m.below(x, overflows), y, m.plus(x, math.Inf(1))) // the sum keeps a NaN
 }
 
+// QuickExp takes two thirds of the instructions of the usual exp. Its relative error grows with |x|,
+// so it suits weights, whose largest is at 0.
+func QuickExp(b *loop.Builder, x *loop.Value) *loop.Value {
+	// At these ends the power of two has the bits of 0 and of infinity. Its exponent's bias comes with the constant that rounds.
+	const least, most, rounds = -127 * math.Ln2, 128 * math.Ln2, 0x1.8p23 + 127
+	m := maths{b}
+	x = m.Max(m.Min(x, m.Float(most)), m.Float(least))
+	shifted := m.MulAdd(x, m.Float(math.Log2E), m.Float(rounds))
+	fraction := m.MulAdd(x, m.Float(math.Log2E), m.Op(loop.Sub, m.Float(rounds), shifted))
+	fit := []float64{1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273} // minimax for 2ˣ on [-½, ½]
+	return m.mul(m.polynomial(fraction, len(fit), func(i int) float64 { return fit[i] }), m.float(m.Imm(loop.ShiftLeft, m.bits(shifted), 23)))
+}
+
 // tanh is t/(t + 2) with t = e²ˣ - 1, which is accurate near 0 too.
 func (m maths) tanh(x *loop.Value) *loop.Value {
 	const saturated = 20

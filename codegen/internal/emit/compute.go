@@ -14,7 +14,7 @@ import (
 )
 
 func laneType(kind loop.Kind) types.Type {
-	return [...]types.Type{types.Void, types.I1, types.I8, types.I16, types.I32, types.I64, types.Float, types.Half}[kind]
+	return [...]types.Type{types.Void, types.I1, types.I8, types.I16, types.I32, types.I64, types.Float, types.Half, types.I8Ptr}[kind]
 }
 
 func llvmType(t loop.Type) types.Type {

@@ -58,7 +58,7 @@ func liveValues(body *loop.Block) map[*loop.Value]bool {
 	var visit func(block *loop.Block) bool
 	visit = func(block *loop.Block) (effects bool) {
 		for _, v := range slices.Backward(block.Values) {
-			effect := v.Op == loop.Store || v.Op == loop.Prefetch || v.Collective
+			effect := v.HasEffect()
 			if v.Op == loop.For && (live[v] || hasEffects(v.Body)) || v.Op == loop.If {
 				for _, yield := range v.Body.Yields {
 					live[yield] = true
@@ -81,7 +81,7 @@ func liveValues(body *loop.Block) map[*loop.Value]bool {
 
 func hasEffects(block *loop.Block) bool {
 	return block != nil && slices.ContainsFunc(block.Values, func(v *loop.Value) bool {
-		return v.Op == loop.Store || v.Op == loop.Prefetch || v.Collective || hasEffects(v.Body) || hasEffects(v.Else)
+		return v.HasEffect() || hasEffects(v.Body) || hasEffects(v.Else)
 	})
 }
 
@@ -130,7 +130,7 @@ func (p *printer) block(block *loop.Block) {
 			p.values[v] = p.at.NewPtrToInt(p.pointers[v.Buffer], laneType(v.Kind))
 		case loop.Result:
 			p.values[v] = p.carried[v.Args[0]][v.Imm]
-		case loop.Load, loop.Store, loop.Prefetch:
+		case loop.Load, loop.Store, loop.Prefetch, loop.PointTo:
 			p.values[v] = p.access(v, args)
 		default:
 			p.values[v] = p.compute(v, args)
@@ -217,6 +217,8 @@ func (p *printer) access(v *loop.Value, args []value.Value) value.Value {
 		return loaded
 	}
 	switch {
+	case v.Op == loop.PointTo:
+		return address(types.I8, args[0])
 	case v.Op == loop.Prefetch:
 		const read, secondLevel, data = 0, 2, 1
 		return p.call("llvm.prefetch.p0i8", types.Void, address(types.I8, args[0]), i32(read), i32(secondLevel), i32(data))

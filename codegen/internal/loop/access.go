@@ -78,6 +78,9 @@ func (b *Builder) Start(buffer *Buffer) *Value {
 	return b.intern(Value{Op: Start, Type: Type{kind, 1}, Buffer: buffer})
 }
 
+// PointTo is an address as a CPU's intrinsics take it.
+func (b *Builder) PointTo(a Address) *Value { return b.intern(b.access(PointTo, Type{Pointer, 1}, a)) }
+
 // inWords reports whether narrow lanes should travel as 32-bit words. LLVM would move at most four of them at once.
 func (b *Builder) inWords(a Address, t Type) bool {
 	return b.IsGPU && b.Alignment(a) >= 4 && t.Kind.Bits() < 32 && t.Lanes*t.Kind.Bits()%32 == 0

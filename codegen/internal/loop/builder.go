@@ -77,7 +77,7 @@ func (b *Builder) outermost(reads bool, values []*Value) *Block {
 func (b *Builder) intern(v Value) *Value {
 	key := fmt.Sprint(v.Op, v.Type, v.Imm, v.Mask, v.Name, v.divergent)
 	if v.Buffer != nil {
-		key += fmt.Sprint("@", v.Buffer.Slot)
+		key += fmt.Sprint("@", v.Buffer.Space, v.Buffer.Slot)
 	}
 	for _, arg := range v.Args {
 		key += fmt.Sprint(" ", arg.ID)
@@ -242,7 +242,17 @@ func (b *Builder) Extend(v, fill *Value, n int) *Value {
 // Call applies a pure intrinsic whose result has the type of its first operand.
 func (b *Builder) Call(name string, args ...*Value) *Value {
 	args, _ = b.widen(args...)
-	return b.intern(Value{Op: Call, Type: args[0].Type, Args: args, Name: name})
+	return b.CallFor(args[0].Type, name, args...)
+}
+
+// CallFor applies a pure intrinsic whose result has some other type.
+func (b *Builder) CallFor(result Type, name string, args ...*Value) *Value {
+	return b.intern(Value{Op: Call, Type: result, Args: args, Name: name})
+}
+
+// Do calls an intrinsic for its effect on memory or on special registers. It stays where it is built.
+func (b *Builder) Do(name string, args ...*Value) {
+	b.appendTo(b.at, Value{Op: Call, Type: Type{None, 1}, Args: args, Name: name})
 }
 
 // Instruction applies one pure instruction, as inline assembly, to each lane of v.

@@ -17,11 +17,12 @@ const (
 	I32
 	I64
 	F32
-	F16 // only on the way between I16 and F32
+	F16     // only on the way between I16 and F32
+	Pointer // only as an operand of a call
 )
 
 // Bits is the width of one lane.
-func (k Kind) Bits() int { return [...]int{0, 1, 8, 16, 32, 64, 32, 16}[k] }
+func (k Kind) Bits() int { return [...]int{0, 1, 8, 16, 32, 64, 32, 16, 64}[k] }
 
 // Type is a scalar if it has one lane, and otherwise a vector.
 type Type struct {
@@ -64,6 +65,7 @@ const (
 	Store    // Args[1] to Buffer[Args[0] + Imm] and the elements after it
 	Prefetch // the cache line of Buffer[Args[0] + Imm], which need not exist
 	Start    // the address of Buffer, as an integer
+	PointTo  // the address of Buffer[Args[0] + Imm]
 
 	For    // from Args[0] while below Args[1] by Imm, carrying Args[2:]
 	If     // Body if Args[0], otherwise Else
@@ -92,6 +94,11 @@ type Value struct {
 
 	divergent bool // differs among the threads of a warp
 	block     *Block
+}
+
+// HasEffect reports whether v must run even if nothing uses it. That of a loop or a branch is its body's.
+func (v *Value) HasEffect() bool {
+	return v.Op == Store || v.Op == Prefetch || v.Op == Call && v.Kind == None || v.Collective
 }
 
 // Varies reports whether v differs among those who share a loop: a vector's lanes or a warp's threads.

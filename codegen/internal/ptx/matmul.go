@@ -79,6 +79,9 @@ func (k *kernel) loneMatMul() *matMul {
 }
 
 func (k *kernel) newMatMul(product *ir.Value) *matMul {
+	if product.Limited != ir.Unlimited {
+		ir.Fail("only a CPU's matmul takes a limit")
+	}
 	mm := &matMul{kernel: k, product: product, m: product.Dim(-2), n: product.Dim(-1), k: product.Args[0].Dim(-1)}
 	mm.batch = product.Size() / (mm.m * mm.n)
 	mm.a, mm.b = mm.newOperand(0, mm.m), mm.newOperand(1, mm.n)

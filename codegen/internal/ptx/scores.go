@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -92,14 +93,11 @@ func (s *scores) addProducts(sums []*loop.Value) (next []*loop.Value) {
 
 // left computes A, but for a last cast from float32, which [kernel.roundPair] does for two elements at once.
 func (s *scores) left(product *ir.Value) func(at index.Index) *loop.Value {
-	unrounded := *product
-	if a := product.Args[0]; a.Op == ir.OpCast && a.Args[0].DType == ir.F32 {
-		unrounded.Args = a.Args
-	}
+	unrounded := element.Unrounded(product)
 	if s.allKept {
 		unrounded.Triangle = ir.Whole
 	}
-	return func(at index.Index) *loop.Value { return s.OperandOf(&unrounded, 0, at) }
+	return func(at index.Index) *loop.Value { return s.OperandOf(unrounded, 0, at) }
 }
 
 // roundPair rounds two float32s to a type of 16 bits, in one word.

@@ -14,6 +14,10 @@ const workPerThread = 1 << 17
 type Options struct {
 	Threads int           // at least 1
 	Spin    time.Duration // how long an idle thread keeps its core before it sleeps
+
+	// Joint, if not nil, is the arena, and the program must be this rank's view of it.
+	Joint *JointArena
+	Rank  int
 }
 
 type device struct {
@@ -27,15 +31,23 @@ type device struct {
 // New returns a device for one rank of a valid program, whose kernels are in l.
 func New(l *Library, p *program.Program, o Options) (runtime.HostDevice, error) {
 	threads := max(o.Threads, 1)
-	memory, err := allocate(Footprint(p, threads))
+	arenaBytes, size := p.ArenaBytes, ScratchBytes(p)
+	if o.Joint != nil {
+		arenaBytes = 0
+	}
+	memory, err := allocate(roundUp(arenaBytes, program.Alignment) + threads*size)
 	if err != nil {
 		return nil, err
 	}
-	scratch, size := make([][]byte, threads), ScratchBytes(p)
+	scratch := make([][]byte, threads)
 	for i := range scratch {
-		scratch[i] = memory.bytes[roundUp(p.ArenaBytes, program.Alignment)+i*size:][:size]
+		scratch[i] = memory.bytes[roundUp(arenaBytes, program.Alignment)+i*size:][:size]
 	}
-	return &device{memory.bytes[:p.ArenaBytes], l, p, memory, newPool(scratch, o.Spin)}, nil
+	d := &device{memory.bytes[:arenaBytes], l, p, memory, newPool(scratch, o.Spin)}
+	if o.Joint != nil {
+		d.HostMemory = o.Joint.claim(p, o.Rank)
+	}
+	return d, nil
 }
 
 // ScratchBytes is the memory that each thread needs for itself.
@@ -60,7 +72,11 @@ func (d *device) Bind(instrs ...program.Instr) (runtime.Launch, error) {
 		if err != nil {
 			return nil, err
 		}
-		l := &launch{kernel: kernel, tasks: k.Tasks, threads: min(len(d.pool.threads), k.Tasks, max(k.Work/workPerThread, 1))}
+		l := &launch{kernel: kernel}
+		if l.begin, l.end = in.Share.Range(k.Tasks); l.begin == l.end {
+			continue
+		}
+		l.threads = min(len(d.pool.threads), l.end-l.begin, max(k.Work/max(in.Share.Of, 1)/workPerThread, 1))
 		for _, span := range in.Buffers {
 			l.buffers = append(l.buffers, address(d.Arena())+uintptr(span.Offset))
 		}
@@ -78,22 +94,25 @@ func (d *device) Bind(instrs ...program.Instr) (runtime.Launch, error) {
 	}, nil
 }
 
+// chains reports whether [program.ListKernel] can run l: on one thread, from the first task.
+func (l *launch) chains() bool { return l.threads == 1 && l.begin == 0 }
+
 // chain joins neighbouring launches that need one thread into one call. Each return to Go invites
 // its scheduler to wake, poll and move the goroutine, which costs a busy machine a few percent.
 func (d *device) chain(launches []*launch) (chained []*launch, err error) {
 	for len(launches) > 0 {
 		n := 1
-		for n < len(launches) && launches[0].threads == 1 && launches[n].threads == 1 {
+		for n < len(launches) && launches[0].chains() && launches[n].chains() {
 			n++
 		}
 		next := launches[0]
 		if n > 1 {
-			next = &launch{tasks: n, threads: 1, parts: launches[:n]}
+			next = &launch{end: n, threads: 1, parts: launches[:n]}
 			if next.kernel, err = d.library.symbol(program.ListKernel); err != nil {
 				return nil, err
 			}
 			for _, l := range next.parts {
-				next.buffers = append(next.buffers, l.kernel, address(l.buffers), uintptr(l.tasks))
+				next.buffers = append(next.buffers, l.kernel, address(l.buffers), uintptr(l.end))
 			}
 		}
 		chained, launches = append(chained, next), launches[n:]

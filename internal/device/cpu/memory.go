@@ -27,6 +27,21 @@ type mapping struct {
 }
 
 func allocate(size int) (*mapping, error) {
+	m, err := reserve(size)
+	if err == nil {
+		touch(m.bytes)
+	}
+	return m, err
+}
+
+// touch makes memory ours now, and not in the middle of a step. It also puts it near the calling thread.
+func touch(zeros []byte) {
+	for i := 0; i < len(zeros); i += os.Getpagesize() {
+		zeros[i] = 0
+	}
+}
+
+func reserve(size int) (*mapping, error) {
 	if free, known := AvailableMemory(); known && size > free {
 		return nil, fmt.Errorf("%w: a rank needs %d bytes, and %d are available", ErrNoMemory, size, free)
 	}
@@ -37,10 +52,6 @@ func allocate(size int) (*mapping, error) {
 	start := int(address(whole))
 	aligned := whole[roundUp(start, hugePage)-start:]
 	adviseHugePages(aligned[:roundUp(size, hugePage)])
-	// Touching each page makes the memory ours now, and not in the middle of a step.
-	for i := 0; i < size; i += os.Getpagesize() {
-		aligned[i] = 0
-	}
 	return &mapping{whole, aligned[:size]}, nil
 }
 

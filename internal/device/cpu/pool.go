@@ -6,16 +6,17 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/spin"
 )
 
 // launch is a kernel with its arguments.
 type launch struct {
-	kernel  uintptr
-	buffers []uintptr // the arena is not Go's memory, and never moves
-	tasks   int
-	threads int       // at most tasks, so that no thread's range is empty
-	parts   []*launch // of a chain, whose buffers point into them
+	kernel     uintptr
+	buffers    []uintptr // the arena is not Go's memory, and never moves
+	begin, end int       // its tasks
+	threads    int       // at most tasks, so that no thread's range is empty
+	parts      []*launch // of a chain, whose buffers point into them
 }
 
 // pool is the threads of one rank. Thread 0 is whoever calls run.
@@ -87,7 +88,8 @@ func (p *pool) serve(t *thread) {
 
 // runShare runs part i of a launch. A thread has the same part of each, so that it tends to read what it last wrote.
 func (t *thread) runShare(l *launch, i int) {
-	t.frame.call(l.kernel, l.buffers, i*l.tasks/l.threads, (i+1)*l.tasks/l.threads, t.scratch)
+	begin, end := program.Share{Index: i, Of: l.threads}.Range(l.end - l.begin)
+	t.frame.call(l.kernel, l.buffers, l.begin+begin, l.begin+end, t.scratch)
 	runtime.KeepAlive(l)
 }
 

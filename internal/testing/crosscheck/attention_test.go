@@ -23,6 +23,8 @@ const (
 	lowPadding       // with -1e30, and all of them from one query
 	blindQuery       // hides all keys from one query with -inf, and the softmax is safe
 	trainedBias      // has a gradient
+	window           // each query sees a few keys up to its own
+	segments         // samples are packed end to end, with a finite mask; the first queries are padding, and see no key
 	masks
 )
 
@@ -83,6 +85,10 @@ func (a attention) build() *ir.Module {
 		bias = hide(-1e30, a.queries)
 	case blindQuery:
 		bias = hide(math.Inf(-1), a.queries)
+	case window:
+		bias = a.spans(b, math.Inf(-1), func(query int) (int, int) { return min(query, a.keys-1) - 20, query })
+	case segments:
+		bias = a.spans(b, -math.MaxFloat32, func(query int) (int, int) { return max(query/45*45, 3), query/45*45 + 44 - 99*(1-min(query/3, 1)) })
 	case trainedBias:
 		bias = param("bias", noise(a.queries, a.keys))
 	}
@@ -95,6 +101,17 @@ func (a attention) build() *ir.Module {
 	b.result("y", y)
 	b.Store(b.Module.Declare(ir.Control, "objective", ir.TypeOf(y.DType)), b.Total(b.Mul(y, b.given(noise(y.Shape...)))))
 	return b.Module
+}
+
+// spans is a mask that shows each query the keys from a first to a last.
+func (a attention) spans(b bench, fill float64, of func(query int) (first, last int)) *ir.Value {
+	x := ir.NewTensor(ir.TypeOf(a.dtype.Accumulator(), a.queries, a.keys))
+	for i := range x.Size() {
+		if first, last := of(i / a.keys); i%a.keys < first || i%a.keys > last {
+			x.SetFloat(i, fill)
+		}
+	}
+	return b.given(x)
 }
 
 func (a attention) compile(t tester, to target.Target) (*ir.Module, *machine) {
@@ -152,6 +169,46 @@ func TestGPUAttention(t *testing.T) {
 		for i := 0; *thorough && i < 15; i++ {
 			randomAttention(numbers).check(t, b.to).assemble(t, b.to.SM)
 		}
+	})
+}
+
+// Between them these have each kind of mask, and tiles that are whole and ragged on every axis.
+func TestCPUAttention(t *testing.T) {
+	eachCPU(t, func(t *testing.T, to target.Target) {
+		for _, a := range []attention{
+			{dtype: ir.BF16, heads: 1, group: 2, queries: 192, keys: 192, width: 32, values: 32, causal: true},
+			{dtype: ir.BF16, heads: 2, group: 1, queries: 141, keys: 135, width: 13, values: 40, mask: segments, keysTransposed: true},
+			{dtype: ir.F32, heads: 1, group: 1, queries: 160, keys: 160, width: 8, values: 2, causal: true, drops: true, mask: window},
+			{dtype: ir.F16, heads: 1, group: 1, queries: 19, keys: 71, width: 20, values: 20, mask: blindQuery},
+		} {
+			a.check(t, to)
+		}
+		numbers := rand.New(rand.NewPCG(13, uint64(crc32.ChecksumIEEE([]byte(t.Name())))))
+		for i := 0; *thorough && i < 15; i++ {
+			randomAttention(numbers).check(t, to)
+		}
+	})
+}
+
+// Zero times NaN is NaN, so the values of a key can be NaN only if its block is never multiplied.
+func TestCPUAttentionSkipsHiddenBlocks(t *testing.T) {
+	const length, seen = 400, 60
+	eachCPU(t, func(t *testing.T, to target.Target) {
+		b, a := benchFor(t, to), attention{dtype: ir.F32, queries: length, keys: length}
+		values := ir.NewTensor(ir.TypeOf(ir.BF16, length, 2))
+		for i := range values.Size() {
+			if values.SetFloat(i, 3); i/2 < 100 || i/2 > 300 {
+				values.SetFloat(i, math.NaN())
+			}
+		}
+		x := b.integers(ir.BF16, length, 2)
+		for _, fill := range []float64{math.Inf(-1), -math.MaxFloat32} {
+			mask := a.spans(b.bench, fill, func(query int) (int, int) { return 150 + query/10, 150 + query/10 + seen })
+			b.result(fmt.Sprint(fill), b.Attention(x, x, b.given(values), mask, ir.Attrs{Scale: 0.1}))
+		}
+		b.run(t, to, func(name string, got, _ *ir.Tensor) {
+			agree(t, name, got, ir.TensorOf(got.Type, slices.Repeat([]int{3}, got.Size())...), 0x1p-7)
+		}, "attention", "decompose", "simplify")
 	})
 }
 

@@ -88,6 +88,23 @@ func TestMatMulAtEveryEdge(t *testing.T) {
 	})
 }
 
+func TestLimitedMatMulsStopAtEveryEdge(t *testing.T) {
+	eachCPU(t, func(t *testing.T, to target.Target) {
+		b := benchFor(t, to)
+		for i, axis := range []ir.MatMulAxis{ir.Rows, ir.Depth} {
+			for j, dtype := range []ir.DType{ir.F32, ir.BF16} {
+				flips := transpositions[2*i+j]
+				x, y := b.matrices(dtype, flips[0], 1, 75, 1101), b.matrices(dtype, flips[1], 1, 1101, 19)
+				for _, limit := range []int{-512, 0, 1, 33, 74, 369, 1100, 1 << 30} {
+					product := b.LimitedMatMul(axis, x, y, b.given(ir.TensorOf(ir.TypeOf(ir.I32), limit)))
+					b.result(fmt.Sprint(dtype, " ", axis, " ", limit), b.Add(product, b.integers(ir.F32, 19)))
+				}
+			}
+		}
+		b.run(t, to, func(name string, got, want *ir.Tensor) { agree(t, name, got, want, 0) })
+	})
+}
+
 var awkward = []float64{0, math.Copysign(0, -1), 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2.5, 1e-40, 1e-20, 88.7, 89, -87, -104,
 	65504, 65519, 65520, 0x1p-24, 0x1p-25, 0x3p-25, 1 + 0x1p-8, 1 + 0x3p-8, 1 + 0x1p-11, 0x1p31, -0x1p31, 0x1p63, -0x1p63,
 	math.MaxFloat32, math.Inf(1), math.Inf(-1), math.NaN()}
@@ -102,7 +119,7 @@ var (
 
 // isExact includes the ops that only move or convert elements.
 func isExact(op ir.Op) bool {
-	return slices.Contains(slices.Concat(exactUnaryOps, exactBinaryOps, []ir.Op{ir.OpSelect, ir.OpCast, ir.OpCopy}), op)
+	return slices.Contains(slices.Concat(exactUnaryOps, exactBinaryOps, []ir.Op{ir.OpSelect, ir.OpCast, ir.OpCopy, ir.OpKeep}), op)
 }
 
 func TestExactOpsMatchOnAwkwardValues(t *testing.T) {

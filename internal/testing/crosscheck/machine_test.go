@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"flag"
+	"fmt"
 	"os"
 	"regexp"
 	"runtime"
@@ -58,11 +59,22 @@ func check(t tester, err error) {
 	}
 }
 
-var targetNames = []string{"sse4", "avx2", "avx512bf16", "neon", "sm_80", "sm_89", "sm_90a"}
+var targetNames = []string{"sse4", "avx2", "avx512bf16", amxTarget(), "neon", "sm_80", "sm_89", "sm_90a"}
+
+func amxTarget() string {
+	if target.AMX.RunsOn(target.Host()) == nil {
+		return "amx"
+	}
+	return "amx-lowered"
+}
 
 // eachTarget runs a test for every family of loops that codegen has.
 func eachTarget(t *testing.T, test func(t *testing.T, to target.Target)) {
 	eachOf(t, targetNames, test)
+}
+
+func eachCPU(t *testing.T, test func(t *testing.T, to target.Target)) {
+	eachOf(t, slices.DeleteFunc(slices.Clone(targetNames), func(name string) bool { return strings.HasPrefix(name, "sm_") }), test)
 }
 
 // eachWideTarget is for tests without 8-bit floats, which are all that sm_89 treats otherwise than sm_80.
@@ -97,7 +109,7 @@ func withArena(t tester, m *ir.Module, p *program.Program) *machine {
 	x := &machine{t: t, program: p, arena: bytes.Repeat([]byte{0xff}, p.ArenaBytes)}
 	for _, g := range m.Globals {
 		if g.Init != nil {
-			copy(x.tensor(g.Role, g.Name).Data, g.Literal().Data)
+			copy(x.tensor(g.Role, g.Name).Data, g.Literal().Convert(g.DType).Data)
 		} else if g.Role != ir.Activation {
 			clear(x.tensor(g.Role, g.Name).Data)
 		}
@@ -171,7 +183,35 @@ define internal <16 x float> @add_high(<16 x float> %c, <16 x i32> %a, <16 x i32
   ret <16 x float> %sum
 }`
 
-var declaresDot = regexp.MustCompile(`(?m)^declare .*@dot_bf16.*$`)
+// roundBF16 is vcvtne2ps2bf16 for numbers that are normal or zero.
+const roundBF16 = `define internal <32 x i16> @round_bf16(<16 x float> %high, <16 x float> %low) {
+  %both = shufflevector <16 x float> %low, <16 x float> %high, <32 x i32> <ORDER>
+  %bits = bitcast <32 x float> %both to <32 x i32>
+  %top = lshr <32 x i32> %bits, <16S>
+  %odd = and <32 x i32> %top, <1S>
+  %nudged = add <32 x i32> %bits, %odd
+  %sum = add <32 x i32> %nudged, <32767S>
+  %rounded = lshr <32 x i32> %sum, <16S>
+  %halves = trunc <32 x i32> %rounded to <32 x i16>
+  ret <32 x i16> %halves
+}`
+
+func spellVectors(text string) string {
+	order := make([]string, 32)
+	for i := range order {
+		order[i] = fmt.Sprint("i32 ", i)
+	}
+	text = strings.Replace(text, "ORDER", strings.Join(order, ", "), 1)
+	return regexp.MustCompile(`\d+S`).ReplaceAllStringFunc(text, func(n string) string {
+		return strings.Join(slices.Repeat([]string{"i32 " + n[:len(n)-1]}, 32), ", ")
+	})
+}
+
+// standIns replace the intrinsics that a host may lack.
+var standIns = []struct{ intrinsic, name, definition string }{
+	{"@llvm.x86.avx512bf16.dpbf16ps.512", "@dot_bf16", dotBF16},
+	{"@llvm.x86.avx512bf16.cvtne2ps2bf16.512", "@round_bf16", spellVectors(roundBF16)},
+}
 
 // buildForHost compiles a CPU target's LLVM IR for this machine, whose LLVM splits the vectors it lacks.
 func buildForHost(t tester, to target.Target, units []string) string {
@@ -181,8 +221,10 @@ func buildForHost(t tester, to target.Target, units []string) string {
 	}
 	for i, unit := range units {
 		unit = strings.Replace(unit, to.Arch+"-unknown", host.Arch+"-unknown", 1)
-		unit = strings.ReplaceAll(unit, "@llvm.x86.avx512bf16.dpbf16ps.512", "@dot_bf16")
-		units[i] = declaresDot.ReplaceAllLiteralString(unit, dotBF16)
+		for _, s := range standIns {
+			unit = regexp.MustCompile(`(?m)^declare .*`+s.name+`.*$`).ReplaceAllLiteralString(strings.ReplaceAll(unit, s.intrinsic, s.name), s.definition)
+		}
+		units[i] = unit
 	}
 	return build(t, host, units)
 }

@@ -33,8 +33,8 @@ func compileGPT(t *testing.T, c nn.GPTConfig, targetName string, ranks int, sett
 	return m, p, to
 }
 
-// With as many tokens in a micro-batch, longer samples cost a GPU only their position embeddings. They cost a CPU much more.
-func TestGPUMemoryIsLinearInTheSequence(t *testing.T) {
+// With as many tokens in a micro-batch, longer samples cost only their position embeddings.
+func TestMemoryIsLinearInTheSequence(t *testing.T) {
 	const tokens = 1 << 16
 	for settings, ranks := range map[string]int{"": 1, "bf16.enabled=true": 1, "fp16.enabled=true dscc.recompute=true": 1,
 		"bf16.enabled=true msamp.enabled=true msamp.opt_level=O2": 1, "pipeline.stages=2 gradient_accumulation_steps=4": 2} {
@@ -46,7 +46,7 @@ func TestGPUMemoryIsLinearInTheSequence(t *testing.T) {
 			}
 			return float64(arena(4096)) / float64(arena(256))
 		}
-		if gpu, cpu := growth("sm_80"), growth("avx2"); gpu > 1.05 || cpu < 4 {
+		if gpu, cpu := growth("sm_80"), growth("avx2"); gpu > 1.05 || cpu > 1.05 {
 			t.Errorf("with %q, samples 16 times as long take %.2f times the memory on a GPU, and %.2f on a CPU", settings, gpu, cpu)
 		}
 	}

@@ -1,11 +1,11 @@
 package crosscheck
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"testing"
 
 	"github.com/dscc-dev/dscc/codegen"
@@ -39,13 +39,15 @@ func randomSchedule(t *testing.T, numbers *rand.Rand, kernel *ir.Func, to target
 			redraw(&s.TileColumns, 32, 1, 2, 3, 4, 8)
 			redraw(&s.BlockRows, s.TileRows, 1, 2, 3)
 		} else {
-			redraw(&s.TileRows, 1, 1, 2, 3, 4, 5, 7, 8, 9, 14, 20)
-			redraw(&s.TileColumns, 4, 1, 2, 3, 4, 6, 8, 12, 20)
+			if numbers.IntN(4) > 0 { // AMX has but one tile
+				redraw(&s.TileRows, 1, 1, 2, 3, 4, 5, 7, 8, 9, 14, 20)
+				redraw(&s.TileColumns, 4, 1, 2, 3, 4, 6, 8, 12, 20)
+				redraw(&s.Unroll, 1, 1, 2, 3, 4, 8)
+			}
 			redraw(&s.StripRows, s.TileRows, 1, 2, 3, 8)
-			redraw(&s.BlockRows, s.StripRows, 1, 2, 5)
+			redraw(&s.BlockRows, cmp.Or(s.StripRows, s.TileColumns), 1, 2, 5)
 			redraw(&s.BlockColumns, s.TileColumns, 1, 2, 3)
 			redraw(&s.KTile, 8, 1, 2, 3, 4, 6, 10)
-			redraw(&s.Unroll, 1, 1, 2, 3, 4, 8)
 			redraw(&s.PrefetchInterval, s.Unroll, 1, 3, 8)
 			s.LeftInPlace = kernel.Nest == ir.NestMatMul && numbers.IntN(2) == 0
 		}
@@ -127,8 +129,8 @@ func TestOtherSchedulesOfLoops(t *testing.T) {
 }
 
 func TestOtherSchedulesOfChains(t *testing.T) {
-	eachOf(t, slices.DeleteFunc(slices.Clone(targetNames), func(name string) bool { return name[:3] != "sm_" }), func(t *testing.T, to target.Target) {
-		b, dtype := benchFor(t, to), map[string]ir.DType{"sm_80": ir.BF16, "sm_89": ir.F32, "sm_90a": ir.F16}[to.SM]
+	eachTarget(t, func(t *testing.T, to target.Target) {
+		b, dtype := benchFor(t, to), map[string]ir.DType{"": ir.BF16, "sm_80": ir.BF16, "sm_89": ir.F32, "sm_90a": ir.F16}[to.SM]
 		for _, triangle := range []ir.Triangle{ir.LowerLeft, ir.UpperLeft} {
 			scores := b.MatMul(b.matrices(dtype, false, 1, 136, 8), b.matrices(dtype, true, 1, 8, 136))
 			scores.Transient = true
