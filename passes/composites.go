@@ -144,10 +144,12 @@ func isProduct(v *ir.Value) bool {
 }
 
 func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {
-	if v.Op == ir.OpAttention && len(v.Args) == 4 && isCausalBias(v.Args[3], v.Args[0].Dim(-2), v.Args[1].Dim(-2)) {
+	if v.Op == ir.OpAttention && len(v.Args) == 4 {
 		attrs := v.Attrs
-		attrs.Causal = true
-		return b.Attention(v.Args[0], v.Args[1], v.Args[2], nil, attrs)
+		if rest, causal := takeCausal(b, v.Args[3], v.Args[0].Dim(-2), v.Args[1].Dim(-2)); causal {
+			attrs.Causal = true
+			return b.Attention(v.Args[0], v.Args[1], v.Args[2], rest, attrs)
+		}
 	}
 	if !isProduct(v) {
 		return nil
@@ -186,11 +188,12 @@ func peelScores(b *ir.Builder, scores *ir.Value, attrs *ir.Attrs) (product, bias
 			continue
 		}
 		mask := maskBeside(b, scores, i)
-		switch {
-		case mask == nil:
+		if mask == nil {
 			return nil, nil
-		case isCausalBias(mask, scores.Dim(-2), scores.Dim(-1)):
-			attrs.Causal = true
+		}
+		mask, causal := takeCausal(b, mask, scores.Dim(-2), scores.Dim(-1))
+		switch attrs.Causal = attrs.Causal || causal; {
+		case mask == nil:
 		case scores.Op == ir.OpSelect && !is(scores.Args[3-i], math.Inf(-1)):
 			return nil, nil // a finite fill replaces scores, which no bias does
 		case bias != nil:
@@ -214,18 +217,4 @@ func maskBeside(b *ir.Builder, v *ir.Value, i int) *ir.Value {
 	args := slices.Clone(v.Args)
 	args[i] = b.Like(v, 0)
 	return b.Op(ir.OpSelect, args...)
-}
-
-// isCausalBias reports whether bias is a constant that hides exactly the keys after each query.
-func isCausalBias(bias *ir.Value, queries, keys int) bool {
-	if bias.Rank() < 2 || bias.Dim(-2) != queries || bias.Dim(-1) != keys || bias.Size() != queries*keys {
-		return false
-	}
-	t := constantValue(bias)
-	for i := 0; t != nil && i < t.Size(); i++ {
-		if visible := i%keys <= i/keys; visible && t.Float(i) != 0 || !visible && !(t.Float(i) <= ir.Hidden) {
-			return false
-		}
-	}
-	return t != nil
 }

@@ -11,7 +11,7 @@ import (
 
 // fold computes whatever does not depend on data or state: shape arithmetic, masks, position
 // tables. Each result is kept in its smallest form, so a mask that is the same for every sample
-// becomes one mask and a broadcast.
+// becomes one mask and a broadcast. A large one that is a few steps from vectors stays those steps.
 //
 //	add(x, select(le(iota, iota), 0, -inf))  →  add(x, const)
 func fold(c *compilation) {
@@ -19,11 +19,20 @@ func fold(c *compilation) {
 		simplifyFunc(c.Module, f) // moves broadcasts outward, so that there is less to compute
 		var folder interp.Folder
 		folded := map[*ir.Value]*ir.Value{}
+		spread, formulas := spreadOps(f), map[*ir.Value]bool{}
 		f.Rewrite(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-			if folder.Fold(v) != nil {
+			if spread[v.Position()] > 0 && v.Rank() > 1 && min(v.Dim(-2), v.Dim(-1)) > smallestFormula {
+				formulas[v] = true
+			} else if folder.Fold(v) != nil {
 				return nil // its user folds it, if any needs it
 			}
+			if v.Op == ir.OpGather && picksAllInOrder(v, &folder) {
+				return b.Reshape(v.Args[0], v.Shape...)
+			}
 			for i, arg := range v.Args {
+				if formulas[arg] {
+					continue
+				}
 				if known := folder.Fold(arg); known != nil {
 					if folded[arg] == nil {
 						folded[arg] = cmp.Or(emitConstant(b, known), arg)
@@ -36,6 +45,23 @@ func fold(c *compilation) {
 		simplifyFunc(c.Module, f)
 	}
 }
+
+// picksAllInOrder reports whether a gather only reshapes its table, as those do with which exporters index a padding mask.
+func picksAllInOrder(gather *ir.Value, folder *interp.Folder) bool {
+	if gather.Size() != gather.Args[0].Size() || folder.IsConstant(gather.Args[0]) {
+		return false
+	}
+	indices, err := folder.Value(gather.Args[1])
+	for i := 0; err == nil && i < indices.Size(); i++ {
+		if indices.Int(i) != int64(i) {
+			return false
+		}
+	}
+	return err == nil
+}
+
+// smallestFormula is the side of the largest mask that is written out although a formula would do.
+const smallestFormula = 64
 
 // longestTable is the most integers that are written out where a formula would do.
 const longestTable = 1 << 12

@@ -259,28 +259,6 @@ func freeOps(f *ir.Func) []bool {
 	return free
 }
 
-// spreadOps counts the cheap steps by which each value comes from far smaller ones, as a mask of queries
-// and keys does from their positions. It is 0 for the values that do not, or that take many.
-func spreadOps(f *ir.Func) []int {
-	const farSmaller, budget = 16, 24
-	steps := make([]int, len(f.Values))
-	for _, v := range f.Values {
-		total := 1
-		for _, arg := range v.Args {
-			if own := steps[arg.Position()]; own > 0 {
-				total += own
-			} else if arg.Size()*farSmaller > v.Size() {
-				total += budget
-			}
-		}
-		moves := v.Op == ir.OpBroadcast || v.Op == ir.OpReshape || v.Op == ir.OpTranspose
-		if total <= budget && (v.Op.IsCheap() || moves) {
-			steps[v.Position()] = total
-		}
-	}
-	return steps
-}
-
 // epilogueOps finds the elementwise ops that are all that is left of a matmul's product.
 func epilogueOps(f *ir.Func, users map[*ir.Value][]*ir.Value) []bool {
 	follows := make([]bool, len(f.Values))

@@ -138,8 +138,10 @@ func keptValues(forward *ir.Func, recomputed moduleSet, interleaved bool) map[*i
 			kept[v] = false
 		}
 	}
-	for v := range transients {
-		delete(kept, v)
+	for at, steps := range spreadOps(forward) {
+		if v := forward.Values[at]; transients[v] != nil || steps > 0 && v.Op != ir.OpKeep {
+			delete(kept, v)
+		}
 	}
 	return kept
 }

@@ -32,6 +32,7 @@ type chain struct {
 	cores             cores
 	shallow, products []*link
 	reductions        []*ir.Value
+	biases            []*operand
 	bounds            bounds
 	totals            *loop.Buffer // of each reduction, for each row of a block
 }
@@ -98,7 +99,7 @@ func (c *chain) allocate() {
 		p.sums = c.Buffer(loop.Local, loop.F32, c.blockStrips*c.sumRows()*c.stripRows)
 	}
 	c.totals = c.Buffer(loop.Local, loop.F32, c.blockStrips*len(c.reductions)*c.stripRows)
-	c.bounds = c.newBounds()
+	c.biases, c.bounds = c.findBiases(), c.newBounds()
 }
 
 // blocks visits each block that this call has a strip of, and returns the number of tasks.

@@ -22,12 +22,12 @@ func (o *factor) follow(chunk, panel, kTile int, inPlace bool) {
 
 // needsNoPacking reports whether tiles can read a left operand where it lies: it must be a mere view, each of whose rows is an
 // unbroken run of words. AMX, and tiles of narrow vectors, read a row so often that it must be packed clear of the other rows' cache sets.
-func (o *factor) needsNoPacking() bool {
+func (o *factor) needsNoPacking(product *ir.Value) bool {
 	source := o.value
 	for source.Op.Class() == ir.View && source.Op != ir.OpPad && len(source.Args) == 1 {
 		source = source.Args[0]
 	}
-	zeroed := o.product.Triangle == ir.LowerLeft || o.product.Triangle == ir.UpperLeft || o.product.Limited == ir.Depth
+	zeroed := product.Triangle == ir.LowerLeft || product.Triangle == ir.UpperLeft || product.Limited == ir.Depth
 	if !o.alongK || o.lanes < 16 || o.unit > 1 || zeroed || source.Op != ir.OpArg || source.DType.Size()*o.perWord != 4 || o.k%o.perWord != 0 {
 		return false
 	}

@@ -15,9 +15,9 @@ import (
 // or the other, which is exact. Every panel is a full one: past the edge of x it has stale numbers, whose sums are never read.
 type operand struct {
 	*kernel
-	product           *ir.Value
 	side              int
 	value             *ir.Value
+	fetch             func(at index.Index) *loop.Value
 	batch, extentX, k int
 	perWord           int
 	alongK            bool // neighbours in k are neighbours in memory
@@ -32,7 +32,8 @@ type operand struct {
 // newOperand finds how a side of a product lies in memory. The cores take it either as a tile's left operand, or as its right.
 func (k *kernel) newOperand(product *ir.Value, side int, onLeft bool) *operand {
 	v := product.Args[side]
-	o := &operand{kernel: k, product: product, side: side, value: v, perWord: k.perWord(v.DType), unit: k.wordUnit(v.DType),
+	fetch := func(at index.Index) *loop.Value { return k.OperandOf(product, side, at) }
+	o := &operand{kernel: k, side: side, value: v, fetch: fetch, perWord: k.perWord(v.DType), unit: k.wordUnit(v.DType),
 		batch: v.Shape[:v.Rank()-2].Size(), extentX: v.Dim(side - 2), k: v.Dim(-1 - side)}
 	x := index.Of(k.Unknown(), o.extentX) // the first may lie in padding, and read nothing
 	o.alongK = o.k > 1 && k.Contiguous(v, func(k index.Index) index.Index { return o.flat(index.Const(0), x, k) })
@@ -115,7 +116,7 @@ func (r region) pad() {
 }
 
 func (r region) element(x, k index.Index, lanes int) *loop.Value {
-	return r.Splat(r.OperandOf(r.product, r.side, r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k))), lanes)
+	return r.Splat(r.fetch(r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k))), lanes)
 }
 
 // eachRun covers k with vectors of words. fetch computes the current one for some x.

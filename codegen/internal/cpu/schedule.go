@@ -66,7 +66,7 @@ func (mm *matMul) choose() program.KernelSchedule {
 	if s.StripRows = 8 * rows; mm.a.alongK {
 		s.StripRows = 2 * rows
 	}
-	s.LeftInPlace = mm.a.needsNoPacking()
+	s.LeftInPlace = mm.a.needsNoPacking(mm.product)
 
 	s.KTile = evenly(mm.words, maxKTile, kTileUnit)
 	if s.LeftInPlace { // narrow blocks then cost no packing, and long k-tiles spare passes over the sums
@@ -152,7 +152,7 @@ func (mm *matMul) check(c *schedule.Checker) {
 	c.Multiple(&c.KTile, kTileUnit, mm.words)
 	c.PowerOfTwo(&c.Unroll, mm.a.unit, kTileUnit)
 	c.Multiple(&c.PrefetchInterval, c.Unroll, c.KTile)
-	c.Require(&c.LeftInPlace, !c.LeftInPlace || mm.a.needsNoPacking(), "false, for this left operand must be packed")
+	c.Require(&c.LeftInPlace, !c.LeftInPlace || mm.a.needsNoPacking(mm.product), "false, for this left operand must be packed")
 }
 
 func (c *chain) check(s *schedule.Checker) {

@@ -31,6 +31,7 @@ func (c *chain) sweep(in strip, kTile index.Index) {
 		for _, p := range c.shallow {
 			s.multiplyShallow(p)
 		}
+		s.packBiases(kTile)
 		unmasked := c.Op(loop.And, c.Op(loop.Le, all.from, first), c.Op(loop.Le, c.Imm(loop.Add, first, int64(c.kTile)), all.to))
 		if c.bounds.masks() {
 			c.If(unmasked, func() { s.weigh(false) }, func() { s.weigh(true) })
@@ -134,6 +135,11 @@ func (s scores) sites(first index.Index, n int, masked bool) (sites []site) {
 func (s scores) enter(at site) {
 	for _, p := range s.shallow {
 		s.Provide(p.value, func(index.Index) *loop.Value { return s.Load(s.scoreAt(p.sums, at.inTile, at.lane), s.lanes) })
+	}
+	for _, o := range s.biases {
+		s.Provide(o.value, func(index.Index) *loop.Value {
+			return s.Load(o.packedAt(index.Const(0), index.Const(at.lane), at.inTile), s.lanes)
+		})
 	}
 	for v, known := range at.known {
 		s.Provide(v, func(index.Index) *loop.Value { return known })

@@ -119,13 +119,13 @@ func (l *Lowerer) compute(v *ir.Value, at index.Index) *loop.Value {
 	}
 	args := make([]*loop.Value, len(v.Args))
 	for i, arg := range v.Args {
-		args[i] = l.stretched(arg, v.Shape, at)
+		args[i] = l.Stretched(arg, v.Shape, at)
 	}
 	return l.elementwise(v, args)
 }
 
-// stretched computes an element of v as if v were broadcast to a shape.
-func (l *Lowerer) stretched(v *ir.Value, shape ir.Shape, at index.Index) *loop.Value {
+// Stretched computes an element of v as if v were broadcast to a shape.
+func (l *Lowerer) Stretched(v *ir.Value, shape ir.Shape, at index.Index) *loop.Value {
 	if v.Size() != shape.Size() {
 		at = index.Flatten(at.Unflatten(l.Builder, shape), v.Shape)
 	}

@@ -14,7 +14,7 @@ func (l *Lowerer) view(v *ir.Value, at index.Index) *loop.Value {
 	x := v.Args[0]
 	switch v.Op {
 	case ir.OpReshape, ir.OpBroadcast:
-		return l.stretched(x, v.Shape, at)
+		return l.Stretched(x, v.Shape, at)
 	case ir.OpGather:
 		width := x.Shape[1:].Size()
 		i, column := at.DivMod(l.Builder, width)
