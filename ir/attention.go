@@ -48,6 +48,7 @@ func (b *Builder) AttentionGradient(v, g *Value, i int) *Value {
 // not be added into one: beside a mask of -1e9, the share would be rounded away.
 func (s scores) normalisers() (shift, share *Value) {
 	shift = s.finiteMax(s.hideFuture(s.bound(s.logits(), math.Inf(-1)), math.Inf(-1)))
+	shift.Args[0].Running = true
 	return shift, s.shareOf(s.hideFuture(s.bound(s.exp(shift), 0), 0), s.of.Safe)
 }
 

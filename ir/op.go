@@ -105,6 +105,7 @@ type Attrs struct {
 	Bounded     bool       // an attention finds from its bias the span of keys that each query sees, and leaves out the rest
 	FP8         bool       // a matmul, or a gradient of one, that is to get 8-bit operands
 	Transient   bool       // a matmul's product, or an attention's scores, must never be stored
+	Running     bool       // a maximum of transient scores that other sums of them need only as a factor of exp(-maximum)
 	Float32     bool       // a product that keeps float32 operands in mixed precision
 }
 
@@ -176,7 +177,7 @@ func init() {
 		OpGather:    {"gather", View, 2, "", inferGather},
 
 		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
-		OpReduceMax:  {"reduce_max", Reduction, 1, "axes", inferReduce},
+		OpReduceMax:  {"reduce_max", Reduction, 1, "axes running", inferReduce},
 		OpMatMul:     {"matmul", Contraction, variadic, "triangle limited fp8 transient float32", inferMatMul},
 		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
 
@@ -254,6 +255,7 @@ var attrFields = map[string]func(a *Attrs) any{
 	"fp8":       func(a *Attrs) any { return &a.FP8 },
 	"triangle":  func(a *Attrs) any { return (*string)(&a.Triangle) },
 	"limited":   func(a *Attrs) any { return (*string)(&a.Limited) },
+	"running":   func(a *Attrs) any { return &a.Running },
 	"bounded":   func(a *Attrs) any { return &a.Bounded },
 	"transient": func(a *Attrs) any { return &a.Transient },
 	"float32":   func(a *Attrs) any { return &a.Float32 },

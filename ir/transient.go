@@ -1,6 +1,7 @@
 package ir
 
 import (
+	"cmp"
 	"math"
 	"slices"
 )
@@ -56,7 +57,17 @@ func verifyChain(k *Func) {
 	if len(sums) == 0 || slices.ContainsFunc(k.Results, func(r *Value) bool { return t[r] != nil }) {
 		Fail("kernel %s: a chain sums over its transient values, and yields none of them", k.Name)
 	}
+	var running *Value
 	for _, v := range sums {
+		needs := k.Upstream(nil, v.Args...)
+		for _, other := range sums {
+			if !needs[other] {
+				continue
+			}
+			if running = cmp.Or(running, other); other != running || !other.Running {
+				Fail("kernel %s: one of its sums needs another, which is not its one running maximum", k.Name)
+			}
+		}
 		columns := k.Domain[2]
 		if v.Op.Class() == Reduction {
 			columns = 1
@@ -65,6 +76,12 @@ func verifyChain(k *Func) {
 			Fail("kernel %s: its %v of %v is no sum over the transient values of %v%v", k.Name, v.Op, v.Type, k.Nest, k.Domain)
 		}
 	}
+}
+
+// Shrinks reports whether a chain's sum needs a running maximum of the same chain, and so must shrink whenever that rises.
+func (f *Func) Shrinks(sum, greatest *Value) bool {
+	isSum := sum.Op == OpMatMul || sum.Op.Class() == Reduction
+	return isSum && greatest.Running && f.Upstream(nil, sum.Args...)[greatest]
 }
 
 // keepLower is a batch of matrices with fill in place of what lies above their diagonals.

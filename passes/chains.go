@@ -3,7 +3,6 @@ package passes
 import (
 	"slices"
 
-	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -28,6 +27,7 @@ func chainedOps(f *ir.Func, users map[*ir.Value][]*ir.Value, transients ir.Trans
 func (s *grouping) admit(v *ir.Value, u use, shared bool) bool {
 	g, sums := u.group, s.transients.Feed(v)
 	switch {
+	case s.limits.TakesRunningMax && g.nest == ir.NestChain && s.takesRunningMax(g, v):
 	case !sums && (g.nest != ir.NestChain || u.columns == 0):
 		return g.admit(v, u, shared)
 	case u.often || u.via != nil || g.members >= maxMembers:
@@ -41,6 +41,17 @@ func (s *grouping) admit(v *ir.Value, u use, shared bool) bool {
 	}
 	g.members++
 	return true
+}
+
+// takesRunningMax gives a chain one running maximum over its scores, if v is that or the finite shift that is made of it.
+func (s *grouping) takesRunningMax(g *group, v *ir.Value) bool {
+	if v.Op == ir.OpMax {
+		v = v.Args[0]
+	}
+	if v.Running && g.running == nil && s.covers(g.anchor, v) {
+		g.running = v
+	}
+	return v == g.running
 }
 
 // hasRowsOf reports whether v has an element for each row of a chain, and is read for no other row.
@@ -58,12 +69,12 @@ func (s *grouping) covers(sum, other *ir.Value) bool {
 
 // joinChains moves a chain into the next one, if that computes its transient values again, has room for its sums,
 // and runs before anything needs them. The gradients of attention's values and keys are such a pair.
-func (s *grouping) joinChains(f *ir.Func, limits target.ChainLimits) {
+func (s *grouping) joinChains(f *ir.Func) {
 	members := map[*group][]*ir.Value{}
 	var last *group
 	for _, v := range f.Values {
 		g := s.home[v.Position()]
-		if g == nil || g.nest != ir.NestChain || g.anchor.Op != ir.OpMatMul {
+		if g == nil || g.nest != ir.NestChain || g.anchor.Op != ir.OpMatMul || g.running != nil {
 			continue
 		}
 		if members[g] = append(members[g], v); v != g.root {
@@ -72,7 +83,7 @@ func (s *grouping) joinChains(f *ir.Func, limits target.ChainLimits) {
 		neededSooner := func(v *ir.Value) bool {
 			return slices.ContainsFunc(s.uses[v.Position()], func(u use) bool { return u.group != last && u.group.at <= g.at })
 		}
-		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > limits.MaxColumns ||
+		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > s.limits.MaxColumns ||
 			!s.covers(g.anchor, last.anchor) || slices.ContainsFunc(members[last], neededSooner) {
 			last = g
 			continue

@@ -47,8 +47,9 @@ func fold(c *compilation) {
 }
 
 // picksAllInOrder reports whether a gather only reshapes its table, as those do with which exporters index a padding mask.
+// The lookup of a weight stays, for it is all that its module has.
 func picksAllInOrder(gather *ir.Value, folder *interp.Folder) bool {
-	if gather.Size() != gather.Args[0].Size() || folder.IsConstant(gather.Args[0]) {
+	if gather.Size() != gather.Args[0].Size() || folder.IsConstant(gather.Args[0]) || weightBeneath(gather.Args[0]) != nil {
 		return false
 	}
 	indices, err := folder.Value(gather.Args[1])

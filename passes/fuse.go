@@ -37,6 +37,7 @@ type group struct {
 	rows, columns int // one column, unless the nest is rows
 	members       int
 	anchor        *ir.Value // the matmul, scatter, or reduction across rows that decides its loops
+	running       *ir.Value // the maximum that a chain finds in the sweep that needs it
 }
 
 // use is one way in which a group needs a value.
@@ -58,12 +59,13 @@ type grouping struct {
 	next   *group // the one whose root comes soonest after the op being placed
 
 	transients ir.Transients
+	limits     target.ChainLimits
 }
 
 func groupOps(f *ir.Func, copies map[*ir.Value]bool, limits target.ChainLimits) *grouping {
 	n := len(f.Values)
 	s := &grouping{home: make([]*group, n), shared: make([]bool, n), uses: make([][]use, n)}
-	s.transients = f.Transients()
+	s.transients, s.limits = f.Transients(), limits
 	users := f.Users()
 	free, epilogue, chained := freeOps(f), epilogueOps(f, users), chainedOps(f, users, s.transients)
 	for at, v := range slices.Backward(f.Values) {
@@ -89,7 +91,7 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool, limits target.ChainLimits) 
 			s.place(v, at, epilogue[v.Position()])
 		}
 	}
-	s.joinChains(f, limits)
+	s.joinChains(f)
 	return s
 }
 

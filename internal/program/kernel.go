@@ -42,7 +42,8 @@ type KernelSchedule struct {
 	BlockColumns int `json:"block_columns,omitempty"` // CPU; on a GPU it spans all columns
 
 	// The rest are for a CPU's matmul. It measures k in words of 32 bits: one float32, or a pair of bfloat16s.
-	StripRows        int  `json:"strip_rows,omitempty"`        // of a cache block, in one task
+	// A CPU's chain has a KTile too, in keys. Its tiles are transposed: TileRows keys for TileColumns rows.
+	StripRows        int  `json:"strip_rows,omitempty"`        // of a cache block, that are packed at once
 	KTile            int  `json:"k_tile,omitempty"`            // words that are packed at once
 	PrefetchInterval int  `json:"prefetch_interval,omitempty"` // words between two bursts of prefetches
 	Unroll           int  `json:"unroll,omitempty"`            // words in one iteration of the microkernel

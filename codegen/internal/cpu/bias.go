@@ -18,7 +18,8 @@ func (c *chain) findBiases() (biases []*operand) {
 		strays := func(user *ir.Value) bool {
 			return transients[user] == nil || user.Op.Class() != ir.Elementwise || !user.Shape.Equal(shape)
 		}
-		if transients[v] != nil || !v.DType.IsFloat() || len(users[v]) == 0 || slices.ContainsFunc(users[v], strays) || !c.gathers(v, shape) {
+		perKey := v.Rank() > 0 && v.Dim(-1) > 1
+		if transients[v] != nil || !perKey || !v.DType.IsFloat() || len(users[v]) == 0 || slices.ContainsFunc(users[v], strays) || !c.gathers(v, shape) {
 			continue
 		}
 		o := &operand{kernel: c.kernel, value: v, batch: c.batch, extentX: c.m, k: c.k, perWord: 1, unit: 1, alongK: true,

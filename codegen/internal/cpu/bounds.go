@@ -96,9 +96,9 @@ func (b bounds) ofRows(sum *ir.Value, item, rows index.Index, keys span) span {
 }
 
 // across combines the lanes of v into an index.
-func (b bounds) across(v *loop.Value, combine func(x, y *loop.Value) *loop.Value) *loop.Value {
+func (k *kernel) across(v *loop.Value, combine func(x, y *loop.Value) *loop.Value) *loop.Value {
 	for half := v.Lanes / 2; half > 0; half /= 2 {
-		v = combine(b.Window(v, v, 0, half), b.Window(v, v, half, half))
+		v = combine(k.Window(v, v, 0, half), k.Window(v, v, half, half))
 	}
-	return b.Convert(v, loop.I64)
+	return k.Convert(v, loop.I64)
 }

@@ -32,6 +32,7 @@ type chain struct {
 	cores             cores
 	shallow, products []*link
 	reductions        []*ir.Value
+	running           int // see [chain.findRunningMax]
 	biases            []*operand
 	bounds            bounds
 	totals            *loop.Buffer // of each reduction, for each row of a block
@@ -68,6 +69,7 @@ func (k *kernel) newChain() *chain {
 			ir.Fail("the matmuls of a chain must all take one type, and its reductions f32")
 		}
 	}
+	c.running = c.findRunningMax()
 	return c
 }
 

@@ -11,13 +11,13 @@ import (
 //	for each block of C                      blockRows × blockColumns sums, in scratch
 //	  for each k-tile                      kTile words
 //	    pack that part of B                  stays in the second-level cache
-//	    for each strip of the block          stripRows rows: one task
+//	    for each strip of the block          stripRows rows
 //	      pack that part of A                unless it lies in rows already
-//	      for each tile of the strip         tileRows × tileColumns sums, in registers
+//	      for each tile of the strip         tileRows × tileColumns sums, in registers: one task
 //	        sum over the k-tile
 //	        after the last k-tile, run the epilogue
 //
-// The strips that one call has of a block share its packed B.
+// The tiles that one call has of a block share its packed B, and those of a strip its packed A.
 type matMul struct {
 	*kernel
 	product        *ir.Value
@@ -78,22 +78,18 @@ func (mm *matMul) grid() ir.Shape {
 
 func (mm *matMul) strips() int { return index.CeilDiv(mm.m, mm.stripRows) }
 
-// blocks visits each block that this call has a strip of, and returns the number of tasks.
+// blocks visits each block that this call has a tile of, and returns the number of tasks.
 func (mm *matMul) blocks() int {
-	blocks, perBlock := mm.grid()[:3].Size(), int64(mm.blockStrips)
-	last := mm.Imm(loop.DivUnsigned, mm.Imm(loop.Add, mm.end, perBlock-1), perBlock)
-	mm.For(mm.Imm(loop.DivUnsigned, mm.begin, perBlock), last, 1, func(block *loop.Value) {
-		base := mm.Imm(loop.Mul, block, perBlock)
-		from := mm.Max(mm.Op(loop.Sub, mm.begin, base), mm.Index(0))
+	mm.For(mm.blockOf(mm.begin), mm.Imm(loop.Add, mm.blockOf(mm.Imm(loop.Sub, mm.end, 1)), 1), 1, func(block *loop.Value) {
 		index.Each(mm.Builder, mm.kTiles(), func(kTile index.Index) {
-			cell := index.Of(block, blocks).Times(mm.kTiles()).Add(kTile)
+			cell := index.Of(block, mm.grid()[:3].Size()).Times(mm.kTiles()).Add(kTile)
 			first := mm.partAt(cell, index.Const(0))
+			from, to := mm.ownStrips(first)
 			mm.unlessPastLimit(mm.partAt(cell, index.Of(from, mm.blockStrips)), func() { mm.b.pack(first) })
-			to := mm.Min(mm.Op(loop.Sub, mm.end, base), mm.extent(first.rows, mm.strips(), mm.blockStrips, 1))
 			mm.For(from, to, 1, func(i *loop.Value) { mm.strip(mm.partAt(cell, index.Of(i, mm.blockStrips)), to) })
 		})
 	})
-	return blocks * mm.blockStrips
+	return mm.batch * mm.tilesDown() * mm.tilesAcross()
 }
 
 // part is the work on one strip of one block, for one k-tile.
@@ -135,9 +131,11 @@ func (mm *matMul) strip(p part, end *loop.Value) {
 		i := index.Of(down, mm.stripRows/mm.tileRows)
 		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(along *loop.Value) {
 			j := index.Of(along, across)
-			mm.prefetchSums(p, i, j)
-			mm.tile(p, end, i, j)
-			mm.onLastKTile(p, func() { mm.epilogue(p, i, j) })
+			mm.If(mm.owns(p, i, j), func() {
+				mm.prefetchSums(p, i, j)
+				mm.tile(p, end, i, j)
+				mm.onLastKTile(p, func() { mm.epilogue(p, i, j) })
+			}, nil)
 		})
 	})
 }

@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"cmp"
+
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -82,4 +84,32 @@ func (o *factor) prefetch(p part, i index.Index, n int) {
 	} else {
 		o.If(due, ask, nil)
 	}
+}
+
+// prefetchItem helps a chain whose items are single blocks, and so are multiplied too briefly to hide their packing.
+// Each tile of keys on the diagonal asks for those keys and rows of the next item, and for this item's results there.
+func (s scores) prefetchItem(p *link, tile index.Index) {
+	if s.blockStrips < s.strips() || s.batch == 1 {
+		return
+	}
+	zero, first := index.Const(0), s.first.Add(tile.Times(s.tileRows))
+	_, onDiagonal := first.Add(s.top.Times(-1)).Confine(s.Builder, s.stripRows)
+	next, _ := s.item.Plus(1).Confine(s.Builder, s.batch)
+	s.If(cmp.Or(onDiagonal, s.Int(loop.I1, 1)), func() {
+		index.Each(s.Builder, s.tileRows, func(i index.Index) {
+			key, _ := first.Add(i).Confine(s.Builder, s.k)
+			row, _ := first.Add(i).Confine(s.Builder, s.m)
+			ask := func(o *operand, inRuns bool, x, k index.Index, n int) {
+				if inRuns {
+					s.prefetchLarge(s.Reads(o.value, o.flat(next, x, k)), n)
+				}
+			}
+			ask(p.rows, p.rows.alongK, row, zero, p.rows.k)
+			ask(p.keys, p.keys.alongK, key, zero, p.keys.k)
+			if len(s.products) > 0 && p == s.shallow[0] {
+				ask(s.products[0].keys, !s.products[0].keys.alongK, zero, key, s.n)
+				s.prefetchLarge(s.Writes(s.item.Times(s.m).Add(row).Times(s.n)), s.n)
+			}
+		})
+	}, nil)
 }

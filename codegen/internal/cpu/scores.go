@@ -54,6 +54,7 @@ func (s scores) multiplyShallow(p *link) {
 		i, words := index.Of(counter, s.kTile/s.tileRows), p.keys.words()
 		t := tile{rows: s.tileRows, columns: s.stripRows, left: p.keys.inPanel(i), right: p.rows.inPanel(s.inBlock),
 			sums: func(key, lane int) loop.Address { return s.scoreAt(p.sums, i.Times(s.tileRows).Plus(key), lane) }}
+		s.prefetchItem(p, i)
 		step := max(p.keys.unit, 4)
 		sums := index.Fold(s.Builder, words/step, s.cores.open(t), func(i index.Index, sums []*loop.Value) []*loop.Value {
 			return s.cores.multiply(t, sums, i.Times(step), step)
@@ -80,22 +81,22 @@ func (s scores) weigh(masked bool) {
 	if !masked {
 		defer s.bounds.assumeTrue()()
 	}
+	var greatest []*loop.Value
+	if s.running >= 0 {
+		greatest = s.raiseMax(masked)
+	}
 	var totals []*loop.Value
 	for _, v := range s.reductions {
 		totals = append(totals, slices.Repeat([]*loop.Value{s.Splat(s.Monoid(v).Identity, s.lanes)}, s.stripRows/s.lanes)...)
 	}
-	step := 2 // keys, which is a word of bfloat16s
-	if s.tileRows%4 == 0 && s.cpu.Registers*s.lanes >= 16*s.stripRows {
-		step = 4
-	}
-	steps := int64(s.tileRows / step)
-	totals = s.Fold(s.Imm(loop.Mul, s.from, steps), s.Imm(loop.Mul, s.to, steps), 1, totals, func(i *loop.Value, totals []*loop.Value) []*loop.Value {
-		totals, sites := slices.Clone(totals), s.sites(index.Of(i, s.kTile/step).Times(step), step, masked)
+	totals = s.eachStep(masked, totals, func(sites []site, totals []*loop.Value) {
+		for i := 0; s.running >= 0 && i < len(sites); i++ {
+			sites[i].known[s.reductions[s.running]] = greatest[sites[i].lane/s.lanes]
+		}
 		s.exponentiate(sites)
 		for pair := range slices.Chunk(sites, 2) {
 			s.weighPair(pair, masked, totals)
 		}
-		return totals
 	})
 	for i, v := range s.reductions {
 		s.eachLanes(func(lane int) {
@@ -103,6 +104,20 @@ func (s scores) weigh(masked bool) {
 			s.Store(address, s.Monoid(v).Combine(s.Load(address, s.lanes), totals[(i*s.stripRows+lane)/s.lanes]))
 		})
 	}
+}
+
+// eachStep loops over the keys that the strip needs, a few at a time. The body updates the values that the loop carries.
+func (s scores) eachStep(masked bool, first []*loop.Value, body func(sites []site, carried []*loop.Value)) []*loop.Value {
+	step := 2 // keys, which is a word of bfloat16s
+	if s.tileRows%4 == 0 && s.cpu.Registers*s.lanes >= 16*s.stripRows {
+		step = 4
+	}
+	steps := int64(s.tileRows / step)
+	return s.Fold(s.Imm(loop.Mul, s.from, steps), s.Imm(loop.Mul, s.to, steps), 1, first, func(i *loop.Value, carried []*loop.Value) []*loop.Value {
+		carried = slices.Clone(carried)
+		body(s.sites(index.Of(i, s.kTile/step).Times(step), step, masked), carried)
+		return carried
+	})
 }
 
 // site is one key, for one vector of a strip's rows.
@@ -146,6 +161,14 @@ func (s scores) enter(at site) {
 	}
 }
 
+// orElse is v at a site whose key exists, and filler at any other.
+func (s scores) orElse(at site, v, filler *loop.Value) *loop.Value {
+	if at.exists != nil {
+		v = s.Select(at.exists, v, filler)
+	}
+	return s.Splat(v, s.lanes)
+}
+
 // exponentiate computes each exp for all the sites as one wide vector. Its steps then alternate among them, and hide each other's latency.
 func (s scores) exponentiate(sites []site) {
 	transients := s.Func.Transients()
@@ -170,18 +193,13 @@ func (s scores) weighPair(pair []site, masked bool, totals []*loop.Value) {
 	weights := map[*link][]*loop.Value{}
 	for _, at := range pair {
 		s.enter(at)
-		orElse := func(v, filler *loop.Value) *loop.Value {
-			if at.exists != nil {
-				v = s.Select(at.exists, v, filler)
-			}
-			return s.Splat(v, s.lanes)
-		}
 		for i, v := range s.reductions {
-			m, total := s.Monoid(v), &totals[(i*s.stripRows+at.lane)/s.lanes]
-			*total = m.Combine(*total, orElse(s.At(v.Args[0], at.at), m.Identity))
+			if m, total := s.Monoid(v), &totals[(i*s.stripRows+at.lane)/s.lanes]; i != s.running {
+				*total = m.Combine(*total, s.orElse(at, s.At(v.Args[0], at.at), m.Identity))
+			}
 		}
 		for _, p := range s.products {
-			weights[p] = append(weights[p], orElse(s.OperandOf(s.asWeighed(p.value, masked), 0, at.at), s.Float(0)))
+			weights[p] = append(weights[p], s.orElse(at, s.OperandOf(s.asWeighed(p.value, masked), 0, at.at), s.Float(0)))
 		}
 	}
 	word, lane := pair[0].inTile.Div(s.Builder, s.perWord), pair[0].lane

@@ -295,6 +295,16 @@ func (l *Lowerer) Contiguous(v *ir.Value, along func(step index.Index) index.Ind
 	return votes > 0
 }
 
+// Writes lists the addresses that Point stores to.
+func (l *Lowerer) Writes(at index.Index) (addresses []loop.Address) {
+	for i, r := range l.Func.Results {
+		if r.Size() == l.Func.Domain.Size() {
+			addresses = append(addresses, at.In(l.Builder, l.results[i]))
+		}
+	}
+	return addresses
+}
+
 // Touches lists the addresses that Point loads from and stores to.
 func (l *Lowerer) Touches(at index.Index) (addresses []loop.Address) {
 	for i, r := range l.Func.Results {

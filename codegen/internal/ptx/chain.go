@@ -76,6 +76,8 @@ func (c *chain) findParts() {
 			p.a.alongK = true
 			p.b.runAlong(false)
 			c.products, ignored = append(c.products, p), append(ignored, v.Ignores())
+		case v.Running && slices.ContainsFunc(c.Func.Values, func(sum *ir.Value) bool { return c.Func.Shrinks(sum, v) }):
+			ir.Fail("only a CPU's chain takes a running maximum beside other sums")
 		case v.Op.Class() == ir.Reduction:
 			c.reductions, ignored = append(c.reductions, v), append(ignored, v.Ignores())
 		case v.Op == ir.OpExp && v.DType == ir.F32 && transients[v] != nil:

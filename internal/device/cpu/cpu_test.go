@@ -99,6 +99,28 @@ func TestEachTaskRunsOnceOnAThreadWithItsOwnScratch(t *testing.T) {
 	}
 }
 
+func TestTheTailsOfALargeKernelRunOnceOnAnyThread(t *testing.T) {
+	const threads, tasks, launches = 5, 43, 200
+	p := &program.Program{ArenaBytes: 24 * (tasks + 1), Kernels: []program.Kernel{{Name: "trace", Tasks: tasks, Work: 1 << 40}}}
+	d := must(New(testLibrary(t, target.Host()), p, Options{Threads: threads, Spin: time.Microsecond}))(t)
+	defer d.Close()
+	launch := must(d.Bind(program.Instr{Op: ir.OpCall, Buffers: []program.Span{{Bytes: 24 * tasks}}}))(t)
+	for range launches {
+		if err := launch(); err != nil {
+			t.Fatal(err)
+		}
+	}
+	marks, calls := ir.Tensor{Type: ir.TypeOf(ir.I64, 3*(tasks+1)), Data: d.Arena()}, map[int64]bool{}
+	for i := range tasks {
+		if calls[marks.Int(3*i+2)] = true; marks.Int(3*i) != launches {
+			t.Errorf("task %d ran %d times in %d launches", i, marks.Int(3*i), launches)
+		}
+	}
+	if len(calls) != 2*threads || marks.Int(3*tasks) != 0 {
+		t.Errorf("there were %d calls, and the task past the end ran %d times", len(calls), marks.Int(3*tasks))
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	if _, err := Load([]byte("no shared object")); err == nil {
 		t.Error("text was loaded as code")

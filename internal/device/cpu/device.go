@@ -7,8 +7,10 @@ import (
 	"github.com/dscc-dev/dscc/runtime"
 )
 
-// workPerThread is the least work worth handing to another thread: a few microseconds of it.
-const workPerThread = 1 << 17
+const (
+	workPerThread = 1 << 17 // the least that is worth handing to another thread: a few microseconds
+	workToSteal   = 1 << 23 // the least in a share whose tail is worth a call of its own
+)
 
 // Options tunes a device. No option changes a result.
 type Options struct {
@@ -76,7 +78,9 @@ func (d *device) Bind(instrs ...program.Instr) (runtime.Launch, error) {
 		if l.begin, l.end = in.Share.Range(k.Tasks); l.begin == l.end {
 			continue
 		}
-		l.threads = min(len(d.pool.threads), l.end-l.begin, max(k.Work/max(in.Share.Of, 1)/workPerThread, 1))
+		tasks, work := l.end-l.begin, k.Work/max(in.Share.Of, 1)
+		l.threads = min(len(d.pool.threads), tasks, max(work/workPerThread, 1))
+		l.steals = l.threads > 1 && work/l.threads >= workToSteal && tasks/l.threads >= tailsInShare
 		for _, span := range in.Buffers {
 			l.buffers = append(l.buffers, address(d.Arena())+uintptr(span.Offset))
 		}

@@ -16,6 +16,7 @@ type launch struct {
 	buffers    []uintptr // the arena is not Go's memory, and never moves
 	begin, end int       // its tasks
 	threads    int       // at most tasks, so that no thread's range is empty
+	steals     bool      // a thread that is done may take the tail of another's share
 	parts      []*launch // of a chain, whose buffers point into them
 }
 
@@ -32,6 +33,7 @@ type thread struct {
 	index   int
 	scratch []byte
 	work    atomic.Pointer[launch] // whoever takes it runs this thread's share
+	hasTail atomic.Bool            // whoever clears it runs the tail of this thread's share
 	wake    chan struct{}
 	frame   frame
 }
@@ -54,6 +56,9 @@ func (p *pool) run(l *launch) {
 	}
 	caller, helpers := p.threads[0], p.threads[1:l.threads]
 	p.running.Store(int32(l.threads))
+	for i := 0; l.steals && i < l.threads; i++ {
+		p.threads[i].hasTail.Store(true)
+	}
 	for _, t := range helpers {
 		t.work.Store(l)
 		select {
@@ -61,11 +66,11 @@ func (p *pool) run(l *launch) {
 		default: // it has yet to see the last one
 		}
 	}
-	caller.runShare(l, 0)
+	p.runShare(caller, l, 0)
 	// On a busy machine a thread may not have had a core yet, and its share is sooner done than waited for.
 	for _, t := range helpers {
 		if t.work.Swap(nil) != nil {
-			caller.runShare(l, t.index)
+			p.runShare(caller, l, t.index)
 			p.running.Add(-1)
 		}
 	}
@@ -78,7 +83,7 @@ func (p *pool) run(l *launch) {
 func (p *pool) serve(t *thread) {
 	for range t.wake {
 		if l := t.work.Swap(nil); l != nil {
-			if t.runShare(l, t.index); p.running.Add(-1) == 0 {
+			if p.runShare(t, l, t.index); p.running.Add(-1) == 0 {
 				p.done <- struct{}{}
 			}
 		}
@@ -86,11 +91,30 @@ func (p *pool) serve(t *thread) {
 	}
 }
 
-// runShare runs part i of a launch. A thread has the same part of each, so that it tends to read what it last wrote.
-func (t *thread) runShare(l *launch, i int) {
-	begin, end := program.Share{Index: i, Of: l.threads}.Range(l.end - l.begin)
-	t.frame.call(l.kernel, l.buffers, l.begin+begin, l.begin+end, t.scratch)
+// runShare runs part i of a launch on t. A thread has the same part of each, so that it tends to read what it last wrote.
+// Cores differ in speed, so it then takes any tail that is left, its own first. More pieces would cost more packing than they save.
+func (p *pool) runShare(t *thread, l *launch, i int) {
+	begin, tail, _ := l.share(i)
+	t.frame.call(l.kernel, l.buffers, begin, tail, t.scratch)
+	for n := 0; l.steals && n < l.threads; n++ {
+		if owner := p.threads[(i+n)%l.threads]; owner.hasTail.Load() && owner.hasTail.Swap(false) {
+			_, tail, end := l.share(owner.index)
+			t.frame.call(l.kernel, l.buffers, tail, end, t.scratch)
+		}
+	}
 	runtime.KeepAlive(l)
+}
+
+// tailsInShare is how much longer a share is than its tail.
+const tailsInShare = 4
+
+// share is the tasks of part i, and the first of them that another thread may take.
+func (l *launch) share(i int) (begin, tail, end int) {
+	begin, end = program.Share{Index: i, Of: l.threads}.Range(l.end - l.begin)
+	if tail = end; l.steals {
+		tail -= (end - begin) / tailsInShare
+	}
+	return l.begin + begin, l.begin + tail, l.begin + end
 }
 
 func (p *pool) close() {
