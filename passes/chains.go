@@ -43,17 +43,6 @@ func (s *grouping) admit(v *ir.Value, u use, shared bool) bool {
 	return true
 }
 
-// takesRunningMax gives a chain one running maximum over its scores, if v is that or the finite shift that is made of it.
-func (s *grouping) takesRunningMax(g *group, v *ir.Value) bool {
-	if v.Op == ir.OpMax {
-		v = v.Args[0]
-	}
-	if v.Running && g.running == nil && s.covers(g.anchor, v) {
-		g.running = v
-	}
-	return v == g.running
-}
-
 // hasRowsOf reports whether v has an element for each row of a chain, and is read for no other row.
 func (g *group) hasRowsOf(v *ir.Value, columns int) bool {
 	n := g.anchor.Dim(-1)

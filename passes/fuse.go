@@ -136,7 +136,7 @@ func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 	if ways == 0 && s.next.takesSibling(v) {
 		first, ways = use{group: s.next}, 1
 	}
-	if ways != 1 || prefersMatMul || v.Op == ir.OpKeep || !s.admit(v, first, s.shared[v.Position()]) {
+	if ways != 1 || prefersMatMul || v.Op == ir.OpKeep || s.splitsSoftmax(v, first) || !s.admit(v, first, s.shared[v.Position()]) {
 		first = use{group: &group{root: v, at: at, nest: ir.NestMap, rows: v.Size(), columns: 1}}
 		s.admit(v, first, true)
 		s.shared[v.Position()], s.next = true, first.group

@@ -37,6 +37,7 @@ func split(c *compilation) {
 	backward.Values = slices.DeleteFunc(backward.Values, func(v *ir.Value) bool { return v.Op == ir.OpUnshard })
 	dropStores(backward, func(g *ir.Global) bool { return !storedByBackward(g) })
 	sink(backward, early)
+	gatherSoftmaxes(backward, early)
 
 	b, number := &ir.Builder{Module: c.Module, Func: forward}, 0
 	for _, v := range backward.Values {

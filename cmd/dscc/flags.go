@@ -43,13 +43,13 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags.Var(parsed{"NAME=N", j.setDim}, "dim", "fix a symbolic dimension; repeatable")
 	flags.IntSliceVar(&j.Lengths, "lengths", nil, "also compile for these shorter sequences, as `N,N`, and run each step at the shortest that holds it")
 	flags.Var(parsed{"BYTES", j.setMemoryLimit}, "memory-limit", "refuse a plan that needs more on any rank, such as 8e9 or 8GiB")
+	flags.StringVar(&j.Target, "target", "", "`NAME` of the machine: cpu (this one, the default), sse4, avx2, avx512, avx512bf16, amx, amx-lowered, neon, sm_80, sm_89 or sm_90a")
 	j.addDataFlags(command)
 	return j
 }
 
-// addOfflineFlags adds the flags of commands that compile without running.
+// addOfflineFlags is for commands that compile without running.
 func (j *jobFlags) addOfflineFlags(command *cobra.Command) {
-	command.Flags().StringVar(&j.Target, "target", "", "`NAME` of the machine: cpu (this one, the default), sse4, avx2, avx512, avx512bf16, neon, sm_80, sm_89 or sm_90a")
 	command.Flags().StringVar(&j.data, "data", "", "take the symbolic dimensions from this data `FILE`")
 }
 

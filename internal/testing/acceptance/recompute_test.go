@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
 )
@@ -44,5 +45,35 @@ func TestRecomputationSavesMemory(t *testing.T) {
 	if recomputed >= ddp || both >= sharded || both*100 >= ddp*40 {
 		t.Errorf("peak bytes: DDP %d, with recomputation %d; FULL_SHARD %d, with recomputation %d, which must be under 40%% of DDP's",
 			ddp, recomputed, sharded, both)
+	}
+}
+
+// The online softmax rounds otherwise than two sweeps do, so it must be used whatever comes after the attention.
+func TestRecomputedAttentionHasTheSameBitsBeforeAnyOp(t *testing.T) {
+	const length, width, vocabulary = 150, 8, 19
+	for name, after := range map[string]func(b *nn.Builder, y *ir.Value) *ir.Value{
+		"a reduction": func(b *nn.Builder, y *ir.Value) *ir.Value { return b.Sum(y, -1) },
+		"another matmul": func(b *nn.Builder, y *ir.Value) *ir.Value {
+			return b.Add(y, b.Linear("side", b.Param("p", nn.Normal(1), 2, length, 3), width))
+		},
+		"a frozen projection": func(b *nn.Builder, y *ir.Value) *ir.Value { return b.Linear("out", y, width, nn.Frozen(ir.F32)) },
+	} {
+		subtest(t, name, func(t *testing.T) {
+			compile := func(settings ...string) *dscc.Program {
+				m := must(nn.Build(1, func(b *nn.Builder) {
+					x := b.Embedding("embed", b.Input("input_ids", ir.I64, 2, length), vocabulary, width)
+					x = b.Add(x, b.Param("positions", nn.Normal(1), length, width))
+					b.In("attn", func() {
+						q, k, v := b.Linear("q", x, width), b.Linear("k", x, width), b.Linear("v", x, width)
+						x = after(b, b.Attention(q, k, v, nil, ir.Attrs{Scale: 1, Causal: true}))
+					})
+					b.Output("logits", b.Linear("head", x, vocabulary))
+				}))
+				p := must(dscc.Compile(m, job{Job: dscc.Job{Ranks: 1, Loss: passes.CausalLM}}.with(settings...).Job))
+				t.Cleanup(func() { p.Close() })
+				return p
+			}
+			wantSame(t, "training", train(t, compile("dscc.recompute=attn"), 3, deepSpeedPattern), train(t, compile(), 3, deepSpeedPattern))
+		})
 	}
 }
