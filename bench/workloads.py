@@ -58,9 +58,10 @@ def gpt2(**sizes: int) -> Callable[[], nn.Module]:
     return lambda: transformers.GPT2LMHeadModel(config)
 
 
-def llama() -> nn.Module:
+def llama(vocabulary: int) -> Callable[[], nn.Module]:
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 6, "num_key_value_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, vocab_size=4096, **sizes))
+    config = transformers.LlamaConfig(use_cache=False, vocab_size=vocabulary, max_position_embeddings=4096, **sizes)
+    return lambda: transformers.LlamaForCausalLM(config)
 
 
 WORKLOADS = {
@@ -68,6 +69,7 @@ WORKLOADS = {
     "gpt-small": Workload(
         gpt2(n_layer=4, n_embd=256, n_head=4, n_positions=128, vocab_size=256), micro_batch=8, timed_steps=10, classes=256, tokens=128, accumulation=2
     ),
-    "llama-zero3": Workload(llama, micro_batch=2, timed_steps=8, classes=4096, tokens=256, accumulation=2, zero_stage=3),
+    "llama-zero3": Workload(llama(4096), micro_batch=2, timed_steps=8, classes=4096, tokens=256, accumulation=2, zero_stage=3),
     "gpt2-124m": Workload(gpt2(), micro_batch=2, timed_steps=3, classes=50257, tokens=256),
+    "llama-4k": Workload(llama(32000), micro_batch=1, timed_steps=3, classes=32000, tokens=4096),
 }

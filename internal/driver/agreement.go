@@ -12,6 +12,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
 )
@@ -61,7 +62,8 @@ func (p *Program) checkAgreement(job Job) error {
 	if err := job.checkDevice(p.source, p.Target()); err != nil {
 		return err
 	}
-	if job.Target != "" {
+	// Which of this machine's targets is the fastest may change from one release to the next.
+	if runsHere := job.Target == "cpu" && p.Target().RunsOn(target.Host()) == nil; job.Target != "" && !runsHere {
 		if t, err := job.target(); err != nil {
 			return err
 		} else if t.String() != p.Target().String() {

@@ -40,7 +40,7 @@ type Job struct {
 	// The loss NoLoss implies it.
 	Inference bool
 
-	// LossOnly says that evaluation is wanted only for its loss. It then keeps no logits over a thousand classes or more,
+	// LossOnly says that evaluation is wanted only for its loss. It then keeps no logits over 1,024 classes or more,
 	// unless Outputs names them, which can save more memory than training takes.
 	LossOnly bool
 

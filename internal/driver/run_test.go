@@ -54,6 +54,15 @@ func TestMemoryLimitIsExact(t *testing.T) {
 	}
 }
 
+func TestAnyFolderThatRunsHereAgreesWithTheTargetCPU(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), "mlp")
+	check(t, loadMLP(t, Job{Target: "amx-lowered"}).WriteFolder(t.Context(), dir, func() error { return nil }))
+	load(t, dir, Job{Target: "cpu"})
+	if _, err := Load(dir, Job{Target: "amx"}); !errors.Is(err, ErrBadInput) {
+		t.Errorf("another target gave %v", err)
+	}
+}
+
 func TestFolderIsCheckedBeyondItsChecksums(t *testing.T) {
 	for phrase, change := range map[string]func(*program.Program){
 		"needs warp-drive, which this CPU lacks": func(p *program.Program) { p.Target.Features = []string{"warp-drive"} },
