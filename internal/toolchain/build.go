@@ -172,6 +172,10 @@ func flags(t target.Target) []string {
 	for _, f := range t.Features {
 		attributes = append(attributes, "+"+f)
 	}
+	// The machine scheduler may hoist all the loads of an unrolled microkernel, and then spill its sums. With only 16 registers it does more good than harm.
+	if t.Has("avx512f") {
+		common = append(common, "-enable-misched=false")
+	}
 	if t.Has("avx2") {
 		attributes = append(attributes, wideTuning...)
 	}
