@@ -152,10 +152,10 @@ func (c rowChunk) of(v *ir.Value) *ir.Value {
 	}
 	dup := *v
 	dup.Args, dup.Shape = slices.Clone(v.Args), v.Shape.With(0, c.n)
-	switch {
-	case v.Limited == ir.Rows:
+	switch v.Limited {
+	case ir.Rows:
 		dup.Args[0], dup.Args[2] = c.rowsOf(v.Args[0]), c.limit(v)
-	case v.Limited == ir.Depth:
+	case ir.Depth:
 		dup.Args = []*ir.Value{c.columnsOf(v.Args[0]), c.rowsOf(v.Args[1]), c.limit(v)}
 	default:
 		for i, arg := range v.Args {

@@ -173,7 +173,7 @@ func flags(t target.Target) []string {
 		attributes = append(attributes, "+"+f)
 	}
 	// The machine scheduler may hoist all the loads of an unrolled microkernel, and then spill its sums. With only 16 registers it does more good than harm.
-	if t.Has("avx512f") {
+	if t.CPU().Registers == 32 {
 		common = append(common, "-enable-misched=false")
 	}
 	if t.Has("avx2") {

@@ -14,14 +14,18 @@ import (
 )
 
 var (
-	blockStart  = regexp.MustCompile(`(?m)^(\.LBB|# %bb)`)
-	multiplyAdd = regexp.MustCompile(`vfmadd|vdpbf16ps`)
-	vectorSpill = regexp.MustCompile(`(32|64)-byte (Folded )?(Spill|Reload)`)
+	blockStart  = regexp.MustCompile(`(?m)^(\.LBB|(#|//) %bb)`)
+	multiplyAdd = regexp.MustCompile(`vfmadd|vdpbf16ps|fmla`)
+	vectorSpill = regexp.MustCompile(`(16|32|64)-byte (Folded )?(Spill|Reload)`)
 )
 
 // One sum on the stack costs a matmul a quarter of its speed, and whether LLVM puts it there depends on the code around the loop.
 func TestMicrokernelsKeepTheirSumsInRegisters(t *testing.T) {
-	for _, to := range []target.Target{target.AVX2, target.AVX512, target.AVX512BF16} {
+	llvm := must(Find(target.Host()))(t)
+	for _, to := range []target.Target{target.AVX2, target.AVX512, target.AVX512BF16, target.NEON} {
+		if !llvm.Supports(to) {
+			continue
+		}
 		b, dtype := (&ir.Module{}).NewFunc(ir.Model), map[bool]ir.DType{false: ir.F32, true: ir.BF16}[to.Has("avx512bf16")]
 		load := func(name string, shape ...int) *ir.Value {
 			return b.Load(b.Module.Declare(ir.Input, name, ir.TypeOf(dtype, shape...)))
@@ -33,7 +37,7 @@ func TestMicrokernelsKeepTheirSumsInRegisters(t *testing.T) {
 		must(passes.RunOnly(b.Module, passes.Job{Target: to}, "fuse"))(t)
 		args, loops := slices.DeleteFunc(flags(to), func(f string) bool { return f == "-filetype=obj" }), 0
 		for _, unit := range must(codegen.Generate(b.Module, to))(t).Units {
-			asm, _, err := run(t.Context(), unit, must(Find(to))(t).Path, args...)
+			asm, _, err := run(t.Context(), unit, llvm.Path, args...)
 			for _, block := range blockStart.Split(string(must(asm, err)(t)), -1) {
 				if len(multiplyAdd.FindAllString(block, -1)) < 48 || !strings.Contains(block, "Inner Loop Header") {
 					continue
