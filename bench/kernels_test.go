@@ -40,7 +40,7 @@ func matMul(b *testing.B, to target.Target, dtype ir.DType, m, n, k int, form st
 	}).againstArithmetic(dtype, 2*m*n*k)
 }
 
-// BenchmarkAttention counts only the two products below the diagonal, and not the sweep that finds each row's maximum.
+// BenchmarkAttention counts only the two products below the diagonal.
 func BenchmarkAttention(b *testing.B) {
 	const heads, width = 24, 64
 	for _, dtype := range floats {

@@ -15,6 +15,9 @@ const manyClasses = 1024
 //
 //	cross_entropy(matmul(h, w), labels)  →  gather(cross_entropy(matmul(gather(h, order), w, count), gather(labels, order)), places)
 func compactRows(c *compilation) {
+	if c.Strategy.Reproducible.On { // a pipeline's cuts decide where this applies, and it changes the order of sums
+		return
+	}
 	for _, f := range c.Funcs {
 		if c.Target.MatMul().TakesLimit && slices.ContainsFunc(f.Values, hasManyClasses) {
 			compactFunc(c.Module, f)

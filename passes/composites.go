@@ -164,12 +164,18 @@ func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {
 	}
 	attrs.Safe, attrs.Float32 = weights.Safe, v.Float32
 	product, bias := peelScores(b, weights.Args[0], &attrs)
+	var sighted *ir.Value
+	if product == nil {
+		product, bias, sighted = peelFills(b, weights.Args[0], &attrs)
+	}
 	if product == nil || product.Args[0].DType != v.Args[1].DType || product.Float32 != v.Float32 {
 		return nil
 	}
 	q, qScale := scaled(product.Args[0])
 	keysT, kScale := scaled(product.Args[1])
-	attrs.Scale *= qScale * kScale
+	if attrs.Scale *= qScale * kScale; sighted != nil {
+		q = b.Where(sighted, q)
+	}
 	return b.Attention(q, b.SwapAxes(keysT, -1, -2), v.Args[1], bias, attrs)
 }
 

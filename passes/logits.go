@@ -176,7 +176,7 @@ func (c rowChunk) rowsOf(v *ir.Value) *ir.Value {
 	if c.inside[v] || v.Shape.Equal(c.product.Shape) && c.keepsRowsApart(v) {
 		return c.of(v)
 	}
-	return c.Op(ir.OpKeep, c.Narrow(v, 0, c.first, c.n)) // stored apart, so that all chunks have the same kernels
+	return c.Op(ir.OpKeep, c.Narrow(v, 0, c.first, c.n)) // stored apart, so that all chunks have the same large kernels
 }
 
 func (c rowChunk) columnsOf(v *ir.Value) *ir.Value {

@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
@@ -59,6 +60,36 @@ func takeCausal(b *ir.Builder, bias *ir.Value, queries, keys int) (rest *ir.Valu
 		return nil, true
 	}
 	return bias, false
+}
+
+// peelFills is [peelScores] for masks that replace scores with one finite number, as masked_fill(mask == 0, -1e9) does.
+// That hides a key as -inf would, but a query that sees none weighs all alike. So does a query of zeros with no mask,
+// which it must become where sighted is false.
+func peelFills(b *ir.Builder, scores *ir.Value, attrs *ir.Attrs) (product, bias, sighted *ir.Value) {
+	const highestFill = -1e9 // which no score comes near
+	var visible *ir.Value
+	for fill := 0.0; scores.Op == ir.OpSelect; {
+		cond, kept, other := scores.Args[0], scores.Args[1], scores.Args[2]
+		if _, constant := kept.Splat(); constant {
+			cond, kept, other = b.Op(ir.OpNot, cond), other, kept
+		}
+		own, constant := other.Splat()
+		if fill = cmp.Or(fill, own); !constant || own != fill || !(fill <= highestFill) || math.IsInf(fill, -1) || !kept.Shape.Equal(scores.Shape) {
+			return nil, nil, nil
+		}
+		if scores = kept; visible != nil {
+			cond = b.Op(ir.OpAnd, visible, cond)
+		}
+		visible = cond
+	}
+	product, scale := scaled(scores)
+	if visible == nil || visible.Rank() == 0 || !isProduct(product) {
+		return nil, nil, nil
+	}
+	attrs.Scale, attrs.Causal = scale, false
+	one, zero := b.Like(scores, 1), b.Like(scores, 0)
+	sighted = b.Op(ir.OpLt, zero, b.Reduce(ir.OpReduceMax, b.Select(visible, one, zero), -1))
+	return product, b.Select(b.Op(ir.OpOr, visible, b.Op(ir.OpNot, sighted)), zero, b.Like(scores, math.Inf(-1))), sighted
 }
 
 // conjuncts lists the conditions that must all hold for cond to.

@@ -33,6 +33,7 @@ func compileCommand(c console) *cobra.Command {
 	job.addWeightsFlags(command, "store")
 	command.Flags().BoolVar(&job.NoVerify, "no-verify", false, noVerifyUsage)
 	command.Flags().StringVar(&dump.dir, "dump-passes", "", "write the IR after each pass to `DIR`")
+	command.Flags().BoolVar(&job.LossOnly, "loss-only", false, "keep no logits over 1,024 classes or more, as train does; the folder takes less memory, and cannot predict")
 	tunes := command.Flags().Bool("tune", false, "time other schedules for the large kernels on this machine, and keep the fastest; no result changes")
 	command.Flags().StringVarP(&output, "output", "o", "", "the `DIR` to write")
 

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
 )
 
@@ -91,4 +92,21 @@ func TestDumpedPassesParse(t *testing.T) {
 	if !bytes.Equal(text, readFile(t, filepath.Join(folder, "final.ir"))) {
 		t.Error("the last dump is not the final IR")
 	}
+}
+
+func TestALossOnlyFolderFitsWhatThePlanSays(t *testing.T) {
+	m, err := nn.GPT(nn.GPTConfig{Batch: 32, Context: 64, Vocab: 4096, Width: 8, Heads: 1, Layers: 1})
+	model, folder := filepath.Join(t.TempDir(), "gpt.ir"), filepath.Join(t.TempDir(), "gpt")
+	if err == nil {
+		err = os.WriteFile(model, []byte(m.String()), 0o666)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	job := words(model, "--loss", "causal_lm", "--memory-limit", "24MiB") // the logits alone are 32
+	expect(t, command(t, "plan", job), exitOK)
+	expect(t, command(t, "compile", job, "-o", folder), exitBadInput, "--memory-limit")
+	expect(t, command(t, "compile", job, "-o", folder, "--loss-only"), exitOK)
+	data := testdata + "data/opticks.safetensors"
+	expect(t, command(t, "predict", folder, "--data", data, "-o", folder+".safetensors"), exitBadInput, "compile the model without --loss-only")
 }

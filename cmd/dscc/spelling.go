@@ -19,6 +19,7 @@ var flagOf = map[option.Name]string{
 	option.Lengths:       "--lengths",
 	option.MemoryLimit:   "--memory-limit",
 	option.AllowMismatch: "--allow-mismatch",
+	option.LossOnly:      "--loss-only",
 	option.Tune:          "--tune",
 	option.NoVerify:      "--no-verify",
 	option.Weights:       "--weights",

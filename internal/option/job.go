@@ -15,6 +15,7 @@ const (
 	Lengths       Name = "Job.Lengths"
 	MemoryLimit   Name = "Job.MemoryLimit"
 	AllowMismatch Name = "Job.AllowMismatch"
+	LossOnly      Name = "Job.LossOnly"
 	Tune          Name = "Program.Tune"
 	NoVerify      Name = "Job.NoVerify"
 	Weights       Name = "Program.LoadWeights"

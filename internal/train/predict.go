@@ -94,7 +94,9 @@ func newPredictor(p *driver.Program, source *data.Source, o EvalOptions) (*predi
 			others = append(others, out.Name)
 		}
 	}
-	if len(r.outputs) == 0 {
+	if len(r.outputs)+len(others) == 0 {
+		return nil, badinput.Errorf("%s keeps no output; compile the model without %v", p.Name(), option.LossOnly)
+	} else if len(r.outputs) == 0 {
 		return nil, badinput.Errorf("%s has no output with a row for each sample, only %s; export the model with its predictions as an output", p.Name(), show.Names(others))
 	} else if len(others) > 0 {
 		p.Warn(fmt.Sprintf("the predictions leave out %s: the first axis must count samples", show.Names(others)))

@@ -32,6 +32,15 @@ var tangled = job{
 	},
 }
 
+// wordy has a projection that is wide and tall enough for chunks, and a layer after it before which a pipeline can cut.
+var wordy = job{
+	Job: dscc.Job{Loss: passes.CausalLM},
+	define: func(b *nn.Builder, batch int) {
+		x := b.Linear("layers.1", b.Embedding("layers.0", b.Input("input_ids", ir.I64, batch, 300), 1024, 4), 1024, nn.NoBias())
+		b.In("layers.2", func() { b.Output("logits", b.Add(x, b.Param("bias", nn.Normal(1), 1024))) })
+	},
+}
+
 func TestReproducibleJobsGiveOneResultUnderEveryPlan(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct {
@@ -42,6 +51,7 @@ func TestReproducibleJobsGiveOneResultUnderEveryPlan(t *testing.T) {
 			return []job{j.on(3, 4, 2).with(zero(3), bucketOf(1)), j.on(2, 6, 2).inStages(2)}
 		}},
 		"Lamb in fp16": {awkward.with(fp16, "optimizer.type=Lamb"), func(j job) []job { return []job{j.on(6, 2, 2).with(zero(2))} }},
+		"many classes": {wordy, func(j job) []job { return []job{j.on(1, 12, 2).inStages(3)} }},
 		"bf16":         {tangled.with(bf16), func(j job) []job { return []job{j.on(1, 12, 2).inStages(3).with(zero(1))} }},
 	} {
 		subtest(t, name, func(t *testing.T) {

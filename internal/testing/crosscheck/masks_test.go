@@ -20,6 +20,7 @@ type formula struct {
 	causal, strict           bool // the second hides a query's own key too, and so is not causal
 	padded, windowed, packed bool
 	fill                     float64
+	replaces                 bool // each condition puts the fill in place of scores, as masked_fill does
 	sharesScores             bool // with a second attention that has no mask
 }
 
@@ -30,6 +31,9 @@ var formulas = []formula{
 	{causal: true, strict: true, fill: -math.MaxFloat32},
 	{causal: true, windowed: true, fill: math.Inf(-1), sharesScores: true},
 	{packed: true, fill: -math.MaxFloat32},
+	{causal: true, padded: true, fill: -1e9, replaces: true},
+	{causal: true, fill: -1e9, replaces: true},
+	{padded: true, fill: -1e20, replaces: true},
 }
 
 func (f formula) build(length int) *ir.Module {
@@ -50,13 +54,10 @@ func (f formula) build(length int) *ir.Module {
 	}
 	segment := b.given(segments)
 	key, query := b.Iota(ir.TypeOf(ir.I64, length), 0), b.Iota(ir.TypeOf(ir.I64, length, 1), 0)
-	var visible *ir.Value
+	var conditions []*ir.Value
 	require := func(wanted bool, op ir.Op, x, y *ir.Value) {
-		switch {
-		case wanted && visible == nil:
-			visible = b.Op(op, x, y)
-		case wanted:
-			visible = b.Op(ir.OpAnd, visible, b.Op(op, x, y))
+		if wanted {
+			conditions = append(conditions, b.Op(op, x, y))
 		}
 	}
 	require(f.causal, map[bool]ir.Op{false: ir.OpLe, true: ir.OpLt}[f.strict], key, query)
@@ -65,8 +66,15 @@ func (f formula) build(length int) *ir.Module {
 	require(f.packed, ir.OpEq, segment, b.Reshape(segment, length, 1))
 
 	q, k, v := param("q"), param("k"), param("v")
-	attrs := ir.Attrs{Scale: 0.5, Safe: true}
-	y := b.Attention(q, k, v, b.Select(visible, b.Like(q, 0), b.Like(q, f.fill)), attrs)
+	attrs, fill := ir.Attrs{Scale: 0.5, Safe: true}, b.Like(q, f.fill)
+	visible, scores := conditions[0], b.Scale(b.MatMul(q, b.SwapAxes(k, 0, 1)), attrs.Scale)
+	for _, cond := range conditions {
+		visible, scores = b.Op(ir.OpAnd, visible, cond), b.Select(b.Op(ir.OpNot, cond), fill, scores)
+	}
+	y := b.Attention(q, k, v, b.Select(visible, b.Like(q, 0), fill), attrs)
+	if f.replaces {
+		y = b.MatMul(b.Softmax(scores), v)
+	}
 	if f.sharesScores {
 		y = b.Add(y, b.Attention(q, k, v, nil, attrs))
 	}
