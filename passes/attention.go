@@ -27,6 +27,9 @@ func fuseAttention(c *compilation) {
 
 // suitsChain reports whether the sums for a row are few enough, and whether there are enough scores to be worth it.
 func suitsChain(attention *ir.Value, limits target.ChainLimits) bool {
+	if keys := attention.Args[1]; keys.DType == ir.F32 && keys.Dim(-2) <= limits.MinKeysPerColumn*keys.Dim(-1) {
+		return false
+	}
 	return !slices.ContainsFunc(attention.Args[:3], func(x *ir.Value) bool {
 		return x.DType.IsFP8() || x.Dim(-1) < limits.MinColumns || x.Dim(-1) > limits.MaxColumns || x.Dim(-2) < limits.MinLength
 	})

@@ -90,6 +90,7 @@ func (t Target) MatMul() MatMulLimits {
 type ChainLimits struct {
 	MinColumns, MaxColumns int  // of the sums that a chain keeps for each row, in a GPU's registers or a CPU's cache
 	MinLength              int  // fewer rows of queries or keys are not worth a chain
+	MinKeysPerColumn       int  // in float32: with no more keys than this for each column of a head, scores cost less to store than to compute again
 	TakesRunningMax        bool // it finds a softmax's maximum in the sweep that needs it
 	TakesBounds            bool // it skips the blocks outside each row's bounds, and not only those past the diagonal
 }
@@ -99,5 +100,5 @@ func (t Target) Chain() ChainLimits {
 	if t.IsGPU() {
 		return ChainLimits{MinColumns: 2, MaxColumns: 128, MinLength: 16}
 	}
-	return ChainLimits{MinColumns: 2, MaxColumns: 512, MinLength: 16, TakesBounds: true, TakesRunningMax: true}
+	return ChainLimits{MinColumns: 2, MaxColumns: 512, MinLength: 16, MinKeysPerColumn: 2, TakesBounds: true, TakesRunningMax: true}
 }

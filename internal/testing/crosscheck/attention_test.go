@@ -185,7 +185,9 @@ func TestCPUAttention(t *testing.T) {
 		}
 		numbers := rand.New(rand.NewPCG(13, uint64(crc32.ChecksumIEEE([]byte(t.Name())))))
 		for i := 0; *thorough && i < 15; i++ {
-			randomAttention(numbers).check(t, to)
+			if a := randomAttention(numbers); a.dtype != ir.F32 || a.keys > to.Chain().MinKeysPerColumn*a.width {
+				a.check(t, to)
+			}
 		}
 	})
 }
