@@ -33,10 +33,15 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags.SortFlags = false
 	flags.StringVar(&j.Config, "config", "", "DeepSpeed config `FILE` (default: AdamW in float32)")
 	flags.StringArrayVar(&j.Set, "set", nil, "set a dotted config key, as `KEY=VALUE`; repeatable")
+	flags.Var(j.shortFor("X", "optimizer.params.lr"), "lr", "the learning rate")
+	flags.Var(j.shortFor("N", "train_batch_size"), "batch-size", "the samples in an optimizer step, over all ranks")
+	flags.Var(j.shortFor("R", "dscc.lora.r"), "lora", "train a new LoRA adapter of this rank, on every linear layer but the head")
+	flags.StringVar(&j.Adapter, "adapter", "", "start from, or run with, the PEFT adapter in `DIR`")
 	flags.Var(positive(&j.Ranks), "ranks", "world size (default: the launcher's, a compiled folder's, or 1)")
 	flags.Var(oneOf(&j.Loss, passes.CrossEntropy, passes.CausalLM, passes.MSE), "loss",
 		"attach cross_entropy, causal_lm or mse to the model's output (default: the model returns its loss)")
 	flags.StringArrayVar(&j.Freeze, "freeze", nil, "do not train the parameters that match `GLOB`; repeatable")
+	flags.StringArrayVar(&j.TrainOnly, "train-only", nil, "train only the parameters that match `GLOB`; repeatable")
 	flags.StringArrayVar(&j.Trainable, "trainable", nil, "train the tensors that match `GLOB`, where the file cannot tell or marks them as frozen; repeatable")
 	flags.StringVar(&j.Output, "loss-output", "", "`NAME` of the output that is the loss, or that --loss is attached to (default: the scalar one, or the first)")
 	flags.IntVar(&j.ClassAxis, "class-axis", 0, "the `AXIS` of the logits that holds the classes, 1 or -1 (default: as the labels or the last layer show)")
@@ -68,6 +73,18 @@ func (j *jobFlags) addWeightsFlags(command *cobra.Command, verb string) {
 func (j *jobFlags) addDeviceFlag(command *cobra.Command) {
 	j.Device = driver.AnyDevice
 	command.Flags().Var(oneOf(&j.Device, driver.CPU, driver.CUDA), "device", "where to compute: cpu or cuda (default: a compiled folder's, or the GPUs if this build has CUDA)")
+}
+
+// shortFor is a flag that sets a numeric key of the config.
+func (j *jobFlags) shortFor(placeholder, key string) parsed {
+	return parsed{placeholder, func(text string) error {
+		x, err := strconv.ParseFloat(text, 64)
+		if err != nil || !(0 <= x && x <= math.MaxFloat32) {
+			return errors.New("give a number, 0 or more")
+		}
+		j.Set = append(j.Set, key+"="+strconv.FormatFloat(x, 'f', -1, 64))
+		return nil
+	}}
 }
 
 func (j *jobFlags) setDim(text string) error {

@@ -28,6 +28,10 @@ type Job struct {
 	Target string      // a name that [target.Parse] reads
 	Device Device      // chooses a target that suits this machine, where Target is empty
 
+	TrainOnly []string // globs of the only parameters to train
+	Adapter   string   // the folder of a PEFT adapter to start from, or to run with
+	Classes   []string // the names of a classifier's classes; a Hugging Face encoder gets a head for them
+
 	// These settle what a model leaves open. A job that needs one is refused without it.
 	Trainable []string // globs of the tensors to train, where the file cannot tell or marks them as frozen
 	Output    string   // the output that is the loss, or that Loss is attached to
@@ -99,7 +103,7 @@ func (j *Job) target() (target.Target, error) {
 func (j *Job) BuildOptions(microBatch int) frontend.Options {
 	return frontend.Options{
 		MicroBatch: microBatch, Dims: j.Dims, InputShapes: j.InputShapes, Lengths: j.Lengths,
-		Freeze: j.Freeze, Trainable: j.Trainable, Inference: j.Inference, Warn: j.warn,
+		Freeze: j.Freeze, Trainable: j.Trainable, Inference: j.Inference, Classes: j.Classes, Warn: j.warn,
 	}
 }
 

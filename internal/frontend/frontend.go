@@ -41,5 +41,7 @@ type Options struct {
 	Freeze, Trainable []string // globs that say whether a tensor is trained, where the format cannot
 	Inference         bool     // nothing is trained, so that need not be known
 
+	Classes []string // of a classifier, for a format that can give a model a head
+
 	Warn func(message string) // may be nil
 }
