@@ -43,6 +43,7 @@ type Job struct {
 	Outputs  []string // those that training computes too, and not only evaluation
 
 	Freeze    []string // globs over parameter names; * also matches dots
+	TrainOnly []string // likewise, for the only parameters to train
 	Trainable []string // likewise, for parameters to train although the model marks them as frozen
 
 	// These settle what cross-entropy takes. Labels that are shaped as the logits are probabilities.

@@ -34,6 +34,8 @@ func check(settings []setting) (*values, error) {
 			v.given = append(v.given, s.path) // it asks for nothing, whatever it says
 		case lookUp(s.path) == nil:
 			v.admitUnknown(s, gives)
+		case s.isDefault:
+			v.admitDefault(s, owner)
 		default:
 			v.admit(s, owner)
 		}
@@ -72,6 +74,14 @@ func (v *values) admit(s setting, owner any) {
 		v.admitAuto(s, k)
 	default:
 		v.admitValue(s, k)
+	}
+}
+
+// admitDefault drops a default that is for another optimizer or scheduler than the user chose.
+func (v *values) admitDefault(s setting, owner any) {
+	if name, _ := owner.(string); lookUp(s.path).owners == nil || slices.Contains(lookUp(s.path).owners, name) {
+		v.admit(s, owner)
+		v.read[s.path] = true
 	}
 }
 

@@ -21,6 +21,9 @@ type Config struct {
 	FP8          strategy.FP8Level
 	Reproducible strategy.Reproducible
 
+	LoRA        strategy.LoRA
+	FrozenDType strategy.FrozenDType
+
 	Backend          Backend
 	Reduction        strategy.Reduction
 	Sharding         Sharding

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // Prefixes of keys.
@@ -199,8 +200,6 @@ var keys = slices.Concat(
 		unbuilt("tensor_parallel.tp_size", steps, 1, 0),
 		unbuilt("tensor_parallel.tp.tp_size", steps, 1, 0),
 		unbuilt("pipeline.schedule", oneOf("1f1b", "interleaved", "zero_bubble"), "1f1b"),
-		unbuilt("dscc.lora", anything),
-		unbuilt("dscc.frozen_dtype", anything),
 		unbuilt("dscc.global_loss", boolean, false),
 
 		unbuilt(keyOptimizer, optimizers, "Adam", "AdamW", "SGD", "Lion", "Lamb", "Adagrad"),
@@ -348,6 +347,14 @@ var keys = slices.Concat(
 		built(keyWideScatter, boolean),
 		built("dscc.check_order", boolean),
 		built("dscc.no_sync", boolean),
+
+		built(keyLoRARank, integer(1, 1<<16)),
+		built(keyLoRAAlpha, divisor),
+		built(keyLoRADropout, beta),
+		built(keyLoRATargets, moduleNames),
+		built(keyLoRAWhole, words),
+		built(keyRSLoRA, boolean),
+		built(keyFrozenDType, oneOf(string(strategy.FrozenBF16), string(strategy.FrozenNF4)).alias("bf16", "bfloat16", "torch.bfloat16")),
 
 		built(keyReproducible, boolean),
 		built(keyReproducibleLimit, number(0x1p-20, 0x1p60)),

@@ -2,6 +2,7 @@ package config
 
 import (
 	"cmp"
+	"fmt"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/mapfile"
@@ -17,6 +18,7 @@ const (
 type Options struct {
 	Ranks             int      // 0 means 1
 	Set               []string // KEY=VALUE with dotted keys, applied in order; null removes a key
+	Defaults          []string // likewise, in place of a file when there is none; Set overrides them
 	DefaultMicroBatch int      // the model's fixed batch, or 0
 	TotalSteps        int      // 0 if unknown
 	Epochs, Samples   int      // if both are known, the run also ends after so many passes over so many samples
@@ -31,7 +33,11 @@ type Options struct {
 // Load reads and resolves a config file. An empty path gives the defaults: AdamW in float32.
 func Load(path string, o Options) (Config, error) {
 	if path == "" {
-		return resolveSettings("", nil, o)
+		settings, err := defaultSettings(o.Defaults)
+		if err != nil {
+			return Config{}, err
+		}
+		return resolveSettings("", settings, o)
 	}
 	file, err := mapfile.Open(path)
 	if err != nil {
@@ -39,6 +45,18 @@ func Load(path string, o Options) (Config, error) {
 	}
 	defer func() { _ = file.Close() }()
 	return Parse(path, file.Bytes, o)
+}
+
+func defaultSettings(assignments []string) (settings []setting, err error) {
+	for _, assignment := range assignments {
+		if settings, err = applySet(settings, assignment); err != nil {
+			return nil, fmt.Errorf("the default %s: %w", assignment, err)
+		}
+	}
+	for i := range settings {
+		settings[i].fromSet, settings[i].isDefault = false, true
+	}
+	return settings, nil
 }
 
 // Parse resolves the text of a config file. The name is for messages.

@@ -48,6 +48,12 @@ func (c Config) MarshalJSON() ([]byte, error) {
 	if c.Reproducible.On {
 		own["reproducible"], own["reproducible_limit"] = true, c.Reproducible.Limit
 	}
+	if c.LoRA.Rank > 0 {
+		own["lora"] = loraObject(c.LoRA)
+	}
+	if c.FrozenDType != strategy.FrozenAsRead {
+		own["frozen_dtype"] = c.FrozenDType
+	}
 	if c.Pipeline.Stages > 1 {
 		root["pipeline"] = pipelineObject(c.Pipeline)
 	}

@@ -1,6 +1,10 @@
 package config
 
-import "math"
+import (
+	"math"
+
+	"github.com/dscc-dev/dscc/passes/strategy"
+)
 
 // resolver applies the defaults, and the rules that tie keys together. It reads a key only
 // where the key has an effect, so that the others can be reported.
@@ -64,6 +68,10 @@ func (r resolver) resolve() (c Config, err error) {
 	if c.Reproducible, err = r.reproducible(c); err != nil {
 		return c, err
 	}
+	if c.LoRA, err = r.lora(); err != nil {
+		return c, err
+	}
+	c.FrozenDType = strategy.FrozenDType(get(r.values, keyFrozenDType, ""))
 	if c.Schedule, err = r.schedule(c.Optimizer.Algorithm); err != nil {
 		return c, err
 	}

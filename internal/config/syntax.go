@@ -19,9 +19,10 @@ const maxFileBytes = 1 << 20
 
 // setting is one key and its value as the user wrote it, under the key's current name.
 type setting struct {
-	path    string
-	value   any
-	fromSet bool
+	path      string
+	value     any
+	fromSet   bool
+	isDefault bool // it is one of [Options.Defaults], so the user need not hear of it
 }
 
 // readFile returns the settings in a file, in order.

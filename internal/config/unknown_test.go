@@ -111,7 +111,7 @@ func TestValuesThatAskForWhatIsNotBuiltAreRefusedByName(t *testing.T) {
 		`"gradient_allreduce_op": "sum"`:                                            `gradient_allreduce_op = "sum"`,
 		`"managed_gradient_accumulation": false`:                                    "managed_gradient_accumulation = false",
 		`"data_types": {"param_dtype": "bf16"}`:                                     `param_dtype = "bf16", but the precision is fp32`,
-		`"dscc": {"lora": {"r": 8}}`:                                                "dscc.lora",
+		`"dscc": {"global_loss": true}`:                                             "dscc.global_loss",
 		`"compression_training": {"a": {"enabled": false}, "b": {"enabled": true}}`: "compression_training",
 	} {
 		if _, _, err := parseNoted(with(more), Options{}); !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), want) {

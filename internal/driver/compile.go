@@ -35,6 +35,7 @@ func CompileModel(model frontend.Model, job Job, shorter ...frontend.Model) (*Pr
 	if inputs := model.Inputs(); len(inputs) > 0 {
 		job.nameShape(inputs[0].Name, inputs[0].Shape(job.Dims))
 	}
+	job.suit(model)
 	c, err := config.Load(job.Config, job.configOptions(frontend.FixedBatch(model, job.Dims)))
 	if err != nil {
 		return nil, err
@@ -104,7 +105,7 @@ func lower(m *ir.Module, shorter []*ir.Module, c config.Config, t target.Target,
 		}
 	}
 	return passes.Run(m, passes.Job{
-		Strategy: c.Strategy(), Target: t, Loss: job.Loss, Freeze: job.Freeze, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
+		Strategy: c.Strategy(), Target: t, Loss: job.Loss, Freeze: job.Freeze, TrainOnly: job.TrainOnly, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
 		Inference: job.Inference, LossOnly: job.LossOnly, Trainable: job.Trainable, Output: job.Output, ClassAxis: job.ClassAxis, LabelShape: job.InputShapes[passes.Labels],
 	})
 }

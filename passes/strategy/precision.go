@@ -24,3 +24,13 @@ type Reproducible struct {
 	On    bool
 	Limit float64 // a power of two that bounds each element of a micro-batch's gradient; sums are exact to 2⁻⁶² of it
 }
+
+// FrozenDType is how the matrices that are not trained are stored.
+type FrozenDType string
+
+// The ways to store them.
+const (
+	FrozenAsRead FrozenDType = ""     // in the type that the model reads
+	FrozenBF16   FrozenDType = "bf16" // even where the model computes in float32
+	FrozenNF4    FrozenDType = "nf4"  // in QLoRA's 4-bit blocks
+)

@@ -30,6 +30,9 @@ type Strategy struct {
 	GradType     ir.DType // what gradients accumulate in
 	Reproducible Reproducible
 
+	LoRA        LoRA
+	FrozenDType FrozenDType
+
 	Clip      float64 // the largest gradient norm; 0 turns clipping off
 	Optimizer Optimizer
 	Schedule  program.Schedule
