@@ -38,6 +38,8 @@ type Facts struct {
 	Coupling    string   // why the result depends on how a batch is cut into micro-batches, if it does
 	Counts      int      // how many of the loss's terms are means whose labels must be counted before a step
 	Tokens      int      // the length of a sample, if the model is a language model
+	Perplexity  bool     // the loss is a mean cross-entropy over tokens, although Tokens may be 0
+	Accuracy    bool     // the labels that the model predicts are counted beside the loss
 	IndexChecks []string // describes each lookup whose indices can only be checked as the model runs
 	Recomputed  []string // the modules whose activations the backward pass computes again
 	Layers      []string // of a stage: the modules that it was given

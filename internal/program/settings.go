@@ -22,6 +22,8 @@ type Settings struct {
 	Counts int `json:"counts,omitempty"`
 	// Tokens is the length of a sample when the model is a language model, and otherwise 0.
 	Tokens int `json:"tokens,omitempty"`
+	// Perplexity says that the loss is a mean cross-entropy over tokens. Where Tokens is not 0, it always is.
+	Perplexity bool `json:"perplexity,omitempty"`
 	// IndexChecks describes each lookup whose indices can only be checked as the model runs.
 	IndexChecks []string `json:"index_checks,omitempty"`
 
