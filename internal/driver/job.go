@@ -3,6 +3,7 @@ package driver
 import (
 	"cmp"
 	"maps"
+	"slices"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
@@ -103,7 +104,7 @@ func (j *Job) target() (target.Target, error) {
 func (j *Job) BuildOptions(microBatch int) frontend.Options {
 	return frontend.Options{
 		MicroBatch: microBatch, Dims: j.Dims, InputShapes: j.InputShapes, Lengths: j.Lengths,
-		Freeze: j.Freeze, Trainable: j.Trainable, Inference: j.Inference, Classes: j.Classes, Warn: j.warn,
+		Freeze: j.Freeze, Trainable: j.Trainable, Inference: j.Inference, Classes: j.Classes, Supplied: slices.Sorted(maps.Keys(j.InputShapes)), Warn: j.warn,
 	}
 }
 

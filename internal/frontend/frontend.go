@@ -36,6 +36,7 @@ type Options struct {
 	MicroBatch  int                 // the extent of every input's first axis
 	Dims        map[string]int      // the values of symbolic dimensions
 	InputShapes map[string]ir.Shape // the data's shapes, which give the dimensions that Dims does not
+	Supplied    []string            // the names of its tensors, for a format whose inputs follow the data
 	Lengths     []int               // the shorter sequence lengths to come, which a format with fixed shapes refuses
 
 	Freeze, Trainable []string // globs that say whether a tensor is trained, where the format cannot
