@@ -1,6 +1,57 @@
 package driver
 
-import "github.com/dscc-dev/dscc/internal/frontend"
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/dscc-dev/dscc/internal/frontend"
+	"github.com/dscc-dev/dscc/internal/hf"
+	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/runtime/data"
+)
 
 // suit fills in what the job leaves open and the model can tell.
-func (j *Job) suit(frontend.Model) {}
+func (j *Job) suit(model frontend.Model) {
+	pretrained, ok := model.(frontend.Pretrained)
+	if !ok {
+		return
+	}
+	j.Loss = cmp.Or(j.Loss, j.lossOf(pretrained))
+	j.defaults = []string{fmt.Sprint("optimizer.params.lr=", j.fineTuningRate(pretrained)), "optimizer.params.weight_decay=0", "gradient_clipping=1"}
+	if len(j.InputShapes[data.Unnamed]) == 1 && j.Dims[hf.Sequence] == 0 { // a stream of tokens has no length of its own
+		dims := map[string]int{hf.Sequence: pretrained.DefaultLength()}
+		maps.Copy(dims, j.Dims)
+		j.Dims = dims
+	}
+}
+
+// lossOf is the loss that transformers attaches to the model's head.
+func (j *Job) lossOf(model frontend.Pretrained) passes.Loss {
+	switch {
+	case j.Classes != nil:
+		return passes.CrossEntropy
+	case model.Task() == hf.CausalLM:
+		return passes.CausalLM
+	case model.Task() == hf.Embedding:
+		return passes.LossInGraph // there is none, and the passes will ask for one
+	case model.ProblemType() == hf.Regression:
+		return passes.MSE
+	case model.ProblemType() == hf.MultiLabel:
+		return "bce"
+	}
+	return passes.CrossEntropy
+}
+
+// fineTuningRate is far below the rate for new weights, which would undo the pretraining. An adapter's is about ten times the model's.
+func (j *Job) fineTuningRate(model frontend.Pretrained) float64 {
+	switch {
+	case j.Adapter != "" || slices.ContainsFunc(j.Set, func(s string) bool { return strings.HasPrefix(s, "dscc.lora") }):
+		return 3e-4
+	case model.IsEncoder():
+		return 5e-5
+	}
+	return 2e-5
+}

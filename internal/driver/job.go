@@ -68,6 +68,8 @@ type Job struct {
 
 	Warn      func(message string)            // receives warnings and notices, now and when the program runs
 	AfterPass func(pass string, m *ir.Module) // sees the IR as each pass leaves it
+
+	defaults []string // stand in for a config, where the model has its own
 }
 
 func (j *Job) warn(message string) {
@@ -78,7 +80,7 @@ func (j *Job) warn(message string) {
 
 func (j *Job) configOptions(microBatch int) config.Options {
 	o := config.Options{
-		Ranks: max(cmp.Or(j.Ranks, launch.Size()), 1), Set: j.Set, DefaultMicroBatch: microBatch, Note: j.warn,
+		Ranks: max(cmp.Or(j.Ranks, launch.Size()), 1), Set: j.Set, Defaults: j.defaults, DefaultMicroBatch: microBatch, Note: j.warn,
 		TotalSteps: j.TotalSteps, Epochs: j.Epochs, OpenEnded: true,
 	}
 	for _, shape := range j.InputShapes {
