@@ -329,6 +329,8 @@ func parseShape(l *line) Shape {
 func parseLiteral(l *line, t Type) *Tensor {
 	if t.DType == Void {
 		Fail("a value needs a type before it")
+	} else if t.DType.IsQuantized() {
+		Fail("no value can be written in %v; give it in f32", t.DType)
 	}
 	out := &Tensor{Type: t}
 	element := func() {

@@ -64,7 +64,10 @@ func (t *Tensor) setCode(i int, code uint64) {
 
 // Float returns element i as a float64.
 func (t *Tensor) Float(i int) float64 {
-	if t.DType.IsFloat() {
+	switch {
+	case t.DType.IsQuantized():
+		return decodeNF4(t.Data, i)
+	case t.DType.IsFloat():
 		return dtypes[t.DType].decode(t.code(i))
 	}
 	return float64(t.Int(i))
@@ -82,7 +85,7 @@ func (t *Tensor) Int(i int) int64 {
 	return int64(t.code(i)) << unused >> unused
 }
 
-// SetFloat converts x as [OpCast] does and stores it in element i.
+// SetFloat converts x as [OpCast] does and stores it in element i. A quantized tensor can only be set whole, by [Tensor.SetElements].
 func (t *Tensor) SetFloat(i int, x float64) {
 	switch dtypes[t.DType].kind {
 	case floatKind:
@@ -159,6 +162,10 @@ func (t *Tensor) Convert(dtype DType) *Tensor {
 // It has loops of its own between bf16 and float32, which most large models go through and which are several times faster.
 func (t *Tensor) SetElements(src *Tensor) {
 	switch n := src.Size(); {
+	case src.DType == F32 && t.DType == F32:
+		copy(t.Data, src.Data[:4*n])
+	case t.DType.IsQuantized():
+		encodeNF4(t.Data, src)
 	case src.DType == BF16 && t.DType == F32:
 		for i := range n {
 			if bits := uint32(le.Uint16(src.Data[2*i:])) << 16; isNaN(bits) {

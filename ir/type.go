@@ -17,6 +17,7 @@ const (
 	F16
 	F32
 	F64 // for constants and the interpreter; no target computes in it
+	NF4 // for frozen weights, which are only ever cast from it
 )
 
 var dtypes = []traits{
@@ -30,6 +31,7 @@ var dtypes = []traits{
 	F16:  float("f16", FloatFormat{ExponentBits: 5, MantissaBits: 10}),
 	F32:  float("f32", FloatFormat{ExponentBits: 8, MantissaBits: 23}),
 	F64:  float("f64", FloatFormat{ExponentBits: 11, MantissaBits: 52}),
+	NF4:  {name: "nf4", bits: 4, kind: floatKind},
 }
 
 type traits struct {
@@ -37,7 +39,7 @@ type traits struct {
 	bits int    // of an element in memory: 8, 16, 32, 64, or a divisor of 8
 	kind kind
 
-	// Only floats have the rest. Integers are in two's complement, and a bool is 0 or 1.
+	// Only floats that are not quantized have the rest. Integers are in two's complement, and a bool is 0 or 1.
 	format                  FloatFormat
 	max, minNormal, epsilon float64
 	decode                  func(code uint64) float64
@@ -59,11 +61,11 @@ func float(name string, f FloatFormat) traits {
 		max: decode(f.largestCode()), minNormal: decode(1 << f.MantissaBits), epsilon: powerOfTwo(-f.MantissaBits)}
 }
 
-// DTypes lists every element type but [Void].
+// DTypes lists every element type that ops compute in, which [Void] and the quantized ones are not.
 func DTypes() []DType {
 	var all []DType
 	for d := range dtypes {
-		if DType(d) != Void {
+		if DType(d) != Void && !DType(d).IsQuantized() {
 			all = append(all, DType(d))
 		}
 	}
@@ -82,6 +84,17 @@ func bytesFor(bits int) int { return (bits + 7) / 8 }
 
 // IsFloat reports whether d is a floating-point type.
 func (d DType) IsFloat() bool { return dtypes[d].kind == floatKind }
+
+// IsQuantized reports whether d is a float whose elements are stored in blocks that share a scale.
+func (d DType) IsQuantized() bool { return d == NF4 }
+
+// Block is the number of elements that are stored together. A tensor can be cut only between blocks.
+func (d DType) Block() int {
+	if d.IsQuantized() {
+		return NF4Block
+	}
+	return 1
+}
 
 // IsFP8 reports whether d is a float of 8 bits.
 func (d DType) IsFP8() bool { return d.IsFloat() && d.Bits() == 8 }
@@ -111,7 +124,7 @@ func (d DType) Epsilon() float64 { return dtypes[d].epsilon }
 
 // Holds reports whether d and other are floats, and every finite value of other is exact in d.
 func (d DType) Holds(other DType) bool {
-	return d.IsFloat() && other.IsFloat() && d.Max() >= other.Max() && d.Epsilon() <= other.Epsilon() &&
+	return d.IsFloat() && other.IsFloat() && !other.IsQuantized() && d.Max() >= other.Max() && d.Epsilon() <= other.Epsilon() &&
 		d.MinNormal()*d.Epsilon() <= other.MinNormal()*other.Epsilon()
 }
 
@@ -145,7 +158,12 @@ func (t Type) Size() int { return t.Shape.Size() }
 func (t Type) Rank() int { return len(t.Shape) }
 
 // Bytes is the storage that one tensor of this type needs.
-func (t Type) Bytes() int { return bytesFor(t.Size() * t.DType.Bits()) }
+func (t Type) Bytes() int {
+	if t.DType.IsQuantized() {
+		return (t.Size() + NF4Block - 1) / NF4Block * NF4BlockBytes
+	}
+	return bytesFor(t.Size() * t.DType.Bits())
+}
 
 // Equal reports whether t and u are the same type.
 func (t Type) Equal(u Type) bool { return t.DType == u.DType && t.Shape.Equal(u.Shape) }

@@ -82,6 +82,7 @@ func (s sharder) cut(g *ir.Global, group string) {
 	if length >= longReduction { // padded, so that its norm can be summed in runs
 		length = (length + shortestRun - 1) / shortestRun * shortestRun
 	}
+	length = (length + g.DType.Block() - 1) / g.DType.Block() * g.DType.Block()
 	g.Sharding, g.Shape = ir.Sharding{Group: group, Whole: g.Shape}, ir.Shape{length}
 }
 

@@ -108,6 +108,9 @@ func (t trial) layOut(p *program.Program) (spans []program.Span) {
 // fill makes up an operand. An integer on its own may be a matmul's limit, so it is large.
 func fill(x *ir.Tensor) {
 	const distinct = 4099
+	if x.DType.IsQuantized() { // any codes will do, and each scale is a bfloat16
+		x = &ir.Tensor{Type: ir.TypeOf(ir.BF16, len(x.Data)/2), Data: x.Data}
+	}
 	numbers := rand.New(rand.NewPCG(1, uint64(x.Size())))
 	for i := range min(x.Size(), distinct) {
 		switch {

@@ -4,12 +4,20 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// As is a source with each element cast to dtype, as [ir.Tensor.Convert] casts it.
+// As is a source with each element cast to dtype, as [ir.Tensor.Convert] casts it. One of a quantized type can only be read from the start of a block.
 func As(s ir.Source, dtype ir.DType) ir.Source {
 	if s.Stored().DType == dtype {
 		return s
 	}
 	return derived{s, dtype, (*ir.Tensor).SetElements}
+}
+
+// Holds reports whether every element of a source is exact in a float type. It reads them only if their own type leaves that open.
+func Holds(dtype ir.DType, s ir.Source) (bool, error) {
+	if dtype.Holds(s.Stored().DType) {
+		return true, nil
+	}
+	return Equal(As(As(s, dtype), ir.F32), As(s, ir.F32))
 }
 
 // Scaled is a source with each element multiplied by factor, and then rounded once to dtype.
@@ -31,7 +39,7 @@ type derived struct {
 func (d derived) Stored() ir.Type { return ir.Type{DType: d.dtype, Shape: d.from.Stored().Shape} }
 
 func (d derived) ReadAt(dst []byte, first int) error {
-	return scanRange(d.from, first, first+countIn(dst, d.dtype), func(at int, part *ir.Tensor) error {
+	return scanRange(d.from, first, min(first+countIn(dst, d.dtype), d.from.Stored().Size()), func(at int, part *ir.Tensor) error {
 		d.apply(&ir.Tensor{Type: ir.Type{DType: d.dtype, Shape: part.Shape}, Data: elements(dst, d.dtype, at-first, part.Size())}, part)
 		return nil
 	})

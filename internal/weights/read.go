@@ -121,5 +121,7 @@ func elements(data []byte, dtype ir.DType, first, count int) []byte {
 	return data[ir.TypeOf(dtype, first).Bytes():][:ir.TypeOf(dtype, count).Bytes()]
 }
 
-// countIn is the number of elements that some bytes hold.
-func countIn(data []byte, dtype ir.DType) int { return len(data) / dtype.Size() }
+// countIn is the number of elements that some bytes have room for.
+func countIn(data []byte, dtype ir.DType) int {
+	return len(data) / ir.TypeOf(dtype, dtype.Block()).Bytes() * dtype.Block()
+}

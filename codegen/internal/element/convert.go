@@ -33,6 +33,9 @@ func registerKind(dtype ir.DType) loop.Kind {
 }
 
 func memoryKind(dtype ir.DType) loop.Kind {
+	if dtype.IsQuantized() {
+		return loop.I8
+	}
 	kind := registerKind(dtype)
 	switch dtype.Bits() {
 	case 8:

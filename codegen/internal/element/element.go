@@ -56,7 +56,7 @@ func New(kernel *ir.Func, t target.Target) *Lowerer {
 		buffers: map[*ir.Value]*loop.Buffer{}, known: map[site]*loop.Value{}, bitsOf: map[widened]*loop.Value{},
 		provided: map[*ir.Value]func(index.Index) *loop.Value{}}
 	for _, arg := range kernel.Args() {
-		l.buffers[arg] = l.Buffer(loop.Argument, memoryKind(arg.DType), arg.Size())
+		l.buffers[arg] = l.Buffer(loop.Argument, memoryKind(arg.DType), arg.Bytes()/arg.DType.Size())
 	}
 	for _, r := range kernel.Results {
 		l.results = append(l.results, l.Buffer(loop.Output, memoryKind(r.DType), r.Size()))
@@ -98,6 +98,9 @@ func (l *Lowerer) compute(v *ir.Value, at index.Index) *loop.Value {
 	}
 	switch v.Op {
 	case ir.OpArg:
+		if v.DType.IsQuantized() {
+			return l.loadNF4(l.buffers[v], at)
+		}
 		address := at.In(l.Builder, l.buffers[v])
 		if l.observe != nil {
 			l.observe(address)

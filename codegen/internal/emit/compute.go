@@ -90,6 +90,12 @@ func (p *printer) compute(v *loop.Value, args []value.Value) value.Value {
 		return p.at.NewBitCast(args[0], llvmType(v.Type))
 	case loop.Shuffle:
 		return p.shuffle(v, args[0], args[1])
+	case loop.Permute: // LLVM knows this pattern for one instruction
+		var picked value.Value = constant.NewUndef(llvmType(v.Type))
+		for i := range v.Lanes {
+			picked = p.at.NewInsertElement(picked, p.at.NewExtractElement(args[0], p.at.NewExtractElement(args[1], i32(i))), i32(i))
+		}
+		return picked
 	}
 	if v.Args[0].Kind == loop.F32 {
 		return p.floatOp(v.Op, args[0], args[1])

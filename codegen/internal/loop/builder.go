@@ -209,6 +209,11 @@ func (b *Builder) Shuffle(x, y *Value, mask []int) *Value {
 	return b.intern(Value{Op: Shuffle, Type: Type{x.Kind, len(mask)}, Args: []*Value{x, y}, Mask: mask})
 }
 
+// Permute picks lanes from table by indices that are known only as it runs. They must be in range.
+func (b *Builder) Permute(table, indices *Value) *Value {
+	return b.intern(Value{Op: Permute, Type: Type{table.Kind, indices.Lanes}, Args: []*Value{table, indices}})
+}
+
 // Window is n lanes, from first on, of x followed by y.
 func (b *Builder) Window(x, y *Value, first, n int) *Value {
 	if first == 0 && n == x.Lanes {

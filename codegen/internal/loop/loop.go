@@ -59,6 +59,7 @@ const (
 	ZeroExtend
 	Bitcast
 	Shuffle // lane i is lane Mask[i] of the two operands laid end to end
+	Permute // lane i is the lane of Args[0] that lane i of Args[1] names
 	Call    // an LLVM intrinsic; a Name that ends in a dot is completed by the result type
 
 	Load     // Buffer[Args[0] + Imm] and the elements after it; with a vector of indices, one from each
