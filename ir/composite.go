@@ -102,6 +102,8 @@ func (b *Builder) Decompose(v *Value) *Value {
 		return b.decomposeConv(v)
 	case OpConvTranspose:
 		return b.decomposeConvTranspose(v)
+	case OpPermute, OpUnpermute, OpGroupEnds:
+		return b.decomposeRouting(v)
 	case OpExtent:
 		return b.Scalar(I64, float64(x.Shape[v.Axis]))
 	case OpIfTraining, OpDetach, OpRowsLike:

@@ -88,6 +88,10 @@ type Global struct {
 	Unit    string   // the FSDP unit that it is gathered and reduced with, if any
 	Aliases []string // its other names, if it is tied, which files of weights use too
 
+	// A Param may be a stack, as the weights of experts are. Each slice of its first axis is then a member.
+	Members       []string // their names, under which files of weights hold them
+	FrozenMembers []int    // those that are not trained, though the others are
+
 	// These describe an Input.
 	Limit    int  // if positive, its elements are indices, in [0, Limit)
 	Labels   bool // [IgnoreLabel] is allowed too

@@ -197,9 +197,12 @@ func inferReduce(v *Value) Type {
 }
 
 func inferMatMul(v *Value) Type {
-	if v.Limited == Unlimited {
+	switch {
+	case v.Grouped != "":
+		require(v, len(v.Args) == 3, "needs the ends of its groups after its 2 operands")
+	case v.Limited == Unlimited:
 		require(v, len(v.Args) == 2, "takes 2 operands")
-	} else {
+	default:
 		require(v, v.Limited == Rows || v.Limited == Depth, "unknown axis %q", v.Limited)
 		require(v, len(v.Args) == 3 && v.Args[2].Type.Equal(TypeOf(I32)), "needs a limit of i32[] after its 2 operands")
 		require(v, v.Triangle == Whole && !v.Transient && !v.FP8, "cannot be limited, and also be transient or fp8 or have a triangle")
@@ -207,6 +210,9 @@ func inferMatMul(v *Value) Type {
 	dtype, a, b := v.Args[0].DType, v.Args[0].Shape, v.Args[1].Shape
 	if !dtype.IsFP8() || !v.Args[1].DType.IsFP8() { // those two may be mixed
 		common(v, floats, v.Args[:2]...)
+	}
+	if v.Grouped != "" {
+		return Type{dtype.Accumulator(), groupedShape(v)}
 	}
 	r := len(a)
 	require(v, r >= 2 && len(b) == r && a[:r-2].Equal(b[:r-2]) && a[r-1] == b[r-2], "needs [...,m,k] and [...,k,n]")

@@ -43,6 +43,9 @@ const (
 	OpUniform
 	OpExtent
 	OpRowsLike
+	OpPermute
+	OpUnpermute
+	OpGroupEnds
 
 	OpAllReduce
 	OpReduceScatter
@@ -102,6 +105,8 @@ type Attrs struct {
 	Untracked   bool // the gradient passes as if nothing had been summed
 	Triangle    Triangle
 	Limited     MatMulAxis // along which a matmul stops at its third operand
+	Grouped     MatMulAxis // that a matmul cuts into groups, which end where its third operand says
+	Groups      int        // how many values a key can have
 	Bounded     bool       // an attention finds from its bias the span of keys that each query sees, and leaves out the rest
 	FP8         bool       // a matmul, or a gradient of one, that is to get 8-bit operands
 	Transient   bool       // a matmul's product, or an attention's scores, must never be stored
@@ -121,14 +126,14 @@ const (
 	UpperLeft   Triangle = "upper_left"
 )
 
-// MatMulAxis is an axis along which a matmul may stop early, at a limit that is known only as it runs.
+// MatMulAxis is an axis along which a matmul may stop early, or be cut into groups, at places that are known only as it runs.
 type MatMulAxis string
 
 // The axes.
 const (
 	Unlimited MatMulAxis = ""
-	Rows      MatMulAxis = "rows"  // those of the product from the limit on are zero
-	Depth     MatMulAxis = "depth" // the terms from the limit on are left out of each sum
+	Rows      MatMulAxis = "rows"  // of the product; those from a limit on are zero
+	Depth     MatMulAxis = "depth" // the terms of each sum; those from a limit on are left out
 )
 
 // IgnoreLabel is the label that cross-entropy does not count.
@@ -178,7 +183,7 @@ func init() {
 
 		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
 		OpReduceMax:  {"reduce_max", Reduction, 1, "axes running", inferReduce},
-		OpMatMul:     {"matmul", Contraction, variadic, "triangle limited fp8 transient float32", inferMatMul},
+		OpMatMul:     {"matmul", Contraction, variadic, "triangle limited grouped fp8 transient float32", inferMatMul},
 		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
 
 		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
@@ -197,6 +202,9 @@ func init() {
 		OpUniform:       {"uniform", Composite, 0, "stream", inferUniform},
 		OpExtent:        {"extent", Composite, 1, "axis", inferExtent},
 		OpRowsLike:      {"rows_like", Composite, 2, "axis", inferRowsLike},
+		OpPermute:       {"permute", Composite, 2, "groups", inferPermute},
+		OpUnpermute:     {"unpermute", Composite, 2, "groups", inferPermute},
+		OpGroupEnds:     {"group_ends", Composite, 1, "groups", inferGroupEnds},
 
 		OpAllReduce:     {"all_reduce", Collective, variadic, "group purpose params untracked", inferAllReduce},
 		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group purpose params shapes", inferReduceScatter},
@@ -255,6 +263,8 @@ var attrFields = map[string]func(a *Attrs) any{
 	"fp8":       func(a *Attrs) any { return &a.FP8 },
 	"triangle":  func(a *Attrs) any { return (*string)(&a.Triangle) },
 	"limited":   func(a *Attrs) any { return (*string)(&a.Limited) },
+	"grouped":   func(a *Attrs) any { return (*string)(&a.Grouped) },
+	"groups":    func(a *Attrs) any { return &a.Groups },
 	"running":   func(a *Attrs) any { return &a.Running },
 	"bounded":   func(a *Attrs) any { return &a.Bounded },
 	"transient": func(a *Attrs) any { return &a.Transient },

@@ -19,6 +19,7 @@ func (g *Global) properties() []property {
 		{"kind", (*string)(&g.Kind)}, {"of", &g.Of}, {"unit", &g.Unit}, {"scaled", &g.Scaled}, {"frozen", &g.Frozen}, {"fp8", &g.FP8},
 		{"uses", &g.Uses}, {"host", &g.Host}, {"limit", &g.Limit}, {"labels", &g.Labels}, {"loss_only", &g.LossOnly},
 		{"optional", &g.Optional}, {"default", &g.Default}, {"message", &g.Message},
+		{"members", &g.Members}, {"frozen_members", &g.FrozenMembers},
 	}
 }
 

@@ -41,7 +41,7 @@ func (t Transients) verify(f *Func) {
 			if t[arg] == nil || v.Op.Class() == Elementwise && v.Shape.Equal(arg.Shape) {
 				continue
 			}
-			multiplies := v.Op == OpMatMul && i == 0 && !v.Transient && v.Triangle != LowerResult && v.Limited == Unlimited
+			multiplies := v.Op == OpMatMul && i == 0 && !v.Transient && v.Triangle != LowerResult && len(v.Args) == 2
 			if !multiplies && (v.Op.Class() != Reduction || !slices.Equal(v.Axes, []int{v.Rank() - 1})) {
 				Fail("%s: %v cannot use a transient value in this way", describe(f, at), v.Op)
 			}

@@ -93,6 +93,12 @@ func (v *verifier) global(g *Global) {
 	if g.Of != "" && v.module.Global(Param, g.Of) == nil {
 		Fail("%v is state of %q, which is no parameter", g, g.Of)
 	}
+	if n := len(g.Members); n > 0 && (g.Role != Param || g.WholeType().Rank() == 0 || g.WholeType().Shape[0] != n) {
+		Fail("%v has %d members; only a parameter has any, and then one for each slice of its first axis", g, n)
+	}
+	if slices.ContainsFunc(g.FrozenMembers, func(i int) bool { return i < 0 || i >= len(g.Members) }) {
+		Fail("%v has %d members, and %v are not all among them", g, len(g.Members), g.FrozenMembers)
+	}
 	v.globals[g] = true
 }
 

@@ -112,7 +112,7 @@ func resolveLists(amp strategy.AMP) map[string]listing {
 }
 
 // unlisted ops have no precision to choose.
-var unlisted = []ir.Op{ir.OpCast, ir.OpCopy, ir.OpKeep, ir.OpIfTraining, ir.OpDetach}
+var unlisted = []ir.Op{ir.OpCast, ir.OpCopy, ir.OpKeep, ir.OpIfTraining, ir.OpDetach, ir.OpPermute, ir.OpUnpermute, ir.OpGroupEnds}
 
 // opMeanings maps each name that a list may hold to the ops that it means.
 func opMeanings() map[string][]string {

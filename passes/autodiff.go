@@ -175,7 +175,7 @@ func (t *tape) contribute(v, term *ir.Value) {
 		if t.sums[p] == nil {
 			t.sums[p] = t.accumulator(p)
 		}
-		t.sums[p] = t.accumulate(t.sums[p], term)
+		t.sums[p] = t.accumulate(t.sums[p], sparingFrozen(t.Builder, p, term))
 	} else if sum := t.cotangents[v]; sum != nil {
 		t.cotangents[v] = t.accumulate(t.Cast(sum, v.DType.Accumulator()), term)
 	} else {

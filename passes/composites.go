@@ -140,7 +140,7 @@ func isMasked(v *ir.Value, depth int) bool {
 }
 
 func isProduct(v *ir.Value) bool {
-	return v.Op == ir.OpMatMul && v.Triangle == ir.Whole && v.Limited == ir.Unlimited
+	return v.Op == ir.OpMatMul && v.Triangle == ir.Whole && v.Limited == ir.Unlimited && v.Grouped == ""
 }
 
 func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {

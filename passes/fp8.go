@@ -71,11 +71,11 @@ func (q *quantizer) run(f *ir.Func) {
 			return nil
 		}
 		var operands [2]scaledValue
-		for i, arg := range v.Args {
+		for i, arg := range v.Args[:2] {
 			operands[i] = q.operand(b, arg, !isInput[beneathViews(original.Args[i])])
 		}
-		product := b.Triangular(v.Triangle, operands[0].data, operands[1].data)
-		return b.Mul(product, b.Mul(operands[0].factor, operands[1].factor))
+		v.Args[0], v.Args[1], v.FP8, v.Float32 = operands[0].data, operands[1].data, false, false
+		return b.Mul(b.Emit(*v), b.Mul(operands[0].factor, operands[1].factor))
 	})
 	f.Prune()
 }

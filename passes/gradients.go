@@ -30,6 +30,9 @@ var gradients = map[ir.Op]ir.Gradient{
 	ir.OpConv:          convGradient,
 	ir.OpConvTranspose: convGradient,
 
+	ir.OpPermute:   func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Unpermute(g, v.Args[1], v.Groups) },
+	ir.OpUnpermute: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value { return b.Permute(g, v.Args[1], v.Groups) },
+
 	ir.OpSoftmax: func(b *ir.Builder, v, g *ir.Value, _ int) *ir.Value {
 		return b.Mul(v, b.Sub(g, b.Sum(b.Mul(g, v), -1)))
 	},
@@ -131,16 +134,20 @@ func matMulGradient(b *ir.Builder, v, g *ir.Value, i int) *ir.Value {
 	form := productForm{flipped: operand.Op == ir.OpTranspose && slices.Index(operand.Axes, last) == last-1}
 	if v.Triangle != ir.Whole {
 		form = triangleGradients[v.Triangle][i]
-	} else if v.Limited == ir.Rows && i == 0 {
+	} else if (v.Limited == ir.Rows || v.Grouped == ir.Rows) && i == 0 {
 		form.flipped = false // its rows must stay rows
-	} else if v.Limited == ir.Depth {
-		refuse("a matmul that is limited in depth has no gradient; keep it off the path from the parameters to the loss")
+	} else if v.Limited == ir.Depth || v.Grouped == ir.Depth {
+		refuse("a matmul that is limited or grouped in depth has no gradient; keep it off the path from the parameters to the loss")
 	}
-	multiply := func(x, y *ir.Value) *ir.Value {
-		if v.Limited == ir.Rows {
-			return b.Cast(b.LimitedMatMul([]ir.MatMulAxis{ir.Rows, ir.Depth}[i], x, y, v.Args[2]), operand.DType)
+	multiply := func(x, y *ir.Value) (product *ir.Value) {
+		switch axis := []ir.MatMulAxis{ir.Rows, ir.Depth}[i]; { // the rows of v are the terms of y's gradient
+		case v.Limited == ir.Rows:
+			product = b.LimitedMatMul(axis, x, y, v.Args[2])
+		case v.Grouped == ir.Rows:
+			product = b.GroupedMatMul(axis, x, y, v.Args[2])
+		default:
+			product = b.Triangular(form.triangle, x, y)
 		}
-		product := b.Triangular(form.triangle, x, y)
 		product.FP8 = v.FP8
 		return b.Cast(product, operand.DType)
 	}

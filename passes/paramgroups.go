@@ -50,6 +50,10 @@ func (c *compilation) assignGroups() map[string]int {
 					"a parameter belongs to the first group that matches it, so put the narrower group first", glob, i, groupOf[matches[0].Name], matches[0].Name)
 			}
 			for _, p := range own {
+				if some := membersNamed(p, glob); some != nil {
+					refuse("%q in dscc.param_groups[%d] matches %q, but not the same weight of every other expert; a layer's experts share their settings, so match all or none",
+						glob, i, p.Members[some[0]])
+				}
 				groupOf[p.Name] = i
 			}
 			members = append(members, own...)

@@ -37,6 +37,8 @@ func (m *sampleMove) combine(v *ir.Value, operand int, a sampleAxis) {
 func (s *sampleFlow) follow(v *ir.Value) (m sampleMove) {
 	if s.batch == 1 {
 		return s.followSingle(v)
+	} else if m, ok := s.followPermuted(v); ok {
+		return m
 	}
 	switch v.Op {
 	case ir.OpGather:

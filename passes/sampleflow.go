@@ -17,6 +17,7 @@ type sampleFlow struct {
 	axes       map[*ir.Value][]sampleAxis
 	combined   map[*ir.Value][][]sampleAxis
 	statistics map[*ir.Value]statistic
+	sortedBy   map[*ir.Value]*ir.Value // of the values whose rows a permute has moved: an op that sorts by the same keys
 	divisors   map[*ir.Value]statistic // of the values that were divided by a count before they are summed
 	batchSizes map[*ir.Value]bool      // the integers that are computed from the extent of a sample axis
 	folder     interp.Folder
@@ -32,7 +33,7 @@ func followSamples(f *ir.Func, batch int, exact bool, roots []*ir.Value) *sample
 	s := &sampleFlow{
 		batch: batch, exact: exact, axes: map[*ir.Value][]sampleAxis{}, combined: map[*ir.Value][][]sampleAxis{},
 		statistics: map[*ir.Value]statistic{}, divisors: map[*ir.Value]statistic{}, batchSizes: map[*ir.Value]bool{},
-		active: f.Downstream((*ir.Value).LoadsParam, (*ir.Value).PassesGradient), live: f.Upstream(nil, roots...),
+		sortedBy: map[*ir.Value]*ir.Value{}, active: f.Downstream((*ir.Value).LoadsParam, (*ir.Value).PassesGradient), live: f.Upstream(nil, roots...),
 	}
 	for _, v := range f.Values {
 		s.visit(v)

@@ -106,6 +106,9 @@ func Apply(v *ir.Value, args ...*ir.Tensor) *ir.Tensor {
 	case ir.OpRowsLike:
 		return args[0]
 	case ir.OpMatMul:
+		if v.Grouped != "" {
+			return groupedMatMul(v, args)
+		}
 		return matMul(v, args)
 	case ir.OpScatterAdd:
 		return scatterAdd(args[0], args[1], args[2])

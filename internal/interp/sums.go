@@ -49,6 +49,36 @@ func matMul(v *ir.Value, args []*ir.Tensor) *ir.Tensor {
 	return ir.TensorOf(v.Type, c...)
 }
 
+// groupedMatMul is c[i,j] = Σₚ a[i,p]·b[g,p,j] for the rows i of group g, or c[g,i,j] = Σₚ a[i,p]·b[p,j] over its terms p.
+func groupedMatMul(v *ir.Value, args []*ir.Tensor) *ir.Tensor {
+	m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)
+	a, b, c, ends := args[0].Floats(), args[1].Floats(), make([]float64, v.Size()), args[2]
+	add := func(sums []float64, factor float64, row []float64) {
+		for j := range n {
+			sums[j] += factor * row[j]
+		}
+	}
+	from := 0
+	for g := range ends.Size() {
+		to := max(int(ends.Int(g)), 0)
+		if v.Grouped == ir.Rows {
+			for ; from < min(to, m); from++ {
+				for p := range k {
+					add(c[from*n:], a[from*k+p], b[(g*k+p)*n:])
+				}
+			}
+			continue
+		}
+		for i := range m {
+			for p := from; p < min(to, k); p++ {
+				add(c[(g*m+i)*n:], a[i*k+p], b[p*n:])
+			}
+		}
+		from = to
+	}
+	return ir.TensorOf(v.Type, c...)
+}
+
 // scatterAdd adds one row of updates at a time, rounding each sum, as kernels do.
 func scatterAdd(table, indices, updates *ir.Tensor) *ir.Tensor {
 	out, width := clone(table), table.Shape[1:].Size()

@@ -92,7 +92,7 @@ func arithmetic(kernel *ir.Func) (operations float64) {
 		if v.Op != ir.OpMatMul {
 			continue
 		}
-		own := float64(2 * v.Size() * v.Args[0].Dim(-1))
+		own := float64(2 * v.MultiplyAdds())
 		if v.Triangle != ir.Whole || v.Transient && causal {
 			own /= 2
 		}

@@ -69,6 +69,8 @@ type Tensor struct {
 	Frozen bool `json:"frozen,omitempty"`
 	// Aliases are the other names of a tied parameter.
 	Aliases []string `json:"aliases,omitempty"`
+	// Members are the names under which files of weights hold the slices of a stack.
+	Members []string `json:"members,omitempty"`
 	// Scaled says that the value is what is stored times the scaling that [ir.FactorName] names.
 	Scaled bool `json:"scaled,omitempty"`
 	// Diverges says that each rank trains its own value of a parameter. The one to save is their mean.
