@@ -83,6 +83,7 @@ type Global struct {
 
 	// These describe a Param.
 	Frozen  bool     // it is not trained
+	Exact   bool     // it is stored in 16 bits only because its first value is exact in them, so no other may be rounded to fit
 	FP8     bool     // matmuls are to read it in 8 bits
 	Uses    int      // in reproducible mode, how many terms its gradient has
 	Unit    string   // the FSDP unit that it is gathered and reduced with, if any
@@ -93,7 +94,7 @@ type Global struct {
 	FrozenMembers []int    // those that are not trained, though the others are
 
 	// These describe an Input.
-	Limit    int  // if positive, its elements are indices, in [0, Limit)
+	Limit    int  // if positive, its elements are from 0 to Limit-1, as indices are
 	Labels   bool // [IgnoreLabel] is allowed too
 	LossOnly bool // no output depends on it
 

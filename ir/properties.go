@@ -17,7 +17,7 @@ type property struct {
 func (g *Global) properties() []property {
 	return []property{
 		{"kind", (*string)(&g.Kind)}, {"of", &g.Of}, {"unit", &g.Unit}, {"scaled", &g.Scaled}, {"frozen", &g.Frozen}, {"fp8", &g.FP8},
-		{"uses", &g.Uses}, {"host", &g.Host}, {"limit", &g.Limit}, {"labels", &g.Labels}, {"loss_only", &g.LossOnly},
+		{"exact", &g.Exact}, {"uses", &g.Uses}, {"host", &g.Host}, {"limit", &g.Limit}, {"labels", &g.Labels}, {"loss_only", &g.LossOnly},
 		{"optional", &g.Optional}, {"default", &g.Default}, {"message", &g.Message},
 		{"members", &g.Members}, {"frozen_members", &g.FrozenMembers},
 	}
@@ -39,6 +39,7 @@ func (g *Group) properties() []property { return []property{{"over", &g.Axes}, {
 func (f *Facts) properties() []property {
 	return []property{
 		{"padding", &f.Padding}, {"coupling", &f.Coupling}, {"counts", &f.Counts}, {"tokens", &f.Tokens},
+		{"perplexity", &f.Perplexity}, {"accuracy", &f.Accuracy},
 		{"index_checks", &f.IndexChecks}, {"recomputed", &f.Recomputed}, {"layers", &f.Layers},
 	}
 }

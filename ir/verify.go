@@ -83,6 +83,8 @@ func (v *verifier) global(g *Global) {
 	}
 	if g.DType == Void {
 		Fail("%v has no element type", g)
+	} else if g.DType.IsQuantized() && !g.Frozen {
+		Fail("%v is %v, as only a frozen parameter may be", g, g.DType)
 	}
 	if err := v.mesh.CheckSharding(g.Sharding, g.Shape); err != nil {
 		Fail("%v: %v", g, err)
@@ -153,6 +155,7 @@ func (v *verifier) value(f *Func, value *Value) {
 	if t := infer(value); !t.Equal(value.Type) {
 		Fail("%v gives %v, not %v", value.Op, t, value.Type)
 	}
+	verifyQuantized(value)
 	if value.Global != nil && !v.globals[value.Global] {
 		Fail("%v is not in the module", value.Global)
 	}

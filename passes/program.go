@@ -22,7 +22,7 @@ func (c *compilation) result() *program.Program {
 	p.Settings = program.Settings{
 		Ranks: s.Ranks, Stages: len(c.stages), MicroBatch: s.MicroBatch, Accumulation: s.Accumulation,
 		Padding: facts.Padding, Coupling: facts.Coupling, Counts: facts.Counts, Tokens: facts.Tokens, IndexChecks: facts.IndexChecks,
-		Schedule: s.Schedule, Betas: s.Optimizer.Betas, LossScale: s.LossScale, Heartbeat: s.Heartbeat, CollectiveTimeout: s.Timeout,
+		Perplexity: facts.Perplexity, Schedule: s.Schedule, Betas: s.Optimizer.Betas, LossScale: s.LossScale, Heartbeat: s.Heartbeat, CollectiveTimeout: s.Timeout,
 	}
 	if s.Reproducible.On {
 		p.Settings.GradUnit = c.gradUnit() * float64(s.Replicas())

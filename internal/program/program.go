@@ -67,6 +67,8 @@ type Tensor struct {
 	Of   string  `json:"of,omitempty"`
 	// Frozen says that a parameter is not trained.
 	Frozen bool `json:"frozen,omitempty"`
+	// Exact says that a frozen parameter takes only the values that its type holds exactly.
+	Exact bool `json:"exact,omitempty"`
 	// Aliases are the other names of a tied parameter.
 	Aliases []string `json:"aliases,omitempty"`
 	// Members are the names under which files of weights hold the slices of a stack.
