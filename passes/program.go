@@ -55,7 +55,7 @@ func (m *memoryPlan) describeTensors() {
 		}
 		byEntry[g.Entry] = append(byEntry[g.Entry], program.Tensor{
 			Role: g.Role, Name: g.Name, Type: g.Type, Sharding: g.Sharding, Offset: m.homes[g].offset, Transient: m.homes[g].transient,
-			Kind: g.Kind, Of: g.Of, Frozen: g.Frozen, Aliases: g.Aliases, Members: g.Members, Scaled: g.Scaled, Optional: g.Optional, Default: g.Default,
+			Kind: g.Kind, Of: g.Of, Frozen: g.Frozen, Exact: g.Exact, Aliases: g.Aliases, Members: g.Members, Scaled: g.Scaled, Optional: g.Optional, Default: g.Default,
 			Limit: g.Limit, Labels: g.Labels, LossOnly: g.LossOnly,
 			Diverges: m.diverges(g), SharedBy: m.sharedBy(g, written[g]),
 		})
