@@ -12,7 +12,7 @@ import (
 func (c *compilation) markFP8(f *ir.Func) {
 	for _, v := range f.Values {
 		for _, arg := range v.Args {
-			if w := weightBeneath(arg); w != nil && v.Op == ir.OpMatMul && c.Strategy.FP8 > 0 {
+			if w := weightBeneath(arg); w != nil && !w.DType.IsQuantized() && v.Op == ir.OpMatMul && c.Strategy.FP8 > 0 {
 				v.FP8, c.Global(ir.Param, w.Name).FP8 = true, true
 			}
 		}
