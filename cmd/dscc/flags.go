@@ -21,6 +21,7 @@ type jobFlags struct {
 	data    string
 	reading data.Options
 	weights string
+	auto    bool
 	model   string // the path of its file or folder
 	ref     string // MODEL as it was given, which may be a name on the hub
 
@@ -49,6 +50,7 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags.Var(parsed{"NAME=N", j.setDim}, "dim", "fix a symbolic dimension; repeatable")
 	flags.IntSliceVar(&j.Lengths, "lengths", nil, "also compile for these shorter sequences, as `N,N`, and run each step at the shortest that holds it")
 	flags.Var(parsed{"BYTES", j.setMemoryLimit}, "memory-limit", "refuse a plan that needs more on any rank, such as 8e9 or 8GiB")
+	flags.BoolVar(&j.auto, "auto", false, "choose the micro-batch, recomputation and sharding to fit this machine's memory, or --memory-limit")
 	flags.StringVar(&j.Target, "target", "", "`NAME` of the machine: cpu (this one, the default), sse4, avx2, avx512, avx512bf16, amx, amx-lowered, neon, sm_80, sm_89 or sm_90a")
 	j.addDataFlags(command)
 	return j
@@ -127,7 +129,7 @@ func (j *jobFlags) load(model string, source *data.Source) (*driver.Program, err
 	if source != nil {
 		j.InputShapes = source.Shapes()
 	}
-	p, err := driver.Load(model, j.Job)
+	p, err := j.compile(model)
 	if err == nil && j.weights != "" {
 		err = p.LoadWeights(j.weights)
 	}

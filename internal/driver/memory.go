@@ -72,18 +72,24 @@ func (p *Program) describeMemory() string {
 
 // checkMemory refuses now what the system would otherwise kill later.
 func (p *Program) checkMemory(o RunOptions, threads int) error {
-	ranks, each := cmp.Or(o.neighbours.OnHost, p.config.Ranks), 0
+	ranks, each := cmp.Or(o.neighbours.OnHost, p.config.Ranks), p.hostBytes(o, threads)
+	if free, known := cpu.AvailableMemory(); known && each > free/ranks {
+		return badinput.Errorf("%w: %d ranks need %s each (%s), and this machine has %s available; use fewer ranks, or %s",
+			cpu.ErrNoMemory, ranks, show.Bytes(each), p.describeMemory(), show.Bytes(free), lessMemory)
+	}
+	return nil
+}
+
+// hostBytes is the mean of what this machine's ranks take of its memory.
+func (p *Program) hostBytes(o RunOptions, threads int) int {
+	each := cpu.Overhead
 	if p.joinsArenas(o) {
-		each -= p.layout.CommonBytes - p.layout.CommonBytes/ranks
+		each -= p.layout.CommonBytes - p.layout.CommonBytes/cmp.Or(o.neighbours.OnHost, p.config.Ranks)
 	}
 	for _, part := range p.layout.Parts() {
 		each += cpu.Footprint(hostSide(part), threads) / len(p.layout.Parts())
 	}
-	if free, known := cpu.AvailableMemory(); known && each+cpu.Overhead > free/ranks {
-		return badinput.Errorf("%w: %d ranks need %s each (%s), and this machine has %s available; use fewer ranks, or %s",
-			cpu.ErrNoMemory, ranks, show.Bytes(each+cpu.Overhead), p.describeMemory(), show.Bytes(free), lessMemory)
-	}
-	return nil
+	return each
 }
 
 // hostSide is the part of a rank's program that takes this machine's own memory.

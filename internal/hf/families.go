@@ -98,7 +98,7 @@ var families = map[string]*family{
 	}),
 	"gemma3_text": gemma2.but("Gemma3", func(f *family) {
 		f.fields += `, "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
-			"sliding_window_pattern": 6, "final_logit_softcapping": null, "attn_logit_softcapping": null`
+			"sliding_window_pattern": 6, "final_logit_softcapping": null`
 		f.names.queryNorm, f.names.keyNorm = "q_norm", "k_norm"
 	}),
 	"gpt2": {

@@ -107,9 +107,7 @@ func (s *search) fit(st strategy, own config.Config) (last *Candidate, err error
 		if s.coupled && micro != own.MicroBatch {
 			break
 		}
-		next, stateBytes, err := s.try(slices.Concat(st.set, []string{
-			fmt.Sprint("train_batch_size=", share*st.replicas), fmt.Sprint("train_micro_batch_size_per_gpu=", micro), fmt.Sprint("gradient_accumulation_steps=", share/micro),
-		}))
+		next, stateBytes, err := s.try(slices.Concat(st.set, batchKeys(share, st.replicas, micro)))
 		switch {
 		case errors.Is(err, badinput.Err):
 			return last, nil
@@ -138,7 +136,7 @@ func (s *search) try(set []string) (c *Candidate, stateBytes int, err error) {
 		return nil, 0, err
 	}
 	c = &Candidate{
-		Strategy: strategyOf(plan.Config), Recompute: plan.Config.Recompute.Blocks || len(plan.Config.Recompute.Modules) > 0,
+		Strategy: strategyOf(plan.Config), Recompute: recomputes(plan.Config),
 		PeakBytes: plan.PeakBytes, Fits: s.limit == 0 || plan.PeakBytes <= s.limit, Config: plan.Config, Set: set, coupling: p.Settings().Coupling,
 	}
 	if stages := plan.Config.Pipeline.Stages; stages > 1 {
