@@ -29,7 +29,7 @@ func (d StateDict) Match(file *File, globs []string, warn func(string)) (map[str
 	allowed := glob.Compile(globs...)
 	taken, rest := map[string]ir.Source{}, maps.Clone(file.Tensors)
 	var missing, kept []string
-	for _, g := range d.Weights {
+	for _, g := range asStored(d.Weights, file.Tensors) {
 		s, err := takeTied(file.Path, g, rest)
 		if err != nil {
 			return nil, err
@@ -69,7 +69,7 @@ func (d StateDict) Match(file *File, globs []string, warn func(string)) (map[str
 	if len(ignored) > 0 {
 		warn(fmt.Sprintf("%s: these are ignored: %s", file.Path, show.Names(ignored)))
 	}
-	return taken, nil
+	return taken, restackTaken(file.Path, taken, d.Weights)
 }
 
 // isComplete is false for a caller's tensor whose data is not as long as its type says.
