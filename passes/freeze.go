@@ -16,12 +16,12 @@ func freeze(c *compilation) {
 	}
 	for _, pattern := range c.Trainable {
 		for _, p := range c.matchParams(option.Trainable.String(), pattern) {
-			p.Frozen = c.Inference
+			setFrozen(p, pattern, c.Inference)
 		}
 	}
 	for _, pattern := range c.Freeze {
 		for _, p := range c.matchParams(option.Freeze.String(), pattern) {
-			p.Frozen = true
+			setFrozen(p, pattern, true)
 		}
 	}
 	for _, p := range c.WithRole(ir.Param) {
@@ -31,7 +31,7 @@ func freeze(c *compilation) {
 	}
 }
 
-// matchParams lists the parameters that a setting's glob names, a tied one by any of its names. There must be one.
+// matchParams lists the parameters that a setting's glob names, a tied one by any of its names and a stack by any member. There must be one.
 func (c *compilation) matchParams(setting, pattern string) (matches []*ir.Global) {
 	var names []string
 	named := glob.Compile(pattern)
@@ -42,7 +42,7 @@ func (c *compilation) matchParams(setting, pattern string) (matches []*ir.Global
 		}
 	}
 	for _, p := range params {
-		if names = append(names, p.Name); named(p.Name) || slices.ContainsFunc(p.Aliases, named) {
+		if names = append(names, p.Name); named(p.Name) || slices.ContainsFunc(p.Aliases, named) || slices.ContainsFunc(p.Members, named) {
 			matches = append(matches, p)
 		}
 	}

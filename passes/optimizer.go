@@ -182,7 +182,7 @@ func (u *updater) commit(s stored, next *ir.Value) (exact, rounded *ir.Value) {
 func (u *updater) descend(w weight, direction *ir.Value) {
 	u.Scope = w.Name
 	master, rate := u.read(w.Global), u.Scale(u.scalar(program.LR), w.lrScale)
-	_, next := u.commit(master, u.Sub(master.old, u.Mul(rate, direction)))
+	_, next := u.commit(master, u.Sub(master.old, u.Mul(rate, u.sparingFrozen(w, direction))))
 	u.refresh(w.Global, next)
 	if u.clearsApart {
 		u.Scope = ""
