@@ -31,7 +31,7 @@ func (e *Engine) findFrozen(ctx context.Context, path string, named []weights.Re
 		}
 		key := Key{ir.Param, r.Name}
 		// A source that cannot be read is as good as absent.
-		if found[key], _, _ = bases.Find(r, slices.Concat([]string{r.Name}, e.named[key].Aliases), e.frozen[key].model); found[key] == nil {
+		if found[key], _, _ = bases.Find(r, slices.Concat([]string{r.Name}, e.named[key].Aliases), e.named[key].Members, e.frozen[key].model); found[key] == nil {
 			absent = append(absent, r)
 			found[key] = weights.Join(ir.Type{DType: ir.F32, Shape: r.Shape}, nil) // rank 0's values count
 		}

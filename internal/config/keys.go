@@ -354,7 +354,7 @@ var keys = slices.Concat(
 		built(keyLoRATargets, moduleNames),
 		built(keyLoRAWhole, words),
 		built(keyRSLoRA, boolean),
-		built(keyFrozenDType, oneOf(string(strategy.FrozenBF16), string(strategy.FrozenNF4)).alias("bf16", "bfloat16", "torch.bfloat16")),
+		built(keyFrozenDType, oneOf(string(strategy.FrozenF32), string(strategy.FrozenBF16), string(strategy.FrozenNF4)).alias("bf16", "bfloat16", "torch.bfloat16")),
 
 		built(keyReproducible, boolean),
 		built(keyReproducibleLimit, number(0x1p-20, 0x1p60)),

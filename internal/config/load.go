@@ -19,6 +19,8 @@ type Options struct {
 	Ranks             int      // 0 means 1
 	Set               []string // KEY=VALUE with dotted keys, applied in order; null removes a key
 	Defaults          []string // likewise, in place of a file when there is none; Set overrides them
+	LR                float64  // if not 0, sets optimizer.params.lr, and a scheduler's own rates to match
+	BatchSize         int      // if not 0, sets train_batch_size, and the micro-batch and accumulation to match
 	DefaultMicroBatch int      // the model's fixed batch, or 0
 	TotalSteps        int      // 0 if unknown
 	Epochs, Samples   int      // if both are known, the run also ends after so many passes over so many samples
@@ -74,7 +76,7 @@ func resolveSettings(file string, settings []setting, o Options) (c Config, err 
 	if o.Ranks = cmp.Or(o.Ranks, 1); o.Ranks < 1 || o.Ranks > maxRanks {
 		return Config{}, badinput.Errorf("%v is %d; it must be from 1 to %d", option.Ranks, o.Ranks, maxRanks)
 	}
-	for _, assignment := range o.Set {
+	for _, assignment := range o.assignments() {
 		if settings, err = applySet(settings, assignment); err != nil {
 			return Config{}, badinput.Errorf("%v %s: %w", option.Set, printable(assignment), err)
 		}

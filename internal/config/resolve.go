@@ -26,6 +26,7 @@ func (r resolver) resolve() (c Config, err error) {
 		return c, err
 	}
 	c.Recompute, c.Offload = r.recompute(), r.offload(c)
+	r.fitBatch(c.Replicas())
 	if c.MicroBatch, c.Accumulation, err = r.batch(c.Replicas()); err != nil {
 		return c, err
 	}
@@ -72,6 +73,7 @@ func (r resolver) resolve() (c Config, err error) {
 		return c, err
 	}
 	c.FrozenDType = strategy.FrozenDType(get(r.values, keyFrozenDType, ""))
+	r.fitRate()
 	if c.Schedule, err = r.schedule(c.Optimizer.Algorithm); err != nil {
 		return c, err
 	}

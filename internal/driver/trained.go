@@ -72,6 +72,7 @@ func (p *Program) AdoptWeights(trained Weights, stored string, metadata map[stri
 			if err != nil {
 				return nil, err
 			}
+			weights.Restack(file.Tensors, p.WeightGlobals())
 			return file.Tensors, weightfile.Complete(file, p.WeightGlobals(), p.originalWeights(), nil, p.job.warn)
 		}
 	}

@@ -30,7 +30,8 @@ type FrozenDType string
 
 // The ways to store them.
 const (
-	FrozenAsRead FrozenDType = ""     // in the type that the model reads
+	FrozenAsRead FrozenDType = ""     // in the type that the model reads, or in their file's if that is narrower
+	FrozenF32    FrozenDType = "fp32" // never in their file's, so that other weights may replace them
 	FrozenBF16   FrozenDType = "bf16" // even where the model computes in float32
 	FrozenNF4    FrozenDType = "nf4"  // in QLoRA's 4-bit blocks
 )

@@ -77,10 +77,10 @@ func Files(path string) (own []string, alone bool) {
 	return own, err == nil && notLink != nil && len(own) == len(entries)
 }
 
-// Prune deletes the checkpoints before the one at path, but for enough to leave keep, and but for that of the step spared.
+// Prune deletes the checkpoints before the one at path, but for enough to leave keep, and but for those of the steps spared.
 // One whose manifest is lost or damaged neither counts nor goes, and nor does one that holds a user's files.
 // Each loses its name first, so that none is ever seen half deleted.
-func Prune(path string, keep, spared int) {
+func Prune(path string, keep int, spared ...int) {
 	dir := filepath.Dir(path)
 	paths, _ := List(dir)
 	for _, older := range paths {
@@ -90,7 +90,7 @@ func Prune(path string, keep, spared int) {
 		if _, err := Open(older); err != nil {
 			continue
 		}
-		if keep--; keep < 1 && (spared == 0 || StepOf(older) != spared) {
+		if keep--; keep < 1 && (StepOf(older) == 0 || !slices.Contains(spared, StepOf(older))) {
 			if gone := unfinishedIn(dir); os.Rename(older, gone) == nil {
 				Draft(gone).Discard()
 			}

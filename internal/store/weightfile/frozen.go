@@ -29,7 +29,7 @@ func Complete(file *weights.File, model []*ir.Global, original map[string]ir.Sou
 	for _, r := range file.Frozen {
 		g := cmp.Or(globals[r.Name], &ir.Global{Name: r.Name})
 		names := append([]string{r.Name, g.Name}, g.Aliases...)
-		source, inBase, err := bases.Find(r, names, g.Init, original[g.Name])
+		source, inBase, err := bases.Find(r, names, g.Members, g.Init, original[g.Name])
 		if inBase {
 			elsewhere = append(elsewhere, r)
 		}
@@ -55,15 +55,15 @@ func Complete(file *weights.File, model []*ir.Global, original map[string]ir.Sou
 type Bases map[string]map[string]ir.Source
 
 // Find returns the first source with the values that r names, or nil. It tries some candidates, which may be nil, and
-// then the tensors of r's file that have one of some names. One that cannot be read is an error only if none matches.
-func (b Bases) Find(r weights.Reference, names []string, candidates ...ir.Source) (found ir.Source, inBase bool, err error) {
+// then the tensors of r's file that have one of some names, or are the members of a stack. One that cannot be read is an error only if none matches.
+func (b Bases) Find(r weights.Reference, names, members []string, candidates ...ir.Source) (found ir.Source, inBase bool, err error) {
 	if found, err = firstMatch(r, candidates); found != nil || r.File == "" {
 		return found, false, err
 	}
 	if _, opened := b[r.File]; !opened {
 		b[r.File] = openBase(r.File)
 	}
-	var stored []ir.Source
+	stored := []ir.Source{weights.FindStack(b[r.File], members)}
 	for _, name := range slices.Compact(slices.Clone(names)) {
 		stored = append(stored, b[r.File][name])
 	}
