@@ -30,10 +30,15 @@ func hasManyClasses(v *ir.Value) bool {
 }
 
 func compactFunc(m *ir.Module, f *ir.Func) {
-	users := f.Users()
+	users, regraded := f.Users(), map[*ir.Value]*ir.Value{}
+	graded, correct := gradedLoss(f)
+	if graded != nil { // what reads its logits after it is the accuracy, which moves along
+		readers := users[graded.Args[0]]
+		users[graded.Args[0]] = readers[:slices.Index(readers, graded)+1]
+	}
 	f.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		if !hasManyClasses(v) {
-			return nil
+			return regraded[v]
 		}
 		product, steps := projectionOf(v.Args[0], users)
 		if product == nil {
@@ -49,7 +54,10 @@ func compactFunc(m *ir.Module, f *ir.Func) {
 			logits = repeatOn(b, step, logits)
 		}
 		b.Scope = v.Scope
-		return b.Reshape(b.Gather(b.CrossEntropy(logits, b.Gather(labels, order)), places), v.Shape...)
+		if labels = b.Gather(labels, order); v == graded {
+			regraded[correct] = countCorrect(b, logits, labels)
+		}
+		return b.Reshape(b.Gather(b.CrossEntropy(logits, labels), places), v.Shape...)
 	})
 	f.Prune()
 }

@@ -36,7 +36,7 @@ func addEvaluation(c *compilation) {
 
 	dropStores(model, func(g *ir.Global) bool {
 		kept := slices.Contains(c.Outputs, g.Name) || c.Loss == OutputGradient && c.Global(ir.Cotangent, g.Name) != nil
-		return g.Role == ir.Output && !kept || g == c.Global(ir.Control, program.Count)
+		return g.Role == ir.Output && !kept || g == c.Global(ir.Control, program.Count) || g == c.Global(ir.Control, program.Graded)
 	})
 	c.Remove(func(g *ir.Global) bool { return g == unwanted })
 }

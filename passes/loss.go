@@ -19,6 +19,7 @@ const (
 	CrossEntropy Loss = "cross_entropy" // against classes or their probabilities
 	CausalLM     Loss = "causal_lm"     // position t predicts the label at t+1
 	MSE          Loss = "mse"
+	BCE          Loss = "bce" // binary cross-entropy of each logit, against a label from 0 to 1
 	// OutputGradient leaves the loss to the caller, who gives each backward pass the first output's gradient.
 	OutputGradient Loss = "output_gradient"
 	// NoLoss is for a job that only predicts, so that its data needs no labels.
@@ -33,6 +34,8 @@ const (
 	objective  = "objective"      // control: the scalar to differentiate
 	lossSum    = "loss_sum"       // control: summed over the step, as gradients are
 	labelCount = "label_count"    // control: likewise
+	correctSum = "correct_sum"    // control: likewise, for a classifier
+	gradedSum  = "graded_sum"     // control: likewise
 	passCount  = "pass_count"     // control: likewise, but on this rank alone
 	capacity   = "label_capacity" // constant: the count if every label of the global batch counted
 )
@@ -72,14 +75,10 @@ func attachLoss(c *compilation) {
 	}
 	b.Store(c.control(program.Loss, ir.F32), b.Div(sum, nonzero(b, count)))
 	b.Store(c.control(program.Count, ir.F32), count)
-	add := func(name string, term *ir.Value) {
-		tally := c.tally(name, ir.TypeOf(ir.F32))
-		b.Store(tally, b.Add(b.Load(tally), term))
-	}
-	add(lossSum, sum)
-	add(labelCount, count)
+	l.accumulate(lossSum, sum)
+	l.accumulate(labelCount, count)
 	if c.countsPasses() {
-		add(passCount, b.Like(count, 1))
+		l.accumulate(passCount, b.Like(count, 1))
 	}
 	b.Func.Prune()
 }
@@ -125,6 +124,12 @@ type lossBuilder struct {
 	output *ir.Global
 }
 
+// accumulate adds a micro-batch's term to one of the step's tallies.
+func (l lossBuilder) accumulate(name string, term *ir.Value) {
+	tally := l.c.tally(name, ir.TypeOf(ir.F32))
+	l.Store(tally, l.Add(l.Load(tally), term))
+}
+
 // build returns the summed loss of a micro-batch, how many terms it has, and how many it could have.
 func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
 	if l.c.Loss == NoLoss {
@@ -137,9 +142,10 @@ func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
 	switch l.c.Loss {
 	case LossInGraph:
 		if y.Size() != 1 {
-			refuse("the first output, %q, is %v and not a scalar loss; attach one with %v %s, %s or %s",
-				l.output.Name, y.Type, option.Loss, CrossEntropy, CausalLM, MSE)
+			refuse("the first output, %q, is %v and not a scalar loss; attach one with %v %s, %s, %s or %s",
+				l.output.Name, y.Type, option.Loss, CrossEntropy, CausalLM, MSE, BCE)
 		}
+		l.measureOwnLoss(y)
 		weight := l.Like(y, 1)
 		if g := l.c.Global(ir.Control, lossWeight); g != nil {
 			weight = l.c.takeStore(l.Func, g)
@@ -157,16 +163,22 @@ func (l lossBuilder) build(y *ir.Value) (sum, count *ir.Value, slots int) {
 			}
 			return l.softCrossEntropy(logits, probabilities)
 		}
-		return l.crossEntropy(logits, l.classLabels(logits))
+		labels := l.ignorePadding(l.classLabels(logits))
+		sum, count, slots = l.crossEntropy(logits, labels)
+		l.measure(logits, labels)
+		return sum, count, slots
 	case CausalLM:
 		l.requireShape(y, y.Rank() == 3 && y.Dim(1) > 1, "[batch, at least 2 positions, vocabulary]")
-		return l.crossEntropy(y, l.nextTokens(y))
+		return l.crossEntropy(y, l.ignorePadding(l.nextTokens(y)))
 	case MSE:
 		l.requireShape(y, y.Rank() >= 1, "[batch, ...]")
 		miss := l.Where(l.realRows(y.Shape), l.Sub(y, l.Load(l.labels(y.Type))))
 		return l.Total(l.Mul(miss, miss)), l.realCount(y.Shape), y.Size()
+	case BCE:
+		l.requireShape(y, y.Rank() >= 1, "[batch, ...]")
+		return l.binaryCrossEntropy(l.beneathSigmoid(y))
 	}
-	refuse("unknown loss %q; use %s, %s or %s", l.c.Loss, CrossEntropy, CausalLM, MSE)
+	refuse("unknown loss %q; use %s, %s, %s or %s", l.c.Loss, CrossEntropy, CausalLM, MSE, BCE)
 	return nil, nil, 0
 }
 
@@ -212,8 +224,11 @@ func (l lossBuilder) nextTokens(logits *ir.Value) *ir.Value {
 	return l.Concat(1, l.Narrow(labels, 1, 1, length-1), last)
 }
 
+func (l lossBuilder) ignorePadding(labels *ir.Value) *ir.Value {
+	return l.Select(l.realRows(labels.Shape), labels, l.Like(labels, ir.IgnoreLabel))
+}
+
 func (l lossBuilder) crossEntropy(logits, labels *ir.Value) (sum, count *ir.Value, slots int) {
-	labels = l.Select(l.realRows(labels.Shape), labels, l.Like(labels, ir.IgnoreLabel))
 	return l.Total(l.CrossEntropy(logits, labels)), l.Total(l.Cast(l.Counted(labels), ir.F32)), labels.Size()
 }
 
@@ -222,7 +237,40 @@ func (l lossBuilder) softCrossEntropy(logits, probabilities *ir.Value) (sum, cou
 	rows := logits.Shape[:logits.Rank()-1]
 	counted := l.Op(ir.OpAnd, l.realRows(logits.Shape), l.Op(ir.OpNe, probabilities, l.Like(logits, 0)))
 	terms := l.Where(counted, l.Mul(probabilities, l.Op(ir.OpLogSoftmax, logits)))
+	l.gradeClasses(logits, l.ignorePadding(l.Cast(argmax(l.Builder, probabilities), ir.I32)))
 	return l.Op(ir.OpNeg, l.Total(terms)), l.realCount(rows), rows.Size()
+}
+
+// binaryCrossEntropy is x·([x > 0] - y) + log(1 + exp(-|x|)) for each logit x and label y, in which nothing overflows.
+// Both terms take the same side of 0, so the gradient is sigmoid(x) - y there too.
+func (l lossBuilder) binaryCrossEntropy(logits *ir.Value) (sum, count *ir.Value, slots int) {
+	labels := l.labels(logits.Type)
+	labels.Limit = 2
+	real, one := l.realRows(logits.Shape), l.Like(logits, 1)
+	x, y := l.Where(real, logits), l.Load(labels)
+	positive := l.Op(ir.OpLt, l.Like(x, 0), x)
+	tail := l.Op(ir.OpExp, l.Select(positive, l.Op(ir.OpNeg, x), x))
+	rounded := l.Add(one, tail)
+	lost := l.Op(ir.OpDetach, l.Div(l.Sub(tail, l.Sub(rounded, one)), rounded)) // what that sum rounded away, which is all of a small loss
+	terms := l.Add(l.Mul(x, l.Sub(l.Cast(positive, ir.F32), y)), l.Add(l.Op(ir.OpLog, rounded), lost))
+
+	count = l.realCount(x.Shape)
+	agree := l.Op(ir.OpAnd, real, l.Op(ir.OpEq, positive, l.Op(ir.OpLt, l.Like(y, 0.5), y)))
+	l.grade(l.Total(l.Cast(agree, ir.F32)), count)
+	return l.Total(l.Where(real, terms)), count, x.Size()
+}
+
+// beneathSigmoid is the logits of an output. A model that ends in a sigmoid would otherwise get it twice.
+func (l lossBuilder) beneathSigmoid(y *ir.Value) *ir.Value {
+	v := y
+	for v.Op == ir.OpReshape || v.Op == ir.OpCast {
+		v = v.Args[0]
+	}
+	if v.Op != ir.OpLogistic {
+		return y
+	}
+	l.c.warn("output %q ends in a sigmoid, so %s takes the logits before it", l.output.Name, BCE)
+	return l.Reshape(l.Cast(v.Args[0], ir.F32), y.Shape...)
 }
 
 // realCount counts the elements of a shape that are not padding.

@@ -74,13 +74,26 @@ func (u *updater) update() {
 	u.Store(c.control(program.StepLoss, ir.F32), u.Div(t.loss, t.count))
 	u.Store(c.control(program.Skipped, ir.Bool), u.skipped)
 	u.Store(c.control(program.Overflow, ir.Bool), overflow)
-	u.clear(u.tally(lossSum))
-	u.clear(u.tally(labelCount))
+	if t.graded != nil {
+		u.Store(c.control(program.StepCorrect, ir.F32), t.correct)
+		u.Store(c.control(program.StepGraded, ir.F32), t.graded)
+	}
+	for _, name := range c.globalTallies() {
+		u.clear(u.tally(name))
+	}
 	if c.countsPasses() {
 		u.clear(u.tally(passCount))
 	}
 	u.rollBack()
 	u.apply(weights, factor)
+}
+
+// globalTallies names those that the ranks sum before an update.
+func (c *compilation) globalTallies() []string {
+	if c.root.Facts.Accuracy {
+		return []string{lossSum, labelCount, correctSum, gradedSum}
+	}
+	return []string{lossSum, labelCount}
 }
 
 // stepTotals is what the ranks agree on before an update.
@@ -89,6 +102,8 @@ type stepTotals struct {
 	squares     *ir.Value // the sum of the squares of this replica's gradients
 	anywhere    *ir.Value // finite only if squares is so on every rank
 	badBuffers  *ir.Value // how many ranks have a buffer that is no longer finite; nil if none can
+
+	correct, graded *ir.Value // labels of the global batch; nil unless the model is a classifier
 }
 
 func (u *updater) totals(weights []weight) (t stepTotals) {
@@ -103,7 +118,10 @@ func (u *updater) totals(weights []weight) (t stepTotals) {
 			whole = u.Add(whole, u.squares(u.gradient(w)))
 		}
 	}
-	sums := []*ir.Value{u.Load(u.tally(lossSum)), u.Load(u.tally(labelCount))}
+	var sums []*ir.Value
+	for _, name := range u.c.globalTallies() {
+		sums = append(sums, u.Load(u.tally(name)))
+	}
 	if u.c.checksBuffers() {
 		sums = append(sums, u.badBuffer())
 	}
@@ -124,8 +142,11 @@ func (u *updater) totals(weights []weight) (t stepTotals) {
 		t.anywhere = t.squares
 	}
 	t.loss, t.count = settle(u.Builder, sums[0]), settle(u.Builder, sums[1])
+	if u.c.root.Facts.Accuracy {
+		t.correct, t.graded = settle(u.Builder, sums[2]), settle(u.Builder, sums[3])
+	}
 	if u.c.checksBuffers() {
-		t.badBuffers = settle(u.Builder, sums[2])
+		t.badBuffers = settle(u.Builder, sums[n-1])
 	}
 	return t
 }

@@ -2,6 +2,7 @@ package runtime
 
 import (
 	"slices"
+	"strconv"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
@@ -96,15 +97,15 @@ func checkIndices(in *Input, data []byte) error {
 	}
 	t, n := ir.Tensor{Type: in.Type, Data: data}, in.Size()
 	for i := range n {
-		index := t.Int(i)
-		if 0 <= index && index < int64(in.Limit) || in.Labels && index == ir.IgnoreLabel {
+		index := t.Float(i)
+		if 0 <= index && index <= float64(in.Limit-1) || in.Labels && index == ir.IgnoreLabel {
 			continue
 		}
 		row := 0
 		if in.Rank() > 0 {
 			row = i / (n / in.Shape[0])
 		}
-		return badinput.Errorf("row %d of input %q holds %d; the model takes 0 to %d there", row, in.Name, index, in.Limit-1)
+		return badinput.Errorf("row %d of input %q holds %s; the model takes 0 to %d there", row, in.Name, strconv.FormatFloat(index, 'f', -1, 64), in.Limit-1)
 	}
 	return nil
 }

@@ -2,6 +2,7 @@ package runtime
 
 import (
 	"context"
+	"math"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
@@ -12,6 +13,31 @@ import (
 type Tally struct {
 	Sum   float64
 	Count float64 // of its terms
+
+	Correct, Graded float64 // the labels that a classifier predicted, and all that count
+}
+
+// Add returns the tally of two batches together.
+func (t Tally) Add(u Tally) Tally {
+	return Tally{t.Sum + u.Sum, t.Count + u.Count, t.Correct + u.Correct, t.Graded + u.Graded}
+}
+
+// Metrics is what people watch beside a loss.
+type Metrics struct {
+	Accuracy   float64 `json:"accuracy,omitempty"`   // the share of the labels that the model predicted, from 0 to 1
+	Graded     int     `json:"graded,omitempty"`     // how many labels that covers; 0 unless the model is a classifier
+	Perplexity float64 `json:"perplexity,omitempty"` // 0 unless it is a language model
+}
+
+// Metrics derives them from a tally.
+func (e *Engine) Metrics(t Tally) (m Metrics) {
+	if t.Graded > 0 {
+		m.Accuracy, m.Graded = t.Correct/t.Graded, int(t.Graded)
+	}
+	if s := &e.program.Settings; s.Perplexity || s.Tokens > 0 {
+		m.Perplexity = math.Exp(t.Sum / t.Count)
+	}
+	return m
 }
 
 // EvalTallies is [Engine.EvalBatch] without the averaging. It returns, on every rank, a tally for each
@@ -19,12 +45,14 @@ type Tally struct {
 func (e *Engine) EvalTallies(ctx context.Context, batches Batches) ([]Tally, error) {
 	s := &e.program.Settings
 	tallies := make([]Tally, s.Replicas()*s.Accumulation)
-	table := ir.NewTensor(ir.TypeOf(ir.F64, len(tallies), 2))
+	const columns = 4
+	table := ir.NewTensor(ir.TypeOf(ir.F64, len(tallies), columns))
 	err := e.evaluateEach(ctx, batches, func(micro int) error {
-		err := e.fetch(ctx, program.Count, program.Loss)
+		err := e.fetch(ctx, program.Count, program.Loss, program.Correct, program.Graded)
 		if row, count := e.Replica()*s.Accumulation+micro, e.scalar(program.Count); count > 0 {
-			table.SetFloat(2*row, count*e.scalar(program.Loss))
-			table.SetFloat(2*row+1, count)
+			for i, x := range [columns]float64{count * e.scalar(program.Loss), count, e.scalar(program.Correct), e.scalar(program.Graded)} {
+				table.SetFloat(columns*row+i, x)
+			}
 		}
 		return err
 	})
@@ -34,8 +62,9 @@ func (e *Engine) EvalTallies(ctx context.Context, batches Batches) ([]Tally, err
 	if err != nil {
 		return nil, err
 	}
-	for i := range tallies {
-		tallies[i] = Tally{table.Float(2 * i), table.Float(2*i + 1)}
+	for row := range tallies {
+		at := func(i int) float64 { return table.Float(columns*row + i) }
+		tallies[row] = Tally{at(0), at(1), at(2), at(3)}
 	}
 	return tallies, nil
 }

@@ -21,6 +21,7 @@ type StepResult struct {
 	Overflow  bool    // the gradient was not finite
 	BadBuffer bool    // the forward passes made a buffer infinite or NaN
 	Traffic   Traffic // this rank's; the next optimizer step reuses the map
+	Metrics           // over the global batch
 }
 
 // Progress is all that an engine knows of training so far, beside its tensors.
@@ -87,7 +88,7 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 		err = e.take(ctx, t)
 	}
 	if err == nil {
-		err = e.fetch(ctx, program.Skipped, program.Overflow, program.BadBuffer, program.StepLoss, program.GradNorm)
+		err = e.fetch(ctx, program.Skipped, program.Overflow, program.BadBuffer, program.StepLoss, program.GradNorm, program.StepCorrect, program.StepGraded)
 	}
 	if err == nil && e.scalar(program.Skipped) == 0 {
 		err = e.doChore(ctx, false)
@@ -105,6 +106,7 @@ func (e *Engine) update(ctx context.Context) (StepResult, error) {
 		LR: e.LR(), LossScale: e.progress.Scaler.Scale, Traffic: e.reported,
 		Skipped: e.scalar(program.Skipped) != 0, Overflow: e.scalar(program.Overflow) != 0, BadBuffer: e.scalar(program.BadBuffer) != 0,
 	}
+	result.Metrics = e.Metrics(Tally{Sum: result.Loss, Count: 1, Correct: e.scalar(program.StepCorrect), Graded: e.scalar(program.StepGraded)})
 	return result, e.progress.advance(result, e.program.Settings.LossScale)
 }
 

@@ -64,6 +64,8 @@ const (
 	// The runtime reads these after Forward and Evaluate.
 	Loss     = "loss"      // the micro-batch's own mean
 	Count    = "count"     // after Evaluate: how many terms that mean has
+	Graded   = "graded"    // after Evaluate: how many labels a classifier's accuracy covers
+	Correct  = "correct"   // and how many of those it predicted
 	BadIndex = "bad_index" // i32: 0, or 1 + the position in Settings.IndexChecks of a check that failed
 
 	// The runtime writes these before Update; see Settings.Scalars.
@@ -84,6 +86,10 @@ const (
 	Skipped   = "skipped"    // bool: no label counted, or the gradient or a buffer was not finite, so nothing changed
 	Overflow  = "overflow"   // bool: the gradient was not finite
 	BadBuffer = "bad_buffer" // bool: the forward passes made a buffer infinite or NaN
+
+	// And of a classifier, these: Correct and Graded, over the global batch.
+	StepCorrect = "step_correct"
+	StepGraded  = "step_graded"
 
 	// The runtime reads this after Inspect.
 	GradFactor = "grad_factor" // what turns the stored gradients into those of the mean loss
