@@ -9,7 +9,7 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// freeze marks the parameters that the job's globs name. Autodiff and the optimizer leave those alone.
+// freeze marks the parameters that the job's globs leave untrained. Autodiff and the optimizer leave those alone.
 func freeze(c *compilation) {
 	for _, p := range c.WithRole(ir.Param) {
 		p.Frozen = p.Frozen || c.Inference
@@ -19,6 +19,9 @@ func freeze(c *compilation) {
 			setFrozen(p, pattern, c.Inference)
 		}
 	}
+	if len(c.TrainOnly) > 0 {
+		c.freezeAllBut(c.TrainOnly)
+	}
 	for _, pattern := range c.Freeze {
 		for _, p := range c.matchParams(option.Freeze.String(), pattern) {
 			setFrozen(p, pattern, true)
@@ -27,6 +30,33 @@ func freeze(c *compilation) {
 	for _, p := range c.WithRole(ir.Param) {
 		if p.DType != ir.F32 && (!p.Frozen || !isHalf(p.DType)) {
 			refuse("%v is %v; declare parameters as f32, and choose the precision in the config; only a frozen one may be bf16 or f16", p, p.DType)
+		}
+	}
+}
+
+// freezeAllBut thaws nothing: a frozen parameter may be an adapter's base, or be stored in a type that cannot train.
+func (c *compilation) freezeAllBut(patterns []string) {
+	whole, members := map[*ir.Global]bool{}, map[*ir.Global][]int{}
+	for _, pattern := range patterns {
+		matches := c.matchParams(option.TrainOnly.String(), pattern)
+		if !c.Inference && !slices.ContainsFunc(matches, func(p *ir.Global) bool { return !p.Frozen }) {
+			refuse("%v %q matches only frozen parameters, such as %s; to train them, also name them with %v, or beside an adapter in dscc.lora.modules_to_save",
+				option.TrainOnly, pattern, show.Names(namesOf(matches)), option.Trainable)
+		}
+		for _, p := range matches {
+			named := membersNamed(p, pattern)
+			whole[p], members[p] = whole[p] || named == nil, append(members[p], named...)
+		}
+	}
+	for _, p := range c.WithRole(ir.Param) {
+		if p.Frozen || whole[p] {
+			continue
+		}
+		p.FrozenMembers = slices.DeleteFunc(ir.AxisRange(0, len(p.Members)), func(i int) bool {
+			return slices.Contains(members[p], i) && !slices.Contains(p.FrozenMembers, i)
+		})
+		if p.Frozen = len(p.FrozenMembers) == len(p.Members); p.Frozen {
+			p.FrozenMembers = nil
 		}
 	}
 }

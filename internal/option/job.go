@@ -8,6 +8,7 @@ const (
 	LossOutput    Name = "Job.Output"
 	ClassAxis     Name = "Job.ClassAxis"
 	Freeze        Name = "Job.Freeze"
+	TrainOnly     Name = "Job.TrainOnly"
 	Trainable     Name = "Job.Trainable"
 	Target        Name = "Job.Target"
 	Device        Name = "Job.Device"

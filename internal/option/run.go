@@ -12,6 +12,7 @@ const (
 	DropLast        Name = "TrainOptions.DropLast"
 	EvalData        Name = "TrainOptions.EvalData"
 	EvalEvery       Name = "TrainOptions.EvalEvery"
+	Patience        Name = "TrainOptions.Patience"
 	Save            Name = "TrainOptions.Save"
 	NoSave          Name = "an empty TrainOptions.Fallback"
 	Output          Name = "the output"
