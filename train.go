@@ -12,9 +12,9 @@ import (
 // [train.Options] documents the fields:
 //   - Steps and Epochs end training, and closing Stop ends it early.
 //   - NoShuffle and DropLast say how an epoch goes through the data.
-//   - EvalData and EvalEvery evaluate on held-out data as training goes.
+//   - EvalData, EvalEvery and EvalOften evaluate on held-out data as training goes, and Patience ends it once that shows no gain.
 //   - Checkpoints, Save, Fallback, DiscardWeights and AllowDivergence say what is stored.
-//   - OnResume, OnStart and OnStep are called on rank 0.
+//   - OnResume, OnStart, OnStep and OnEval are called on rank 0.
 type TrainOptions = train.Options
 
 // Checkpoints says where and when training saves all of its state: Dir, Every and Keep. With Resume it goes on from the
@@ -33,12 +33,15 @@ const (
 	ChangeModel     Change = train.ChangeModel     // its ops or its loss; its tensors must be the same
 )
 
-// Step describes one optimizer step. It embeds [runtime.StepResult], which has the step's number and its loss, and adds
-// Samples, Length, Duration and Eval. [train.Step] documents the fields.
+// Step describes one optimizer step. It embeds [runtime.StepResult], which has the step's number, its loss and its Accuracy
+// or Perplexity, and adds Samples, Tokens, Length, Duration and Eval. [train.Step] documents the fields.
 type Step = train.Step
 
-// Summary is the outcome of training: its Steps, how many were Skipped, whether it was Stopped, the Weights and their
-// SHA256, and the paths Saved and Checkpoint. [train.Summary] documents the fields.
+// Score is the [Evaluation] of the weights that a Step left, on held-out data. See [train.Score].
+type Score = train.Score
+
+// Summary is the outcome of training: its Steps, how many were Skipped, whether it was Stopped, the Course of its loss, how it did on
+// HeldOut data, the Weights with their WeightsStep and SHA256, and the paths Saved and Checkpoint. [train.Summary] documents the fields.
 type Summary = train.Summary
 
 // Train trains on a data set, on the ranks that [Program.Run] gives this process. The program then has the trained
@@ -53,7 +56,8 @@ func (p *Program) Train(ctx context.Context, source *data.Source, o TrainOptions
 // EvalOptions embeds [RunOptions], and adds OnProgress, which is called after each global batch. See [train.EvalOptions].
 type EvalOptions = train.EvalOptions
 
-// Evaluation is a model's mean Loss on a data set, and the number of Samples that it covers. See [train.Evaluation].
+// Evaluation is a model's mean Loss on a data set, the number of Samples that it covers, and a classifier's Accuracy or a
+// language model's Perplexity. See [train.Evaluation].
 type Evaluation = train.Evaluation
 
 // Evaluate computes the loss of p's weights on a data set, without dropout. Each sample counts once.

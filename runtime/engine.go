@@ -54,6 +54,7 @@ type Engine struct {
 	accumulation
 	progress    Progress
 	lineage     lineage
+	stash       map[Key]*ir.Tensor // see StashWeights
 	labelCounts *labelCounts
 	loads       int // calls of Load
 	monitor     monitor

@@ -34,6 +34,7 @@ type Position struct {
 type CheckpointOptions struct {
 	Keep  int               // how many of the newest to keep, this one included; 0 for DefaultKeep
 	Spare int               // the step of one more to keep, however old it is; 0 for none
+	Best  int               // likewise; the folder's link "best" then leads to it, where the file system has links
 	Data  *Position         // the position in the data
 	Notes map[string]string // anything else that the caller needs to go on
 }
@@ -101,7 +102,10 @@ func (e *Engine) writeCheckpoint(ctx context.Context, dir string, o CheckpointOp
 		path, err := draft.Commit(m)
 		if err == nil {
 			e.lineage.saved = append(e.lineage.saved, p.Steps)
-			checkpoint.Prune(path, cmp.Or(o.Keep, DefaultKeep), o.Spare)
+			if o.Best > 0 {
+				_ = checkpoint.LinkBest(dir, o.Best) // it is kept under its own name all the same
+			}
+			checkpoint.Prune(path, cmp.Or(o.Keep, DefaultKeep), o.Spare, o.Best)
 		}
 		return filepath.Base(path), err
 	})

@@ -82,29 +82,35 @@ func (r *rankTrainer) checkShared(ctx context.Context) error {
 }
 
 // saveCheckpoint saves the step that has just ended, unless that has been done or the weights have exploded.
-// The newest checkpoint with good weights is kept, however many follow it. The caller has checked the weights.
+// The newest checkpoint with good weights is kept, however many follow it, and so is the best. The caller has checked the weights.
 func (r *rankTrainer) saveCheckpoint(ctx context.Context) error {
 	step := r.engine.Progress().Steps
 	if r.Checkpoints.Dir == "" || step == r.saved || r.guard.high {
 		return nil
 	}
-	record, health := r.record, r.guard.health
+	record, health, held := r.record, r.guard.health, r.standing
 	if r.guard.good() {
 		health.Good, health.Stored = step, min(health.Stored, r.guard.loss)
 	}
 	if r.guard.batches != nil {
 		record.Health = &health
 	}
-	text, err := json.Marshal(record)
-	if err != nil {
-		return err
+	if held.isBest(step) {
+		held.Kept = step
 	}
-	notes := map[string]string{recordKey: string(text)}
+	notes := map[string]string{}
+	for key, value := range map[string]any{recordKey: record, standingKey: held} {
+		if text, err := json.Marshal(value); err != nil {
+			return err
+		} else if string(text) != "{}" {
+			notes[key] = string(text)
+		}
+	}
 	maps.Copy(notes, r.metadata)
 	path, err := r.engine.SaveCheckpoint(ctx, r.Checkpoints.Dir,
-		runtime.CheckpointOptions{Keep: r.Checkpoints.Keep, Spare: health.Good, Data: new(r.position()), Notes: notes})
+		runtime.CheckpointOptions{Keep: r.Checkpoints.Keep, Spare: health.Good, Best: held.Kept, Data: new(r.position()), Notes: notes})
 	if err == nil {
-		r.saved, r.checkpoint, r.guard.health = step, path, health
+		r.saved, r.checkpoint, r.guard.health, r.standing = step, path, health, held
 	} else if errors.Is(err, runtime.ErrNotSaved) && r.checkpoint != "" {
 		err = fmt.Errorf("%w; the newest is still %s", err, r.checkpoint)
 	}
@@ -113,7 +119,7 @@ func (r *rankTrainer) saveCheckpoint(ctx context.Context) error {
 
 // saveIfDue goes on without one checkpoint that cannot be written, since the disk may have room for the next. Two in a row end the run.
 func (r *rankTrainer) saveIfDue(ctx context.Context, step int) error {
-	if every := r.Checkpoints.Every; every == 0 || step%every != 0 {
+	if c := &r.Checkpoints; c.Dir == "" || (c.Every == 0 || step%c.Every != 0) && !r.standing.isBest(step) {
 		return nil
 	}
 	if err := r.checkWeights(ctx); err != nil {

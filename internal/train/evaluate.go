@@ -22,8 +22,13 @@ type EvalOptions struct {
 
 // Evaluation is a model's loss on a data set.
 type Evaluation struct {
-	Loss    float64 // the mean over all counted labels
-	Samples int     // that it covers
+	Loss    float64 `json:"loss"`    // the mean over all counted labels
+	Samples int     `json:"samples"` // that it covers
+	runtime.Metrics
+}
+
+func evaluationOf(engine *runtime.Engine, t runtime.Tally, samples int) Evaluation {
+	return Evaluation{Loss: t.Sum / t.Count, Samples: samples, Metrics: engine.Metrics(t)}
 }
 
 // Evaluate computes the loss of p's weights on a data set, without dropout. Each sample counts once.
@@ -109,7 +114,7 @@ func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome,
 				if driver.IsFinite(total.Sum) {
 					firstBad = position
 				}
-				total.Sum, total.Count = total.Sum+t.Sum, total.Count+t.Count
+				total = total.Add(t)
 			}
 		}
 		return err
@@ -120,7 +125,7 @@ func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome,
 	case total.Count == 0:
 		return nil, shared{badinput.Errorf("%s has no label to count; -100 marks a label to ignore, so give some another value", v.set.Name())}
 	}
-	return &outcome{Evaluation{Loss: total.Sum / total.Count, Samples: v.samples}, firstBad}, nil
+	return &outcome{evaluationOf(engine, total, v.samples), firstBad}, nil
 }
 
 // countLabels goes through the data first, if the loss must know its counts.

@@ -32,7 +32,15 @@ func monitor(p *driver.Program, o *Options) (stop func()) {
 			events = nil
 		}
 	}
-	onResume, onStart, onStep, resumed := o.OnResume, o.OnStart, o.OnStep, false
+	write := func(step int, scalars []tensorboard.Scalar) {
+		if events == nil {
+			return
+		} else if err := events.Write(step*p.Layout().Settings.GlobalBatch(), scalars...); err != nil {
+			p.Warn(fmt.Sprintf("tensorboard: %v; training goes on without it", err))
+			stop()
+		}
+	}
+	onResume, onStart, onStep, onEval, resumed := o.OnResume, o.OnStart, o.OnStep, o.OnEval, false
 	o.OnResume = func(from *runtime.Resumed) error {
 		if resumed = true; onResume != nil {
 			return onResume(from)
@@ -57,33 +65,41 @@ func monitor(p *driver.Program, o *Options) (stop func()) {
 		return nil
 	}
 	o.OnStep = func(s Step) error {
-		if events != nil {
-			if err := events.Write(s.Step*p.Layout().Settings.GlobalBatch(), scalarsOf(s)...); err != nil {
-				p.Warn(fmt.Sprintf("tensorboard: %v; training goes on without it", err))
-				stop()
-			}
-		}
-		if onStep != nil {
+		if write(s.Step, scalarsOf(s)); onStep != nil {
 			return onStep(s)
+		}
+		return nil
+	}
+	o.OnEval = func(s Score) error {
+		if write(s.Step, lossScalars("eval", s.Loss, s.Metrics)); onEval != nil {
+			return onEval(s)
 		}
 		return nil
 	}
 	return stop
 }
 
-func scalarsOf(s Step) (scalars []tensorboard.Scalar) {
-	add := func(name string, value float64) {
-		scalars = append(scalars, tensorboard.Scalar{Tag: "Train/Samples/" + name, Value: value})
-	}
-	add("train_loss", s.Loss)
-	add("lr", s.LR)
-	add("loss_scale", s.LossScale)
-	add("samples_per_second", float64(s.Samples)/s.Duration.Seconds())
+func scalar(name string, value float64) tensorboard.Scalar {
+	return tensorboard.Scalar{Tag: "Train/Samples/" + name, Value: value}
+}
+
+func scalarsOf(s Step) []tensorboard.Scalar {
+	scalars := append(lossScalars("train", s.Loss, s.Metrics),
+		scalar("lr", s.LR), scalar("loss_scale", s.LossScale), scalar("samples_per_second", float64(s.Samples)/s.Duration.Seconds()))
 	if !s.Skipped {
-		add("grad_norm", s.GradNorm)
+		scalars = append(scalars, scalar("grad_norm", s.GradNorm))
 	}
-	if s.Eval != nil {
-		add("eval_loss", s.Eval.Loss)
+	return scalars
+}
+
+// lossScalars is a loss and its metrics, on the data that a prefix names.
+func lossScalars(prefix string, loss float64, m runtime.Metrics) []tensorboard.Scalar {
+	scalars := []tensorboard.Scalar{scalar(prefix+"_loss", loss)}
+	if m.Graded > 0 {
+		scalars = append(scalars, scalar(prefix+"_accuracy", m.Accuracy))
+	}
+	if m.Perplexity > 0 {
+		scalars = append(scalars, scalar(prefix+"_perplexity", m.Perplexity))
 	}
 	return scalars
 }

@@ -62,10 +62,8 @@ func (r *rankTrainer) resume(ctx context.Context) (*health, error) {
 		r.notify("%v; falling back to an older checkpoint", damage)
 	}
 	var was *record
-	if text, ok := from.Notes[recordKey]; ok {
-		if err := json.Unmarshal([]byte(text), &was); err != nil {
-			return nil, badinput.Errorf("%s: its note %q cannot be read: %w", from.Path, recordKey, err)
-		}
+	if err := cmp.Or(readNote(from, recordKey, &was), readNote(from, standingKey, &r.standing)); err != nil {
+		return nil, err
 	}
 	changes := r.changesSince(from, was)
 	if err := r.allow(from.Path, changes); err != nil {
@@ -79,6 +77,16 @@ func (r *rankTrainer) resume(ctx context.Context) (*health, error) {
 		return nil, err // the probe's batches have changed
 	}
 	return was.Health, err
+}
+
+// readNote decodes one of a checkpoint's notes, if it has it.
+func readNote(from *runtime.Resumed, key string, into any) error {
+	if text, ok := from.Notes[key]; ok {
+		if err := json.Unmarshal([]byte(text), into); err != nil {
+			return badinput.Errorf("%s: its note %q cannot be read: %w", from.Path, key, err)
+		}
+	}
+	return nil
 }
 
 // changesSince describes each way in which this job is not a checkpoint's. was is nil if the checkpoint has no record.

@@ -23,6 +23,7 @@ func (o *Options) same(digest string) map[string]string {
 	}
 	if o.EvalData != nil {
 		values[option.EvalData], values[option.EvalEvery] = digestOf(o.EvalData), o.EvalEvery
+		values[option.Patience] = o.Patience
 	}
 	same := map[string]string{"the data": digest, "DiscardWeights": fmt.Sprint(o.DiscardWeights)}
 	for name, value := range values {

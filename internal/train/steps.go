@@ -1,6 +1,7 @@
 package train
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,6 +30,12 @@ type rankTrainer struct {
 	saved      int    // the step of the newest checkpoint
 	checkpoint string // and its path
 	unsaved    bool   // the last checkpoint that was due could not be written
+
+	course   course
+	standing standing
+	latest   *Score // this run's last on held-out data
+	stashed  int    // the step whose weights the engine has a copy of
+	early    bool   // Patience has moved the last step
 }
 
 func (r *rankTrainer) leads() bool { return r.engine.Rank() == 0 }
@@ -63,7 +70,10 @@ func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
 			return err
 		}
 	}
-	return r.finish(ctx, r.takeSteps(ctx))
+	if err = r.startHeldOut(ctx); err == nil {
+		err = r.takeSteps(ctx)
+	}
+	return r.finish(ctx, err)
 }
 
 func (r *rankTrainer) takeSteps(ctx context.Context) error {
@@ -101,19 +111,26 @@ func (r *rankTrainer) step(ctx context.Context, start time.Time) error {
 	} else if err != nil {
 		return r.locate(err, r.engine.Progress().Steps+1)
 	}
-	step := Step{StepResult: result, Samples: r.samples(r.next), Length: r.length, Duration: time.Since(start)}
+	step := Step{StepResult: result, Samples: r.samples(r.next), Tokens: r.tokens(r.next), Length: r.length, Duration: time.Since(start)}
+	r.course.add(&step)
 	if r.next++; result.Overflow {
 		r.overflows++
 	} else if !result.Skipped {
 		r.overflows = 0
 	}
+	var score *Score
 	if err == nil {
-		step.Eval, err = r.heldOut.after(ctx, r.engine, result.Step, r.last)
+		if score, err = r.evaluateIfDue(ctx, result.Step); score != nil {
+			step.Eval = new(score.Evaluation)
+		}
 	}
 	if r.leads() && r.OnStep != nil {
 		if own := r.OnStep(step); own != nil {
 			return own
 		}
+	}
+	if own := r.announce(score); own != nil {
+		return own
 	}
 	if err == nil {
 		err = r.watch(ctx, result)
@@ -121,7 +138,10 @@ func (r *rankTrainer) step(ctx context.Context, start time.Time) error {
 	if err != nil || result.Step == r.last {
 		return err
 	}
-	return r.saveIfDue(ctx, result.Step)
+	if err := r.saveIfDue(ctx, result.Step); err != nil {
+		return err
+	}
+	return r.stashIfBest(ctx, result.Step)
 }
 
 func (t *trainer) stopping() bool {
@@ -144,6 +164,11 @@ func (r *rankTrainer) locate(err error, step int) error {
 		order = fmt.Sprintf(" in shuffled order (%v gives their places in the file)", option.NoShuffle)
 	}
 	return fmt.Errorf("step %d, samples %d to %d%s: %w", step, first, first+s.MicroBatch-1, order, err)
+}
+
+// tokens counts those of the batch that was read last, or is 0 unless the model is a language model.
+func (r *rankTrainer) tokens(batch int) int {
+	return r.samples(batch) * min(r.settings.Tokens, cmp.Or(r.length, r.settings.Tokens))
 }
 
 // samples is the size of a step's global batch, which may be short at the end of an epoch.

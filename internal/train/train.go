@@ -60,7 +60,7 @@ func Train(ctx context.Context, p *driver.Program, source *data.Source, o Option
 		return nil, err
 	}
 	t.perEpoch = loader.StepsPerEpoch()
-	if t.heldOut, err = newHeldOut(p, &o, t.perEpoch); err != nil {
+	if t.heldOut, err = newHeldOut(p, &o); err != nil {
 		return nil, err
 	}
 	if left := set.Len() % t.settings.GlobalBatch(); left > 0 && !o.DropLast && !t.settings.Padding && t.lastStep(0) >= t.perEpoch {
@@ -93,7 +93,7 @@ func Train(ctx context.Context, p *driver.Program, source *data.Source, o Option
 		return nil, err
 	}
 	if t.summary != nil && !o.KeepInitialWeights {
-		p.AdoptWeights(t.summary.Weights, cmp.Or(t.summary.Checkpoint, t.summary.Saved), t.metadata)
+		p.AdoptWeights(t.summary.Weights, t.summary.stored(), t.metadata)
 	}
 	return t.summary, t.failure
 }

@@ -60,8 +60,8 @@ func (d *Display) Start(steps int, unit string) {
 	d.total, d.unit = max(steps, 1), unit
 }
 
-// Step records that a step, counted from 1, has ended.
-func (d *Display) Step(step int, loss float64, items int, took time.Duration) {
+// Step records that a step, counted from 1, has ended. Any metrics, such as "accuracy 91.20%", are shown beside its loss.
+func (d *Display) Step(step int, loss float64, items int, took time.Duration, metrics ...string) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	r := &d.recent
@@ -73,19 +73,23 @@ func (d *Display) Step(step int, loss float64, items int, took time.Duration) {
 	silence, stride := time.Since(d.shown), (d.total-1)/milestones+1
 	switch milestone := step == 1 || step == d.total || step%stride == 0; {
 	case milestone, d.width == nil && silence >= quietInterval:
-		d.print(d.status(step, loss))
+		d.print(d.status(step, loss, metrics))
 	case d.width == nil || silence < redrawInterval:
 		return
 	}
 	d.shown = time.Now()
 	if d.width != nil {
-		d.draw(d.withBar(step, d.status(step, loss)))
+		d.draw(d.withBar(step, d.status(step, loss, metrics)))
 	}
 }
 
-func (d *Display) status(step int, loss float64) string {
+func (d *Display) status(step int, loss float64, metrics []string) string {
 	r := &d.recent
-	text := fmt.Sprintf("step %*d/%d  loss %.4f  %s %s/s", len(strconv.Itoa(d.total)), step, d.total, loss, rate(r.items/r.seconds), d.unit)
+	text := fmt.Sprintf("step %*d/%d  loss %.4f", len(strconv.Itoa(d.total)), step, d.total, loss)
+	for _, metric := range metrics {
+		text += "  " + metric
+	}
+	text += fmt.Sprintf("  %s %s/s", rate(r.items/r.seconds), d.unit)
 	if step < d.total {
 		text += "  " + clock(float64(d.total-step)*r.seconds/r.steps) + " left"
 	}
