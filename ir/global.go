@@ -25,11 +25,12 @@ const (
 	Boundary               // what ranks hand to each other, such as a stage of a pipeline to the next
 	Scaling                // the factors of scaled tensors, and the histories they follow from
 	Control                // scalars through which the runtime and the program talk
+	Cache                  // what a model remembers between calls while it infers, such as keys and values; it starts as zeros, and no file holds it
 )
 
 var roleNames = []string{
 	"input", "output", "param", "buffer", "constant", "working", "grad", "pending", "cotangent", "optimizer", "activation",
-	"boundary", "scaling", "control",
+	"boundary", "scaling", "control", "cache",
 }
 
 func (r Role) String() string { return roleNames[r] }
