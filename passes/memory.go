@@ -22,13 +22,15 @@ func planMemory(c *compilation) {
 	m := memoryPlan{compilation: c, program: &program.Program{}, homes: map[*ir.Global]home{}}
 	m.layOutGlobals()
 	kernels := positions(c.root.Kernels)
+	sharesUpdate := m.program.CommonBytes > m.fixedEnd
 	for _, f := range c.Funcs {
 		buffers, instrs := bufferise(f, kernels)
 		m.layOutTemporaries(f, buffers)
-		if m.program.CommonBytes > 0 && !markCommonWrites(f, instrs, c.root.Kernels) {
-			m.program.CommonBytes = 0
-		}
+		sharesUpdate = sharesUpdate && markCommonWrites(f, instrs, c.root.Kernels)
 		m.program.Routines = append(m.program.Routines, routineOf(f, instrs))
+	}
+	if !sharesUpdate {
+		m.shareOnlyFixed()
 	}
 	m.describeTensors()
 	c.describeCalls(m.program)
@@ -41,7 +43,7 @@ type memoryPlan struct {
 	globals []*ir.Global // in the order they were laid out
 	homes   map[*ir.Global]home
 
-	stateEnd, activationsEnd, hostEnd int
+	fixedEnd, stateEnd, activationsEnd, hostEnd int
 }
 
 // home is where a global lies. Other calls reuse the memory of a transient one.
@@ -59,8 +61,10 @@ func (m *memoryPlan) layOutGlobals() {
 	}
 	evaluates := func(g *ir.Global) bool { return g.Role == ir.Output && !trains[g] }
 	hasCommon := m.mayHaveCommonState()
-	common := func(g *ir.Global) bool { return hasCommon && isCommon(g) }
-	m.program.CommonBytes = m.layOutState(0, common)
+	fixed := func(g *ir.Global) bool { return m.sharesMemory() && isFixed(g) }
+	common := func(g *ir.Global) bool { return hasCommon && isCommon(g) || fixed(g) }
+	m.fixedEnd = m.layOutState(0, fixed)
+	m.program.CommonBytes = m.layOutState(m.fixedEnd, func(g *ir.Global) bool { return common(g) && !fixed(g) })
 	m.stateEnd = m.layOutState(m.program.CommonBytes, func(g *ir.Global) bool {
 		return g.Role != ir.Activation && !evaluates(g) && !g.Host && !common(g)
 	})
@@ -74,6 +78,16 @@ func (m *memoryPlan) layOutGlobals() {
 	slots := program.Slots{Span: program.Span{Offset: m.stateEnd, Bytes: m.activationsEnd - m.stateEnd}, Count: m.slots()}
 	m.program.Slots, m.activationsEnd = slots, m.stateEnd+min(slots.Bytes, maxArenaBytes/slots.Count+1)*slots.Count
 	m.reserve(m.activationsEnd)
+}
+
+// shareOnlyFixed leaves each rank its own copy of all that an update writes.
+func (m *memoryPlan) shareOnlyFixed() {
+	m.program.CommonBytes = m.fixedEnd
+	for _, r := range m.program.Routines {
+		for i := range r.Instrs {
+			r.Instrs[i].WritesCommon = false
+		}
+	}
 }
 
 // layOutState puts some globals one after another, by role. Those that entry points know by one name share a span.

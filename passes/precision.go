@@ -32,9 +32,9 @@ func lowerPrecision(c *compilation) {
 	if half == ir.F32 {
 		return
 	}
-	copies := c.Strategy.AMP.Level != strategy.O1
+	copies := func(p *ir.Global) bool { return c.Strategy.AMP.Level != strategy.O1 && !p.DType.IsQuantized() }
 	for _, p := range c.WithRole(ir.Param) {
-		if copies {
+		if copies(p) {
 			c.Declare(ir.Working, p.Name, ir.Type{DType: half, Shape: p.Shape})
 		}
 	}
@@ -44,7 +44,7 @@ func lowerPrecision(c *compilation) {
 		choice := plan[originals[0]]
 		originals = originals[1:]
 		switch {
-		case v.Op == ir.OpLoad && v.Global.Role == ir.Param && copies:
+		case v.Op == ir.OpLoad && v.Global.Role == ir.Param && copies(v.Global):
 			weight := b.Cast(b.Load(c.Global(ir.Working, v.Global.Name)), v.DType)
 			widened[weight] = true
 			return weight

@@ -8,6 +8,8 @@ import (
 	"iter"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
@@ -24,6 +26,24 @@ type frozen struct {
 	exact    ir.Source      // this rank's shard, if the arena has it rounded
 	hash     *weights.Hash  // of this rank's shard, once it is known
 	replaced bool           // it no longer has the values of the first load
+}
+
+// Inexact is the error for values of a frozen parameter that its storage would round, where nothing asked for that.
+func Inexact(name string, stored ir.DType) error {
+	return badinput.Errorf("the frozen parameter %q was compiled as %v, as the model's own values are, and those given need more bits; "+
+		"compile the model with dscc.frozen_dtype set to fp32", name, stored)
+}
+
+// checkExact refuses a value, which may be nil, that a tensor must not round.
+func checkExact(t *program.Tensor, value ir.Source) error {
+	if !t.Exact || value == nil {
+		return nil
+	}
+	exact, err := weights.Holds(t.DType, value)
+	if err == nil && !exact {
+		return Inexact(t.Name, t.DType)
+	}
+	return err
 }
 
 // setFrozen takes note of a frozen parameter's new shard and the whole that it is from, which may be nil, and reports whether the ranks must write theirs.

@@ -103,6 +103,8 @@ func (e *Engine) checkSources(sources map[Key]ir.Source, needed func(ir.Role) bo
 	for _, t := range e.catalogue {
 		if key := t.key(); needed(t.Role) && sources[key] == nil {
 			return badinput.Errorf("%v has no first value", key)
+		} else if err := checkExact(t.Tensor, sources[key]); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -213,6 +215,8 @@ func (e *Engine) setShard(ctx context.Context, t namedTensor, shard, whole ir.So
 			return err
 		}
 		stored = weights.Scaled(value, scale, v.DType)
+	case v.DType.IsQuantized():
+		stored = weights.As(shard, v.DType)
 	case shard.Stored().DType != v.DType:
 		stored = weights.As(value, v.DType)
 	}

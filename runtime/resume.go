@@ -90,6 +90,15 @@ func (e *Engine) LoadCheckpoint(ctx context.Context, path string) (*Resumed, err
 		return nil, err
 	}
 	for _, t := range e.catalogue {
+		err = cmp.Or(err, checkExact(t.Tensor, bases[t.key()]))
+	}
+	for _, f := range fills {
+		err = cmp.Or(err, checkExact(f.tensor.Tensor, f.shard))
+	}
+	if _, err := share(ctx, e, true, err); err != nil {
+		return nil, err
+	}
+	for _, t := range e.catalogue {
 		if base := bases[t.key()]; base != nil {
 			if err := e.loadTensor(ctx, t, base, Sources{}); err != nil {
 				return nil, e.fail(err)

@@ -84,9 +84,12 @@ func (p *Program) interpret(noLLVM error) error {
 func (p *Program) Close() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	library := p.library
-	if p.library = nil; library == nil {
-		return nil
+	var err error
+	for _, library := range append(p.retired, p.library) {
+		if library != nil {
+			err = errors.Join(err, library.Close())
+		}
 	}
-	return library.Close()
+	p.library, p.retired = nil, nil
+	return err
 }

@@ -25,6 +25,7 @@ type Program struct {
 	final  *ir.Module
 	units  []string // LLVM IR
 	origin origin
+	models []*ir.Module // before any pass, if [Program.widenFor] may need them
 
 	// Verified says in which modes the model has been found to agree with PyTorch's record of it.
 	Verified struct{ Training, Evaluation atomic.Bool }
@@ -33,6 +34,7 @@ type Program struct {
 	code        []byte     // a shared object, or PTX
 	host        hostCode
 	library     *cpu.Library
+	retired     []*cpu.Library // which an engine may still be running
 	interpreted bool
 	weights     heldWeights
 	original    map[string]ir.Source // see [Program.originalWeights]
