@@ -46,6 +46,8 @@ type Job struct {
 	TrainOnly []string // likewise, for the only parameters to train
 	Trainable []string // likewise, for parameters to train although the model marks them as frozen
 
+	Adapter *Adapter // nil for none
+
 	// These settle what cross-entropy takes. Labels that are shaped as the logits are probabilities.
 	LabelShape ir.Shape // of the data's labels, if it is known
 	ClassAxis  int      // 1, or -1 for the last; 0 leaves it to the labels and the model

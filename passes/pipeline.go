@@ -10,6 +10,7 @@ type pass struct {
 var pipeline = []pass{
 	{"output", eachEntry(chooseOutput)},
 	{"padding", eachEntry(maskPadding)},
+	{"lora", addAdapter}, // before freeze, whose globs may name its parameters
 	{"freeze", freeze},
 	{"fold", fold},
 	{"composites", eachEntry(findComposites)}, // after fold, which turns masks and scales into constants

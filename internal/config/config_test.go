@@ -430,6 +430,7 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 	}
 	for base, paths := range map[string]string{
 		"":                         "bf16.enabled msamp.enabled pipeline.stages dscc.ddp_backend dscc.tpu dscc.sharding_strategy dscc.wrap",
+		"dscc.lora.r=4":            "dscc.lora.lora_alpha dscc.lora.lora_dropout dscc.lora.target_modules dscc.lora.modules_to_save dscc.lora.use_rslora",
 		"msamp.enabled=true":       "msamp.opt_level",
 		"tensorboard.enabled=true": "tensorboard.output_path tensorboard.job_name",
 		"optimizer={type:'Adam',params:{torch_adam:true,adam_w_mode:false}}": "optimizer.params.decoupled_weight_decay",

@@ -80,8 +80,8 @@ func (c Config) Strategy() strategy.Strategy {
 		// As in DeepSpeed, stage 1 leaves its gradients on the GPU.
 		Offload:   strategy.Offload{Optimizer: c.Offload.Optimizer, Gradients: c.Offload.Optimizer && c.Sharding.Stage != 1, Param: c.Offload.Param},
 		Precision: c.Precision, AMP: c.AMP, FP8: c.FP8, LossScale: c.LossScale, GradType: c.GradType, Reproducible: c.Reproducible,
-		LoRA: c.LoRA, FrozenDType: c.FrozenDType,
-		Clip: c.Clip, Optimizer: c.Optimizer, Schedule: c.Schedule, Heartbeat: c.Heartbeat, Timeout: c.Timeout,
+		FrozenDType: c.FrozenDType,
+		Clip:        c.Clip, Optimizer: c.Optimizer, Schedule: c.Schedule, Heartbeat: c.Heartbeat, Timeout: c.Timeout,
 	}
 }
 

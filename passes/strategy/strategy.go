@@ -30,7 +30,6 @@ type Strategy struct {
 	GradType     ir.DType // what gradients accumulate in
 	Reproducible Reproducible
 
-	LoRA        LoRA
 	FrozenDType FrozenDType
 
 	Clip      float64 // the largest gradient norm; 0 turns clipping off

@@ -35,6 +35,12 @@ type Manifest struct {
 	Trainable []string `json:"trainable,omitempty"`
 	Output    string   `json:"output,omitempty"`
 	ClassAxis int      `json:"class_axis,omitempty"`
+	TrainOnly []string `json:"train_only,omitempty"`
+	Classes   []string `json:"classes,omitempty"`
+
+	Adapter json.RawMessage `json:"adapter,omitempty"` // which of its tensors are a LoRA adapter
+	// Pretrained gives the file that holds each of a Hugging Face model's, such as its tokenizer.json.
+	Pretrained map[string]string `json:"pretrained,omitempty"`
 }
 
 // Open reads a folder's manifest. It checks no other file.

@@ -149,8 +149,8 @@ func candidatesAt(path string) ([]string, error) {
 	if err != nil {
 		return nil, badinput.Errorf("%w; check the path", err)
 	}
-	// The first two are the names that transformers looks for, in its order.
-	for _, pattern := range []string{"model.safetensors", "model.safetensors.index.json", "[^.]*.safetensors.index.json", "[^.]*.safetensors"} {
+	// The first two are the names that transformers looks for, in its order, and the third is PEFT's.
+	for _, pattern := range []string{"model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "[^.]*.safetensors.index.json", "[^.]*.safetensors"} {
 		var names []string
 		for _, entry := range entries {
 			if matches, _ := filepath.Match(pattern, entry.Name()); matches {
@@ -190,8 +190,7 @@ func Stamp(path string) string {
 	if err != nil || !info.IsDir() && !info.Mode().IsRegular() {
 		return ""
 	} else if info.IsDir() {
-		own, _ := checkpoint.Files(path)
-		return Stamp(append(own, "")[0])
+		return Stamp(append(Files(path), "")[0])
 	}
 	return fmt.Sprint(info.Size(), info.ModTime())
 }
