@@ -17,6 +17,7 @@ var pipeline = []pass{
 	{"layout", eachEntry(keepChannelsLast)},
 	{"indices", eachEntry(checkIndices)}, // before loss, which states the range of its own labels
 	{"units", assignUnits},
+	{"frozen-dtype", narrowFrozen},           // after units, which looks at the ops that read a parameter
 	{"precision", eachEntry(lowerPrecision)}, // before loss, which stays float32, and autodiff, so that gradients round where values do
 	{"loss", eachEntry(attachLoss)},
 	{"isolate", eachEntry(isolateUses)},

@@ -78,7 +78,7 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if job.Inference && c.Pipeline.Stages <= 1 {
 		c.Accumulation = 1 // only a pipeline gains from taking several micro-batches at once
 	}
-	origin := originOf(m)
+	origin, models := originOf(m), unlowered(append([]*ir.Module{m}, shorter...)...)
 	layout, err := lower(m, shorter, c, t, job)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
@@ -90,7 +90,7 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if err := runtime.Validate(layout, m); err != nil {
 		return nil, fmt.Errorf("%s: the compiled program cannot run: %w", source, err)
 	}
-	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: units, host: hostCode{units: hostUnits}, origin: origin}
+	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: units, host: hostCode{units: hostUnits}, origin: origin, models: models}
 	if err := p.checkMemoryLimit(); err != nil {
 		return nil, err
 	}

@@ -65,6 +65,9 @@ func (p *Program) setWeights(file *weights.File) error {
 			return err
 		}
 	}
+	if err := p.widenFor(sources); err != nil {
+		return err
+	}
 	p.install(sources)
 	p.metadata = layoutIn(file.Metadata)
 	return nil

@@ -42,7 +42,7 @@ func (r *rankTrainer) finish(ctx context.Context, failure error) error {
 			return failure
 		}
 	}
-	if r.guard.Exploded > 0 {
+	if r.guard.Exploded > 0 && !r.outlivesDivergence(&failure) {
 		return r.abandon(ctx, failure, stopped || errors.Is(failure, driver.ErrInputChanged))
 	}
 	if failure == nil && (p.Updates == 0 || r.overflows >= stalledSteps && !r.settings.LossScale.Dynamic && !r.AllowDivergence) {
@@ -62,6 +62,9 @@ func (r *rankTrainer) finish(ctx context.Context, failure error) error {
 	s := Summary{Steps: p.Steps, Skipped: p.Steps - p.Updates, Stopped: stopped}
 	if r.saved == p.Steps {
 		s.Checkpoint = r.checkpoint
+	}
+	if err := r.conclude(ctx, &s); err != nil {
+		return errors.Join(failure, err)
 	}
 	lost, err := r.engine.LostParameters(ctx)
 	switch {
