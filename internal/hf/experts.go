@@ -1,9 +1,82 @@
 package hf
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"fmt"
 
-// experts is a layer's mixture of experts.
-func (g *graph) experts(*ir.Value) *ir.Value {
-	ir.Fail("num_local_experts is not built; %s", exportIt)
-	return nil
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// experts is a layer's mixture of experts. Each token has a row for each of its k experts. Those rows are sorted by
+// expert, so that a projection of all the experts is one grouped matmul, and none is dropped or padded.
+func (g *graph) experts(x *ir.Value) *ir.Value {
+	n, c := &g.family.names, g.config
+	if c.BalancesExperts {
+		ir.Fail("output_router_logits is true, and the load-balancing loss that it adds is not built; set it to false in %s", configFile)
+	}
+	return g.module(g.family.class+"SparseMoeBlock", n.sparse, func() *ir.Value {
+		count, k := x.Size()/c.Width, c.ExpertsPerToken
+		tokens := g.Reshape(g.jitter(x), count, c.Width)
+		chosen, shares := g.route(tokens)
+		return g.module(g.family.class+"Experts", "experts", func() *ir.Value {
+			keys := g.Reshape(chosen, count*k)
+			sorted := func(x *ir.Value) *ir.Value { return g.Permute(g.Reshape(x, count*k, x.Size()/(count*k)), keys, c.Experts) }
+			rows, ends := sorted(g.Broadcast(g.Reshape(tokens, count, 1, c.Width), ir.Shape{count, k, c.Width})), g.GroupEnds(keys, c.Experts)
+
+			inner := g.Mul(g.activate(g.eachExpert(n.expertGate, rows, ends, c.ExpertWidth)), g.eachExpert(n.expertUp, rows, ends, c.ExpertWidth))
+			// The last projection is linear, so the shares can come before it. Their gradient then needs no copy of its result.
+			y := g.eachExpert(n.expertDown, g.Mul(inner, sorted(shares)), ends, c.Width)
+			return g.Reshape(g.Sum(g.Reshape(g.Unpermute(y, keys, c.Experts), count, k, c.Width), 1), x.Shape...)
+		})
+	})
+}
+
+// jitter multiplies each element by a random number near 1, in training only.
+func (g *graph) jitter(x *ir.Value) *ir.Value {
+	size := g.config.RouterJitterSize
+	if size <= 0 {
+		return x
+	}
+	noise := g.Add(g.Scale(g.Uniform(x.Shape), 2*size), g.Like(x, 1-size))
+	return g.Op(ir.OpIfTraining, g.Mul(x, noise), x)
+}
+
+// route gives each token its k most probable experts, and the share that each has in its result.
+func (g *graph) route(tokens *ir.Value) (chosen, shares *ir.Value) {
+	c := g.config
+	shares = g.module(g.family.class+"TopKRouter", "gate", func() *ir.Value {
+		logits := g.MatMul(tokens, g.Transpose(g.Param("weight", g.normal(), c.Experts, c.Width), 1, 0))
+		logits.Float32 = true // in 16 bits, many experts would tie
+		probabilities := g.Softmax(logits)
+		chosen = g.topK(g.Op(ir.OpDetach, probabilities), c.ExpertsPerToken)
+
+		picked := g.Where(g.OneHot(chosen, c.Experts), g.Reshape(probabilities, tokens.Dim(0), 1, c.Experts))
+		shares := g.Reshape(g.Sum(picked, 2), chosen.Shape...)
+		if c.NormalisesTopK {
+			return g.Div(shares, g.Sum(shares, 1))
+		}
+		return shares
+	})
+	return chosen, shares
+}
+
+// topK is the columns of the k greatest probabilities in each row. Of equal ones the first wins.
+func (g *graph) topK(left *ir.Value, k int) *ir.Value {
+	last := g.Scalar(ir.I32, float64(left.Dim(1)-1))
+	fromLast := g.Sub(last, g.Iota(ir.TypeOf(ir.I32, left.Dim(1)), 0))
+	var columns []*ir.Value
+	for range k {
+		greatest := g.Op(ir.OpEq, left, g.Reduce(ir.OpReduceMax, left, 1))
+		first := g.Reduce(ir.OpReduceMax, g.Where(greatest, fromLast), 1)
+		columns, left = append(columns, g.Sub(last, first)), g.Select(g.Op(ir.OpEq, fromLast, first), g.Like(left, -1), left)
+	}
+	return g.Op(ir.OpCopy, g.Concat(1, columns...))
+}
+
+// eachExpert is the projection with one name of every expert, whose weights are the members of one stack.
+func (g *graph) eachExpert(name string, rows, ends *ir.Value, out int) *ir.Value {
+	w := g.Param(name+".weight", g.normal(), ends.Size(), out, rows.Dim(1))
+	for i := range ends.Size() {
+		w.Global.Members = append(w.Global.Members, fmt.Sprintf("%s.%d.%s.weight", g.Scope, i, name))
+	}
+	return g.GroupedMatMul(ir.Rows, rows, g.SwapAxes(w, 1, 2), ends)
 }

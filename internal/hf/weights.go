@@ -78,7 +78,8 @@ func (g *graph) storedApart(a, b string) bool {
 func (g *graph) bindWeights() error {
 	unread := maps.Clone(g.stored)
 	var missing, initialised []string
-	for _, p := range g.Module.WithRole(ir.Param) {
+	params, values := g.Module.WithRole(ir.Param), map[string]ir.Source{}
+	for _, p := range weights.Unstacked(params...) {
 		stored := ""
 		for _, name := range append([]string{p.Name}, p.Aliases...) {
 			found := g.stored.find(name, g.family.base)
@@ -88,11 +89,11 @@ func (g *graph) bindWeights() error {
 		module := p.Name[:max(strings.LastIndexByte(p.Name, '.'), 0)]
 		switch s := g.stored[stored]; {
 		case s != nil && weights.Fits(s, p.Type):
-			p.Init = s
+			values[p.Name] = s
 		case slices.Contains(g.fresh, module):
 			initialised = append(initialised, module)
 		case g.stored == nil:
-			p.Init = absent{ir.Type{DType: g.config.storedType(), Shape: p.Shape}, g.model.dir}
+			values[p.Name] = absent{ir.Type{DType: g.config.storedType(), Shape: p.Shape}, g.model.dir}
 		case s == nil:
 			missing = append(missing, p.Name)
 		default:
@@ -105,6 +106,10 @@ func (g *graph) bindWeights() error {
 	maps.DeleteFunc(unread, func(name string, _ ir.Source) bool { return !inLayer.MatchString(name) || derived.MatchString(name) })
 	if len(unread) > 0 {
 		return fmt.Errorf("by %s the model has no place for %s; use the config and the weights of one model", configFile, show.Names(slices.Sorted(maps.Keys(unread))))
+	}
+	weights.Restack(values, params)
+	for _, p := range params {
+		p.Init = cmp.Or(values[p.Name], p.Init)
 	}
 	if len(initialised) > 0 {
 		g.warn("the classifier starts with new weights in %s", show.Names(slices.Compact(initialised)))

@@ -69,16 +69,27 @@ func Restack(tensors map[string]ir.Source, model []*ir.Global) {
 	}
 }
 
-// asStored lists a model's weights as some tensors would hold them. Only a checkpoint keeps a stack whole.
+// Unstacked lists some weights with each stack replaced by its members, which have only names and types.
+func Unstacked(model ...*ir.Global) (apart []*ir.Global) {
+	for _, g := range model {
+		if g.Members == nil {
+			apart = append(apart, g)
+		}
+		for _, name := range g.Members {
+			whole := g.WholeType()
+			apart = append(apart, &ir.Global{Role: g.Role, Name: name, Type: ir.TypeOf(whole.DType, whole.Shape[1:]...)})
+		}
+	}
+	return apart
+}
+
+// asStored lists a model's weights as some tensors hold them. A checkpoint keeps a stack whole.
 func asStored(model []*ir.Global, tensors map[string]ir.Source) (stored []*ir.Global) {
 	for _, g := range model {
-		if g.Members == nil || tensors[g.Name] != nil {
+		if tensors[g.Name] != nil {
 			stored = append(stored, g)
-			continue
-		}
-		whole := g.WholeType()
-		for _, name := range g.Members {
-			stored = append(stored, &ir.Global{Role: g.Role, Name: name, Type: ir.TypeOf(whole.DType, whole.Shape[1:]...)})
+		} else {
+			stored = append(stored, Unstacked(g)...)
 		}
 	}
 	return stored
