@@ -85,7 +85,7 @@ func (l *labelReader) finish() {
 	l.classes = slices.Sorted(maps.Keys(l.found))
 	sorted := make([]uint32, len(l.classes))
 	for class, name := range l.classes {
-		sorted[l.found[name]] = uint32(class)
+		sorted[l.found[name]], l.classOf[name] = uint32(class), class
 	}
 	for label := range slices.Chunk(l.y.values, i32.size) {
 		le.PutUint32(label, sorted[le.Uint32(label)])

@@ -115,6 +115,8 @@ func (f *feed) checkValues() error {
 	switch a := f.data; {
 	case !f.in.DType.IsFloat():
 		return f.checkIntegers()
+	case f.in.Limit > 0:
+		return f.checkProbabilities()
 	case a.isFloat():
 		return f.checkFloats()
 	case a.size == 1:
@@ -141,6 +143,16 @@ func (f *feed) checkIntegers() error {
 				f.where(i), f.show(i), f.in.Name, option.Loss)
 		} else if !whole || !legal.has(n) {
 			return fmt.Errorf("%s is %s, but %v%s", f.where(i), f.show(i), legal, f.advice)
+		}
+	}
+	return nil
+}
+
+// checkProbabilities is for the labels of bce, which are the only floats with a limit.
+func (f *feed) checkProbabilities() error {
+	for i := range f.data.shape.Size() {
+		if x := f.data.float(i); !(0 <= x && x <= float64(f.in.Limit-1)) {
+			return fmt.Errorf("%s is %s, but input %q takes 0 to %d; correct it%s", f.where(i), f.show(i), f.in.Name, f.in.Limit-1, f.advice)
 		}
 	}
 	return nil
