@@ -19,6 +19,15 @@ type Conversation struct {
 	Tools    json.RawMessage   // a list of schemas; or empty, or null
 }
 
+// Message returns a message that has only text.
+func Message(role, content string) json.RawMessage {
+	data, _ := json.Marshal(struct {
+		Role    string `json:"role"`
+		Content string `json:"content"`
+	}{role, content})
+	return data
+}
+
 // Template is a model's chat template, with its tokenizer. It is safe for concurrent use.
 type Template struct {
 	plain, withTools program

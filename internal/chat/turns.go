@@ -270,7 +270,7 @@ func (d *dialogue) declaredTurns() (turns []turn) {
 
 // endOfTurn returns the first special token that the template writes after the assistant's words.
 func (t *Template) endOfTurn() (id int32, ok bool) {
-	d, err := t.open(Conversation{Messages: []json.RawMessage{[]byte(`{"role": "user", "content": "a"}`), []byte(`{"role": "assistant", "content": "b"}`)}})
+	d, err := t.open(Conversation{Messages: []json.RawMessage{Message("user", "a"), Message("assistant", "b")}})
 	if err != nil || d.layOut() != nil {
 		return 0, false
 	}

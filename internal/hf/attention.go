@@ -42,6 +42,9 @@ func (g *graph) projectQKV(x *ir.Value) (q, k, v *ir.Value) {
 
 // attend takes and returns [batch, heads, length, head width]. Keys and values may have fewer heads.
 func (g *graph) attend(i int, q, k, v *ir.Value) *ir.Value {
+	if g.cache != nil {
+		return g.attendCached(i, q, k, v)
+	}
 	return g.weigh(i, q, g.repeatHeads(k), g.repeatHeads(v), g.masks[g.config.window(i)], !g.family.encoder)
 }
 
@@ -103,6 +106,9 @@ func (g *graph) prepareAttention() {
 // attentionMask is the bias that hides padding, other samples, and keys beyond a window. It is nil if none is hidden.
 // It broadcasts to [batch, heads, queries, keys], and leaves the future to the attention's own causal bound.
 func (g *graph) attentionMask(window int) *ir.Value {
+	if g.cache != nil {
+		return g.cacheMask(window)
+	}
 	var visible *ir.Value
 	require := func(condition *ir.Value) {
 		if visible != nil {

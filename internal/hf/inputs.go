@@ -9,6 +9,8 @@ import (
 // inputs are [batch, length]. All but the tokens are nil unless the data has them.
 type inputs struct {
 	tokens, mask, givenPositions, tokenTypes *ir.Value
+
+	cache *cache // of the tokens before these, in generation
 }
 
 func (g *graph) readInputs() {
@@ -18,7 +20,8 @@ func (g *graph) readInputs() {
 		}
 		return g.Input(name, ir.I64, g.options.Batch, g.options.Length)
 	}
-	g.inputs = inputs{input(InputIDs, true), input(AttentionMask, true), input(PositionIDs, true), input(TokenTypeIDs, g.config.TokenTypes > 0)}
+	g.tokens, g.mask, g.givenPositions = input(InputIDs, true), input(AttentionMask, true), input(PositionIDs, true)
+	g.tokenTypes = input(TokenTypeIDs, g.config.TokenTypes > 0)
 }
 
 // positions is each token's position in its sample: [batch, length], or [length] if all rows have the same.

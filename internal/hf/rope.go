@@ -165,6 +165,8 @@ func (g *graph) rotation(r rope) rotation {
 	frequencies, gain := table(g.tokens.Dim(1))
 	switch {
 	case g.givenPositions == nil:
+	case g.cache != nil: // see CacheLimit
+		frequencies, gain = table(g.cache.capacity)
 	case r.Kind == "longrope": // the length is that of a row's longest sample
 		short, _ := table(0)
 		long, _ := table(r.TrainedLength + 1)

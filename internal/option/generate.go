@@ -1,0 +1,6 @@
+package option
+
+// The options of generation.
+const (
+	MaxNewTokens Name = "Settings.MaxNewTokens"
+)
