@@ -44,6 +44,7 @@ var pipeline = []pass{
 	{"slowmo", addSlowMo},
 	{"fp8-sum", addFP8Sums}, // after comm-cast, which makes the 8-bit sums
 	{"pipeline-schedule", addPipelineSchedule},
+	{"matvec", streamWeights},
 	{"split-k", splitK},
 	{"chunk", chunkReductions},
 	{"tidy", simplify},

@@ -3,6 +3,7 @@ package config
 import (
 	"fmt"
 	"slices"
+	"strconv"
 
 	"github.com/dscc-dev/dscc/internal/program"
 )
@@ -76,7 +77,8 @@ func (r resolver) fitRate() {
 	r.follow(key, rate, keyLR)
 	for _, name := range []string{"warmup_min_lr", "cycle_min_lr", "base_lr"} {
 		if floor := schedulerParams + name; r.stated(floor) && !r.fromSet[floor] && peak > 0 {
-			r.follow(floor, get(r.values, floor, 0.0)/peak*rate, keyLR)
+			scaled, _ := strconv.ParseFloat(fmt.Sprintf("%.12g", get(r.values, floor, 0.0)/peak*rate), 64) // as a person would write it
+			r.follow(floor, scaled, keyLR)
 		}
 	}
 	if r.autos = slices.DeleteFunc(r.autos, func(path string) bool { return path == key }); ownsRate(kind) {
