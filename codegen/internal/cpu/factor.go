@@ -27,7 +27,7 @@ func (o *factor) needsNoPacking(product *ir.Value) bool {
 	for source.Op.Class() == ir.View && source.Op != ir.OpPad && len(source.Args) == 1 {
 		source = source.Args[0]
 	}
-	zeroed := product.Triangle == ir.LowerLeft || product.Triangle == ir.UpperLeft || product.Limited == ir.Depth
+	zeroed := product.Triangle == ir.LowerLeft || product.Triangle == ir.UpperLeft || product.Limited == ir.Depth || product.Grouped == ir.Depth
 	if !o.alongK || o.lanes < 16 || o.unit > 1 || zeroed || source.Op != ir.OpArg || source.DType.Size()*o.perWord != 4 || o.k%o.perWord != 0 {
 		return false
 	}
@@ -42,7 +42,11 @@ func (o *factor) pack(p part) {
 	}
 	index.Chunk(o.Builder, o.chunkOf(p), o.extentX, o.chunk, func(firstX index.Index, sizeX int) {
 		index.Chunk(o.Builder, p.kTile, o.k, o.depth*o.perWord, func(firstK index.Index, sizeK int) {
-			region{operand: o.operand, item: p.batch, firstX: firstX, firstK: firstK, sizeX: sizeX, sizeK: sizeK}.pack()
+			if r := (region{operand: o.operand, item: p.matrix, firstX: firstX, firstK: firstK, sizeX: sizeX, sizeK: sizeK}); o.terms != nil {
+				r.packTerms()
+			} else {
+				r.pack()
+			}
 		})
 	})
 }
@@ -54,7 +58,7 @@ func (o *factor) inTile(p part, panel index.Index) func(x int, word index.Index)
 	}
 	return func(x int, word index.Index) loop.Address {
 		row, _ := o.chunkOf(p).Times(o.chunk).Add(panel.Times(o.panel)).Plus(x).Confine(o.Builder, o.extentX)
-		address := o.Reads(o.value, o.flat(p.batch, row, p.kTile.Times(o.depth*o.perWord)))[0]
+		address := o.Reads(o.value, o.flat(p.matrix, row, p.kTile.Times(o.depth*o.perWord)))[0]
 		further := word.Times(o.perWord).In(o.Builder, address.Buffer)
 		address.Base, address.Offset = o.Op(loop.Add, address.Base, further.Base), address.Offset+further.Offset
 		return address

@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -31,12 +32,16 @@ type matMul struct {
 	cores cores
 	a, b  factor
 	sums  *loop.Buffer
+	group element.Group // that code is being built for
 }
 
 // newMatMul finds the extents and the operands' layouts, which do not depend on the schedule.
 func (k *kernel) newMatMul() *matMul {
 	product, domain := k.Anchor(), k.Func.Domain
 	mm := &matMul{kernel: k, product: product, batch: domain[0], m: domain[1], n: domain[2]}
+	if product.Grouped != "" { // each task visits every group
+		mm.batch = 1
+	}
 	mm.a = factor{operand: k.newOperand(product, 0, true), chunkOf: func(p part) index.Index { return p.strip }}
 	mm.b = factor{operand: k.newOperand(product, 1, false), chunkOf: func(p part) index.Index { return p.columns }}
 	mm.k, mm.perWord, mm.words = mm.a.k, mm.a.perWord, mm.a.words()
@@ -81,15 +86,23 @@ func (mm *matMul) strips() int { return index.CeilDiv(mm.m, mm.stripRows) }
 // blocks visits each block that this call has a tile of, and returns the number of tasks.
 func (mm *matMul) blocks() int {
 	mm.For(mm.blockOf(mm.begin), mm.Imm(loop.Add, mm.blockOf(mm.Imm(loop.Sub, mm.end, 1)), 1), 1, func(block *loop.Value) {
+		if mm.product.Grouped != "" {
+			mm.eachGroup(index.Of(block, mm.grid()[:3].Size()))
+			return
+		}
 		index.Each(mm.Builder, mm.kTiles(), func(kTile index.Index) {
 			cell := index.Of(block, mm.grid()[:3].Size()).Times(mm.kTiles()).Add(kTile)
-			first := mm.partAt(cell, index.Const(0))
-			from, to := mm.ownStrips(first)
-			mm.unlessPastLimit(mm.partAt(cell, index.Of(from, mm.blockStrips)), func() { mm.b.pack(first) })
-			mm.For(from, to, 1, func(i *loop.Value) { mm.strip(mm.partAt(cell, index.Of(i, mm.blockStrips)), to) })
+			from, to := mm.ownStrips(mm.partAt(cell, index.Const(0)))
+			mm.cell(cell, from, to)
 		})
 	})
 	return mm.batch * mm.tilesDown() * mm.tilesAcross()
+}
+
+// cell does a range of a block's strips, for one k-tile.
+func (mm *matMul) cell(cell index.Index, from, to *loop.Value) {
+	mm.unlessPastLimit(mm.partAt(cell, index.Of(from, mm.blockStrips)), func() { mm.b.pack(mm.partAt(cell, index.Const(0))) })
+	mm.For(from, to, 1, func(i *loop.Value) { mm.strip(mm.partAt(cell, index.Of(i, mm.blockStrips)), to) })
 }
 
 // part is the work on one strip of one block, for one k-tile.
@@ -97,12 +110,13 @@ type part struct {
 	cell, inBlock               index.Index // in the grid, and among the block's strips
 	batch, rows, columns, kTile index.Index // the cell, on each axis of the grid
 	strip                       index.Index // among all strips
+	matrix                      index.Index // of a tensor that has several: the batch's, or the group's
 }
 
 func (mm *matMul) partAt(cell, inBlock index.Index) part {
 	at := cell.Unflatten(mm.Builder, mm.grid())
 	strip, _ := at[1].Times(mm.blockStrips).Add(inBlock).Confine(mm.Builder, mm.strips())
-	return part{cell, inBlock, at[0], at[1], at[2], at[3], strip}
+	return part{cell, inBlock, at[0], at[1], at[2], at[3], strip, at[0].Add(mm.group.Index)}
 }
 
 // sumAt is the address of a sum in tile (i, j) of a strip.
@@ -119,7 +133,7 @@ func (mm *matMul) onLastKTile(p part, build func()) {
 	if mm.kTiles() == 1 {
 		build()
 	} else {
-		mm.If(mm.Imm(loop.Eq, p.kTile.Value(mm.Builder, loop.I64), int64(mm.kTiles()-1)), build, nil)
+		mm.If(mm.Op(loop.Eq, p.kTile.Value(mm.Builder, loop.I64), mm.lastKTile()), build, nil)
 	}
 }
 
@@ -127,7 +141,8 @@ func (mm *matMul) onLastKTile(p part, build func()) {
 func (mm *matMul) strip(p part, end *loop.Value) {
 	mm.unlessPastLimit(p, func() { mm.a.pack(p) })
 	across := mm.blockColumns / mm.tileColumns
-	mm.For(mm.Index(0), mm.extent(p.strip, mm.m, mm.stripRows, mm.tileRows), 1, func(down *loop.Value) {
+	top, bottom := mm.ownRows(p.strip.Times(mm.stripRows), mm.tileRows, mm.extent(p.strip, mm.m, mm.stripRows, mm.tileRows))
+	mm.For(top, bottom, 1, func(down *loop.Value) {
 		i := index.Of(down, mm.stripRows/mm.tileRows)
 		mm.For(mm.Index(0), mm.extent(p.columns, mm.n, mm.blockColumns, mm.tileColumns), 1, func(along *loop.Value) {
 			j := index.Of(along, across)
@@ -145,7 +160,7 @@ func (mm *matMul) tile(p part, end *loop.Value, i, j index.Index) {
 	t := tile{rows: mm.tileRows, columns: mm.tileColumns, left: mm.a.inTile(p, i), right: mm.b.inTile(p, j),
 		sums: func(row, column int) loop.Address { return mm.sumAt(p, i, j, index.Const(row), index.Const(column)) }}
 	if mm.kTiles() > 1 {
-		t.adds = mm.Imm(loop.Ne, p.kTile.Value(mm.Builder, loop.I64), 0)
+		t.adds = mm.Op(loop.Ne, p.kTile.Value(mm.Builder, loop.I64), mm.firstKTile())
 	}
 	from, to := mm.depth(p, i, j)
 	most := to
@@ -173,17 +188,23 @@ func (mm *matMul) withinLimit(kTile, top index.Index) *loop.Value {
 
 // unlessPastLimit builds code that a part needs only if it has something to multiply.
 func (mm *matMul) unlessPastLimit(p part, build func()) {
-	if mm.product.Limited == ir.Unlimited {
-		build()
-	} else {
+	switch {
+	case mm.product.Grouped == ir.Rows:
+		mm.If(mm.group.Real, build, nil)
+	case mm.product.Limited != ir.Unlimited:
 		mm.If(mm.withinLimit(p.kTile, p.strip.Times(mm.stripRows)), build, nil)
+	default:
+		build()
 	}
 }
 
 // depth is the range of a k-tile's words that tile (i, j) must sum: all of them, unless a triangle is
-// zero or there is a limit. It begins on a multiple of unroll, and ends on one or with the k-tile.
+// zero or there is a limit or a group. It begins on a multiple of unroll, and ends on one or with the k-tile.
 func (mm *matMul) depth(p part, i, j index.Index) (from, to *loop.Value) {
 	from, to = mm.Index(0), mm.extent(p.kTile, mm.words, mm.kTile, 1)
+	if mm.product.Grouped != "" {
+		return mm.ownTerms(p, to)
+	}
 	top := p.strip.Times(mm.stripRows).Add(i.Times(mm.tileRows))
 	bottom := top.Plus(mm.tileRows - 1)
 	// diagonal is the start of the unrolled step, counted from the k-tile's, in which k equals row.
@@ -215,10 +236,11 @@ func (mm *matMul) epilogue(p part, i, j index.Index) {
 	band := p.strip.Times(mm.stripRows / mm.tileRows).Add(i)
 	along := p.columns.Times(mm.blockColumns / mm.tileColumns).Add(j)
 	index.Chunk(mm.Builder, along, mm.n, mm.tileColumns, func(left index.Index, columns int) {
-		mm.For(mm.Index(0), mm.extent(band, mm.m, mm.tileRows, 1), 1, func(down *loop.Value) {
+		top, bottom := mm.ownRows(band.Times(mm.tileRows), 1, mm.extent(band, mm.m, mm.tileRows, 1))
+		mm.For(top, bottom, 1, func(down *loop.Value) {
 			row := index.Of(down, mm.tileRows)
 			whole := index.Of(band.Times(mm.tileRows).Add(row).Value(mm.Builder, loop.I64), mm.m)
-			start := index.Flatten([]index.Index{p.batch, whole, left}, mm.Func.Domain)
+			start := index.Flatten([]index.Index{p.matrix, whole, left}, mm.Func.Domain)
 			mm.Provide(mm.product, func(at index.Index) *loop.Value {
 				return mm.Load(mm.sumAt(p, i, j, row, at.Add(start.Times(-1))), at.Lanes())
 			})

@@ -3,6 +3,7 @@ package cpu
 import (
 	"math/bits"
 
+	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -20,8 +21,9 @@ type operand struct {
 	fetch             func(at index.Index) *loop.Value
 	batch, extentX, k int
 	perWord           int
-	alongK            bool // neighbours in k are neighbours in memory
-	rowByRow          bool // the packed form has each x's words together, and not each word's panel
+	alongK            bool           // neighbours in k are neighbours in memory
+	rowByRow          bool           // the packed form has each x's words together, and not each word's panel
+	terms             *element.Group // if not nil, every other term is packed as zero, or not at all
 
 	panel, depth int // a panel's extent in x, and in words
 	unit         int // the words that are packed are padded with zeros to a multiple of this
@@ -73,11 +75,11 @@ func (o *operand) inPanel(panel index.Index) func(x int, word index.Index) loop.
 	return func(x int, word index.Index) loop.Address { return o.packedAt(panel, index.Const(x), word) }
 }
 
-// region is the part of an operand that is packed at once, into the panels from firstPanel on.
+// region is the part of an operand that is packed at once, into the panels from firstPanel on and their words from firstWord on.
 type region struct {
 	*operand
-	item, firstX, firstK, firstPanel index.Index
-	sizeX, sizeK                     int
+	item, firstX, firstK, firstPanel, firstWord index.Index
+	sizeX, sizeK                                int
 }
 
 func (r region) pack() {
@@ -97,7 +99,7 @@ func (r region) pack() {
 // put stores words, which are neighbours in the packed form, from that of x on.
 func (r region) put(x, word index.Index, words *loop.Value) {
 	panel, within := x.DivMod(r.Builder, r.panel)
-	r.Store(r.packedAt(r.firstPanel.Add(panel), within, word), words)
+	r.Store(r.packedAt(r.firstPanel.Add(panel), within, r.firstWord.Add(word)), words)
 }
 
 func (r region) zero() *loop.Value { return r.Int(r.packed.Kind, 0) }
@@ -116,7 +118,11 @@ func (r region) pad() {
 }
 
 func (r region) element(x, k index.Index, lanes int) *loop.Value {
-	return r.Splat(r.fetch(r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k))), lanes)
+	v := r.fetch(r.flat(r.item, r.firstX.Add(x), r.firstK.Add(k)))
+	if r.terms != nil {
+		v = r.Select(r.terms.Has(r.Builder, r.firstK.Add(k)), v, r.Float(0))
+	}
+	return r.Splat(v, lanes)
 }
 
 // eachRun covers k with vectors of words. fetch computes the current one for some x.

@@ -19,6 +19,10 @@ const (
 func (mm *matMul) prefetchOperands(p part, end *loop.Value, i, j, interval index.Index) {
 	shape := ir.Shape{mm.stripRows / mm.tileRows, mm.blockColumns / mm.tileColumns, mm.intervals()}
 	share, shares := index.Flatten([]index.Index{i, j, interval}, shape), shape.Size()
+	if mm.product.Grouped != "" {
+		mm.prefetchGroup(p, end, share, shares)
+		return
+	}
 	mm.a.prefetch(mm.after(p, end), share, shares)
 	if mm.grid().Size() > 1 {
 		following, _ := p.cell.Plus(1).Confine(mm.Builder, mm.grid().Size())
@@ -39,7 +43,7 @@ func (mm *matMul) prefetchSums(p part, i, j index.Index) {
 		index.Each(mm.Builder, mm.tileRows, func(down index.Index) {
 			row, _ := p.strip.Times(mm.stripRows).Add(i.Times(mm.tileRows)).Add(down).Confine(mm.Builder, mm.m)
 			column, _ := p.columns.Times(mm.blockColumns).Add(j.Times(mm.tileColumns)).Confine(mm.Builder, mm.n)
-			mm.prefetchLarge(mm.Touches(index.Flatten([]index.Index{p.batch, row, column}, mm.Func.Domain)), mm.tileColumns)
+			mm.prefetchLarge(mm.Touches(index.Flatten([]index.Index{p.matrix, row, column}, mm.Func.Domain)), mm.tileColumns)
 		})
 	})
 }
@@ -76,7 +80,7 @@ func (o *factor) prefetch(p part, i index.Index, n int) {
 			}
 			x, _ = o.chunkOf(p).Times(o.chunk).Add(x).Confine(o.Builder, o.extentX)
 			k, _ = p.kTile.Times(o.depth*o.perWord).Add(k).Confine(o.Builder, o.k)
-			o.prefetchLarge(o.Reads(o.value, o.flat(p.batch, x, k)), burst*perLine)
+			o.prefetchLarge(o.Reads(o.value, o.flat(p.matrix, x, k)), burst*perLine)
 		})
 	}
 	if due == nil {

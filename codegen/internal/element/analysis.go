@@ -53,7 +53,7 @@ func Work(kernel *ir.Func) int {
 	for _, v := range kernel.Values {
 		switch class := v.Op.Class(); {
 		case v.Op == ir.OpMatMul:
-			work += 2 * v.Size() * v.Args[0].Dim(-1)
+			work += 2 * v.MultiplyAdds()
 		case class == ir.Reduction || class == ir.Contraction:
 			work += v.Args[len(v.Args)-1].Size()
 		case class == ir.Elementwise:

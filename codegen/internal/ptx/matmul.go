@@ -3,6 +3,7 @@ package ptx
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -25,7 +26,8 @@ type matMul struct {
 	product        *ir.Value
 	batch, m, n, k int
 
-	item   index.Index // of the batch
+	item   index.Index   // of the batch
+	group  element.Group // that code is being built for
 	a, b   *operand
 	kTile  int // elements of k
 	shared *loop.Buffer
@@ -67,7 +69,7 @@ func (k *kernel) matMulNest() {
 	default:
 		mm.cores = warpCores{matMul: mm, height: warpHeight(s), width: warpWidth}
 	}
-	mm.epilogue([]*matMul{mm}, mm.sum())
+	mm.eachGroup(func() { mm.epilogue([]*matMul{mm}, mm.sum()) })
 }
 
 // loneMatMul is the product of a matmul kernel, whose operands are staged the way that they lie in memory.
@@ -109,8 +111,11 @@ func (mm *matMul) findTile() {
 	mm.item, mm.a.first, mm.b.first = at[0], at[1].Times(band).Add(at[3]).Times(mm.rows), at[2].Times(mm.columns)
 }
 
-// depth is the k-tiles that the tile must sum: all of them, unless a triangle is zero. The count may be negative.
+// depth is the k-tiles that the tile must sum: all of them, unless a triangle is zero or there are groups. The count may be negative.
 func (mm *matMul) depth() (first index.Index, count *loop.Value) {
+	if mm.product.Grouped != "" {
+		return mm.ownKTiles()
+	}
 	all, bottom := mm.Index(mm.kTiles()), mm.a.first.Plus(mm.rows-1)
 	switch mm.product.Triangle {
 	case ir.LowerResult:
@@ -204,7 +209,7 @@ func (mm *matMul) epilogue(products []*matMul, sums []*loop.Value) {
 					sum := mm.Load(sumAt(i, down, across.Times(lanes)), lanes)
 					mm.Provide(p.product, func(index.Index) *loop.Value { return sum })
 				}
-				mm.Point(mm.item.Times(mm.m).Add(row).Times(mm.n).Add(mm.vector(column, lanes)))
+				mm.ifOwnRow(row, func() { mm.Point(mm.item.Times(mm.m).Add(row).Times(mm.n).Add(mm.vector(column, lanes))) })
 			})
 		})
 	})

@@ -72,9 +72,9 @@ func (o *operand) perPiece() int { return pieceBytes / o.dtype.Size() }
 
 func (o *operand) flat(item, x, k index.Index) index.Index {
 	if o.side == 0 {
-		return index.Flatten([]index.Index{item, x, k}, []int{o.batch, o.m, o.k})
+		return index.Flatten([]index.Index{item, x, k}, []int{o.matrices(), o.m, o.k})
 	}
-	return index.Flatten([]index.Index{item, k, x}, []int{o.batch, o.k, o.n})
+	return index.Flatten([]index.Index{item, k, x}, []int{o.matrices(), o.k, o.n})
 }
 
 // triangle says which half of the operand is zero, if either is.
@@ -96,7 +96,7 @@ func (o *operand) canCopy() bool {
 	if !o.alongK {
 		along, across, zeroAtStart = o.extent, o.k, ir.LowerLeft
 	}
-	if v.Op != ir.OpArg || along%o.perPiece() != 0 || o.triangle() == zeroAtStart {
+	if v.Op != ir.OpArg || along%o.perPiece() != 0 || o.triangle() == zeroAtStart || o.alongK && o.product.Grouped == ir.Depth {
 		return false
 	}
 	unknown := func(n int) index.Index { return index.Of(o.Unknown(), n) }
@@ -104,7 +104,7 @@ func (o *operand) canCopy() bool {
 	if !o.alongK {
 		x, k = k, x
 	}
-	at := o.flat(unknown(o.batch), x, k)
+	at := o.flat(unknown(o.matrices()), x, k)
 	straddles := slices.ContainsFunc(o.Inside(o.value, at), func(inside *loop.Value) bool { return inside.Lanes > 1 })
 	return o.At(o.value, at).Lanes > 1 && !straddles && o.Alignment(o.Reads(o.value, at)[0]) == pieceBytes
 }
@@ -171,12 +171,15 @@ func (k *kernel) distribute(first, length int) (line, position index.Index) {
 	return line.Plus(first / length), position
 }
 
-// source finds (x, k) of a k-tile in the operand, and the condition, if any, that k is not past its end.
+// source finds (x, k) of a k-tile in the operand, and the condition, if any, that k is not past its end, or outside its group.
 // Past the end of x it repeats the edge; those sums are never stored.
 func (o *operand) source(kTile, x, k index.Index) (at index.Index, inside *loop.Value) {
 	x, _ = o.first.Add(x).Confine(o.Builder, o.extent)
-	k, inside = kTile.Times(o.kTile).Add(k).Confine(o.Builder, o.k)
-	return o.flat(o.item, x, k), inside
+	term := kTile.Times(o.kTile).Add(k)
+	if k, inside = term.Confine(o.Builder, o.k); o.product.Grouped == ir.Depth {
+		inside = o.group.Has(o.Builder, term)
+	}
+	return o.flat(o.item.Add(o.group.Index), x, k), inside
 }
 
 func (o *operand) compute(at index.Index, inside *loop.Value, lanes int) *loop.Value {
