@@ -22,9 +22,9 @@ func (g *graph) experts(x *ir.Value) *ir.Value {
 			sorted := func(x *ir.Value) *ir.Value { return g.Permute(g.Reshape(x, count*k, x.Size()/(count*k)), keys, c.Experts) }
 			rows, ends := sorted(g.Broadcast(g.Reshape(tokens, count, 1, c.Width), ir.Shape{count, k, c.Width})), g.GroupEnds(keys, c.Experts)
 
-			inner := g.Mul(g.activate(g.eachExpert(n.expertGate, rows, ends, c.ExpertWidth)), g.eachExpert(n.expertUp, rows, ends, c.ExpertWidth))
-			// The last projection is linear, so the shares can come before it. Their gradient then needs no copy of its result.
-			y := g.eachExpert(n.expertDown, g.Mul(inner, sorted(shares)), ends, c.Width)
+			gate, up := g.eachExpert(n.expertGate, rows, ends, c.ExpertWidth), g.eachExpert(n.expertUp, rows, ends, c.ExpertWidth)
+			// An expert is linear in up, so the shares can scale that and not its result. Their gradient then keeps no more activations.
+			y := g.eachExpert(n.expertDown, g.Mul(g.activate(gate), g.Mul(up, sorted(shares))), ends, c.Width)
 			return g.Reshape(g.Sum(g.Reshape(g.Unpermute(y, keys, c.Experts), count, k, c.Width), 1), x.Shape...)
 		})
 	})
@@ -74,9 +74,13 @@ func (g *graph) topK(left *ir.Value, k int) *ir.Value {
 
 // eachExpert is the projection with one name of every expert, whose weights are the members of one stack.
 func (g *graph) eachExpert(name string, rows, ends *ir.Value, out int) *ir.Value {
-	w := g.Param(name+".weight", g.normal(), ends.Size(), out, rows.Dim(1))
-	for i := range ends.Size() {
-		w.Global.Members = append(w.Global.Members, fmt.Sprintf("%s.%d.%s.weight", g.Scope, i, name))
+	members := make([]string, ends.Size())
+	for i := range members {
+		members[i] = fmt.Sprintf("%s.%d.%s.weight", g.Scope, i, name)
 	}
-	return g.GroupedMatMul(ir.Rows, rows, g.SwapAxes(w, 1, 2), ends)
+	return g.module("", name, func() *ir.Value {
+		w := g.Param("weight", g.normal(), len(members), out, rows.Dim(1))
+		w.Global.Members = members
+		return g.GroupedMatMul(ir.Rows, rows, g.SwapAxes(w, 1, 2), ends)
+	})
 }
