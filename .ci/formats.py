@@ -89,7 +89,8 @@ def check_tensorboard() -> None:
     log = [json.loads(line) for line in (SCRATCH / "log").read_text().splitlines()]
     assert [line["step"] for line in log] == list(range(1, 9))
     events = EventAccumulator(str(SCRATCH / "runs/a")).Reload()
-    for tag, key in {"train_loss": "loss", "lr": "lr", "loss_scale": "loss_scale", "grad_norm": "grad_norm", "eval_loss": "eval_loss"}.items():
+    same = ["lr", "loss_scale", "grad_norm", "eval_loss", "eval_accuracy"]
+    for tag, key in ({"train_loss": "loss", "train_accuracy": "accuracy"} | {key: key for key in same}).items():
         got = [(event.step, event.value) for event in events.Scalars(f"Train/Samples/{tag}")]
         want = [(16 * line["step"], float(np.float32(line[key]))) for line in log if key in line]
         assert got == want and want, f"TensorBoard has {tag} as {got}, and the log has {want}"

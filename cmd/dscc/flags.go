@@ -35,13 +35,13 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags.SortFlags = false
 	flags.StringVar(&j.Config, "config", "", "DeepSpeed config `FILE` (default: AdamW in float32)")
 	flags.StringArrayVar(&j.Set, "set", nil, "set a dotted config key, as `KEY=VALUE`; repeatable")
-	flags.Var(j.shortFor("X", "optimizer.params.lr"), "lr", "the learning rate")
-	flags.Var(j.shortFor("N", "train_batch_size"), "batch-size", "the samples in an optimizer step, over all ranks")
+	flags.Var(parsed{"X", j.setLR}, "lr", "the learning rate, or a schedule's peak")
+	flags.Var(positive(&j.BatchSize), "batch-size", "the samples in an optimizer step, over all ranks")
 	flags.Var(j.shortFor("R", "dscc.lora.r"), "lora", "train a new LoRA adapter of this rank, on every linear layer but the head")
 	flags.StringVar(&j.Adapter, "adapter", "", "start from, or run with, the PEFT adapter in `DIR`")
 	flags.Var(positive(&j.Ranks), "ranks", "world size (default: the launcher's, a compiled folder's, or 1)")
-	flags.Var(oneOf(&j.Loss, passes.CrossEntropy, passes.CausalLM, passes.MSE), "loss",
-		"attach cross_entropy, causal_lm or mse to the model's output (default: the model returns its loss)")
+	flags.Var(oneOf(&j.Loss, passes.CrossEntropy, passes.CausalLM, passes.MSE, passes.BCE), "loss",
+		"attach cross_entropy, causal_lm, mse or bce to the model's output (default: the model returns its loss)")
 	flags.StringArrayVar(&j.Freeze, "freeze", nil, "do not train the parameters that match `GLOB`; repeatable")
 	flags.StringArrayVar(&j.TrainOnly, "train-only", nil, "train only the parameters that match `GLOB`; repeatable")
 	flags.StringArrayVar(&j.Trainable, "trainable", nil, "train the tensors that match `GLOB`, where the file cannot tell or marks them as frozen; repeatable")
@@ -88,6 +88,12 @@ func (j *jobFlags) shortFor(placeholder, key string) parsed {
 		j.Set = append(j.Set, key+"="+strconv.FormatFloat(x, 'f', -1, 64))
 		return nil
 	}}
+}
+
+// setLR also assigns the key, since a rate of 0 in a job stands for none.
+func (j *jobFlags) setLR(text string) error {
+	j.LR, _ = strconv.ParseFloat(text, 64) // the assignment checks it
+	return j.shortFor("X", "optimizer.params.lr").Set(text)
 }
 
 func (j *jobFlags) setDim(text string) error {

@@ -12,6 +12,7 @@ var flagOf = map[option.Name]string{
 	option.LossOutput:    "--loss-output",
 	option.ClassAxis:     "--class-axis",
 	option.Freeze:        "--freeze",
+	option.TrainOnly:     "--train-only",
 	option.Trainable:     "--trainable",
 	option.Target:        "--target",
 	option.Device:        "--device",
@@ -22,6 +23,7 @@ var flagOf = map[option.Name]string{
 	option.LossOnly:      "--loss-only",
 	option.Tune:          "--tune",
 	option.NoVerify:      "--no-verify",
+	option.Adapter:       "--adapter",
 	option.Weights:       "--weights",
 	option.TotalSteps:    "--steps",
 	option.TotalEpochs:   "--epochs",
@@ -37,6 +39,7 @@ var flagOf = map[option.Name]string{
 	option.DropLast:        "--drop-last",
 	option.EvalData:        "--eval-data",
 	option.EvalEvery:       "--eval-every",
+	option.Patience:        "--patience",
 	option.Save:            "--save",
 	option.NoSave:          "--no-save",
 	option.Output:          "-o",
@@ -46,6 +49,8 @@ var flagOf = map[option.Name]string{
 	option.CheckpointKeep:  "--checkpoint-keep",
 	option.Resume:          "--resume",
 	option.AllowChange:     "--allow-change",
+
+	option.MaxNewTokens: "--max-new-tokens",
 
 	option.DataFormat:   "--data-format",
 	option.Input:        "--input",

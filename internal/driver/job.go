@@ -29,6 +29,11 @@ type Job struct {
 	Target string      // a name that [target.Parse] reads
 	Device Device      // chooses a target that suits this machine, where Target is empty
 
+	// Unless they are 0, these set optimizer.params.lr and train_batch_size. Keys of Config's file that would contradict them
+	// give way: a scheduler's own rates, the accumulation, and if need be the micro-batch.
+	LR        float64
+	BatchSize int
+
 	TrainOnly []string // globs of the only parameters to train
 	Adapter   string   // the folder of a PEFT adapter to start from, or to run with
 	Classes   []string // the names of a classifier's classes; a Hugging Face encoder gets a head for them
@@ -69,7 +74,8 @@ type Job struct {
 	Warn      func(message string)            // receives warnings and notices, now and when the program runs
 	AfterPass func(pass string, m *ir.Module) // sees the IR as each pass leaves it
 
-	defaults []string // stand in for a config, where the model has its own
+	adapter  *passes.Adapter // Adapter, or the config's new one, as it fits the model
+	defaults []string        // stand in for a config, where the model has its own
 }
 
 func (j *Job) warn(message string) {
@@ -80,7 +86,7 @@ func (j *Job) warn(message string) {
 
 func (j *Job) configOptions(microBatch int) config.Options {
 	o := config.Options{
-		Ranks: max(cmp.Or(j.Ranks, launch.Size()), 1), Set: j.Set, Defaults: j.defaults, DefaultMicroBatch: microBatch, Note: j.warn,
+		Ranks: max(cmp.Or(j.Ranks, launch.Size()), 1), Set: j.Set, LR: j.LR, BatchSize: j.BatchSize, Defaults: j.defaults, DefaultMicroBatch: microBatch, Note: j.warn,
 		TotalSteps: j.TotalSteps, Epochs: j.Epochs, OpenEnded: true,
 	}
 	for _, shape := range j.InputShapes {
