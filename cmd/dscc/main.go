@@ -44,12 +44,15 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 	understood := false
 	root := &cobra.Command{
-		Use:              "dscc",
-		Short:            "dscc compiles a whole training step ahead of time, and runs it across ranks",
-		Version:          version(),
-		SilenceErrors:    true,
-		SilenceUsage:     true,
-		PersistentPreRun: func(*cobra.Command, []string) { understood = true },
+		Use:           "dscc",
+		Short:         "dscc compiles a whole training step ahead of time, and runs it across ranks",
+		Version:       version(),
+		SilenceErrors: true,
+		SilenceUsage:  true,
+		PersistentPreRunE: func(command *cobra.Command, args []string) error {
+			understood = true
+			return c.download(command, args)
+		},
 	}
 	root.AddCommand(commands(c, aloud)...)
 	completeFlags(root)
@@ -85,7 +88,7 @@ func commands(c, aloud console) []*cobra.Command {
 func oneModel(required ...string) cobra.PositionalArgs {
 	return func(command *cobra.Command, args []string) error {
 		if len(args) != 1 {
-			return fmt.Errorf("%s takes one MODEL (an ONNX file, IR text or a compiled folder), and was given %d", command.Name(), len(args))
+			return fmt.Errorf("%s takes one MODEL (hf://OWNER/NAME, a Hugging Face folder, an ONNX file, IR text or a compiled folder), and was given %d", command.Name(), len(args))
 		}
 		for _, name := range required {
 			if flag := command.Flag(name); flag.Value.String() == "" {

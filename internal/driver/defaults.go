@@ -40,7 +40,7 @@ func (j *Job) lossOf(model frontend.Pretrained) passes.Loss {
 	case model.ProblemType() == hf.Regression:
 		return passes.MSE
 	case model.ProblemType() == hf.MultiLabel:
-		return "bce"
+		return passes.BCE
 	}
 	return passes.CrossEntropy
 }

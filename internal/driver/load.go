@@ -1,15 +1,23 @@
 package driver
 
 import (
+	"context"
+
 	"github.com/dscc-dev/dscc/internal/frontend"
+	"github.com/dscc-dev/dscc/internal/hub"
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// Load compiles a model's file, or opens a compiled folder. For a folder, whatever the job sets must agree with the
-// job that was compiled.
+// Load compiles a model's file or folder, which it first downloads if the path is hf://OWNER/NAME. Or it opens a compiled
+// folder, and whatever the job sets must then agree with the job that was compiled.
 func Load(path string, job Job) (p *Program, err error) {
+	if hub.IsRef(path) {
+		if path, err = hub.Fetch(context.Background(), path, hub.Options{Warn: job.warn}); err != nil {
+			return nil, err
+		}
+	}
 	err = mapfile.Guard(func() error {
 		if p, err = loadPath(path, job); err != nil {
 			return err
