@@ -6,9 +6,12 @@ import (
 	"math/bits"
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/hf"
+	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -44,6 +47,30 @@ func (s stepped) Inputs() []frontend.Input {
 
 // Build implements [frontend.Model].
 func (s stepped) Build(o frontend.Options) (*ir.Module, error) { return s.BuildSteps(s.steps, o.Warn) }
+
+func compile(model *hf.Model, steps []hf.Step, job driver.Job) (p *driver.Program, err error) {
+	job.Loss, job.Ranks = passes.NoLoss, 1
+	err = mapfile.Guard(func() error {
+		p, err = driver.CompileModel(stepped{frontend.Pretrained{Model: model}, steps}, job)
+		return err
+	})
+	return p, err
+}
+
+// withDecoder compiles some steps of a model, and calls use with an empty cache.
+func withDecoder(ctx context.Context, model *hf.Model, steps []hf.Step, o Options, use func(context.Context, *decoder) error) error {
+	p, err := compile(model, steps, o.Job)
+	if err != nil {
+		return err
+	}
+	defer p.Close()
+	if o.Weights != "" {
+		if err := p.LoadWeights(o.Weights); err != nil {
+			return err
+		}
+	}
+	return p.RunAlone(ctx, o.RunOptions, func(ctx context.Context, e *runtime.Engine) error { return use(ctx, &decoder{engine: e, steps: steps}) })
+}
 
 // A decoder is an engine whose cache holds the start of one sequence.
 type decoder struct {

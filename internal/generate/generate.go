@@ -10,10 +10,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/hf"
-	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/option"
-	"github.com/dscc-dev/dscc/passes"
-	"github.com/dscc-dev/dscc/runtime"
 )
 
 // Options say how to run a model, and when to stop.
@@ -63,7 +60,7 @@ func Run(ctx context.Context, model *hf.Model, prompt []int32, o Options) ([]int
 	}
 	length := len(prompt) + min(*cmp.Or(o.MaxNewTokens, own.MaxNewTokens, new(DefaultNewTokens)), room)
 	sampler, sequence, ended := newSampler(o.Settings, own, o.Seed), slices.Clone(prompt), false
-	for err == nil && !ended && len(sequence) < length {
+	for err == nil && !ended && len(sequence) < length { // more than once only if the cache must be filled again
 		limit := model.CacheLimit(len(sequence))
 		last := min(length-1, limit) // the model does not read the last token
 		err = withDecoder(ctx, model, planSteps(len(sequence), last, limit), o, func(ctx context.Context, d *decoder) error {
@@ -86,24 +83,4 @@ func Run(ctx context.Context, model *hf.Model, prompt []int32, o Options) ([]int
 		})
 	}
 	return sequence[len(prompt):], err
-}
-
-// withDecoder compiles some steps of a model, and calls use with an empty cache.
-func withDecoder(ctx context.Context, model *hf.Model, steps []hf.Step, o Options, use func(context.Context, *decoder) error) error {
-	o.Job.Loss, o.Job.Ranks = passes.NoLoss, 1
-	var p *driver.Program
-	err := mapfile.Guard(func() (err error) {
-		p, err = driver.CompileModel(stepped{frontend.Pretrained{Model: model}, steps}, o.Job)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	defer p.Close()
-	if o.Weights != "" {
-		if err := p.LoadWeights(o.Weights); err != nil {
-			return err
-		}
-	}
-	return p.RunAlone(ctx, o.RunOptions, func(ctx context.Context, e *runtime.Engine) error { return use(ctx, &decoder{engine: e, steps: steps}) })
 }
