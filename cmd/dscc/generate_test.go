@@ -1,0 +1,50 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func TestGenerate(t *testing.T) {
+	model := t.TempDir()
+	check(t, os.CopyFS(model, os.DirFS(testdata+"hub/models/llama")))
+	write := func(name, text string) { check(t, os.WriteFile(filepath.Join(model, name), []byte(text), 0o644)) }
+	var vocabulary []string
+	for b := range 256 {
+		vocabulary = append(vocabulary, fmt.Sprintf("%q: %d", string(rune('А'+b)), b))
+	}
+	write("tokenizer.json", `{"decoder": {"type": "Fuse"}, "model": {"type": "BPE", "merges": [], "vocab": {`+strings.Join(vocabulary, ",")+`}}}`)
+	base := []string{"generate", model, "--max-new-tokens", "12", "--prompt"}
+	generate := func(args ...any) (result struct {
+		Tokens []int
+		Text   string
+		Ended  bool
+	}) {
+		check(t, json.Unmarshal([]byte(expect(t, command(t, base, words(args...), "--json"), exitOK)), &result))
+		return result
+	}
+
+	greedy := generate("ЖДИ")
+	if streamed := expect(t, command(t, base, "ЖДИ"), exitOK, "12 tokens", "cut short"); len(greedy.Tokens) != 12 || streamed != greedy.Text+"\n" {
+		t.Errorf("it streams %q, and its JSON is %+v", streamed, greedy)
+	}
+	sample := func(seed string) string { return generate("ЖДИ", "--temperature", "1", "--seed", seed).Text }
+	if first := sample("1"); first != sample("1") || first == sample("2") {
+		t.Error("the text does not follow from the seed")
+	}
+
+	expect(t, command(t, base, "Д", "--chat"), exitBadInput, "no chat template", "Without --chat")
+	write("chat_template.jinja", "{% for m in messages %}{{ m.content }}{% endfor %}{{ 'И' if add_generation_prompt }}")
+	write("generation_config.json", fmt.Sprintf(`{"eos_token_id": [%d]}`, greedy.Tokens[3]))
+	end := slices.Index(greedy.Tokens, greedy.Tokens[3])
+	if got := generate("Д", "--system", "Ж"); !got.Ended || !slices.Equal(got.Tokens, greedy.Tokens[:end+1]) || got.Text != string([]rune(greedy.Text)[:end]) {
+		t.Errorf("a chat with the same tokens and an end token gives %+v, after %+v", got, greedy)
+	}
+	expect(t, command(t, base, strings.Repeat("Ж", 250)), exitBadInput, "--max-new-tokens 6")
+	expect(t, command(t, base, "Ж", "--top-k", "many"), exitBadInput, "--top-k")
+}
