@@ -13,3 +13,13 @@ const (
 	Classes      Name = "Options.Classes"
 	Decimal      Name = "Options.Decimal"
 )
+
+// The options of text.
+const (
+	Tokenizer  Name = "TextOptions.Model"
+	TextColumn Name = "TextOptions.Columns"
+	TrainOn    Name = "TextOptions.TrainOn"
+	MaxLength  Name = "TextOptions.MaxLength"
+	Packing    Name = "TextOptions.Packing"
+	EvalSplit  Name = "TextOptions.HoldOut"
+)

@@ -19,6 +19,8 @@ type feed struct {
 	constant bool   // the data has one row, which every sample gets
 	mask     *array // of labels: where it is 0 the input gets ir.IgnoreLabel, whatever the data has
 
+	write func(out ir.Tensor, sample int) // takes the place of all those, for tokenized text
+
 	locate func(i int) string // says where element i is in the file, if not by its sample and position
 	advice string             // for a value out of range, if there is any beside the usual
 }
@@ -55,11 +57,15 @@ func (f *feed) whole(i int) (int64, bool) {
 
 // copySample converts as much of a sample as fills row.
 func (f *feed) copySample(row []byte, sample int) {
+	out := ir.Tensor{Type: ir.Type{DType: f.in.DType}, Data: row}
+	if f.write != nil {
+		f.write(out, sample)
+		return
+	}
 	a, first := f.data, f.first(sample)
 	if len(row) == 0 || verbatim[a.element] == f.in.DType && !a.columnMajor && f.mask == nil && copy(row, a.from(first)) == len(row) {
 		return
 	}
-	out := ir.Tensor{Type: ir.Type{DType: f.in.DType}, Data: row}
 	for i := range len(row) / out.DType.Size() {
 		if out.DType.IsFloat() {
 			out.SetFloat(i, a.float(first+i))

@@ -17,7 +17,7 @@ type Format string
 
 // The formats.
 const (
-	Text   Format = "text" // each byte is a token
+	Text   Format = "text" // each byte is a token, unless there is a tokenizer
 	CSV    Format = "csv"
 	Uint16 Format = "uint16" // tokens, with no header
 	Uint32 Format = "uint32"
@@ -59,18 +59,21 @@ func (s *Source) parse(path string, file []byte) (content, error) {
 	case format == Uint32:
 		return newStream(file, 4)
 	}
+	tokenizes := s.options.Text.Model != ""
 	for _, other := range foreign {
-		if bytes.HasPrefix(file, []byte(other.magic)) {
+		if bytes.HasPrefix(file, []byte(other.magic)) && (!tokenizes || !isParquet(file)) {
 			return nil, fmt.Errorf("this is %s; %s", other.what, other.fix)
 		}
 	}
 	switch {
+	case format == "" && extension == ".bin" && !isText(file):
+		return newStream(file, tokenWidth(file))
+	case tokenizes:
+		return s.sniffText(path, file, extension)
 	case format == Text:
 		return newText(file, false), nil
 	case format == CSV || extension == ".csv" || extension == ".tsv":
 		return s.readTable(file)
-	case extension == ".bin" && !isText(file):
-		return newStream(file, tokenWidth(file))
 	}
 	if err := checkPlainText(file, extension); err != nil {
 		return nil, err
@@ -85,7 +88,7 @@ const (
 
 // foreign lists the files that people mistake for data that dscc reads.
 var foreign = []struct{ magic, what, fix string }{
-	{"PAR1\x15", "a Parquet file", convert},
+	{parquetMagic, "a Parquet file", convert + "; only a Hugging Face model reads text from Parquet"},
 	{"ARROW1\x00", "an Arrow file", convert},
 	{"\x89HDF", "an HDF5 file", convert},
 	{"%PDF-", "a PDF", convert},

@@ -6,13 +6,14 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/dscc-dev/dscc/internal/corpus"
 	"github.com/dscc-dev/dscc/internal/option"
 )
 
 // This file finds a table's header. The rows above it are titles, and every row below it must be a sample.
 
 // NoHeader is the [Options.Header] of a table that has none.
-const NoHeader = -1
+const NoHeader = corpus.NoHeader
 
 func (t *table) findHeader() error {
 	header, err := t.chooseHeader()

@@ -25,7 +25,8 @@ type Loader struct {
 	settings program.Settings
 	rank     int
 	order    Order
-	steps    int // in an epoch
+	steps    int       // in an epoch
+	grouping *grouping // nil unless shuffled text has several lengths
 
 	next    int             // the micro-batch that Fill writes, counted over all steps
 	step    int             // the one that batches reads
@@ -66,7 +67,9 @@ func (s *Set) Loader(settings program.Settings, rank int, o Order) (*Loader, err
 		steps++
 	}
 	l := &Loader{set: s, settings: settings, rank: rank, order: o, steps: steps}
-	l.batches = l.batch
+	if l.batches = l.batch; o.Shuffle {
+		l.grouping = newGrouping(s.rows, o.Seed, batch)
+	}
 	return l, nil
 }
 
@@ -98,22 +101,37 @@ func (l *Loader) Fill(inputs []program.Tensor, dst [][]byte) (samples int, err e
 	if l.next < 0 {
 		return 0, badinput.Errorf("%s: the loader is before its first step; steps and micro-batches count from 0", l.set.path)
 	}
-	s, n := &l.settings, l.set.samples
+	s := &l.settings
 	step, micro := l.next/s.Accumulation, l.next%s.Accumulation
-	first := step%l.steps*s.GlobalBatch() + (l.rank*s.Accumulation+micro)*s.MicroBatch
-	shuffle := newPermutation(n, l.order.Seed, step/l.steps)
+	first, samples := (l.rank*s.Accumulation+micro)*s.MicroBatch, l.size(step)
 	for row := range s.MicroBatch {
-		sample := min(first+row, n-1)
-		if l.order.Shuffle {
-			sample = shuffle.at(sample)
-		}
+		sample := l.sample(step, min(first+row, samples-1))
 		for i := range l.set.feeds {
 			size := len(dst[i]) / s.MicroBatch
 			l.set.feeds[i].copySample(dst[i][row*size:][:size], sample)
 		}
 	}
 	l.next++
-	return min(max(n-first, 0), s.MicroBatch), nil
+	return min(max(samples-first, 0), s.MicroBatch), nil
+}
+
+// size is the number of samples in a step's global batch.
+func (l *Loader) size(step int) int {
+	batch := l.settings.GlobalBatch()
+	return min(batch, l.set.samples-step%l.steps*batch)
+}
+
+// sample is the one at a place in a step's global batch.
+func (l *Loader) sample(step, i int) int {
+	epoch, step := step/l.steps, step%l.steps
+	index := step*l.settings.GlobalBatch() + i
+	switch {
+	case !l.order.Shuffle:
+		return index
+	case l.grouping != nil && step < l.grouping.steps:
+		return l.grouping.at(epoch, step, i)
+	}
+	return newPermutation(l.set.samples, l.order.Seed, epoch).at(index)
 }
 
 // FitLength moves an engine to the shortest compiled length that holds every sample of a step, on every rank,

@@ -70,8 +70,12 @@ func CanTrim(inputs []program.Tensor, causal bool) bool {
 // Longest is the most positions that a sample of a step has before its padding, on any rank. Padding is
 // where the attention mask is 0 and the label is [ir.IgnoreLabel]. Only inputs of the full length count.
 func (l *Loader) Longest(step, full int) (longest int) {
-	n, batch := l.set.samples, l.settings.GlobalBatch()
-	first, shuffle := step%l.steps*batch, newPermutation(n, l.order.Seed, step/l.steps)
+	if rows := l.set.rows; rows != nil {
+		for i := range l.size(step) {
+			longest = max(longest, rows.Length(l.sample(step, i)))
+		}
+		return longest
+	}
 	for i := range l.set.feeds {
 		f, padding := &l.set.feeds[i], int64(0)
 		if !marksPadding(f.in) || f.in.Shape[1] != full {
@@ -79,12 +83,8 @@ func (l *Loader) Longest(step, full int) (longest int) {
 		} else if isLabels(f.in) {
 			padding = ir.IgnoreLabel
 		}
-		for index := first; index < min(first+batch, n); index++ {
-			sample := index
-			if l.order.Shuffle {
-				sample = shuffle.at(index)
-			}
-			end := full
+		for index := range l.size(step) {
+			sample, end := l.sample(step, index), full
 			for ; end > longest; end-- {
 				if x, whole := f.whole(f.first(sample) + end - 1); !whole || x != padding {
 					break

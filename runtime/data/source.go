@@ -1,4 +1,5 @@
-// Package data feeds a program from files: safetensors, NumPy arrays, token files, text and CSV.
+// Package data feeds a program from files: safetensors, NumPy arrays, token files, text and CSV; and through a
+// Hugging Face model's tokenizer, chats and texts in JSON Lines, JSON, Parquet and CSV.
 //
 // [Open] gives a [Source], and [Source.Loader] gives an engine its share of the samples. On the way the source is
 // bound to the program's inputs, which checks every value once and gives a [Set].
@@ -8,11 +9,13 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"io"
 	"reflect"
 	"slices"
 	"sync"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/corpus"
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/program"
@@ -37,6 +40,8 @@ type Options struct {
 	Like        Layout      // that of an earlier table, which gives the defaults of Columns and Classes
 	Untrained   bool        // the model has learnt no order of columns yet, so they may be sorted by name
 
+	Text TextOptions // these are for text that a tokenizer reads, and so are Labels, Header, Classes and Like
+
 	Warn func(message string) // hears how a file was understood, where it does not say; may be nil
 }
 
@@ -49,7 +54,7 @@ type Source struct {
 	mu      sync.Mutex
 	paths   []string // of files
 	files   []*mapfile.File
-	scratch []*mapfile.File // what was unpacked from them
+	scratch []io.Closer // what was unpacked or tokenized from them
 	said    []string
 
 	sharing sync.Mutex
@@ -75,6 +80,9 @@ func OpenWith(path string, o Options) (*Source, error) {
 		s.content = content
 		err = s.checkOptions()
 	}
+	if t, ok := content.(*tokenized); ok && err == nil {
+		err = s.read(t)
+	}
 	if err != nil {
 		if !errors.Is(err, badinput.Err) {
 			err = badinput.Errorf("%s: %w", path, err)
@@ -87,9 +95,16 @@ func OpenWith(path string, o Options) (*Source, error) {
 func (s *Source) checkOptions() error {
 	_, isTable := s.content.(*table)
 	_, isNamed := s.content.(*named)
+	_, isTokenized := s.content.(*tokenized)
+	if !isTokenized {
+		if err := s.checkNoText(); err != nil {
+			return err
+		}
+	}
 	switch o := s.options; {
 	case !isNamed && len(o.Names) > 0:
 		return fmt.Errorf("%v chooses among named tensors, and this file has none; leave it out", option.Input)
+	case isTokenized:
 	case !isNamed && !isTable && len(o.Labels) > 0:
 		return fmt.Errorf("%v names a tensor or a column, and this file has neither; leave it out, or if this is a table, add %v csv",
 			option.Label, option.DataFormat)
@@ -129,7 +144,10 @@ func (s *Source) Files() []string { return slices.Clone(s.paths) }
 
 // Close releases the files. No [Set] or [Loader] made from s may be used after it.
 func (s *Source) Close() (err error) {
-	for _, file := range slices.Concat(s.files, s.scratch) {
+	for _, file := range s.files {
+		err = errors.Join(err, file.Close())
+	}
+	for _, file := range s.scratch {
 		err = errors.Join(err, file.Close())
 	}
 	if t, ok := s.content.(*table); ok {
@@ -141,6 +159,9 @@ func (s *Source) Close() (err error) {
 // Digest tells one data set from another, whatever their paths. It reads every file, at the speed of memory.
 // Checkpoints store it, so it must not change from one release to the next.
 func (s *Source) Digest() string {
+	if t, ok := s.content.(*tokenized); ok {
+		return t.rows.Digest()
+	}
 	t, isTable := s.content.(*table)
 	size, sum, castagnoli := 0, uint32(0), crc32.MakeTable(crc32.Castagnoli)
 	for _, file := range s.files {
@@ -171,8 +192,11 @@ type Layout struct {
 	Sorted  bool     `json:"sorted,omitempty"` // the columns have the order of their names, which no other data is likely to have
 }
 
-// Layout is zero unless s is a table.
+// Layout is zero unless s is a table, or the text of a classifier.
 func (s *Source) Layout() (layout Layout) {
+	if t, ok := s.content.(*tokenized); ok {
+		layout.Classes = t.corpus.Classes
+	}
 	if t, ok := s.content.(*table); ok {
 		layout.Classes = t.classes
 		names := t.names(t.features)
@@ -233,6 +257,9 @@ func (s *Source) bind(inputs []program.Tensor) (*Set, error) {
 	if err != nil {
 		return nil, err
 	}
+	if t, ok := s.content.(*tokenized); ok {
+		return &Set{path: s.path, samples: t.rows.Len(), feeds: feeds, rows: t.rows}, nil
+	}
 	// Values are read only once every shape is known to be right.
 	stored := slices.DeleteFunc(slices.Clone(feeds), func(f feed) bool { return f.constant })
 	for _, f := range stored {
@@ -261,12 +288,13 @@ type Set struct {
 	samples int
 	feeds   []feed
 	unused  []string
+	rows    *corpus.Rows // if the data is tokenized text
 }
 
 // Name is that of the source.
 func (s *Set) Name() string { return s.path }
 
-// Len is the number of samples.
+// Len is the number of samples. A row of packed ones counts once.
 func (s *Set) Len() int { return s.samples }
 
 // Unused names the tensors of the file that no input reads, which the user should hear of.

@@ -57,13 +57,14 @@ func tokenWidth(file []byte) int {
 	return 4
 }
 
-// openShards joins the streams that a pattern matches, in the order of their names.
+// openShards joins the streams, or the texts, that a pattern matches, in the order of their names.
 func (s *Source) openShards() (content, error) {
 	paths, err := filepath.Glob(s.path)
 	if err != nil || len(paths) == 0 {
 		return nil, errors.New("no file matches this pattern; check the path")
 	}
 	var all stream
+	var corpus tokenized
 	for _, path := range paths {
 		file, err := s.mapFile(path)
 		if err != nil {
@@ -75,6 +76,10 @@ func (s *Source) openShards() (content, error) {
 		}
 		if l, ok := shard.(lone); ok && l.isStream() {
 			shard = stream{array: l.array}
+		}
+		if t, ok := shard.(*tokenized); ok {
+			corpus.files = append(corpus.files, t.files...)
+			continue
 		}
 		switch tokens, ok := shard.(stream); {
 		case !ok:
@@ -90,7 +95,12 @@ func (s *Source) openShards() (content, error) {
 			all.append(tokens.array)
 		}
 	}
-	return all, nil
+	if corpus.files == nil {
+		return all, nil
+	} else if all.array != nil {
+		return nil, fmt.Errorf("%s is text, and another of the files is tokens; use files of one kind", corpus.files[0].Name)
+	}
+	return &corpus, nil
 }
 
 func (t stream) shapes() map[string]ir.Shape { return map[string]ir.Shape{Unnamed: t.shape} }

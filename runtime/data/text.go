@@ -46,6 +46,8 @@ func checkByteLevel(feeds []feed) error {
 	return fmt.Errorf("text is read as bytes, which suit a vocabulary of 256, and the model's is %d; %s", vocabulary, fix)
 }
 
+var jsonExtensions = []string{".json", ".jsonl", ".ndjson"}
+
 func checkPlainText(file []byte, extension string) error {
 	head := bytes.TrimPrefix(file[:min(len(file), sniffBytes)], []byte(byteOrderMark))
 	switch {
@@ -53,9 +55,9 @@ func checkPlainText(file []byte, extension string) error {
 		return fmt.Errorf("this is UTF-16 text; save it as UTF-8, or if it is a table, add %v csv", option.DataFormat)
 	case !isText(file):
 		return fmt.Errorf("this is neither text nor an intact file of tensors; %s, or if it holds tokens, add %v uint16 or uint32", convert, option.DataFormat)
-	case slices.Contains([]string{".json", ".jsonl", ".ndjson"}, extension) || isJSON(head):
-		return fmt.Errorf("this is JSON or JSON Lines, which dscc does not read; %s, or to train on the file's bytes, keys and braces included, add %v text",
-			tokenize, option.DataFormat)
+	case slices.Contains(jsonExtensions, extension) || isJSON(head):
+		return fmt.Errorf("this is JSON or JSON Lines, which needs a tokenizer; give a Hugging Face model's folder with %v, or %s, "+
+			"or to train on the file's bytes, keys and braces included, add %v text", option.Tokenizer, tokenize, option.DataFormat)
 	case isTable(head):
 		return fmt.Errorf("this looks like a table; add %v csv, or to train on the file's bytes, add %v text", option.DataFormat, option.DataFormat)
 	}
