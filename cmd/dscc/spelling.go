@@ -62,4 +62,11 @@ var flagOf = map[option.Name]string{
 	option.IgnoreRow:    "--ignore-row",
 	option.Classes:      "--classes",
 	option.Decimal:      "--decimal",
+
+	option.Tokenizer:  "--tokenizer",
+	option.TextColumn: "--text",
+	option.TrainOn:    "--train-on",
+	option.MaxLength:  "--max-length",
+	option.Packing:    "--packing",
+	option.EvalSplit:  "--eval-split",
 }

@@ -57,6 +57,8 @@ type Job struct {
 	// Lengths are shorter sequences to compile an ONNX model for too. They share one state, and Train
 	// runs each step at the shortest that holds its samples without their padding.
 	Lengths []int
+	// DataLengths are those of a Source of text. They stand in for Lengths in a Hugging Face model, unless it is a pipeline.
+	DataLengths []int
 
 	Dims        map[string]int      // the values of an ONNX model's symbolic dimensions
 	InputShapes map[string]ir.Shape // the data's shapes, which give the dimensions that Dims does not
