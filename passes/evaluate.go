@@ -8,7 +8,7 @@ import (
 )
 
 // addEvaluation adds @evaluate: the model without dropout and with running statistics, which stores the outputs
-// and the loss and changes no state. From then on @model is for training alone, and stores only the outputs that the
+// and the loss and changes no state but caches. From then on @model is for training alone, and stores only the outputs that the
 // job keeps.
 //
 //	store output y, dropout(x)  →  @evaluate: store output y, x
@@ -36,7 +36,7 @@ func addEvaluation(c *compilation) {
 
 	dropStores(model, func(g *ir.Global) bool {
 		kept := slices.Contains(c.Outputs, g.Name) || c.Loss == OutputGradient && c.Global(ir.Cotangent, g.Name) != nil
-		return g.Role == ir.Output && !kept || g == c.Global(ir.Control, program.Count) || g == c.Global(ir.Control, program.Graded)
+		return g.Role == ir.Output && !kept || g.Role == ir.Cache || g == c.Global(ir.Control, program.Count) || g == c.Global(ir.Control, program.Graded)
 	})
 	c.Remove(func(g *ir.Global) bool { return g == unwanted })
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/parity"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
@@ -65,7 +66,19 @@ type sweep struct {
 	set        *data.Set
 	samples    int // how many count, from the first
 	onProgress func(done, samples int)
+	fit        fit
 }
+
+// fit says which of a program's sequence lengths a sweep runs at.
+type fit int
+
+const (
+	fullLength fit = iota
+	wholeBatch     // the shortest that holds a global batch
+	// ownLength is the shortest that holds each micro-batch, so that no result depends on the ranks. A global batch ends
+	// where that changes, which is seldom if the samples are sorted by length.
+	ownLength
+)
 
 func newEvaluator(p *driver.Program, source *data.Source) (*sweep, error) {
 	if p.Job().Loss == passes.NoLoss || p.Job().Loss == passes.OutputGradient {
@@ -86,7 +99,11 @@ func newEvaluator(p *driver.Program, source *data.Source) (*sweep, error) {
 		}
 		p.Warn(fmt.Sprintf("%s: evaluation leaves out the last %d samples: %s", source.Name(), left, reason))
 	}
-	return &sweep{source: source, set: set, samples: samples}, nil
+	v := &sweep{source: source, set: set, samples: samples}
+	if source.Lengths() != nil && s.Padding && data.CanTrim(p.ShrinkingInputs(), s.Tokens > 0) {
+		v.fit = ownLength
+	}
+	return v, nil
 }
 
 // outcome is an evaluation whose loss may not be finite.
@@ -125,12 +142,12 @@ func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome,
 	case total.Count == 0:
 		return nil, shared{badinput.Errorf("%s has no label to count; -100 marks a label to ignore, so give some another value", v.set.Name())}
 	}
-	return &outcome{evaluationOf(engine, total, v.samples), firstBad}, nil
+	return &outcome{evaluationOf(engine, total, v.set.Samples(v.samples)), firstBad}, nil
 }
 
 // countLabels goes through the data first, if the loss must know its counts.
 func (v *sweep) countLabels(ctx context.Context, engine *runtime.Engine) error {
-	s, quiet := engine.Settings(), sweep{source: v.source, set: v.set, samples: v.samples}
+	s, quiet := engine.Settings(), sweep{source: v.source, set: v.set, samples: v.samples, fit: v.fit}
 	if s.Counts == 0 {
 		return nil
 	}
@@ -146,21 +163,25 @@ func (v *sweep) countLabels(ctx context.Context, engine *runtime.Engine) error {
 
 // each calls run with the position of each global batch's first sample, and this replica's part of it.
 func (v *sweep) each(ctx context.Context, engine *runtime.Engine, run func(first int, batches runtime.Batches) error) error {
-	engine.SetLength(math.MaxInt) // a length that followed the global batch would depend on the ranks
-	settings := engine.Settings()
-	settings.Padding = true
-	loader, err := v.set.Loader(settings, engine.Replica(), data.Order{})
+	s := engine.Settings()
+	loader, err := v.set.Loader(program.Settings{Ranks: 1, MicroBatch: s.MicroBatch, Accumulation: 1, Padding: true}, 0, data.Order{})
 	if err != nil {
 		return err
 	}
-	var batch runtime.Batch = loader
-	if !engine.Settings().Padding {
-		batch = fullBatch{loader, settings.MicroBatch}
+	var batch, spare runtime.Batch = loader, countedAs{loader, 0}
+	if !s.Padding { // the caller leaves out the micro-batches that have any
+		batch, spare = countedAs{loader, s.MicroBatch}, countedAs{loader, s.MicroBatch}
 	}
 	prefetch := newPrefetcher(v.source)
-	for first, size := 0, settings.GlobalBatch(); first < v.samples; first += size {
+	for first, end := 0, 0; first < v.samples; first = end {
+		end = v.setLength(engine, loader, first)
 		batches := func(micro int) runtime.Batch {
-			loader.Seek(first/size, micro)
+			position := first + (engine.Replica()*s.Accumulation+micro)*s.MicroBatch
+			if position >= end {
+				loader.Seek(first/s.MicroBatch, 0)
+				return spare
+			}
+			loader.Seek(position/s.MicroBatch, 0)
 			return batch
 		}
 		if err := prefetch.agree(ctx, engine, prefetch.read(engine, func() runtime.Batches { return batches })); err != nil {
@@ -170,19 +191,40 @@ func (v *sweep) each(ctx context.Context, engine *runtime.Engine, run func(first
 			return err
 		}
 		if engine.Rank() == 0 && v.onProgress != nil {
-			v.onProgress(min(first+size, v.samples), v.samples)
+			v.onProgress(end, v.samples)
 		}
 	}
 	return nil
 }
 
-// fullBatch reports padding as samples, for a model that cannot ignore it. The caller leaves such micro-batches out.
-type fullBatch struct {
+// setLength readies an engine for the global batch that begins at a sample, and returns where that ends.
+// Each of the loader's steps is one micro-batch.
+func (v *sweep) setLength(engine *runtime.Engine, loader *data.Loader, first int) (end int) {
+	s := engine.Settings()
+	end = min(first+s.GlobalBatch(), v.samples)
+	if v.fit == fullLength {
+		engine.SetLength(math.MaxInt)
+		return end
+	}
+	longest := loader.FitLength(engine, first/s.MicroBatch)
+	for next := first + s.MicroBatch; next < end; next += s.MicroBatch {
+		if length := loader.FitLength(engine, next/s.MicroBatch); v.fit == wholeBatch {
+			longest = max(longest, length)
+		} else if length != longest {
+			end = next
+		}
+	}
+	engine.SetLength(longest)
+	return end
+}
+
+// countedAs reports a micro-batch as so many samples, whatever it has.
+type countedAs struct {
 	runtime.Batch
 	size int
 }
 
-func (b fullBatch) Fill(inputs []runtime.Input, dst [][]byte) (int, error) {
+func (b countedAs) Fill(inputs []runtime.Input, dst [][]byte) (int, error) {
 	_, err := b.Batch.Fill(inputs, dst)
 	return b.size, err
 }

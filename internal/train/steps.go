@@ -168,7 +168,10 @@ func (r *rankTrainer) locate(err error, step int) error {
 
 // tokens counts those of the batch that was read last, or is 0 unless the model is a language model.
 func (r *rankTrainer) tokens(batch int) int {
-	return r.samples(batch) * min(r.settings.Tokens, cmp.Or(r.length, r.settings.Tokens))
+	if r.settings.Tokens == 0 {
+		return 0
+	}
+	return cmp.Or(r.loader.Tokens(batch), r.samples(batch)*min(r.settings.Tokens, cmp.Or(r.length, r.settings.Tokens)))
 }
 
 // samples is the size of a step's global batch, which may be short at the end of an epoch.
