@@ -35,7 +35,7 @@ func (p *Program) SetWeights(w Weights) error { return p.compiled.SetWeights(w) 
 func SavedLayout(path string) data.Layout { return driver.SavedLayout(path) }
 
 // ExportONNX writes the ONNX file model to output, with other weights and ready for inference. The weights are read as
-// by [Program.LoadWeights], under a job with these Warn and AllowMismatch. warn may be nil.
+// by [Program.LoadWeights], under a job with these Warn and AllowMismatch, or are a LoRA adapter, which is merged. warn may be nil.
 func ExportONNX(output, model, weights string, warn func(string), allowMismatch ...string) error {
-	return parity.ExportONNX(output, model, weights, warn, allowMismatch...)
+	return parity.Export(output, model, driver.ExportOptions{Weights: weights, Warn: warn, AllowMismatch: allowMismatch})
 }

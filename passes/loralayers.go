@@ -1,7 +1,6 @@
 package passes
 
 import (
-	"cmp"
 	"slices"
 	"strings"
 
@@ -84,32 +83,38 @@ type layerUse struct {
 
 // layerUses finds the ops that are calls of layers.
 func layerUses(f *ir.Func) map[*ir.Value]layerUse {
-	uses, tables := map[*ir.Value]layerUse{}, map[*ir.Global]bool{}
+	uses := map[*ir.Value]layerUse{}
 	for _, v := range f.Values {
-		if v.Op != ir.OpGather {
-			continue
-		} else if p, transposed := matrixBeneath(v.Args[0]); p != nil && !transposed {
-			uses[v], tables[p] = newLayerUse(v, p, Embedding, v.Args[0].Shape), true
+		switch {
+		case v.Op == ir.OpGather:
+			if p, transposed := matrixBeneath(v.Args[0]); p != nil && !transposed {
+				uses[v] = newLayerUse(v, p, Embedding, v.Args[0].Shape)
+			}
+		case v.Op == ir.OpMatMul && len(v.Args) == 2 && v.Triangle == "":
+			if p, transposed := matrixBeneath(v.Args[1]); p != nil && transposed {
+				uses[v] = newLayerUse(v, p, Linear, v.Args[1].Shape)
+			} else if p != nil {
+				uses[v] = newLayerUse(v, p, Conv1D, v.Args[1].Shape)
+			}
 		}
-	}
-	for _, v := range f.Values {
-		if v.Op != ir.OpMatMul || len(v.Args) != 2 || v.Triangle != "" {
-			continue
-		}
-		p, transposed := matrixBeneath(v.Args[1])
-		if p == nil {
-			continue
-		}
-		use := newLayerUse(v, p, Conv1D, v.Args[1].Shape)
-		if transposed {
-			use.Kind = Linear
-		}
-		if tables[p] && p.Aliases == nil { // an exporter may keep only the embedding's name for a tied head
-			use.Module = cmp.Or(v.Scope, use.Module)
-		}
-		uses[v] = use
 	}
 	return uses
+}
+
+// NameTiedHeads gives the weight of an embedding an alias in the module of each linear layer that shares it.
+// A front end may keep only the first name, and an adapter has to tell the two layers apart.
+func NameTiedHeads(m *ir.Module) {
+	f := m.Func(ir.Model)
+	uses, tables := layerUses(f), map[*ir.Global]bool{}
+	for _, use := range uses {
+		tables[use.param] = tables[use.param] || use.Kind == Embedding
+	}
+	for _, v := range f.Values {
+		use, name := uses[v], v.Scope+".weight"
+		if tables[use.param] && use.Kind != Embedding && !within(use.Weight, v.Scope) && m.Global(ir.Param, name) == nil && !slices.Contains(use.param.Aliases, name) {
+			use.param.Aliases = append(slices.Clip(use.param.Aliases), name)
+		}
+	}
 }
 
 func newLayerUse(v *ir.Value, p *ir.Global, kind LayerKind, shape ir.Shape) layerUse {

@@ -37,6 +37,9 @@ func (p *Program) checkAgreement(job Job) error {
 	}
 	compareGlobs(option.Freeze, p.job.Freeze, job.Freeze)
 	compareGlobs(option.Trainable, p.job.Trainable, job.Trainable)
+	if job.Classes != nil && !slices.Equal(job.Classes, p.job.Classes) {
+		differ(option.Classes, fmt.Sprintf("%q", p.job.Classes), fmt.Sprintf("%q", job.Classes))
+	}
 	if job.Output != "" && job.Output != p.job.Output {
 		differ(option.LossOutput, cmp.Or(p.job.Output, "absent"), job.Output)
 	}

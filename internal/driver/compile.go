@@ -32,16 +32,24 @@ func Compile(m *ir.Module, job Job, shorter ...*ir.Module) (*Program, error) {
 // micro-batch, builds the model at its full length and at each shorter one, and compiles the modules.
 func CompileModel(model frontend.Model, job Job, shorter ...frontend.Model) (*Program, error) {
 	job.Inference = job.Inference || job.Loss == passes.NoLoss
+	adapter, err := job.openAdapter(model)
+	if err != nil {
+		return nil, err
+	}
+	job.suit(model)
 	if inputs := model.Inputs(); len(inputs) > 0 {
 		job.nameShape(inputs[0].Name, inputs[0].Shape(job.Dims))
 	}
-	job.suit(model)
 	c, err := config.Load(job.Config, job.configOptions(frontend.FixedBatch(model, job.Dims)))
 	if err != nil {
 		return nil, err
 	}
 	options := job.BuildOptions(c.MicroBatch)
 	full, err := model.Build(options)
+	if err != nil {
+		return nil, err
+	}
+	binding, err := job.fitAdapter(adapter, c.LoRA, model, full)
 	if err != nil {
 		return nil, err
 	}
@@ -57,10 +65,20 @@ func CompileModel(model frontend.Model, job Job, shorter ...frontend.Model) (*Pr
 		}
 	}
 	p, err := compile(model.Name(), full, c, job, modules...)
-	if layout := model.Metadata(layoutKey); err == nil && layout != "" {
+	if err != nil {
+		return nil, err
+	}
+	if layout := model.Metadata(layoutKey); layout != "" {
 		p.metadata = map[string]string{layoutKey: layout}
 	}
-	return p, err
+	if adapter != nil && adapter.Metadata[layoutKey] != "" {
+		p.metadata = layoutIn(adapter.Metadata)
+	}
+	if pretrained, ok := model.(frontend.Pretrained); ok {
+		p.origin.pretrained = func() (map[string][]byte, error) { return pretrained.Describe(job.changes()) }
+	}
+	p.origin.adapter = binding
+	return p, nil
 }
 
 // compile turns m, in place, into the final IR.
@@ -104,7 +122,11 @@ func lower(m *ir.Module, shorter []*ir.Module, c config.Config, t target.Target,
 			return nil, err
 		}
 	}
+	if job.adapter != nil { // the front end has had its say, and an adapter could not hold what they would thaw
+		job.Trainable = nil
+	}
 	return passes.Run(m, passes.Job{
+		Adapter:  job.adapter,
 		Strategy: c.Strategy(), Target: t, Loss: job.Loss, Freeze: job.Freeze, TrainOnly: job.TrainOnly, Outputs: job.Outputs, Warn: job.warn, After: job.AfterPass,
 		Inference: job.Inference, LossOnly: job.LossOnly, Trainable: job.Trainable, Output: job.Output, ClassAxis: job.ClassAxis, LabelShape: job.InputShapes[passes.Labels],
 	})

@@ -6,12 +6,15 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"path/filepath"
 
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/hf"
 	"github.com/dscc-dev/dscc/internal/mapfile"
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/store/folder"
+	"github.com/dscc-dev/dscc/internal/store/modelfolder"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
@@ -57,7 +60,12 @@ func (p *Program) WriteFolder(ctx context.Context, dir string, verify func() err
 	}
 	m := &folder.Manifest{
 		Loss: string(p.job.Loss), Freeze: p.job.Freeze, Dims: p.job.Dims, Config: resolved, Program: *p.layout,
-		Trainable: p.job.Trainable, Output: p.job.Output, ClassAxis: p.job.ClassAxis,
+		Trainable: p.job.Trainable, Output: p.job.Output, ClassAxis: p.job.ClassAxis, TrainOnly: p.job.TrainOnly, Classes: p.job.Classes,
+	}
+	if p.origin.adapter != nil {
+		if m.Adapter, err = json.Marshal(p.origin.adapter); err != nil {
+			return err
+		}
 	}
 	if model != nil {
 		if m.Model, err = json.Marshal(model); err != nil {
@@ -68,7 +76,25 @@ func (p *Program) WriteFolder(ctx context.Context, dir string, verify func() err
 	if err := mapfile.Guard(func() error { final = p.final.Outline(); return p.confirmConstants() }); err != nil {
 		return err
 	}
-	return folder.Write(ctx, dir, m, p.files(final))
+	files := p.files(final)
+	if m.Pretrained, err = p.addPretrainedFiles(files); err != nil {
+		return err
+	}
+	return folder.Write(ctx, dir, m, files)
+}
+
+// addPretrainedFiles adds what a Hugging Face model needs to read text and to be saved, and says where each file went.
+// They keep their names, but for the config, with which transformers would take the folder for a model.
+func (p *Program) addPretrainedFiles(files modelfolder.Contents) (homes map[string]string, err error) {
+	described, err := p.origin.describe()
+	homes = map[string]string{}
+	for name, content := range described {
+		if homes[name] = name; name == hf.ConfigFile {
+			homes[name] = "model_" + name
+		}
+		files.Add(map[string][]byte{homes[name]: content})
+	}
+	return homes, err
 }
 
 // files gives a function that writes each file of p's folder, given the text of its final IR.
@@ -81,7 +107,9 @@ func (p *Program) files(final string) map[string]func(io.Writer) error {
 	}
 	sources := map[string]ir.Source{}
 	for _, g := range p.WeightGlobals() {
-		if g.Init != nil {
+		if g.Init != nil && g.Frozen { // float32 would only add zeros
+			sources[g.Name] = p.firstValue(g)
+		} else if g.Init != nil {
 			sources[g.Name] = weights.As(p.firstValue(g), weights.ValueType(g.Role, g.WholeType()).DType)
 		}
 	}
@@ -108,6 +136,12 @@ func openFolder(dir string, job Job) (*Program, error) {
 			return nil, folder.Damaged(dir, "the model's fingerprint: %w", err)
 		}
 	}
+	if m.Adapter != nil {
+		if err := json.Unmarshal(m.Adapter, &p.origin.adapter); err != nil || p.origin.adapter == nil || p.origin.adapter.Config == nil {
+			return nil, folder.Damaged(dir, "its adapter cannot be read")
+		}
+	}
+	p.job.TrainOnly, p.job.Classes = m.TrainOnly, m.Classes
 	p.job.Loss, p.job.Freeze, p.job.Dims = passes.Loss(m.Loss), m.Freeze, m.Dims
 	p.job.Trainable, p.job.Output, p.job.ClassAxis = m.Trainable, m.Output, m.ClassAxis
 	if p.config, err = config.Parse("the folder's config", m.Config, config.Options{Ranks: m.Program.Settings.Ranks, OpenEnded: true}); err != nil {
@@ -125,6 +159,11 @@ func openFolder(dir string, job Job) (*Program, error) {
 	if err := p.checkMemoryLimit(); err != nil {
 		return nil, err
 	}
+	if job.Adapter != "" {
+		if err := p.loadAdapter(); err != nil {
+			return nil, err
+		}
+	}
 	return p, nil
 }
 
@@ -140,6 +179,15 @@ func (p *Program) readFiles(dir string, m *folder.Manifest) (err error) {
 	}
 	if err := p.readHostFiles(dir, m); err != nil {
 		return err
+	}
+	if len(m.Pretrained) > 0 {
+		described := map[string][]byte{}
+		for name, home := range m.Pretrained {
+			if described[filepath.Base(name)], err = m.Read(dir, home); err != nil {
+				return err
+			}
+		}
+		p.origin.pretrained = func() (map[string][]byte, error) { return described, nil }
 	}
 	file, err := m.Weights(dir)
 	if err != nil {

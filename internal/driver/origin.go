@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"hash/crc32"
@@ -11,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/mapfile"
+	"github.com/dscc-dev/dscc/internal/peft"
 	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -20,6 +22,17 @@ type origin struct {
 	path   string       // that it was loaded from, if any
 	model  *ir.Module   // before any pass, and without its weights; nil in a folder
 	stored *Fingerprint // a folder's
+
+	adapter    *peft.Binding                     // nil if it has none
+	pretrained func() (map[string][]byte, error) // the files that transformers needs beside the weights; nil for other models
+}
+
+// describe is nil unless the model is a Hugging Face one.
+func (o origin) describe() (map[string][]byte, error) {
+	if o.pretrained == nil {
+		return nil, nil
+	}
+	return o.pretrained()
 }
 
 func originOf(m *ir.Module) origin {
@@ -39,6 +52,8 @@ type Fingerprint struct {
 	Graph  string `json:"graph"`          // a hash of its IR, for those inputs
 	Ops    string `json:"ops"`            // those kinds of op that no batch size adds or removes
 
+	Adapter string `json:"adapter,omitempty"` // the settings of its LoRA adapter
+
 	Constants []string `json:"constants,omitempty"` // their hashes, which only a folder needs
 }
 
@@ -51,6 +66,9 @@ func (o origin) fingerprint() (f *Fingerprint, err error) {
 		return o.stored, nil
 	}
 	f = &Fingerprint{File: fileChecksum(o.path), Ops: distinctiveOps(o.model)}
+	if o.adapter != nil {
+		f.Adapter = o.adapter.Summary()
+	}
 	for _, in := range o.model.WithRole(ir.Input) {
 		f.Inputs += fmt.Sprintf("%q %v;", in.Name, in.Type)
 	}
@@ -64,7 +82,11 @@ func (o origin) fingerprint() (f *Fingerprint, err error) {
 // Difference says how another model differs from f's, or is empty. One file is one model, whichever release imports it.
 func (f *Fingerprint) Difference(other *Fingerprint) string {
 	switch {
-	case f == nil || other == nil || f.File != "" && f.File == other.File:
+	case f == nil || other == nil:
+		return ""
+	case f.Adapter != other.Adapter:
+		return fmt.Sprintf("its adapter had %s, and now has %s", cmp.Or(f.Adapter, "no layers"), cmp.Or(other.Adapter, "none"))
+	case f.File != "" && f.File == other.File:
 		return ""
 	case f.Ops != other.Ops:
 		return fmt.Sprintf("its ops were [%s], and are now [%s]", f.Ops, other.Ops)

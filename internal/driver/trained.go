@@ -56,7 +56,7 @@ func lostWeights(format string, args ...any) func() (map[string]ir.Source, error
 func (p *Program) AdoptWeights(trained Weights, stored string, metadata map[string]string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.metadata = metadata
+	p.metadata = layoutIn(metadata)
 	switch stamp := weightfile.Stamp(stored); {
 	case trained != nil:
 		p.installTrained(trained.copies())
@@ -70,6 +70,9 @@ func (p *Program) AdoptWeights(trained Weights, stored string, metadata map[stri
 			}
 			file, err := weightfile.Open(stored, p.job.warn)
 			if err != nil {
+				return nil, err
+			}
+			if _, err := p.expectedIn(file); err != nil {
 				return nil, err
 			}
 			weights.Restack(file.Tensors, p.WeightGlobals())

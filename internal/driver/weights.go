@@ -52,7 +52,11 @@ func (p *Program) SetWeights(w Weights) error {
 func (p *Program) setWeights(file *weights.File) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	dict := weights.StateDict{Parts: p.final.Parts(), Weights: p.WeightGlobals(), Constants: sync.OnceValue(p.origin.constantHashes), Updates: p.UpdatesBuffer}
+	expected, err := p.expectedIn(file)
+	if err != nil {
+		return err
+	}
+	dict := weights.StateDict{Parts: p.final.Parts(), Weights: expected, Constants: sync.OnceValue(p.origin.constantHashes), Updates: p.UpdatesBuffer}
 	if err := weightfile.Complete(file, dict.Weights, p.originalWeights(), p.job.AllowMismatch, p.job.warn); err != nil {
 		return err
 	}
@@ -60,7 +64,7 @@ func (p *Program) setWeights(file *weights.File) error {
 	if err != nil {
 		return err
 	}
-	if len(sources) < len(dict.Weights) { // the rest keep their values, which must be at hand
+	if len(sources) < len(p.WeightGlobals()) { // the rest keep their values, which must be at hand
 		if err := p.recallWeights(); err != nil {
 			return err
 		}
@@ -159,6 +163,9 @@ func (p *Program) initialState() (none runtime.Sources, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err := p.recallWeights(); err != nil {
+		return none, err
+	}
+	if err := checkBase(p.origin.adapter, p.weight, p.job.AllowMismatch); err != nil {
 		return none, err
 	}
 	state := map[runtime.Key]ir.Source{}

@@ -87,7 +87,7 @@ func Save(ctx context.Context, p *driver.Program, dir string) error {
 	return p.WriteFolder(ctx, dir, func() error { return Check(ctx, p, 0) })
 }
 
-// ExportONNX is [driver.Export] for a model that agrees with its record.
-func ExportONNX(output, model, weights string, warn func(string), allowMismatch ...string) error {
-	return driver.Export(output, model, weights, func() error { return verifyEvaluation(context.Background(), model, 0) }, warn, allowMismatch...)
+// Export is [driver.Export] for a model that agrees with its record, if it has one.
+func Export(output, model string, o driver.ExportOptions) error {
+	return driver.Export(output, model, o, func() error { return verifyEvaluation(context.Background(), model, 0) })
 }

@@ -62,13 +62,12 @@ func (b *Binding) Select(file *weights.File) (expected func(name string) bool, e
 
 // checkScales refuses factors that were trained under another scale than the program applies.
 func (b *Binding) checkScales(file *weights.File) error {
-	text, described := file.Metadata[configKey]
-	if !described {
+	if !Describes(file) {
 		return nil
 	}
-	c, err := parseConfig([]byte(text))
+	c, err := configFor(file)
 	if err != nil {
-		return badinput.Errorf("the adapter %s: %w", file.Path, err)
+		return err
 	}
 	match := newMatcher(c)
 	for _, module := range slices.Sorted(maps.Keys(b.Scales)) {

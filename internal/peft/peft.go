@@ -4,6 +4,7 @@ package peft
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"maps"
@@ -79,47 +80,48 @@ func Open(path string) (*Adapter, error) {
 	if _, err := os.Stat(path); err != nil {
 		return nil, badinput.Errorf("the adapter %s: %w; name the folder that has its %s", path, errors.Unwrap(err), ConfigFile)
 	}
-	if config := configOf(path); config != "" {
-		return openFolder(filepath.Dir(config))
+	stored, config := path, configOf(path)
+	if config != "" {
+		stored = filepath.Join(filepath.Dir(config), WeightsFile)
+		if _, err := os.Stat(stored); errors.Is(err, fs.ErrNotExist) {
+			return nil, badinput.Errorf("%s has no %s, and dscc opens no pickle such as adapter_model.bin; save the adapter again with PEFT's save_pretrained", path, WeightsFile)
+		}
 	}
-	file, err := weightfile.Open(path, nil)
-	if err != nil || file.Metadata[configKey] == "" {
+	file, err := weightfile.Open(stored, nil)
+	if err != nil {
+		return nil, fmt.Errorf("the adapter: %w", err)
+	} else if !Describes(file) {
 		return nil, badinput.Errorf("%s is no adapter: it has no %s; name the folder that has one", path, ConfigFile)
 	}
-	return fromFile(path, file, []byte(file.Metadata[configKey]))
-}
-
-func openFolder(dir string) (*Adapter, error) {
-	config, err := os.Open(filepath.Join(dir, ConfigFile))
-	if err != nil {
-		return nil, badinput.Errorf("%w; check the path", err)
-	}
-	defer config.Close()
-	text, err := io.ReadAll(io.LimitReader(textfile.NewReader(config), maxConfigBytes))
-	if err != nil {
-		return nil, badinput.Errorf("%w; copy it again", err)
-	}
-	path := filepath.Join(dir, WeightsFile)
-	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
-		return nil, badinput.Errorf("%s has no %s, and dscc opens no pickle such as adapter_model.bin; save the adapter again with PEFT's save_pretrained", dir, WeightsFile)
-	}
-	file, err := weightfile.Open(path, nil)
+	c, err := configFor(file)
 	if err != nil {
 		return nil, err
-	}
-	return fromFile(dir, file, text)
-}
-
-func fromFile(path string, file *weights.File, config []byte) (*Adapter, error) {
-	c, err := parseConfig(config)
-	if err != nil {
-		return nil, badinput.Errorf("the adapter %s: %w", path, err)
 	}
 	a := &Adapter{Path: path, Config: c, Tensors: map[string]ir.Source{}, Metadata: file.Metadata}
 	for name, s := range file.Tensors {
 		a.Tensors[modelName(name)] = held{s}
 	}
 	return a, nil
+}
+
+// configFor reads the config that is beside a file of weights, or else the one in its metadata.
+func configFor(file *weights.File) (*Config, error) {
+	where, text := file.Path, []byte(file.Metadata[configKey])
+	if path := configOf(file.Path); path != "" {
+		config, err := os.Open(path)
+		if err == nil {
+			defer config.Close()
+			text, err = io.ReadAll(io.LimitReader(textfile.NewReader(config), maxConfigBytes))
+		}
+		if where = path; err != nil {
+			return nil, badinput.Errorf("%w; copy the adapter again", err)
+		}
+	}
+	c, err := parseConfig(text)
+	if err != nil {
+		return nil, badinput.Errorf("%s: %w", where, err)
+	}
+	return c, nil
 }
 
 // modelName is the model's name for a tensor that PEFT has stored.
