@@ -135,6 +135,7 @@ func (j *jobFlags) load(model string, source *data.Source) (*driver.Program, err
 	if source != nil {
 		j.InputShapes = source.Shapes()
 	}
+	j.Expect(model, j.weights)
 	p, err := j.compile(model)
 	if err == nil && j.weights != "" {
 		err = p.LoadWeights(j.weights)

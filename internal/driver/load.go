@@ -56,11 +56,6 @@ func ModelFiles(path string) []string {
 	return format.Files(path)
 }
 
-func isONNX(path string) bool {
-	format, _ := frontend.Detect(path)
-	return format == frontend.ONNX
-}
-
 // importAnyShape imports an ONNX model for the sake of its weights.
 func importAnyShape(path string) (*ir.Module, error) {
 	model, err := frontend.ONNX.Open(path)

@@ -67,8 +67,8 @@ func TestOnlyTheLastMicroBatchReducesGradients(t *testing.T) {
 
 				got, expected := [][]int{inForward, slices.Sorted(slices.Values(inBackward)), group.take()}, make([][]int, 3)
 				var traffic runtime.Traffic
-				if i%4 == 3 { // the update sums the loss and the count of labels
-					expected, traffic = [][]int{nil, slices.Sorted(slices.Values(want)), {8}}, plan.Collectives
+				if i%4 == 3 { // the update sums the loss, the count of labels, and the two counts of accuracy
+					expected, traffic = [][]int{nil, slices.Sorted(slices.Values(want)), {16}}, plan.Collectives
 				}
 				if diff := cmp.Diff(expected, got) + cmp.Diff(traffic, result.Traffic); diff != "" {
 					t.Errorf("cap %d, micro-batch %d: in Forward, Backward and Step:\n%s", capBytes, i, diff)
@@ -79,7 +79,7 @@ func TestOnlyTheLastMicroBatchReducesGradients(t *testing.T) {
 			}
 			return err
 		}))
-		planned := runtime.Count{Calls: len(want) + 1, Bytes: last + middle + first + 8}
+		planned := runtime.Count{Calls: len(want) + 1, Bytes: last + middle + first + 16}
 		if plan.Collectives[collective.AllReduce] != planned || len(plan.Buckets) != len(want) {
 			t.Errorf("cap %d: the plan has %v in the buckets %v; want %v", capBytes, plan.Collectives, plan.Buckets, planned)
 		}
