@@ -32,15 +32,7 @@ func monitor(p *driver.Program, o *Options) (stop func()) {
 			events = nil
 		}
 	}
-	write := func(step int, scalars []tensorboard.Scalar) {
-		if events == nil {
-			return
-		} else if err := events.Write(step*p.Layout().Settings.GlobalBatch(), scalars...); err != nil {
-			p.Warn(fmt.Sprintf("tensorboard: %v; training goes on without it", err))
-			stop()
-		}
-	}
-	onResume, onStart, onStep, onEval, resumed := o.OnResume, o.OnStart, o.OnStep, o.OnEval, false
+	onResume, onStart, onStep, resumed := o.OnResume, o.OnStart, o.OnStep, false
 	o.OnResume = func(from *runtime.Resumed) error {
 		if resumed = true; onResume != nil {
 			return onResume(from)
@@ -65,14 +57,14 @@ func monitor(p *driver.Program, o *Options) (stop func()) {
 		return nil
 	}
 	o.OnStep = func(s Step) error {
-		if write(s.Step, scalarsOf(s)); onStep != nil {
-			return onStep(s)
+		if events != nil {
+			if err := events.Write(s.Step*p.Layout().Settings.GlobalBatch(), scalarsOf(s)...); err != nil {
+				p.Warn(fmt.Sprintf("tensorboard: %v; training goes on without it", err))
+				stop()
+			}
 		}
-		return nil
-	}
-	o.OnEval = func(s Score) error {
-		if write(s.Step, lossScalars("eval", s.Loss, s.Metrics)); onEval != nil {
-			return onEval(s)
+		if onStep != nil {
+			return onStep(s)
 		}
 		return nil
 	}
@@ -88,6 +80,9 @@ func scalarsOf(s Step) []tensorboard.Scalar {
 		scalar("lr", s.LR), scalar("loss_scale", s.LossScale), scalar("samples_per_second", float64(s.Samples)/s.Duration.Seconds()))
 	if !s.Skipped {
 		scalars = append(scalars, scalar("grad_norm", s.GradNorm))
+	}
+	if s.Eval != nil {
+		scalars = append(scalars, lossScalars("eval", s.Eval.Loss, s.Eval.Metrics)...)
 	}
 	return scalars
 }
