@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"strings"
 
@@ -69,7 +68,7 @@ func (n *inference) run(ctx context.Context, model string, body func(context.Con
 func evalCommand(c console) *cobra.Command {
 	command := &cobra.Command{
 		Use:     "eval MODEL --data FILE",
-		Short:   "Compute a model's loss on a data set",
+		Short:   "Compute a model's loss, and its accuracy or perplexity, on a data set",
 		Example: "  dscc eval gpt2.onnx --loss causal_lm --data held-out.safetensors --weights final.safetensors",
 		Args:    oneModel("data"),
 	}
@@ -84,23 +83,16 @@ func evalCommand(c console) *cobra.Command {
 			}
 			if *asJSON {
 				return json.NewEncoder(c.out).Encode(struct {
-					Loss    number `json:"loss"`
-					Samples int    `json:"samples"`
-				}{number(result.Loss), result.Samples})
+					Loss number `json:"loss"`
+					jsonMetrics
+					Samples int `json:"samples"`
+				}{number(result.Loss), metricsAsJSON(result.Metrics), result.Samples})
 			}
-			_, err = fmt.Fprintln(c.out, describeEvaluation(result, p.Settings().Tokens > 0))
+			_, err = fmt.Fprintln(c.out, describeEvaluation(*result))
 			return err
 		})
 	}
 	return command
-}
-
-func describeEvaluation(e *train.Evaluation, languageModel bool) string {
-	text := fmt.Sprintf("loss %.4f", e.Loss)
-	if languageModel {
-		text += fmt.Sprintf(" (perplexity %.2f)", math.Exp(e.Loss))
-	}
-	return text + " on " + count(e.Samples, "sample", "samples")
 }
 
 func predictCommand(c console) *cobra.Command {

@@ -36,7 +36,27 @@ type logLine struct {
 	Seconds     number          `json:"seconds"`
 	Collectives runtime.Traffic `json:"collectives"`
 	Length      int             `json:"length,omitempty"`
-	EvalLoss    *number         `json:"eval_loss,omitempty"`
+	jsonMetrics
+
+	EvalLoss       *number `json:"eval_loss,omitempty"`
+	EvalAccuracy   *number `json:"eval_accuracy,omitempty"`
+	EvalPerplexity *number `json:"eval_perplexity,omitempty"`
+}
+
+// jsonMetrics leaves out those that a model does not have.
+type jsonMetrics struct {
+	Accuracy   *number `json:"accuracy,omitempty"`
+	Perplexity *number `json:"perplexity,omitempty"`
+}
+
+func metricsAsJSON(m runtime.Metrics) (j jsonMetrics) {
+	if m.Graded > 0 {
+		j.Accuracy = new(number(m.Accuracy))
+	}
+	if m.Perplexity != 0 {
+		j.Perplexity = new(number(m.Perplexity))
+	}
+	return j
 }
 
 // number is null in JSON when it is not finite.
@@ -124,13 +144,15 @@ func (l *stepLog) write(s train.Step) error {
 	if l.file == nil || l.failure != nil {
 		return nil
 	}
-	var heldOut *number
-	if s.Eval != nil {
-		heldOut = new(number(s.Eval.Loss))
+	line := logLine{
+		Step: s.Step, Loss: number(s.Loss), GradNorm: number(s.GradNorm), LR: number(s.LR), LossScale: number(s.LossScale), Skipped: s.Skipped,
+		Seconds: number(s.Duration.Seconds()), Collectives: s.Traffic, Length: s.Length, jsonMetrics: metricsAsJSON(s.Metrics),
 	}
-	l.failure = json.NewEncoder(l.file).Encode(logLine{
-		s.Step, number(s.Loss), number(s.GradNorm), number(s.LR), number(s.LossScale), s.Skipped, number(s.Duration.Seconds()), s.Traffic, s.Length, heldOut,
-	})
+	if s.Eval != nil {
+		m := metricsAsJSON(s.Eval.Metrics)
+		line.EvalLoss, line.EvalAccuracy, line.EvalPerplexity = new(number(s.Eval.Loss)), m.Accuracy, m.Perplexity
+	}
+	l.failure = json.NewEncoder(l.file).Encode(line)
 	return l.failure
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -33,13 +34,10 @@ type training struct {
 	changes []string
 	files   *overlap.Files
 
-	running  atomic.Bool // steps have begun, and no stop has been asked for
-	over     atomic.Bool // the ranks have returned
-	tokens   int         // in a sample, or 0
-	limit    float64     // of a gradient in reproducible mode, or 0
-	steps    int         // in this run
-	lastLoss float64
-	elapsed  time.Duration
+	running atomic.Bool // steps have begun, and no stop has been asked for
+	over    atomic.Bool // the ranks have returned
+	tokens  int         // in a sample, or 0
+	limit   float64     // of a gradient in reproducible mode, or 0
 }
 
 func trainCommand(c console) *cobra.Command {
@@ -56,8 +54,9 @@ func trainCommand(c console) *cobra.Command {
 	flags.Var(positive(&t.options.Epochs), "epochs", "stop after this many passes over the data (default: 1, unless --steps is given)")
 	flags.BoolVar(&t.options.NoShuffle, "no-shuffle", false, "take the samples in the file's order")
 	flags.BoolVar(&t.options.DropLast, "drop-last", false, "leave out the samples that do not fill an epoch's last batch")
-	flags.StringVar(&t.heldOut, "eval-data", "", "report the loss on this data `FILE` as training goes")
+	flags.StringVar(&t.heldOut, "eval-data", "", "report the loss on this data `FILE` as training goes, and keep the best checkpoint")
 	flags.Var(positive(&t.options.EvalEvery), "eval-every", "steps between evaluations (default: an epoch)")
+	flags.Var(positive(&t.options.Patience), "patience", "stop after N evaluations with no gain, and save the best weights in place of the last")
 	flags.Uint64Var(&t.options.Seed, "seed", 0, "seed `N` for the order of the data and for dropout")
 	flags.Var(positive(&t.options.Threads), "threads", "threads for each rank (default: share out the cores)")
 	t.job.addDeviceFlag(command)
@@ -133,7 +132,7 @@ func (t *training) run(ctx context.Context, model string) error {
 	})
 	defer release()
 	t.tokens = p.Settings().Tokens
-	t.options.Stop, t.options.OnStart, t.options.OnStep = stop, t.start, t.step
+	t.options.Stop, t.options.OnStart, t.options.OnStep, t.options.OnEval = stop, t.start, t.step, t.evaluated
 	t.options.OnStuck, t.options.OnResume, t.options.DiscardWeights = t.stuck, t.resume, true
 	t.limit = p.GradientLimit()
 	t.startProfile()
@@ -184,7 +183,6 @@ func (t *training) start(steps int) error {
 }
 
 func (t *training) step(s train.Step) error {
-	t.steps, t.lastLoss, t.elapsed = t.steps+1, s.Loss, t.elapsed+s.Duration
 	switch {
 	case s.Overflow && s.LossScale != 1:
 		t.say("step %d was skipped: its gradient overflowed at a loss scale of %g", s.Step, s.LossScale)
@@ -197,13 +195,15 @@ func (t *training) step(s train.Step) error {
 	case s.Skipped:
 		t.say("step %d was skipped: it had no label to count", s.Step)
 	}
-	t.display.Step(s.Step, s.Loss, s.Samples*max(min(t.tokens, cmp.Or(s.Length, t.tokens)), 1), s.Duration)
-	if s.Eval != nil {
-		t.display.Print(fmt.Sprintf("step %d: held-out %s", s.Step, describeEvaluation(s.Eval, t.tokens > 0)))
-	}
+	t.display.Step(s.Step, s.Loss, cmp.Or(s.Tokens, s.Samples), s.Duration, describeMetrics(s.Metrics)...)
 	if err := t.log.write(s); err != nil {
 		t.say("%v; training goes on without the log", err)
 	}
+	return nil
+}
+
+func (t *training) evaluated(s train.Score) error {
+	t.display.Print(fmt.Sprintf("%s: held-out %s", when(s), describeEvaluation(s.Evaluation)))
 	return nil
 }
 
@@ -211,31 +211,20 @@ func (t *training) finish(summary *train.Summary) error {
 	if launch.Rank() != 0 { // the launcher passes on rank 0's words and status
 		return nil
 	}
-	result := fmt.Sprintf("trained %s in %.1f s, to a loss of %.4f", count(t.steps, "step", "steps"), t.elapsed.Seconds(), t.lastLoss)
-	if t.steps == 0 {
-		result = fmt.Sprintf("trained no further: the checkpoint is already at step %d", summary.Steps)
-	} else if t.steps < summary.Steps {
-		result += fmt.Sprintf(" at step %d", summary.Steps)
-	}
-	if summary.Skipped > 0 {
-		result += fmt.Sprintf("; %d skipped", summary.Skipped)
-	}
-	if summary.Checkpoint != "" && t.steps > 0 {
-		result += "; the checkpoint is " + summary.Checkpoint
-	}
-	if summary.Saved != "" {
-		result += "; the weights are in " + summary.Saved
-	}
+	losses, outcome := tabulateLosses(summary), describeOutcome(summary)
 	if t.limit > 0 {
-		result += "; the weights' SHA-256 is " + summary.SHA256
+		outcome += "; the weights' SHA-256 is " + summary.SHA256
+	}
+	if !summary.Stopped && !isStdout(t.options.Save) && !isStdout(t.log.path) && !isStdout(t.profile) {
+		_, err := fmt.Fprintln(t.out, losses+show.Printable(outcome))
+		return err
+	}
+	for line := range strings.Lines(losses) {
+		t.display.Print(strings.TrimSpace(line))
 	}
 	if summary.Stopped {
-		return fmt.Errorf("%w: %s", errInterrupted, result)
+		return fmt.Errorf("%w: %s", errInterrupted, outcome)
 	}
-	if isStdout(t.options.Save) || isStdout(t.log.path) || isStdout(t.profile) {
-		t.say("%s", result)
-		return nil
-	}
-	_, err := fmt.Fprintln(t.out, show.Printable(result))
-	return err
+	t.say("%s", outcome)
+	return nil
 }
