@@ -38,7 +38,7 @@ func MemoryUses(part *program.Program) []MemoryUse {
 		{"working copies", bytes[ir.Working]},
 		{"gradients", bytes[ir.Grad] + bytes[ir.Pending]},
 		{"optimizer state", bytes[ir.Optimizer]},
-		{"buffers and constants", bytes[ir.Buffer] + bytes[ir.Constant] + bytes[ir.Scaling]},
+		{"buffers and constants", bytes[ir.Buffer] + bytes[ir.Cache] + bytes[ir.Constant] + bytes[ir.Scaling]},
 		{"inputs and outputs", bytes[ir.Input] + bytes[ir.Output] + bytes[ir.Cotangent] + bytes[ir.Boundary] + bytes[ir.Control]},
 		{"scratch of a thread", cpu.ScratchBytes(part)},
 	}
