@@ -96,7 +96,7 @@ func (p *Program) compareConfig(job Job, differ func(key, compiled, asked any)) 
 	asked, options := p.config, job.configOptions(p.config.MicroBatch)
 	if job.Config != "" {
 		asked, err = config.Load(job.Config, options)
-	} else if len(job.Set) > 0 {
+	} else if len(job.Set) > 0 || job.LR != 0 || job.BatchSize != 0 {
 		asked, err = config.Parse("the config that "+p.source+" was compiled with", text, options)
 	}
 	if err != nil {
