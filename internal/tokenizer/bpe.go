@@ -3,6 +3,7 @@ package tokenizer
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"unicode/utf8"
 )
@@ -74,7 +75,7 @@ func (m *bpe) encode(tokens []Token, word string, barred map[int32]bool) []Token
 		}
 	}
 	first := len(tokens)
-	tokens = m.characters(tokens, word, barred)
+	tokens = m.characters(slices.Grow(tokens, len(word)), word, barred)
 	return tokens[:first+m.merge(tokens[first:], barred)]
 }
 
@@ -115,7 +116,7 @@ func (m *bpe) merge(tokens []Token, barred map[int32]bool) int {
 	type link struct{ previous, next int32 }
 	const gone = -1
 	n := int32(len(tokens))
-	links, queue := make([]link, 0, 32), make(mergeQueue, 0, 32)
+	links, queue := make([]link, 0, n), make(mergeQueue, 0, n)
 	rankAt := func(left int32) (int32, bool) {
 		if left < 0 || tokens[left].ID == gone || links[left].next == n {
 			return 0, false

@@ -57,6 +57,8 @@ func (s *normalizerSpec) build() (normalizer, error) {
 		return func(p piece) piece { return p.replaceAll(find, s.Content) }, err
 	case "BertNormalizer":
 		return s.bert(), nil
+	case "Precompiled":
+		return precompiled(s.CharsMap)
 	}
 	return nil, unknownPart("normalizer", s.Type)
 }
