@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/peft"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
@@ -73,8 +74,20 @@ func (a *archive) readJob() job {
 		options.DefaultMicroBatch = inputs[0].Shape[0]
 	}
 	c, err := config.Parse("config.json", []byte(cmp.Or(settings, `{"train_micro_batch_size_per_gpu": "auto"}`)), options)
-	j.Strategy, j.err = c.Strategy(), err
+	if j.Strategy, j.err = c.Strategy(), err; c.LoRA.Rank > 0 {
+		j.Adapter, j.err = newAdapter(c, j.module)
+	}
 	return j
+}
+
+func newAdapter(c config.Config, m *ir.Module) (*passes.Adapter, error) {
+	passes.NameTiedHeads(m)
+	a, err := peft.New(c.LoRA, m, peft.Base{})
+	if err != nil {
+		return nil, err
+	}
+	fitted, _, err := a.Fit(m, nil)
+	return fitted, err
 }
 
 func (j job) compile() (*program.Program, error) {

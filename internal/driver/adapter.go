@@ -86,6 +86,9 @@ func (j *Job) fitAdapter(a *peft.Adapter, asked strategy.LoRA, model frontend.Mo
 	if id, was := hf.HubID(model.Name()), a.Config.Base; id != "" && was != nil && binding.Base == nil && !strings.EqualFold(filepath.Base(*was), filepath.Base(id)) {
 		j.warn(fmt.Sprintf("the adapter %s says that it is for %.200q, and the model is %s", a.Path, *was, id))
 	}
+	if a.Path == "" && slices.ContainsFunc(m.WithRole(ir.Param), func(p *ir.Global) bool { return p.Members != nil }) {
+		j.warn("the adapter leaves out the experts and their routers")
+	}
 	if len(j.Trainable) > 0 && !j.Inference {
 		j.warn(fmt.Sprintf("%v trains nothing beside an adapter; dscc.lora.modules_to_save does", option.Trainable))
 	}

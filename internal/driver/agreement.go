@@ -36,6 +36,7 @@ func (p *Program) checkAgreement(job Job) error {
 		}
 	}
 	compareGlobs(option.Freeze, p.job.Freeze, job.Freeze)
+	compareGlobs(option.TrainOnly, p.job.TrainOnly, job.TrainOnly)
 	compareGlobs(option.Trainable, p.job.Trainable, job.Trainable)
 	if job.Classes != nil && !slices.Equal(job.Classes, p.job.Classes) {
 		differ(option.Classes, fmt.Sprintf("%q", p.job.Classes), fmt.Sprintf("%q", job.Classes))

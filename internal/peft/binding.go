@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/option"
@@ -44,17 +45,18 @@ func (b *Binding) Summary() string {
 // Select narrows a load of weights to the tensors that the file is for, and gives those the program's names. A file may have
 // the adapter alone, the model alone, or both, as a checkpoint does. It returns a test for the program's tensors that the file must have.
 func (b *Binding) Select(file *weights.File) (expected func(name string) bool, err error) {
-	if !hasFactors(file.Tensors) {
+	renamed, hasFactors := map[string]ir.Source{}, false
+	for stored, s := range file.Tensors {
+		name := modelName(stored)
+		renamed[name], hasFactors = s, hasFactors || b.Names[name] != "" && strings.Contains(name, ".lora_")
+	}
+	if !hasFactors && !Describes(file) {
 		file.Tensors = maps.Clone(file.Tensors)
 		maps.DeleteFunc(file.Tensors, func(name string, _ ir.Source) bool { return slices.Contains(b.Supplied, name) })
 		return func(name string) bool { return !slices.Contains(b.Supplied, name) }, nil
 	}
 	if err := b.checkScales(file); err != nil {
 		return nil, err
-	}
-	renamed := map[string]ir.Source{}
-	for name, s := range file.Tensors {
-		renamed[modelName(name)] = s
 	}
 	file.Tensors, b.Base = renamed, parseSample(file.Metadata[baseKey])
 	return func(name string) bool { return b.Names[name] != "" || renamed[name] != nil || len(file.Frozen) > 0 }, nil

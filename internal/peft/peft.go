@@ -7,10 +7,8 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -134,11 +132,6 @@ func modelName(stored string) string {
 
 // held is a source with no origin, so that a checkpoint holds its values even if it is frozen.
 type held struct{ ir.Source }
-
-// hasFactors reports whether some tensors are those of an adapter, or include them.
-func hasFactors(tensors map[string]ir.Source) bool {
-	return slices.ContainsFunc(slices.Collect(maps.Keys(tensors)), func(name string) bool { return strings.Contains(name, ".lora_") })
-}
 
 // Outputs is the number of classes of a's head, or 0 if it is no classifier of sequences.
 func (a *Adapter) Outputs() int {
