@@ -8,10 +8,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/hf"
 	"github.com/dscc-dev/dscc/runtime/data"
 )
 
-const dataUsage = "the samples: a `FILE` of safetensors, NumPy arrays, tokens, CSV or text"
+const dataUsage = "the samples: a `FILE` of safetensors, NumPy arrays, tokens, JSON Lines, JSON, Parquet, CSV or text"
 
 // addDataFlags adds the flags that say how to read --data and --eval-data.
 func (j *jobFlags) addDataFlags(command *cobra.Command) {
@@ -46,21 +47,43 @@ func (j *jobFlags) addDataFlags(command *cobra.Command) {
 		o.Decimal = text[0]
 		return nil
 	}}, "decimal", "a table's decimal mark, where its numbers leave that open")
+	j.addTextFlags(command)
 }
 
 func (j *jobFlags) openData() (*data.Source, error) {
-	o := j.reading
-	o.Like, o.Untrained = driver.SavedLayout(cmp.Or(j.weights, j.model)), !j.Inference && j.weights == ""
+	o, err := j.dataOptions()
+	if err != nil {
+		return nil, err
+	}
+	o.Like, o.Untrained = j.learntLayout(), !j.Inference && j.weights == "" && j.Adapter == ""
 	source, err := data.OpenWith(j.data, o)
 	if err == nil {
 		j.dataFiles = source.Files()
+		j.suitText(source)
 	}
 	return source, err
 }
 
+// learntLayout is the columns and classes that the job's weights were trained on. A Hugging Face model's config has its own.
+func (j *jobFlags) learntLayout() (layout data.Layout) {
+	if j.weights != "" || !hf.IsModel(j.model) {
+		layout = driver.SavedLayout(cmp.Or(j.weights, j.model))
+	}
+	if j.Adapter != "" {
+		adapted := driver.SavedLayout(j.Adapter)
+		if adapted.Classes = driver.SavedClasses(j.Adapter); adapted.Classes != nil || adapted.Columns != nil {
+			return adapted
+		}
+	}
+	return layout
+}
+
 // openLike gives a table the columns and classes of an earlier one, whatever its own order.
 func (j *jobFlags) openLike(path string, earlier data.Layout) (*data.Source, error) {
-	o := j.reading
-	o.Like = earlier
+	o, err := j.dataOptions()
+	if err != nil {
+		return nil, err
+	}
+	o.Like, o.Text.Use = earlier, data.Evaluation
 	return data.OpenWith(path, o)
 }

@@ -3,9 +3,24 @@ package driver
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/hf"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
+
+// shorterLengths are those to compile beside the full one. The user's are for training. The data's are taken
+// wherever they can be, and save enough.
+func (j *Job) shorterLengths(c config.Config) []int {
+	switch {
+	case len(j.Lengths) > 0 && !j.Inference:
+		return j.Lengths
+	case c.Pipeline.Stages > 1:
+		return nil
+	}
+	full := j.Dims[hf.Sequence]
+	return slices.DeleteFunc(slices.Clone(j.DataLengths), func(length int) bool { return 8*length > 7*full })
+}
 
 // Lengths lists the sequence lengths that p has beside its full one.
 func (p *Program) Lengths() (lengths []int) {

@@ -47,36 +47,49 @@ func SavePredictions(ctx context.Context, p *driver.Program, source *data.Source
 	if err != nil {
 		return nil, err
 	}
-	if err := p.InputFiles(source).Write(option.Output.String(), path); err != nil && launch.Rank() == 0 {
+	types := map[string]ir.Type{}
+	for _, out := range r.outputs {
+		types[out.Name] = ir.Type{DType: out.DType, Shape: out.Shape.With(0, r.samples)}
+	}
+	wrote, err := r.save(ctx, p, path, o, func(w io.Writer, predict func(each func(Prediction) error) error) error {
+		return safetensors.WriteRows(w, types, func(add func(map[string]*ir.Tensor) error) error {
+			return predict(func(rows Prediction) error { return add(rows.Outputs) })
+		})
+	})
+	if !wrote {
 		return nil, err
+	}
+	return types, nil
+}
+
+// fileWriter writes a file of the predictions that it asks for.
+type fileWriter func(w io.Writer, predict func(each func(Prediction) error) error) error
+
+// save reports whether this process has written the file.
+func (r *predictor) save(ctx context.Context, p *driver.Program, path string, o EvalOptions, write fileWriter) (wrote bool, err error) {
+	if err := p.InputFiles(r.source).Write(option.Output.String(), path); err != nil && launch.Rank() == 0 {
+		return false, err
 	}
 	if err := parity.CheckEvaluation(ctx, p, o.Threads); err != nil {
-		return nil, err
+		return false, err
 	}
-	var types map[string]ir.Type
-	err = run(ctx, p, o.same(source), func(ctx context.Context, engine *runtime.Engine) error {
+	err = run(ctx, p, o.same(r.source), func(ctx context.Context, engine *runtime.Engine) error {
 		if engine.Rank() != 0 {
 			return r.predict(ctx, engine, nil)
 		}
-		types = map[string]ir.Type{}
-		for _, out := range r.outputs {
-			types[out.Name] = ir.Type{DType: out.DType, Shape: out.Shape.With(0, r.samples)}
-		}
+		wrote = true
 		return atomicfile.Write(path, func(w io.Writer) error {
-			return safetensors.WriteRows(w, types, func(add func(map[string]*ir.Tensor) error) error {
+			return write(w, func(each func(Prediction) error) error {
 				return r.predict(ctx, engine, func(rows Prediction) error {
 					if err := checkPrediction(p, rows); err != nil {
 						return err
 					}
-					return add(rows.Outputs)
+					return each(rows)
 				})
 			})
 		})
 	})
-	if err != nil {
-		return nil, err
-	}
-	return types, nil
+	return wrote && err == nil, err
 }
 
 type predictor struct {
@@ -109,6 +122,9 @@ func newPredictor(p *driver.Program, source *data.Source, o EvalOptions) (*predi
 		p.Warn(fmt.Sprintf("%s: no input of the model reads %s", source.Name(), show.Names(unused)))
 	}
 	r.sweep = sweep{source: source, set: set, samples: set.Len(), onProgress: o.OnProgress}
+	if source.Lengths() != nil && source.Layout().Classes != nil { // only a classifier's outputs have one shape at every length
+		r.fit = wholeBatch
+	}
 	return r, nil
 }
 
