@@ -53,6 +53,7 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags.BoolVar(&j.auto, "auto", false, "choose the micro-batch, recomputation and sharding to fit this machine's memory, or --memory-limit")
 	flags.StringVar(&j.Target, "target", "", "`NAME` of the machine: cpu (this one, the default), sse4, avx2, avx512, avx512bf16, amx, amx-lowered, neon, sm_80, sm_89 or sm_90a")
 	j.addDataFlags(command)
+	j.reading.Text.Progress = c.showReading
 	return j
 }
 
@@ -159,7 +160,7 @@ func (j *jobFlags) takeShapes() error {
 	if err != nil {
 		return err
 	}
-	j.InputShapes = source.Shapes()
+	j.InputShapes, j.DataLengths = source.Shapes(), nil // a plan describes the full length, and a folder may be for other data
 	return source.Close()
 }
 

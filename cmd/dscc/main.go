@@ -79,7 +79,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 // commands takes a console that only rank 0 is heard on, and one for every rank.
 func commands(c, aloud console) []*cobra.Command {
 	return []*cobra.Command{
-		trainCommand(c), evalCommand(c), predictCommand(c), generateCommand(c), exportCommand(c), compileCommand(c), planCommand(c),
+		trainCommand(c), evalCommand(c), predictCommand(c), tokenizeCommand(c), generateCommand(c), exportCommand(c), compileCommand(c), planCommand(c),
 		doctorCommand(aloud), verifyCommand(c), versionCommand(c),
 	}
 }
