@@ -128,7 +128,9 @@ func TestTurns(t *testing.T) {
 			"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n«1A<|im_end|>»\n<|im_start|>user\nR<|im_end|>\n" +
 				"<|im_start|>assistant\n«3<think></think><tool_call>" + callJSON + "</tool_call><|im_end|>»\n" +
 				"<|im_start|>user\n<tool_response>4</tool_response><|im_end|>\n<|im_start|>assistant\n«5<think>new</think>B<|im_end|>»\n"},
-		// The template would notice an anchor in the assistant's first message.
+		// This template would notice an anchor in the first two messages.
+		{"{% for m in messages %}{{ m.content[-1] == '?' }} {{ m.content }}</s>{% endfor %}", []string{"user: Q?", "assistant: R?", "user: S", "assistant: A"},
+			"True Q?</s>«1True R?</s>»False S</s>False«3 A</s>»"},
 		{"qwen3", []string{"user: Q", strings.Replace(call, "null", `"<think>t</think>"`, 1), "user: <tool_response>4</tool_response>", "assistant: B"},
 			"<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n«1<think>t</think><tool_call>" + callJSON + "</tool_call><|im_end|>»\n" +
 				"<|im_start|>user\n<tool_response>4</tool_response><|im_end|>\n<|im_start|>assistant\n«3<think></think>B<|im_end|>»\n"},
@@ -200,13 +202,14 @@ func TestJinja(t *testing.T) {
 		`{{ 'a' "\u00e9\r\d" }}{{ none }}{{ missing }}{{ 4 / 2 }}`:         "aé\r\\dNone2.0",
 		"{{ messages.0 }}":                          `{'role': 'user', 'content': "é it's", 'data': {'z': [1, 2.0, 1e-07, None], 'a': {}, 't': True}}`,
 		"{{ messages[0].data | tojson(indent=1) }}": "{\n \"z\": [\n  1,\n  2.0,\n  1e-07,\n  null\n ],\n \"a\": {},\n \"t\": true\n}",
-		"{{ dict(b='😀', a=2) | tojson(ensure_ascii=true, separators=(',', ':')) }}":                        `{"b":"\ud83d\ude00","a":2}`,
-		"{% set x = 0 %}{% for i in [1, 2] %}{{ x }}{% set x = i %}{{ x }}{% endfor %}{{ x }}":             "01020",
-		"{{ 'a b c'.split(' ', 1) }}{{ ' a  b c'.split(none, 1) }}{{ 'ab'.endswith(('x', 'b')) }}":         "['a', 'b c']['a', 'b c']True",
-		"{{ [' a', 'b '] | map('trim') | join('-') }}{{ 'éa'.find('a') }}{{ '{1}{0}'.format(1, 2) }}":      "a-b121",
-		"{{ 'éab'[::-1] }}{{ [1, 2, 3][-2:99999999999] }}{{ -7 % 3 }}{{ 1 + 2 * 3 - 4 }}{{ 'a' * 2 ~ 1 }}": "baé[2, 3]23aa1",
-		"{{ 'a' is sequence }}{{ 1 is not equalto 2 }}{{ tools is none }}{{ 'a\nb' | indent(2) }}":         "TrueTrueTruea\n  b",
-		"{{ strftime_now('Jan 1 %%') }}{{ strftime_now('%Y') | length }}":                                  "Jan 1 %4",
+		"{{ dict(b='😀', a=2) | tojson(ensure_ascii=true, separators=(',', ':')) }}":                                                    `{"b":"\ud83d\ude00","a":2}`,
+		"{% set x = 0 %}{% for i in [1, 2] %}{{ x }}{% set x = i %}{{ x }}{% endfor %}{{ x }}":                                         "01020",
+		"{{ 'a b c'.split(' ', 1) }}{{ ' a  b c'.split(none, 1) }}{{ 'ab'.endswith(('x', 'b')) }}":                                     "['a', 'b c']['a', 'b c']True",
+		"{{ [' a', 'b '] | map('trim') | join('-') }}{{ 'éa'.find('a') }}{{ '{1}{0}'.format(1, 2) }}":                                  "a-b121",
+		"{{ 'éab'[::-1] }}{{ [1, 2, 3][-2:99999999999] }}{{ -7 % 3 }}{{ 1 + 2 * 3 - 4 }}{{ 'a' * 2 ~ 1 }}":                             "baé[2, 3]23aa1",
+		"{{ 'a' is sequence }}{{ 1 is not equalto 2 }}{{ tools is none }}{{ 'a\nb' | indent(2) }}":                                     "TrueTrueTruea\n  b",
+		"{% for k, v in {'a': 1, 'b': 2}.items() if k != 'a' %}{{ v }}{% endfor %}{{ messages | selectattr('data') | list | length }}": "21",
+		"{{ strftime_now('Jan 1 %%') }}{{ strftime_now('%Y') | length }}":                                                              "Jan 1 %4",
 	} {
 		if got := turnsOf(t, load(t, source), c); got != want {
 			t.Errorf("%s\n got %q\nwant %q", source, got, want)

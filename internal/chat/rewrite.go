@@ -66,7 +66,7 @@ func (w *rewriter) statement(keyword string, tokens []string) error {
 	case "set":
 		return w.set(tokens, equals)
 	case "for":
-		w.emit("{%% for %s %%}{{ _step() }}", expression(tokens))
+		w.emit("{%% for %s %%}{{ _step() }}", expression(unpackInCondition(tokens)))
 	case "macro", "call":
 		w.emit("{%% %s %s %%}{{ _enter(%s) }}", keyword, expression(tokens), strings.Join(parameters(keyword, tokens), ", "))
 	case "endmacro", "endcall":
@@ -118,6 +118,23 @@ func (w *rewriter) forgetEachIteration(name string) {
 			return
 		}
 	}
+}
+
+// unpackInCondition writes "for k, v in pairs if k" as "for k, v in pairs if v[0]", since the engine unpacks an item only for the body.
+func unpackInCondition(tokens []string) []string {
+	condition := slices.Index(tokens, "if")
+	if condition < 4 || tokens[1] != "," {
+		return tokens
+	}
+	out := slices.Clone(tokens[:condition])
+	for i := condition; i < len(tokens); i++ {
+		if n := slices.Index([]string{tokens[0], tokens[2]}, tokens[i]); n >= 0 && tokens[i-1] != "." && tokens[i-1] != "|" {
+			out = append(out, tokens[2], "[", fmt.Sprint(n), "]")
+		} else {
+			out = append(out, tokens[i])
+		}
+	}
+	return out
 }
 
 // parameters returns the names that a macro or a call block binds.
@@ -238,6 +255,8 @@ func (p *parser) postfix() string {
 			out += "|_method_" + name
 		case t == "|" && filters[name] != nil:
 			out += "|_filter_" + name
+		case t == "|" && (name == "selectattr" || name == "rejectattr") && p.peek(4) == ")": // the engine must be told the default test
+			out, p.tokens = out+t+name, slices.Concat(p.tokens[:4], []string{",", "'truthy'"}, p.tokens[4:])
 		case t == "." || t == "|":
 			out += t + name
 		default:

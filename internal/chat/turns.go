@@ -67,15 +67,14 @@ func withAnchor(m jinja.Value, index int) jinja.Value {
 	}
 	content := field(m, key)
 	switch {
+	case field(m, "tool_calls").IsTruthy(): // templates ask whether any text comes before the calls
+		return m
 	case content.IsString():
 		text := content.AsString()
 		end := len(strings.TrimRightFunc(text, isSpace))
 		// Some templates know the result of a tool by how it ends.
 		if tag := strings.LastIndex(text[:end], "</"); tag >= 0 && strings.HasSuffix(text[:end], "</tool_response>") {
 			end = tag
-		}
-		if end == 0 && field(m, "role").Equals(jinja.NewString("assistant")) { // templates ask whether there is text before a tool call
-			return m
 		}
 		content = jinja.NewString(text[:end] + mark(strconv.Itoa(index)) + text[end:])
 	case content.IsList() && content.AsList().Len() > 0:
