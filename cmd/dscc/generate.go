@@ -64,7 +64,7 @@ func generateCommand(c console) *cobra.Command {
 			flags.AddFlag(f)
 		}
 	})
-	flags.SortFlags, command.PreRun, command.PreRunE = false, job.PreRun, job.PreRunE
+	flags.SortFlags, command.PreRun = false, job.PreRun
 	command.RunE = func(command *cobra.Command, _ []string) error { return g.run(command.Context()) }
 	return command
 }

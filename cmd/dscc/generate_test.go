@@ -38,6 +38,12 @@ func TestGenerate(t *testing.T) {
 		t.Error("the text does not follow from the seed")
 	}
 
+	adapter, merged := testdata+"hub/adapters/llama", filepath.Join(t.TempDir(), "merged")
+	expect(t, command(t, "export", model, "--adapter", adapter, "-o", merged), exitOK)
+	if got, want := generate("ЖДИ", "--adapter", adapter), generate("ЖДИ", "--weights", merged); got.Text != want.Text || got.Text == greedy.Text {
+		t.Errorf("the adapter gives %q, its merged weights %q, and the model %q", got.Text, want.Text, greedy.Text)
+	}
+
 	expect(t, command(t, base, "Д", "--chat"), exitBadInput, "no chat template", "Without --chat")
 	write("chat_template.jinja", "{% for m in messages %}{{ m.content }}{% endfor %}{{ 'И' if add_generation_prompt }}")
 	write("generation_config.json", fmt.Sprintf(`{"eos_token_id": [%d]}`, greedy.Tokens[3]))

@@ -59,6 +59,7 @@ func compile(model *hf.Model, steps []hf.Step, job driver.Job) (p *driver.Progra
 
 // withDecoder compiles some steps of a model, and calls use with an empty cache.
 func withDecoder(ctx context.Context, model *hf.Model, steps []hf.Step, o Options, use func(context.Context, *decoder) error) error {
+	o.Job.Expect(model.Dir(), o.Weights)
 	p, err := compile(model, steps, o.Job)
 	if err != nil {
 		return err
