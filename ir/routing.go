@@ -5,6 +5,10 @@ package ir
 //
 //	unpermute(matmul(permute(x, keys), weights, group_ends(keys)) grouped="rows", keys)
 
+// Penalty names the control global, an f32 scalar, in which a model may store a term to add to whatever its loss is, as
+// one that balances its experts does. Like the loss, it is averaged over the micro-batches by their counts of labels.
+const Penalty = "penalty"
+
 // Permute sorts the rows of x by their keys, which are i32 and count from 0 to groups. Rows with equal keys keep their order.
 func (b *Builder) Permute(x, keys *Value, groups int) *Value {
 	return b.with(Attrs{Groups: groups}, OpPermute, x, keys)

@@ -21,7 +21,7 @@ func maskPadding(c *compilation) {
 	f, outputs := c.Func(ir.Model), c.modelOutputs()
 	var roots []*ir.Value
 	for _, v := range f.Values {
-		if v.Op == ir.OpStore && (v.Global.Role == ir.Buffer || v.Global == outputs[0] || c.Loss == NoLoss) {
+		if v.Op == ir.OpStore && (v.Global.Role == ir.Buffer || v.Global == outputs[0] || v.Global == c.Global(ir.Control, ir.Penalty) || c.Loss == NoLoss) {
 			roots = append(roots, v)
 		}
 	}
