@@ -53,8 +53,8 @@ func CompileModel(model frontend.Model, job Job, shorter ...frontend.Model) (*Pr
 	if err != nil {
 		return nil, err
 	}
-	if job.Dims = frontend.ResolvedDims(model, full, job.Dims); len(shorter) == 0 && !job.Inference {
-		if shorter, err = frontend.AtLengths(model, job.Dims, job.Lengths); err != nil {
+	if job.Dims = frontend.ResolvedDims(model, full, job.Dims); len(shorter) == 0 {
+		if shorter, err = frontend.AtLengths(model, job.Dims, job.shorterLengths(c)); err != nil {
 			return nil, err
 		}
 	}
