@@ -1,0 +1,36 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+)
+
+const hubModels = testdata + "hub/models/"
+
+func TestHuggingFaceCases(t *testing.T) {
+	for name, flags := range map[string][]string{
+		"llama":      nil,
+		"llama-lora": {"--adapter", testdata + "hub/adapters/llama"},
+		"gemma3":     {"--set", "pipeline.stages=2", "--set", "gradient_accumulation_steps=2"},
+		"qwen3":      {"--auto", "--memory-limit", "1.3e6"},
+		"mixtral":    nil,
+		"bert":       nil,
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := loadCaseFrom(t, testdata+"hub/cases/"+name)
+			c.Loss = "graph" // it follows from the architecture
+			weights := filepath.Join(t.TempDir(), "weights.safetensors")
+			train, log, _ := c.train(t, c.Model, append(flags, "--save", weights)...)
+			expect(t, train, exitOK)
+			c.compare(t, log, weights)
+		})
+	}
+}
+
+func TestAConfigAlonePlansAndDoesNotTrain(t *testing.T) {
+	dir := filepath.Dir(tempFile(t, "config.json", string(readFile(t, hubModels+"llama/config.json"))))
+	check(t, os.WriteFile(filepath.Join(dir, "pytorch_model.bin"), []byte("a pickle"), 0o666))
+	expect(t, command(t, "plan", dir), exitOK, "256 tokens")
+	expect(t, command(t, "train", dir, "--data", opticks), exitBadInput, "no model.safetensors", "pickle")
+}
