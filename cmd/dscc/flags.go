@@ -34,7 +34,7 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags := command.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&j.Config, "config", "", "DeepSpeed config `FILE` (default: AdamW in float32)")
-	flags.StringArrayVar(&j.Set, "set", nil, "set a dotted config key, as `KEY=VALUE`; repeatable")
+	flags.Var(parsed{"KEY=VALUE", j.addSet}, "set", "set a dotted config key, as `KEY=VALUE`; repeatable")
 	flags.Var(parsed{"X", j.setLR}, "lr", "the learning rate, or a schedule's peak")
 	flags.Var(positive(&j.BatchSize), "batch-size", "the samples in an optimizer step, over all ranks")
 	flags.Var(j.shortFor("R", "dscc.lora.r"), "lora", "train a new LoRA adapter of this rank, on every linear layer but the head")
@@ -77,6 +77,12 @@ func (j *jobFlags) addWeightsFlags(command *cobra.Command, verb string) {
 func (j *jobFlags) addDeviceFlag(command *cobra.Command) {
 	j.Device = driver.AnyDevice
 	command.Flags().Var(oneOf(&j.Device, driver.CPU, driver.CUDA), "device", "where to compute: cpu or cuda (default: a compiled folder's, or the GPUs if this build has CUDA)")
+}
+
+// addSet keeps what shorthand flags have added, which pflag's own lists drop at their first value.
+func (j *jobFlags) addSet(assignment string) error {
+	j.Set = append(j.Set, assignment)
+	return nil
 }
 
 // shortFor is a flag that sets a numeric key of the config.
