@@ -5,9 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -103,19 +100,15 @@ func predictCommand(c console) *cobra.Command {
 		Args:    oneModel("data", "output"),
 	}
 	n := newInference(command, c)
-	command.Flags().StringVarP(&n.output, "output", "o", "", "the safetensors `FILE` to write")
+	command.Flags().StringVarP(&n.output, "output", "o", "", "the `FILE` to write: safetensors, or a text classifier's labels as .csv or .jsonl")
 	command.RunE = func(command *cobra.Command, args []string) error {
 		n.job.Loss = passes.NoLoss
 		return n.run(command.Context(), args[0], func(ctx context.Context, p *driver.Program, source *data.Source) error {
-			types, err := train.SavePredictions(ctx, p, source, n.output, n.options)
-			if c.display.Finish(); types == nil {
+			what, err := n.predict(ctx, p, source)
+			if c.display.Finish(); what == "" {
 				return err
 			}
-			var tensors []string
-			for _, name := range slices.Sorted(maps.Keys(types)) {
-				tensors = append(tensors, fmt.Sprintf("%q as %v", name, types[name]))
-			}
-			result := fmt.Sprintf("wrote %s to %s", strings.Join(tensors, ", "), n.output)
+			result := fmt.Sprintf("wrote %s to %s", what, n.output)
 			if isStdout(n.output) {
 				c.say("%s", result)
 				return nil

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/badinput"
@@ -12,6 +11,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
+	"github.com/dscc-dev/dscc/internal/store/modelfolder"
 )
 
 // This file finds, before any work is done, an output that could not be written or that would destroy an input.
@@ -29,6 +29,7 @@ func (j *jobFlags) inputs(model string) *overlap.Files {
 func (j *jobFlags) inputsWithWeights(model string) *overlap.Files {
 	files := j.inputs(model)
 	files.Read("--weights", driver.WeightFiles(j.weights)...)
+	files.Read("--adapter", driver.AdapterFiles(j.Adapter)...)
 	return files
 }
 
@@ -58,10 +59,11 @@ func (t *training) checkOutputs(model string) (*overlap.Files, error) {
 	if len(weights) > 1 { // --save may replace the weights that the run started from, but not a part of them
 		files.Read("--weights", weights...)
 	}
-	if err := checkOutput(files, "--save", save); err != nil {
+	if err := checkSave(files, save); err != nil {
 		return nil, err
 	}
 	files.Read("--weights", weights...)
+	files.Read("--adapter", driver.AdapterFiles(t.job.Adapter)...)
 	if err := checkOutput(files, "--log", t.log.path); err != nil {
 		return nil, err
 	}
@@ -71,6 +73,19 @@ func (t *training) checkOutputs(model string) (*overlap.Files, error) {
 		}
 	}
 	return files, checkOutput(files, "--profile", t.profile)
+}
+
+// checkSave leaves a path that may be a folder's to training, which knows whether it is, and what goes in it.
+func checkSave(files *overlap.Files, path string) error {
+	if driver.NamesFile(path) {
+		return checkOutput(files, "--save", path)
+	} else if info, err := os.Stat(path); err != nil || !info.IsDir() {
+		return files.Write("--save", path)
+	}
+	for _, name := range modelfolder.Own(path) {
+		files.Read("--save's", filepath.Join(path, name))
+	}
+	return nil
 }
 
 func (t *training) checkCheckpoints(files *overlap.Files, weights []string) error {
@@ -94,13 +109,6 @@ func (t *training) checkCheckpoints(files *overlap.Files, weights []string) erro
 		files.Read("the checkpoint's", own...)
 	}
 	return nil
-}
-
-// defaultSave is where the weights go when no flag says: in the working folder, under the model's name.
-func defaultSave(model string) string {
-	model, _ = filepath.Abs(model)
-	name := filepath.Base(model)
-	return strings.TrimLeft(strings.TrimSuffix(name, filepath.Ext(name))+"-trained.safetensors", "-./")
 }
 
 func isStdout(path string) bool {

@@ -55,6 +55,7 @@ func trainCommand(c console) *cobra.Command {
 	flags.BoolVar(&t.options.NoShuffle, "no-shuffle", false, "take the samples in the file's order")
 	flags.BoolVar(&t.options.DropLast, "drop-last", false, "leave out the samples that do not fill an epoch's last batch")
 	flags.StringVar(&t.heldOut, "eval-data", "", "report the loss on this data `FILE` as training goes, and keep the best checkpoint")
+	t.addHeldOutFlag(command)
 	flags.Var(positive(&t.options.EvalEvery), "eval-every", "steps between evaluations (default: an epoch)")
 	flags.Var(positive(&t.options.Patience), "patience", "stop after N evaluations with no gain, and save the best weights in place of the last")
 	flags.Uint64Var(&t.options.Seed, "seed", 0, "seed `N` for the order of the data and for dropout")
@@ -63,7 +64,7 @@ func trainCommand(c console) *cobra.Command {
 	flags.Var(oneOf(&t.options.Backend, launch.Local, launch.MPI, launch.NCCL), "backend", "how ranks communicate: local, mpi or nccl (default: by the launcher and the device)")
 	t.job.addWeightsFlags(command, "start from")
 	flags.StringVar(&t.log.path, "log", "", "write a line of JSON for each step to `FILE`")
-	flags.StringVar(&t.options.Save, "save", "", "write the final weights to `FILE`, as safetensors (default: MODEL-trained.safetensors, unless a checkpoint has them)")
+	flags.StringVar(&t.options.Save, "save", "", "write the final weights to `PATH`: a .safetensors file, or a folder for transformers or PEFT (default: named after MODEL, unless a checkpoint has them)")
 	flags.BoolVar(&t.noSave, "no-save", false, "write no file of weights, as for a benchmark")
 	t.job.LossOnly = true
 	flags.BoolVar(&t.job.NoVerify, "no-verify", false, noVerifyUsage)
@@ -82,8 +83,6 @@ func trainCommand(c console) *cobra.Command {
 func (t *training) run(ctx context.Context, model string) error {
 	if t.noSave && t.options.Save != "" {
 		return badinput.Errorf("--save and --no-save contradict each other; leave one out")
-	} else if !t.noSave {
-		t.options.Fallback = defaultSave(model)
 	}
 	for _, kind := range t.changes {
 		t.options.Checkpoints.AllowChange = append(t.options.Checkpoints.AllowChange, train.Change(kind))
@@ -93,15 +92,12 @@ func (t *training) run(ctx context.Context, model string) error {
 		t.running.Store(true)
 		t.nameOwnProfile()
 	}
-	source, err := t.job.openData()
+	source, err := t.openData()
 	if err != nil {
 		return err
 	}
 	defer source.Close()
-	if t.heldOut != "" {
-		if t.options.EvalData, err = t.job.openLike(t.heldOut, source.Layout()); err != nil {
-			return err
-		}
+	if t.options.EvalData != nil {
 		defer t.options.EvalData.Close()
 	}
 	if t.files, err = t.checkOutputs(model); err != nil {
@@ -118,6 +114,9 @@ func (t *training) run(ctx context.Context, model string) error {
 		return err
 	}
 	defer p.Close()
+	if !t.noSave {
+		t.options.Fallback = p.DefaultSave()
+	}
 
 	// Ctrl-C also ends a tee that reads the output. The next message must not kill the run before it has saved.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)

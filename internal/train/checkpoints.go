@@ -106,7 +106,7 @@ func (r *rankTrainer) saveCheckpoint(ctx context.Context) error {
 			notes[key] = string(text)
 		}
 	}
-	maps.Copy(notes, r.metadata)
+	maps.Copy(notes, r.saver.Metadata)
 	path, err := r.engine.SaveCheckpoint(ctx, r.Checkpoints.Dir,
 		runtime.CheckpointOptions{Keep: r.Checkpoints.Keep, Spare: health.Good, Best: held.Kept, Data: new(r.position()), Notes: notes})
 	if err == nil {

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/dscc-dev/dscc/internal/atomicfile"
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/option"
@@ -68,9 +67,9 @@ func (r *rankTrainer) finish(ctx context.Context, failure error) error {
 	}
 	lost, err := r.engine.LostParameters(ctx)
 	switch {
-	case lost != nil:
+	case lost != nil && r.saver.NeedsFrozen():
 		err = r.rescue(ctx, &s, err)
-	case err == nil:
+	case lost != nil || err == nil:
 		err = r.store(ctx, &s, failure)
 	}
 	if err != nil {
@@ -121,7 +120,7 @@ func (r *rankTrainer) store(ctx context.Context, s *Summary, failure error) (err
 			return err
 		} else if spared {
 			paths = []string{r.Save, r.Fallback}
-		} else if s.SHA256, err = r.engine.SaveWeights(ctx, r.Save, r.metadata); err == nil {
+		} else if s.SHA256, err = r.saver.Save(ctx, r.engine, r.Save); err == nil {
 			s.Saved = r.Save
 			return nil
 		}
@@ -129,12 +128,12 @@ func (r *rankTrainer) store(ctx context.Context, s *Summary, failure error) (err
 	for _, path := range paths {
 		if path != "" && s.Checkpoint == "" && s.Saved == "" {
 			var own error
-			s.Saved, s.SHA256, own = r.engine.SaveNewWeights(ctx, path, r.metadata)
+			s.Saved, s.SHA256, own = r.saver.SaveNew(ctx, r.engine, path)
 			err = errors.Join(err, own)
 		}
 	}
 	if err == nil && s.Saved == "" && r.hashes {
-		s.SHA256, err = r.engine.SaveWeights(ctx, "", r.metadata)
+		s.SHA256, err = r.saver.Save(ctx, r.engine, "")
 	}
 	return err
 }
@@ -149,7 +148,7 @@ func (r *rankTrainer) rescue(ctx context.Context, s *Summary, reason error) (err
 	for _, path := range []string{r.Save, r.Fallback} {
 		if extension := filepath.Ext(path); path != "" && s.Saved == "" {
 			var own error
-			s.Saved, s.SHA256, own = r.engine.SaveNewWeights(ctx, strings.TrimSuffix(path, extension)+".partial"+extension, r.metadata)
+			s.Saved, s.SHA256, own = r.saver.SaveNew(ctx, r.engine, strings.TrimSuffix(path, extension)+".partial"+extension)
 			err = errors.Join(err, own)
 		}
 	}
@@ -160,7 +159,7 @@ func (r *rankTrainer) rescue(ctx context.Context, s *Summary, reason error) (err
 func (r *rankTrainer) mayReplace(stopped bool, failure error) bool {
 	switch {
 	case failure != nil:
-		return !atomicfile.HoldsData(r.Save)
+		return !r.saver.HoldsData(r.Save)
 	case stopped && !r.Checkpoints.Resume: // a resumed run made that file, or has already kept it
 		return r.backUpSave() == nil
 	case !r.guard.good(): // too little to call it divergence, but that file may be better
@@ -175,14 +174,14 @@ func (r *rankTrainer) noteRise() {
 	if g.Good > 0 {
 		better = fmt.Sprintf("; the last good checkpoint is that of step %d", g.Good)
 	}
-	if r.leads() && !g.good() && (g.hasRisen() || better != "" || atomicfile.HoldsData(r.Save)) {
+	if r.leads() && !g.good() && (g.hasRisen() || better != "" || r.saver.HoldsData(r.Save)) {
 		r.notify("the loss on a sample of the data has risen from %.3g to %.3g%s", g.Best, g.loss, better)
 	}
 }
 
-// backUpSave keeps a copy of the file at Save, if there is one.
+// backUpSave keeps a copy of the weights at Save, if there are any.
 func (r *rankTrainer) backUpSave() error {
-	name, err := atomicfile.Backup(r.Save)
+	name, err := r.saver.Backup(r.Save)
 	if name != "" {
 		r.notify("the earlier %s is kept as %s", r.Save, name)
 	}

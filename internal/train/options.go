@@ -27,7 +27,8 @@ type Options struct {
 	Patience int
 
 	Checkpoints Checkpoints
-	// Save, if not empty, is a file for rank 0 to write the final weights to, one tensor at a time.
+	// Save, if not empty, is where rank 0 writes the final weights, one tensor at a time; of a job with LoRA, only the adapter.
+	// For that or a Hugging Face model, a name that does not end in .safetensors gets a folder that PEFT or transformers loads.
 	Save string
 	// Fallback, if not empty, is a file for final weights that would otherwise be on no disk: there is no Save and no
 	// checkpoint, or they could not be written. It replaces nothing, but gets a number if its name is taken.

@@ -3,7 +3,6 @@
 package train
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -38,7 +37,11 @@ func Train(ctx context.Context, p *driver.Program, source *data.Source, o Option
 	if err := p.CheckWeights(); err != nil {
 		return nil, err
 	}
-	if err := checkOutputs(p, source, &o); err != nil {
+	saver, err := p.Saver(source)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkOutputs(p, source, saver, &o); err != nil {
 		return nil, err
 	}
 	set, err := bind(p, source, source.Bind)
@@ -51,7 +54,7 @@ func Train(ctx context.Context, p *driver.Program, source *data.Source, o Option
 	o.DropLast = o.DropLast || p.Config().DropLast
 	defer monitor(p, &o)()
 	t := &trainer{
-		Options: o, metadata: driver.TableMetadata(source), settings: p.Settings(), source: source, set: set, warn: p.Warn, hashes: p.Config().Reproducible.On,
+		Options: o, saver: saver, settings: p.Settings(), source: source, set: set, warn: p.Warn, hashes: p.Config().Reproducible.On,
 		lagging:      slices.ContainsFunc(p.WeightGlobals(), func(g *ir.Global) bool { return p.UpdatesBuffer(g.Name) }),
 		attachedLoss: p.Job().Loss != passes.LossInGraph,
 	}
@@ -93,13 +96,13 @@ func Train(ctx context.Context, p *driver.Program, source *data.Source, o Option
 		return nil, err
 	}
 	if t.summary != nil && !o.KeepInitialWeights {
-		p.AdoptWeights(t.summary.Weights, t.summary.stored(), t.metadata)
+		p.AdoptWeights(t.summary.Weights, t.summary.stored(), saver.Metadata)
 	}
 	return t.summary, t.failure
 }
 
 // checkOutputs refuses, before the first step, an output that cannot be written or that would overwrite an input.
-func checkOutputs(p *driver.Program, source *data.Source, o *Options) error {
+func checkOutputs(p *driver.Program, source *data.Source, saver *driver.Saver, o *Options) error {
 	if launch.Rank() != 0 {
 		return nil
 	}
@@ -116,7 +119,7 @@ func checkOutputs(p *driver.Program, source *data.Source, o *Options) error {
 			return err
 		}
 	}
-	return cmp.Or(p.InputFiles(source, o.EvalData).Write(option.Save.String(), o.Save), atomicfile.Check(o.Save))
+	return saver.Check(o.Save, p.InputFiles(source, o.EvalData))
 }
 
 // trainer is what the ranks of one run share.
@@ -131,7 +134,7 @@ type trainer struct {
 	perEpoch int
 	warn     func(string)
 	hashes   bool
-	metadata map[string]string // of the saved weights
+	saver    *driver.Saver
 
 	lagging      bool // the model keeps running statistics
 	attachedLoss bool // the job names a loss, so it is not the model's own
