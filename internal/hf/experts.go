@@ -1,6 +1,7 @@
 package hf
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -10,16 +11,15 @@ import (
 // expert, so that a projection of all the experts is one grouped matmul, and none is dropped or padded.
 func (g *graph) experts(x *ir.Value) *ir.Value {
 	n, c := &g.family.names, g.config
-	if c.BalancesExperts {
-		ir.Fail("output_router_logits is true, and the load-balancing loss that it adds is not built; set it to false in %s", configFile)
-	}
 	return g.module(g.family.class+"SparseMoeBlock", n.sparse, func() *ir.Value {
 		count, k := x.Size()/c.Width, c.ExpertsPerToken
 		tokens := g.Reshape(g.jitter(x), count, c.Width)
 		chosen, shares := g.route(tokens)
 		return g.module(g.family.class+"Experts", "experts", func() *ir.Value {
 			keys := g.Reshape(chosen, count*k)
-			sorted := func(x *ir.Value) *ir.Value { return g.Permute(g.Reshape(x, count*k, x.Size()/(count*k)), keys, c.Experts) }
+			sorted := func(x *ir.Value) *ir.Value {
+				return g.Permute(g.Reshape(x, count*k, x.Size()/(count*k)), keys, c.Experts)
+			}
 			rows, ends := sorted(g.Broadcast(g.Reshape(tokens, count, 1, c.Width), ir.Shape{count, k, c.Width})), g.GroupEnds(keys, c.Experts)
 
 			gate, up := g.eachExpert(n.expertGate, rows, ends, c.ExpertWidth), g.eachExpert(n.expertUp, rows, ends, c.ExpertWidth)
@@ -49,8 +49,9 @@ func (g *graph) route(tokens *ir.Value) (chosen, shares *ir.Value) {
 		probabilities := g.Softmax(logits)
 		chosen = g.topK(g.Op(ir.OpDetach, probabilities), c.ExpertsPerToken)
 
-		picked := g.Where(g.OneHot(chosen, c.Experts), g.Reshape(probabilities, tokens.Dim(0), 1, c.Experts))
-		shares := g.Reshape(g.Sum(picked, 2), chosen.Shape...)
+		picks := g.OneHot(chosen, c.Experts)
+		g.recordLoad(picks, probabilities)
+		shares := g.Reshape(g.Sum(g.Where(picks, g.Reshape(probabilities, tokens.Dim(0), 1, c.Experts)), 2), chosen.Shape...)
 		if c.NormalisesTopK {
 			return g.Div(shares, g.Sum(shares, 1))
 		}
@@ -83,4 +84,42 @@ func (g *graph) eachExpert(name string, rows, ends *ir.Value, out int) *ir.Value
 		w.Global.Members = members
 		return g.GroupedMatMul(ir.Rows, rows, g.SwapAxes(w, 1, 2), ends)
 	})
+}
+
+// BalancesExperts reports whether the loss has a term that evens out the experts' loads. That term needs an
+// attention_mask to leave padding out, even where attention needs none.
+func (m *Model) BalancesExperts() bool {
+	return m.task == CausalLM && m.config.Experts > 0 && m.config.BalancesExperts && m.config.BalanceWeight != 0
+}
+
+// load is, for each expert, the share of the tokens that choose it and its mean probability, summed over some layers.
+type load struct {
+	choices, probabilities *ir.Value
+	layers                 int
+}
+
+// recordLoad adds a layer to the graph's load. Its picks are [tokens, k, experts].
+func (g *graph) recordLoad(picks, probabilities *ir.Value) {
+	if !g.model.BalancesExperts() {
+		return
+	}
+	addMean := func(sum, x *ir.Value) *ir.Value {
+		if g.mask == nil {
+			x = g.Mean(x, 0)
+		} else {
+			real := g.Reshape(g.Cast(g.mask, ir.F32), g.mask.Size(), 1)
+			x = g.Div(g.Sum(g.Mul(x, real), 0), g.Sum(real, 0))
+		}
+		return g.Add(cmp.Or(sum, g.Like(x, 0)), x)
+	}
+	choices := g.Reshape(g.Sum(g.Cast(picks, ir.F32), 1), probabilities.Shape...)
+	g.load = load{addMean(g.load.choices, choices), addMean(g.load.probabilities, probabilities), g.load.layers + 1}
+}
+
+// balanceExperts adds the Switch Transformer's term to the loss. As in transformers, it takes the tokens of all layers together.
+func (g *graph) balanceExperts() {
+	if l, c := g.load, g.config; l.layers > 0 {
+		penalty := g.Scale(g.Total(g.Mul(l.choices, l.probabilities)), c.BalanceWeight*float64(c.Experts)/float64(l.layers*l.layers))
+		g.Store(g.Module.Declare(ir.Control, ir.Penalty, penalty.Type), penalty)
+	}
 }

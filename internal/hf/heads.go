@@ -72,6 +72,7 @@ func (g *graph) head(x *ir.Value) {
 		}
 	case CausalLM:
 		g.Output("logits", g.nextTokenLogits(x))
+		g.balanceExperts()
 	case MaskedLM:
 		g.Output("logits", g.family.predictMLM(g, x))
 	case TokenClassification:

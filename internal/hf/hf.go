@@ -171,6 +171,7 @@ type graph struct {
 	inputs
 	rotations map[layerType]rotation
 	masks     map[int]*ir.Value // by sliding window
+	load      load              // of the experts, if the loss is to balance it
 	fresh     []string          // the modules that the weights need not have: a new head
 }
 

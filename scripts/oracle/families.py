@@ -26,6 +26,7 @@ GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32, "resid_pdrop
 BERT = {**SIZES, "max_position_embeddings": 32, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 DISTILBERT = {"dim": 32, "hidden_dim": 40, "n_layers": 2, "n_heads": 4, "dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0}
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [2, 5, 9]}
+BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 
 
@@ -68,6 +69,11 @@ CASES = {
     "neox-serial": Case("gpt_neox", {**SIZES, "use_parallel_residual": False, "attention_bias": False, "hidden_act": "quick_gelu"}),
     "mixtral": Case("mixtral", {**LLAMA, "num_local_experts": 4, "sliding_window": 7}, rows="packed"),
     "qwen3-moe": Case("qwen3_moe", {**LLAMA, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 12, "mlp_only_layers": [0]}),
+    "mixtral-balanced": Case("mixtral", {**LLAMA, **BALANCED, "num_local_experts": 5}, rows="right"),
+    "qwen3-moe-balanced": Case(
+        "qwen3_moe",
+        {**LLAMA, **BALANCED, "num_hidden_layers": 4, "decoder_sparse_step": 2, "num_experts": 20, "norm_topk_prob": True},
+    ),
     "bert-masked": Case("bert", BERT, "MaskedLM", "right"),
     "bert-tokens": Case("bert", {**BERT, "hidden_act": "gelu_new"}, "TokenClassification", "right"),
     "bert-multi-label": Case("bert", {**BERT, "problem_type": "multi_label_classification"}, "SequenceClassification", "right"),
