@@ -59,6 +59,7 @@ func attachLoss(c *compilation) {
 	c.checkKeptOutputs()
 	l := lossBuilder{c, b, outputs[0]}
 	sum, count, slots := l.build(storedTo(b.Func, outputs[0]))
+	sum = l.penalize(sum, count)
 
 	slots = c.labelCapacity(slots * c.Strategy.Accumulation)
 	divisor := slots
