@@ -87,7 +87,7 @@ func checkModel(m *ir.Module) error {
 		return badinput.Errorf("a model has one function, @%s, and no kernels; %s", ir.Model, advice)
 	}
 	for _, g := range m.Globals {
-		state := g.Role > ir.Constant && g.Role != ir.Cache && g.Name != ir.RandomKey && g.Name != ir.MicroBatch && g.Name != ir.Samples
+		state := g.Role > ir.Constant && g.Role != ir.Cache && g.Name != ir.RandomKey && g.Name != ir.MicroBatch && g.Name != ir.Samples && g.Name != ir.Penalty
 		if state || !g.Matches(ir.Sharding{}) || g.Scaled || g.Host || g.Unit != "" || g.Kind != "" || g.FP8 || g.Uses != 0 || g.Optional {
 			return badinput.Errorf("%v is the compiler's to declare; %s", g, advice)
 		} else if !slices.Contains(m.Entries(), g.Entry) {
