@@ -61,7 +61,9 @@ func (j *Job) openAdapter(model frontend.Model) (*peft.Adapter, error) {
 		return nil, badinput.Errorf("the adapter %s is for the classes %s, and this job has %s; give data with the adapter's, or train a new one",
 			j.Adapter, show.Names(named), show.Names(j.Classes))
 	case j.Classes == nil && (named != nil || a.Outputs() != len(pretrained.Classes())):
-		j.Classes = SavedClasses(j.Adapter)
+		if j.Classes = SavedClasses(j.Adapter); len(j.Classes) == 1 { // transformers takes one output for a regression
+			j.Loss = cmp.Or(j.Loss, passes.MSE)
+		}
 	}
 	return a, nil
 }

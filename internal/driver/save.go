@@ -64,7 +64,7 @@ func (p *Program) Saver(source *data.Source) (*Saver, error) {
 
 // changes says how the model that a job trains differs from the one in its folder.
 func (j *Job) changes() hf.Changes {
-	problems := map[passes.Loss]string{passes.MSE: hf.Regression, "bce": hf.MultiLabel}
+	problems := map[passes.Loss]string{passes.MSE: hf.Regression, passes.BCE: hf.MultiLabel}
 	return hf.Changes{DType: ir.F32, Classes: j.Classes, ProblemType: cmp.Or(problems[j.Loss], hf.SingleLabel)}
 }
 
