@@ -22,8 +22,8 @@ import (
 
 // Job is everything but the model that decides what is compiled. Its zero value is AdamW in float32 on one rank of
 // this machine, for a model whose first output is its loss. [driver.Job] documents the fields:
-//   - Config and Set give the DeepSpeed config, and Ranks the world size.
-//   - Loss, Output and ClassAxis choose the loss, and Freeze and Trainable the parameters to train.
+//   - Config and Set give the DeepSpeed config, LR and BatchSize override it, and Ranks is the world size.
+//   - Loss, Output and ClassAxis choose the loss, and Freeze, TrainOnly and Trainable the parameters to train.
 //   - Dims, InputShapes and Lengths fix a model's symbolic dimensions.
 //   - Device, Target and MemoryLimit describe the machine.
 //   - Inference leaves training out, and Outputs keeps outputs in it.

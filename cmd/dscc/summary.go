@@ -48,8 +48,9 @@ func tabulateLosses(s *train.Summary) string {
 		fmt.Fprintln(table, strings.Join(cells, "\t"))
 	}
 	if c := s.Course; c.Window > 0 && c.Steps > 1 {
-		row(c.Start, "training, first %s", count(c.Window, "step", "steps"))
-		row(c.End, "training, last %s", count(c.Window, "step", "steps"))
+		steps := strings.TrimPrefix(count(c.Window, "step", "steps"), "1 ")
+		row(c.Start, "training, first %s", steps)
+		row(c.End, "training, last %s", steps)
 	}
 	if h := s.HeldOut; h != nil {
 		if h.Before != nil {
