@@ -128,12 +128,26 @@ func (j *Job) baseOf(model frontend.Model, m *ir.Module) (base peft.Base) {
 	if j.Classes != nil && base.Task != peft.TokenClassification {
 		base.Task = peft.Classification
 	}
-	for _, p := range m.WithRole(ir.Param) {
-		if weights.OriginOf(p.Init) == weights.Model { // it is drawn from a seed, and in no file
-			base.Untrained = append(base.Untrained, strings.TrimSuffix(p.Name, filepath.Ext(p.Name)))
+	base.Untrained = untrainedModules(m.WithRole(ir.Param))
+	return base
+}
+
+// untrainedModules lists those of a pretrained model whose weights are drawn from a seed, since no file has them.
+func untrainedModules(params []*ir.Global) (modules []string) {
+	for _, p := range params {
+		if weights.OriginOf(p.Init) == weights.Model {
+			modules = append(modules, strings.TrimSuffix(p.Name, filepath.Ext(p.Name)))
 		}
 	}
-	return base
+	return asSet(modules)
+}
+
+// noteUntrained says once that a pretrained model's head is new, unless an adapter or other weights have replaced it. The caller holds mu.
+func (p *Program) noteUntrained() {
+	if modules := untrainedModules(p.WeightGlobals()); p.origin.pretrained != nil && len(modules) > 0 && !p.origin.noted {
+		p.origin.noted = true
+		p.job.warn("the classifier starts with new weights in " + show.Names(modules))
+	}
 }
 
 // expectedIn lists the weights that a file must have, and gives an adapter's tensors in it the program's names. The caller holds mu.

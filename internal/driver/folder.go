@@ -54,6 +54,7 @@ func (p *Program) WriteFolder(ctx context.Context, dir string, verify func() err
 	if err := cmp.Or(p.recallWeights(), p.build(ctx)); err != nil {
 		return err
 	}
+	p.noteUntrained()
 	resolved, err := json.Marshal(p.config)
 	if err != nil {
 		return err

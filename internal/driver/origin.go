@@ -25,6 +25,7 @@ type origin struct {
 
 	adapter    *peft.Binding                     // nil if it has none
 	pretrained func() (map[string][]byte, error) // the files that transformers needs beside the weights; nil for other models
+	noted      bool                              // see [Program.noteUntrained]
 }
 
 // describe is nil unless the model is a Hugging Face one.

@@ -168,6 +168,7 @@ func (p *Program) initialState() (none runtime.Sources, err error) {
 	if err := checkBase(p.origin.adapter, p.weight, p.job.AllowMismatch); err != nil {
 		return none, err
 	}
+	p.noteUntrained()
 	state := map[runtime.Key]ir.Source{}
 	var missing []string
 	for _, g := range p.globals() {

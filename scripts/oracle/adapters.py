@@ -1,6 +1,6 @@
 """Checks that PEFT and transformers load what dscc saves, and that dscc loads what PEFT saves, with the same loss.
 
-    adapters.py DSCC [NAME...]
+adapters.py DSCC [NAME...]
 """
 
 import json
@@ -10,13 +10,14 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers as hf
-from families import BERT, CLASSES, DISTILBERT, GEMMA, GPT2, LLAMA, Case, make_batch, make_model
+from families import BERT, DISTILBERT, GEMMA, GPT2, LLAMA, Case, make_batch, make_model
 from safetensors.torch import load_file, save_file
 
 TOLERANCE = 2e-5
@@ -36,7 +37,12 @@ class Pair:
 PAIRS = {
     "llama": Pair(
         Case("llama", TIED, dtype=torch.bfloat16),
-        {"target_modules": "all-linear", "rank_pattern": {"0.mlp.up_proj": 2, "up_proj": 6}, "alpha_pattern": {"^model.layers.1.*": 3}, "use_rslora": True},
+        {
+            "target_modules": "all-linear",
+            "rank_pattern": {"0.mlp.up_proj": 2, "up_proj": 6},
+            "alpha_pattern": {"^model.layers.1.*": 3},
+            "use_rslora": True,
+        },
         dtype=torch.bfloat16,
     ),
     "llama-layers": Pair(
@@ -63,18 +69,22 @@ PAIRS = {
 }
 
 
+def run_in(folder: Path, dscc: str, command: str, *more: str) -> str:
+    return subprocess.run([dscc, *command.split(), *more], cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
 def compare(dscc: str, pair: Pair, folder: Path) -> Iterator[tuple[str, float]]:
     """Yields the relative difference for each way in which weights travel."""
     make_model(pair.model, folder / "model")
     batch = make_batch(pair.model)
     save_file(batch, folder / "data.safetensors")
     (folder / "ds.json").write_text(json.dumps(CONFIG))
-
-    def run(command: str, *more: str) -> str:
-        return subprocess.run([dscc, *command.split(), *more], cwd=folder, check=True, capture_output=True, text=True).stdout
+    run = partial(run_in, folder, dscc)
 
     def load(name: str) -> Any:
-        model, report = getattr(hf, f"AutoModelFor{pair.model.task}").from_pretrained(folder / name, output_loading_info=True, attn_implementation="eager")
+        model, report = getattr(hf, f"AutoModelFor{pair.model.task}").from_pretrained(
+            folder / name, output_loading_info=True, attn_implementation="eager"
+        )
         assert not any(report.values()), report
         return model
 
@@ -110,19 +120,48 @@ def compare(dscc: str, pair: Pair, folder: Path) -> Iterator[tuple[str, float]]:
     run(f"{train} 1 --save whole")
     run(f"{train} 1 --save whole.safetensors")
     yield "whole", off(load("whole"), "model --weights whole.safetensors")
-    assert task == "CAUSAL_LM" or load("whole").config.num_labels == CLASSES
+
+
+def compare_new_head(dscc: str, folder: Path) -> Iterator[tuple[str, float]]:
+    """Makes a classifier of a masked language model, which has no pooler either."""
+    make_model(Case("bert", BERT, "MaskedLM"), folder / "model")
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "red", "green", "blue"]
+    hf.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder / "model")
+    rows = {"red red blue": "warm", "green": "cool", "blue green": "cold"}
+    (folder / "data.csv").write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in rows.items()))
+    run, data = partial(run_in, folder, dscc), "--data data.csv --text text --label label"
+    run(f"train model {data} --steps 3 --lr 0.01 --lora 2 --save adapter")
+    run(f"train model {data} --steps 3 --lr 0.01 --save whole")
+    run("export model --adapter adapter -o merged")
+
+    auto = hf.AutoModelForSequenceClassification
+    merged, batch = (
+        auto.from_pretrained(folder / "merged"),
+        hf.AutoTokenizer.from_pretrained(folder / "whole")([*rows], padding=True, return_tensors="pt"),
+    )
+    labels = torch.tensor([merged.config.label2id[label] for label in rows.values()])
+    for way, model, flags in (
+        (
+            "ours",
+            peft.PeftModel.from_pretrained(auto.from_pretrained(folder / "model", num_labels=len(rows)), folder / "adapter"),
+            "model --adapter adapter",
+        ),
+        ("merged", merged, "model --adapter adapter"),
+        ("whole", auto.from_pretrained(folder / "whole"), "whole"),
+    ):
+        yield way, abs(json.loads(run(f"eval {flags} {data} --json"))["loss"] / model.eval()(**batch, labels=labels).loss.item() - 1)
 
 
 def main() -> int:
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
-    failed = 0
-    for name in sys.argv[2:] or PAIRS:
+    dscc, failed = str(Path(sys.argv[1]).resolve()), 0
+    for name in sys.argv[2:] or [*PAIRS, "new-head"]:
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as folder:
             try:
-                errors = dict(compare(str(Path(sys.argv[1]).resolve()), PAIRS[name], Path(folder)))
+                errors = dict(compare_new_head(dscc, Path(folder)) if name == "new-head" else compare(dscc, PAIRS[name], Path(folder)))
                 ok, result = all(e < TOLERANCE for e in errors.values()), " ".join(f"{way} {e:.0e}" for way, e in errors.items())
             except subprocess.CalledProcessError as e:
                 ok, result = False, e.stderr.strip()
