@@ -16,7 +16,9 @@ func streamWeights(c *compilation) {
 			continue
 		}
 		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-			if !isProduct(v) || v.Rank() != 2 || v.Dim(0) != 1 || weightBeneath(v.Args[1]) == nil {
+			if v.Grouped == ir.Rows && v.Dim(0) <= v.Args[2].Size() {
+				return streamGroups(b, v)
+			} else if !isProduct(v) || v.Rank() != 2 || v.Dim(0) != 1 || weightBeneath(v.Args[1]) == nil {
 				return nil
 			}
 			row, w := b.Cast(v.Args[0], v.DType), v.Args[1]
@@ -26,4 +28,18 @@ func streamWeights(c *compilation) {
 			return b.Sum(b.Mul(b.Cast(w, v.DType), b.Reshape(row, w.Dim(0), 1)), 0)
 		})
 	}
+}
+
+// streamGroups does the same for a grouped matmul with a row or so in each group, as when one token goes to its experts.
+// Each row looks its own matrix up, so no other is read.
+func streamGroups(b *ir.Builder, v *ir.Value) *ir.Value {
+	x, w, ends := v.Args[0], v.Args[1], v.Args[2]
+	if w.Op != ir.OpTranspose || !slices.Equal(w.Axes, []int{0, 2, 1}) || weightBeneath(w) == nil {
+		return nil
+	}
+	rows := v.Dim(0)
+	group := b.Sum(b.Cast(b.Op(ir.OpLe, ends, b.Iota(ir.TypeOf(ir.I32, rows, 1), 0)), ir.I32), 1)
+	matrices := b.Cast(b.Gather(w.Args[0], b.Reshape(group, rows)), v.DType)
+	products := b.Reshape(b.Sum(b.Mul(matrices, b.Reshape(b.Cast(x, v.DType), rows, 1, x.Dim(1))), 2), v.Shape...)
+	return b.Where(b.Op(ir.OpLt, group, b.Like(group, float64(ends.Size()))), products)
 }
