@@ -51,7 +51,7 @@ func trainCommand(c console) *cobra.Command {
 	flags := command.Flags()
 	flags.StringVar(&t.job.data, "data", "", dataUsage)
 	flags.Var(positive(&t.options.Steps), "steps", "stop after this many optimizer steps")
-	flags.Var(positive(&t.options.Epochs), "epochs", "stop after this many passes over the data (default: 1, unless --steps is given)")
+	flags.Var(positive(&t.options.Epochs), "epochs", "stop after this many passes over the data (default without --steps: 1, or up to 3 to fine-tune on little data)")
 	flags.BoolVar(&t.options.NoShuffle, "no-shuffle", false, "take the samples in the file's order")
 	flags.BoolVar(&t.options.DropLast, "drop-last", false, "leave out the samples that do not fill an epoch's last batch")
 	flags.StringVar(&t.heldOut, "eval-data", "", "report the loss on this data `FILE` as training goes, and keep the best checkpoint")
@@ -116,6 +116,10 @@ func (t *training) run(ctx context.Context, model string) error {
 	defer p.Close()
 	if !t.noSave {
 		t.options.Fallback = p.DefaultSave()
+	}
+	if epochs := t.job.defaultEpochs(p); t.options.Steps == 0 && t.options.Epochs == 0 && epochs > 1 {
+		t.options.Epochs = epochs
+		t.say("the data is small, so training takes %d epochs; --epochs gives another number", epochs)
 	}
 
 	// Ctrl-C also ends a tee that reads the output. The next message must not kill the run before it has saved.
