@@ -96,7 +96,7 @@ func (r *renderer) operator(op string, x, y jinja.Value) jinja.Value {
 	case op == "~", op == "+" && x.IsString() && y.IsString():
 		return jinja.NewString(r.str(x) + r.str(y))
 	case op == "+" && x.IsList() && y.IsList():
-		return jinja.NewList(append(r.items(x), r.items(y)...))
+		return r.hold(jinja.NewList(append(r.items(x), r.items(y)...)))
 	case op == "*" && x.IsInt() && (y.IsString() || y.IsList()):
 		return r.operator(op, y, x)
 	case op == "*" && x.IsString() && y.IsInt():
@@ -104,7 +104,7 @@ func (r *renderer) operator(op string, x, y jinja.Value) jinja.Value {
 		return jinja.NewString(strings.Repeat(x.AsString(), max(int(y.AsInt()), 0)))
 	case op == "*" && x.IsList() && y.IsInt():
 		r.spendEach(int(y.AsInt()), x.AsList().Len()*valueCost)
-		return jinja.NewList(slices.Repeat(x.AsList().Items, max(int(y.AsInt()), 0)))
+		return r.hold(jinja.NewList(slices.Repeat(x.AsList().Items, max(int(y.AsInt()), 0))))
 	}
 	a, okA := number(x)
 	b, okB := number(y)
@@ -275,7 +275,7 @@ func (r *renderer) format(a arguments) jinja.Value {
 func (r *renderer) mapItems(a arguments) jinja.Value {
 	items := r.items(a.at(0))
 	if path := a.named["attribute"]; path.IsString() {
-		return jinja.NewList(attributes(items, path.AsString(), a.named["default"]))
+		return r.hold(jinja.NewList(attributes(items, path.AsString(), a.named["default"])))
 	}
 	filter := filters[a.at(1).AsString()]
 	if change := map[string]func(string) string{"upper": strings.ToUpper, "lower": strings.ToLower}[a.at(1).AsString()]; change != nil {

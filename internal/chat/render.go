@@ -65,10 +65,7 @@ var functions = map[string]function{
 		r.step()
 		return jinja.Undefined()
 	},
-	"_hold": func(r *renderer, a arguments) jinja.Value {
-		r.hold(a.at(0))
-		return a.at(0)
-	},
+	"_hold": func(r *renderer, a arguments) jinja.Value { return r.hold(a.at(0)) },
 	"_assign": func(r *renderer, a arguments) jinja.Value {
 		if !r.isNamespace(a.at(0)) {
 			panic(errors.New("only a namespace has attributes that can be set"))
@@ -174,11 +171,12 @@ func (r *renderer) step() {
 
 func (r *renderer) isNamespace(v jinja.Value) bool { return v.IsDict() && r.namespaces[v.AsDict()] }
 
-// hold pays for a value that gets a name. A namespace's contents were paid for as they were set.
-func (r *renderer) hold(v jinja.Value) {
+// hold pays for a value that gets a name, or for a new collection. A namespace's contents were paid for as they were set.
+func (r *renderer) hold(v jinja.Value) jinja.Value {
 	if !r.isNamespace(v) {
 		r.weigh(v, 0)
 	}
+	return v
 }
 
 // weigh pays for all that a value refers to, however often, so that none can double for nothing. Only a namespace can change, and nothing

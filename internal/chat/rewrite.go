@@ -26,13 +26,20 @@ func rewrite(tags []tag) (string, error) {
 			w.emit("{#%s#}", strings.Repeat("\n", t.line-line))
 			line = t.line
 		}
-		if !t.statement {
+		if i := slices.IndexFunc(t.tokens, isReserved); i >= 0 {
+			return "", fmt.Errorf("line %d: the name %s is reserved", line, t.tokens[i])
+		} else if !t.statement {
 			w.emit("{{ _print(%s) }}", expression(t.tokens))
 		} else if err := w.statement(t.tokens[0], t.tokens[1:]); err != nil {
 			return "", fmt.Errorf("line %d: %w", line, err)
 		}
 	}
 	return strings.Join(w.out, ""), nil
+}
+
+// isReserved keeps a template from replacing the functions that guard it, and from calling the engine's filters around them.
+func isReserved(name string) bool {
+	return name[0] == '_' && (functions[name] != nil || strings.Contains(name, "_filter_") || strings.Contains(name, "_method_"))
 }
 
 type rewriter struct {
@@ -68,7 +75,11 @@ func (w *rewriter) statement(keyword string, tokens []string) error {
 	case "for":
 		w.emit("{%% for %s %%}{{ _step() }}", expression(unpackInCondition(tokens)))
 	case "macro", "call":
-		w.emit("{%% %s %s %%}{{ _enter(%s) }}", keyword, expression(tokens), strings.Join(parameters(keyword, tokens), ", "))
+		head := 0 // the parameters of a call block come first, and are no tuple
+		if slices.Index(tokens, "(") == 0 {
+			head = slices.Index(tokens, ")") + 1
+		}
+		w.emit("{%% %s %s %s %%}{{ _enter(%s) }}", keyword, strings.Join(tokens[:head], " "), expression(tokens[head:]), strings.Join(parameters(keyword, tokens), ", "))
 	case "endmacro", "endcall":
 		w.emit("{{ _leave() }}{%% %s %%}", keyword)
 	case "generation":
@@ -152,11 +163,14 @@ func parameters(keyword string, tokens []string) (names []string) {
 
 // expression rewrites the operands among some tokens. What lies between them, such as keywords and comparisons, is the engine's to parse.
 func expression(tokens []string) string {
-	p := parser{tokens}
+	p := parser{tokens: tokens}
 	return strings.Join(p.sequence(), " ")
 }
 
-type parser struct{ tokens []string }
+type parser struct {
+	tokens []string
+	listed bool // the last brackets had a comma of their own
+}
 
 func (p *parser) peek(i int) string {
 	if i >= len(p.tokens) {
@@ -238,9 +252,11 @@ func (p *parser) postfix() string {
 	case t == "-" || t == "+":
 		return p.next() + p.postfix()
 	case t == "(" || t == "[" || t == "{":
-		out = p.brackets(false)
+		if out = p.brackets(false); t != "(" || p.listed {
+			out = "_hold(" + out + ")"
+		}
 	case t == "dict" && p.peek(1) == "(" && p.peek(3) == "=":
-		out = p.dict()
+		out = "_hold(" + p.dict() + ")"
 	case p.atOperand():
 		out = p.next()
 	}
@@ -253,6 +269,8 @@ func (p *parser) postfix() string {
 			out += "[" + name + "]"
 		case t == "." && p.peek(2) == "(" && methods[name] != nil:
 			out += "|_method_" + name
+		case t == "." && methods[name] != nil: // the engine's own method must not escape as a value
+			out += "[" + quote(name) + "]"
 		case t == "|" && filters[name] != nil:
 			out += "|_filter_" + name
 		case t == "|" && (name == "selectattr" || name == "rejectattr") && p.peek(4) == ")": // the engine must be told the default test
@@ -269,7 +287,7 @@ func (p *parser) postfix() string {
 
 func (p *parser) brackets(subscript bool) string {
 	opener, items, closer := p.next(), p.sequence(), p.next()
-	if !subscript || !slices.Contains(items, ":") {
+	if p.listed = slices.Contains(items, ","); !subscript || !slices.Contains(items, ":") {
 		return opener + strings.Join(items, " ") + " " + closer // apart, or two braces would end the tag
 	}
 	var bounds []string

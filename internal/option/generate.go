@@ -2,5 +2,5 @@ package option
 
 // The options of generation.
 const (
-	MaxNewTokens Name = "Settings.MaxNewTokens"
+	MaxNewTokens Name = "a limit on new tokens of"
 )
