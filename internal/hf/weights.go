@@ -77,7 +77,7 @@ func (g *graph) storedApart(a, b string) bool {
 // bindWeights gives each parameter its stored value, unless it is of a new head. It refuses files that do not suit the config.
 func (g *graph) bindWeights() error {
 	unread := maps.Clone(g.stored)
-	var missing, initialised []string
+	var missing []string
 	params, values := g.Module.WithRole(ir.Param), map[string]ir.Source{}
 	for _, p := range weights.Unstacked(params...) {
 		stored := ""
@@ -91,7 +91,6 @@ func (g *graph) bindWeights() error {
 		case s != nil && weights.Fits(s, p.Type):
 			values[p.Name] = s
 		case slices.Contains(g.fresh, module):
-			initialised = append(initialised, module)
 		case g.stored == nil:
 			values[p.Name] = absent{ir.Type{DType: g.config.storedType(), Shape: p.Shape}, g.model.dir}
 		case s == nil:
@@ -110,9 +109,6 @@ func (g *graph) bindWeights() error {
 	weights.Restack(values, params)
 	for _, p := range params {
 		p.Init = cmp.Or(values[p.Name], p.Init)
-	}
-	if len(initialised) > 0 {
-		g.warn("the classifier starts with new weights in %s", show.Names(slices.Compact(initialised)))
 	}
 	return nil
 }
