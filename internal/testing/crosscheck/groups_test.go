@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/dscc-dev/dscc/internal/target"
@@ -91,5 +92,21 @@ func TestPermuteIsAStableSort(t *testing.T) {
 		x := b.check("decompose", "simplify")
 		agree(t, "sorted", x.tensor(ir.Output, "sorted"), vector(order), 0)
 		agree(t, "restored", x.tensor(ir.Output, "restored"), vector(ir.AxisRange(0, n)), 0)
+	})
+}
+
+func TestADecodedTokenLooksUpItsOwnMatrices(t *testing.T) {
+	eachOf(t, []string{"avx2", "sm_80"}, func(t *testing.T, to target.Target) {
+		b := benchFor(t, to)
+		values := b.integers(ir.BF16, 5, 7, 40)
+		w := b.Load(b.Module.Add(&ir.Global{Role: ir.Param, Name: "w", Type: values.Type, Init: values.Global.Init, Frozen: true}))
+		b.Store(b.Module.Declare(ir.Cache, "keys", w.Type), w)
+		ends := b.given(ir.TensorOf(ir.TypeOf(ir.I32, 5), 0, 1, 1, 3, 3))
+		b.result("product", b.GroupedMatMul(ir.Rows, b.integers(ir.BF16, 4, 40), b.SwapAxes(w, 1, 2), ends))
+		for _, k := range b.check("matvec").program.Kernels {
+			if strings.HasPrefix(k.Name, "matmul") {
+				t.Errorf("%s packs the weights", k.Name)
+			}
+		}
 	})
 }
