@@ -91,16 +91,20 @@ func (z *bufferiser) analyse() {
 	}
 }
 
-// findReplaced lets a running sum stay in one buffer: a value that is kept is written over the one that it adds to.
+// findReplaced has a call write a result over an operand that dies there, so that a running sum, say, stays in one buffer.
+// A result that goes to state is better computed there.
 func (z *bufferiser) findReplaced(result *ir.Value) {
-	call := result.Args[0]
-	if call.Op != ir.OpCall || len(call.Kernel.Results) > 1 || call.Kernel.Results[0].Op != ir.OpKeep {
+	call, dest := result.Args[0], z.dest[result]
+	if call.Op != ir.OpCall || dest != nil && dest.Role != ir.Activation || result.Size() != call.Kernel.Domain.Size() {
 		return
 	}
 	for _, arg := range call.Args {
-		same := func(v *ir.Value) bool { return v == arg }
-		if arg.Op == ir.OpResult && arg.Type.Equal(result.Type) && z.lastUse[arg] == z.at[call] && readsInStep(call, same) {
-			z.replaces[result], z.dest[arg] = arg, z.dest[result]
+		if arg.Op != ir.OpResult || arg.Args[0].Op != ir.OpCall || arg.Args[0].Kernel.Nest == ir.NestScatter || z.lastUse[arg] != z.at[call] {
+			continue
+		}
+		taken := slices.ContainsFunc(z.users[call], func(other *ir.Value) bool { return z.replaces[other] == arg })
+		if !taken && arg.Bytes() == result.Bytes() && readsInStep(call, func(v *ir.Value) bool { return v == arg }) {
+			z.replaces[result], z.dest[arg] = arg, dest
 			return
 		}
 	}

@@ -17,7 +17,7 @@ func narrowFrozen(c *compilation) {
 	for _, p := range c.WithRole(ir.Param) {
 		before := p.DType
 		switch asked := c.Strategy.FrozenDType; {
-		case !p.Frozen || asked == strategy.FrozenF32:
+		case !p.Frozen || asked == strategy.FrozenF32 || c.Adapter.Trains(p.Name): // an adapter is evaluated as it was trained
 		case asked == strategy.FrozenNF4 && linear[p]:
 			p.DType = ir.NF4
 		case p.DType != ir.F32:
@@ -31,7 +31,12 @@ func narrowFrozen(c *compilation) {
 		case startsAsHalf(p) && c.Strategy.FP8 == 0:
 			p.DType, p.Exact = p.Init.Stored().DType, true
 		}
-		narrowed[p] = p.DType != before
+		if p.DType != before {
+			narrowed[p] = true
+		}
+	}
+	if len(narrowed) == 0 {
+		return
 	}
 	for _, f := range c.Funcs {
 		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
@@ -43,6 +48,7 @@ func narrowFrozen(c *compilation) {
 			}
 			return nil
 		})
+		f.Prune()
 	}
 }
 

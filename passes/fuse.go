@@ -21,6 +21,7 @@ import (
 func fuse(c *compilation) {
 	constants := map[string]*ir.Global{}
 	for _, f := range c.Funcs {
+		f.Expand(c.Module, func(v *ir.Value) bool { return v.Op == ir.OpDetach }) // see rederive
 		poolConstants(c.Module, f, constants, c.tablePrefix())
 		c.kernels.outline(f, groupOps(f, materialise(c.Module, f), c.Target.Chain()))
 	}
@@ -83,7 +84,7 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool, limits target.ChainLimits) 
 			for _, u := range s.uses[v.Position()] {
 				s.passOn(v, use{group: u.group, often: true})
 			}
-		case class == ir.View && !copies[v], free[v.Position()] && !s.shared[v.Position()]:
+		case class == ir.View && !copies[v], (free[v.Position()] || isWidening(v)) && !s.shared[v.Position()]:
 			for _, u := range s.uses[v.Position()] {
 				s.passOn(v, u)
 			}
@@ -92,6 +93,7 @@ func groupOps(f *ir.Func, copies map[*ir.Value]bool, limits target.ChainLimits) 
 		}
 	}
 	s.joinChains(f)
+	s.extendEpilogues(f, users)
 	return s
 }
 
@@ -114,7 +116,7 @@ func (s *grouping) settleUses(v *ir.Value) {
 }
 
 // place puts v in the first kernel that uses it, or else in a new one.
-func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
+func (s *grouping) place(v *ir.Value, at int, epilogue epilogue) {
 	var first use
 	ways := 0 // in which the first group to run uses v
 	for _, u := range s.uses[v.Position()] {
@@ -131,8 +133,8 @@ func (s *grouping) place(v *ir.Value, at int, epilogue bool) {
 		}
 	}
 	s.shared[v.Position()] = s.shared[v.Position()] || slices.ContainsFunc(s.uses[v.Position()], func(u use) bool { return u.group != first.group })
-	// A value that is stored anyway is best stored by the matmul that it finishes.
-	prefersMatMul := ways > 0 && epilogue && s.shared[v.Position()] && first.group.nest != ir.NestMap
+	// A value that is stored anyway, or in the product's stead, is best stored by the matmul that it finishes.
+	prefersMatMul := ways > 0 && (epilogue.followsMatMul() && s.shared[v.Position()] && first.group.nest != ir.NestMap || epilogue.shrinks && !first.takesMatMul())
 	if ways == 0 && s.next.takesSibling(v) {
 		first, ways = use{group: s.next}, 1
 	}
@@ -259,17 +261,4 @@ func freeOps(f *ir.Func) []bool {
 		free[at] = free[at] || steps > 0 && f.Values[at].Op.Class() == ir.Elementwise
 	}
 	return free
-}
-
-// epilogueOps finds the elementwise ops that are all that is left of a matmul's product.
-func epilogueOps(f *ir.Func, users map[*ir.Value][]*ir.Value) []bool {
-	follows := make([]bool, len(f.Values))
-	for _, v := range f.Values {
-		if v.Op.Class() == ir.Elementwise || v.Op == ir.OpReshape {
-			follows[v.Position()] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool {
-				return (arg.Op == ir.OpMatMul || follows[arg.Position()]) && len(users[arg]) == 1 && arg.Size() == v.Size()
-			})
-		}
-	}
-	return follows
 }

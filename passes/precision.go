@@ -79,23 +79,36 @@ type precision struct {
 // precisionPlan leaves out the ops that are plain float32.
 type precisionPlan map[*ir.Value]precision
 
-// planMatMuls rounds the operands of each product, and its result, after a bias add that alone uses it.
+// planMatMuls rounds the operands of each product, and its result, after the adds that alone use it: of an earlier product, such as an adapter's, and of a bias.
 func planMatMuls(f *ir.Func) precisionPlan {
 	users, plan := f.Users(), precisionPlan{}
 	for _, v := range f.Values {
 		if !multiplies(v) || v.Float32 {
 			continue
 		}
-		plan[v] = precision{half: true, roundsOperands: true, roundsResult: true}
+		plan[v] = precision{half: true, roundsOperands: true}
 		last := v
-		for len(users[last]) == 1 && users[last][0].Op == ir.OpReshape {
-			last = users[last][0]
+		if sum, other := soleSum(last, users); sum != nil && other.Size() == v.Size() && plan[beneathViews(other)].roundsOperands {
+			last, plan[sum] = sum, precision{half: true}
 		}
-		if u := users[last]; len(u) == 1 && u[0].Op == ir.OpAdd && min(u[0].Args[0].Size(), u[0].Args[1].Size()) < v.Size() {
-			plan[v], plan[u[0]] = precision{half: true, roundsOperands: true}, precision{half: true, roundsResult: true}
+		if sum, other := soleSum(last, users); sum != nil && other.Size() < v.Size() {
+			last = sum
 		}
+		plan[last] = precision{half: true, roundsOperands: last == v, roundsResult: true}
 	}
 	return plan
+}
+
+// soleSum returns the add that is the only use of v, through any reshapes, and its other operand. It returns nil if there is none.
+func soleSum(v *ir.Value, users map[*ir.Value][]*ir.Value) (sum, other *ir.Value) {
+	for len(users[v]) == 1 && users[v][0].Op == ir.OpReshape {
+		v = users[v][0]
+	}
+	if len(users[v]) != 1 || users[v][0].Op != ir.OpAdd {
+		return nil, nil
+	}
+	sum = users[v][0]
+	return sum, sum.Args[1-slices.Index(sum.Args, v)]
 }
 
 func multiplies(v *ir.Value) bool {

@@ -29,7 +29,7 @@ func simplifyFunc(m *ir.Module, f *ir.Func) {
 		changed = false
 		seen := expressions{make([][4]*ir.Value, len(f.Values)), map[string]*ir.Value{}}
 		f.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
-			if v.DType == ir.Void {
+			if v.DType == ir.Void || v.Op == ir.OpDetach { // what follows one is repeated on purpose
 				return nil
 			}
 			for _, simpler := range rules {
@@ -119,6 +119,8 @@ func mergeViews(b *ir.Builder, v *ir.Value) *ir.Value {
 	switch {
 	case keepsOrder(v) && (v.Op != ir.OpReshape || x.Shape.Equal(v.Shape)):
 		return b.Reshape(x, v.Shape...)
+	case v.Op == ir.OpPad && v.Shape.Equal(x.Shape): // with no margin, it only reverses some axes
+		return b.Slice(x, v.Start, v.Step, v.Shape)
 	case v.Op == ir.OpReshape && x.Op == ir.OpReshape:
 		return b.Reshape(x.Args[0], v.Shape...)
 	case v.Op == ir.OpTranspose && x.Op == ir.OpTranspose:

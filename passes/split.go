@@ -1,6 +1,7 @@
 package passes
 
 import (
+	"maps"
 	"slices"
 	"strconv"
 
@@ -19,7 +20,7 @@ func split(c *compilation) {
 	forward.Results = slices.DeleteFunc(slices.Clone(joint.Values), func(v *ir.Value) bool { return v.Op != ir.OpKeep })
 	dropStores(forward, storedByBackward)
 	forward.Results = nil
-	kept := keptValues(forward, setOf(c.root.Facts.Recomputed), c.slots() > 1)
+	origins := c.chooseOrigins(joint, forward)
 
 	backward := joint.Clone(backwardFunc)
 	backward.Phase = ir.Backward
@@ -27,15 +28,24 @@ func split(c *compilation) {
 	for _, v := range forward.Values {
 		end += slices.Index(joint.Values[end:], v) + 1
 	}
+	byCopy := map[*ir.Value]origin{}
 	for i, v := range backward.Values {
+		old := joint.Values[i]
 		early[v] = i < end && v.Op != ir.OpStore // by position, since simplify leaves ops there that only backward uses
-		if old := joint.Values[i]; kept[old] {
+		if byCopy[v] = origins[old]; origins[old].isKept() {
 			*v = ir.Value{Op: ir.OpLoad, Type: v.Type, Scope: v.Scope}
 			originalOf[v] = old
 		}
 	}
+	thin, frozen := gradientsWhere(joint, backward, origins, hasLowRank), gradientsWhere(joint, backward, origins, multipliesFrozen)
+	maps.DeleteFunc(frozen, func(v *ir.Value, _ bool) bool { return thin[v] })
 	backward.Values = slices.DeleteFunc(backward.Values, func(v *ir.Value) bool { return v.Op == ir.OpUnshard })
 	dropStores(backward, func(g *ir.Global) bool { return !storedByBackward(g) })
+	rederive(c.Module, backward, byCopy, early)
+	backward.Prune()
+	// The gradient of an adapted layer's input waits for those of the adapter, and its larger term comes last, to take the sum as its epilogue.
+	sink(backward, thin)
+	sink(backward, frozen)
 	sink(backward, early)
 	gatherSoftmaxes(backward, early)
 
@@ -59,15 +69,15 @@ func storedByBackward(g *ir.Global) bool {
 	return accumulates(g) || g.Role == ir.Cotangent || g.Kind == ir.GradientHistory
 }
 
-// sink moves some ops down to their first users, so that their results live no longer than they must.
+// sink moves some ops down to their first users, so that their results live no longer than they must. The operands of one op keep their order.
 func sink(f *ir.Func, sinks map[*ir.Value]bool) {
-	old, placed := f.Values, map[*ir.Value]bool{}
+	old, placed, at := f.Values, map[*ir.Value]bool{}, positions(f.Values)
 	f.Values = nil
 	var place func(v *ir.Value)
 	place = func(v *ir.Value) {
 		if !placed[v] {
 			placed[v] = true
-			for _, arg := range v.Args {
+			for _, arg := range slices.SortedFunc(slices.Values(v.Args), func(x, y *ir.Value) int { return at[x] - at[y] }) {
 				place(arg)
 			}
 			f.Values = append(f.Values, v)
@@ -81,15 +91,15 @@ func sink(f *ir.Func, sinks map[*ir.Value]bool) {
 }
 
 // keptValues chooses the values of forward that backward will load and not compute again.
-// If other forward passes come between the two, the data is among them.
-func keptValues(forward *ir.Func, recomputed moduleSet, interleaved bool) map[*ir.Value]bool {
+// regionOf names the recomputed module that an op is in, if any. If other forward passes come between the two, the data is among them.
+func keptValues(forward *ir.Func, regionOf func(*ir.Value) string, interleaved bool) map[*ir.Value]bool {
 	overwritten, stored := map[*ir.Global]bool{}, map[*ir.Value]bool{}
 	region, crosses := map[*ir.Value]string{}, map[*ir.Value]bool{}
 	for _, v := range forward.Values {
 		if v.Op == ir.OpStore || interleaved && v.Op == ir.OpLoad && (v.Global.Role == ir.Input || v.Global.Role == ir.Control) {
 			overwritten[v.Global] = true
 		}
-		region[v] = recomputed.innermost(v.Scope)
+		region[v] = regionOf(v)
 		for _, arg := range v.Args {
 			if source := beneathViews(arg); region[source] != region[v] {
 				crosses[source] = true

@@ -60,6 +60,9 @@ func (mm *matMul) choose() program.KernelSchedule {
 	)
 	rows, vectors := mm.microkernel()
 	s := program.KernelSchedule{TileRows: rows, TileColumns: mm.lanes * min(vectors, index.CeilDiv(mm.n, mm.lanes)), Unroll: 4}
+	if s.TileColumns == mm.lanes && mm.m >= 4*rows { // a thin product needs more rows to have a sum for each multiply-add in flight
+		s.TileRows *= 2
+	}
 
 	// A left operand that lies along m is packed in whole vectors and whole cache lines.
 	// For any other, a strip is short, so that what is prefetched for it is soon used.
