@@ -73,7 +73,7 @@ func TestAnAdapterIsSavedResumedAndMerged(t *testing.T) {
 
 	f.run("export llama --weights run/steps -o merged", exitOK)
 	f.wantIn("merged/config.json", `"dtype": "float32"`)
-	base, adapted, merged := f.loss("llama"+data), f.loss("llama --adapter run"+data), f.loss("merged"+data)
+	base, adapted, merged := *readLog(t, f.path("run/log"))[0].Loss, f.loss("llama --adapter run"+data), f.loss("merged"+data)
 	if !(adapted < base-0.01 && math.Abs(merged-adapted) < 1e-5) {
 		t.Errorf("the loss is %v for the model, %v with the adapter, and %v merged", base, adapted, merged)
 	}

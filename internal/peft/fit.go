@@ -2,6 +2,7 @@ package peft
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -54,6 +55,7 @@ type fitting struct {
 	unused           map[string]ir.Source
 	missing, ignored []string
 	misshapen        error
+	hasExperts       bool // in a whole module
 }
 
 // allLinear is a target that PEFT expands before it saves a config, so only one that was edited has it.
@@ -84,6 +86,7 @@ func (f *fitting) fitWeight(name string, g *ir.Global, updated bool) {
 	if whole == "" && !updated && f.Tensors[name] == nil {
 		return
 	}
+	f.hasExperts = f.hasExperts || whole != "" && g.Members != nil
 	f.take(name, g.Type, whole != "" && f.Path != "" && g.Role == ir.Param && f.Tensors[g.Name] == nil)
 	f.binding.Names[name] = prefix + name
 	module := strings.TrimSuffix(name, "."+lastPart(name))
@@ -110,6 +113,8 @@ func (f *fitting) verdict() error {
 		fix += fmt.Sprintf(", which was %.200q", *base)
 	}
 	switch unused := slices.Sorted(maps.Keys(f.unused)); {
+	case f.hasExperts:
+		return errors.New("its modules_to_save has experts, which an adapter cannot hold; leave those out")
 	case f.misshapen != nil:
 		return fmt.Errorf("%w; %s", f.misshapen, fix)
 	case slices.ContainsFunc(unused, func(name string) bool { return strings.Contains(name, ".experts.") }):

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/dlclark/regexp2/v2"
+
+	"github.com/dscc-dev/dscc/internal/show"
 )
 
 // matcher applies a config's rules for the paths of modules, as PEFT does. Python's regular expressions may look
@@ -40,7 +42,7 @@ func (m *matcher) find(format, pattern, path string) (match *regexp2.Match) {
 		match, err = m.compiled[whole].FindStringMatch(path)
 	}
 	if err != nil {
-		m.err = fmt.Errorf("the regular expression %.80q cannot be used: %.200s; correct it, or give a list of names", pattern, err)
+		m.err = fmt.Errorf("the regular expression %.80q cannot be used: %.200s; correct it, or give a list of names", pattern, show.Printable(err.Error()))
 	}
 	return match
 }

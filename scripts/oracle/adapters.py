@@ -97,7 +97,7 @@ def compare(dscc: str, pair: Pair, folder: Path) -> Iterator[tuple[str, float]]:
     trained = [p for p in theirs.parameters() if p.requires_grad]
     for p in trained:
         p.data = (p.data + 0.1 * torch.randn_like(p)).to(pair.dtype).float()
-    theirs.save_pretrained(folder / "theirs")
+    theirs.save_pretrained(str(folder / "theirs"))
     file = folder / "theirs" / "adapter_model.safetensors"
     save_file({name: t.to(pair.dtype) for name, t in load_file(file).items()}, file)
     yield "read", off(theirs, "model --adapter theirs")
