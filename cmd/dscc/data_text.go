@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/hf"
 	"github.com/dscc-dev/dscc/internal/store/folder"
 	"github.com/dscc-dev/dscc/passes"
@@ -37,11 +38,16 @@ func (c console) showReading(done, total int) {
 func (j *jobFlags) dataOptions() (data.Options, error) {
 	all := j.reading
 	o := &all.Text
+	if _, err := frontend.Detect(j.model); err != nil { // or a mistyped folder would be reported as text with no tokenizer
+		return all, err
+	}
 	switch pretrained := hf.IsModel(j.model); {
 	case pretrained && o.Model != "":
 		return all, badinput.Errorf("%s reads text with its own tokenizer; leave out --tokenizer", j.ref)
 	case pretrained:
 		o.Model = j.model
+	case o.Model == "" && o.Columns != nil:
+		return all, badinput.Errorf("--text needs a tokenizer, and %s is not a Hugging Face model; give the folder of one with --tokenizer", j.ref)
 	case o.Model != "" && o.Packing && folder.Files(j.model) == nil:
 		return all, badinput.Errorf("%s would let packed samples see each other; train the Hugging Face model itself, or leave out --packing", j.ref)
 	}
