@@ -64,6 +64,7 @@ type Corpus struct {
 	Classes []string // nil unless the model classifies samples
 
 	Causal bool  // each sample's labels are its own tokens; otherwise it has a class, or none
+	Masked bool  // the model must be told where the padding is
 	Paired bool  // some tokens have type 1
 	Pad    int32 // the token that fills out a row
 	MaxID  int32
@@ -145,6 +146,7 @@ func (b *builder) prepare() (err error) {
 		return err
 	}
 	b.Causal = b.model.Task() == hf.CausalLM && b.table.Labels == nil && b.table.Classes == nil && b.table.Learnt == nil
+	b.Masked = !b.Causal || b.model.BalancesExperts()
 	if b.limit = b.model.MaxLength(); !b.model.IsEncoder() {
 		b.limit = min(b.limit, decoderLength)
 	}

@@ -68,9 +68,10 @@ func keysOf(header []string, named bool, wanted columns) ([]string, error) {
 	}
 	for _, name := range wanted {
 		n, _ := strconv.Atoi(name)
-		if name == "first" {
+		switch name {
+		case "first":
 			n = 1
-		} else if name == "last" {
+		case "last":
 			n = len(keys)
 		}
 		if 1 <= n && n <= len(keys) && !columns(keys).has(name) {

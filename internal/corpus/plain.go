@@ -92,10 +92,11 @@ func (b *builder) readPlain() error {
 	room, begun := b.limit-len(c.opening), false
 	flush := func(least int) error {
 		var samples []sample
-		for n := room; len(stream) >= least; stream = stream[n:] {
-			n = min(room, len(stream))
-			samples = append(samples, sample{tokens: slices.Concat(c.opening, stream[:n])})
-			countAll(samples[len(samples)-1].tokens)
+		for len(stream) >= least {
+			n := min(room, len(stream))
+			tokens := slices.Concat(c.opening, stream[:n])
+			countAll(tokens)
+			samples, stream = append(samples, sample{tokens: tokens}), stream[n:]
 		}
 		return b.addAll(samples)
 	}

@@ -158,10 +158,10 @@ func labelOf(token corpus.Token) int32 {
 	return ir.IgnoreLabel
 }
 
-// shapes has only the inputs that the rows need. A causal model never sees the padding on the right, so it needs no mask.
+// shapes has only the inputs that the rows need. Causal attention never sees the padding on the right, and is faster with no mask.
 func (t *tokenized) shapes() map[string]ir.Shape {
 	c, shapes := t.corpus, map[string]ir.Shape{}
-	for name, needed := range map[string]bool{hf.InputIDs: true, hf.AttentionMask: !c.Causal, hf.PositionIDs: t.rows.Packed(), hf.TokenTypeIDs: c.Paired} {
+	for name, needed := range map[string]bool{hf.InputIDs: true, hf.AttentionMask: c.Masked, hf.PositionIDs: t.rows.Packed(), hf.TokenTypeIDs: c.Paired} {
 		if needed {
 			shapes[name] = ir.Shape{t.rows.Len(), t.rows.FullLength()}
 		}
@@ -174,9 +174,9 @@ func (t *tokenized) shapes() map[string]ir.Shape {
 
 func (t *tokenized) feeds(inputs []program.Tensor) (feeds []feed, _ []string, _ error) {
 	switch masked := hasInput(inputs, hf.AttentionMask); {
-	case t.rows.Packed() && (masked || !hasInput(inputs, hf.PositionIDs)):
+	case t.rows.Packed() && (masked && !t.corpus.Masked || !hasInput(inputs, hf.PositionIDs)):
 		return nil, nil, fmt.Errorf("this model would let packed samples see each other; compile a Hugging Face model with %v, or leave that out", option.Packing)
-	case !t.corpus.Causal && !masked:
+	case t.corpus.Masked && !masked:
 		return nil, nil, fmt.Errorf("the model would see the padding, since it takes no %q; compile it with this data", hf.AttentionMask)
 	}
 	longest := 0
