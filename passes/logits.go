@@ -7,8 +7,9 @@ import (
 )
 
 const (
-	chunkRows = 512 // enough for a matmul to pay for reading its weights
-	maxChunks = 32  // so that the code does not grow with the batch
+	chunkRows  = 512      // enough for a matmul to pay for reading its weights
+	chunkBytes = 48 << 20 // above which half as many rows save more memory than they cost time
+	maxChunks  = 32       // so that the code does not grow with the batch
 )
 
 // chunkLogits runs a wide projection, its loss and their gradients on a few rows at a time, so that only those rows' logits exist.
@@ -95,7 +96,11 @@ func (r *rowRegion) keepsRowsApart(v *ir.Value) bool {
 // chunk is the number of rows at a time: a multiple of every tile's height.
 func (r *rowRegion) chunk() int {
 	const unit = 32
-	chunks := min((r.rows()+chunkRows-1)/chunkRows, maxChunks)
+	most := chunkRows
+	if most*r.product.Dim(1)*r.product.Args[0].DType.Size() > chunkBytes {
+		most /= 2
+	}
+	chunks := min((r.rows()+most-1)/most, maxChunks)
 	return (r.rows() + chunks*unit - 1) / (chunks * unit) * unit
 }
 
