@@ -3,6 +3,7 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/glob"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes/strategy"
 )
@@ -13,11 +14,11 @@ import (
 //
 //	param w : f32 frozen; load param w  →  param w : nf4 frozen; cast(load param w) : f32
 func narrowFrozen(c *compilation) {
-	linear, narrowed := c.linearWeights(), map[*ir.Global]bool{}
+	linear, isBase, narrowed := c.linearWeights(), c.baseTest(), map[*ir.Global]bool{}
 	for _, p := range c.WithRole(ir.Param) {
 		before := p.DType
 		switch asked := c.Strategy.FrozenDType; {
-		case !p.Frozen || asked == strategy.FrozenF32 || c.Adapter.Trains(p.Name): // an adapter is evaluated as it was trained
+		case !isBase(p) || asked == strategy.FrozenF32:
 		case asked == strategy.FrozenNF4 && linear[p]:
 			p.DType = ir.NF4
 		case p.DType != ir.F32:
@@ -49,6 +50,24 @@ func narrowFrozen(c *compilation) {
 			return nil
 		})
 		f.Prune()
+	}
+}
+
+// baseTest returns a test for the frozen parameters. A job that only evaluates freezes all, so there it leaves out those
+// that the adapter or the globs would train: they are evaluated as they were trained.
+func (c *compilation) baseTest() func(*ir.Global) bool {
+	frozen, trained := glob.Compile(c.Freeze...), glob.Compile(c.TrainOnly...)
+	return func(p *ir.Global) bool {
+		names := slices.Concat([]string{p.Name}, p.Aliases, p.Members)
+		switch {
+		case !c.Inference || slices.ContainsFunc(names, frozen):
+			return p.Frozen
+		case len(c.TrainOnly) > 0:
+			return !slices.ContainsFunc(names, trained)
+		case c.Adapter != nil:
+			return !c.Adapter.Trains(p.Name)
+		}
+		return len(c.Freeze) == 0
 	}
 }
 

@@ -91,6 +91,8 @@ func TestAnNF4BaseResumesFromACompiledFolder(t *testing.T) {
 
 func TestFrozenParametersTakeTheBytesThatTheirTypeSays(t *testing.T) {
 	const gains, tables, layers = 4 * 2 * 13, 2 * 11 * 13, 2 * 13 * 13
+	evaluated := overBase(asBuilt).with(nf4) // whose gains were trained, and so stay float32
+	evaluated.Inference = true
 	for name, c := range map[string]struct {
 		job
 		bytes int
@@ -99,6 +101,7 @@ func TestFrozenParametersTakeTheBytesThatTheirTypeSays(t *testing.T) {
 		"a half file":  {overBase(roundedTo(ir.F16)), 2 * (tables + layers)},
 		"kept in fp32": {overBase(roundedTo(ir.F16)).with("dscc.frozen_dtype=fp32"), 4 * (tables + layers)},
 		"bf16":         {overBase(asBuilt).with("dscc.frozen_dtype=bf16"), 2 * (tables + layers)},
+		"evaluated":    {evaluated, 2*tables + 2*3*34},
 		"nf4":          {overBase(asBuilt).with(nf4), 2*tables + 2*3*34},
 	} {
 		wantSame(t, name, parameterBytes(c.compile(t)), gains+c.bytes)
@@ -121,4 +124,47 @@ func TestSixteenBitStorageRoundsNothingUnasked(t *testing.T) {
 
 	check(p.SetWeights(finer))
 	wantSame(t, "with weights that need float32", train(t, p, 2, batchPattern), train(t, wide, 2, batchPattern))
+}
+
+// gated is a stack of residual blocks, each a gated unit, under a new adapter.
+func gated(layers, rows int) job {
+	return job{
+		Job: dscc.Job{Loss: passes.MSE},
+		define: func(b *nn.Builder, batch int) {
+			x := b.Input("x", ir.F32, batch, gatedWidth)
+			for i := range layers {
+				b.In(fmt.Sprint("layers.", i), func() {
+					h := b.RMSNorm("norm", x)
+					inner := b.Mul(b.SiLU(b.Linear("gate", h, 2*gatedWidth, nn.NoBias())), b.Linear("up", h, 2*gatedWidth, nn.NoBias()))
+					x = b.Add(x, b.Linear("down", inner, gatedWidth, nn.NoBias()))
+				})
+			}
+			b.Output("y", x)
+		},
+	}.on(1, 1, rows).with(sgd, "dscc.lora.r=1")
+}
+
+const gatedWidth = 32
+
+func TestWhatALayerKeepsForItsAdapter(t *testing.T) {
+	const rows, stream = 4096, 4096 * gatedWidth * 4
+	perLayer := func(settings string) float64 {
+		peak := func(layers int) int { return must(gated(layers, rows).with(settings).compile(t).Plan()).PeakBytes }
+		return float64(peak(24)-peak(12)) / 12 / stream
+	}
+	// It keeps its input, and the two products of twice that width. The inputs of its three adapters would be 3 more, or 4 with dropout.
+	for _, settings := range []string{"", "dscc.lora.lora_dropout=0.1"} {
+		if got := perLayer(settings); got > 5.25 {
+			t.Errorf("with %q, a layer keeps %.2f times its input, want 5", settings, got)
+		}
+	}
+	if got := perLayer("dscc.recompute=true"); got > 0.6 {
+		t.Errorf("a recomputed layer keeps %.2f times its input; of early ones, only every other should keep it", got)
+	}
+}
+
+func TestRecomputingLayersInPairsChangesNoBit(t *testing.T) {
+	t.Parallel()
+	j := gated(12, 16).with(bf16, nf4, "dscc.lora.lora_dropout=0.1")
+	wantSame(t, "training", train(t, j.with("dscc.recompute=true").compile(t), 3, batchPattern), train(t, j.compile(t), 3, batchPattern))
 }
