@@ -34,3 +34,13 @@ func TestAConfigAlonePlansAndDoesNotTrain(t *testing.T) {
 	expect(t, command(t, "plan", dir), exitOK, "256 tokens")
 	expect(t, command(t, "train", dir, "--data", opticks), exitBadInput, "no model.safetensors", "pickle")
 }
+
+// DeepSpeed's configs for the Trainer often have no optimizer, and the rate for new weights would undo the pretraining.
+func TestAConfigWithNoRateTakesThatForFineTuning(t *testing.T) {
+	f := withLlama(t)
+	f.write("whole.json", []byte(`{"train_batch_size": 1}`))
+	f.write("lora.json", []byte(`{"train_batch_size": 1, "dscc": {"lora": {"r": 2}}}`))
+	f.run("plan llama --dim sequence=2 --config whole.json", exitOK, "lr = 2e-05")
+	f.run("compile llama --dim sequence=2 --config lora.json --target sm_90a -o compiled", exitOK, "lr = 0.0003")
+	f.run("plan compiled --config lora.json", exitOK)
+}

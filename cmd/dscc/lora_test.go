@@ -93,6 +93,20 @@ func TestSavingDestroysNothing(t *testing.T) {
 	f.run("export llama --adapter peft -o peft", exitBadInput, "dscc did not write")
 }
 
+func TestAnAdapterKeepsAndNamesTheWeightsBeneathIt(t *testing.T) {
+	f := withLlama(t)
+	f.run("export llama --adapter peft -o merged", exitOK)
+	f.run("export llama --adapter peft -o merged.safetensors", exitOK)
+	const train = "train llama --data tokens.safetensors --steps 1 --adapter peft "
+	f.run(train+"--save merged", exitBadInput, "holds a whole model")
+	f.run(train+"--weights merged --save merged", exitBadInput, "the weights that the adapter needs")
+	f.run(train+"--weights merged.safetensors --save merged.safetensors", exitBadInput, "the weights that the adapter needs")
+	f.run(train+"--weights merged --save second", exitOK)
+	f.wantIn("second/adapter_config.json", `/merged"`)
+	f.run("export llama -o second", exitBadInput, "holds an adapter")
+	f.run("plan second", exitBadInput, "is a LoRA adapter", `/merged"`, "--adapter second")
+}
+
 func TestExportShardsAndRoundsOnlyWhenAsked(t *testing.T) {
 	f := withLlama(t)
 	export := func(o driver.ExportOptions) map[string]ir.Source {

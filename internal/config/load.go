@@ -25,6 +25,9 @@ type Options struct {
 	TotalSteps        int      // 0 if unknown
 	Epochs, Samples   int      // if both are known, the run also ends after so many passes over so many samples
 
+	// DefaultLR, if not nil, gives Adam and its relatives their rate where no key does, even in a file. It is told whether the config asks for LoRA.
+	DefaultLR func(lora bool) float64
+
 	// OpenEnded accepts a schedule that needs the length of the run when nothing gives it. See [Config.CheckEnd].
 	OpenEnded bool
 

@@ -60,7 +60,12 @@ func (r resolver) scheduleOfKind(a strategy.Algorithm) (program.Schedule, error)
 	}
 }
 
-func (r resolver) lr(a strategy.Algorithm) float64 { return get(r.values, keyLR, defaultLR(a)) }
+func (r resolver) lr(a strategy.Algorithm) float64 {
+	if r.DefaultLR != nil && hasBetas(a) {
+		return get(r.values, keyLR, r.DefaultLR(r.stated(keyLoRARank)))
+	}
+	return get(r.values, keyLR, defaultLR(a))
+}
 
 // ownsRate reports whether a schedule has no use for the optimizer's rate.
 func ownsRate(kind program.ScheduleKind) bool {

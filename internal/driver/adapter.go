@@ -3,6 +3,7 @@ package driver
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -123,13 +124,41 @@ func (j *Job) baseOf(model frontend.Model, m *ir.Module) (base peft.Base) {
 		}
 		return base
 	}
-	dir, _ := filepath.Abs(pretrained.Dir())
-	base.Name, base.Task = cmp.Or(hf.HubID(dir), dir), peftTasks[pretrained.Task()]
+	base.Name, base.Task = baseName(pretrained.Dir()), peftTasks[pretrained.Task()]
 	if j.Classes != nil && base.Task != peft.TokenClassification {
 		base.Task = peft.Classification
 	}
 	base.Untrained = untrainedModules(m.WithRole(ir.Param))
 	return base
+}
+
+// baseName is the name by which PEFT finds the model at a path.
+func baseName(path string) string {
+	path, _ = filepath.Abs(path)
+	return cmp.Or(hf.HubID(path), path)
+}
+
+// rebase records that the adapter now lies on the weights at a path. With the model's name, PEFT would put it on the wrong ones.
+func (p *Program) rebase(path string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.origin.base = path
+}
+
+// RefuseAdapter explains a folder that is given as a model, and holds only an adapter. It is nil for any other path.
+func RefuseAdapter(path string) error {
+	if _, err := os.Stat(filepath.Join(path, peft.ConfigFile)); err != nil || hf.IsModel(path) {
+		return nil
+	}
+	a, err := peft.Open(path)
+	if err != nil {
+		return err
+	}
+	model := "its model"
+	if base := a.Config.Base; base != nil && *base != "" {
+		model += fmt.Sprintf(", which was %.200q,", *base)
+	}
+	return badinput.Errorf("%s is a LoRA adapter, not a whole model; give %s and add %v", path, model, option.Adapter.Taking(path))
 }
 
 // untrainedModules lists those of a pretrained model whose weights are drawn from a seed, since no file has them.

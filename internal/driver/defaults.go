@@ -2,10 +2,7 @@ package driver
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
-	"slices"
-	"strings"
 
 	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/hf"
@@ -20,7 +17,8 @@ func (j *Job) suit(model frontend.Model) {
 		return
 	}
 	j.Loss = cmp.Or(j.Loss, j.lossOf(pretrained))
-	j.defaults = []string{fmt.Sprint("optimizer.params.lr=", j.fineTuningRate(pretrained)), "optimizer.params.weight_decay=0", "gradient_clipping=1"}
+	j.defaults = []string{"optimizer.params.weight_decay=0", "gradient_clipping=1"}
+	j.defaultLR = func(lora bool) float64 { return fineTuningRate(pretrained, lora || j.Adapter != "") }
 	if len(j.InputShapes[data.Unnamed]) == 1 && j.Dims[hf.Sequence] == 0 { // a stream of tokens has no length of its own
 		dims := map[string]int{hf.Sequence: pretrained.DefaultLength()}
 		maps.Copy(dims, j.Dims)
@@ -46,9 +44,9 @@ func (j *Job) lossOf(model frontend.Pretrained) passes.Loss {
 }
 
 // fineTuningRate is far below the rate for new weights, which would undo the pretraining. An adapter's is about ten times the model's.
-func (j *Job) fineTuningRate(model frontend.Pretrained) float64 {
+func fineTuningRate(model frontend.Pretrained, adapter bool) float64 {
 	switch {
-	case j.Adapter != "" || slices.ContainsFunc(j.Set, func(s string) bool { return strings.HasPrefix(s, "dscc.lora") }):
+	case adapter:
 		return 3e-4
 	case model.IsEncoder():
 		return 5e-5

@@ -56,7 +56,7 @@ func Export(output, model string, o ExportOptions, verify func() error) error {
 	case frontend.HuggingFace:
 		return mapfile.Guard(func() error { return exportPretrained(output, model, o, files) })
 	}
-	return badinput.Errorf("%s is no ONNX file that can be read, and no Hugging Face model; give the one that the weights were trained from", model)
+	return cmp.Or(RefuseAdapter(model), badinput.Errorf("%s is no ONNX file that can be read, and no Hugging Face model; give the one that the weights were trained from", model))
 }
 
 // open returns the weights and the adapter, either of which may be nil, and the layout of the table that they learnt.

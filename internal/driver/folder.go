@@ -154,6 +154,9 @@ func openFolder(dir string, job Job) (*Program, error) {
 	if err := runtime.Validate(p.layout, p.final); err != nil {
 		return nil, folder.Damaged(dir, "%w", err)
 	}
+	if len(m.Pretrained) > 0 { // a config with no rate left it to the model
+		job.defaultLR = func(bool) float64 { return p.config.Schedule.MaxLR }
+	}
 	if err := p.checkAgreement(job); err != nil {
 		return nil, err
 	}

@@ -36,6 +36,9 @@ func loadPath(path string, job Job) (*Program, error) {
 	if err != nil {
 		return nil, err
 	} else if format == nil {
+		if err := RefuseAdapter(path); err != nil && folder.Files(path) == nil {
+			return nil, err
+		}
 		return openFolder(path, job)
 	}
 	model, err := format.Open(path)

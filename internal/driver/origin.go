@@ -24,6 +24,7 @@ type origin struct {
 	stored *Fingerprint // a folder's
 
 	adapter    *peft.Binding                     // nil if it has none
+	base       string                            // the weights that the adapter adapts, if they are not the model's own
 	pretrained func() (map[string][]byte, error) // the files that transformers needs beside the weights; nil for other models
 	noted      bool                              // see [Program.noteUntrained]
 }

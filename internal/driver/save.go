@@ -32,6 +32,7 @@ type Saver struct {
 	Metadata map[string]string
 
 	model   string
+	base    string // the weights beneath the adapter, if they are not the model's
 	adapter *peft.Binding
 	weights string            // their name in a folder, or "" if there is to be no folder
 	others  map[string][]byte // the folder's other files
@@ -53,6 +54,9 @@ func (p *Program) Saver(source *data.Source) (*Saver, error) {
 	if s.adapter != nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
+		if s.base = p.origin.base; s.base != "" {
+			s.adapter = s.adapter.On(baseName(s.base))
+		}
 		maps.Copy(s.Metadata, s.adapter.Metadata(p.weight(s.adapter.Witness)))
 		delete(s.others, hf.ConfigFile) // with it, transformers would take the folder for a whole model
 		s.weights, s.others[peft.ConfigFile] = peft.WeightsFile, s.adapter.Config.Text()
@@ -101,6 +105,7 @@ func (s *Saver) contents(weights func(io.Writer) error) modelfolder.Contents {
 
 // Check refuses a path that cannot be written, or where saving would destroy one of some files or anything that dscc did not save.
 func (s *Saver) Check(path string, files *overlap.Files) error {
+	files.Read("the weights that the adapter needs, in", WeightFiles(s.base)...)
 	if !s.isFolder(path) {
 		return cmp.Or(checkOutsideCache(option.Save, path), files.Write(option.Save.String(), path), atomicfile.Check(path))
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/peft"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/store/weightfile"
@@ -37,7 +38,13 @@ func (p *Program) LoadWeights(path string) error {
 	if err != nil {
 		return err
 	}
-	return p.setWeights(file)
+	replacesBase := p.origin.adapter != nil && !peft.Describes(file)
+	if err := p.setWeights(file); err != nil {
+		return err
+	} else if replacesBase {
+		p.rebase(path)
+	}
+	return nil
 }
 
 // WeightFiles lists the files that [Program.LoadWeights] may read for a path.

@@ -73,5 +73,5 @@ func unreadable(path string, err error) error {
 	if pathError, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathError.Err
 	}
-	return badinput.Errorf("%s: %w; give an ONNX file, IR text or a compiled folder", path, err)
+	return badinput.Errorf("%s: %w; give an ONNX file, IR text, a compiled folder, or a Hugging Face model: its folder or hf://OWNER/NAME", path, err)
 }

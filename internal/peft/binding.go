@@ -36,6 +36,13 @@ func (b *Binding) Metadata(witness ir.Source) map[string]string {
 	return metadata
 }
 
+// On is b for a model with another name.
+func (b Binding) On(base string) *Binding {
+	b.Config = new(*b.Config)
+	b.Config.Base = &base
+	return &b
+}
+
 // Summary gives the settings that a run cannot change once it has begun.
 func (b *Binding) Summary() string {
 	c := b.Config

@@ -47,7 +47,7 @@ type Manifest struct {
 func Open(dir string) (*Manifest, error) {
 	text, err := os.ReadFile(filepath.Join(dir, manifest.File))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, badinput.Errorf("%s is a folder with no %s; give an ONNX file, IR text or a folder that dscc compile wrote", dir, manifest.File)
+		return nil, badinput.Errorf("%s is a folder with no %s or config.json; give a Hugging Face model, an ONNX file, IR text or a folder that dscc compile wrote", dir, manifest.File)
 	} else if err != nil {
 		return nil, Damaged(dir, "%s: %w", manifest.File, err)
 	}

@@ -71,8 +71,16 @@ func Check(dir string, c Contents) error {
 			return badinput.Errorf("%s holds %q, which dscc did not write, so it is left alone; choose another folder, or move that away", dir, name)
 		}
 	}
+	for config, kind := range kinds {
+		if slices.Contains(own, config) && !c.has(config) {
+			return badinput.Errorf("%s holds %s, which only another would replace, so it is left alone; choose another folder, or delete that one", dir, kind)
+		}
+	}
 	return atomicfile.CheckNew(filepath.Join(dir, listFile))
 }
+
+// kinds tells what a folder holds by its config. An adapter is no newer version of a model, nor a model of an adapter.
+var kinds = map[string]string{"config.json": "a whole model", "adapter_config.json": "an adapter"}
 
 // keyFiles are those by which a loader knows a folder, and finds its weights.
 var keyFiles = []string{"config.json", "adapter_config.json", "model.safetensors", "model.safetensors.index.json"}
