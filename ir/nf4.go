@@ -26,12 +26,14 @@ func decodeNF4(data []byte, i int) float64 {
 // encodeNF4 gives each element of src the level nearest to its share of its block's largest magnitude, which becomes the scale.
 // A block with an element that is not finite has such a scale too, so nothing hides it.
 func encodeNF4(dst []byte, src *Tensor) {
-	wide := NewTensor(TypeOf(F32, NF4Block))
-	for first, size := 0, src.DType.Size(); first < src.Size(); first, dst = first+NF4Block, dst[NF4BlockBytes:] {
-		n := min(NF4Block, src.Size()-first)
+	wide := NewTensor(TypeOf(F32, 64*NF4Block)) // which the first-level cache holds
+	for first := 0; first < src.Size(); first += wide.Size() {
+		n := min(wide.Size(), src.Size()-first)
 		clear(wide.Data[4*n:])
-		wide.SetElements(&Tensor{TypeOf(src.DType, n), src.Data[first*size:]})
-		encodeNF4Block((*[NF4BlockBytes]byte)(dst), (*[4 * NF4Block]byte)(wide.Data))
+		wide.SetElements(&Tensor{TypeOf(src.DType, n), src.Data[first*src.DType.Size():]})
+		for at := 0; at < n; at, dst = at+NF4Block, dst[NF4BlockBytes:] {
+			encodeNF4Block((*[NF4BlockBytes]byte)(dst), (*[4 * NF4Block]byte)(wide.Data[4*at:]))
+		}
 	}
 }
 
