@@ -1,6 +1,8 @@
 package weights
 
 import (
+	"sync"
+
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -8,8 +10,25 @@ import (
 func As(s ir.Source, dtype ir.DType) ir.Source {
 	if s.Stored().DType == dtype {
 		return s
+	} else if dtype.IsQuantized() {
+		return derived{s, dtype, quantize}
 	}
 	return derived{s, dtype, (*ir.Tensor).SetElements}
+}
+
+// quantize shares a chunk out among the cores, since it takes several times as long as reading one.
+func quantize(dst, src *ir.Tensor) {
+	const piece = chunk / 16
+	var pieces sync.WaitGroup
+	for first := 0; first < src.Size(); first += piece {
+		of := func(t *ir.Tensor) *ir.Tensor {
+			n := min(piece, src.Size()-first)
+			return &ir.Tensor{Type: ir.TypeOf(t.DType, n), Data: elements(t.Data, t.DType, first, n)}
+		}
+		to, from := of(dst), of(src)
+		pieces.Go(func() { to.SetElements(from) })
+	}
+	pieces.Wait()
 }
 
 // Holds reports whether every element of a source is exact in a float type. It reads them only if their own type leaves that open.
