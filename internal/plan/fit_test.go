@@ -36,6 +36,7 @@ func TestFitSavesMemoryInOrderAndKeepsTheBatch(t *testing.T) {
 		"chose a micro-batch of 2 for a batch of 8, no recomputation and no sharding",
 		"chose a micro-batch of 1 for a batch of 8, no recomputation and no sharding",
 		"chose a micro-batch of 1 for a batch of 8, no recomputation and ZeRO stage 2",
+		"chose a micro-batch of 2 for a batch of 8, recomputation and ZeRO stage 2",
 		"chose a micro-batch of 1 for a batch of 8, recomputation and ZeRO stage 2",
 	} {
 		if i >= len(choices) || choices[i] != want {
