@@ -3,6 +3,7 @@ package hub
 import (
 	"cmp"
 	"context"
+	"crypto/sha1"
 	"errors"
 	"fmt"
 	"net/http"
@@ -23,16 +24,20 @@ type client struct {
 	ref      ref
 	attempts int
 	known    map[string]remoteFile // by commit and name
+
+	method   string // that asks about a file: HEAD, or GET if the server has no other
+	unpinned bool   // the server knows the revision only by its name, so that its files may change
 }
 
 func newClient(s settings, r ref) *client {
-	return &client{settings: s, ref: r, attempts: attempts, known: map[string]remoteFile{}}
+	return &client{settings: s, ref: r, attempts: attempts, known: map[string]remoteFile{}, method: http.MethodHead}
 }
 
 type remoteFile struct {
 	commit, name string
 	hash         string // SHA-256 for a large file, and otherwise git's SHA-1
 	size         int64  // or -1
+	unhashed     bool   // the server gave no hash, and hash only tells this version of the file from others
 }
 
 // missingFile is the error for a file that a revision does not have. The hub says which commit that is.
@@ -49,22 +54,65 @@ type transient struct {
 // resolve returns the commit that the revision names.
 func (c *client) resolve(ctx context.Context) (string, error) {
 	for _, name := range []string{configFile, adapterConfig} {
-		if file, err := c.stat(ctx, c.ref.revision, name); !errors.As(err, new(missingFile)) {
-			return file.commit, err
+		file, err := c.describe(ctx, c.ref.revision, name)
+		switch {
+		case errors.As(err, new(missingFile)):
+			continue
+		case err != nil:
+			return "", err
+		case commitHash.MatchString(c.ref.revision):
+			return c.ref.revision, nil
+		case file.commit == "":
+			c.unpinned = true
+			return standIn(c.endpoint.String(), c.ref.revision), nil
 		}
+		if _, err = c.stat(ctx, file.commit, name); errors.As(err, new(missingFile)) || errors.Is(err, badinput.Err) {
+			c.unpinned, err = true, nil
+		}
+		return file.commit, err
 	}
 	return "", badinput.Errorf("%s has no %s or %s. Check the name, which must be of a model or an adapter in transformers' format", c.ref, configFile, adapterConfig)
 }
 
-func (c *client) stat(ctx context.Context, revision, name string) (remoteFile, error) {
-	if file, ok := c.known[revision+"/"+name]; ok {
+// standIn makes a name for the cache, where a plain file server gives no commit or hash.
+func standIn(facts ...string) string {
+	return fmt.Sprintf("%x", sha1.Sum(fmt.Appendf(nil, "%q", facts)))
+}
+
+// revisionOf is what the server calls a commit.
+func (c *client) revisionOf(commit string) string {
+	if c.unpinned {
+		return c.ref.revision
+	}
+	return commit
+}
+
+// stat describes a file of the commit that resolve gave.
+func (c *client) stat(ctx context.Context, commit, name string) (remoteFile, error) {
+	if file, ok := c.known[commit+"/"+name]; ok {
 		return file, nil
 	}
+	file, err := c.describe(ctx, c.revisionOf(commit), name)
+	if err != nil {
+		return file, err
+	} else if file.commit = cmp.Or(file.commit, commit); file.commit != commit {
+		return file, fmt.Errorf("%s gave %s of another commit of %s. Run again, and if that fails, check HF_ENDPOINT", c.endpoint.Host, name, c.ref)
+	}
+	c.known[commit+"/"+name] = file
+	return file, nil
+}
+
+// describe asks about a file. Its commit is "" if the server does not say.
+func (c *client) describe(ctx context.Context, revision, name string) (remoteFile, error) {
 	var response *http.Response
 	err := c.retry(ctx, name, func() (_ bool, err error) {
 		ctx, cancel := context.WithTimeoutCause(ctx, c.statTimeout, silence(c.statTimeout))
 		defer cancel()
-		if response, err = c.request(ctx, http.MethodHead, revision, name, 0); err == nil {
+		if response, err = c.request(ctx, c.method, revision, name, 0); errors.Is(err, errNoHead) {
+			c.method = http.MethodGet
+			response, err = c.request(ctx, c.method, revision, name, 0)
+		}
+		if err == nil {
 			response.Body.Close()
 		}
 		return false, err
@@ -73,19 +121,24 @@ func (c *client) stat(ctx context.Context, revision, name string) (remoteFile, e
 		return remoteFile{}, err
 	}
 	etag := cmp.Or(firstHeader(response, "X-Linked-Etag"), firstHeader(response, "Etag"))
-	file := remoteFile{firstHeader(response, "X-Repo-Commit"), name, strings.Trim(strings.TrimPrefix(etag, "W/"), `"`), -1}
+	file := remoteFile{commit: firstHeader(response, "X-Repo-Commit"), name: name, hash: strings.Trim(strings.TrimPrefix(etag, "W/"), `"`), size: -1}
 	if size, err := strconv.ParseInt(firstHeader(response, "X-Linked-Size"), 10, 64); err == nil {
 		file.size = size
 	} else if response.StatusCode == http.StatusOK {
 		file.size = response.ContentLength
 	}
 	// Both become names in the cache.
-	if !commitHash.MatchString(file.commit) || !blobHash.MatchString(file.hash) || commitHash.MatchString(revision) && file.commit != revision {
-		return remoteFile{}, fmt.Errorf("%s did not give the commit and hash of %s in %s, as a hub does. Check HF_ENDPOINT, and any proxy", c.endpoint.Host, name, c.ref)
+	if file.unhashed = !blobHash.MatchString(file.hash); file.unhashed {
+		file.hash = standIn(c.endpoint.String(), revision, name, etag, response.Header.Get("Last-Modified"), fmt.Sprint(file.size))
 	}
-	c.known[file.commit+"/"+name] = file
+	isPage := file.commit == "" && file.unhashed && strings.HasPrefix(response.Header.Get("Content-Type"), "text/html") // such as a proxy's, to log in
+	if isPage || file.commit != "" && !commitHash.MatchString(file.commit) {
+		return remoteFile{}, fmt.Errorf("%s did not answer for %s in %s as a hub does. Check HF_ENDPOINT, and any proxy", c.endpoint.Host, name, c.ref)
+	}
 	return file, nil
 }
+
+var errNoHead = errors.New("the server does not answer HEAD")
 
 // firstHeader looks through the redirects that led to a response too, since the hub describes a file before it hands over to storage.
 func firstHeader(response *http.Response, key string) (value string) {
@@ -189,6 +242,8 @@ func (c *client) refusal(response *http.Response) error {
 		return badinput.Errorf("%s%s has no branch, tag or commit %q. Check what follows the @", scheme, c.ref.repository, c.ref.revision)
 	case code == "RepoNotFound", denied && c.isHub(response.Request.URL):
 		return badinput.Errorf("%s is not on %s, or is private (%s). Check the name, or %s", c.ref, c.endpoint.Host, answer, access)
+	case response.Request.Method == http.MethodHead && (status == http.StatusMethodNotAllowed || status == http.StatusNotImplemented):
+		return errNoHead
 	case status == http.StatusNotFound:
 		return missingFile{response.Header.Get("X-Repo-Commit")}
 	case status >= 500, denied, status == http.StatusTooManyRequests, status == http.StatusRequestTimeout: // Storage denies a signature that has expired.

@@ -8,6 +8,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"hash"
 	"io"
 	"net/http"
 	"os"
@@ -33,7 +34,7 @@ func (c *client) download(ctx context.Context, file remoteFile, partial *os.File
 	} else if err != nil {
 		return err
 	}
-	if ok, err := hasHash(partial, file.hash); ok || err != nil {
+	if ok, err := isIntact(partial, file); ok || err != nil {
 		return err
 	}
 	if err := partial.Truncate(0); err != nil {
@@ -42,7 +43,7 @@ func (c *client) download(ctx context.Context, file remoteFile, partial *os.File
 	if earlier > 0 { // The fault may be in what an earlier run left.
 		return c.download(ctx, file, partial, progress)
 	}
-	return fmt.Errorf("%s of %s arrived damaged: it does not have the hash that %s gives for it. Run again, and if that fails, check HF_ENDPOINT and any proxy",
+	return fmt.Errorf("%s of %s arrived damaged: it does not have the hash or size that %s gives for it. Run again, and if that fails, check HF_ENDPOINT and any proxy",
 		file.name, c.ref, c.endpoint.Host)
 }
 
@@ -56,7 +57,7 @@ func (c *client) receive(ctx context.Context, file remoteFile, partial *os.File,
 	defer cancel(nil)
 	stall := time.AfterFunc(c.downloadTimeout, func() { cancel(silence(c.downloadTimeout)) })
 	defer stall.Stop()
-	response, err := c.request(ctx, http.MethodGet, file.commit, file.name, size)
+	response, err := c.request(ctx, http.MethodGet, c.revisionOf(file.commit), file.name, size)
 	if err != nil {
 		return size, err
 	}
@@ -89,16 +90,21 @@ func (c *client) receive(ctx context.Context, file remoteFile, partial *os.File,
 	return size, nil
 }
 
-func hasHash(f *os.File, want string) (bool, error) {
+// isIntact takes a SHA-1 for git's, as the hub's is, or for that of the bare content.
+func isIntact(f *os.File, file remoteFile) (bool, error) {
 	size, err := f.Seek(0, io.SeekEnd)
-	if err != nil {
-		return false, err
+	if err != nil || file.unhashed {
+		return err == nil && (file.size < 0 || size == file.size), err
 	}
-	hash := sha256.New()
-	if len(want) == 2*sha1.Size {
-		hash = sha1.New()
-		fmt.Fprintf(hash, "blob %d\x00", size)
+	matches := func(h hash.Hash, header string) bool {
+		_, err = io.Copy(h, io.MultiReader(strings.NewReader(header), io.NewSectionReader(f, 0, size)))
+		return err == nil && hex.EncodeToString(h.Sum(nil)) == file.hash
 	}
-	_, err = io.Copy(hash, io.NewSectionReader(f, 0, size))
-	return err == nil && hex.EncodeToString(hash.Sum(nil)) == want, err
+	var ok bool
+	if len(file.hash) == 2*sha256.Size {
+		ok = matches(sha256.New(), "")
+	} else {
+		ok = matches(sha1.New(), fmt.Sprintf("blob %d\x00", size)) || matches(sha1.New(), "")
+	}
+	return ok, err
 }

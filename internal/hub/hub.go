@@ -2,7 +2,7 @@
 // uses what the other has downloaded.
 //
 // It fetches data and never code: the config, the tokenizer and weights in safetensors. Every download is checked
-// against its hash before it gets its name.
+// against the hash that the hub gives for it before it gets its name.
 package hub
 
 import (
@@ -25,7 +25,7 @@ type Options struct {
 
 	// Progress is called as a file arrives, and last with done equal to total. Until then total is -1 if it is unknown.
 	Progress func(file string, done, total int64)
-	// Warn is told when the hub fails and the cache is used instead.
+	// Warn is told when the hub fails and the cache is used instead, and when it gives no hashes.
 	Warn func(message string)
 }
 
@@ -72,6 +72,9 @@ func (s settings) fetch(ctx context.Context, ref string, o Options) (string, err
 	if err := latest.fill(ctx, o); err != nil {
 		return "", err
 	}
+	if latest.unchecked && o.Warn != nil {
+		o.Warn(fmt.Sprintf("%s gives no hashes for %s, so only the sizes of its files were checked", s.endpoint.Host, ref))
+	}
 	// A revision moves on only to a whole snapshot, so that what worked offline still does.
 	if cached.commit == "" || cached.commit != commit && !o.ConfigOnly && !o.NoWeights {
 		cache.setCommit(r.revision, commit)
@@ -102,6 +105,8 @@ type snapshot struct {
 	cache  cache
 	commit string
 	hub    *client // nil to make do with the cache
+
+	unchecked bool // a file came with no hash
 }
 
 func (s *snapshot) dir() string { return s.cache.file(s.commit, "") }
@@ -180,17 +185,21 @@ func (s *snapshot) shards() ([]string, error) {
 	return names, nil
 }
 
+// isSettled reports whether the hub has nothing to add to what the cache says of a file.
+func (s *snapshot) isSettled(name string) bool {
+	return s.hub == nil || !s.hub.unpinned && (s.cache.has(s.commit, name) || s.cache.lacks(s.commit, name))
+}
+
 // has reports whether the commit has a file. Without the hub, it has only what is cached.
 func (s *snapshot) has(ctx context.Context, name string) (bool, error) {
-	if s.cache.has(s.commit, name) {
-		return true, nil
-	}
-	if s.hub == nil || s.cache.lacks(s.commit, name) {
-		return false, nil
+	if s.isSettled(name) {
+		return s.cache.has(s.commit, name), nil
 	}
 	_, err := s.hub.stat(ctx, s.commit, name)
 	if missing, ok := errors.AsType[missingFile](err); ok {
-		if missing.commit == s.commit { // A mirror that does not say so may only lack a copy.
+		if s.hub.unpinned {
+			_ = os.Remove(s.cache.file(s.commit, name)) // it is seldom there
+		} else if missing.commit == s.commit { // A mirror that does not say so may only lack a copy.
 			s.cache.noteMissing(s.commit, name)
 		}
 		return false, nil
@@ -200,7 +209,7 @@ func (s *snapshot) has(ctx context.Context, name string) (bool, error) {
 
 // get is has, and also downloads the file.
 func (s *snapshot) get(ctx context.Context, name string, o Options) (bool, error) {
-	if found, err := s.has(ctx, name); !found || s.hub == nil || s.cache.has(s.commit, name) {
+	if found, err := s.has(ctx, name); !found || s.isSettled(name) {
 		return found, err
 	}
 	file, err := s.hub.stat(ctx, s.commit, name)
@@ -212,7 +221,10 @@ func (s *snapshot) get(ctx context.Context, name string, o Options) (bool, error
 			o.Progress(name, done, total)
 		}
 	}
-	err = s.cache.add(ctx, file, progress, func(partial *os.File) error { return s.hub.download(ctx, file, partial, progress) })
+	err = s.cache.add(ctx, file, progress, func(partial *os.File) error {
+		s.unchecked = s.unchecked || file.unhashed
+		return s.hub.download(ctx, file, partial, progress)
+	})
 	if isLocalFailure(err) {
 		err = fmt.Errorf("cannot store %s of %s: %w. Set HF_HOME to a folder that can be written and has room", name, s.ref, err)
 	}
