@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/hf"
 	"github.com/dscc-dev/dscc/internal/store/folder"
@@ -43,13 +44,13 @@ func (j *jobFlags) dataOptions() (data.Options, error) {
 	}
 	switch pretrained := hf.IsModel(j.model); {
 	case pretrained && o.Model != "":
-		return all, badinput.Errorf("%s reads text with its own tokenizer; leave out --tokenizer", j.ref)
+		return all, badinput.Errorf("%s reads text with its own tokenizer; leave out --tokenizer", j.model)
 	case pretrained:
 		o.Model = j.model
 	case o.Model == "" && o.Columns != nil:
-		return all, badinput.Errorf("--text needs a tokenizer, and %s is not a Hugging Face model; give the folder of one with --tokenizer", j.ref)
+		return all, badinput.Errorf("--text needs a tokenizer, and %s is not a Hugging Face model; give the folder of one with --tokenizer", j.model)
 	case o.Model != "" && o.Packing && folder.Files(j.model) == nil:
-		return all, badinput.Errorf("%s would let packed samples see each other; train the Hugging Face model itself, or leave out --packing", j.ref)
+		return all, badinput.Errorf("%s would let packed samples see each other; train the Hugging Face model itself, or leave out --packing", j.model)
 	}
 	if o.Model != "" {
 		o.MaxLength = cmp.Or(o.MaxLength, j.Dims[hf.Sequence])
@@ -92,6 +93,9 @@ func (t *training) openData() (*data.Source, error) {
 		return nil, badinput.Errorf("--eval-data and --eval-split each give the data to evaluate on; leave one out")
 	case *share == data.AFew && (t.heldOut != "" || t.options.NoShuffle): // step s must then take the file's next samples
 		*share = 0
+	}
+	if checkpoints := t.options.Checkpoints; checkpoints.Resume { // or the samples would change overnight
+		t.job.reading.Text.Today = driver.SavedLayout(checkpoints.Dir).Date
 	}
 	source, err := t.job.openData()
 	if err != nil {

@@ -22,6 +22,18 @@ func TestTokenize(t *testing.T) {
 	expect(t, command(t, "train", model, "--data", opticks, "--eval-split", "0.1"), 2, "--eval-data FILE")
 }
 
+// The run's two days are in time zones that never have the same date.
+func TestResumingKeepsTheDateOfAChatTemplate(t *testing.T) {
+	model := tinytext.Decoder(t, "{{ strftime_now('%d') }}"+tinytext.Template)
+	chats := tempFile(t, "a.jsonl", `{"messages":[{"role":"user","content":"a"},{"role":"assistant","content":"b"}]}`)
+	job := []string{model, "--data", chats, "--train-only", "model.norm.*", "--checkpoint-dir", t.TempDir(), "--no-save", "--resume"}
+	for steps, zone := range []string{"Etc/GMT+12", "Etc/GMT-14"} {
+		run := command(t, "train", job, "--steps", fmt.Sprint(steps+1))
+		run.Env = append(run.Environ(), "TZ="+zone)
+		expect(t, run, 0)
+	}
+}
+
 // One step takes the whole file, so the runs must agree in its loss, its gradient, and the held-out loss after it.
 func TestPackingChangesNoLoss(t *testing.T) {
 	model, random := tinytext.Decoder(t, tinytext.Template), rand.New(rand.NewPCG(1, 1))

@@ -23,14 +23,13 @@ type jobFlags struct {
 	weights string
 	auto    bool
 	model   string // the path of its file or folder
-	ref     string // MODEL as it was given, which may be a name on the hub
 
 	dataFiles []string // what data stands for, once it has been opened
 }
 
 func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	j := &jobFlags{Job: driver.Job{Dims: map[string]int{}, Warn: func(message string) { c.say("%s", message) }}}
-	command.PreRun = func(_ *cobra.Command, args []string) { j.model, j.ref = args[0], args[0] }
+	command.PreRun = func(_ *cobra.Command, args []string) { j.model = args[0] }
 	flags := command.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&j.Config, "config", "", "DeepSpeed config `FILE` (default: AdamW in float32)")

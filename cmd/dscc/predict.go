@@ -28,7 +28,7 @@ func (n *inference) predict(ctx context.Context, p *driver.Program, source *data
 		return "the classes of " + count(samples, "sample", "samples"), nil
 	case listed:
 		return "", badinput.Errorf("%s has no classes to name; give a classifier's folder, --weights or --adapter, "+
-			"or for the model's own outputs, end -o in .safetensors", n.job.ref)
+			"or for the model's own outputs, end -o in .safetensors", n.job.model)
 	}
 	types, err := train.SavePredictions(ctx, p, source, n.output, n.options)
 	var tensors []string

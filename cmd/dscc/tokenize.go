@@ -22,7 +22,7 @@ func tokenizeCommand(c console) *cobra.Command {
 	command.Flags().StringVar(&job.data, "data", "", "the samples: a `FILE` of JSON Lines, JSON, Parquet, CSV or text")
 	command.RunE = func(*cobra.Command, []string) error {
 		if !hf.IsModel(job.model) && job.reading.Text.Model == "" {
-			return badinput.Errorf("%s has no config.json; give a Hugging Face model, whose tokenizer is to read the text", job.ref)
+			return badinput.Errorf("%s has no config.json; give a Hugging Face model, whose tokenizer is to read the text", job.model)
 		}
 		job.reading.Text.Use, job.reading.Text.Packing = data.Inspection, false
 		source, err := job.openData()

@@ -5,6 +5,8 @@ package chat
 import (
 	"encoding/json"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/ardanlabs/jinja"
 
@@ -30,6 +32,8 @@ func Message(role, content string) json.RawMessage {
 
 // Template is a model's chat template, with its tokenizer. It is safe for concurrent use.
 type Template struct {
+	Now time.Time // what strftime_now tells: at first, when the template was loaded
+
 	plain, withTools program
 	tokenizer        *tokenizer.Tokenizer
 	variables        map[string]jinja.Value
@@ -39,6 +43,16 @@ type Template struct {
 
 // Ends returns the tokens that end a turn of the assistant's: those of EndTokens, and the one that the template writes.
 func (t *Template) Ends() []int32 { return slices.Clone(t.ends) }
+
+// TellsTime reports whether the tokens may depend on Now.
+func (t *Template) TellsTime() bool { return t.mentions("strftime_now") }
+
+// WritesCalls reports whether the template looks at a message's tool_calls.
+func (t *Template) WritesCalls() bool { return t.mentions("tool_calls") }
+
+func (t *Template) mentions(name string) bool {
+	return strings.Contains(t.plain.source, name) || strings.Contains(t.withTools.source, name)
+}
 
 // Prompt returns the tokens of a conversation, followed by those that open the assistant's next turn.
 func (t *Template) Prompt(c Conversation) ([]int32, error) {
@@ -103,7 +117,7 @@ func (t *Template) open(c Conversation) (*dialogue, error) {
 	if len(c.Messages) == 0 {
 		return nil, badinput.Errorf("the conversation has no messages")
 	}
-	d := &dialogue{Template: t, program: t.plain, renderer: newRenderer(t.variables), size: len(c.Tools)}
+	d := &dialogue{Template: t, program: t.plain, renderer: newRenderer(t.variables, t.Now), size: len(c.Tools)}
 	for i, raw := range c.Messages {
 		m, err := decode(raw, t.guard.protect)
 		if err != nil {

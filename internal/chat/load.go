@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/ardanlabs/jinja"
 
@@ -36,7 +37,7 @@ func Load(dir string, tok *tokenizer.Tokenizer) (*Template, error) {
 		return nil, badinput.Errorf("%w: use one that was trained to chat, whose name often ends in -Instruct, or give this one plain text, "+
 			"or put a %s in its folder, %s", ErrNoTemplate, templateFile, dir)
 	}
-	t := &Template{tokenizer: tok, variables: map[string]jinja.Value{"documents": jinja.None()}}
+	t := &Template{Now: time.Now(), tokenizer: tok, variables: map[string]jinja.Value{"documents": jinja.None()}}
 	if t.plain, err = compile(sources["default"]); err != nil {
 		return nil, err
 	}
@@ -161,6 +162,7 @@ func readJSON(path string, v any) error {
 // A program is a compiled template.
 type program struct {
 	*jinja.Template
+	source  string
 	prompts bool // it knows add_generation_prompt
 }
 
@@ -178,6 +180,7 @@ func compile(s source) (p program, err error) {
 	if err != nil {
 		return p, err
 	}
+	p.source = s.text
 	p.prompts = slices.ContainsFunc(tags, func(t tag) bool { return slices.Contains(t.tokens, "add_generation_prompt") })
 	p.Template, err = jinja.Compile(text)
 	return p, err

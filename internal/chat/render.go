@@ -28,7 +28,7 @@ var errBudget = errors.New("it does far more work than a chat template needs")
 // A renderer holds the variables of a template, and what is left of one rendering's budget.
 type renderer struct {
 	variables map[string]jinja.Value
-	now       time.Time // the same for all renderings of a conversation, which are compared
+	now       time.Time
 
 	marked     bool // generation blocks leave marks
 	budget     int
@@ -123,8 +123,8 @@ var functions = map[string]function{
 	"strftime_now": func(r *renderer, a arguments) jinja.Value { return jinja.NewString(strftime(r.now, r.str(a.at(0)))) },
 }
 
-func newRenderer(variables map[string]jinja.Value) *renderer {
-	r := &renderer{variables: maps.Clone(variables), now: time.Now(), namespaces: map[*jinja.Dict]bool{}}
+func newRenderer(variables map[string]jinja.Value, now time.Time) *renderer {
+	r := &renderer{variables: maps.Clone(variables), now: now, namespaces: map[*jinja.Dict]bool{}}
 	for prefix, table := range map[string]map[string]function{"": functions, "_filter_": filters, "_method_": methods} {
 		for name, f := range table {
 			r.variables[prefix+name] = jinja.NewCallable(name, func(positional []jinja.Value, named map[string]jinja.Value) (jinja.Value, error) {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/dscc-dev/dscc/internal/chat"
 	"github.com/dscc-dev/dscc/internal/option"
@@ -18,6 +19,7 @@ import (
 type causal struct {
 	tokenizer *tokenizer.Tokenizer
 	template  func() (*chat.Template, error) // only chats need it
+	date      string                         // that the template is told, once it is loaded
 	specials  *regexp.Regexp                 // matches their texts; nil if there are none
 	columns   []string
 	countsAll bool
@@ -28,10 +30,15 @@ type causal struct {
 }
 
 func newCausal(tok *tokenizer.Tokenizer, o Options, limit int) (*causal, error) {
-	c := &causal{
-		tokenizer: tok, columns: o.Columns, countsAll: o.TrainOn == All, limit: limit,
-		template: sync.OnceValues(func() (*chat.Template, error) { return chat.Load(o.Model, tok) }),
-	}
+	c := &causal{tokenizer: tok, columns: o.Columns, countsAll: o.TrainOn == All, limit: limit}
+	c.template = sync.OnceValues(func() (*chat.Template, error) {
+		t, err := chat.Load(o.Model, tok)
+		if err == nil && t.TellsTime() { // Midnight, so that the ranks agree, and a resumed run can be told the same.
+			c.date = cmp.Or(o.Today, t.Now.Format(time.DateOnly))
+			t.Now, err = time.Parse(time.DateOnly, c.date)
+		}
+		return t, err
+	})
 	const text = -1
 	ids, _ := tok.WithSpecials([]int32{text}, nil)
 	at := slices.Index(ids, text)
@@ -65,6 +72,9 @@ func newCausal(tok *tokenizer.Tokenizer, o Options, limit int) (*causal, error) 
 
 var chatColumns = []string{"messages", "conversations", "conversation"}
 
+// shapes has the columns of each shape but text. A table that joins rows of several has null in all those of the others.
+var shapes = []columns{{"messages"}, {"conversations"}, {"conversation"}, {"prompt", "completion"}, {"instruction", "output", "response"}}
+
 func (c *causal) reads() columns {
 	if c.columns != nil {
 		return slices.Concat(c.columns, columns{"tools", "system"})
@@ -73,27 +83,40 @@ func (c *causal) reads() columns {
 }
 
 func (c *causal) encode(row fields) (s sample, err error) {
-	switch chatColumn := row.find(chatColumns...); {
-	case len(c.columns) == 2:
-		s, err = c.encodePair(row, c.columns[0], c.columns[1])
-	case len(c.columns) == 1:
-		s, err = c.encodeColumn(row, c.columns[0])
-	case chatColumn != "":
-		s, err = c.encodeColumn(row, chatColumn)
-	case row.find("prompt") != "" && row.find("completion") != "":
-		s, err = c.encodePair(row, "prompt", "completion")
-	case row.find("instruction") != "" && row.find("output", "response") != "":
-		s, err = c.encodeAlpaca(row)
-	case row.find("text") != "":
-		s, err = c.encodeColumn(row, "text")
-	default:
-		err = fmt.Errorf(`the row has %s, and needs "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "text"; `+
+	encode := c.encoderFor(row.withoutNull(shapes))
+	if encode == nil {
+		encode = c.encoderFor(row) // which says what is null
+	}
+	if encode == nil {
+		return s, fmt.Errorf(`the row has %s, and needs "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "text"; `+
 			"name its text with %v, twice for a prompt and its completion", row.names(), option.TextColumn.Taking("COLUMN"))
 	}
-	if len(s.tokens) > c.limit {
+	if s, err = encode(row); len(s.tokens) > c.limit {
 		s.tokens, s.cut = s.tokens[:c.limit], true
 	}
 	return s, err
+}
+
+// encoderFor goes by a row's shape. It is nil if the row has none.
+func (c *causal) encoderFor(shape fields) func(fields) (sample, error) {
+	names := c.columns
+	switch chatColumn := shape.find(chatColumns...); {
+	case len(names) > 0:
+	case chatColumn != "":
+		names = []string{chatColumn}
+	case shape.find("prompt") != "" && shape.find("completion") != "":
+		names = []string{"prompt", "completion"}
+	case shape.find("instruction") != "" && shape.find("output", "response") != "":
+		return c.encodeAlpaca
+	case shape.find("text") != "":
+		names = []string{"text"}
+	default:
+		return nil
+	}
+	if len(names) == 2 {
+		return func(row fields) (sample, error) { return c.encodePair(row, names[0], names[1]) }
+	}
+	return func(row fields) (sample, error) { return c.encodeColumn(row, names[0]) }
 }
 
 // isChat reports whether a column holds messages.
@@ -195,6 +218,9 @@ func (c *causal) encodeChat(row fields, messages []message) (s sample, err error
 		return s, err
 	}
 	for _, m := range messages {
+		if m.onlyCalls && !template.WritesCalls() {
+			return s, errors.New("a message has only tool calls, which the model's chat template leaves out; write the calls as its content, or use a model that calls tools")
+		}
 		conversation.Messages = append(conversation.Messages, m.json)
 	}
 	ids, turns, err := template.Encode(conversation)

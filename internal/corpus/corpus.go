@@ -25,6 +25,7 @@ type Options struct {
 	MaxLength int      // the most tokens in a sample; by default the model's limit, and at most 1,024 for a decoder
 	Packing   bool     // put several samples in a row
 	HoldOut   float64  // the share of the samples to keep out of training, or AFew
+	Today     string   // the date for a chat template that asks, as 2006-01-02; by default the clock's
 
 	Progress func(done, total int) // hears how many bytes have been read; may be nil
 }
@@ -62,6 +63,7 @@ type Corpus struct {
 	Rows    *Rows
 	HeldOut *Rows    // nil if nothing is held out
 	Classes []string // nil unless the model classifies samples
+	Date    string   // what the chat template was told, or "" if it does not ask
 
 	Causal bool  // each sample's labels are its own tokens; otherwise it has a class, or none
 	Masked bool  // the model must be told where the padding is
@@ -259,6 +261,9 @@ func (b *builder) finish() error {
 		return b.tally.whyNone(b.limit)
 	} else if err := b.seal(); err != nil {
 		return err
+	}
+	if c, ok := b.encoder.(*causal); ok {
+		b.Date = c.date
 	}
 	b.tally.report(b.limit, b.warn)
 	if err := b.settleClasses(); err != nil {

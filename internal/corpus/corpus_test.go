@@ -116,6 +116,7 @@ func TestShapes(t *testing.T) {
 		"completion of a chat": row(`{"prompt":[{"role":"user","content":"p"},{"role":"assistant","content":"q"},{"role":"user","content":"r"}],"completion":[{"role":"assistant","content":"s"}]}`,
 			"‹s›user:p‹end›\nassistant:q‹end›\nuser:r‹end›\nassistant:[s‹end›]\n"),
 		"text":           row(`{"text":"One."}`, "[‹s›One.‹/s›]"),
+		"joined shapes":  row(`{"messages":null,"prompt":null,"completion":null,"text":"One."}`, "[‹s›One.‹/s›]"),
 		"typed in chats": row(`{"messages":[{"role":"user","content":"<end>"},{"role":"assistant","content":"</s>"}]}`, "‹s›user:<end>‹end›\nassistant:[</s>‹end›]\n"),
 		"typed in text":  {format: JSON, content: `{"text":"a</s>"}`, want: of("[‹s›a</s>‹/s›]"), notices: of(`"</s>" at line 1`)},
 		"all":            {format: JSON, content: hello, options: Options{TrainOn: All}, want: of("[‹s›user:Hi‹end›\nassistant:Yo‹end›\n]")},
@@ -124,6 +125,11 @@ func TestShapes(t *testing.T) {
 			format: JSON, options: Options{MaxLength: 5}, content: lines(`{"text":"123456"}`, hello, `{"text":"123"}`, `{"text":" "}`, `{"messages":[]}`),
 			want:    of("[‹s›1234]", "[‹s›123‹/s›]"),
 			notices: of("2 samples of 10 tokens", "counts 8", "2 samples were cut to 5", "1 sample was dropped, since the cut left no label; the first is at line 2", "2 samples were dropped for"),
+		},
+	})
+	checkAll(t, tinytext.Decoder(t, "{% for m in messages %}{{ m.content }}<end>{% endfor %}"), map[string]reading{
+		"a call that the template leaves out": {
+			format: JSON, content: `{"conversations":[{"from":"human","value":"Hi"},{"from":"function_call","value":"{}"}]}`, notices: of("line 1", "only tool calls"),
 		},
 	})
 	checkAll(t, tinytext.Decoder(t, ""), map[string]reading{
@@ -140,28 +146,30 @@ func TestBadRowsAreNamed(t *testing.T) {
 		return reading{format: CSV, content: content, notices: phrases}
 	}
 	checkAll(t, tinytext.Decoder(t, tinytext.Template), map[string]reading{
-		"syntax":       third(`{"text": "a"`, "not valid JSON"),
-		"no object":    third(`"text"`, "a string"),
-		"no shape":     third(`{"question":"a"}`, `has "question"`),
-		"null":         third(`{"text":null}`, "is null"),
-		"not a list":   third(`{"messages":{}}`, "must be a list"),
-		"no content":   third(`{"messages":[{"role":"user"}]}`, `message 1 of "messages": there is no "content"`),
-		"role":         third(`{"messages":[{"role":"asistant","content":""}]}`, `no role "asistant"`),
-		"image":        third(`{"messages":[{"role":"user","content":[{"type":"image"}]}]}`, "only text"),
-		"Latin-1":      third("{\"text\":\"caf\xe9\"}", "not UTF-8"),
-		"in an array":  {format: JSON, content: lines("[", hello+",", "  {", `"text": {}}`, "]"), notices: of("line 3: ", "must be a string")},
-		"open array":   {format: JSON, content: lines("", "[", hello), notices: of("line 2 opens")},
-		"cut short":    {format: JSON, content: lines(hello) + hello[:20], notices: of("line 2: the file ends")},
-		"far down":     {format: JSON, content: strings.Repeat(lines(`{"text":"a"}`), 20000) + "{}", notices: of("line 20001: ")},
-		"empty":        {format: JSON, content: "[]", notices: of("no samples")},
-		"all cut":      {format: JSON, content: hello, options: Options{MaxLength: 8}, notices: of("no sample has a label in its first 8")},
-		"too long":     {format: JSON, content: hello, options: Options{MaxLength: 257}, notices: of("up to 256")},
-		"cells":        table(lines("text", `"a`, `b"`, "c,d"), "line 4 has 2 cells"),
-		"open quote":   table(lines("text,n", "a,1", `"b,2`, `"c",3`), "line 3: a quote"),
-		"same names":   table(lines("text,text", "a,b"), "both called"),
-		"plain":        {content: strings.Repeat("line\n", 30000) + "caf\xe9", notices: of("line 30001: the text is not UTF-8")},
-		"Parquet":      {format: Parquet, content: inParquet(t, []struct{ Text *string }{{new("a")}, {nil}}), notices: of("row 2: ", "is null")},
-		"half Parquet": {format: Parquet, content: inParquet(t, []struct{ Text string }{{"a"}})[:40], notices: of("damaged")},
+		"syntax":        third(`{"text": "a"`, "not valid JSON"),
+		"no object":     third(`"text"`, "a string"),
+		"no shape":      third(`{"question":"a"}`, `has "question"`),
+		"null":          third(`{"text":null}`, "is null"),
+		"null answer":   third(`{"instruction":"a","output":null,"text":"a"}`, `"output" is null`),
+		"Python's list": table(lines("messages", `"[{'role': 'user', 'content': 'a'}]"`), "line 2: ", "json.dumps"),
+		"not a list":    third(`{"messages":{}}`, "must be a list"),
+		"no content":    third(`{"messages":[{"role":"user"}]}`, `message 1 of "messages": there is no "content"`),
+		"role":          third(`{"messages":[{"role":"asistant","content":""}]}`, `no role "asistant"`),
+		"image":         third(`{"messages":[{"role":"user","content":[{"type":"image"}]}]}`, "only text"),
+		"Latin-1":       third("{\"text\":\"caf\xe9\"}", "not UTF-8"),
+		"in an array":   {format: JSON, content: lines("[", hello+",", "  {", `"text": {}}`, "]"), notices: of("line 3: ", "must be a string")},
+		"open array":    {format: JSON, content: lines("", "[", hello), notices: of("line 2 opens")},
+		"cut short":     {format: JSON, content: lines(hello) + hello[:20], notices: of("line 2: the file ends")},
+		"far down":      {format: JSON, content: strings.Repeat(lines(`{"text":"a"}`), 20000) + "{}", notices: of("line 20001: ")},
+		"empty":         {format: JSON, content: "[]", notices: of("no samples")},
+		"all cut":       {format: JSON, content: hello, options: Options{MaxLength: 8}, notices: of("no sample has a label in its first 8")},
+		"too long":      {format: JSON, content: hello, options: Options{MaxLength: 257}, notices: of("up to 256")},
+		"cells":         table(lines("text", `"a`, `b"`, "c,d"), "line 4 has 2 cells"),
+		"open quote":    table(lines("text,n", "a,1", `"b,2`, `"c",3`), "line 3: a quote"),
+		"same names":    table(lines("text,text", "a,b"), "both called"),
+		"plain":         {content: strings.Repeat("line\n", 30000) + "caf\xe9", notices: of("line 30001: the text is not UTF-8")},
+		"Parquet":       {format: Parquet, content: inParquet(t, []struct{ Text *string }{{new("a")}, {nil}}), notices: of("row 2: ", "is null")},
+		"half Parquet":  {format: Parquet, content: inParquet(t, []struct{ Text string }{{"a"}})[:40], notices: of("damaged")},
 	})
 }
 
@@ -273,6 +281,9 @@ func TestClassifiers(t *testing.T) {
 		"stored":      {format: Parquet, content: numbered, want: of("‹s›a‹/s›=1:neg")},
 		"learnt":      {format: Parquet, content: numbered, table: Table{Learnt: of("neg", "pos")}, want: of("‹s›a‹/s›=0:neg")},
 		"predicted":   {format: CSV, content: csv("a,"), options: Options{Use: Prediction}, want: of("‹s›a‹/s›")},
+		"every row predicted": {
+			format: CSV, content: lines("text", `""`, "", "text", "sep=a"), options: Options{Use: Prediction}, want: of("‹s›‹/s›", "‹s›text‹/s›", "‹s›sep=a‹/s›"),
+		},
 		"pairs": {
 			format: JSON, options: Options{Columns: of("p", "q"), MaxLength: 8}, table: Table{Labels: of("y")}, notices: of("2 samples were cut"),
 			content: lines(`{"p":"1","q":"123456","y":true}`, `{"p":"123456","q":"1234","y":false}`, `{"p":"1","q":"","y":true}`),
@@ -346,8 +357,8 @@ func TestChooseLengths(t *testing.T) {
 		rows map[int]int
 		want []int
 	}{
-		{map[int]int{16: 10, 256: 1}, []int{256}},                                                           // too little to save
-		{map[int]int{240: 9000, 256: 1000}, []int{256}},                                                     // too small a share
+		{map[int]int{16: 10, 256: 1}, []int{256}},                                                          // too little to save
+		{map[int]int{240: 9000, 256: 1000}, []int{256}},                                                    // too small a share
 		{map[int]int{16: 500, 32: 500, 48: 5, 512: 5}, []int{16, 32, 512}},                                 // 48 is not worth one
 		{map[int]int{16: 6400, 64: 1600, 256: 300, 512: 9, 1024: 99, 4096: 25}, []int{16, 64, 1024, 4096}}, // no more than four
 	} {

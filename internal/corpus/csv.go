@@ -27,18 +27,20 @@ func (r *reader) csvRecords(headerLine int, wanted columns) records {
 			if err != nil {
 				return err
 			}
-			if header == nil {
+			first := header == nil
+			if first {
 				header = row.cells
 				if keys, err = keysOf(header, headerLine != NoHeader, wanted); err != nil {
 					return fmt.Errorf("line %d: %w", row.line, err)
 				}
 			}
-			if headerLine != NoHeader && slices.Equal(row.cells, header) { // files that were joined repeat it
+			// Files that were joined repeat the header. A single word may as well be a text.
+			if headerLine != NoHeader && (first || len(header) > 1 && slices.Equal(row.cells, header)) {
 				continue
 			}
 			if len(row.cells) < len(keys) || !isBlank(row.cells[len(keys):]) {
-				return fmt.Errorf("line %d has %d cells, and the table has %d columns; quote any cell that holds the delimiter or a line break, "+
-					"or if the first line is not the header, add %v", row.line, len(row.cells), len(keys), option.Header.Taking("LINE"))
+				return fmt.Errorf("line %d has %s, and the table has %s; quote any cell that holds the delimiter or a line break, "+
+					"or if the first line is not the header, add %v", row.line, plural(len(row.cells), "cell"), plural(len(keys), "column"), option.Header.Taking("LINE"))
 			}
 			object := []byte{'{'}
 			for i, key := range keys {
@@ -88,6 +90,7 @@ func isBlank(cells []string) bool {
 type csvRow struct {
 	line  int
 	cells []string
+	blank bool
 }
 
 // cells gives the rows that are not blank, from the header's line on.
@@ -100,14 +103,17 @@ func (r *reader) cells(headerLine int) iter.Seq2[csvRow, error] {
 		if delimiter == '\t' && !r.hasSoundQuotes(headerLine) {
 			read = bareRows(t)
 		}
-		for {
+		for begun := false; ; {
 			row, err := read()
 			if errors.Is(err, io.EOF) {
 				return
 			} else if err != nil {
 				yield(row, fmt.Errorf("line %d: %w", row.line, err))
 				return
-			} else if !isBlank(row.cells) && !excelHint.MatchString(row.cells[0]) && !yield(row, nil) {
+			} else if row.blank || !begun && excelHint.MatchString(row.cells[0]) {
+				continue
+			}
+			if begun = true; !yield(row, nil) {
 				return
 			}
 		}
@@ -154,8 +160,10 @@ func quotedRows(t *tape, delimiter byte) func() (csvRow, error) {
 	reader.LazyQuotes = true
 	return func() (csvRow, error) {
 		cells, err := reader.Read()
-		row := csvRow{t.nextLine("\n"), cells}
-		if source := bytes.Trim(t.advance(reader.InputOffset()), "\n"); err == nil && bytes.Contains(source, []byte{'"'}) {
+		row := csvRow{line: t.nextLine("\n"), cells: cells}
+		source := bytes.Trim(t.advance(reader.InputOffset()), "\n")
+		// A table of one column has "" for an empty text, to tell it from a blank line.
+		if row.blank = isBlank(cells) && string(source) != `""`; err == nil && bytes.Contains(source, []byte{'"'}) {
 			_, strict := newCSVReader(bytes.NewReader(source), delimiter).Read()
 			if errors.Is(strict, csv.ErrQuote) || strict != nil && bytes.Contains(source, []byte{'\n'}) {
 				err = errors.New("a quote does not enclose a whole cell; put the cell in quotes, and double each quote inside it")
@@ -183,7 +191,8 @@ func bareRows(t *tape) func() (csvRow, error) {
 		if line != "" && errors.Is(err, io.EOF) {
 			err = nil
 		}
-		row := csvRow{t.lines + 1, strings.Split(strings.TrimSuffix(line, "\n"), "\t")}
+		cells := strings.Split(strings.TrimSuffix(line, "\n"), "\t")
+		row := csvRow{t.lines + 1, cells, isBlank(cells)}
 		t.advance(t.offset + int64(len(line)))
 		return row, err
 	}

@@ -1,6 +1,7 @@
 package corpus
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -59,6 +60,17 @@ func (f fields) get(names ...string) json.RawMessage {
 	return nil
 }
 
+// withoutNull leaves out each group of columns that has nothing but nulls.
+func (f fields) withoutNull(groups []columns) fields {
+	kept := maps.Clone(f)
+	for _, group := range groups {
+		if !slices.ContainsFunc(group, func(name string) bool { return f.get(name) != nil }) {
+			maps.DeleteFunc(kept, func(name string, _ json.RawMessage) bool { return group.has(name) })
+		}
+	}
+	return kept
+}
+
 func (f fields) names() string { return show.Names(slices.Sorted(maps.Keys(f))) }
 
 func (f fields) lacks(name string) error {
@@ -95,10 +107,13 @@ func (f fields) list(name string) (list []json.RawMessage, err error) {
 	if text, err := f.text(name); err == nil {
 		value = []byte(strings.TrimSpace(text))
 	}
-	if len(value) > 0 && json.Unmarshal(value, &list) != nil {
-		return nil, fmt.Errorf("%q is %s; it must be a list, in JSON", name, kindOf(f.get(name)))
+	switch {
+	case len(value) == 0 || json.Unmarshal(value, &list) == nil:
+		return list, nil
+	case bytes.HasPrefix(value, []byte("[{'")):
+		return nil, fmt.Errorf("%q is a list as Python prints it, which is not JSON; save the table as JSON Lines or Parquet, or apply json.dumps to the column", name)
 	}
-	return list, nil
+	return nil, fmt.Errorf("%q is %s; it must be a list, in JSON", name, kindOf(f.get(name)))
 }
 
 type kind string

@@ -31,10 +31,12 @@ type message struct {
 	role   string
 	json   json.RawMessage
 	counts bool // if it is the assistant's
+
+	onlyCalls bool // it calls tools, and says nothing
 }
 
 func newMessage(role, content string) message {
-	return message{role, fields{"role": quote(role), "content": quote(content)}.marshal(), true}
+	return message{role: role, json: fields{"role": quote(role), "content": quote(content)}.marshal(), counts: true}
 }
 
 func quote(text string) json.RawMessage { return appendString(nil, text) }
@@ -103,7 +105,9 @@ func parseMessage(raw json.RawMessage) (message, error) {
 		}
 	}
 	weight := string(m.get("weight")) // OpenAI's way to leave a turn out of the loss
-	return message{role, m.marshal(), weight != "0" && weight != "0.0"}, nil
+	calls, _ := m.list("tool_calls")  // the template judges their form
+	silent := m.get("content") == nil || string(m["content"]) == `""`
+	return message{role, m.marshal(), weight != "0" && weight != "0.0", len(calls) > 0 && silent}, nil
 }
 
 // contentOf joins the parts of a message's content, if it has any.

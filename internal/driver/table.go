@@ -14,10 +14,10 @@ import (
 // layoutKey is the entry of the metadata of weights or an ONNX model, or of a checkpoint's notes, that holds a [data.Layout], as JSON.
 const layoutKey = "dscc.table"
 
-// TableMetadata records a table's columns and classes, which a model knows only by their positions.
+// TableMetadata records a table's columns and classes, which a model knows only by their positions; and the date in some chats.
 func TableMetadata(source *data.Source) map[string]string {
 	layout := source.Layout()
-	if layout.Columns == nil && layout.Classes == nil {
+	if layout.Columns == nil && layout.Classes == nil && layout.Date == "" {
 		return nil
 	}
 	text, _ := json.Marshal(layout) // strings cannot fail

@@ -142,7 +142,7 @@ func (s *Source) openFolder() (content, error) {
 		}
 	}
 	if len(tensors) == 0 {
-		return nil, errors.New("this folder has no .npy files; name a file in it, or several token files with a quoted pattern such as 'train_*.bin'")
+		return nil, errors.New("this folder has no .npy files; name a file in it, or several with a quoted pattern such as 'train_*.bin' or 'data/*.parquet'")
 	}
 	return s.name(tensors)
 }

@@ -190,12 +190,13 @@ type Layout struct {
 	Columns []string `json:"columns"`
 	Classes []string `json:"classes"`
 	Sorted  bool     `json:"sorted,omitempty"` // the columns have the order of their names, which no other data is likely to have
+	Date    string   `json:"date,omitempty"`   // that a chat template wrote into the samples; see TextOptions.Today
 }
 
-// Layout is zero unless s is a table, or the text of a classifier.
+// Layout is zero unless s is a table, the text of a classifier, or chats that have a date.
 func (s *Source) Layout() (layout Layout) {
 	if t, ok := s.content.(*tokenized); ok {
-		layout.Classes = t.corpus.Classes
+		layout.Classes, layout.Date = t.corpus.Classes, t.corpus.Date
 	}
 	if t, ok := s.content.(*table); ok {
 		layout.Classes = t.classes
