@@ -41,6 +41,8 @@ func (j *jobFlags) dataOptions() (data.Options, error) {
 	o := &all.Text
 	if _, err := frontend.Detect(j.model); err != nil { // or a mistyped folder would be reported as text with no tokenizer
 		return all, err
+	} else if err := driver.RefuseAdapter(j.model); err != nil {
+		return all, err
 	}
 	switch pretrained := hf.IsModel(j.model); {
 	case pretrained && o.Model != "":

@@ -19,6 +19,7 @@ func TestTokenize(t *testing.T) {
 		t.Errorf("got %s", got)
 	}
 	expect(t, command(t, "tokenize", model, "--data", tempFile(t, "a.jsonl", "{\"text\":\"a\"}\n{\"txt\":\"a\"}\n")), 2, "a.jsonl: line 2", "--text COLUMN")
+	expect(t, command(t, "eval", testdata+"hub/adapters/llama", "--data", tempFile(t, "a.jsonl", `{"text":"a"}`)), 2, "add --adapter")
 	expect(t, command(t, "train", model, "--data", opticks, "--eval-split", "0.1"), 2, "--eval-data FILE")
 }
 
@@ -26,7 +27,7 @@ func TestTokenize(t *testing.T) {
 func TestResumingKeepsTheDateOfAChatTemplate(t *testing.T) {
 	model := tinytext.Decoder(t, "{{ strftime_now('%d') }}"+tinytext.Template)
 	chats := tempFile(t, "a.jsonl", `{"messages":[{"role":"user","content":"a"},{"role":"assistant","content":"b"}]}`)
-	job := []string{model, "--data", chats, "--train-only", "model.norm.*", "--checkpoint-dir", t.TempDir(), "--no-save", "--resume"}
+	job := []string{model, "--data", chats, "--train-only", "model.norm.*", "--checkpoint-dir", t.TempDir(), "--resume"}
 	for steps, zone := range []string{"Etc/GMT+12", "Etc/GMT-14"} {
 		run := command(t, "train", job, "--steps", fmt.Sprint(steps+1))
 		run.Env = append(run.Environ(), "TZ="+zone)

@@ -44,6 +44,7 @@ func TestGenerate(t *testing.T) {
 		t.Errorf("the adapter gives %q, its merged weights %q, and the model %q", got.Text, want.Text, greedy.Text)
 	}
 
+	expect(t, command(t, "generate", adapter, "--prompt", "Д"), exitBadInput, "add --adapter")
 	expect(t, command(t, base, "Д", "--chat"), exitBadInput, "no chat template", "Without --chat")
 	write("chat_template.jinja", "{% for m in messages %}{{ m.content }}{% endfor %}{{ 'И' if add_generation_prompt }}")
 	write("generation_config.json", fmt.Sprintf(`{"eos_token_id": [%d]}`, greedy.Tokens[3]))

@@ -30,7 +30,8 @@ func Open(dir string) (*hf.Model, error) {
 	if err != nil {
 		return nil, err
 	} else if format != frontend.HuggingFace {
-		return nil, badinput.Errorf("%s is not a Hugging Face model, and no other can generate; give a folder with a config.json, or hf://OWNER/NAME", dir)
+		return nil, cmp.Or(driver.RefuseAdapter(dir),
+			badinput.Errorf("%s is not a Hugging Face model, and no other can generate; give a folder with a config.json, or hf://OWNER/NAME", dir))
 	}
 	model, err := hf.Open(dir)
 	if err == nil && model.Task() != hf.CausalLM {

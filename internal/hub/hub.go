@@ -47,6 +47,9 @@ func (s settings) fetch(ctx context.Context, ref string, o Options) (string, err
 	cache := newCache(s.cache, r.repository)
 	cached := &snapshot{ref: r, cache: cache, commit: cache.commit(r.revision)}
 	complete := cached.commit != "" && cached.fill(ctx, o) == nil
+	if o.NoWeights && !o.ConfigOnly && cached.awaits(tokenizerFile) { // only the config was ever fetched
+		complete = false
+	}
 	if s.offline {
 		if !complete {
 			return "", badinput.Errorf("HF_HUB_OFFLINE is set, and the cache in %s does not have all of %s. Unset it to download the rest", s.cache, ref)
@@ -84,6 +87,7 @@ func (s settings) fetch(ctx context.Context, ref string, o Options) (string, err
 
 const (
 	configFile     = "config.json"
+	tokenizerFile  = "tokenizer.json"
 	weightsFile    = "model.safetensors"
 	indexFile      = "model.safetensors.index.json"
 	adapterConfig  = "adapter_config.json"
@@ -94,7 +98,7 @@ const (
 // or the weights, it also leaves every file that changes what they mean.
 var optionalFiles = []string{
 	"generation_config.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja",
-	"special_tokens_map.json", "tokenizer_config.json", "tokenizer.json",
+	"special_tokens_map.json", "tokenizer_config.json", tokenizerFile,
 }
 
 var pickles = []string{"pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"}
@@ -185,9 +189,14 @@ func (s *snapshot) shards() ([]string, error) {
 	return names, nil
 }
 
+// awaits reports whether the cache lacks a file that the commit may have.
+func (s *snapshot) awaits(name string) bool {
+	return !s.cache.has(s.commit, name) && !s.cache.lacks(s.commit, name)
+}
+
 // isSettled reports whether the hub has nothing to add to what the cache says of a file.
 func (s *snapshot) isSettled(name string) bool {
-	return s.hub == nil || !s.hub.unpinned && (s.cache.has(s.commit, name) || s.cache.lacks(s.commit, name))
+	return s.hub == nil || !s.hub.unpinned && !s.awaits(name)
 }
 
 // has reports whether the commit has a file. Without the hub, it has only what is cached.

@@ -449,3 +449,12 @@ func TestEnvironment(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestAConfigAloneIsNoTokenizer(t *testing.T) {
+	h := newHub(t)
+	h.wantFiles(model, Options{ConfigOnly: true}, configFile)
+	h.offline = true
+	if _, err := h.fetch(t.Context(), model, Options{NoWeights: true}); err == nil || !strings.Contains(err.Error(), "does not have all") {
+		t.Errorf("got %v", err)
+	}
+}
