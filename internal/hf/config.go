@@ -143,6 +143,11 @@ func (f *family) decode(stored fields) (*config, error) {
 	if err := json.Unmarshal([]byte("{"+commonFields+","+f.fields+"}"), &defaults); err != nil {
 		return nil, err
 	}
+	for alias, name := range f.aliases {
+		if value, given := stored[alias]; given && string(value) != "null" {
+			stored[name] = value
+		}
+	}
 	c := new(config)
 	for _, name := range slices.Sorted(maps.Keys(defaults)) {
 		value, given := stored[name]

@@ -19,6 +19,8 @@ type family struct {
 	fixed  string        // the members of [config] that it has no field for, likewise
 	adjust func(*config) // settles what neither can say
 
+	aliases map[string]string // other spellings of its fields, which win over them, as transformers' attribute_map
+
 	encoder              bool
 	norm                 normKind
 	qkvByHead            bool // a fused projection has each head's query, key and value together
@@ -55,7 +57,7 @@ var families = map[string]*family{
 	"mixtral": llama.but("Mixtral", func(f *family) {
 		f.fields = rotaryFields + "," + mistralFields + "," + expertFields + `, "sliding_window": null, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
 			"num_local_experts": 8, "num_experts_per_tok": 2, "router_jitter_noise": 0`
-		f.fixed = `"norm_topk_prob": true`
+		f.fixed, f.aliases = `"norm_topk_prob": true`, map[string]string{"num_experts": "num_local_experts"}
 		f.names.sparse, f.names.expertGate, f.names.expertUp, f.names.expertDown = "block_sparse_moe", "w1", "w3", "w2"
 	}),
 	"smollm3": llama.but("SmolLM3", func(f *family) {
@@ -73,8 +75,9 @@ var families = map[string]*family{
 	}),
 	"qwen3_moe": llama.but("Qwen3Moe", func(f *family) {
 		f.fields = rotaryFields + "," + qwenFields + "," + expertFields + `, "attention_bias": false, "hidden_size": 2048, "intermediate_size": 6144,
-			"num_hidden_layers": 24, "num_key_value_heads": 4, "num_experts": 128, "num_local_experts": null, "num_experts_per_tok": 8,
+			"num_hidden_layers": 24, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
 			"moe_intermediate_size": 768, "norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": null`
+		f.aliases = map[string]string{"num_local_experts": "num_experts"}
 		f.names.queryNorm, f.names.keyNorm = "q_norm", "k_norm"
 		f.names.sparse, f.names.expertGate, f.names.expertUp, f.names.expertDown = "mlp", "gate_proj", "up_proj", "down_proj"
 	}),
@@ -110,7 +113,8 @@ var families = map[string]*family{
 		fields: `"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_inner": null, "activation_function": "gelu_new",
 			"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true,
 			"scale_attn_weights": true, "scale_attn_by_inverse_layer_idx": false`,
-		fixed: biased,
+		aliases: map[string]string{"hidden_size": "n_embd", "max_position_embeddings": "n_positions", "num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
+		fixed:   biased,
 	},
 	"gpt_neox": {
 		class: "GPTNeoX", layerClass: "GPTNeoXLayer", base: "gpt_neox", norm: layerNorm, qkvByHead: true, trainsPadding: true, partialRotary: true,
@@ -137,7 +141,8 @@ var families = map[string]*family{
 		},
 		fields: `"vocab_size": 30522, "max_position_embeddings": 512, "n_layers": 6, "n_heads": 12, "dim": 768, "hidden_dim": 3072, "activation": "gelu",
 			"dropout": 0.1, "attention_dropout": 0.1, "seq_classif_dropout": 0.2, "pad_token_id": 0, "tie_word_embeddings": true`,
-		fixed: biased + `, "rms_norm_eps": 1e-12`,
+		fixed:   biased + `, "rms_norm_eps": 1e-12`,
+		aliases: map[string]string{"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"},
 	},
 }
 

@@ -104,10 +104,14 @@ func (g *graph) unembed(name, embedding string, x *ir.Value) *ir.Value {
 }
 
 // predictTokens ends a masked language model. Its bias has a name of its own, beside that of its layer.
+// Where the two are not tied, transformers reads only the layer's.
 func (g *graph) predictTokens(name, bias string, x *ir.Value) *ir.Value {
-	logits := g.unembed(name, "embeddings."+g.family.names.tokens, x)
+	logits, alias := g.unembed(name, "embeddings."+g.family.names.tokens, x), name+".bias"
+	if !g.config.Tied {
+		bias, alias = alias, bias
+	}
 	offsets := g.Param(bias, nn.Constant(0), g.config.Vocabulary)
-	if alias := name + ".bias"; alias != bias {
+	if alias != bias {
 		offsets.Global.Aliases = []string{alias}
 	}
 	return g.Add(logits, offsets)

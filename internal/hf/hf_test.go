@@ -14,6 +14,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/internal/safetensors"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -105,7 +106,7 @@ func TestConfigsAreRefusedByName(t *testing.T) {
 		`"pad_token_id": 16`:                                                          "pad_token_id",
 		`"architectures": ["LlamaForQuestionAnswering"]`:                              "LlamaForQuestionAnswering",
 		`"id2label": {"1": "spam"}`:                                                   "id2label",
-		`"model_type": "gpt2", "n_layer": 0`:                                          "n_layer is 0",
+		`"model_type": "gpt2", "n_inner": -1`:                                         "n_inner is -1",
 		`"model_type": "bert", "is_decoder": true`:                                    "is_decoder",
 		`"model_type": "bert", "position_embedding_type": "rope"`:                     "position_embedding_type",
 		`"model_type": "qwen2", "num_key_value_heads": 1, "layer_types": ["chunked"]`: "layer_types",
@@ -213,11 +214,30 @@ func TestAStoredHeadThatDiffersIsNotTied(t *testing.T) {
 
 func TestOtherClassesGetANewHead(t *testing.T) {
 	for classes, isNew := range map[int]bool{3: false, 5: true} {
-		said := ""
-		m, err := buildFolder(tinyModels+"bert", Options{Batch: 1, Length: 2, Classes: make([]string, classes), Warn: func(s string) { said += s }})
+		m, err := buildFolder(tinyModels+"bert", Options{Batch: 1, Length: 2, Classes: make([]string, classes)})
 		must(t, err)
-		if got := m.Global(ir.Output, "logits").Shape[1]; got != classes || strings.Contains(said, `"classifier"`) != isNew {
-			t.Errorf("for %d classes there are %d logits, and the notice is %q", classes, got, said)
+		drawn := weights.OriginOf(m.Global(ir.Param, "classifier.weight").Init) == weights.Model
+		if got := m.Global(ir.Output, "logits").Shape[1]; got != classes || drawn != isNew {
+			t.Errorf("for %d classes there are %d logits, and that the head is new is %v", classes, got, drawn)
 		}
+	}
+}
+
+// No shape shows the number of heads, so to miss its other name would be to compute something else in silence.
+func TestAFieldsOtherNameCounts(t *testing.T) {
+	for _, fields := range []string{`"gpt2", "n_head": 12`, `"distilbert"`} {
+		m, err := Open(folderWithConfig(t, `{"num_attention_heads": 4, "model_type": `+fields+"}"))
+		must(t, err)
+		if m.config.Heads != 4 {
+			t.Errorf("%s has %d heads", fields, m.config.Heads)
+		}
+	}
+}
+
+func TestAnUntiedMaskedModelTakesItsDecodersBias(t *testing.T) {
+	m, err := buildFolder(folderWithConfig(t, `{"model_type": "bert", "tie_word_embeddings": false, `+tinySizes+"}"), Options{Batch: 1, Length: 2})
+	must(t, err)
+	if m.Global(ir.Param, "cls.predictions.decoder.bias") == nil {
+		t.Error("the bias is read and saved under the name that transformers ignores")
 	}
 }
