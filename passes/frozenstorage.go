@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/glob"
+	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes/strategy"
 )
@@ -15,6 +16,9 @@ import (
 //	param w : f32 frozen; load param w  →  param w : nf4 frozen; cast(load param w) : f32
 func narrowFrozen(c *compilation) {
 	linear, isBase, narrowed := c.linearWeights(), c.baseTest(), map[*ir.Global]bool{}
+	if asked := c.Strategy.FrozenDType; asked != strategy.FrozenAsRead && !slices.ContainsFunc(c.WithRole(ir.Param), isBase) {
+		c.warn("dscc.frozen_dtype is %s, but no parameter is frozen, so it has no effect; train an adapter with dscc.lora.r, or use %v", asked, option.Freeze)
+	}
 	for _, p := range c.WithRole(ir.Param) {
 		before := p.DType
 		switch asked := c.Strategy.FrozenDType; {
