@@ -3,7 +3,10 @@ package main
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
+
+	"github.com/dscc-dev/dscc/internal/driver"
 )
 
 const hubModels = testdata + "hub/models/"
@@ -43,4 +46,16 @@ func TestAConfigWithNoRateTakesThatForFineTuning(t *testing.T) {
 	f.run("plan llama --dim sequence=2 --config whole.json", exitOK, "lr = 2e-05")
 	f.run("compile llama --dim sequence=2 --config lora.json --target sm_90a -o compiled", exitOK, "lr = 0.0003")
 	f.run("plan compiled --config lora.json", exitOK)
+}
+
+func TestANewHeadThatIsFrozenIsPointedOut(t *testing.T) {
+	job := driver.Job{Classes: make([]string, 5), TrainOnly: []string{"*.pooler.*"}, Dims: map[string]int{"sequence": 2}}
+	said := ""
+	job.Warn = func(notice string) { said += notice }
+	p, err := driver.Load(hubModels+"bert", job)
+	check(t, err)
+	defer p.Close()
+	if check(t, p.CheckWeights()); !strings.Contains(said, `those in "classifier" are frozen`) {
+		t.Errorf("the notices are %q", said)
+	}
 }

@@ -176,6 +176,10 @@ func (p *Program) noteUntrained() {
 	if modules := untrainedModules(p.WeightGlobals()); p.origin.pretrained != nil && len(modules) > 0 && !p.origin.noted {
 		p.origin.noted = true
 		p.job.warn("the classifier starts with new weights in " + show.Names(modules))
+		frozen := slices.DeleteFunc(p.WeightGlobals(), func(g *ir.Global) bool { return !g.Frozen })
+		if modules := untrainedModules(frozen); len(modules) > 0 && !p.job.Inference {
+			p.job.warn(fmt.Sprintf("those in %s are frozen, so they stay random; name them with %v, and not with %v", show.Names(modules), option.TrainOnly, option.Freeze))
+		}
 	}
 }
 

@@ -148,7 +148,7 @@ func exportPretrained(output, dir string, o ExportOptions, files *overlap.Files)
 		return err
 	}
 	if NamesFile(output) {
-		if err := cmp.Or(checkOutsideCache(option.Output, output), files.Write(option.Output.String(), output)); err != nil {
+		if err := checkFile(option.Output, output, files); err != nil {
 			return err
 		}
 		return atomicfile.Write(output, func(w io.Writer) error { return safetensors.WriteSources(w, tensors, layout) })

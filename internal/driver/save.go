@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"io"
 	"maps"
 	"os"
@@ -106,10 +107,19 @@ func (s *Saver) contents(weights func(io.Writer) error) modelfolder.Contents {
 // Check refuses a path that cannot be written, or where saving would destroy one of some files or anything that dscc did not save.
 func (s *Saver) Check(path string, files *overlap.Files) error {
 	files.Read("the weights that the adapter needs, in", WeightFiles(s.base)...)
-	if !s.isFolder(path) {
-		return cmp.Or(checkOutsideCache(option.Save, path), files.Write(option.Save.String(), path), atomicfile.Check(path))
+	if s.isFolder(path) {
+		return checkFolder(option.Save, path, s.model, s.contents(nil), files)
 	}
-	return checkFolder(option.Save, path, s.model, s.contents(nil), files)
+	return checkFile(option.Save, path, files)
+}
+
+func checkFile(what option.Name, path string, files *overlap.Files) error {
+	if err := cmp.Or(checkOutsideCache(what, path), files.Write(what.String(), path)); err != nil {
+		return err
+	} else if err := atomicfile.Check(path); err != nil {
+		return fmt.Errorf("%v: %w", what, err)
+	}
+	return nil
 }
 
 func checkFolder(what option.Name, dir, model string, contents modelfolder.Contents, files *overlap.Files) error {
@@ -127,7 +137,10 @@ func checkFolder(what option.Name, dir, model string, contents modelfolder.Conte
 			return err
 		}
 	}
-	return modelfolder.Check(dir, contents)
+	if err := modelfolder.Check(dir, contents); err != nil {
+		return fmt.Errorf("%v: %w", what, err)
+	}
+	return nil
 }
 
 func checkOutsideCache(what option.Name, path string) error {

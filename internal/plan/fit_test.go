@@ -10,8 +10,13 @@ import (
 )
 
 func TestFitSavesMemoryInOrderAndKeepsTheBatch(t *testing.T) {
-	load := func(job driver.Job) (*driver.Program, error) {
-		return driver.Load("../../testdata/hub/models/llama", job)
+	compiled := map[string]*driver.Program{} // each limit tries the same candidates
+	load := func(job driver.Job) (p *driver.Program, err error) {
+		key := strings.Join(job.Set, " ")
+		if compiled[key] == nil {
+			compiled[key], err = driver.Load("../../testdata/hub/models/llama", job)
+		}
+		return compiled[key], err
 	}
 	var choices []string
 	job := driver.Job{Ranks: 2, Set: []string{"train_batch_size=8"}, Dims: map[string]int{"sequence": 128}, Warn: func(notice string) {
