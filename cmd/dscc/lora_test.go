@@ -107,6 +107,23 @@ func TestAnAdapterKeepsAndNamesTheWeightsBeneathIt(t *testing.T) {
 	f.run("plan second", exitBadInput, "is a LoRA adapter", `/merged"`, "--adapter second")
 }
 
+// The model is in bf16 and the base in float32, and they differ only in the last layer.
+func TestResumingFindsTheWeightsBeneathAnAdapter(t *testing.T) {
+	f := withLlama(t)
+	f.write("tuned.safetensors", readFile(t, edited(t, f.path("llama/model.safetensors"), func(tensors map[string]*ir.Tensor) {
+		const name = "model.layers.1.mlp.down_proj.weight"
+		tensors[name] = tensors[name].Convert(ir.F32)
+		tensors[name].SetFloat(0, 1.0001)
+	})))
+	const job = " llama --data tokens.safetensors "
+	const train = "train" + job + "--lora 2 --checkpoint-dir steps --resume --save adapter "
+	f.run(train+"--steps 1 --weights tuned.safetensors", exitOK)
+	f.run(train+"--steps 2", exitOK)
+	f.wantIn("adapter/adapter_config.json", `/tuned.safetensors"`)
+	f.run("export llama --adapter adapter --weights tuned.safetensors -o right", exitOK)
+	f.run("export llama --adapter adapter -o wrong", exitBadInput, "trained on other weights")
+}
+
 func TestExportShardsAndRoundsOnlyWhenAsked(t *testing.T) {
 	f := withLlama(t)
 	export := func(o driver.ExportOptions) map[string]ir.Source {

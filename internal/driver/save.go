@@ -67,6 +67,16 @@ func (p *Program) Saver(source *data.Source) (*Saver, error) {
 	return s, nil
 }
 
+// Resumed is s for a run that goes on from a checkpoint, which may have brought other frozen weights than the model's.
+func (s Saver) Resumed(from *runtime.Resumed) *Saver {
+	if s.adapter != nil {
+		s.adapter, s.Metadata = s.adapter.Resumed(s.Metadata, from.Notes)
+		s.others = maps.Clone(s.others)
+		s.others[peft.ConfigFile] = s.adapter.Config.Text()
+	}
+	return &s
+}
+
 // changes says how the model that a job trains differs from the one in its folder.
 func (j *Job) changes() hf.Changes {
 	problems := map[passes.Loss]string{passes.MSE: hf.Regression, passes.BCE: hf.MultiLabel}

@@ -9,9 +9,11 @@ import (
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/overlap"
 	"github.com/dscc-dev/dscc/internal/peft"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/internal/store/weightfile"
 	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
@@ -43,6 +45,26 @@ func (p *Program) LoadWeights(path string) error {
 		return err
 	} else if replacesBase {
 		p.rebase(path)
+	}
+	return nil
+}
+
+// MakeRoomFor widens the frozen parameters that would round the values which the newest checkpoint in a folder has for them.
+// It leaves to resuming whatever is wrong with that checkpoint.
+func (p *Program) MakeRoomFor(checkpoints string) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	paths, _ := checkpoint.List(checkpoints)
+	if len(paths) == 0 || !slices.ContainsFunc(p.WeightGlobals(), func(g *ir.Global) bool { return g.Exact }) {
+		return nil
+	}
+	if file, err := weightfile.Open(paths[0], nil); err == nil {
+		var own overlap.Files
+		own.Read("", ModelFiles(p.origin.path)...)
+		if _, bases := weights.Describe(file.Frozen); slices.ContainsFunc(bases, func(base string) bool { return !own.Has(base) }) {
+			_ = weightfile.Complete(file, p.WeightGlobals(), p.originalWeights(), nil, func(string) {}) // it reads them all, so the model's own are spared it
+		}
+		return p.widenFor(file.Tensors)
 	}
 	return nil
 }

@@ -43,6 +43,18 @@ func (b Binding) On(base string) *Binding {
 	return &b
 }
 
+// Resumed is b and its [Binding.Metadata] for a run that goes on from a checkpoint with some notes, which know best what lies beneath the adapter.
+func (b *Binding) Resumed(metadata, notes map[string]string) (*Binding, map[string]string) {
+	was, err := parseConfig([]byte(notes[configKey]))
+	if err != nil || was.Base == nil || notes[baseKey] == metadata[baseKey] {
+		return b, metadata
+	}
+	b, metadata = b.On(*was.Base), maps.Clone(metadata)
+	maps.Copy(metadata, b.Metadata(nil))
+	metadata[baseKey] = notes[baseKey]
+	return b, metadata
+}
+
 // Summary gives the settings that a run cannot change once it has begun.
 func (b *Binding) Summary() string {
 	c := b.Config

@@ -42,7 +42,8 @@ func (a *Adapter) Fit(m *ir.Module, warn func(string)) (*passes.Adapter, *Bindin
 		warn(fmt.Sprintf("the config of the adapter %s does not target %s, so as in PEFT their tensors are ignored", a.Path, show.Names(f.ignored)))
 	}
 	f.binding.Supplied = slices.Sorted(maps.Keys(f.fitted.Values))
-	f.binding.Witness, f.binding.Base = f.fitted.Updates[0].Weight, parseSample(a.Metadata[baseKey])
+	last := f.fitted.Updates[len(f.fitted.Updates)-1] // a fine-tuned model often keeps its first layers
+	f.binding.Witness, f.binding.Base = last.Weight, parseSample(a.Metadata[baseKey])
 	return f.fitted, f.binding, nil
 }
 

@@ -70,6 +70,7 @@ func (r *rankTrainer) resume(ctx context.Context) (*health, error) {
 		return nil, err
 	}
 	r.restore(from)
+	r.saver = r.saver.Resumed(from)
 	if r.leads() && r.OnResume != nil {
 		err = r.OnResume(from)
 	}

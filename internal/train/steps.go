@@ -9,6 +9,7 @@ import (
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/badinput"
+	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/runtime"
 	"github.com/dscc-dev/dscc/runtime/data"
@@ -18,6 +19,7 @@ import (
 type rankTrainer struct {
 	*trainer
 	engine     *runtime.Engine
+	saver      *driver.Saver // the trainer's, as resuming leaves it
 	seed       uint64
 	next       int // the batch of the data to train on, counted over all epochs
 	loader     *data.Loader
@@ -47,7 +49,7 @@ func (r *rankTrainer) notify(format string, args ...any) {
 }
 
 func (t *trainer) runRank(ctx context.Context, engine *runtime.Engine) error {
-	r := &rankTrainer{trainer: t, engine: engine, seed: t.Seed, prefetch: newPrefetcher(t.source)}
+	r := &rankTrainer{trainer: t, engine: engine, saver: t.saver, seed: t.Seed, prefetch: newPrefetcher(t.source)}
 	if err := r.checkShared(ctx); err != nil {
 		return err
 	}

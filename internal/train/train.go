@@ -37,6 +37,11 @@ func Train(ctx context.Context, p *driver.Program, source *data.Source, o Option
 	if err := p.CheckWeights(); err != nil {
 		return nil, err
 	}
+	if o.Checkpoints.Resume {
+		if err := p.MakeRoomFor(o.Checkpoints.Dir); err != nil {
+			return nil, err
+		}
+	}
 	saver, err := p.Saver(source)
 	if err != nil {
 		return nil, err
