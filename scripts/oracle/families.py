@@ -65,7 +65,9 @@ CASES = {
     "gemma3-capped": Case("gemma3_text", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gpt2": Case("gpt2", {**GPT2, "scale_attn_by_inverse_layer_idx": True, "n_inner": 24}, rows="packed"),
     "gpt2-unscaled": Case(
-        "gpt2", {**GPT2, "num_attention_heads": 2, "scale_attn_weights": False, "tie_word_embeddings": False, "activation_function": "relu2"}, rows="left"
+        "gpt2",
+        {**GPT2, "num_attention_heads": 2, "scale_attn_weights": False, "tie_word_embeddings": False, "activation_function": "relu2"},
+        rows="left",
     ),
     "neox": Case("gpt_neox", {**SIZES, "rotary_pct": 0.5, "rotary_emb_base": 300}, rows="packed"),
     "neox-serial": Case("gpt_neox", {**SIZES, "use_parallel_residual": False, "attention_bias": False, "hidden_act": "quick_gelu"}),
