@@ -8,7 +8,7 @@ set -euo pipefail
 
 readonly oldest_llvm=14 newest_llvm=22
 readonly cuda_version=12.9
-readonly golangci_lint_version=2.15.0
+readonly golangci_lint_version=2.12.2
 
 cd "$(dirname "$0")/.."
 readonly tools=$PWD/.tools
@@ -147,9 +147,13 @@ ensure_packages() {
 }
 
 ensure_golangci_lint() {
-	[[ $("$tools/bin/golangci-lint" version --short 2>/dev/null) == "$golangci_lint_version" ]] && return
-	say "building golangci-lint $golangci_lint_version into .tools/bin"
-	GOBIN=$tools/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_lint_version"
+	local folder=golangci-lint-$golangci_lint_version
+	expose "$folder/bin/golangci-lint" && return
+	if ! conda_install "$folder" "golangci-lint=$golangci_lint_version"; then
+		say "building golangci-lint $golangci_lint_version into .tools/$folder"
+		GOBIN=$tools/$folder/bin go install "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_lint_version"
+	fi
+	expose "$folder/bin/golangci-lint"
 }
 
 ensure_c_compiler() {

@@ -24,7 +24,7 @@ def own_loss(loss: Callable[[nn.Module, Tensor, Tensor], Tensor], evaluated: str
 @case
 def mean_by_len() -> Case:
     own = own_loss(lambda body, x, y: F.cross_entropy(body(x), y, reduction="sum") / len(x))
-    own.evaluated = f"loss {own.model(**own.batch):.4f} on 4 samples"
+    own.evaluated = rf"loss {own.model(**own.batch):.4f} \(accuracy [\d.]+%\) on 4 samples"
     return own
 
 
