@@ -5,12 +5,16 @@ import (
 	"encoding/json"
 	"flag"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/dscc-dev/dscc/internal/toolchain"
 )
 
-var everyCase = flag.String("assemble", "", "a folder of reference cases, all of which TestPTXAssembles then assembles for every GPU")
+var (
+	everyCase = flag.String("assemble", "", "a folder of reference cases, all of which TestPTXAssembles then assembles")
+	everyGPU  = flag.String("gpus", "sm_80,sm_89,sm_90a", "the targets that -assemble uses, with commas between them")
+)
 
 func TestPTXAssembles(t *testing.T) {
 	ptxas, err := toolchain.FindPtxas()
@@ -24,7 +28,7 @@ func TestPTXAssembles(t *testing.T) {
 			t.Fatalf("%s holds no cases (%v)", *everyCase, err)
 		}
 		for _, path := range cases {
-			targets[filepath.Dir(path)] = []string{"sm_80", "sm_89", "sm_90a"}
+			targets[filepath.Dir(path)] = strings.Split(*everyGPU, ",")
 		}
 	}
 	for dir, gpus := range targets {
