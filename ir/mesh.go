@@ -10,7 +10,13 @@ const (
 	PipelineAxis = "pipeline" // the stages
 	NodeAxis     = "node"     // a factor of the replicas, for strategies that treat a node's own ranks differently
 	DataAxis     = "data"     // the replicas, or those of one node
+	ExpertAxis   = "expert"   // the innermost factor of the replicas, which share out a layer's experts
+	SequenceAxis = "sequence" // the ranks of a replica that share out its tokens
+	TensorAxis   = "tensor"   // the ranks of a replica that share out its weights
 )
+
+// Rank names the control global, an i32, that holds the rank in the world. It is all that tells one rank's code from another's.
+const Rank = "rank"
 
 // MaxRanks is the most ranks that a mesh may have.
 const MaxRanks = 1 << 20
@@ -132,6 +138,16 @@ func (m *Mesh) Index(group string, rank int) (index int) {
 		}
 	}
 	return index
+}
+
+// Position is this rank's position along an axis of a mesh, as an i32 scalar.
+func (b *Builder) Position(m *Mesh, axis string) *Value {
+	stride := 1
+	for _, inner := range m.Axes[1+slices.IndexFunc(m.Axes, func(a MeshAxis) bool { return a.Name == axis }):] {
+		stride *= inner.Size
+	}
+	rank := b.Load(b.Module.Declare(Control, Rank, TypeOf(I32)))
+	return b.Op(OpRem, b.Div(rank, b.Like(rank, float64(stride))), b.Like(rank, float64(m.Extent(axis))))
 }
 
 // StagesOf lists the stages that meet in a group. It is nil if each stage has the group to itself.

@@ -13,12 +13,21 @@ import (
 type Sharding struct {
 	Whole   Shape    `json:"whole,omitempty"`
 	Split   []string `json:"split,omitempty"`   // for each axis of Whole, the group that splits it, or ""
+	Deals   []Deal   `json:"deals,omitempty"`   // for each axis, how it is dealt out; nil if each is cut into plain blocks
 	Group   string   `json:"group,omitempty"`   // shares out flat runs
 	Partial string   `json:"partial,omitempty"` // the value is the sum of what this group's ranks hold
 }
 
 // Sharded reports whether a rank holds only some of the elements.
 func (s Sharding) Sharded() bool { return s.Group != "" || s.Split != nil }
+
+// DealOf says how a split axis is dealt out.
+func (s Sharding) DealOf(axis int) Deal {
+	if s.Deals == nil || s.Deals[axis].Units == 0 {
+		return Deal{s.Whole[axis], []int{1}}
+	}
+	return s.Deals[axis]
+}
 
 // WholeOf is the type of the tensor of which a rank holds a shard of the given type.
 func (s Sharding) WholeOf(shard Type) Type {
@@ -63,7 +72,9 @@ func (m *Mesh) Slices(s Sharding, shard Shape, rank int) iter.Seq[Slice] {
 func (m *Mesh) block(whole Shape, s Sharding) Shape {
 	block := slices.Clone(whole)
 	for axis, group := range s.Split {
-		block[axis] = (block[axis] + m.Size(group) - 1) / m.Size(group)
+		if group != "" {
+			block[axis] = s.DealOf(axis).Extent(whole[axis], m.Size(group))
+		}
 	}
 	return block
 }

@@ -22,7 +22,8 @@ var pipeline = []pass{
 	{"loss", eachEntry(attachLoss)},
 	{"isolate", eachEntry(isolateUses)},
 	{"recompute", chooseRecomputed},
-	{"stages", cutStages}, // from here on, each stage of a pipeline is compiled alone
+	{"partition", partitionModel}, // before autodiff, which transposes its collectives
+	{"stages", cutStages},         // from here on, each stage of a pipeline is compiled alone
 	{"evaluate", eachEntry(addEvaluation)},
 	{"compact", compactRows},     // after evaluate, which decides whether the logits are an output
 	{"attention", fuseAttention}, // before autodiff, which has another rule for what it marks

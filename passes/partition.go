@@ -1,0 +1,4 @@
+package passes
+
+// partitionModel turns @model into one rank's part of it.
+func partitionModel(*compilation) {}
