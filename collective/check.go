@@ -42,6 +42,8 @@ func (call *Call) Check(ranks int) error {
 			if len(in) != len(call.Out[i]) {
 				err = fmt.Errorf("%w: %d bytes are sent and %d received", ErrMismatch, len(in), len(call.Out[i]))
 			}
+		case AllToAll:
+			err = call.checkBlocks(i, ranks)
 		default:
 			return fmt.Errorf("%q is not a kind of collective", call.Kind)
 		}

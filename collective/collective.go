@@ -49,13 +49,17 @@ const (
 	ReduceScatter Kind = "reduce_scatter" // Out[i] becomes this rank's shard of the sum of In[i], with zeros past the end
 	AllGather     Kind = "all_gather"     // Out[i] becomes the whole of which In[i] is this rank's shard
 	Shift         Kind = "shift"          // Out[i] becomes In[i] of the rank that is Distance before this one, in a ring
+	AllToAll      Kind = "all_to_all"     // block r of Out[i] becomes this rank's block of rank r's In[i]; they are equal, unless [Rows] counts them
 )
 
 // KindOf is the name in logs of the collective that an op of the IR starts. A send and a receive reach a
 // transport as a [Broadcast] between two ranks.
 func KindOf(op ir.Op) Kind {
-	if op == ir.OpReplicate { // the IR's broadcast stretches axes
+	switch op {
+	case ir.OpReplicate: // the IR's broadcast stretches axes
 		return Broadcast
+	case ir.OpRaggedAllToAll:
+		return AllToAll
 	}
 	return Kind(op.String())
 }
@@ -67,6 +71,7 @@ type Call struct {
 	In, Out  [][]byte // a kind that has Out leaves In as it is, and the two do not overlap
 	Distance int
 	Root     int
+	Rows
 }
 
 // Handle names a collective that has been started.

@@ -292,6 +292,22 @@ func inferAllGather(v *Value) Type {
 	return Type{}
 }
 
+func inferAllToAll(v *Value) Type {
+	require(v, !slices.ContainsFunc(v.Args, func(arg *Value) bool { return arg.Rank() == 0 }), "needs a first axis, with a block for each rank")
+	return inferTransfer(v)
+}
+
+func inferRaggedAllToAll(v *Value) Type {
+	x, sent, received := v.Args[0], v.Args[1], v.Args[2]
+	common(v, anything, x)
+	require(v, v.Group != "", "needs a group")
+	require(v, sent.DType == I32 && sent.Rank() == 1 && sent.Type.Equal(received.Type), "needs two vectors of i32, with a count of rows for each rank")
+	require(v, len(v.Shapes) == 1 && x.Rank() > 0 && len(v.Shapes[0]) > 0 && v.Shapes[0][1:].Equal(x.Shape[1:]) && x.Shape[1:].Size() > 0,
+		"needs rows that are not empty, and one shape with such rows")
+	checkShape(v, v.Shapes[0])
+	return Type{}
+}
+
 // inferResharding cannot check that the shards cover the whole: only the verifier knows the mesh.
 func inferResharding(v *Value) {
 	inferTransfer(v)
@@ -333,7 +349,7 @@ func (v *Value) results() []*Value {
 	case OpCall:
 		return v.Kernel.Results
 	case OpWait:
-		return v.Args[0].Args
+		return v.Args[0].Carried()
 	}
 	return nil
 }

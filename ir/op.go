@@ -53,6 +53,8 @@ const (
 	OpReplicate
 	OpShift
 	OpAllMax
+	OpAllToAll
+	OpRaggedAllToAll
 	OpSend
 	OpRecv
 	OpToHost
@@ -206,20 +208,22 @@ func init() {
 		OpUnpermute:     {"unpermute", Composite, 2, "groups", inferPermute},
 		OpGroupEnds:     {"group_ends", Composite, 1, "groups", inferGroupEnds},
 
-		OpAllReduce:     {"all_reduce", Collective, variadic, "group purpose params untracked", inferAllReduce},
-		OpReduceScatter: {"reduce_scatter", Collective, variadic, "group purpose params shapes", inferReduceScatter},
-		OpAllGather:     {"all_gather", Collective, variadic, "group purpose params shapes", inferAllGather},
-		OpReplicate:     {"replicate", Collective, variadic, "group purpose params", inferTransfer},
-		OpShift:         {"shift", Collective, variadic, "group purpose params distance", inferTransfer},
-		OpAllMax:        {"all_max", Collective, variadic, "group purpose params", inferAllReduce},
-		OpSend:          {"send", Collective, variadic, "group purpose params", inferTransfer},
-		OpRecv:          {"recv", Collective, variadic, "group purpose params", inferTransfer},
-		OpToHost:        {"to_host", Collective, variadic, "", inferCopy},
-		OpToDevice:      {"to_device", Collective, variadic, "", inferCopy},
-		OpUnshard:       {"unshard", Plumbing, 0, "", func(*Value) Type { return Type{} }},
-		OpWait:          {"wait", Plumbing, 1, "", inferWait},
-		OpCall:          {"call", Plumbing, variadic, "", inferCall},
-		OpResult:        {"result", Plumbing, 1, "index", inferResult},
+		OpAllReduce:      {"all_reduce", Collective, variadic, "group purpose params untracked", inferAllReduce},
+		OpReduceScatter:  {"reduce_scatter", Collective, variadic, "group purpose params shapes", inferReduceScatter},
+		OpAllGather:      {"all_gather", Collective, variadic, "group purpose params shapes", inferAllGather},
+		OpReplicate:      {"replicate", Collective, variadic, "group purpose params", inferTransfer},
+		OpShift:          {"shift", Collective, variadic, "group purpose params distance", inferTransfer},
+		OpAllMax:         {"all_max", Collective, variadic, "group purpose params", inferAllReduce},
+		OpAllToAll:       {"all_to_all", Collective, variadic, "group purpose", inferAllToAll},
+		OpRaggedAllToAll: {"ragged_all_to_all", Collective, 3, "group purpose shapes", inferRaggedAllToAll},
+		OpSend:           {"send", Collective, variadic, "group purpose params", inferTransfer},
+		OpRecv:           {"recv", Collective, variadic, "group purpose params", inferTransfer},
+		OpToHost:         {"to_host", Collective, variadic, "", inferCopy},
+		OpToDevice:       {"to_device", Collective, variadic, "", inferCopy},
+		OpUnshard:        {"unshard", Plumbing, 0, "", func(*Value) Type { return Type{} }},
+		OpWait:           {"wait", Plumbing, 1, "", inferWait},
+		OpCall:           {"call", Plumbing, variadic, "", inferCall},
+		OpResult:         {"result", Plumbing, 1, "index", inferResult},
 	}
 	for op, e := range elementwiseOps {
 		ops[op] = opInfo{e.name, Elementwise, e.arity, "", e.infer}

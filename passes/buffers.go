@@ -224,6 +224,11 @@ func (z *bufferiser) lower(v *ir.Value) {
 
 func (z *bufferiser) collectiveBuffers(start *ir.Value) []*buffer {
 	var read, written []*buffer
+	for _, arg := range start.Args {
+		if !start.Op.InPlace() {
+			read = append(read, z.of[arg])
+		}
+	}
 	wait := z.users[start][0]
 	types := wait.ResultTypes()
 	for i, pick := range z.results(wait) {
@@ -233,7 +238,7 @@ func (z *bufferiser) collectiveBuffers(start *ir.Value) []*buffer {
 		case start.Op.InPlace():
 			written = append(written, z.writable(start.Args[i], start, z.dest[pick]))
 		default:
-			read, written = append(read, z.of[start.Args[i]]), append(written, z.fresh(z.dest[pick], types[i], start))
+			written = append(written, z.fresh(z.dest[pick], types[i], start))
 		}
 		z.bind(pick, written[i], z.at[wait])
 	}

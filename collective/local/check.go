@@ -17,6 +17,8 @@ func difference(a, b *collective.Call) (what string, inA, inB any) {
 		return "the distance", a.Distance, b.Distance
 	case a.Root != b.Root:
 		return "the root", a.Root, b.Root
+	case a.RowBytes != b.RowBytes:
+		return "the size in bytes of a row", a.RowBytes, b.RowBytes
 	}
 	if what, inA, inB = sizeDifference("input", a.In, b.In); what != "" {
 		return what, inA, inB

@@ -12,9 +12,9 @@ const chunkBytes = 64 << 10
 // with the same elements on the other ranks.
 type chunk struct{ buffer, owner, begin, end int }
 
-// pieces are the buffers that are cut into chunks: the shards, if the kind has any.
+// pieces are the buffers that are cut into chunks: the shards, if the kind has any, and what an all-to-all fills.
 func pieces(call *collective.Call) [][]byte {
-	if call.Kind == collective.ReduceScatter {
+	if call.Kind == collective.ReduceScatter || call.Kind == collective.AllToAll {
 		return call.Out
 	}
 	return call.In
@@ -55,7 +55,30 @@ func (c chunk) move(calls []collective.Call, add collective.Adder) {
 	case collective.Shift:
 		n := len(calls)
 		copy(c.of(calls[(c.owner+own.Distance%n+n)%n].Out), piece)
+	case collective.AllToAll:
+		c.collect(calls)
 	}
+}
+
+// collect fills a chunk of an all-to-all's output from the blocks that reach into it, and with zeros past the last.
+func (c chunk) collect(calls []collective.Call) {
+	out, at := calls[c.owner].Out[c.buffer], c.begin
+	for from, block := range calls[c.owner].Receives(c.buffer, len(calls)) {
+		if end := min(block.End, c.end); at < end {
+			at += copy(out[at:end], c.sentBy(&calls[from], len(calls))[at-block.Begin:])
+		}
+	}
+	clear(out[at:c.end])
+}
+
+// sentBy is the block of an all-to-all that another rank has for the chunk's owner.
+func (c chunk) sentBy(call *collective.Call, ranks int) []byte {
+	for to, block := range call.Sends(c.buffer, ranks) {
+		if to == c.owner {
+			return block.Of(call.In[c.buffer])
+		}
+	}
+	return nil
 }
 
 // sum adds the other ranks' terms to total, which holds rank 0's.

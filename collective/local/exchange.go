@@ -26,10 +26,12 @@ func (x *exchange) finished() bool { return x.ready() && x.remaining == 0 }
 
 func (x *exchange) join(rank int, call *collective.Call) error {
 	names := x.group.names
-	if x.joined == 0 {
+	if x.joined == 0 || call.Ragged() { // each rank has counts of its own
 		if err := call.Check(len(names)); err != nil {
 			return fmt.Errorf("rank %d, in collective %d of ranks %v: %w", names[rank], x.handle, names, err)
 		}
+	}
+	if x.joined == 0 {
 		for _, piece := range pieces(call) {
 			x.unclaimed += len(piece) * owners(call, len(names))
 		}
@@ -39,7 +41,23 @@ func (x *exchange) join(rank int, call *collective.Call) error {
 			collective.ErrMismatch, x.handle, names, what, theirs, names[x.first], ours, names[rank])
 	}
 	x.calls[rank], x.pending[rank] = *call, true
-	x.joined++
+	if x.joined++; x.ready() && call.Ragged() {
+		return x.checkCounts()
+	}
+	return nil
+}
+
+// checkCounts makes sure that each rank of a ragged all-to-all expects as many rows as it is sent.
+func (x *exchange) checkCounts() error {
+	names := x.group.names
+	for from := range x.calls {
+		for to := range x.calls {
+			if sent, expected := x.calls[from].RowsTo(to), x.calls[to].RowsFrom(from); sent != expected {
+				return fmt.Errorf("%w: in collective %d of ranks %v, rank %d sends %d rows to rank %d, which expects %d",
+					collective.ErrMismatch, x.handle, names, names[from], sent, names[to], expected)
+			}
+		}
+	}
 	return nil
 }
 
@@ -47,6 +65,7 @@ func (x *exchange) join(rank int, call *collective.Call) error {
 func (x *exchange) detach(rank int) {
 	call := &x.calls[rank]
 	call.In, call.Out, x.pending[rank] = cloneAll(call.In), cloneAll(call.Out), false
+	call.Sent, call.Received = slices.Clone(call.Sent), slices.Clone(call.Received)
 }
 
 func cloneAll(buffers [][]byte) [][]byte {

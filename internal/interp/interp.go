@@ -74,13 +74,15 @@ func evaluate(f *ir.Func, state State, args []*ir.Tensor) map[*ir.Value][]*ir.Te
 			values[v], args = args[:1], args[1:]
 		case ir.OpLoad:
 			values[v] = []*ir.Tensor{state.Get(v.Global)}
-		case ir.OpStore, ir.OpAllReduce, ir.OpReplicate, ir.OpShift, ir.OpAllMax, ir.OpSend, ir.OpRecv, ir.OpToHost, ir.OpToDevice, ir.OpUnshard, ir.OpWait:
+		case ir.OpStore, ir.OpAllReduce, ir.OpReplicate, ir.OpShift, ir.OpAllMax, ir.OpAllToAll, ir.OpSend, ir.OpRecv, ir.OpToHost, ir.OpToDevice, ir.OpUnshard, ir.OpWait:
 			values[v] = operands
 		case ir.OpReduceScatter, ir.OpAllGather:
 			for i, t := range operands {
 				values[v] = append(values[v], ir.NewTensor(ir.Type{DType: t.DType, Shape: v.Shapes[i]}))
 				copy(values[v][i].Data, t.Data)
 			}
+		case ir.OpRaggedAllToAll:
+			values[v] = []*ir.Tensor{keepOwnRows(v, operands[0], operands[1], operands[2])}
 		case ir.OpCall:
 			values[v] = Call(v.Kernel, operands)
 		case ir.OpResult:
@@ -90,6 +92,16 @@ func evaluate(f *ir.Func, state State, args []*ir.Tensor) map[*ir.Value][]*ir.Te
 		}
 	}
 	return values
+}
+
+// keepOwnRows is a ragged all-to-all for a rank that is alone.
+func keepOwnRows(v *ir.Value, x, sent, received *ir.Tensor) *ir.Tensor {
+	y, rows := ir.NewTensor(ir.Type{DType: x.DType, Shape: v.Shapes[0]}), int(sent.Int(0))
+	if rows != int(received.Int(0)) || rows < 0 || rows > min(x.Shape[0], y.Shape[0]) {
+		ir.Fail("%v sends %d rows of %v, and receives %d of %v", v.Op, rows, x.Type, received.Int(0), y.Type)
+	}
+	copy(y.Data, x.Data[:rows*v.RowBytes()])
+	return y
 }
 
 // Apply computes one primitive op from the values of its operands.
