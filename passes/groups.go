@@ -11,14 +11,25 @@ import (
 
 // world is all ranks.
 func (c *compilation) world() string {
-	return c.group(ir.World, ir.PipelineAxis, ir.NodeAxis, ir.DataAxis)
+	return c.group(ir.World, ir.PipelineAxis, ir.NodeAxis, ir.DataAxis, ir.ExpertAxis, ir.SequenceAxis, ir.TensorAxis)
 }
 
-// replicas is the ranks that run the same part of the model.
-func (c *compilation) replicas() string { return c.group("replicas", ir.NodeAxis, ir.DataAxis) }
+// replicas is the ranks that run the same part of the model, each on its own samples.
+func (c *compilation) replicas() string {
+	return c.group("replicas", ir.NodeAxis, ir.DataAxis, ir.ExpertAxis)
+}
+
+// tensorGroup is the ranks of a replica that share out its weights.
+func (c *compilation) tensorGroup() string { return c.group("tensor", ir.TensorAxis) }
+
+// sequenceGroup is the ranks of a replica that share out its tokens.
+func (c *compilation) sequenceGroup() string { return c.group("sequence", ir.SequenceAxis) }
+
+// expertGroup is the replicas that share out a layer's experts.
+func (c *compilation) expertGroup() string { return c.group("experts", ir.ExpertAxis) }
 
 // intraNode is the consecutive ranks that form a node.
-func (c *compilation) intraNode() string { return c.group("intra_node", ir.DataAxis) }
+func (c *compilation) intraNode() string { return c.group("intra_node", ir.DataAxis, ir.ExpertAxis) }
 
 // interNode is the ranks that have the same position in each node.
 func (c *compilation) interNode() string { return c.group("inter_node", ir.NodeAxis) }

@@ -15,7 +15,7 @@ const (
 	sgp        = "SGP"
 )
 
-// dataParallel fills in how replicas are kept together. It needs c's sharding and pipeline.
+// dataParallel fills in how replicas are kept together. It needs c's sharding, pipeline and splits.
 func (r resolver) dataParallel(c *Config) (err error) {
 	if c.Backend, err = r.backend(); err != nil {
 		return err
@@ -37,10 +37,10 @@ func (r resolver) dataParallel(c *Config) (err error) {
 	case DDP:
 		c.BroadcastBuffers = get(r.values, keyBroadcast, false)
 	case SlowMomentum:
-		if c.SlowMo, err = r.slowMo(); err != nil {
+		if c.SlowMo, err = r.slowMo(c.Replicas()); err != nil {
 			return err
 		}
-		c.NodeRanks, err = r.nodeRanks(1)
+		c.NodeRanks, err = r.nodeRanks(c.Splits, 1)
 	case FullySharded:
 		if c.FSDP, err = r.fsdp(); err != nil || c.FSDP.placement().Shard != strategy.NodeRanks {
 			return err
@@ -48,7 +48,7 @@ func (r resolver) dataParallel(c *Config) (err error) {
 		if !r.stated(keyNodeRanks) {
 			r.note("there is no %s, so all ranks form one node, and %s shards as %s does", keyNodeRanks, c.FSDP.Strategy, FullShard)
 		}
-		c.NodeRanks, err = r.nodeRanks(r.Ranks)
+		c.NodeRanks, err = r.nodeRanks(c.Splits, r.Ranks)
 	}
 	return err
 }
@@ -93,11 +93,6 @@ func (r resolver) backend() (Backend, error) {
 	return Backend(name.(string)), nil
 }
 
-func (r resolver) nodeRanks(fallback int) (int, error) {
-	n := get(r.values, keyNodeRanks, fallback)
-	return n, r.dividesRanks(keyNodeRanks, n)
-}
-
 func (r resolver) dividesRanks(path string, n int) error {
 	if r.Ranks%n != 0 {
 		return fmt.Errorf("%s is %d, which does not divide the number of ranks, %d; change it, or make %v a multiple of %[2]d", path, n, r.Ranks, option.Ranks)
@@ -126,12 +121,12 @@ func (r resolver) fsdp() (FSDP, error) {
 	return f, nil
 }
 
-func (r resolver) slowMo() (strategy.SlowMo, error) {
+func (r resolver) slowMo(replicas int) (strategy.SlowMo, error) {
 	base := get(r.values, keySlowBase, localSGD)
 	s := strategy.SlowMo{
 		Gossip:    !strings.EqualFold(base, localSGD),
 		Frequency: 3,
-		Momentum:  get(r.values, "dscc.slowmo_momentum", defaultSlowMomentum(r.Ranks)),
+		Momentum:  get(r.values, "dscc.slowmo_momentum", defaultSlowMomentum(replicas)),
 		Rate:      get(r.values, "dscc.slowmo_lr", 1.0),
 		Period:    get(r.values, keySlowPeriod, 48),
 	}

@@ -14,7 +14,8 @@ const (
 )
 
 // batch completes the triple: batch = micro × accumulation × replicas.
-func (r resolver) batch(replicas int) (micro, accumulation int, err error) {
+func (r resolver) batch(c Config) (micro, accumulation int, err error) {
+	replicas := c.Replicas()
 	batch, micro, accumulation := get(r.values, keyBatch, 0), get(r.values, keyMicroBatch, 0), get(r.values, keyAccumulation, 0)
 	free := !r.hasFile || r.isAuto(keyMicroBatch) || r.isAuto(keyBatch)
 	switch {
@@ -28,17 +29,17 @@ func (r resolver) batch(replicas int) (micro, accumulation int, err error) {
 	default:
 		accumulation = cmp.Or(accumulation, 1)
 		if unit := accumulation * replicas; batch%unit != 0 {
-			return 0, 0, r.indivisible(batch, keyAccumulation, accumulation, replicas)
+			return 0, 0, c.indivisible(batch, keyAccumulation, accumulation)
 		}
 		micro = batch / (accumulation * replicas)
 	}
 	if accumulation == 0 && batch%(micro*replicas) != 0 {
-		return 0, 0, r.indivisible(batch, keyMicroBatch, micro, replicas)
+		return 0, 0, c.indivisible(batch, keyMicroBatch, micro)
 	}
 	accumulation = cmp.Or(accumulation, batch/(micro*replicas), 1)
 
 	product := float64(micro) * float64(accumulation) * float64(replicas) // an int could overflow
-	sum := fmt.Sprintf("%s %d × %s %d × %s = %.0f", keyMicroBatch, micro, keyAccumulation, accumulation, r.sharers(replicas), product)
+	sum := fmt.Sprintf("%s %d × %s %d × %s = %.0f", keyMicroBatch, micro, keyAccumulation, accumulation, c.sharers(), product)
 	switch {
 	case batch > 0 && float64(batch) != product:
 		return 0, 0, fmt.Errorf("%s is %d, but %s; change one, or leave one out to have it derived", keyBatch, batch, sum)
@@ -51,20 +52,12 @@ func (r resolver) batch(replicas int) (micro, accumulation int, err error) {
 	return micro, accumulation, nil
 }
 
-func (r resolver) indivisible(batch int, path string, factor, replicas int) error {
-	unit := factor * replicas
+func (c Config) indivisible(batch int, path string, factor int) error {
+	unit := factor * c.Replicas()
 	below := batch / unit * unit
 	choices := fmt.Sprint(below + unit)
 	if below > 0 {
 		choices = fmt.Sprint(below, " or ", choices)
 	}
-	return fmt.Errorf("%s %d is not a multiple of %s %d × %s = %d; make it %s", keyBatch, batch, path, factor, r.sharers(replicas), unit, choices)
-}
-
-// sharers names those who share out a batch.
-func (r resolver) sharers(replicas int) string {
-	if replicas == r.Ranks {
-		return fmt.Sprintf("%d ranks", r.Ranks)
-	}
-	return fmt.Sprintf("%d replicas (%d ranks / %s %d)", replicas, r.Ranks, keyStages, r.Ranks/replicas)
+	return fmt.Errorf("%s %d is not a multiple of %s %d × %s = %d; make it %s", keyBatch, batch, path, factor, c.sharers(), unit, choices)
 }

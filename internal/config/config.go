@@ -9,9 +9,10 @@ import (
 
 // Config is a resolved config: every default is filled in and every rule between keys holds.
 type Config struct {
-	Ranks        int // the world: Pipeline.Stages times Replicas
+	Ranks        int // the world: Pipeline.Stages times Replicas times Splits.Ranks
 	MicroBatch   int
 	Accumulation int
+	GlobalLoss   bool // the loss is computed over the whole global batch, so that its samples meet
 
 	Precision ir.DType // what matmuls compute in: F32, BF16 or F16
 	AMP       strategy.AMP
@@ -33,6 +34,7 @@ type Config struct {
 	NodeRanks        int             // the consecutive ranks that form a node, for SlowMo and HybridShard; otherwise 0
 	BroadcastBuffers bool
 	Pipeline         strategy.Pipeline
+	Splits           strategy.Splits
 	Recompute        strategy.Recompute
 	Heartbeat        float64 // the most seconds between forward passes; 0 for no limit
 	Timeout          float64 // the most seconds that a rank waits for the others; 0 for no limit
@@ -45,7 +47,7 @@ type Config struct {
 }
 
 // Replicas is the number of copies of the model, which share out each batch.
-func (c Config) Replicas() int { return c.Ranks / max(c.Pipeline.Stages, 1) }
+func (c Config) Replicas() int { return c.Ranks / max(c.Pipeline.Stages, 1) / c.Splits.Ranks() }
 
 // FSDP says how the model is cut into units, and what each unit shards.
 type FSDP struct {

@@ -353,8 +353,8 @@ var refused = []struct{ text, set, want string }{
 	{`{"train_batch_size": 1}`, "", "× 2 ranks = 2; make it 2"},
 	{with(`"train_batch_size": 32, "gradient_accumulation_steps": 2`), "", "is 32, but train_micro_batch_size_per_gpu 4 × gradient_accumulation_steps 2 × 2 ranks = 16"},
 	{`{"gradient_accumulation_steps": 2}`, "", "there is no batch size"},
-	{with(`"sequence_parallel_size": 2`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
-		`ds.json: not built yet: sequence_parallel_size = 2 (use 1 or 0), optimizer.type = "OneBitLamb" (use Adam or`},
+	{with(`"sparse_gradients": true`), "optimizer.type=onebitlamb optimizer.params.freeze_step=1",
+		`ds.json: not built yet: sparse_gradients = true (use false), optimizer.type = "OneBitLamb" (use Adam or`},
 	{with(`"amp": {"enabled": true, "opt_level": "O1"}`), "", "amp.enabled = true (this is Apex; set dscc.amp_level"},
 
 	{with(""), "fp16.enabled=true bf16.enabled=true", "both true"},
@@ -435,6 +435,10 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 		"tensorboard.enabled=true": "tensorboard.output_path tensorboard.job_name",
 		"optimizer={type:'Adam',params:{torch_adam:true,adam_w_mode:false}}": "optimizer.params.decoupled_weight_decay",
 		"pipeline.stages=2": "pipeline.partition",
+
+		"tensor_parallel.autotp_size=2": "tensor_parallel.enabled",
+		"expert_parallel.enabled=true":  "expert_parallel.autoep_size",
+		"expert_parallel.autoep_size=2": "expert_parallel.enabled",
 
 		"dscc.reproducible=true":    "dscc.reproducible_limit",
 		"zero_optimization.stage=3": "zero_optimization.offload_param.device zero_optimization.cpu_offload_param zero_optimization.cpu_offload_params",

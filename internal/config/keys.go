@@ -139,14 +139,15 @@ func (k key) of(owners ...string) key {
 }
 
 var (
-	count    = integer(1, math.MaxInt32)
-	steps    = integer(0, 1<<50)
-	limit    = number(0, math.Inf(1))
-	fraction = number(0, 1)
-	divisor  = number(1e-30, 1e30)
-	rate     = perGroup(quantity)
-	quantity = number(0, math.MaxFloat32)
-	scale    = number(0, program.MaxLossScale)
+	count     = integer(1, math.MaxInt32)
+	steps     = integer(0, 1<<50)
+	rankCount = integer(0, maxRanks)
+	limit     = number(0, math.Inf(1))
+	fraction  = number(0, 1)
+	divisor   = number(1e-30, 1e30)
+	rate      = perGroup(quantity)
+	quantity  = number(0, math.MaxFloat32)
+	scale     = number(0, program.MaxLossScale)
 
 	optimizers = oneOf("Adam", "AdamW", "SGD", "Adagrad", "Lamb", "Lion", "OneBitAdam", "OneBitLamb", "ZeroOneAdam",
 		"MuAdam", "MuAdamW", "MuSGD", "Muon", "Adadelta", "Adafactor", "Adamax", "ASGD", "LBFGS", "NAdam", "RAdam",
@@ -191,16 +192,12 @@ var keys = slices.Concat(
 		built("tensorboard.enabled", boolean),
 		built("tensorboard.output_path", filePath),
 		built("tensorboard.job_name", filePath),
-		unbuilt("sequence_parallel_size", steps, 1, 0),
 		unbuilt("sparse_attention", anything),
 		unbuilt("compression_training", anything),
 		unbuilt("weight_quantization", anything),
 		unbuilt("quantization", anything),
-		unbuilt("tensor_parallel.autotp_size", steps, 1, 0),
-		unbuilt("tensor_parallel.tp_size", steps, 1, 0),
-		unbuilt("tensor_parallel.tp.tp_size", steps, 1, 0),
 		unbuilt("pipeline.schedule", oneOf("1f1b", "interleaved", "zero_bubble"), "1f1b"),
-		unbuilt("dscc.global_loss", boolean, false),
+		built(keyGlobalLoss, boolean),
 
 		unbuilt(keyOptimizer, optimizers, "Adam", "AdamW", "SGD", "Lion", "Lamb", "Adagrad"),
 		built(keyLR, quantity).orAuto(5e-5),
@@ -321,6 +318,15 @@ var keys = slices.Concat(
 		unbuilt(zero+"zero_hpz_partition_size", steps, 1, 0),
 		unbuilt(zero+"mics_shard_size", integer(-1, maxRanks), -1, 0),
 
+		built(keyTensor, rankCount).orAuto(1),
+		built(tensorParallel+"tp_size", rankCount).orAuto(1),
+		built(tensorParallel+"tp.tp_size", rankCount).orAuto(1),
+		built(tensorParallel+"enabled", boolean), // no key of DeepSpeed's, but files switch the section off with it
+		built(keySequence, rankCount).orAuto(1),
+		built(expertParallel+"enabled", boolean),
+		built(keyExperts, rankCount).orAuto(1),
+		unbuilt(expertParallel+"expert_tensor_parallel_size", rankCount, 1, 0).advise(keyTensor + " splits the experts too; remove it"),
+
 		built(keyStages, integer(1, maxRanks)).orAuto(1),
 		built(keyPartition, word).orAuto(derived{}),
 		built(keyInterval, steps).orAuto(derived{}),
@@ -360,20 +366,23 @@ var keys = slices.Concat(
 		built(keyReproducibleLimit, number(0x1p-20, 0x1p60)),
 		built("dscc.collective_timeout", number(0, math.MaxInt32)),
 	},
-	feature(`autotuning curriculum_learning data_efficiency eigenvalue elasticity expert_parallel hybrid_engine nebula
+	feature(`autotuning curriculum_learning data_efficiency eigenvalue elasticity hybrid_engine nebula
 		progressive_layer_drop quantize_training torch_autocast`),
 
 	idle("", number(-1, math.Inf(1)), "steps_per_print"),
 	idle("", limit, "vocabulary_size"),
+	idle("", rankCount, keyReplicas), // the resolver only checks it
 	idle("", boolean, `wall_clock_breakdown memory_breakdown dump_state zero_allow_untested_optimizer
 		zero_force_ds_cpu_optimizer graph_harvesting use_data_before_expert_parallelism disable_allgather disable_python_gc
 		deterministic_mode`),
 	idle("", anything, `aio checkpoint comet comms_logger compile csv_monitor datastates flops_profiler log_level
 		timers wandb seq_parallel_communication_data_type seq_parallel_comm_data_type amp.*`),
-	idle("tensor_parallel.", anything, `dtype tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend vocab_parallel_embedding
+	idle(tensorParallel, anything, `dtype tp_overlap_comm vocab_parallel_lm_head vocab_parallel_ce_backend vocab_parallel_embedding
 		injection_policy_tuple partition_config preset_model keep_module_on_host kernel_inject replace_with_kernel_inject
 		tp_grain_size tp.tp_grain_size`),
-	idle("tensor_parallel.", boolean, "enabled"),     // no key of DeepSpeed's, but files switch the section off with it
+	idle(expertParallel, anything, `preset_model use_grouped_mm grouped_mm_backend moe_layer_pattern expert_pattern router_pattern
+		expert_w1 expert_w2 expert_w3 num_experts_attr top_k_attr has_shared_experts shared_experts_pattern shared_experts_gate_pattern`),
+	idle(expertParallel, anything, routingKeys),      // the resolver only checks them
 	idle("", dtypes, keyParamType+" "+keyBufferType), // the resolver only checks them
 	idle(schedulerParams, anything, "verbose scale_mode"),
 	idle("optimizer.", boolean, `legacy_fusion params.fused params.foreach params.capturable params.differentiable params.set_grad_none

@@ -32,6 +32,10 @@ func (c Config) MarshalJSON() ([]byte, error) {
 		"dscc":              own,
 	}
 	c.addTo(root)
+	addSplits(root, c.Splits)
+	if c.GlobalLoss {
+		own["global_loss"] = true
+	}
 	if c.Reduction.Predivide != 1 {
 		root[keyPredivide] = c.Reduction.Predivide
 	}

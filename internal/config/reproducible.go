@@ -23,6 +23,10 @@ func (r resolver) reproducible(c Config) (strategy.Reproducible, error) {
 	if c.Backend == SlowMomentum {
 		obstacles = append(obstacles, fmt.Sprintf("SlowMo trains other weights on each node (choose another %s)", keyBackend))
 	}
+	if c.Splits != (strategy.Splits{}) {
+		obstacles = append(obstacles, fmt.Sprintf("a layer that is split over ranks adds up its terms in another order (remove %s, %s and %s)",
+			keyTensor, keySequence, keyExperts))
+	}
 	if c.FP8 > 0 {
 		obstacles = append(obstacles, "FP8 takes its scales from each rank's own history (turn msamp.enabled off)")
 	}

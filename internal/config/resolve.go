@@ -22,12 +22,15 @@ func (r resolver) resolve() (c Config, err error) {
 	if c.Pipeline, err = r.pipeline(); err != nil {
 		return c, err
 	}
+	if c.Splits, err = r.splits(c.Pipeline.Stages); err != nil {
+		return c, err
+	}
 	if err = r.dataParallel(&c); err != nil {
 		return c, err
 	}
-	c.Recompute, c.Offload = r.recompute(), r.offload(c)
+	c.Recompute, c.Offload, c.GlobalLoss = r.recompute(), r.offload(c), get(r.values, keyGlobalLoss, false)
 	r.fitBatch(c.Replicas())
-	if c.MicroBatch, c.Accumulation, err = r.batch(c.Replicas()); err != nil {
+	if c.MicroBatch, c.Accumulation, err = r.batch(c); err != nil {
 		return c, err
 	}
 	if r.Epochs > 0 && r.Samples > 0 {

@@ -75,8 +75,8 @@ func (f FSDP) placement() (place strategy.Placement) {
 // Strategy is all of c that passes need.
 func (c Config) Strategy() strategy.Strategy {
 	return strategy.Strategy{
-		Ranks: c.Ranks, NodeRanks: c.NodeRanks, MicroBatch: c.MicroBatch, Accumulation: c.Accumulation,
-		DataParallel: c.dataParallelStrategy(), Reduction: c.Reduction, Pipeline: c.Pipeline, Recompute: c.Recompute,
+		Ranks: c.Ranks, NodeRanks: c.NodeRanks, MicroBatch: c.MicroBatch, Accumulation: c.Accumulation, GlobalLoss: c.GlobalLoss,
+		DataParallel: c.dataParallelStrategy(), Reduction: c.Reduction, Pipeline: c.Pipeline, Splits: c.Splits, Recompute: c.Recompute,
 		// As in DeepSpeed, stage 1 leaves its gradients on the GPU.
 		Offload:   strategy.Offload{Optimizer: c.Offload.Optimizer, Gradients: c.Offload.Optimizer && c.Sharding.Stage != 1, Param: c.Offload.Param},
 		Precision: c.Precision, AMP: c.AMP, FP8: c.FP8, LossScale: c.LossScale, GradType: c.GradType, Reproducible: c.Reproducible,

@@ -105,13 +105,10 @@ func TestValuesThatAskForNothing(t *testing.T) {
 
 func TestValuesThatAskForWhatIsNotBuiltAreRefusedByName(t *testing.T) {
 	for more, want := range map[string]string{
-		`"tensor_parallel": {"autotp_size": 2}`:                                     "tensor_parallel.autotp_size = 2",
-		`"expert_parallel": {"enabled": true}`:                                      "expert_parallel.enabled = true",
 		`"zero_optimization": {"zero_hpz_partition_size": 2}`:                       "zero_hpz_partition_size = 2",
 		`"gradient_allreduce_op": "sum"`:                                            `gradient_allreduce_op = "sum"`,
 		`"managed_gradient_accumulation": false`:                                    "managed_gradient_accumulation = false",
 		`"data_types": {"param_dtype": "bf16"}`:                                     `param_dtype = "bf16", but the precision is fp32`,
-		`"dscc": {"global_loss": true}`:                                             "dscc.global_loss",
 		`"compression_training": {"a": {"enabled": false}, "b": {"enabled": true}}`: "compression_training",
 	} {
 		if _, _, err := parseNoted(with(more), Options{}); !errors.Is(err, badinput.Err) || !strings.Contains(err.Error(), want) {
