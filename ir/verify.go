@@ -199,15 +199,7 @@ func (v *verifier) collective(start *Value) {
 	if v.mesh.Size(start.Group) == 0 {
 		Fail("there is no group %q", start.Group)
 	}
-	for i, shape := range start.Shapes {
-		whole, shard := start.Args[i].Shape, shape
-		if start.Op == OpAllGather {
-			whole, shard = shard, whole
-		}
-		if err := v.mesh.CheckSharding(Sharding{Whole: whole, Group: start.Group}, shard); err != nil {
-			Fail("%v", err)
-		}
-	}
+	checkSizes(start, v.mesh)
 }
 
 func verifyKernel(k *Func) {
