@@ -73,8 +73,10 @@ func CallOf(in *program.Instr, rank int, locate func(program.Span) []byte) colle
 	for _, span := range written {
 		call.Out = append(call.Out, locate(span))
 	}
-	switch in.Op { // between two ranks, a broadcast is a send
-	case ir.OpSend:
+	switch in.Op {
+	case ir.OpRaggedAllToAll:
+		call.In, call.Rows = call.In[:1], collective.Rows{RowBytes: in.RowBytes, Sent: call.In[1], Received: call.In[2]}
+	case ir.OpSend: // between two ranks, a broadcast is a send
 		call.Kind, call.Root = collective.Broadcast, rank
 	case ir.OpRecv:
 		call.Kind, call.Root = collective.Broadcast, 1-rank

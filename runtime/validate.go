@@ -265,6 +265,11 @@ func (v *validator) collective(in program.Instr, sizes []int) error {
 		return fmt.Errorf("%s needs a group of two, and %q is not one", in.Op, in.Group)
 	case size == 0 || in.Group == "" || stages != nil && !slices.Contains(stages, v.stage):
 		return fmt.Errorf("there is no group %q", in.Group)
+	case in.Op == ir.OpRaggedAllToAll:
+		if len(sizes) != 4 || in.DType == ir.Void || in.RowBytes <= 0 || sizes[1] != size*ir.I32.Size() || sizes[2] != sizes[1] {
+			return fmt.Errorf("buffers of %v bytes are not rows of %d bytes and their counts for %d ranks", sizes, in.RowBytes, size)
+		}
+		return nil
 	case in.DType == ir.Void || slices.ContainsFunc(sizes, func(n int) bool { return n%in.DType.Size() != 0 }):
 		return fmt.Errorf("buffers of %v bytes cannot hold %v", sizes, in.DType)
 	}
@@ -273,7 +278,7 @@ func (v *validator) collective(in program.Instr, sizes []int) error {
 		wholes, shards = shards, wholes
 	}
 	fits := func(whole, shard program.Span) bool {
-		return shard.Bytes >= (whole.Bytes+size-1)/size && (in.Op != ir.OpShift || shard.Bytes == whole.Bytes)
+		return shard.Bytes >= (whole.Bytes+size-1)/size && (in.Op != ir.OpShift && in.Op != ir.OpAllToAll || shard.Bytes == whole.Bytes)
 	}
 	if shards != nil && !slices.EqualFunc(wholes, shards, fits) {
 		return fmt.Errorf("buffers of %v bytes are not tensors and their shards among %d ranks", sizes, size)

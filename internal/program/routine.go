@@ -29,8 +29,9 @@ type Instr struct {
 	DType    ir.DType `json:"dtype,omitempty"` // of a collective's buffers
 	Group    string   `json:"group,omitempty"`
 	Distance int      `json:"distance,omitempty"`
-	Ticket   int      `json:"ticket,omitempty"` // counts a routine's collectives from 0
-	Scope    string   `json:"scope,omitempty"`  // the module path, for messages
+	RowBytes int      `json:"row_bytes,omitempty"` // of the rows that a ragged all-to-all counts
+	Ticket   int      `json:"ticket,omitempty"`    // counts a routine's collectives from 0
+	Scope    string   `json:"scope,omitempty"`     // the module path, for messages
 
 	WritesCommon bool  `json:"writes_common,omitempty"` // a call's results lie in [Program.CommonBytes]
 	Share        Share `json:"-"`                       // of a call's tasks; see [Program.InJointArena]
@@ -38,17 +39,23 @@ type Instr struct {
 
 // Operands divides a collective's buffers into those it reads and, unless it works in place, those it writes.
 func (in *Instr) Operands() (read, written []Span) {
-	if in.Op.InPlace() {
+	switch {
+	case in.Op.InPlace():
 		return in.Buffers, nil
+	case in.Op == ir.OpRaggedAllToAll: // the rows, and the counts of those sent and received
+		return in.Buffers[:3], in.Buffers[3:]
 	}
 	return in.Buffers[:len(in.Buffers)/2], in.Buffers[len(in.Buffers)/2:]
 }
 
-// Payload is the size of a collective's buffers, whole.
+// Payload is the size of a collective's buffers, whole. For a ragged all-to-all it is what moves if the ranks' loads are even.
 func (in *Instr) Payload() (bytes int) {
 	whole, written := in.Operands()
-	if in.Op == ir.OpAllGather {
+	switch in.Op {
+	case ir.OpAllGather:
 		whole = written
+	case ir.OpRaggedAllToAll: // the other has room for the worst case
+		return min(whole[0].Bytes, written[0].Bytes)
 	}
 	for _, span := range whole {
 		bytes += span.Bytes
