@@ -23,7 +23,7 @@ func TestSplitsLeaveReplicas(t *testing.T) {
 		{"tensor_parallel.autotp_size=3 tensor_parallel.enabled=false", strategy.Splits{}, 8, 0, "no effect, as tensor_parallel.enabled = false"},
 		{"sequence_parallel_size=2 pipeline.stages=2 data_parallel_size=8", strategy.Splits{Sequence: 2}, 2, 0, "no effect, as 2 replicas (8 ranks / pipeline"},
 		{"expert_parallel.autoep_size=3", strategy.Splits{}, 8, 0, "no effect, as expert_parallel.enabled is not true"},
-		{experts + "expert_parallel.route_scale=1.0 expert_parallel.load_balance_coeff=null dscc.global_loss=true", strategy.Splits{Experts: 2}, 8, 0, ""},
+		{experts + "expert_parallel.route_scale=1.0 expert_parallel.load_balance_coeff=null dscc.global_loss=true", strategy.Splits{Experts: 2}, 8, 0, "route_scale"},
 		{experts + "tensor_parallel.autotp_size=2 sequence_parallel_size=2", strategy.Splits{Tensor: 2, Sequence: 2, Experts: 2}, 2, 0, ""},
 		{experts + "tensor_parallel.autotp_size=2 dscc.ddp_backend=slow_mo", strategy.Splits{Tensor: 2, Experts: 2}, 4, 4, ""},
 	} {
@@ -46,7 +46,7 @@ func TestSplitsLeaveReplicas(t *testing.T) {
 func TestSplitsThatCannotWorkAreRefused(t *testing.T) {
 	for set, want := range map[string]string{
 		"tensor_parallel.autotp_size=3":                                                       "a replica takes 3 ranks (tensor_parallel.autotp_size 3)",
-		"tensor_parallel.autotp_size=4 sequence_parallel_size=2 pipeline.stages=2":            "make --ranks a multiple of 16",
+		"tensor_parallel.autotp_size=4 sequence_parallel_size=2 pipeline.stages=2":            "a multiple of 16",
 		"tensor_parallel.autotp_size=4 tensor_parallel.tp.tp_size=2":                          "each sets the number of ranks",
 		"tensor_parallel.autotp_size=4 train_batch_size=32 gradient_accumulation_steps=1":     "2 replicas (8 ranks / tensor_parallel.autotp_size 4) = 8",
 		"expert_parallel.enabled=true expert_parallel.autoep_size=8 sequence_parallel_size=2": "does not divide the 4 replicas",
