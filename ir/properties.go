@@ -24,7 +24,7 @@ func (g *Global) properties() []property {
 }
 
 func (s *Sharding) properties() []property {
-	return []property{{"split", &s.Split}, {"in", &s.Group}}
+	return []property{{"split", &s.Split}, {"deals", &s.Deals}, {"in", &s.Group}}
 }
 
 func (f *Func) properties() []property {
@@ -68,6 +68,10 @@ func (p property) String() string {
 		if len(*field) > 0 {
 			value = quoteAll(*field)
 		}
+	case *[]Deal:
+		if len(*field) > 0 {
+			value = dealsText(*field)
+		}
 	}
 	if value == "" {
 		return ""
@@ -88,6 +92,29 @@ func quoteAll(words []string) string {
 		quoted[i] = strconv.Quote(word)
 	}
 	return fmt.Sprintf("[%s]", strings.Join(quoted, ", "))
+}
+
+// plainDeal is the text of the zero [Deal].
+const plainDeal = "plain"
+
+// dealsText gives such text as [plain, 4 of [192,64,64]].
+func dealsText(deals []Deal) string {
+	texts := make([]string, len(deals))
+	for i, d := range deals {
+		if texts[i] = plainDeal; d.Units != 0 {
+			texts[i] = fmt.Sprint(d.Units, " of ", Shape(d.Widths))
+		}
+	}
+	return fmt.Sprintf("[%s]", strings.Join(texts, ", "))
+}
+
+func (l *line) deal() Deal {
+	if l.accept(plainDeal) {
+		return Deal{}
+	}
+	units := l.integer()
+	l.expect("of")
+	return Deal{units, l.integers()}
 }
 
 // properties reads any of the given ones, in any order.
@@ -119,5 +146,7 @@ func (l *line) value(field any) {
 		l.list(func() { *field = append(*field, parseShape(l)) })
 	case *[]string:
 		l.list(func() { *field = append(*field, l.text()) })
+	case *[]Deal:
+		l.list(func() { *field = append(*field, l.deal()) })
 	}
 }

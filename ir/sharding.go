@@ -9,7 +9,7 @@ import (
 // Sharding says which part of a tensor each rank holds. The zero value says that every rank holds all of it.
 //
 // Split cuts the whole into blocks, one for each rank of its groups. Group then flattens a block and cuts it into
-// equal runs, as ZeRO does. Where a cut is uneven, the last ranks' parts end in zeros.
+// equal runs, as ZeRO does. Where a cut is uneven, the last ranks' parts are padded with zeros.
 type Sharding struct {
 	Whole   Shape    `json:"whole,omitempty"`
 	Split   []string `json:"split,omitempty"`   // for each axis of Whole, the group that splits it, or ""
@@ -21,12 +21,12 @@ type Sharding struct {
 // Sharded reports whether a rank holds only some of the elements.
 func (s Sharding) Sharded() bool { return s.Group != "" || s.Split != nil }
 
-// DealOf says how a split axis is dealt out.
+// DealOf says how a split axis is dealt out. Plain blocks are one segment, whose units are single positions.
 func (s Sharding) DealOf(axis int) Deal {
-	if s.Deals == nil || s.Deals[axis].Units == 0 {
-		return Deal{s.Whole[axis], []int{1}}
+	if axis < len(s.Deals) && s.Deals[axis].Units != 0 {
+		return s.Deals[axis]
 	}
-	return s.Deals[axis]
+	return Deal{s.Whole[axis], []int{1}}
 }
 
 // WholeOf is the type of the tensor of which a rank holds a shard of the given type.
@@ -39,7 +39,15 @@ func (s Sharding) WholeOf(shard Type) Type {
 
 // Matches reports whether s and t say the same.
 func (s Sharding) Matches(t Sharding) bool {
-	return s.Whole.Equal(t.Whole) && slices.Equal(s.Split, t.Split) && s.Group == t.Group && s.Partial == t.Partial
+	if !s.Whole.Equal(t.Whole) || !slices.Equal(s.Split, t.Split) || s.Group != t.Group || s.Partial != t.Partial {
+		return false
+	}
+	for axis := range s.Whole {
+		if a, b := s.DealOf(axis), t.DealOf(axis); a.Units != b.Units || !slices.Equal(a.Widths, b.Widths) {
+			return false
+		}
+	}
+	return true
 }
 
 // Slice is a run of elements that lie together both in a whole tensor and in a rank's shard of it.
@@ -58,9 +66,10 @@ func (m *Mesh) Slices(s Sharding, shard Shape, rank int) iter.Seq[Slice] {
 	if s.Group != "" {
 		first = m.Index(s.Group, rank) * shard.Size()
 	}
+	end := first + shard.Size()
 	return func(yield func(Slice) bool) {
-		for run := range m.blockRuns(whole, s, rank) {
-			begin, end := max(run.Local, first), min(run.Local+run.Len, first+shard.Size())
+		for run := range m.blockRuns(whole, s, rank, first, end) {
+			begin, end := max(run.Local, first), min(run.Local+run.Len, end)
 			if begin < end && !yield(Slice{run.Whole + begin - run.Local, begin - first, end - begin}) {
 				return
 			}
@@ -79,31 +88,65 @@ func (m *Mesh) block(whole Shape, s Sharding) Shape {
 	return block
 }
 
-// blockRuns yields the runs of a rank's block. Each spans the axes after the last one that is split.
-func (m *Mesh) blockRuns(whole Shape, s Sharding, rank int) iter.Seq[Slice] {
-	block, last := m.block(whole, s), len(s.Split)-1
+// blockRuns yields the runs of a rank's block, skipping the rows that lie outside its elements from first to end.
+// Each run spans the axes after the last one that is split.
+func (m *Mesh) blockRuns(whole Shape, s Sharding, rank, first, end int) iter.Seq[Slice] {
+	last := len(s.Split) - 1
 	for last >= 0 && s.Split[last] == "" {
 		last--
 	}
-	wholeStrides, blockStrides := whole.Strides(), block.Strides()
-	var walk func(axis int, at Slice, yield func(Slice) bool) bool
-	walk = func(axis int, at Slice, yield func(Slice) bool) bool {
-		if last < 0 {
-			return yield(Slice{Len: whole.Size()})
-		}
-		first := m.Index(s.Split[axis], rank) * block[axis]
-		held := max(min(block[axis], whole[axis]-first), 0)
-		if at.Whole += first * wholeStrides[axis]; axis == last {
-			return yield(Slice{at.Whole, at.Local, held * wholeStrides[axis]})
-		}
-		for i := range held {
-			if !walk(axis+1, Slice{Whole: at.Whole + i*wholeStrides[axis], Local: at.Local + i*blockStrides[axis]}, yield) {
-				return false
+	if last < 0 || whole.Size() == 0 {
+		return func(yield func(Slice) bool) { yield(Slice{Len: whole.Size()}) }
+	}
+	wholeStrides, blockStrides := whole.Strides(), m.block(whole, s).Strides()
+	held := make([][]Slice, last+1)
+	for axis, group := range s.Split[:last+1] {
+		held[axis] = s.DealOf(axis).hand(whole[axis], m.Size(group), m.Index(group, rank))
+	}
+	var walk func(axis int, from Slice, yield func(Slice) bool) bool
+	walk = func(axis int, from Slice, yield func(Slice) bool) bool {
+		wholeStride, blockStride := wholeStrides[axis], blockStrides[axis]
+		for _, span := range held[axis] {
+			at := Slice{from.Whole + span.Whole*wholeStride, from.Local + span.Local*blockStride, span.Len * wholeStride}
+			if axis == last {
+				if !yield(at) {
+					return false
+				}
+				continue
+			}
+			for i := max(first-at.Local, 0) / blockStride; i < span.Len && at.Local+i*blockStride < end; i++ {
+				if !walk(axis+1, Slice{Whole: at.Whole + i*wholeStride, Local: at.Local + i*blockStride}, yield) {
+					return false
+				}
 			}
 		}
 		return true
 	}
 	return func(yield func(Slice) bool) { walk(0, Slice{}, yield) }
+}
+
+// hand lists the positions that one of some ranks is dealt of an axis of n: a span of each segment, or none if the units run out before its turn.
+func (d Deal) hand(n, ranks, index int) (spans []Slice) {
+	share := d.Share(ranks)
+	units := min(share, d.Units-index*share)
+	for segment, before := 0, 0; units > 0 && before*d.Units < n; segment++ { // before is the sum of the earlier segments' widths
+		width := d.Widths[segment%len(d.Widths)]
+		spans = append(spans, Slice{before*d.Units + index*share*width, before * share, units * width})
+		before += width
+	}
+	return spans
+}
+
+// fills reports whether a whole number of d's patterns make an axis of n positions.
+func (d Deal) fills(n int) bool {
+	pattern := 0
+	for _, width := range d.Widths {
+		if width < 1 || width > n-pattern {
+			return false
+		}
+		pattern += width
+	}
+	return d.Units > 0 && pattern > 0 && n%d.Units == 0 && n/d.Units%pattern == 0
 }
 
 // CheckSharding refuses a sharding that is ill formed, or whose shards do not cover the whole. Without
@@ -114,7 +157,15 @@ func (m *Mesh) CheckSharding(s Sharding, shard Shape) error {
 		return fmt.Errorf("a shard in a group must be flat, and part of a tensor within the limits")
 	case s.Split != nil && len(s.Split) != len(s.Whole):
 		return fmt.Errorf("a split needs a group, or \"\", for each axis of %v", s.Whole)
-	case m == nil:
+	case s.Deals != nil && len(s.Deals) != len(s.Split):
+		return fmt.Errorf("deals need a split, and one of them for each axis of %v", s.Whole)
+	}
+	for axis, deal := range s.Deals {
+		if deal.Units != 0 && !deal.fills(s.Whole[axis]) {
+			return fmt.Errorf("%d units of widths %v do not fill axis %d of %v", deal.Units, Shape(deal.Widths), axis, s.Whole)
+		}
+	}
+	if m == nil {
 		return nil
 	}
 	taken := map[string]bool{}

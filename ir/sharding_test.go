@@ -36,18 +36,51 @@ func TestAGroupIsTheRanksThatDifferAlongItsAxes(t *testing.T) {
 	}
 }
 
+// randomDeal returns a deal, which is plain half of the time, and the length of an axis that it fills.
+func randomDeal(random *rand.Rand) (d ir.Deal, n int) {
+	if random.IntN(2) == 0 {
+		return d, random.IntN(7)
+	}
+	d.Units = 1 + random.IntN(5)
+	for range 1 + random.IntN(3) {
+		width := 1 + random.IntN(2)
+		d.Widths, n = append(d.Widths, width), n+width*d.Units
+	}
+	return d, n * (1 + random.IntN(2))
+}
+
+// dealt lists the positions of an axis that one of some ranks stores, in order, with -1 for padding.
+func dealt(d ir.Deal, n, ranks, index int) (stored []int) {
+	share := (d.Units + ranks - 1) / ranks
+	for segment, start := 0, 0; start < n; segment++ {
+		width := d.Widths[segment%len(d.Widths)]
+		for i := range share * width {
+			if at := index*share*width + i; at < d.Units*width {
+				stored = append(stored, start+at)
+			} else {
+				stored = append(stored, -1)
+			}
+		}
+		start += d.Units * width
+	}
+	return stored
+}
+
 // Slices is compared with the definition, applied to one element at a time.
 func TestSlicesGiveEachRankItsOwnElements(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	for range 500 {
+	for range 1000 {
 		m := meshOf(1+random.IntN(3), 1+random.IntN(3), 1+random.IntN(3))
 		groups := []string{"p", "n", "d", "", "", ""}
 		random.Shuffle(len(groups), func(i, j int) { groups[i], groups[j] = groups[j], groups[i] })
 		s, rank := ir.Sharding{Whole: ir.Shape{}, Group: groups[5]}, random.IntN(m.Ranks())
 		var block ir.Shape
-		for _, group := range groups[:random.IntN(4)] {
-			n := random.IntN(7)
-			s.Whole, s.Split, block = append(s.Whole, n), append(s.Split, group), append(block, (n+m.Size(group)-1)/m.Size(group))
+		var stored [][]int
+		for axis, group := range groups[:random.IntN(4)] {
+			deal, n := randomDeal(random)
+			s.Whole, s.Split, s.Deals = append(s.Whole, n), append(s.Split, group), append(s.Deals, deal)
+			stored = append(stored, dealt(s.DealOf(axis), n, m.Size(group), m.Index(group, rank)))
+			block = append(block, len(stored[axis]))
 		}
 		shard, first := block, 0
 		if s.Group != "" {
@@ -58,14 +91,15 @@ func TestSlicesGiveEachRankItsOwnElements(t *testing.T) {
 			t.Fatalf("%+v as %v: %v", s, shard, err)
 		}
 		var want, got [][2]int
-		for i := range s.Whole.Size() {
-			local, held := -first, true
-			for axis, stride := range s.Whole.Strides() {
-				at := i / stride % s.Whole[axis]
-				local, held = local+at%block[axis]*block.Strides()[axis], held && at/block[axis] == m.Index(s.Split[axis], rank)
+		wholeStrides, blockStrides := s.Whole.Strides(), block.Strides()
+		for i := first; i < min(first+shard.Size(), block.Size()); i++ {
+			whole, padding := 0, false
+			for axis, stride := range blockStrides {
+				at := stored[axis][i/stride%block[axis]]
+				whole, padding = whole+at*wholeStrides[axis], padding || at < 0
 			}
-			if held && 0 <= local && local < shard.Size() {
-				want = append(want, [2]int{i, local})
+			if !padding {
+				want = append(want, [2]int{whole, i - first})
 			}
 		}
 		for slice := range m.Slices(s, shard, rank) {
@@ -73,9 +107,19 @@ func TestSlicesGiveEachRankItsOwnElements(t *testing.T) {
 				got = append(got, [2]int{slice.Whole + i, slice.Local + i})
 			}
 		}
-		if !slices.Equal(got, want) {
+		if !slices.Equal(got, want) || !slices.IsSortedFunc(got, func(a, b [2]int) int { return a[0] - b[0] }) {
 			t.Fatalf("rank %d of %v holds %v of %+v as %v; want %v", rank, m.Axes, got, s, shard, want)
 		}
+	}
+}
+
+func TestShardingsMatchOnlyIfTheyDealAlike(t *testing.T) {
+	with := func(deals ...ir.Deal) ir.Sharding {
+		return ir.Sharding{Whole: ir.Shape{12}, Split: []string{"d"}, Deals: deals}
+	}
+	fused := with(ir.Deal{Units: 2, Widths: []int{4, 1, 1}})
+	if !fused.Matches(fused) || !with().Matches(with(ir.Deal{})) || fused.Matches(with()) || fused.Matches(with(ir.Deal{Units: 2, Widths: []int{2}})) {
+		t.Error("Matches must compare what the deals mean")
 	}
 }
 
@@ -88,6 +132,7 @@ group "columns" over ["tensor"]
 input @x : f32[2,8]
 input @x entry "short" : f32[2,4]
 param @w : f32[8] shard of [8,8] split ["", "columns"] in "replicas"
+param @qkv : f32[8,12] shard of [8,36] split ["", "columns"] deals [plain, 3 of [8,2,2]]
 param @base : bf16[2] frozen = f32 [1, 2]
 pending @w : f32[8,2] shard of [8,8] split ["", "columns"] partial "replicas"
 optimizer @m : f32[] kind "exp_avg" of "w" optional
@@ -115,6 +160,9 @@ func TestShardedTextRoundTripsAndIsVerified(t *testing.T) {
 		`leaves [3,8], not [2,8]`:             {`shard of [4,8]`, `shard of [5,8]`},
 		`mesh axis "tensor" is used twice`:    {`partial "replicas"`, `partial "columns"`},
 		`a split needs a group`:               {`["replicas", ""]`, `["replicas"]`},
+		`do not fill axis 1`:                  {`[8,2,2]`, `[8,2,1]`},
+		`-3 units`:                            {`3 of`, `-3 of`},
+		`deals need a split`:                  {`plain, `, ``},
 		`must name a parameter of the module`: {`params=["w"]`, `params=["x"]`},
 		`unknown purpose "fun"`:               {`"weights"`, `"fun"`},
 		`it names "expert"`:                   {`over ["tensor"]`, `over ["expert"]`},
