@@ -105,7 +105,11 @@ func (e *Engine) open() (err error) {
 	if err := e.joinDevice(); err != nil {
 		return err
 	}
-	return e.bindEntryPoints()
+	if err := e.bindEntryPoints(); err != nil {
+		return err
+	}
+	e.setInt(ir.Rank, int64(e.Rank())) // a control has memory of its own, and no routine writes this one
+	return nil
 }
 
 // joinDevice gives an accelerator the groups, in an order that all ranks share.
@@ -126,11 +130,16 @@ func (e *Engine) joinDevice() error {
 func (e *Engine) Rank() int { return e.group.Rank() }
 
 // Replica is which copy of the model this rank belongs to, and so which share of the data it takes.
-// Without a pipeline it is the rank.
-func (e *Engine) Replica() int { return e.Rank() % e.program.Settings.Replicas() }
+// It is the rank, unless a pipeline, or tensor or sequence parallelism, gives a replica several.
+func (e *Engine) Replica() int { return e.program.Settings.ReplicaOf(e.Rank()) }
 
 // Stage is this rank's stage of the pipeline, or 0 if there is none.
-func (e *Engine) Stage() int { return e.Rank() / e.program.Settings.Replicas() }
+func (e *Engine) Stage() int { return e.program.Settings.StageOf(e.Rank()) }
+
+// leadsReplica reports whether this rank speaks for those of its stage and replica, which all have the same loss and outputs.
+func (e *Engine) leadsReplica() bool {
+	return e.Rank() == e.program.Settings.FirstRank(e.Stage(), e.Replica())
+}
 
 // Settings gives the number of ranks, the batch sizes and the schedule.
 func (e *Engine) Settings() program.Settings { return e.program.Settings }

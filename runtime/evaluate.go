@@ -49,7 +49,7 @@ func (e *Engine) EvalTallies(ctx context.Context, batches Batches) ([]Tally, err
 	table := ir.NewTensor(ir.TypeOf(ir.F64, len(tallies), columns))
 	err := e.evaluateEach(ctx, batches, func(micro int) error {
 		err := e.fetch(ctx, program.Count, program.Loss, program.Correct, program.Graded)
-		if row, count := e.Replica()*s.Accumulation+micro, e.scalar(program.Count); count > 0 {
+		if row, count := e.Replica()*s.Accumulation+micro, e.scalar(program.Count); count > 0 && e.leadsReplica() {
 			for i, x := range [columns]float64{count * e.scalar(program.Loss), count, e.scalar(program.Correct), e.scalar(program.Graded)} {
 				table.SetFloat(columns*row+i, x)
 			}
@@ -95,7 +95,7 @@ func (e *Engine) PredictBatch(ctx context.Context, batches Batches, outputs []Ou
 	own, rows := make([][]byte, len(outputs)), make([]*ir.Tensor, len(outputs))
 	err := e.evaluateEach(ctx, batches, func(int) error {
 		for i, out := range outputs {
-			if out.Stage == e.Stage() {
+			if out.Stage == e.Stage() && e.leadsReplica() {
 				t, err := e.Output(out.Name)
 				if err != nil {
 					return e.fail(err)
@@ -113,7 +113,7 @@ func (e *Engine) PredictBatch(ctx context.Context, batches Batches, outputs []Ou
 	}
 	for replica := range s.Replicas() {
 		for i, out := range outputs {
-			call := &collective.Call{Kind: collective.Broadcast, DType: out.DType, In: [][]byte{rows[i].Data}, Root: out.Stage*s.Replicas() + replica}
+			call := &collective.Call{Kind: collective.Broadcast, DType: out.DType, In: [][]byte{rows[i].Data}, Root: s.FirstRank(out.Stage, replica)}
 			if call.Root == e.Rank() {
 				copy(rows[i].Data, own[i])
 			}

@@ -162,7 +162,7 @@ func (e *Engine) holdsFirst(t namedTensor) bool {
 	if t.stage != e.Stage() {
 		return false
 	}
-	for rank := range weights.Distinct(e.Rank()-e.Replica(), e.Rank()+1, func(rank int) iter.Seq[ir.Slice] { return e.program.Slices(t.Tensor, rank) }) {
+	for rank := range weights.Distinct(e.program.Settings.FirstRank(t.stage, 0), e.Rank()+1, func(rank int) iter.Seq[ir.Slice] { return e.program.Slices(t.Tensor, rank) }) {
 		if rank == e.Rank() {
 			return true
 		}

@@ -156,7 +156,7 @@ func (e *Engine) sameAsFirst(ctx context.Context, t namedTensor, whole, shard ir
 func (e *Engine) hashShards(t namedTensor, whole ir.Source, hashes *ir.Tensor) (err error) {
 	known := map[[2]int]weights.Hash{}
 	for rank := 1; rank < e.group.Size(); rank++ {
-		stage := rank / e.program.Settings.Replicas()
+		stage := e.program.Settings.StageOf(rank)
 		layout := t.inStage[stage]
 		if layout == nil {
 			continue

@@ -21,13 +21,13 @@ const shortestRun = 1 << 14
 // persistent lists those of all stages, in the same order on every rank. A shard is written by the first
 // rank that holds it, and the ranks that hold a whole tensor share out the work.
 func (e *Engine) persistent() (all []persistent) {
-	replicas, seen := e.program.Settings.Replicas(), map[Key]bool{}
+	s, seen := &e.program.Settings, map[Key]bool{}
 	for stage, part := range e.whole.Parts() {
 		for i := range part.Tensors {
 			t := &part.Tensors[i]
-			key, holders := Key{t.Role, t.Name}, min(cmp.Or(t.SharedBy, replicas), replicas)
+			key, holders := Key{t.Role, t.Name}, min(cmp.Or(t.SharedBy, s.StageRanks()), s.StageRanks())
 			next := persistent{tensor: e.named[key], view: e.tensors[key], stored: checkpoint.Tensor{
-				Role: t.Role, Name: t.Name, Of: t.Of, Type: valueType(t), Optional: t.Optional, First: stage * replicas, Copies: replicas / holders, Stride: holders,
+				Role: t.Role, Name: t.Name, Of: t.Of, Type: valueType(t), Optional: t.Optional, First: s.FirstRank(stage, 0), Copies: s.StageRanks() / holders, Stride: holders,
 			}}
 			if t.Sharded() {
 				next.stored.Sharding, next.stored.Shard = t.Sharding, t.Shape
@@ -53,7 +53,7 @@ func (e *Engine) persistent() (all []persistent) {
 func (e *Engine) sourceCopies(own, saved *checkpoint.Tensor) []int {
 	switch {
 	case saved.Copies == own.Copies:
-		return []int{e.Replica() / own.Stride}
+		return []int{e.Rank() % e.program.Settings.StageRanks() / own.Stride}
 	case own.Role == ir.Scaling:
 		return nil
 	case own.Role == ir.Buffer:

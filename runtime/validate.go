@@ -32,6 +32,8 @@ func Validate(p *program.Program, final *ir.Module) error {
 		return err
 	} else if p.Mesh.Ranks() != s.Ranks || p.Mesh.Extent(ir.PipelineAxis) != max(s.Stages, 1) {
 		return fmt.Errorf("the mesh %v does not hold %d ranks in %d stages", p.Mesh.Axes, s.Ranks, max(s.Stages, 1))
+	} else if split := p.Mesh.Extent(ir.SequenceAxis) * p.Mesh.Extent(ir.TensorAxis); split != max(s.SplitRanks, 1) {
+		return fmt.Errorf("the mesh %v does not give a replica's stage %d ranks", p.Mesh.Axes, max(s.SplitRanks, 1))
 	}
 	for stage, part := range p.Parts() {
 		sameSchedule := func(t program.PipelineSchedule, s ir.Schedule) bool { return t.String() == s.String() }

@@ -21,7 +21,7 @@ func (p *Program) Parts() []*Program {
 }
 
 // PartOf returns the program that a rank runs.
-func (p *Program) PartOf(rank int) *Program { return p.Parts()[rank/p.Settings.Replicas()] }
+func (p *Program) PartOf(rank int) *Program { return p.Parts()[p.Settings.StageOf(rank)] }
 
 // Slots says that a stage has room for the activations of several micro-batches, one after another.
 // Instructions name the first. Micro-batch n uses slot n mod Count.

@@ -10,7 +10,8 @@ import (
 // Settings is what the runtime must know of the job, beyond the code.
 type Settings struct {
 	Ranks        int `json:"ranks"`
-	Stages       int `json:"stages,omitempty"` // of a pipeline; rank = stage·replicas + replica
+	Stages       int `json:"stages,omitempty"`      // of a pipeline
+	SplitRanks   int `json:"split_ranks,omitempty"` // that share out one replica's stage, if there are several
 	MicroBatch   int `json:"micro_batch"`
 	Accumulation int `json:"accumulation"`
 
@@ -53,7 +54,21 @@ func (s *Settings) Timeout() time.Duration {
 }
 
 // Replicas is the number of copies of the model, which share out each batch.
-func (s *Settings) Replicas() int { return s.Ranks / max(s.Stages, 1) }
+func (s *Settings) Replicas() int { return s.StageRanks() / max(s.SplitRanks, 1) }
+
+// StageRanks is the number of ranks that run one stage's program.
+func (s *Settings) StageRanks() int { return s.Ranks / max(s.Stages, 1) }
+
+// FirstRank is the first of the consecutive ranks that run a stage of a replica. They all have the same loss and outputs.
+func (s *Settings) FirstRank(stage, replica int) int {
+	return stage*s.StageRanks() + replica*max(s.SplitRanks, 1)
+}
+
+// StageOf is the stage that a rank runs.
+func (s *Settings) StageOf(rank int) int { return rank / s.StageRanks() }
+
+// ReplicaOf is the replica that a rank belongs to.
+func (s *Settings) ReplicaOf(rank int) int { return rank % s.StageRanks() / max(s.SplitRanks, 1) }
 
 // GlobalBatch is the number of samples in one optimizer step.
 func (s *Settings) GlobalBatch() int { return s.Replicas() * s.MicroBatch * s.Accumulation }
