@@ -109,6 +109,7 @@ type Attrs struct {
 	Limited     MatMulAxis // along which a matmul stops at its third operand
 	Grouped     MatMulAxis // that a matmul cuts into groups, which end where its third operand says
 	Groups      int        // how many values a key can have
+	Distinct    int        // each run of so many keys has no two alike
 	Bounded     bool       // an attention finds from its bias the span of keys that each query sees, and leaves out the rest
 	FP8         bool       // a matmul, or a gradient of one, that is to get 8-bit operands
 	Transient   bool       // a matmul's product, or an attention's scores, must never be stored
@@ -206,7 +207,7 @@ func init() {
 		OpRowsLike:      {"rows_like", Composite, 2, "axis", inferRowsLike},
 		OpPermute:       {"permute", Composite, 2, "groups", inferPermute},
 		OpUnpermute:     {"unpermute", Composite, 2, "groups", inferPermute},
-		OpGroupEnds:     {"group_ends", Composite, 1, "groups", inferGroupEnds},
+		OpGroupEnds:     {"group_ends", Composite, 1, "groups distinct", inferGroupEnds},
 
 		OpAllReduce:      {"all_reduce", Collective, variadic, "group purpose params untracked", inferAllReduce},
 		OpReduceScatter:  {"reduce_scatter", Collective, variadic, "group purpose params shapes", inferReduceScatter},
@@ -269,6 +270,7 @@ var attrFields = map[string]func(a *Attrs) any{
 	"limited":   func(a *Attrs) any { return (*string)(&a.Limited) },
 	"grouped":   func(a *Attrs) any { return (*string)(&a.Grouped) },
 	"groups":    func(a *Attrs) any { return &a.Groups },
+	"distinct":  func(a *Attrs) any { return &a.Distinct },
 	"running":   func(a *Attrs) any { return &a.Running },
 	"bounded":   func(a *Attrs) any { return &a.Bounded },
 	"transient": func(a *Attrs) any { return &a.Transient },
