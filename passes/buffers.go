@@ -217,7 +217,7 @@ func (z *bufferiser) lower(v *ir.Value) {
 			ir.Fail("%v is not in a kernel", v.Op)
 		}
 		next.Group, next.DType, next.Distance, next.Ticket = v.Group, v.Args[0].DType, v.Distance, len(z.tickets)
-		next.buffers, z.tickets[v] = z.collectiveBuffers(v), next.Ticket
+		next.buffers, next.RowBytes, z.tickets[v] = z.collectiveBuffers(v), v.RowBytes(), next.Ticket
 	}
 	z.instrs = append(z.instrs, next)
 }
