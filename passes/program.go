@@ -24,6 +24,9 @@ func (c *compilation) result() *program.Program {
 		Padding: facts.Padding, Coupling: facts.Coupling, Counts: facts.Counts, Tokens: facts.Tokens, IndexChecks: facts.IndexChecks,
 		Perplexity: facts.Perplexity, Schedule: s.Schedule, Betas: s.Optimizer.Betas, LossScale: s.LossScale, Heartbeat: s.Heartbeat, CollectiveTimeout: s.Timeout,
 	}
+	if ranks := s.Splits.Ranks(); ranks > 1 {
+		p.Settings.SplitRanks = ranks
+	}
 	if s.Reproducible.On {
 		p.Settings.GradUnit = c.gradUnit() * float64(s.Replicas())
 	}
@@ -72,12 +75,14 @@ func (c *compilation) diverges(g *ir.Global) bool {
 	return g.Role == ir.Param && !g.Frozen && c.replicasDiverge()
 }
 
-// sharedBy is how many consecutive replicas have the same value of some state, or 0 if all do.
+// sharedBy is how many consecutive ranks have the same value of some state, or 0 if all do.
 func (c *compilation) sharedBy(g *ir.Global, written bool) int {
 	switch {
 	case c.diverges(g), g.Role == ir.Optimizer && c.replicasDiverge():
 		return c.Strategy.NodeRanks
-	case g.Kind.IsHistory(), g.Role == ir.Buffer && written:
+	case g.Role == ir.Buffer && written:
+		return c.Strategy.Splits.Ranks()
+	case g.Kind.IsHistory():
 		return 1
 	}
 	return 0

@@ -77,7 +77,7 @@ type Tensor struct {
 	Scaled bool `json:"scaled,omitempty"`
 	// Diverges says that each rank trains its own value of a parameter. The one to save is their mean.
 	Diverges bool `json:"diverges,omitempty"`
-	// SharedBy, if not 0, says that each run of so many replicas has a value of its own, which a checkpoint keeps.
+	// SharedBy, if not 0, says that each run of so many ranks has a value of its own, which a checkpoint keeps.
 	SharedBy int `json:"shared_by,omitempty"`
 	// Optional marks the state of a strategy. Where a checkpoint lacks it, it is the parameter that Default names, or zero.
 	Optional bool `json:"optional,omitempty"`
