@@ -10,7 +10,8 @@ import (
 // collective has exactly one wait.
 //
 // Functions have no branches, and all ranks of a stage run the same ones, so those meet the same
-// collectives in the same order by construction. Between stages, that is proved.
+// collectives in the same order by construction. Between stages, that is proved. So is, in the final IR,
+// that each gradient is summed exactly once over the ranks that share its parameter.
 func (m *Module) Verify() error {
 	return Try(func() {
 		kernels := map[*Func]bool{}
@@ -34,6 +35,7 @@ func (m *Module) Verify() error {
 			}
 		}
 		verifyPipeline(m.Stages, m.Mesh)
+		verifyGradients(m)
 	})
 }
 
