@@ -42,6 +42,7 @@ func inferGroupEnds(v *Value) Type {
 	keys := v.Args[len(v.Args)-1]
 	require(v, keys.DType == I32 && keys.Rank() == 1, "needs a vector of i32 keys")
 	require(v, v.Groups > 0, "needs a group")
+	require(v, v.Distinct == 0 || 0 < v.Distinct && v.Distinct <= v.Groups && keys.Size()%v.Distinct == 0, "cannot have its keys in runs of %d distinct ones", v.Distinct)
 	return TypeOf(I32, v.Groups)
 }
 

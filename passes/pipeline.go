@@ -23,6 +23,7 @@ var pipeline = []pass{
 	{"isolate", eachEntry(isolateUses)},
 	{"recompute", chooseRecomputed},
 	{"partition", partitionModel}, // before autodiff, which transposes its collectives
+	{"experts", splitExperts},     // after partition, which need not know where the rows go
 	{"stages", cutStages},         // from here on, each stage of a pipeline is compiled alone
 	{"evaluate", eachEntry(addEvaluation)},
 	{"compact", compactRows},     // after evaluate, which decides whether the logits are an output

@@ -21,6 +21,7 @@ func (g *graph) experts(x *ir.Value) *ir.Value {
 				return g.Permute(g.Reshape(x, count*k, x.Size()/(count*k)), keys, c.Experts)
 			}
 			rows, ends := sorted(g.Broadcast(g.Reshape(tokens, count, 1, c.Width), ir.Shape{count, k, c.Width})), g.GroupEnds(keys, c.Experts)
+			ends.Distinct = k
 
 			gate, up := g.eachExpert(n.expertGate, rows, ends, c.ExpertWidth), g.eachExpert(n.expertUp, rows, ends, c.ExpertWidth)
 			// An expert is linear in up, so the shares can scale that and not its result. Their gradient then keeps no more activations.
@@ -60,8 +61,9 @@ func (g *graph) route(tokens *ir.Value) (chosen, shares *ir.Value) {
 	return chosen, shares
 }
 
-// topK is the columns of the k greatest probabilities in each row. Of equal ones the first wins.
+// topK is the columns of the k greatest probabilities in each row. Of equal ones the first wins. They are distinct even in a row of NaN.
 func (g *graph) topK(left *ir.Value, k int) *ir.Value {
+	left = g.Where(g.Op(ir.OpEq, left, left), left)
 	last := g.Scalar(ir.I32, float64(left.Dim(1)-1))
 	fromLast := g.Sub(last, g.Iota(ir.TypeOf(ir.I32, left.Dim(1)), 0))
 	var columns []*ir.Value
