@@ -200,7 +200,7 @@ func (v *Value) attrText() string {
 				text += " " + name + "=" + quoteAll(*field)
 			}
 		case *int:
-			if name != "stream" || *field != 0 {
+			if name != "stream" && name != "distinct" || *field != 0 {
 				text += " " + name + "=" + strconv.Itoa(*field)
 			}
 		case *float64:
