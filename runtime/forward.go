@@ -18,6 +18,9 @@ func (e *Engine) Eval() { e.evaluate = true }
 // Forward runs the model on one micro-batch, and returns that micro-batch's own mean loss, which is
 // neither scaled nor divided by the accumulation steps.
 func (e *Engine) Forward(ctx context.Context, batch Batch) (loss float64, err error) {
+	if gathers(e.program) {
+		return 0, errGathers
+	}
 	call := program.Forward
 	if e.evaluate {
 		call = program.Evaluate
@@ -32,11 +35,16 @@ func (e *Engine) Forward(ctx context.Context, batch Batch) (loss float64, err er
 }
 
 func (e *Engine) forward(ctx context.Context, call program.Call, batch Batch) error {
+	return e.forwardAhead(ctx, call, batch, 0)
+}
+
+// forwardAhead is forward for a micro-batch that comes so many after the next to be trained on.
+func (e *Engine) forwardAhead(ctx context.Context, call program.Call, batch Batch, ahead int) error {
 	t, err := e.next(call)
 	if err != nil {
 		return err
 	}
-	err = e.prepare(batch, e.passes())
+	err = e.prepare(batch, e.passes()+ahead)
 	if e.activationsLost = err != nil; e.activationsLost {
 		return err
 	}
