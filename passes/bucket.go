@@ -70,7 +70,7 @@ func (c *compilation) crossesStages(v *ir.Value) bool { return c.mesh.StagesOf(v
 
 // fill cuts a queue into buckets.
 func (c *compilation) fill(queue []*ir.Value) (buckets [][]*ir.Value) {
-	limit, size := c.bucketCap(queue[0]), func(i int) int { return c.paramOf(queue[i]).WholeType().Size() }
+	limit, size := c.bucketCap(queue[0]), func(i int) int { return c.blockOf(c.paramOf(queue[i])).Size() }
 	for len(queue) > 0 {
 		n := 1
 		for total := size(0); n < len(queue) && total < limit; n++ {
@@ -98,7 +98,7 @@ func (c *compilation) bucketCap(v *ir.Value) int {
 	const fewestBuckets = 16
 	total := 0
 	for _, p := range c.WithRole(ir.Param) {
-		total += p.WholeType().Size()
+		total += c.blockOf(p).Size()
 	}
 	return min(c.Strategy.Buckets.Prefetch, total/fewestBuckets)
 }

@@ -14,9 +14,9 @@ func about(param string, purpose ir.Purpose, group string) ir.Attrs {
 // statisticOver gives the attributes of a collective that belongs to no parameter.
 func statisticOver(group string) ir.Attrs { return ir.Attrs{Group: group, Purpose: ir.ForStatistics} }
 
-// gatherWeights is the whole of which each rank has computed a shard from its master.
-func gatherWeights(b *ir.Builder, p *ir.Global, shard *ir.Value) *ir.Value {
-	return b.AllGather(about(p.Name, ir.ForWeights, p.Group), shard, p.Whole)
+// gatherWeights is the block of which each rank has computed a shard from its master.
+func (c *compilation) gatherWeights(b *ir.Builder, p *ir.Global, shard *ir.Value) *ir.Value {
+	return b.AllGather(about(p.Name, ir.ForWeights, p.Group), shard, c.blockOf(p))
 }
 
 // paramOf returns the first parameter that v is a collective for, or nil.
@@ -35,7 +35,8 @@ func startOf(v *ir.Value) *ir.Value {
 	return nil
 }
 
-// fetches reports whether v gathers state as it stood on entry, and so could start at any time.
+// fetches reports whether v gathers weights as they stood on entry, and so could start at any time.
 func fetches(v *ir.Value) bool {
-	return v.Op == ir.OpAllGather && !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return arg.Op != ir.OpLoad })
+	computed := func(arg *ir.Value) bool { return arg.Op != ir.OpLoad }
+	return v.Op == ir.OpAllGather && v.Purpose != ir.ForActivations && !slices.ContainsFunc(v.Args, computed)
 }

@@ -38,15 +38,16 @@ func castForCommunication(c *compilation) {
 	}
 }
 
-// predivisor is what a gradient has been divided by once it is reduced.
+// predivisor is what a gradient has been divided by once it is reduced. One factor undoes that for all of them, so there
+// is none if some may need no reduction: with one replica, or with each expert on only one.
 func (c *compilation) predivisor() float64 {
-	if c.dataParallelGroup() == "" {
+	if c.mesh.Size(c.dataParallelGroup()) == c.mesh.Extent(ir.ExpertAxis) {
 		return 1
 	}
 	return c.Strategy.Reduction.Predivide
 }
 
-// meanOfReduced is the factor that turns a reduced gradient into the mean over the ranks.
+// meanOfReduced is the factor that turns a reduced gradient into the mean over the replicas.
 func (c *compilation) meanOfReduced() float64 {
 	if c.Strategy.Reproducible.On {
 		return c.meanOfIntegers()

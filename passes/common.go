@@ -10,15 +10,15 @@ import (
 // This is the part of memory that lets the ranks of one process keep a single copy of the state that is the same on all of them.
 // Each rank then updates its share of that copy, and the work of the update is divided as the memory is.
 
-// isFixed reports whether g is the same on every replica under any strategy, since only loading writes it.
+// isFixed reports whether g is the same on every rank under any strategy, since only loading writes it.
 func isFixed(g *ir.Global) bool { return g.Frozen && !g.Sharded() && !g.Scaled }
 
 // sharesMemory reports whether there are several ranks with one program, which could run in one process.
 func (c *compilation) sharesMemory() bool {
-	return c.Strategy.Replicas() > 1 && !c.staged() && !c.Target.HasDeviceMemory()
+	return c.Strategy.Ranks > 1 && !c.staged() && !c.Target.HasDeviceMemory()
 }
 
-// isCommon reports whether g is the same on every replica, if [compilation.mayHaveCommonState].
+// isCommon reports whether g is the same on every rank, if [compilation.mayHaveCommonState].
 func isCommon(g *ir.Global) bool {
 	return g.Role == ir.Param || g.Role == ir.Working || g.Role == ir.Optimizer
 }

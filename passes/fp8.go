@@ -33,7 +33,7 @@ func lowerToFP8(c *compilation) {
 		}
 		working := c.Global(ir.Working, p.Name)
 		if working == nil {
-			working = c.Declare(ir.Working, p.Name, p.Type)
+			working = c.declareBeside(p, ir.Working)
 		}
 		working.DType, working.Scaled = ir.E4M3, true
 		if !p.Frozen {
@@ -80,7 +80,7 @@ func (q *quantizer) run(f *ir.Func) {
 	f.Prune()
 }
 
-// loadWeight returns a weight for the ops that are no matmuls. Below O3 they read the master, if it is whole.
+// loadWeight returns a weight for the ops that are no matmuls. Below O3 they read the master, unless it is a shard.
 func (q *quantizer) loadWeight(b *ir.Builder, load *ir.Value) *ir.Value {
 	p, working := q.Global(ir.Param, load.Global.Name), loadScaled(b, q.Global(ir.Working, load.Global.Name))
 	value := working.value(b)

@@ -2,10 +2,14 @@ package passes
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
+
+var replicaAxes = []string{ir.NodeAxis, ir.DataAxis, ir.ExpertAxis}
 
 // These declare the groups that collectives run in, and return their names. A group of one rank needs none, and is "".
 
@@ -15,8 +19,11 @@ func (c *compilation) world() string {
 }
 
 // replicas is the ranks that run the same part of the model, each on its own samples.
-func (c *compilation) replicas() string {
-	return c.group("replicas", ir.NodeAxis, ir.DataAxis, ir.ExpertAxis)
+func (c *compilation) replicas() string { return c.over(replicaAxes...) }
+
+// batchGroup has one rank for each stage of each replica, so a sum over it counts each of a step's tallies once.
+func (c *compilation) batchGroup() string {
+	return c.over(ir.PipelineAxis, ir.NodeAxis, ir.DataAxis, ir.ExpertAxis)
 }
 
 // tensorGroup is the ranks of a replica that share out its weights.
@@ -27,9 +34,6 @@ func (c *compilation) sequenceGroup() string { return c.group("sequence", ir.Seq
 
 // expertGroup is the replicas that share out a layer's experts.
 func (c *compilation) expertGroup() string { return c.group("experts", ir.ExpertAxis) }
-
-// intraNode is the consecutive ranks that form a node.
-func (c *compilation) intraNode() string { return c.group("intra_node", ir.DataAxis, ir.ExpertAxis) }
 
 // interNode is the ranks that have the same position in each node.
 func (c *compilation) interNode() string { return c.group("inter_node", ir.NodeAxis) }
@@ -63,14 +67,44 @@ func (c *compilation) ownReplicas() string {
 // dataParallelGroup is the ranks whose gradients are averaged.
 func (c *compilation) dataParallelGroup() string {
 	if c.Strategy.SlowMo != nil {
-		return c.intraNode()
+		return c.over(ir.DataAxis, ir.ExpertAxis)
 	}
 	return c.replicas()
+}
+
+// spreadOf is the ranks of a stage that have each element of g once between them.
+func (c *compilation) spreadOf(g *ir.Global) string {
+	return c.over(slices.Concat(c.axesOf(g.Split...), c.axesOf(g.Group))...)
 }
 
 // replicasDiverge reports whether replicas train different weights.
 func (c *compilation) replicasDiverge() bool {
 	return c.Strategy.SlowMo != nil && c.interNode() != ""
+}
+
+// over is the ranks along some axes. Its name follows from those alone, so collectives of the same ranks can be merged.
+func (c *compilation) over(axes ...string) string {
+	along := func(axes ...string) (present []string) {
+		for _, axis := range c.mesh.Axes {
+			if slices.Contains(axes, axis.Name) {
+				present = append(present, axis.Name)
+			}
+		}
+		return present
+	}
+	axes = along(axes...)
+	name := strings.Join(axes, ".")
+	switch {
+	case slices.Equal(axes, along(replicaAxes...)):
+		name = "replicas"
+	case slices.Equal(axes, along(ir.DataAxis, ir.ExpertAxis)):
+		name = "intra_node"
+	case name == ir.NodeAxis:
+		name = "inter_node"
+	case name == ir.ExpertAxis:
+		return c.expertGroup()
+	}
+	return c.group(name, axes...)
 }
 
 func (c *compilation) group(name string, axes ...string) string {
@@ -87,4 +121,22 @@ func (c *compilation) group(name string, axes ...string) string {
 		return ir.World
 	}
 	return c.mesh.Declare(g)
+}
+
+// axesOf lists the axes of some groups.
+func (c *compilation) axesOf(groups ...string) (axes []string) {
+	for _, name := range groups {
+		g, _ := c.mesh.Group(name)
+		axes = append(axes, g.Axes...)
+	}
+	return axes
+}
+
+// indexIn is [ir.Mesh.Index] for the rank that runs the code, as an i64 scalar.
+func (c *compilation) indexIn(b *ir.Builder, group string) *ir.Value {
+	index := b.Scalar(ir.I64, 0)
+	for _, axis := range c.axesOf(group) {
+		index = b.Add(b.Scale(index, float64(c.mesh.Extent(axis))), b.Cast(b.Position(c.mesh, axis), ir.I64))
+	}
+	return index
 }

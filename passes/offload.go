@@ -49,7 +49,7 @@ func offload(c *compilation) {
 
 func (c *compilation) offloads(g *ir.Global, modelReads bool) bool {
 	o := c.Strategy.Offload
-	weights := o.Param && g.WholeType().Size() > c.Strategy.Persist
+	weights := o.Param && c.blockOf(g).Size() > c.Strategy.Persist
 	switch g.Role {
 	case ir.Optimizer:
 		return o.Optimizer
@@ -58,7 +58,7 @@ func (c *compilation) offloads(g *ir.Global, modelReads bool) bool {
 	case ir.Param:
 		return modelReads && weights || !modelReads && o.Optimizer
 	case ir.Working: // but not one that is kept in order to save a gather
-		return weights && g.Sharded() == c.Global(ir.Param, g.Name).Sharded()
+		return weights && g.Group == c.Global(ir.Param, g.Name).Group
 	}
 	return false
 }

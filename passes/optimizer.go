@@ -34,7 +34,7 @@ func addOptimizer(c *compilation) {
 
 	u = newUpdater(c, inspectFunc)
 	u.Func.Phase, u.Func.BetweenPasses = "", true // it touches no state of the optimizer
-	count := settle(u.Builder, u.sumOver(c.world(), u.Load(u.tally(labelCount)))[0])
+	count := settle(u.Builder, u.sumOver(c.batchGroup(), u.Load(u.tally(labelCount)))[0])
 	u.Store(c.control(program.GradFactor, ir.F32), u.asRead(u.gradFactor(nonzero(u.Builder, count))))
 }
 
@@ -107,16 +107,17 @@ type stepTotals struct {
 }
 
 func (u *updater) totals(weights []weight) (t stepTotals) {
-	var shards string
-	whole, pieces := u.Full(u.c.sumType(), 0), u.Full(u.c.sumType(), 0)
+	spreads, squares := []string{""}, []*ir.Value{u.Full(u.c.sumType(), 0)} // one sum for each way that weights are spread
 	for _, w := range weights {
-		switch holders := u.c.tiedStages(w.Name); {
-		case holders != nil && holders[0] != u.c.stage: // it counts once
-		case w.Sharded():
-			shards, pieces = w.Group, u.Add(pieces, u.squares(u.gradient(w)))
-		default:
-			whole = u.Add(whole, u.squares(u.gradient(w)))
+		if holders := u.c.tiedStages(w.Name); holders != nil && holders[0] != u.c.stage { // it counts once
+			continue
 		}
+		spread := u.c.spreadOf(w.Global)
+		if !slices.Contains(spreads, spread) {
+			spreads, squares = append(spreads, spread), append(squares, u.Full(u.c.sumType(), 0))
+		}
+		i := slices.Index(spreads, spread)
+		squares[i] = u.Add(squares[i], u.squares(u.gradient(w)))
 	}
 	var sums []*ir.Value
 	for _, name := range u.c.globalTallies() {
@@ -125,20 +126,14 @@ func (u *updater) totals(weights []weight) (t stepTotals) {
 	if u.c.checksBuffers() {
 		sums = append(sums, u.badBuffer())
 	}
-	n := len(sums)
-	switch world := u.c.world(); {
-	case u.c.replicasDiverge():
-		sums = u.sumOver(world, append(sums, whole)...)
-		t.squares, t.anywhere = whole, sums[n]
-	case shards == world: // one collective serves both
-		sums = u.sumOver(world, append(sums, pieces)...)
-		pieces = sums[n]
-	default:
-		sums = u.sumOver(world, sums...)
-		pieces = u.sumOver(shards, pieces)[0]
-	}
-	if !u.c.replicasDiverge() {
-		t.squares = u.withStrays(settle(u.Builder, u.sumOver(u.c.allStages(), u.Add(whole, pieces))[0]))
+	n, batch := len(sums), u.c.batchGroup()
+	if u.c.replicasDiverge() {
+		t.squares = u.addAll(u.sumEach(spreads, squares))
+		sums = u.sumOver(batch, append(sums, t.squares)...)
+		t.anywhere = sums[n]
+	} else {
+		sums = u.sumEach(append(slices.Repeat([]string{batch}, n), spreads...), append(sums, squares...))
+		t.squares = u.withStrays(settle(u.Builder, u.sumOver(u.c.allStages(), u.addAll(sums[n:]))[0]))
 		t.anywhere = t.squares
 	}
 	t.loss, t.count = settle(u.Builder, sums[0]), settle(u.Builder, sums[1])
@@ -175,6 +170,30 @@ func (u *updater) sumOver(group string, values ...*ir.Value) []*ir.Value {
 	return u.Communicate(ir.OpAllReduce, statisticOver(group), values...)
 }
 
+// sumEach sums each scalar over a group of its own, in one collective for each group.
+func (u *updater) sumEach(groups []string, values []*ir.Value) []*ir.Value {
+	terms := map[string][]*ir.Value{}
+	for i, group := range groups {
+		terms[group] = append(terms[group], values[i])
+	}
+	sums, left := make([]*ir.Value, len(values)), map[string][]*ir.Value{}
+	for i, group := range groups {
+		if left[group] == nil {
+			left[group] = u.sumOver(group, terms[group]...)
+		}
+		sums[i], left[group] = left[group][0], left[group][1:]
+	}
+	return sums
+}
+
+func (u *updater) addAll(terms []*ir.Value) *ir.Value {
+	sum := terms[0]
+	for _, term := range terms[1:] {
+		sum = u.Add(sum, term)
+	}
+	return sum
+}
+
 func (u *updater) scalar(name string) *ir.Value { return u.Load(u.c.control(name, ir.F32)) }
 
 func (u *updater) squares(x *ir.Value) *ir.Value { return u.total(u.Mul(x, x)) }
@@ -203,7 +222,7 @@ func (u *updater) commit(s stored, next *ir.Value) (exact, rounded *ir.Value) {
 func (u *updater) descend(w weight, direction *ir.Value) {
 	u.Scope = w.Name
 	master, rate := u.read(w.Global), u.Scale(u.scalar(program.LR), w.lrScale)
-	_, next := u.commit(master, u.Sub(master.old, u.Mul(rate, u.sparingFrozen(w, direction))))
+	_, next := u.commit(master, u.Sub(master.old, u.Mul(rate, u.c.sparingFrozen(u.Builder, w.Global, direction))))
 	u.refresh(w.Global, next)
 	if u.clearsApart {
 		u.Scope = ""
@@ -218,18 +237,18 @@ func (u *updater) descend(w weight, direction *ir.Value) {
 // refresh derives a parameter's working copy, if it has one, from the value of its master.
 func (u *updater) refresh(p *ir.Global, master *ir.Value) {
 	working := u.c.Global(ir.Working, p.Name)
-	if working == nil || p.Sharded() && u.c.placementOf(p).gather == strategy.InForward {
+	if working == nil || isFlatShard(p) && u.c.placementOf(p).gather == strategy.InForward {
 		return
 	}
 	u.Scope = p.Name
 	fresh := u.Cast(master, working.DType)
 	if working.Scaled {
-		s := quantizeShared(u.Builder, master, working.DType, p.Name, p.Group)
+		s := quantizeShared(u.Builder, master, working.DType, p.Name, u.c.spreadOf(p))
 		fresh = s.data
 		u.Store(factorOf(u.Module, working), s.factor)
 	}
-	if p.Sharded() && !working.Sharded() {
-		fresh = gatherWeights(u.Builder, p, fresh)
+	if isFlatShard(p) && !isFlatShard(working) {
+		fresh = u.c.gatherWeights(u.Builder, p, fresh)
 	}
 	u.Store(working, fresh)
 }

@@ -1,20 +1,22 @@
 package passes
 
 import (
+	"slices"
+
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // placement is a [strategy.Placement] for one parameter, in the groups of the mesh.
 type placement struct {
-	group  string   // shares out the master, its moments and its gradient; empty if every rank holds them whole
+	group  string   // shares out the master, its moments and its gradient; empty if each rank holds its whole block of them
 	across []string // the groups over which a rank's part of the gradient is then summed
 	gather strategy.Gather
 	eager  bool
 }
 
 func (c *compilation) placementOf(p *ir.Global) (place placement) {
-	s, size := &c.Strategy, p.WholeType().Size()
+	s, size := &c.Strategy, c.blockOf(p).Size()
 	asked := s.Placement
 	switch {
 	case size == 0:
@@ -26,23 +28,44 @@ func (c *compilation) placementOf(p *ir.Global) (place placement) {
 	case size <= s.Persist:
 		asked.Gather = strategy.AfterUpdate
 	}
-	shards, across := "", c.dataParallelGroup()
+	var shardAxes []string
 	switch asked.Shard {
 	case strategy.Replicas:
-		shards, across = across, ""
+		shardAxes = []string{ir.NodeAxis, ir.DataAxis, ir.ExpertAxis, ir.SequenceAxis}
 	case strategy.NodeRanks:
-		shards, across = c.intraNode(), c.interNode()
+		shardAxes = []string{ir.DataAxis, ir.ExpertAxis, ir.SequenceAxis}
 	}
+	holders := c.holderAxes(p)
+	rest := without(holders, shardAxes)
+	shards, across := c.over(without(holders, rest)...), c.over(rest...)
 	if shards != "" {
 		place = placement{group: shards, gather: asked.Gather, eager: asked.Eager}
 	}
 	if across != "" {
 		place.across = []string{across}
 	}
-	if holders := c.tiedStages(p.Name); holders != nil { // the stages can only meet after their last passes
-		place.across, place.eager = append(place.across, c.acrossStages("tie", holders...)), false
+	if stages := c.tiedStages(p.Name); stages != nil { // the stages can only meet after their last passes
+		place.across, place.eager = append(place.across, c.acrossStages("tie", stages...)), false
 	}
 	return place
+}
+
+// holderAxes lists the axes along which ranks train the same block of a parameter. Its gradient is the sum of all of theirs.
+func (c *compilation) holderAxes(p *ir.Global) []string {
+	return without(append(c.axesOf(c.dataParallelGroup()), ir.SequenceAxis, ir.TensorAxis), c.axesOf(p.Split...))
+}
+
+// blockOf is the shape in which a rank's model sees g: the whole, but for the axes that are split.
+func (c *compilation) blockOf(g *ir.Global) ir.Shape {
+	block := slices.Clone(g.WholeType().Shape)
+	for axis, group := range g.Split {
+		block[axis] = g.DealOf(axis).Extent(block[axis], c.mesh.Size(group))
+	}
+	return block
+}
+
+func without(axes, others []string) []string {
+	return slices.DeleteFunc(slices.Clone(axes), func(axis string) bool { return slices.Contains(others, axis) })
 }
 
 // tiedStages lists the stages that hold a parameter, if there are several.

@@ -2,13 +2,14 @@ package passes
 
 import "github.com/dscc-dev/dscc/ir"
 
-// insertReductions makes @backward sum over the ranks each gradient that they all hold whole.
+// insertReductions makes @backward sum each gradient that is no shard over the ranks that hold it. Those are the replicas
+// and the ranks of one, but for any that the parameter is split over.
 // Nothing is averaged here: the optimizer scales the gradients anyway.
 //
 //	store grad w, g  →  store grad w, all_reduce(g)
 func insertReductions(c *compilation) {
 	c.Func(backwardFunc).Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
-		if v.Op == ir.OpStore && v.Global.Role == ir.Grad && !v.Global.Sharded() {
+		if v.Op == ir.OpStore && v.Global.Role == ir.Grad && !isFlatShard(v.Global) {
 			v.Args[0] = c.sumAcross(b, v.Global, v.Args[0])
 		}
 		return nil

@@ -13,6 +13,8 @@ import (
 //     those that do not; for a parameter's collective, only until the next of those has started.
 //   - A gather of weights could start at any time. It starts when the one before it has arrived, or
 //     where the model unshards it, and is waited for by the first kernel that needs it.
+//   - The model's own collectives, of activations, keep their order. No kernel runs more than one of them ahead, so
+//     gradients of weights overlap with them, but nothing is gathered or computed again long before it is needed.
 //
 // Otherwise kernels keep their order.
 //
@@ -35,6 +37,8 @@ type scheduler struct {
 	placed  map[*ir.Value]bool
 	fetches []*ir.Value            // their waits, in the order they are needed
 	gathers map[string][]*ir.Value // of weights, under each module that holds their first parameter
+
+	exchanges []*ir.Value // the collectives of activations that have not been waited for, in order
 
 	todo     []*ir.Value                           // calls, unshards, and the collectives that are not fetches; nil once taken
 	blockers []int                                 // for each of those, how many ops it still waits for
@@ -60,11 +64,24 @@ func newScheduler(f *ir.Func) *scheduler {
 		case v.Op == ir.OpCall || v.Op == ir.OpUnshard || v.Op.Class() == ir.Collective && !fetched[v]:
 			// It need not wait for weights, but must overwrite nothing that is yet to be read.
 			computed := slices.DeleteFunc(slices.Clone(v.Args), func(arg *ir.Value) bool { return arg.Op == ir.OpLoad || fetched[startOf(arg)] })
-			s.add(v, append(computed, follows[v]...))
+			s.add(v, slices.Concat(computed, follows[v], s.pace(v)))
 		}
 	}
 	slices.SortStableFunc(s.fetches, func(x, y *ir.Value) int { return needed[x] - needed[y] })
 	return s
+}
+
+// pace lists what keeps an op from running far ahead of its place: the wait for the last exchange but one before it.
+// An exchange also follows the start of the last.
+func (s *scheduler) pace(v *ir.Value) (blockers []*ir.Value) {
+	n := len(s.exchanges)
+	if n > 1 && v.Params == nil {
+		blockers = append(blockers, s.users[s.exchanges[n-2]][0])
+	}
+	if v.Purpose == ir.ForActivations {
+		blockers, s.exchanges = append(blockers, s.exchanges[max(n-1, 0):]...), append(s.exchanges, v)
+	}
+	return blockers
 }
 
 func (s *scheduler) add(v *ir.Value, blockers []*ir.Value) {
@@ -127,6 +144,10 @@ func (s *scheduler) run() {
 			i = heap.Pop(&s.ready.collectives).(int)
 		case s.ready.others.Len() > 0:
 			i = heap.Pop(&s.ready.others).(int)
+		case len(s.exchanges) > 0 && s.placed[s.exchanges[0]]: // the model waits for this, and not for a gradient's sum
+			s.place(s.users[s.exchanges[0]][0])
+			s.exchanges = s.exchanges[1:]
+			continue
 		}
 		v := s.todo[i]
 		s.todo[i] = nil

@@ -10,6 +10,7 @@ import (
 
 // shard cuts each parameter's state among the ranks, as its placement says, and adds the collectives
 // that the cut calls for. It assumes @forward and @backward. The optimizer then works on whatever a rank holds.
+// Of a parameter that is already split, "whole" here means a rank's block.
 //
 //	ZeRO 1  store grad w, add(load grad w, g)  →  s = add(load pending w, g); store pending w, s
 //	                                              store grad w, reduce_scatter(s)
@@ -22,7 +23,7 @@ func shard(c *compilation) {
 	for _, p := range c.WithRole(ir.Param) {
 		s.cutState(p, c.placementOf(p))
 	}
-	if units := c.Strategy.Units; units != nil && units.Placement.Gather == strategy.InForward && c.Strategy.Ranks > 1 && c.entriesShareWeights() {
+	if units := c.Strategy.Units; units != nil && units.Placement.Gather == strategy.InForward && slices.ContainsFunc(c.Globals, isFlatShard) && c.entriesShareWeights() {
 		for _, view := range c.entries() {
 			gathered := view.Func(forwardFunc).Clone(gatheredFunc)
 			s.gathered[gathered] = true
@@ -61,14 +62,14 @@ func (s sharder) cutState(p *ir.Global, place placement) {
 		return
 	}
 	if working == nil && keepsWhole {
-		s.whole[p] = s.Declare(ir.Working, p.Name, p.Type)
+		s.whole[p] = s.declareBeside(p, ir.Working)
 	} else if working != nil && !keepsWhole {
 		s.cut(working, place.group)
 	}
 	if grad != nil {
 		if !place.eager {
-			s.whole[grad] = s.Declare(ir.Pending, p.Name, grad.Type)
-			s.whole[grad].Partial = s.dataParallelGroup()
+			s.whole[grad] = s.declareBeside(grad, ir.Pending)
+			s.whole[grad].Partial = s.over(s.holderAxes(p)...)
 		}
 		s.cut(grad, place.group)
 	}
@@ -83,7 +84,17 @@ func (s sharder) cut(g *ir.Global, group string) {
 		length = (length + shortestRun - 1) / shortestRun * shortestRun
 	}
 	length = (length + g.DType.Block() - 1) / g.DType.Block() * g.DType.Block()
-	g.Sharding, g.Shape = ir.Sharding{Group: group, Whole: g.Shape}, ir.Shape{length}
+	g.Whole, g.Group, g.Shape = g.WholeType().Shape, group, ir.Shape{length}
+}
+
+// isFlatShard reports whether [shard] has cut g.
+func isFlatShard(g *ir.Global) bool { return g.Group != "" }
+
+// declareBeside declares a global of another role, with the name, type and sharding of g.
+func (c *compilation) declareBeside(g *ir.Global, role ir.Role) *ir.Global {
+	other := c.Declare(role, g.Name, g.Type)
+	other.Sharding = g.Sharding
+	return other
 }
 
 func (s sharder) rewrite(b *ir.Builder, v *ir.Value) *ir.Value {
@@ -92,7 +103,7 @@ func (s sharder) rewrite(b *ir.Builder, v *ir.Value) *ir.Value {
 		return nil
 	}
 	p := s.Global(ir.Param, g.Name)
-	if !p.Sharded() {
+	if !isFlatShard(p) {
 		return nil
 	}
 	b.Scope = p.Name
@@ -111,11 +122,11 @@ func (s sharder) loadWeights(b *ir.Builder, p, read *ir.Global) *ir.Value {
 	policy, working := s.placementOf(p).gather, s.Global(ir.Working, p.Name)
 	switch {
 	case policy == strategy.AtEachUse:
-		return gatherWeights(b, p, b.Load(read))
+		return s.gatherWeights(b, p, b.Load(read))
 	case policy == strategy.AfterUpdate || s.gathered[b.Func] || b.Func.Phase != ir.Forward && b.Func.Phase != ir.Evaluate:
 		return b.Load(working)
 	}
-	whole := gatherWeights(b, p, b.Cast(b.Load(p), working.DType))
+	whole := s.gatherWeights(b, p, b.Cast(b.Load(p), working.DType))
 	if b.Func.Phase == ir.Forward {
 		b.Store(working, whole)
 	}

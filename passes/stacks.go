@@ -63,16 +63,20 @@ func sparingFrozen(b *ir.Builder, p *ir.Global, x *ir.Value) *ir.Value {
 	return b.Where(b.Reshape(trainedMembers(b, p), column...), x)
 }
 
-// sparingFrozen is the same for what this rank holds of a weight.
-func (u *updater) sparingFrozen(w weight, x *ir.Value) *ir.Value {
-	if len(w.FrozenMembers) == 0 || !w.Sharded() {
-		return sparingFrozen(u.Builder, w.Global, x)
+// sparingFrozen is x, which is what this rank holds of a parameter or its like, with zeros for the frozen members.
+func (c *compilation) sparingFrozen(b *ir.Builder, p *ir.Global, x *ir.Value) *ir.Value {
+	if len(p.FrozenMembers) == 0 {
+		return x
 	}
-	// Every rank runs the same code, so it learns which shard it holds from its share of a sum.
-	ranks := u.c.mesh.Size(w.Group)
-	share := u.ReduceScatter(statisticOver(w.Group), u.Cast(u.Iota(ir.TypeOf(ir.I32, ranks), 0), ir.F32), 1)
-	first := u.Scale(u.Cast(u.Op(ir.OpRound, u.Scale(share, 1/float64(ranks))), ir.I64), float64(w.Size()))
-	position := u.Add(first, u.Iota(ir.TypeOf(ir.I64, w.Size()), 0))
-	member := u.Div(position, u.Like(position, float64(w.Whole[1:].Size())))
-	return u.Where(u.Gather(trainedMembers(u.Builder, w.Global), member), x)
+	block := c.blockOf(p)
+	member := b.Iota(ir.TypeOf(ir.I64, x.Dim(0)), 0)
+	if isFlatShard(p) {
+		position := b.Add(b.Scale(c.indexIn(b, p.Group), float64(p.Size())), member)
+		member = b.Div(position, b.Like(position, float64(block[1:].Size())))
+	}
+	if p.Split != nil {
+		member = b.Add(b.Scale(c.indexIn(b, p.Split[0]), float64(block[0])), member)
+	}
+	column := ir.Shape(slices.Repeat([]int{1}, x.Rank())).With(0, x.Dim(0))
+	return b.Where(b.Reshape(b.Gather(trainedMembers(b, p), member), column...), x)
 }

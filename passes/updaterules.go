@@ -127,18 +127,16 @@ func (u *updater) lion(w weight, g *ir.Value) *ir.Value {
 func (u *updater) lamb(w weight, g *ir.Value) *ir.Value { return u.overRoot(u.moments(w, g)) }
 
 // descendByTrust scales each direction by its weight's norm over its own, within bounds. Both norms
-// are of the whole parameter, however it is sharded.
+// are of the whole parameter, however it is split or sharded.
 func (u *updater) descendByTrust(weights []weight, direction func(weight) *ir.Value) {
-	var shards string
-	var directions, pieces []*ir.Value
-	squares := make([][]*ir.Value, len(weights))
+	var spreads []string
+	var directions, squares []*ir.Value
 	for i, w := range weights {
 		directions = append(directions, direction(w))
-		if squares[i] = []*ir.Value{u.squares(u.Load(w.Global)), u.squares(directions[i])}; w.Sharded() {
-			shards, pieces = w.Group, append(pieces, squares[i]...)
-		}
+		squares = append(squares, u.squares(u.Load(w.Global)), u.squares(directions[i]))
+		spreads = append(spreads, u.c.spreadOf(w.Global), u.c.spreadOf(w.Global))
 	}
-	pieces = u.sumOver(shards, pieces...)
+	squares = u.sumEach(spreads, squares)
 
 	o, one := u.c.Strategy.Optimizer, u.Scalar(ir.F32, 1)
 	correction := one
@@ -146,13 +144,11 @@ func (u *updater) descendByTrust(weights []weight, direction func(weight) *ir.Va
 		correction = u.Div(u.Op(ir.OpSqrt, u.scalar(program.Correction2)), u.scalar(program.Correction1))
 	}
 	for i, w := range weights {
-		if u.Scope = w.Name; w.Sharded() {
-			squares[i], pieces = pieces[:2], pieces[2:]
-		}
-		squares[i] = []*ir.Value{settle(u.Builder, squares[i][0]), settle(u.Builder, squares[i][1])}
-		ratio := u.Div(u.Op(ir.OpSqrt, squares[i][0]), u.Op(ir.OpSqrt, squares[i][1]))
+		u.Scope = w.Name
+		ofWeight, ofDirection := settle(u.Builder, squares[2*i]), settle(u.Builder, squares[2*i+1])
+		ratio := u.Div(u.Op(ir.OpSqrt, ofWeight), u.Op(ir.OpSqrt, ofDirection))
 		trust := u.Op(ir.OpMin, u.Op(ir.OpMax, ratio, u.Like(one, o.MinTrust)), u.Like(one, o.MaxTrust))
-		undefined := u.Op(ir.OpEq, u.Op(ir.OpMin, squares[i]...), u.Like(one, 0))
+		undefined := u.Op(ir.OpEq, u.Op(ir.OpMin, ofWeight, ofDirection), u.Like(one, 0))
 		u.descend(w, u.Mul(u.Mul(u.Select(undefined, one, trust), correction), directions[i]))
 	}
 }
