@@ -187,7 +187,7 @@ func (k *cutter) build(stage int) *compilation {
 			for _, arg := range v.Args {
 				dup.Args = append(dup.Args, copyOf(arg))
 			}
-			if v.Op.Class() == ir.Collective {
+			if v.Group == ir.World { // the model's own sum, which a stage's replicas now take alone
 				dup.Group = c.ownReplicas()
 			}
 			copies[v] = b.Emit(dup)
@@ -198,6 +198,7 @@ func (k *cutter) build(stage int) *compilation {
 	for i, v := range k.crossing(stage - 1) {
 		b.Scope = v.Scope
 		copies[v] = b.Load(edge(ir.Activation, ir.Inbound, i, v, k.lastGradient[v] >= stage))
+		copies[v].Sharding = v.Sharding
 	}
 	b.Scope = ""
 	for _, v := range k.model.Values {
