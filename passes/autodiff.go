@@ -36,7 +36,7 @@ func backpropagate(c *compilation) *tape {
 		ir.Fail("there is no control @%s to differentiate", objective)
 	}
 	forward := slices.Clone(b.Func.Values)
-	t := &tape{Builder: b, gradType: c.Strategy.GradType, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
+	t := &tape{Builder: b, c: c, gradType: c.Strategy.GradType, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
 		cotangents: map[*ir.Value]*ir.Value{}, sums: map[*ir.Global]*ir.Value{}}
 	t.findActive(forward)
 	if goal != nil {
@@ -96,6 +96,7 @@ func (c *compilation) freezeUnused(hasGradient func(p *ir.Global) bool) {
 
 type tape struct {
 	*ir.Builder
+	c          *compilation
 	gradType   ir.DType
 	active     map[*ir.Value]bool       // the floats that depend on a trained parameter
 	owner      map[*ir.Value]*ir.Global // the trained parameter that a load reads
@@ -175,7 +176,7 @@ func (t *tape) contribute(v, term *ir.Value) {
 		if t.sums[p] == nil {
 			t.sums[p] = t.accumulator(p)
 		}
-		t.sums[p] = t.accumulate(t.sums[p], sparingFrozen(t.Builder, p, term))
+		t.sums[p] = t.accumulate(t.sums[p], t.c.sparingFrozen(t.Builder, p, term))
 	} else if sum := t.cotangents[v]; sum != nil {
 		t.cotangents[v] = t.accumulate(t.Cast(sum, v.DType.Accumulator()), term)
 	} else {

@@ -40,9 +40,10 @@ func (c *compilation) chooseOrigins(joint, forward *ir.Func) map[*ir.Value]origi
 		dropAdapterInputs(joint, kept)
 	}
 	origins, transients := make(map[*ir.Value]origin, len(forward.Values)), forward.Transients()
+	dispatched := dispatchedValues(forward)
 	for _, v := range forward.Values {
 		switch {
-		case kept[v]:
+		case kept[v] && !dispatched[v]:
 			origins[v] = asKept
 		case v.Op.Class() == ir.Leaf || transients[v] != nil:
 			origins[v] = atHand
