@@ -13,6 +13,29 @@ import (
 // With groups of rows, each packs its own matrix and runs the tiles that hold its rows. A tile on an edge runs for both
 // groups, and each finishes its own rows. With groups of terms, each runs every tile over its own stretch of k.
 
+// eachShare builds the work on this call's tasks. Rows past the last group need no arithmetic, and may be most of them, as when
+// experts have room for the rows of other ranks. So a call takes its share of the tiles that do have some, and then of the rest.
+func (mm *matMul) eachShare(build func()) {
+	if mm.product.Grouped != ir.Rows {
+		build()
+		return
+	}
+	down, _ := mm.blockTiles()
+	blockRows, all := int64(mm.blockStrips*mm.stripRows), mm.Index(mm.tasks())
+	busyBlocks := mm.Imm(loop.DivUnsigned, mm.Imm(loop.Add, mm.RowsInGroups(mm.product), blockRows-1), blockRows)
+	busy := mm.Min(mm.Imm(loop.Mul, busyBlocks, int64(down*mm.tilesAcross())), all)
+	begin, end := mm.begin, mm.end
+	mm.For(mm.Index(0), mm.Index(2), 1, func(round *loop.Value) {
+		isFirst := mm.Op(loop.Eq, round, mm.Index(0))
+		first, count := mm.Select(isFirst, mm.Index(0), busy), mm.Select(isFirst, busy, mm.Op(loop.Sub, all, busy))
+		scaled := func(task *loop.Value) *loop.Value {
+			return mm.Op(loop.Add, first, mm.Op(loop.DivUnsigned, mm.Op(loop.Mul, task, count), all))
+		}
+		mm.begin, mm.end = scaled(begin), scaled(end)
+		mm.If(mm.Op(loop.Lt, mm.begin, mm.end), build, nil)
+	})
+}
+
 // eachGroup does this call's strips of a block, for each group.
 func (mm *matMul) eachGroup(block index.Index) {
 	cells := block.Times(mm.kTiles())

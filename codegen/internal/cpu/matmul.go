@@ -57,8 +57,8 @@ func (k *kernel) matMulNest() (tasks int) {
 	mm.b.follow(s.BlockColumns, s.TileColumns, s.KTile, false)
 	mm.sums = k.Buffer(loop.Local, loop.F32, mm.sumRows()*mm.sumStride())
 	k.width = mm.tileColumns // the epilogue overlaps as many chains of work as a tile has registers across
-	k.withCores(k.Builder, mm.a.value.DType, func(c cores) { mm.cores = c; tasks = mm.blocks() })
-	return tasks
+	k.withCores(k.Builder, mm.a.value.DType, func(c cores) { mm.cores = c; mm.eachShare(mm.blocks) })
+	return mm.tasks()
 }
 
 func (mm *matMul) kTiles() int { return index.CeilDiv(mm.words, mm.kTile) }
@@ -83,8 +83,10 @@ func (mm *matMul) grid() ir.Shape {
 
 func (mm *matMul) strips() int { return index.CeilDiv(mm.m, mm.stripRows) }
 
-// blocks visits each block that this call has a tile of, and returns the number of tasks.
-func (mm *matMul) blocks() int {
+func (mm *matMul) tasks() int { return mm.batch * mm.tilesDown() * mm.tilesAcross() }
+
+// blocks visits each block that this call has a tile of.
+func (mm *matMul) blocks() {
 	mm.For(mm.blockOf(mm.begin), mm.Imm(loop.Add, mm.blockOf(mm.Imm(loop.Sub, mm.end, 1)), 1), 1, func(block *loop.Value) {
 		if mm.product.Grouped != "" {
 			mm.eachGroup(index.Of(block, mm.grid()[:3].Size()))
@@ -96,7 +98,6 @@ func (mm *matMul) blocks() int {
 			mm.cell(cell, from, to)
 		})
 	})
-	return mm.batch * mm.tilesDown() * mm.tilesAcross()
 }
 
 // cell does a range of a block's strips, for one k-tile.

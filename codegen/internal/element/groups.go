@@ -28,6 +28,11 @@ func (l *Lowerer) TermsOf(product *ir.Value, group index.Index) Group {
 	return Group{Index: group, From: from, To: l.end(product, group, from, k)}
 }
 
+// RowsInGroups is where the last group of rows ends.
+func (l *Lowerer) RowsInGroups(product *ir.Value) *loop.Value {
+	return l.end(product, index.Const(product.Args[2].Size()-1), l.Index(0), l.Index(product.Dim(0)))
+}
+
 // EachGroupOfRows visits the groups that have some of the rows from top to bottom, with those rows only.
 func (l *Lowerer) EachGroupOfRows(product *ir.Value, top, bottom *loop.Value, visit func(Group)) {
 	groups := product.Args[2].Size()
