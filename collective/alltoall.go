@@ -67,6 +67,15 @@ func (r *Rows) InUse() (sent, received int) {
 	return sent, received
 }
 
+// Unused is the end of a ragged all-to-all's output, which no rank fills. Any other call has none.
+func (call *Call) Unused() []byte {
+	if !call.Ragged() {
+		return nil
+	}
+	_, received := call.InUse()
+	return call.Out[0][received:]
+}
+
 func (call *Call) checkBlocks(i, ranks int) error {
 	in, out := len(call.In[i]), len(call.Out[i])
 	switch {

@@ -24,6 +24,8 @@ var libraryNames = map[launcher.Family][]string{
 // abi is what mpi.h would have said. Open MPI's handles are the addresses of its globals, and MPICH's are 32-bit numbers.
 type abi struct {
 	world, bytes, errorsReturn uintptr
+	sum, max                   uintptr
+	integers, floats           map[int]uintptr // by size
 	noStatus                   uintptr
 	anySource                  int
 	requestBytes               int
@@ -31,12 +33,16 @@ type abi struct {
 
 // These are the same in both.
 const (
-	anyTag         = -1
 	threadFunneled = 1
 	maxErrorString = 512
 )
 
-var mpichABI = abi{world: 0x44000000, bytes: 0x4c00010d, errorsReturn: 0x54000001, noStatus: 1, anySource: -2, requestBytes: 4}
+var mpichABI = abi{
+	world: 0x44000000, bytes: 0x4c00010d, errorsReturn: 0x54000001, sum: 0x58000003, max: 0x58000001,
+	integers: map[int]uintptr{1: 0x4c000137, 2: 0x4c000238, 4: 0x4c000439, 8: 0x4c00083a},
+	floats:   map[int]uintptr{4: 0x4c00040a, 8: 0x4c00080b},
+	noStatus: 1, anySource: -2, requestBytes: 4,
+}
 
 // function is one of a library's, or of the C library that it brings.
 type function struct {
@@ -46,9 +52,11 @@ type function struct {
 
 // functions is all that is called.
 type functions struct {
-	initThread, commRank, commSize, setErrhandler, errorString, finalize function
-	isend, irecv, testsome, cancel, ibarrier                             function
-	usleep                                                               function
+	initThread, commRank, commSize, setErrhandler, errorString, finalize       function
+	isend, irecv, testsome, cancel, ibarrier                                   function
+	commGroup, groupIncl, groupFree, commCreateGroup, commFree                 function
+	iallreduce, ireduceScatterBlock, iallgather, ibcast, ialltoall, ialltoallv function
+	usleep                                                                     function
 }
 
 // Installed describes the MPI libraries that this machine has, without starting any.
@@ -94,11 +102,19 @@ func resolve(handle uintptr) (a abi, f functions, err error) {
 	}
 	a = mpichABI
 	if world, missing := purego.Dlsym(handle, "ompi_mpi_comm_world"); missing == nil {
-		a = abi{world: world, bytes: find("ompi_mpi_byte").address, errorsReturn: find("ompi_mpi_errors_return").address, anySource: -1, requestBytes: 8}
+		global := func(name string) uintptr { return find("ompi_mpi_" + name).address }
+		a = abi{
+			world: world, bytes: global("byte"), errorsReturn: global("errors_return"), sum: global("op_sum"), max: global("op_max"),
+			integers:  map[int]uintptr{1: global("int8_t"), 2: global("int16_t"), 4: global("int32_t"), 8: global("int64_t")},
+			floats:    map[int]uintptr{4: global("float"), 8: global("double")},
+			anySource: -1, requestBytes: 8,
+		}
 	}
 	f = functions{
 		find("MPI_Init_thread"), find("MPI_Comm_rank"), find("MPI_Comm_size"), find("MPI_Comm_set_errhandler"), find("MPI_Error_string"), find("MPI_Finalize"),
 		find("MPI_Isend"), find("MPI_Irecv"), find("MPI_Testsome"), find("MPI_Cancel"), find("MPI_Ibarrier"),
+		find("MPI_Comm_group"), find("MPI_Group_incl"), find("MPI_Group_free"), find("MPI_Comm_create_group"), find("MPI_Comm_free"),
+		find("MPI_Iallreduce"), find("MPI_Ireduce_scatter_block"), find("MPI_Iallgather"), find("MPI_Ibcast"), find("MPI_Ialltoall"), find("MPI_Ialltoallv"),
 		find("usleep"),
 	}
 	return a, f, err

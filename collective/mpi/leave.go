@@ -32,6 +32,9 @@ func (w *World) Leave(ctx context.Context, own error) (reports bool, outcome err
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	everyone := ir.AxisRange(0, w.size)
+	for _, m := range w.members {
+		m.announce()
+	}
 	w.tell(everyone, note{says: bye, reason: reasonOf(own)})
 	w.hearFarewell(w.rank, reasonOf(own))
 	w.awaitFarewells(ctx)

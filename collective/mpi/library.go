@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"runtime"
 	"slices"
 	"time"
 	"unsafe"
@@ -18,11 +19,12 @@ import (
 type library struct {
 	abi
 	functions
-	active   []transfer
+	active   []request
 	requests []byte // an MPI_Request for each
 	indices  []int32
 	answer   int32
-	frame    [8]uintptr // purego would allocate a list of arguments for each call
+	groups   [2]uintptr  // where MPI may leave two MPI_Groups
+	frame    [10]uintptr // purego would allocate a list of arguments for each call
 }
 
 func connect(launch launcher.Launch) (link, error) {
@@ -70,31 +72,93 @@ func (l *library) call(f function, args ...uintptr) error {
 	return fmt.Errorf("%s failed: %s", f.name, text[:bytes.IndexByte(text, 0)])
 }
 
-// request makes room for one more, and returns its address.
-func (l *library) request(t transfer) uintptr {
+// track makes room for one more MPI_Request, and returns its address.
+func (l *library) track(r request) uintptr {
 	var blank [8]byte
-	l.active, l.indices, l.requests = append(l.active, t), append(l.indices, 0), append(l.requests, blank[:l.requestBytes]...)
+	l.active, l.indices, l.requests = append(l.active, r), append(l.indices, 0), append(l.requests, blank[:l.requestBytes]...)
 	return address(l.requestOf(len(l.active) - 1))
 }
 
 func (l *library) requestOf(i int) []byte { return l.requests[i*l.requestBytes:][:l.requestBytes] }
 
-func (l *library) exchange(start []transfer, ended []*int) ([]*int, error) {
+// Open MPI makes a communicator with messages of the World's, so they need another tag than notes.
+const noteTag, creationTag = 0, 1
+
+func (l *library) start(r request) error {
+	data, result, block := address(r.data), address(r.result), uintptr(r.block)
+	switch r.op {
+	case send:
+		return l.call(l.isend, data, uintptr(len(r.data)), l.bytes, uintptr(r.peer), noteTag, l.world, l.track(r))
+	case receive:
+		return l.call(l.irecv, data, uintptr(len(r.data)), l.bytes, uintptr(l.anySource), noteTag, l.world, l.track(r))
+	case create:
+		return l.create(r.comm)
+	case free:
+		return l.call(l.commFree, uintptr(unsafe.Pointer(&r.comm.handle)))
+	case allReduce:
+		return l.reduce(l.iallreduce, r)
+	case reduceScatter:
+		return l.reduce(l.ireduceScatterBlock, r)
+	case allGather:
+		return l.call(l.iallgather, data, block, l.bytes, result, block, l.bytes, r.comm.handle, l.track(r))
+	case bcast:
+		return l.call(l.ibcast, data, block, l.bytes, uintptr(r.peer), r.comm.handle, l.track(r))
+	case allToAll:
+		return l.call(l.ialltoall, data, block, l.bytes, result, block, l.bytes, r.comm.handle, l.track(r))
+	}
+	offsets := address(r.offsets)
+	return l.call(l.ialltoallv, data, address(r.sent), offsets, l.bytes, result, address(r.received), offsets, l.bytes, r.comm.handle, l.track(r))
+}
+
+func (l *library) reduce(f function, r request) error {
+	datatype, op := l.integers[r.size], l.sum
+	if r.float {
+		datatype = l.floats[r.size]
+	}
+	if r.max {
+		op = l.max
+	}
+	return l.call(f, address(r.data), address(r.result), uintptr(r.block/r.size), datatype, op, r.comm.handle, l.track(r))
+}
+
+func (l *library) create(c *communicator) error {
+	names := make([]int32, len(c.names))
+	for i, name := range c.names {
+		names[i] = int32(name)
+	}
+	var pinner runtime.Pinner // or it could lie on the stack, which moves
+	pinner.Pin(&names[0])
+	defer pinner.Unpin()
+	everyone, members := &l.groups[0], &l.groups[1]
+	at := func(handle *uintptr) uintptr { return uintptr(unsafe.Pointer(handle)) }
+	return inTurn(
+		func() error { return l.call(l.commGroup, l.world, at(everyone)) },
+		func() error { return l.call(l.groupIncl, *everyone, uintptr(len(names)), address(names), at(members)) },
+		func() error { return l.call(l.commCreateGroup, l.world, *members, creationTag, at(&c.handle)) },
+		func() error { return l.call(l.setErrhandler, c.handle, l.errorsReturn) },
+		func() error { return cmp.Or(l.call(l.groupFree, at(members)), l.call(l.groupFree, at(everyone))) },
+	)
+}
+
+// inTurn takes some steps until one fails.
+func inTurn(steps ...func() error) error {
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *library) exchange(start []request, ended []*int) ([]*int, error) {
 	var refused error
-	for _, t := range start {
-		f, peer := l.isend, t.peer
-		if t.receives {
-			f = l.irecv
-		}
-		if peer == anyPeer {
-			peer = l.anySource
-		}
-		switch err := l.call(f, address(t.data), uintptr(len(t.data)), l.bytes, uintptr(peer), uintptr(t.tag), l.world, l.request(t)); {
-		case err != nil && t.receives:
+	for _, r := range start {
+		switch err := l.start(r); {
+		case err != nil && r.op != send:
 			return ended, err
 		case err != nil:
 			l.forget(len(l.active) - 1)
-			refused = &unreachable{t.peer, err}
+			refused = &unreachable{r.peer, err}
 		}
 	}
 	err := l.call(l.testsome, uintptr(len(l.active)), address(l.requests), l.out(), address(l.indices), l.noStatus)
@@ -126,15 +190,17 @@ func (l *library) pause(d time.Duration) {
 
 const quietEnd = 500 * time.Millisecond
 
-// finish leaves no request open, as MPI_Finalize demands. A send cannot be cancelled, so each process takes
-// in whatever failed collectives still hold for it, until a barrier says that all have got rid of theirs.
+// finish leaves no request open, as MPI_Finalize demands. A send cannot be cancelled, so each process takes in whatever
+// is still addressed to it, until a barrier says that all have got rid of theirs.
 func (l *library) finish() error {
-	sink := transfer{data: make([]byte, maxPiece), peer: anyPeer, tag: anyTag, receives: true}
-	sending := func() bool { return slices.ContainsFunc(l.active, func(t transfer) bool { return !t.receives }) }
-	pollWhile := func(condition func() bool, sinks bool) (err error) {
-		for err == nil && condition() {
-			var start []transfer
-			if sinks && !slices.ContainsFunc(l.active, func(t transfer) bool { return t.tag == anyTag }) {
+	sink := request{op: receive, data: make([]byte, maxNote)}
+	has := func(op operation) bool {
+		return slices.ContainsFunc(l.active, func(r request) bool { return r.op == op })
+	}
+	pollWhile := func(op operation) (err error) {
+		for err == nil && has(op) {
+			var start []request
+			if !has(receive) {
 				start = append(start, sink)
 			}
 			_, err = l.exchange(start, nil)
@@ -142,16 +208,15 @@ func (l *library) finish() error {
 		}
 		return err
 	}
-	for _, step := range []func() error{
-		func() error { return pollWhile(sending, true) },
-		func() error { return l.call(l.ibarrier, l.world, l.request(transfer{})) },
-		func() error { return pollWhile(sending, true) },
-		l.cancelAll,
-		func() error { return pollWhile(func() bool { return len(l.active) > 0 }, false) },
-	} {
-		if err := step(); err != nil {
-			return err
-		}
+	err := inTurn(
+		func() error { return pollWhile(send) },
+		func() error { return l.call(l.ibarrier, l.world, l.track(request{op: send})) },
+		func() error { return pollWhile(send) },
+		l.cancelReceives,
+		func() error { return pollWhile(receive) },
+	)
+	if err != nil {
+		return err
 	}
 	// Over TCP, MPICH 4.0 hangs if a process answers another's MPI_Finalize before it has begun its own.
 	// So each falls silent for longer than the others can still be polling.
@@ -159,9 +224,11 @@ func (l *library) finish() error {
 	return l.call(l.finalize)
 }
 
-func (l *library) cancelAll() (err error) {
-	for i := range l.active {
-		err = cmp.Or(err, l.call(l.cancel, address(l.requestOf(i))))
+func (l *library) cancelReceives() (err error) {
+	for i, r := range l.active {
+		if r.op == receive {
+			err = cmp.Or(err, l.call(l.cancel, address(l.requestOf(i))))
+		}
 	}
 	return err
 }

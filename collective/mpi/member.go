@@ -5,58 +5,53 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/dscc-dev/dscc/collective"
 )
 
 // member is a [collective.Group].
 //
-// A rank that starts a collective tells each of the others, and no data moves until all have. So every
-// rank sees a mismatch for itself, and knows who is late. A group's collectives move one at a time.
+// A group's collectives move one at a time, and each begins with a [ballot], so no data moves until all the ranks have
+// started it and agree. While they keep up with each other, no rank sends a note. One that is kept waiting tells
+// the others how far it has got, so that a rank which gives up can name those that are late.
 type member struct {
 	world        *World
 	parent, root *member
-	id           groupID
-	names        []int       // by rank: its number in the World
-	ranks        map[int]int // the reverse
-	rank         int
+	subgroups    []*member
 	children     map[groupID]int // how many subgroups each list has made, by the ID of the first
+	id           groupID
+	names        []int // by rank: its number in the World
+	phase        phase
 
-	next     []collective.Handle // by rank: the first collective that it has not started
-	finished collective.Handle   // the first that this rank has not finished
-	open     []*exchange         // from that one on, as far as any rank has got
-	spare    []*exchange
-	unwaited []collective.Handle
-	needed   collective.Handle // a Wait is blocked until finished gets this far
-	listed   bool              // in the World's busy
-	alarm    chan struct{}
+	next       collective.Handle // the first collective that this rank has not started
+	finished   collective.Handle // the first that it has not finished
+	open       []collective.Call // those between
+	unwaited   []collective.Handle
+	needed     collective.Handle // a Wait is blocked until finished gets this far
+	progressed time.Time         // when the group last did
+	listed     bool              // in the World's busy
+	alarm      chan struct{}
 	mover
 
-	leavers map[int]bool // by name, this rank included
-	failure error        // only a root has one
+	reached map[int]collective.Handle // by name, this rank included: how many it has said that it has started, if any
+	leavers map[int]bool              // likewise
+	failure error                     // only a root has one
 }
 
-// exchange is a collective that some rank has started.
-type exchange struct {
-	signature
-	first  int // the name of the rank whose signature that is
-	joined int
-	call   collective.Call // this rank's
-}
+// stall is how long a rank waits in silence.
+const stall = 250 * time.Millisecond
 
 func (w *World) newMember(parent *member, id groupID, names []int, add collective.Adder) *member {
 	m := &member{
-		world: w, parent: parent, id: id, names: names, ranks: map[int]int{}, children: map[groupID]int{},
-		next: make([]collective.Handle, len(names)), alarm: make(chan struct{}, 1), leavers: map[int]bool{}, failure: w.broken,
+		world: w, parent: parent, children: map[groupID]int{}, id: id, names: names, alarm: make(chan struct{}, 1),
+		mover:   newMover(w, communicator{id: id, names: names}, slices.Index(names, w.rank), add),
+		reached: map[int]collective.Handle{}, leavers: map[int]bool{}, failure: w.broken,
 	}
-	for rank, name := range names {
-		m.ranks[name] = rank
-	}
-	if m.rank, m.root = m.ranks[w.rank], m; parent != nil {
-		m.root = parent.root
+	if m.root = m; parent != nil {
+		m.root, parent.subgroups = parent.root, append(parent.subgroups, m)
 	}
 	w.members[id] = m
-	m.mover = newMover(&w.post, names, m.rank, noteTag+len(w.members), add)
 	for _, n := range w.early[id] {
 		m.hear(n)
 	}
@@ -64,8 +59,8 @@ func (w *World) newMember(parent *member, id groupID, names []int, add collectiv
 	return m
 }
 
-func (m *member) Rank() int { return m.rank }
-func (m *member) Size() int { return len(m.names) }
+func (m *member) Rank() int { return m.self }
+func (m *member) Size() int { return m.ranks }
 
 func (m *member) Start(call *collective.Call) (collective.Handle, error) {
 	w := m.world
@@ -74,77 +69,81 @@ func (m *member) Start(call *collective.Call) (collective.Handle, error) {
 	if err := m.usable(); err != nil {
 		return 0, err
 	}
-	h := m.next[m.rank]
+	h := m.next
 	if err := call.Check(m.Size()); err != nil {
 		return 0, m.fail(fmt.Errorf("rank %d, in collective %d of ranks %v: %w", w.rank, h, spans(m.names), err))
 	}
-	n := note{says: started, from: w.rank, group: m.id, tag: m.tags[m.rank], signature: sign(call)}
-	if m.hear(n); m.root.failure != nil {
-		return 0, m.root.failure
-	}
-	w.tell(m.names, n)
-	m.open[h-m.finished].call, m.unwaited = *call, append(m.unwaited, h)
+	m.next, m.open, m.unwaited = h+1, append(m.open, *call), append(m.unwaited, h)
 	if !m.listed {
-		m.listed, w.busy = true, append(w.busy, m)
+		m.listed, m.progressed, w.busy = true, time.Now(), append(w.busy, m)
 	}
+	ring(w.wake)
 	return h, nil
 }
 
-func (m *member) hear(n note) {
-	switch {
-	case m.root.failure != nil:
-	case n.says == aborted:
-		m.root.end(n.reason)
-	case n.says == left:
-		m.leavers[n.from] = true
-	default:
-		m.join(n)
+// announce tells the others how many collectives this rank has started, unless they know.
+func (m *member) announce() {
+	if w := m.world; m.reached[w.rank] < m.next && m.root.failure == nil {
+		m.reached[w.rank] = m.next
+		w.tell(m.names, note{says: started, group: m.id, count: m.next})
 	}
 }
 
-func (m *member) join(n note) {
-	rank := m.ranks[n.from]
-	h := m.next[rank]
-	m.next[rank], m.tags[rank] = h+1, n.tag
-	if int(h-m.finished) == len(m.open) {
-		if len(m.spare) == 0 {
-			m.spare = append(m.spare, new(exchange))
-		}
-		x := m.spare[len(m.spare)-1]
-		*x = exchange{signature: n.signature, first: n.from}
-		m.spare, m.open = m.spare[:len(m.spare)-1], append(m.open, x)
+func (m *member) hear(n note) {
+	switch n.says {
+	case started:
+		m.reached[n.from] = n.count
+	case entered:
+		m.enterCreation()
+	case left:
+		m.leavers[n.from] = true
+		m.walk((*member).release)
+	case aborted:
+		m.root.end(n.reason)
 	}
-	x := m.open[h-m.finished]
-	if x.joined++; x.signature != n.signature {
-		what, theirs, ours := x.difference(n.signature)
-		_ = m.fail(fmt.Errorf("%w: in collective %d of ranks %v, %s is %v on rank %d and %v on rank %d",
-			collective.ErrMismatch, h, spans(m.names), what, theirs, x.first, ours, n.from))
+}
+
+// walk visits m and all that came from it.
+func (m *member) walk(visit func(*member)) {
+	visit(m)
+	for _, sub := range m.subgroups {
+		sub.walk(visit)
 	}
 }
 
 // advance takes the group's collectives as far as they can go, and reports whether one is moving data.
-func (m *member) advance() bool {
-	for m.root.failure == nil && m.finished < m.next[m.rank] {
-		x := m.open[0]
-		if x.joined < m.Size() {
-			m.checkAbsentees()
-			return false
+func (m *member) advance() (moving bool) {
+	rounds := m.done
+	for m.root.failure == nil && m.finished < m.next && m.connect() {
+		ended, err := m.move(&m.open[0])
+		if err != nil {
+			_ = m.fail(fmt.Errorf("%w: in collective %d of ranks %v, %w", collective.ErrMismatch, m.finished, spans(m.names), err))
 		}
-		if !m.move(&x.call) {
-			return true
+		if !ended {
+			break
 		}
-		x.call = collective.Call{}
-		m.open, m.spare = slices.Delete(m.open, 0, 1), append(m.spare, x)
+		m.open = slices.Delete(m.open, 0, 1)
 		m.finished++
 		ring(m.alarm)
 	}
-	return false
+	switch {
+	case m.root.failure != nil || m.finished == m.next:
+		return false
+	case m.done != rounds:
+		m.progressed = time.Now()
+	case time.Since(m.progressed) > stall:
+		m.announce()
+	}
+	if !m.agreed() && m.mayHaveLostRanks() {
+		m.checkAbsentees()
+	}
+	return m.agreed()
 }
 
-// checkAbsentees fails the next collective if a rank has gone without starting it.
+// checkAbsentees fails the next collective if a rank has gone without starting it. Before it goes, a rank says how far it has got.
 func (m *member) checkAbsentees() {
-	for rank, name := range m.names {
-		if m.next[rank] == m.finished {
+	for _, name := range m.names {
+		if m.reached[name] <= m.finished {
 			if err := m.gone(name); err != nil {
 				_ = m.fail(err)
 				return
@@ -153,21 +152,27 @@ func (m *member) checkAbsentees() {
 	}
 }
 
+// mayHaveLostRanks spares a large group the search for them, each time that the thread polls.
+func (m *member) mayHaveLostRanks() bool {
+	return len(m.leavers)+len(m.world.farewells) > 0 || m.parent != nil && m.parent.mayHaveLostRanks()
+}
+
 var errLeft = errors.New("it has left the group")
 
 // gone says why a rank takes no more part in the group, or is nil.
 func (m *member) gone(name int) error {
 	why, ended := m.world.farewells[name]
-	for g := m; g != nil; g = g.parent {
-		ended = ended || g.leavers[name]
-	}
 	switch {
 	case why != nil:
 		return stoppedBy(name, why)
-	case ended:
+	case ended || m.hasLeft(name):
 		return stoppedBy(name, errLeft)
 	}
 	return nil
+}
+
+func (m *member) hasLeft(name int) bool {
+	return m.leavers[name] || m.parent != nil && m.parent.hasLeft(name)
 }
 
 func stoppedBy(name int, cause error) error {
@@ -211,19 +216,18 @@ func (m *member) Wait(ctx context.Context, h collective.Handle) error {
 
 // unstarted is a clause for an error whose cause may be a rank that is late. It names those that this one is waiting for, if any.
 func (m *member) unstarted() string {
-	if m.finished == m.next[m.rank] {
+	if m.finished == m.next {
 		return ""
 	}
-	var late []int
-	for rank, name := range m.names {
-		if m.next[rank] == m.finished {
-			late = append(late, name)
-		}
+	silent := slices.DeleteFunc(slices.Clone(m.names), func(name int) bool { return name == m.world.rank || m.reached[name] > m.finished })
+	switch kind := nameOf(m.open[0].Kind); {
+	case m.agreed() || len(silent) == 0:
+		return fmt.Sprintf("; it was in the middle of %s with ranks %v", kind, spans(m.names))
+	case len(silent) > 1 && time.Since(m.progressed) < 2*stall: // those that are on time may not have said so yet
+		return fmt.Sprintf("; it had just started %s with ranks %v", kind, spans(m.names))
+	default:
+		return fmt.Sprintf("; it had started %s, which ranks %v had not started", kind, spans(silent))
 	}
-	if late == nil {
-		return fmt.Sprintf("; it was in the middle of %s with ranks %v", m.open[0].name(), spans(m.names))
-	}
-	return fmt.Sprintf("; it had started %s, which ranks %v had not started", m.open[0].name(), spans(late))
 }
 
 func (m *member) Subgroup(ranks []int) (collective.Group, error) {
@@ -233,7 +237,7 @@ func (m *member) Subgroup(ranks []int) (collective.Group, error) {
 	if err := m.usable(); err != nil {
 		return nil, err
 	}
-	if err := collective.CheckSubgroup(ranks, m.rank, m.Size()); err != nil {
+	if err := collective.CheckSubgroup(ranks, m.self, m.Size()); err != nil {
 		return nil, m.fail(fmt.Errorf("rank %d asks for a subgroup of ranks %v, but %w", w.rank, ranks, err))
 	}
 	names, first := make([]int, len(ranks)), m.id.child(ranks, 0)
@@ -286,12 +290,15 @@ func (m *member) Close() error {
 	if m.usable() != nil {
 		return nil
 	}
-	m.leavers[w.rank] = true
-	w.tell(m.names, note{says: left, group: m.id})
-	for _, other := range w.busy {
-		if err := other.gone(w.rank); err != nil && other.finished < other.next[other.rank] {
-			_ = other.fail(err)
+	m.walk(func(g *member) {
+		if g.finished < g.next {
+			_ = g.fail(stoppedBy(w.rank, errLeft))
 		}
+		g.announce()
+	})
+	if n := (note{says: left, from: w.rank, group: m.id}); m.root.failure == nil {
+		w.tell(m.names, n)
+		m.hear(n)
 	}
 	return nil
 }

@@ -1,6 +1,11 @@
 package mpi
 
-import "github.com/dscc-dev/dscc/collective"
+import (
+	"errors"
+
+	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/ir"
+)
 
 // A piece stays in the second-level cache from its arrival to its last copy, and a few rounds in flight hide the latency.
 const (
@@ -10,219 +15,202 @@ const (
 	window     = 3
 )
 
-// mover moves the data of one rank's collectives in one group. A collective is one or two passes, and
-// a pass is rounds, in each of which the rank sends and receives at most one piece for each other rank.
+// mover moves the data of one rank's collectives in one group. A collective is a few passes, and a pass is rounds.
+// A round is one call of MPI, on at most a piece for each rank. Every rank makes the same calls in the same order.
 type mover struct {
-	post  *post
-	peers []int // by rank: its number in the World
-	tags  []int // by rank: what it receives under
-	self  int
-	piece int
-	add   collective.Adder
+	post         *post
+	comm         communicator
+	self, ranks  int
+	piece        int
+	orderedRanks int
+	add          collective.Adder
 
-	passes      []pass // those that remain. The first is under way
-	out, in     []stream
-	rounds      [window]round
-	begun, done int
+	passes   []pass // of the call that is under way
+	at       int    // among them
+	ballot   ballot
+	checksum [widest]byte
+	counts   []byte // a copy of a ragged call's, which outlasts the caller's memory
+
+	dry      bool // the callers have their memory back, so rounds carry rubbish
+	resigned bool
+	over     bool // no rank will make another call of MPI in the group
+
+	out, in         []stream
+	offset, longest int // how far the rounds that have begun reach into the streams, and how far they must
+	rounds          [window]round
+	begun, done     int
 }
 
 type round struct {
-	sent     [][]byte
-	received [][]byte // by rank
-	pending  int
+	request
+	pending int
 }
 
-// pass is a pattern of messages.
-type pass int
-
-const (
-	reduce  pass = iota // each rank gets every term of its share, and combines them
-	scatter             // each rank gets its share from the root
-	gather              // each rank gives all the others its share
-	shift
-)
-
-var passesOf = map[collective.Kind][]pass{
-	collective.AllReduce:     {reduce, gather},
-	collective.AllMax:        {reduce, gather},
-	collective.Broadcast:     {scatter, gather},
-	collective.ReduceScatter: {reduce},
-	collective.AllGather:     {gather},
-	collective.Shift:         {shift},
-}
-
-func newMover(p *post, peers []int, self, tag int, add collective.Adder) mover {
-	n := len(peers)
+func newMover(w *World, comm communicator, self int, add collective.Adder) mover {
+	n := len(comm.names)
 	v := mover{
-		post: p, peers: peers, tags: make([]int, n), self: self, add: add, out: make([]stream, n), in: make([]stream, n),
+		post: &w.post, comm: comm, self: self, ranks: n, orderedRanks: w.orderedRanks, add: add,
 		piece: max(maxPiece/((n-1)/roundPeers+1)/minPiece, 1) * minPiece,
+		out:   make([]stream, n), in: make([]stream, n),
 	}
-	v.tags[self] = tag
 	for i := range v.rounds {
-		v.rounds[i].received = make([][]byte, n)
+		v.rounds[i].layout = layout{make([]int32, n), make([]int32, n), make([]int32, n)}
 	}
 	return v
 }
 
+// agreed reports whether every rank is known to have started the call that is under way.
+func (v *mover) agreed() bool { return v.at > 0 }
+
 // move takes a call as far as it can go, and reports whether that was the end. Until then it must get the same call.
-func (v *mover) move(call *collective.Call) bool {
+func (v *mover) move(call *collective.Call) (ended bool, err error) {
 	if len(v.passes) == 0 {
-		v.enter(call, passesOf[call.Kind])
+		if call.Ragged() {
+			v.counts = append(append(v.counts[:0], call.Sent...), call.Received...)
+			call.Sent, call.Received = v.counts[:len(call.Sent)], v.counts[len(call.Sent):]
+		}
+		v.ballot.cast(call, v.orderedRanks, v.comm.names[v.self])
+		v.passes = appendPasses(append(v.passes, agree), call, v.inRankOrder(call))
+		v.enter(call)
 	}
 	for len(v.passes) > 0 {
 		switch oldest := &v.rounds[v.done%window]; {
 		case v.done < v.begun && oldest.pending == 0:
 			v.endRound(call, oldest)
 			v.done++
-		case v.begun < v.done+window && v.unclaimed():
+		case v.begun < v.done+window && v.offset < v.longest:
 			v.beginRound(call, &v.rounds[v.begun%window])
 			v.begun++
 		case v.done < v.begun:
-			return false
+			return false, nil
 		default:
-			v.enter(call, v.passes[1:])
-		}
-	}
-	return true
-}
-
-// enter sets the streams for the first of some passes: out by the rank that it goes to, and in by the one
-// that it comes from. But a gather has one out, and a reduction one in, under this rank's own number.
-func (v *mover) enter(call *collective.Call, passes []pass) {
-	n, self := len(v.peers), v.self
-	for rank := range n {
-		v.out[rank].reset()
-		v.in[rank].reset()
-	}
-	if v.passes = passes; len(passes) == 0 {
-		return
-	}
-	switch passes[0] {
-	case reduce:
-		for rank := range n {
-			v.out[rank].addShare(call, rank, n)
-		}
-		if call.Kind.InPlace() {
-			v.in[self].addShare(call, self, n)
-		}
-		for i, shard := range call.Out {
-			used := len(v.out[self].parts[i])
-			v.in[self].add(shard[:used])
-			clear(shard[used:])
-		}
-	case scatter:
-		for rank := range n {
-			if self == call.Root && rank != self {
-				v.out[rank].addShare(call, rank, n)
+			if err := v.endPass(call); err != nil {
+				v.over = true // every rank finds the same
+				return false, err
 			}
 		}
-		if self != call.Root {
-			v.in[call.Root].addShare(call, self, n)
+	}
+	return true, nil
+}
+
+// windDown ends what a failure has left in MPI, which cannot cancel a collective, and reports whether it has. Each rank goes through
+// the motions of the call that it was in, if any, and then resigns. Every ballot that is still open thus finds its match.
+func (v *mover) windDown(open []collective.Call) bool {
+	if v.dry = true; !v.over && !v.resigned && len(v.passes) > 0 {
+		if ended, _ := v.move(&open[0]); !ended {
+			return v.over
 		}
-	case gather:
-		for rank := range n {
-			if gathers(call, self, rank) {
-				v.in[rank].addShare(call, rank, n)
-			}
+	}
+	if v.resigned = true; !v.over {
+		ended, _ := v.move(&resignation)
+		v.over = v.over || ended
+	}
+	return v.over
+}
+
+func (v *mover) enter(call *collective.Call) {
+	p := v.passes[v.at]
+	v.openStreams(call, p)
+	v.offset, v.longest = 0, 0
+	if p == tradeRagged { // two other ranks may have more to trade than this one has
+		v.longest = v.ballot.longestBlock()
+	}
+	for _, streams := range [...][]stream{v.out, v.in} {
+		for i := range streams {
+			v.longest = max(v.longest, streams[i].size)
 		}
-		if call.Kind.InPlace() {
-			v.out[self].addShare(call, self, n)
-		}
-		for i := range call.Out {
-			v.out[self].add(call.In[i][:len(v.in[self].parts[i])])
-		}
-	case shift:
-		distance := call.Distance%n + n
-		v.out[(self+distance)%n].add(call.In...)
-		v.in[(self+2*n-distance)%n].add(call.Out...)
 	}
 }
 
-// gathers reports whether a rank still lacks the share of an owner when the gather begins.
-func gathers(call *collective.Call, rank, owner int) bool {
-	return call.Kind == collective.AllGather || rank != owner && (call.Kind != collective.Broadcast || rank != call.Root)
-}
-
-func (v *mover) unclaimed() bool {
-	for rank := range v.peers {
-		if v.out[rank].left+v.in[rank].left > 0 {
-			return true
+// endPass goes on to the next, unless this one has found that the ranks disagree.
+func (v *mover) endPass(call *collective.Call) (err error) {
+	for _, streams := range [...][]stream{v.out, v.in} {
+		for i := range streams {
+			streams[i].reset()
 		}
 	}
-	return false
+	switch v.passes[v.at] {
+	case agree:
+		err = v.ballot.dissent()
+	case checkCounts:
+		if v.checksum != [widest]byte{} {
+			err = errors.New("some rank is sent another number of rows than it expects")
+		}
+	}
+	if err != nil {
+		return err
+	}
+	if v.at++; v.at < len(v.passes) {
+		v.enter(call)
+	} else {
+		v.passes, v.at = v.passes[:0], 0
+	}
+	return nil
 }
 
+// copies reports whether a pass may touch its streams. The first two are on the mover's own memory.
+func (v *mover) copies(p pass) bool { return !v.dry || p == agree || p == checkCounts }
+
+// beginRound copies the next block of each stream to where MPI may see it. The blocks are all of one size, so that of a shorter stream ends in rubbish.
 func (v *mover) beginRound(call *collective.Call, r *round) {
-	n, pass := len(v.peers), v.passes[0]
-	var size int
-	for rank, peer := range v.peers {
-		if pass != reduce {
-			size = v.in[rank].claim(v.piece)
-		} else if rank == 0 {
-			size = v.in[v.self].claim(v.piece)
+	p := v.passes[v.at]
+	op := operationOf[p]
+	outs, ins := op.blocks(v.ranks)
+	block := min(v.longest-v.offset, v.piece*v.ranks/max(outs, ins))
+	r.request = request{op: op, comm: &v.comm, block: block, peer: call.Root, layout: r.layout, pending: &r.pending}
+	if r.data = v.post.take(outs * block); op == bcast {
+		r.result = r.data
+	} else {
+		r.result = v.post.take(ins * block)
+	}
+	for i := 0; i < len(v.out) && v.copies(p); i++ {
+		v.out[i].read(r.data[i*block:][:block])
+	}
+	switch {
+	case p == agree:
+		r.reduction = reduction{max: true, size: widest}
+	case p == checkCounts:
+		r.reduction = reduction{size: widest}
+	case p == reduce && call.Kind == collective.AllMax:
+		if r.reduction = (reduction{max: true, size: call.DType.Size()}); call.DType.IsFloat() {
+			toKeys(call.DType, r.data)
 		}
-		if r.received[rank] = nil; size > 0 && rank != v.self {
-			r.received[rank] = v.post.take(size)
-			v.post.queue(transfer{data: r.received[rank], peer: peer, tag: v.tags[v.self], receives: true, pending: &r.pending})
+	case p == reduce, p == reduceShares:
+		r.reduction = reduction{float: call.DType.IsFloat(), size: call.DType.Size()}
+	case p == tradeRagged:
+		for rank := range v.ranks {
+			r.offsets[rank], r.sent[rank], r.received[rank] = int32(rank*block), int32(v.out[rank].within(v.offset, block)), int32(v.in[rank].within(v.offset, block))
 		}
 	}
-	var piece []byte
-	for i := range n {
-		rank := (v.self + i) % n // so that the ranks do not all turn to the same one first
-		if pass != gather || i == 0 {
-			piece = v.pack(r, &v.out[rank])
-		}
-		switch {
-		case piece == nil || pass == gather && !gathers(call, rank, v.self):
-		case i == 0:
-			r.received[rank] = piece
-		default:
-			v.post.queue(transfer{data: piece, peer: v.peers[rank], tag: v.tags[rank], pending: &r.pending})
-		}
-	}
-}
-
-// pack copies out the next piece of a stream, if there is one.
-func (v *mover) pack(r *round, s *stream) []byte {
-	size := s.claim(v.piece)
-	if size == 0 {
-		return nil
-	}
-	piece := v.post.take(size)
-	s.read(piece)
-	r.sent = append(r.sent, piece)
-	return piece
+	v.offset += block
+	v.post.queue(r.request)
 }
 
 func (v *mover) endRound(call *collective.Call, r *round) {
-	if v.passes[0] == reduce && r.received[0] != nil {
-		v.combine(call, r.received)
-		v.in[v.self].write(r.received[0])
+	p := v.passes[v.at]
+	switch {
+	case v.dry: // the adder may be gone too
+	case p == addShares:
+		v.addBlocks(call.DType, r.result, r.block)
+	case p == reduce && r.max && call.DType.IsFloat():
+		flipNegatives(call.DType, r.result)
 	}
-	for rank, piece := range r.received {
-		if v.passes[0] != reduce {
-			v.in[rank].write(piece)
-		}
-		if piece != nil && rank != v.self {
-			v.post.give(piece)
-		}
+	for i := 0; i < len(v.in) && v.copies(p); i++ {
+		v.in[i].write(r.result[i*r.block:][:r.block])
 	}
-	for _, piece := range r.sent {
-		v.post.give(piece)
+	if v.post.give(r.data); r.op != bcast {
+		v.post.give(r.result)
 	}
-	r.sent = r.sent[:0]
 }
 
-// combine folds the terms into the first, in rank order.
-func (v *mover) combine(call *collective.Call, terms [][]byte) {
-	fold := v.add
-	if call.Kind == collective.AllMax {
-		fold = collective.Max
-	} else if call.DType.IsFP8() {
-		collective.SumFP8(call.DType, terms[0], len(terms), func(rank int) []byte { return terms[rank] })
+// addBlocks adds the others to the first, in rank order.
+func (v *mover) addBlocks(dtype ir.DType, blocks []byte, size int) {
+	term := func(rank int) []byte { return blocks[rank*size:][:size] }
+	if dtype.IsFP8() {
+		collective.SumFP8(dtype, term(0), v.ranks, term)
 		return
 	}
-	for _, term := range terms[1:] {
-		fold(call.DType, terms[0], term)
+	for rank := 1; rank < v.ranks; rank++ {
+		v.add(dtype, term(0), term(rank))
 	}
 }

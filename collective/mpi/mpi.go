@@ -1,12 +1,11 @@
 // Package mpi joins ranks that are processes, through the system's MPI library, which it loads at run time.
 //
-// It asks of MPI only that it move bytes between two processes, and builds the collectives on that. MPI's
-// own could not add 16-bit floats, count past 2 GiB, say who is late, or give back a buffer after a failure.
-// Each rank is sent every other's terms for its share of a sum and adds them in rank order, so the bits are
-// those of package local, and the traffic is that of a ring.
+// Each group has a communicator, and its data moves by MPI's own non-blocking collectives. MPI also does the arithmetic
+// of maxima and integer sums, and of float sums in groups that are larger than [OrderedRanksVariable] says. For the other sums,
+// an all-to-all gives each rank every term of its share, which it adds in rank order, so the bits are those of package local.
 //
 // One thread makes every MPI call, and keeps data moving while the rank computes. MPI sees only that
-// thread's own buffers, and never a caller's.
+// thread's own buffers, and never a caller's, since it cannot give one back from a collective that has failed.
 //
 // Errors call a rank by its number in the [World].
 package mpi
@@ -27,9 +26,10 @@ import (
 // World is this process's rank among those that a launcher started. It is safe for concurrent use.
 // Throughout the package, unexported methods need mu held unless they say otherwise.
 type World struct {
-	rank, size int
-	wake       chan struct{} // gets the thread's attention
-	closed     chan error    // what came of the thread's last act
+	rank, size   int
+	orderedRanks int
+	wake         chan struct{} // gets the thread's attention
+	closed       chan error    // what came of the thread's last act
 
 	mu      sync.Mutex
 	members map[groupID]*member
@@ -48,18 +48,19 @@ var opened atomic.Bool
 // The environment variable DSCC_MPI_LIBRARY, if set, is the path of the library.
 func Open(ctx context.Context) (*World, error) {
 	launch, err := launcher.Detect()
-	if err = errors.Join(err, launch.Usable()); err != nil {
+	ordered, unreadable := orderedRanks()
+	if err = errors.Join(err, launch.Usable(), unreadable); err != nil {
 		return nil, err
 	}
 	if opened.Swap(true) {
 		return nil, errors.New("MPI cannot start a second time in one process")
 	}
-	return open(ctx, launch.Rank, max(launch.Size, 1), func() (link, error) { return connect(launch) })
+	return open(ctx, launch.Rank, max(launch.Size, 1), ordered, func() (link, error) { return connect(launch) })
 }
 
-func open(ctx context.Context, rank, size int, connect func() (link, error)) (*World, error) {
+func open(ctx context.Context, rank, size, orderedRanks int, connect func() (link, error)) (*World, error) {
 	w := &World{
-		rank: rank, size: size, wake: make(chan struct{}, 1), closed: make(chan error, 1),
+		rank: rank, size: size, orderedRanks: orderedRanks, wake: make(chan struct{}, 1), closed: make(chan error, 1),
 		members: map[groupID]*member{}, early: map[groupID][]note{},
 		departure: departure{farewells: map[int]*reason{}, news: make(chan struct{}, 1)},
 	}

@@ -5,22 +5,9 @@ import (
 	"slices"
 )
 
-// transfer is one message, to send or to receive.
-type transfer struct {
-	data      []byte
-	peer, tag int // the peer is numbered as in the World
-	receives  bool
-	pending   *int // counts it until it is done
-}
-
-const (
-	anyPeer = -1
-	noteTag = 0
-)
-
 // post is the messages on their way in and out, and the memory for them.
 type post struct {
-	outbox []transfer // for the thread to give the link
+	outbox []request // for the thread to give the link
 
 	inbox    [16]envelope // a ring of receives, since notes must be read in the order they were matched
 	nextNote int
@@ -54,9 +41,9 @@ func (p *post) give(b []byte) {
 	p.free[class] = append(p.free[class], b)
 }
 
-func (p *post) queue(t transfer) {
-	*t.pending++
-	p.outbox = append(p.outbox, t)
+func (p *post) queue(r request) {
+	*r.pending++
+	p.outbox = append(p.outbox, r)
 }
 
 // tell sends a note to each of some ranks but this one.
@@ -70,7 +57,7 @@ func (w *World) tell(ranks []int, n note) {
 	n.encode(e.data)
 	for _, rank := range ranks {
 		if rank != w.rank {
-			w.queue(transfer{data: e.data, peer: rank, tag: noteTag, pending: &e.pending})
+			w.queue(request{op: send, data: e.data, peer: rank, pending: &e.pending})
 		}
 	}
 	ring(w.wake)
@@ -84,7 +71,7 @@ func (w *World) readNotes() {
 		} else {
 			w.hear(decode(e.data))
 		}
-		w.queue(transfer{data: e.data, peer: anyPeer, tag: noteTag, receives: true, pending: &e.pending})
+		w.queue(request{op: receive, data: e.data, pending: &e.pending})
 		w.nextNote = (w.nextNote + 1) % len(w.inbox)
 	}
 }

@@ -1,6 +1,29 @@
 package mpi
 
-import "os"
+import (
+	"os"
+	"strconv"
+
+	"github.com/dscc-dev/dscc/internal/badinput"
+)
+
+// OrderedRanksVariable is the environment variable that gives the size of the largest group whose float sums are added in rank order.
+const OrderedRanksVariable = "DSCC_MPI_ORDERED_RANKS"
+
+// Among this few ranks, the library's trees would save hardly any messages.
+const defaultOrderedRanks = 8
+
+func orderedRanks() (int, error) {
+	text := os.Getenv(OrderedRanksVariable)
+	if text == "" {
+		return defaultOrderedRanks, nil
+	}
+	n, err := strconv.ParseUint(text, 10, 31)
+	if err != nil {
+		return 0, badinput.Errorf("%s is %q; give a number of ranks, such as %d", OrderedRanksVariable, text, defaultOrderedRanks)
+	}
+	return int(n), nil
+}
 
 // settings are given to the MPI libraries through the environment.
 var settings = map[string]string{

@@ -6,7 +6,7 @@ import "github.com/dscc-dev/dscc/collective"
 type stream struct {
 	parts [][]byte
 	at    int // the first part that is not used up
-	left  int // bytes that no message has been made for
+	size  int
 }
 
 func (s *stream) reset() {
@@ -16,16 +16,12 @@ func (s *stream) reset() {
 
 func (s *stream) add(parts ...[]byte) {
 	for _, part := range parts {
-		s.parts, s.left = append(s.parts, part), s.left+len(part)
+		s.parts, s.size = append(s.parts, part), s.size+len(part)
 	}
 }
 
-// claim is the size of the next message.
-func (s *stream) claim(most int) int {
-	n := min(s.left, most)
-	s.left -= n
-	return n
-}
+// within is how many of the n bytes from an offset on the stream has.
+func (s *stream) within(offset, n int) int { return min(max(s.size-offset, 0), n) }
 
 // next uses up at most n bytes, which lie together.
 func (s *stream) next(n int) []byte {
@@ -38,20 +34,22 @@ func (s *stream) next(n int) []byte {
 	return part[:n]
 }
 
+// read fills dst, or as much of it as the stream can.
 func (s *stream) read(dst []byte) {
-	for len(dst) > 0 {
+	for len(dst) > 0 && s.at < len(s.parts) {
 		dst = dst[copy(dst, s.next(len(dst))):]
 	}
 }
 
+// write takes src, or as much of it as the stream has room for.
 func (s *stream) write(src []byte) {
-	for len(src) > 0 {
+	for len(src) > 0 && s.at < len(s.parts) {
 		src = src[copy(s.next(len(src)), src):]
 	}
 }
 
-// minShare keeps a small collective from being cut into messages that are all overhead. It is a whole number of any element.
-const minShare = 4096
+// widest is the size of the largest element.
+const widest = 8
 
 // addShare adds the part of a call's whole buffers that one of so many ranks is in charge of.
 func (s *stream) addShare(call *collective.Call, rank, ranks int) {
@@ -69,7 +67,7 @@ func (s *stream) addShare(call *collective.Call, rank, ranks int) {
 		for _, b := range call.In {
 			total += len(b)
 		}
-		share := (total/ranks/minShare + 1) * minShare
+		share := (total + ranks*widest - 1) / (ranks * widest) * widest
 		begin := rank * share
 		for _, b := range call.In {
 			s.add(clip(b, begin, share))

@@ -10,27 +10,6 @@ import (
 	"github.com/dscc-dev/dscc/collective"
 )
 
-// link is the little that is asked of MPI. Only the thread that made one may use it.
-type link interface {
-	// exchange starts some transfers, and appends the counter of each that has ended since the last call.
-	// Messages with the same ends and tag match in the order they were started. After an [unreachable], the link still works.
-	exchange(start []transfer, ended []*int) ([]*int, error)
-	// pause sleeps for a time, which may be none. Go's timers are too coarse for it.
-	pause(time.Duration)
-	// finish discards what is still under way, and returns once every process has called it.
-	finish() error
-}
-
-// unreachable is a send that MPI would not start, as when the peer has died. That transfer never ends.
-type unreachable struct {
-	peer  int
-	cause error
-}
-
-func (u *unreachable) Error() string {
-	return fmt.Sprintf("rank %d cannot be reached: %v", u.peer, u.cause)
-}
-
 // MPI moves data only inside its calls, and can wait only by spinning. So the thread polls: hard
 // while the rank has nothing better to do with its core, and less often the longer nothing happens.
 const (
@@ -43,7 +22,7 @@ const (
 
 // serve is the thread's whole life. It takes mu itself, and does not hold it inside MPI, which may block.
 func (w *World) serve(l link) (err error) {
-	var start []transfer
+	var start []request
 	var ended []*int
 	timer, lastEvent := time.NewTimer(idleDoze), time.Now()
 	for {
@@ -56,8 +35,10 @@ func (w *World) serve(l link) (err error) {
 			err = nil
 		}
 		moving := w.advance(err)
+		closing := w.closing && w.windDown()
+		moving = moving || w.closing
 		start, w.outbox = w.outbox, start[:0]
-		busy, awaited, closing := len(w.busy)+len(w.sent) > 0, slices.ContainsFunc(w.busy, (*member).awaited), w.closing
+		busy, awaited := len(w.busy)+len(w.sent) > 0, slices.ContainsFunc(w.busy, (*member).awaited)
 		w.mu.Unlock()
 		switch {
 		case err != nil:
@@ -109,11 +90,14 @@ func (w *World) advance(linkErr error) (moving bool) {
 	}
 	w.readNotes()
 	w.recycle()
+	if w.closing { // the movers are winding down
+		w.busy = nil
+	}
 	for _, m := range w.busy {
 		moving = m.advance() || moving
 	}
 	w.busy = slices.DeleteFunc(w.busy, func(m *member) bool {
-		m.listed = m.root.failure == nil && m.finished < m.next[m.rank]
+		m.listed = m.root.failure == nil && m.finished < m.next
 		return !m.listed
 	})
 	return moving

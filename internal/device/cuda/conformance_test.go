@@ -50,7 +50,7 @@ func TestNCCLConforms(t *testing.T) {
 		stores = append(stores, d.(*device))
 	}
 	conformance.Run(t, conformance.Transport{
-		Ranks: ranks, Programs: 20, AnyOrder: true, Deaf: true,
+		Ranks: ranks, Programs: 20, AnyOrder: true, LosesNaN: true, Deaf: true,
 		Lacks: func(kind collective.Kind, dtype ir.DType) bool { return kind == collective.AllMax && dtype.IsFP8() },
 		Open: func(*testing.T) (members []collective.Group) {
 			for rank, host := range local.New(ranks, local.Options{}) {

@@ -33,6 +33,7 @@ type Transport struct {
 	Programs int  // how many random ones to run; 10 if 0
 	Huge     bool // also move buffers of over 2 GiB, which takes that much memory on two ranks
 	AnyOrder bool // it may add in another order than that of the ranks
+	LosesNaN bool // a NaN need not win a maximum
 	Deaf     bool // a rank does not hear that another has aborted, left, or started a different collective
 	Detaches bool // a collective survives the Close of a rank that has started it
 }
@@ -47,10 +48,14 @@ func Run(t *testing.T, tr Transport) {
 	}{
 		{"nested subgroups", tr.Ranks > 2, nestedSubgroups},
 		{"send and receive", tr.Ranks > 1, sendAndReceive},
+		{"groups begun in any order", tr.Ranks > 2 && !tr.Deaf, groupsInAnyOrder},
+		{"equal sums on all ranks", tr.Ranks > 2, equalSums},
+		{"NaN wins a maximum", tr.Ranks > 1 && !tr.LosesNaN, nanWins},
 		{"barrier", tr.Ranks > 1, barrierHolds},
 		{"progress without Wait", tr.Ranks > 1, progress},
 		{"over 2 GiB", tr.Ranks > 1 && tr.Huge, huge},
 		{"malformed call", true, malformedCall},
+		{"too many rows", true, tooManyRows},
 		{"bad subgroup", true, badSubgroup},
 		{"second Wait", true, secondWait},
 		{"after Close", true, afterClose},
@@ -61,6 +66,7 @@ func Run(t *testing.T, tr Transport) {
 		{"leaving", tr.Ranks > 1 && !tr.Deaf, leaving},
 		{"other type", tr.Ranks > 1 && !tr.Deaf, otherType},
 		{"other size", tr.Ranks > 1 && !tr.Deaf, otherSize},
+		{"other count of rows", tr.Ranks > 1 && !tr.Deaf, otherCount},
 	} {
 		if test.when {
 			t.Run(test.name, func(t *testing.T) { tr.onEachRank(t, test.run) })

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
+	"math"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -62,6 +64,49 @@ func sendAndReceive(r *rank) {
 	pass(r.Rank()-1, 1)
 	if want := 2*(r.Size()-1) - max(r.Rank()-1, 0); count != want {
 		r.t.Errorf("rank %d counted %d messages, want %d", r.Rank(), count, want)
+	}
+}
+
+// groupsInAnyOrder has each rank of a ring begin with the pair that is ahead of it, so no two agree on which group is first.
+func groupsInAnyOrder(r *rank) {
+	ahead, behind := (r.Rank()+1)%r.Size(), (r.Rank()+r.Size()-1)%r.Size()
+	pairs := []collective.Group{r.subgroup(r.Group, r.Rank(), ahead), r.subgroup(r.Group, behind, r.Rank())}
+	calls, handles := []*collective.Call{r.sum(ints(r.Rank())), r.sum(ints(r.Rank()))}, make([]collective.Handle, 2)
+	for i, pair := range pairs {
+		var err error
+		handles[i], err = pair.Start(calls[i])
+		r.check(err)
+	}
+	for i, other := range []int{ahead, behind} {
+		r.check(pairs[i].Wait(r.ctx, handles[i]))
+		r.wantBytes("all_reduce in a pair", calls[i].In[0], ints(r.Rank()+other))
+	}
+}
+
+// equalSums adds numbers whose order shows. Whichever it is, replicas must get the same bits.
+func equalSums(r *rank) {
+	for _, n := range []int{5, 30_000} { // a library's algorithm depends on the size
+		own := RandomCalls(rand.New(rand.NewPCG(uint64(r.Rank()), 0)), Rough, collective.AllReduce, ir.F32, 1, n)[0]
+		own.In[0] = r.place(own.In[0])
+		r.check(r.do(r.Group, &own))
+		first := r.place(slices.Clone(r.fetch(own.In[0])))
+		r.check(r.do(r.Group, &collective.Call{Kind: collective.Broadcast, DType: ir.F32, In: [][]byte{first}}))
+		r.wantBytes("all_reduce, to judge by rank 0's", own.In[0], r.fetch(first))
+	}
+}
+
+func nanWins(r *rank) {
+	for _, dtype := range []ir.DType{ir.E4M3, ir.E5M2, ir.F16, ir.BF16, ir.F32, ir.F64} {
+		x := ir.TensorOf(ir.TypeOf(dtype, 3), math.Inf(1), math.Inf(1), -2)
+		if r.last() {
+			x = ir.TensorOf(x.Type, math.NaN(), math.NaN(), -1)
+			x.Element(1)[dtype.Size()-1] |= 0x80 // the sign
+		}
+		placed := r.place(x.Data)
+		r.check(r.do(r.Group, &collective.Call{Kind: collective.AllMax, DType: dtype, In: [][]byte{placed}}))
+		if x.Data = r.fetch(placed); !math.IsNaN(x.Float(0)) || !math.IsNaN(x.Float(1)) || x.Float(2) != -1 {
+			r.t.Errorf("rank %d has %v as the maximum of %v", r.Rank(), x.Floats(), dtype)
+		}
 	}
 }
 

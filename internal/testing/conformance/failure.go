@@ -19,6 +19,29 @@ func malformedCall(r *rank) {
 	r.wantError(r.do(r.Group, call), nil, "needs 1 outputs, not 0")
 }
 
+// oneRowEach is a ragged all-to-all that sends one row to each rank, and has room for two from each.
+func (r *rank) oneRowEach() *collective.Call {
+	ones := func() []byte { return slices.Repeat(ints(1), r.Size()) }
+	return &collective.Call{
+		Kind: collective.AllToAll, DType: ir.I32, In: [][]byte{r.place(ones())}, Out: [][]byte{r.place(append(ones(), ones()...))},
+		Rows: collective.Rows{RowBytes: ir.I32.Size(), Sent: ones(), Received: ones()},
+	}
+}
+
+func tooManyRows(r *rank) {
+	call := r.oneRowEach()
+	call.Sent[0]++
+	r.wantError(r.do(r.Group, call), nil, fmt.Sprintf("%d rows are sent, and the buffer holds %d", r.Size()+1, r.Size()))
+}
+
+func otherCount(r *rank) {
+	call := r.oneRowEach()
+	if r.last() {
+		call.Received[0]++
+	}
+	r.wantError(r.do(r.Group, call), collective.ErrMismatch, "expects")
+}
+
 func badSubgroup(r *rank) {
 	_, err := r.Subgroup([]int{r.Rank(), r.Size()})
 	r.wantError(err, nil, fmt.Sprint("no rank ", r.Size()))

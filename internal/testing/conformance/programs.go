@@ -25,11 +25,43 @@ func (tr *Transport) randomPrograms(t *testing.T) {
 		draw = small
 	}
 	for seed := range uint64(cmp.Or(tr.Programs, 10)) {
-		t.Run(fmt.Sprint("program ", seed), func(t *testing.T) {
-			groups, steps := tr.randomPlan(rand.New(rand.NewPCG(seed, uint64(tr.Ranks))), draw)
+		name, plan := "program ", tr.randomPlan
+		if seed%10 == 1 && tr.Ranks > 2 {
+			name, plan = "mesh ", tr.meshPlan
+		}
+		t.Run(fmt.Sprint(name, seed), func(t *testing.T) {
+			groups, steps := plan(rand.New(rand.NewPCG(seed, uint64(tr.Ranks))), draw)
 			tr.onEachRank(t, func(r *rank) { r.play(rand.New(rand.NewPCG(uint64(r.Rank()), seed)), groups, steps[r.Rank()]) })
 		})
 	}
+}
+
+// meshPlan is a step of training on a mesh of two axes: a gradient's bucket stays in flight among the replicas while
+// activations go through each replica's own ranks, and through all. The ragged blocks are more than a transport moves at once.
+func (tr *Transport) meshPlan(random *rand.Rand, draw Noise) (groups [][]int, steps [][]step) {
+	const inner = 2
+	groups, steps = [][]int{ir.AxisRange(0, tr.Ranks)}, make([][]step, tr.Ranks)
+	groups = append(groups, make([][]int, inner)...)
+	for rank := range tr.Ranks {
+		groups[1+rank%inner] = append(groups[1+rank%inner], rank)
+	}
+	groups = slices.AppendSeq(groups, slices.Chunk(groups[0], inner))
+	add := func(group int, calls []collective.Call) {
+		for i, rank := range groups[group] {
+			steps[rank] = append(steps[rank], step{group, &calls[i], reference(calls, i)})
+		}
+	}
+	for group := 1; group < len(groups); group++ {
+		kinds := []collective.Kind{collective.AllReduce}
+		if group > inner {
+			kinds = []collective.Kind{collective.AllGather, collective.AllToAll, collective.ReduceScatter, collective.AllReduce}
+		}
+		for _, kind := range kinds {
+			add(group, RandomCalls(random, draw, kind, pick(random, ir.F32, ir.BF16, ir.F16), len(groups[group]), 3000))
+		}
+	}
+	add(0, RaggedCalls(random, ir.I64, tr.Ranks, 20_000/tr.Ranks))
+	return groups, steps
 }
 
 // randomPlan is some lists of ranks, the first of them everyone, and each rank's steps in those groups.
@@ -46,8 +78,14 @@ func (tr *Transport) randomPlan(random *rand.Rand, draw Noise) (groups [][]int, 
 				wholes[i] += 70_000 // more than a transport moves at once
 			}
 		}
-		dtype := pick(random, ir.F32, ir.BF16, ir.F16, ir.E4M3, ir.E5M2, ir.F64, ir.I32, ir.I64)
-		calls := RandomCalls(random, draw, pick(random, Kinds...), dtype, len(groups[group]), wholes...)
+		kind, dtype := pick(random, Kinds...), pick(random, ir.F32, ir.BF16, ir.F16, ir.E4M3, ir.E5M2, ir.F64, ir.I32, ir.I64)
+		if (kind == collective.AllGather || kind == collective.AllToAll) && random.IntN(4) == 0 {
+			dtype = ir.Bool
+		}
+		calls := RandomCalls(random, draw, kind, dtype, len(groups[group]), wholes...)
+		if random.IntN(len(Kinds)) == 0 {
+			calls = RaggedCalls(random, dtype, len(groups[group]), pick(random, 1, 20, 300))
+		}
 		if tr.Lacks != nil && tr.Lacks(calls[0].Kind, dtype) {
 			continue
 		}

@@ -11,7 +11,9 @@ import (
 )
 
 // Kinds lists every kind of collective.
-var Kinds = []collective.Kind{collective.AllReduce, collective.AllMax, collective.Broadcast, collective.ReduceScatter, collective.AllGather, collective.Shift}
+var Kinds = []collective.Kind{
+	collective.AllReduce, collective.AllMax, collective.Broadcast, collective.ReduceScatter, collective.AllGather, collective.Shift, collective.AllToAll,
+}
 
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
@@ -48,6 +50,8 @@ func RandomCalls(random *rand.Rand, draw Noise, kind collective.Kind, dtype ir.D
 			out = shard
 		case collective.AllGather:
 			in = shard
+		case collective.AllToAll:
+			in, out = ranks*shard, ranks*shard
 		}
 		for rank := range calls {
 			c := &calls[rank]
@@ -57,6 +61,45 @@ func RandomCalls(random *rand.Rand, draw Noise, kind collective.Kind, dtype ir.D
 		}
 	}
 	return calls
+}
+
+// RaggedCalls is each rank's call of a ragged all-to-all, in which one sends another up to so many rows, and often none.
+// The buffers have room to spare.
+func RaggedCalls(random *rand.Rand, dtype ir.DType, ranks, most int) []collective.Call {
+	sent, received, fullest := make([][]int, ranks), make([][]int, ranks), 0
+	for from := range ranks {
+		for to := range ranks {
+			rows := pick(random, 0, random.IntN(most+1), random.IntN(most+1))
+			sent[from], received[to] = append(sent[from], rows), append(received[to], rows)
+			fullest = max(fullest, total(sent[from]), total(received[to]))
+		}
+	}
+	width := pick(random, 1, 3, 8)
+	calls := RandomCalls(random, Rough, collective.Shift, dtype, ranks, (fullest+random.IntN(3))*width)
+	for rank := range calls {
+		c := &calls[rank]
+		c.Kind, c.Distance, c.Rows = collective.AllToAll, 0, collective.Rows{RowBytes: width * dtype.Size(), Sent: ints(sent[rank]...), Received: ints(received[rank]...)}
+	}
+	return calls
+}
+
+func total(counts []int) (sum int) {
+	for _, n := range counts {
+		sum += n
+	}
+	return sum
+}
+
+// blockFor is the part of an all-to-all's input that goes to a rank.
+func blockFor(call collective.Call, input, rank, ranks int) []byte {
+	in := call.In[input]
+	if !call.Ragged() {
+		return in[rank*len(in)/ranks : (rank+1)*len(in)/ranks]
+	}
+	for earlier := range rank {
+		in = in[call.RowsTo(earlier)*call.RowBytes:]
+	}
+	return in[:call.RowsTo(rank)*call.RowBytes]
 }
 
 // combine folds one input over the ranks, divides, and only then rounds to the element type.
@@ -101,6 +144,12 @@ func reference(calls []collective.Call, rank int) [][]byte {
 			outs = append(outs, joined[:len(own.Out[i])])
 		case collective.Shift:
 			outs = append(outs, bytes.Clone(calls[(rank-own.Distance+2*ranks)%ranks].In[i]))
+		case collective.AllToAll:
+			var blocks []byte
+			for _, c := range calls {
+				blocks = append(blocks, blockFor(c, i, rank, ranks)...)
+			}
+			outs = append(outs, append(blocks, make([]byte, len(own.Out[i])-len(blocks))...))
 		}
 		ins = append(ins, bytes.Clone(in))
 	}
