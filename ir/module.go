@@ -36,6 +36,7 @@ type Module struct {
 type Facts struct {
 	Padding     bool     // the loss ignores the rows past [Samples], so a batch may be short
 	Coupling    string   // why the result depends on how a batch is cut into micro-batches, if it does
+	GlobalLoss  bool     // the model was built for the global batch, all of whose samples meet
 	Counts      int      // how many of the loss's terms are means whose labels must be counted before a step
 	Tokens      int      // the length of a sample, if the model is a language model
 	Perplexity  bool     // the loss is a mean cross-entropy over tokens, although Tokens may be 0

@@ -37,7 +37,7 @@ func elideSync(c *compilation) {
 	if len(deferred) == 0 {
 		return
 	}
-	dropStores(noSync, func(g *ir.Global) bool { return deferred[g] && g.Sharded() })
+	dropStores(noSync, func(g *ir.Global) bool { return deferred[g] && isFlatShard(g) })
 	dropStores(reduce, func(g *ir.Global) bool { return !deferred[g] })
 	if c.insertAfter(backward, noSync); !c.isMain() { // the other two touch only state, so all entry points share them
 		return
@@ -52,7 +52,8 @@ func (c *compilation) localShare(b *ir.Builder, grad *ir.Global) *ir.Value {
 	if c.Strategy.Reproducible.On {
 		return c.firstShare(b, grad)
 	}
-	return scaleInFloat32(b, b.Load(grad), c.meanOfReduced()/float64(max(len(c.tiedStages(grad.Name)), 1)), grad.DType)
+	terms := c.mesh.Size(c.over(c.holderAxes(grad)...)) * max(len(c.tiedStages(grad.Name)), 1)
+	return scaleInFloat32(b, b.Load(grad), c.predivisor()/float64(terms), grad.DType)
 }
 
 // beforeReduction returns the local value that collectives turned into v.

@@ -68,7 +68,7 @@ func (c *compilation) whyNoSyncIsRefused() string {
 	if reason := c.Strategy.WhyNotNoSync; reason != "" {
 		return reason
 	}
-	if slices.ContainsFunc(c.WithRole(ir.Grad), func(g *ir.Global) bool { return g.Sharded() && c.Global(ir.Pending, g.Name) == nil }) {
+	if slices.ContainsFunc(c.WithRole(ir.Grad), func(g *ir.Global) bool { return isFlatShard(g) && c.Global(ir.Pending, g.Name) == nil }) {
 		return "this program, which has no room for whole gradients; set dscc.no_sync to true, and see the cost with dscc plan"
 	}
 	return ""

@@ -36,6 +36,9 @@ func (e *Engine) TrainBatch(ctx context.Context, batches Batches) (StepResult, e
 func (e *Engine) SetBackwardAllReduce(on bool) { e.holdsBack = !on }
 
 func (e *Engine) passAll(ctx context.Context, batches Batches) error {
+	if err := e.gather(ctx, program.Embed, program.Head, batches); err != nil {
+		return err
+	}
 	steps := e.program.Settings.Accumulation
 	if e.pipelined() {
 		err := e.follow(ctx, program.TrainBatch, batches, nil)
@@ -60,6 +63,9 @@ func (e *Engine) passAll(ctx context.Context, batches Batches) error {
 // EvalBatch runs a step's micro-batches in evaluation mode, and returns their mean loss over all
 // replicas, on every rank, or NaN if no label counted. It changes no state.
 func (e *Engine) EvalBatch(ctx context.Context, batches Batches) (loss float64, err error) {
+	if err := e.gather(ctx, program.EmbedEval, program.HeadEval, batches); err != nil {
+		return 0, err
+	}
 	var sum, count float64
 	tally := func() error {
 		err := e.fetch(ctx, program.Count, program.Loss)
@@ -71,7 +77,7 @@ func (e *Engine) EvalBatch(ctx context.Context, batches Batches) (loss float64, 
 		err = e.follow(ctx, program.EvalBatch, batches, tally)
 	} else {
 		for micro := 0; err == nil && micro < e.program.Settings.Accumulation; micro++ {
-			if err = e.forward(ctx, program.Evaluate, batches(micro)); err == nil {
+			if err = e.forwardAhead(ctx, program.Evaluate, batches(micro), micro); err == nil {
 				err = tally()
 			}
 		}
@@ -101,7 +107,7 @@ func (e *Engine) follow(ctx context.Context, call program.Call, batches Batches,
 		return err
 	}
 	table, slots := scheduleOf(e.program, call), e.program.Slots.Count
-	if call == program.EvalBatch {
+	if call != program.TrainBatch {
 		slots = 1
 	}
 	clear(e.calls)
