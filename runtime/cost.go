@@ -2,6 +2,7 @@ package runtime
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
@@ -50,6 +51,7 @@ func StepRoutines(p *program.Program) ([]*program.Routine, error) {
 	if len(p.Schedules) > 0 {
 		calls = []program.Call{program.Load, program.TrainBatch, program.Reduce, program.Update}
 	}
+	calls = slices.Insert(calls, 1, gatherCalls(p)...)
 
 	// The first step may differ from the rest, so the second is the one that counts.
 	var routines []*program.Routine

@@ -206,6 +206,7 @@ var methods = map[program.Call]string{
 	program.Backward: "Backward", program.Accumulate: "Backward", program.BackwardNoSync: "Backward",
 	program.Reduce: "AllReduceGradients", program.Inspect: "Gradient", program.Clear: "ZeroGrad", program.Update: "Step",
 	program.TrainBatch: "TrainBatch", program.EvalBatch: "EvalBatch", program.CountLabels: "CountLabels",
+	program.Embed: "TrainBatch", program.Head: "TrainBatch", program.EmbedEval: "EvalBatch", program.HeadEval: "EvalBatch",
 }
 
 // call makes a call, if it is legal.

@@ -133,12 +133,15 @@ func (e *Engine) evaluateEach(ctx context.Context, batches Batches, done func(mi
 	traffic := e.traffic // what evaluation sends is no part of a step
 	e.traffic = Traffic{}
 	defer func() { e.traffic = traffic }()
+	if err := e.gather(ctx, program.EmbedEval, program.HeadEval, batches); err != nil {
+		return err
+	}
 	if e.pipelined() {
 		micro := -1
 		return e.follow(ctx, program.EvalBatch, batches, func() error { micro++; return done(micro) })
 	}
 	for micro := range e.program.Settings.Accumulation {
-		if err := e.forward(ctx, program.Evaluate, batches(micro)); err != nil {
+		if err := e.forwardAhead(ctx, program.Evaluate, batches(micro), micro); err != nil {
 			return err
 		}
 		if err := done(micro); err != nil {

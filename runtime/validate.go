@@ -112,11 +112,13 @@ func validateSchedules(p *program.Program) error {
 				return fmt.Errorf("schedule %q runs a routine that does not exist", t.Name)
 			}
 		}
-		if s := p.Slots; s.Count < 1 || s.Count > maxCount || s.Offset < 0 || s.Bytes < 0 || s.Bytes > (p.ArenaBytes-s.Offset)/s.Count {
-			return fmt.Errorf("slots %+v are not inside the arena of %d", s, p.ArenaBytes)
-		}
 		if p.Mesh.Size(program.Pipeline) != p.Settings.Stages {
 			return fmt.Errorf("a stage needs the group %q", program.Pipeline)
+		}
+	}
+	for s := &p.Slots; s != nil && (p.Schedules != nil || *s != program.Slots{}); s = s.Fewer {
+		if s.Count < 1 || s.Count > maxCount || s.Offset < 0 || s.Bytes < 0 || s.Bytes > (p.ArenaBytes-s.Offset)/s.Count {
+			return fmt.Errorf("slots %+v are not inside the arena of %d: there are %d", s.Span, p.ArenaBytes, s.Count)
 		}
 	}
 	return nil
@@ -134,7 +136,11 @@ func (v *validator) span(s program.Span) error {
 	if s.OnHost() {
 		return v.hostSpan(s)
 	}
-	if last := v.program.Slots.In(max(v.slots-1, 0), s); s.Offset < 0 || s.Bytes < 0 || s.Bytes > v.program.ArenaBytes-last.Offset {
+	last := s
+	if v.slots > 1 {
+		last = v.program.Slots.Last(s)
+	}
+	if s.Offset < 0 || s.Bytes < 0 || s.Bytes > v.program.ArenaBytes-last.Offset {
 		return fmt.Errorf("%d bytes at %d are not inside the arena of %d", s.Bytes, s.Offset, v.program.ArenaBytes)
 	}
 	if s.Offset%program.Alignment != 0 {

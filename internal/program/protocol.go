@@ -43,7 +43,8 @@ type Transition struct {
 // PipelineSchedule is a stage's schedule for the call of the same name.
 type PipelineSchedule struct {
 	ir.Schedule
-	Feeds string `json:"feeds"` // the routine that reads the data
+	Feeds     string   `json:"feeds"`                // the routine that reads the data, in the stage's last chunk
+	AlsoFeeds []string `json:"also_feeds,omitempty"` // those of its earlier chunks
 }
 
 // Hook is a routine that runs with some updates.

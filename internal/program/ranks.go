@@ -28,14 +28,45 @@ func (p *Program) PartOf(rank int) *Program { return p.Parts()[p.Settings.StageO
 type Slots struct {
 	Span
 	Count int `json:"count"`
+	// Fewer is further slots, for the values that fewer micro-batches hold at once.
+	Fewer *Slots `json:"fewer,omitempty"`
 }
 
-// In moves a span to a slot, if it lies in the first.
-func (s Slots) In(slot int, span Span) Span {
-	if s.Offset <= span.Offset && span.Offset < s.Offset+s.Bytes {
-		span.Offset += slot * s.Bytes
+// holding returns the slots in whose first a span lies, or nil.
+func (s *Slots) holding(span Span) *Slots {
+	for s != nil && (span.Offset < s.Offset || span.Offset >= s.Offset+s.Bytes) {
+		s = s.Fewer
+	}
+	return s
+}
+
+// In moves a span to a micro-batch's slot, if it lies in a first one.
+func (s *Slots) In(micro int, span Span) Span {
+	if own := s.holding(span); own != nil {
+		span.Offset += micro % own.Count * own.Bytes
 	}
 	return span
+}
+
+// Last moves a span to the last slot, if it lies in a first one.
+func (s *Slots) Last(span Span) Span {
+	if own := s.holding(span); own != nil {
+		return own.In(own.Count-1, span)
+	}
+	return span
+}
+
+// Period is after how many micro-batches a routine is back in the same slots, or the limit if that is less.
+func (s *Slots) Period(r *Routine, limit int) int {
+	period := 1
+	for _, in := range r.Instrs {
+		for _, span := range in.Buffers {
+			for own, step := s.holding(span), period; own != nil && period%own.Count != 0 && period < limit; {
+				period += step
+			}
+		}
+	}
+	return min(period, limit)
 }
 
 // Pipeline names the group of one replica's ranks, in all stages.

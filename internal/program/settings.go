@@ -19,6 +19,8 @@ type Settings struct {
 	Padding bool `json:"padding"`
 	// Coupling says why the result depends on how a batch is cut into micro-batches, if it does.
 	Coupling string `json:"coupling,omitempty"`
+	// GlobalLoss says that the loss is one function of the whole global batch, which is evaluated only as a whole.
+	GlobalLoss bool `json:"global_loss,omitempty"`
 	// Counts is how many of the loss's terms are means whose labels must be counted before a step.
 	Counts int `json:"counts,omitempty"`
 	// Tokens is the length of a sample when the model is a language model, and otherwise 0.
