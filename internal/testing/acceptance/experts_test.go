@@ -19,11 +19,15 @@ import (
 	"github.com/dscc-dev/dscc/passes"
 )
 
-// mixtral is one layer with seeded weights.
 func mixtral(t *testing.T, batch int) *ir.Module {
+	return mixture(t, batch, `"model_type": "mixtral", "num_local_experts": 5`)
+}
+
+// mixture is a model with seeded weights. Some fields of its config complete or replace those of one small layer.
+func mixture(t *testing.T, batch int, fields string) *ir.Module {
 	dir := t.TempDir()
-	check(os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"model_type": "mixtral", "vocab_size": 16, "hidden_size": 8, "intermediate_size": 6,
-		"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "num_local_experts": 5}`), 0o666))
+	check(os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"vocab_size": 16, "hidden_size": 8, "intermediate_size": 6,
+		"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, `+fields+"}"), 0o666))
 	m, numbers := must(must(hf.Open(dir)).Build(hf.Options{Batch: batch, Length: 4})), rand.New(rand.NewPCG(1, 2))
 	for _, p := range m.WithRole(ir.Param) {
 		w := ir.NewTensor(p.Type)
