@@ -19,16 +19,26 @@ func addClusterFlags(command *cobra.Command) *plan.Cluster {
 	c, flags := new(plan.Cluster), command.Flags()
 	flags.Var(rate(&c.FLOPS, "150T", map[string]float64{"flop": 1, "flops": 1}), "flops",
 		"for the estimate: operations that a rank sustains in a second, such as 150T")
-	flags.Var(rate(&c.Bandwidth, "25GB/s or 200Gb/s", map[string]float64{"B": 1, "b": 0.125, "bit": 0.125, "bps": 0.125}), "bandwidth",
-		"for the estimate: what a rank can send in a second, such as 25GB/s or 200Gb/s")
-	flags.Var(parsed{"TIME", func(text string) error {
+	flags.Var(bandwidth(&c.Bandwidth), "bandwidth", "for the estimate: what a rank can send to another node in a second, such as 25GB/s or 200Gb/s")
+	flags.Var(latency(&c.Latency), "latency", "for the estimate: the time of the smallest message to another node, such as 10us")
+	flags.Var(positive(&c.NodeRanks), "node-ranks", "for the estimate: the consecutive ranks that form a node")
+	flags.Var(bandwidth(&c.NodeBandwidth), "node-bandwidth", "for the estimate: --bandwidth within a node")
+	flags.Var(latency(&c.NodeLatency), "node-latency", "for the estimate: --latency within a node")
+	return c
+}
+
+func bandwidth(value *float64) parsed {
+	return rate(value, "25GB/s or 200Gb/s", map[string]float64{"B": 1, "b": 0.125, "bit": 0.125, "bps": 0.125})
+}
+
+func latency(value *float64) parsed {
+	return parsed{"TIME", func(text string) error {
 		latency, err := time.ParseDuration(text)
-		if c.Latency = latency.Seconds(); err != nil || latency <= 0 {
+		if *value = latency.Seconds(); err != nil || latency <= 0 {
 			return errors.New("give a positive time with its unit, such as 10us")
 		}
 		return nil
-	}}, "latency", "for the estimate: the time of the smallest message, such as 10us")
-	return c
+	}}
 }
 
 const prefixes = "kMGTP"
@@ -55,9 +65,18 @@ func rate(value *float64, example string, units map[string]float64) parsed {
 	}}
 }
 
+// assumptions gives a cluster as the flags that describe it.
+func assumptions(c plan.Cluster) string {
+	duration := func(seconds float64) time.Duration { return time.Duration(math.Round(seconds * 1e9)) }
+	text := fmt.Sprintf("at --flops %s, --bandwidth %sB/s and --latency %v for each rank", withPrefix(c.FLOPS), withPrefix(c.Bandwidth), duration(c.Latency))
+	if c.NodeRanks > 1 {
+		text += fmt.Sprintf(",\nwith --node-ranks %d, --node-bandwidth %sB/s and --node-latency %v", c.NodeRanks, withPrefix(c.NodeBandwidth), duration(c.NodeLatency))
+	}
+	return text
+}
+
 func writeEstimate(out io.Writer, e *plan.Estimate) error {
-	fmt.Fprintf(out, "\nEstimate, not a measurement: at --flops %s, --bandwidth %sB/s and --latency %v for each rank\n",
-		withPrefix(e.Assumed.FLOPS), withPrefix(e.Assumed.Bandwidth), time.Duration(math.Round(e.Assumed.Latency*1e9)))
+	fmt.Fprintf(out, "\nEstimate, not a measurement: %s\n", assumptions(e.Assumed))
 	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', tabwriter.AlignRight)
 	fmt.Fprintln(w, "ranks\tstep\twaiting\tsamples/s\tefficiency\t")
 	for _, t := range append([]plan.StepTime{e.StepTime}, e.Scaling...) {

@@ -49,7 +49,7 @@ func addJobFlags(command *cobra.Command, c console) *jobFlags {
 	flags.Var(parsed{"NAME=N", j.setDim}, "dim", "fix a symbolic dimension; repeatable")
 	flags.IntSliceVar(&j.Lengths, "lengths", nil, "also compile for these shorter sequences, as `N,N`, and run each step at the shortest that holds it")
 	flags.Var(parsed{"BYTES", j.setMemoryLimit}, "memory-limit", "refuse a plan that needs more on any rank, such as 8e9 or 8GiB")
-	flags.BoolVar(&j.auto, "auto", false, "choose the micro-batch, recomputation and sharding to fit this machine's memory, or --memory-limit")
+	flags.BoolVar(&j.auto, "auto", false, "if the job does not fit this machine's memory, or --memory-limit, search for the fastest plan that does")
 	flags.StringVar(&j.Target, "target", "", "`NAME` of the machine: cpu (this one, the default), sse4, avx2, avx512, avx512bf16, amx, amx-lowered, neon, sm_80, sm_89 or sm_90a")
 	j.addDataFlags(command)
 	j.reading.Text.Progress = c.showReading

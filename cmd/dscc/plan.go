@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
+	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/plan"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
@@ -26,6 +27,9 @@ type planning struct {
 	cluster *plan.Cluster
 	asJSON  bool
 	page    string
+
+	searches, suggests bool
+	output             string
 }
 
 func planCommand(c console) *cobra.Command {
@@ -33,7 +37,7 @@ func planCommand(c console) *cobra.Command {
 		Use:   "plan MODEL",
 		Short: "Show the memory, kernels and communication of a step, without running it",
 		Example: "  dscc plan gpt2.onnx --config ds.json --ranks 8 --loss causal_lm --dim sequence=1024 --html plan.html\n" +
-			"  dscc plan gpt2.onnx --config ds.json --ranks 8 --loss causal_lm --dim sequence=1024 --suggest --memory-limit 16GiB > best.json",
+			"  dscc plan gpt2.onnx --config ds.json --ranks 8 --loss causal_lm --dim sequence=1024 --search --memory-limit 16GiB -o best.json",
 		Args: oneModel(),
 	}
 	p := &planning{console: c, job: addJobFlags(command, c)}
@@ -42,21 +46,26 @@ func planCommand(c console) *cobra.Command {
 	p.cluster = addClusterFlags(command)
 	command.Flags().BoolVar(&p.asJSON, "json", false, "write the plan as JSON, with the resolved config")
 	command.Flags().StringVar(&p.page, "html", "", "also write a page to `FILE`, with memory over the step, a timeline, the buckets and the passes")
-	suggests := command.Flags().Bool("suggest", false, "compare the strategies that fit --memory-limit, and write the config of the best")
-	command.RunE = func(_ *cobra.Command, args []string) error { return p.run(args[0], *suggests) }
+	command.Flags().BoolVar(&p.searches, "search", false, "rank meshes, ZeRO stages, micro-batches and recomputation, and write the config of the fastest that fits")
+	command.Flags().BoolVar(&p.suggests, "suggest", false, "as --search, but keys of --set give way if nothing fits with them")
+	command.Flags().StringVarP(&p.output, "output", "o", "", "write the search's config to `FILE` (default: standard output)")
+	command.RunE = func(_ *cobra.Command, args []string) error { return p.run(args[0]) }
 	return command
 }
 
-func (p *planning) run(model string, suggests bool) error {
-	if p.page != "" {
-		if err := p.job.takeShapes(); err != nil {
-			return err
-		} else if err := checkOutput(p.job.inputs(model), "--html", p.page); err != nil {
-			return err
-		}
+func (p *planning) run(model string) error {
+	searches := p.searches || p.suggests
+	if p.output != "" && !searches {
+		return badinput.Errorf("-o names the file for the config that a search finds; add --search, or leave it out")
+	} else if err := p.job.takeShapes(); err != nil {
+		return err
 	}
-	if suggests {
-		if err := p.suggest(model); err != nil || p.page == "" {
+	files := p.job.inputs(model)
+	if err := errors.Join(checkOutput(files, "--html", p.page), checkOutput(files, "-o", p.output)); err != nil {
+		return err
+	}
+	if searches {
+		if err := p.search(model); err != nil || p.page == "" {
 			return err
 		}
 	}
@@ -68,7 +77,7 @@ func (p *planning) run(model string, suggests bool) error {
 	if err == nil && p.page != "" {
 		err = atomicfile.Write(p.page, func(w io.Writer) error { return plan.WritePage(w, program, *p.cluster, &history) })
 	}
-	if err != nil || suggests || isStdout(p.page) {
+	if err != nil || searches || isStdout(p.page) {
 		return err
 	}
 	result, err := plan.Of(program)
@@ -113,6 +122,7 @@ func writePlan(out io.Writer, p *plan.Plan) error {
 		fmt.Fprintf(w, "Offloaded to the host\t%10s\n", show.Bytes(p.HostBytes))
 	}
 	writeStages(w, p.Stages)
+	writeMesh(w, p.Mesh)
 	writeOps(w, p)
 	if len(p.Collectives) > 0 {
 		fmt.Fprintf(w, "\n%s\n", collectives)
@@ -140,6 +150,29 @@ func writeStages(w io.Writer, stages []plan.Stage) {
 	}
 	for i, s := range stages {
 		fmt.Fprintf(w, "  %d\t%10s\t%3.0f%%\t%d\t%s\n", i, show.Bytes(s.PeakBytes), 100*s.Bubble, s.Slots, show.Printable(strings.Join(s.Modules, " ")))
+	}
+}
+
+// writeMesh shows the first group of each kind, unless every rank is a replica and there is only the world.
+func writeMesh(w io.Writer, m plan.Mesh) {
+	if len(m.Axes) == 0 || len(m.Axes) == 1 && m.Axes[0].Name == ir.DataAxis {
+		return
+	}
+	var axes []string
+	for _, axis := range m.Axes {
+		axes = append(axes, fmt.Sprint(show.Printable(axis.Name), " ", axis.Size))
+	}
+	fmt.Fprintf(w, "\nMesh: %s\n  group\tranks of the first\tits collectives in a step\n", strings.Join(axes, " × "))
+	for _, g := range m.Groups {
+		var traffic []string
+		for _, kind := range slices.Sorted(maps.Keys(g.Collectives)) {
+			traffic = append(traffic, fmt.Sprintf("%s %s in %s", kind, show.Bytes(g.Collectives[kind].Bytes), grouped(g.Collectives[kind].Calls)))
+		}
+		ranks := strings.Trim(fmt.Sprint(g.Ranks), "[]")
+		if n := len(g.Ranks); n > 4 {
+			ranks = fmt.Sprintf("%d %d … %d (%s)", g.Ranks[0], g.Ranks[1], g.Ranks[n-1], grouped(n))
+		}
+		fmt.Fprintf(w, "  %s\t%s\t%s\n", show.Printable(g.Name), ranks, strings.Join(traffic, ", "))
 	}
 }
 

@@ -1,24 +1,8 @@
 package plan
 
 import (
-	"cmp"
-	"math"
-
-	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/plan/simulate"
-)
-
-// Cluster is the speeds that an estimate assumes. One that is zero takes a round figure for the kind of device.
-type Cluster struct {
-	FLOPS     float64 `json:"flops"`     // arithmetic operations that one rank sustains in a second
-	Bandwidth float64 `json:"bandwidth"` // bytes that one rank can send in a second, while it receives as many
-	Latency   float64 `json:"latency"`   // seconds that the smallest message takes
-}
-
-var (
-	cpuCluster = Cluster{FLOPS: 100e9, Bandwidth: 1.25e9, Latency: 50e-6} // a core, and 10 Gb/s Ethernet
-	gpuCluster = Cluster{FLOPS: 150e12, Bandwidth: 25e9, Latency: 10e-6}  // a GPU with a 200 Gb/s port
 )
 
 // Estimate is how long a step would take on a cluster. It comes from simulating the program's schedule, and is not a measurement.
@@ -45,35 +29,18 @@ const mostEstimatedRanks = 8192
 
 // EstimateOf simulates a steady step, at p's world size and at larger ones. It needs no LLVM.
 func EstimateOf(p *driver.Program, c Cluster) (*Estimate, error) {
-	c, err := assume(p, c)
+	m, err := c.model(p, p.Config().Ranks)
 	if err != nil {
 		return nil, err
 	}
-	e := &Estimate{Assumed: c}
-	e.StepTime, err = stepTime(p, c.model(1))
-	for scale := 2; err == nil && p.Config().Replicas() > 1 && scale*p.Config().Ranks <= mostEstimatedRanks; scale *= 2 {
+	e := &Estimate{Assumed: clusterOf(m)}
+	e.StepTime, err = stepTime(p, m)
+	for m.Scale, m.Joint = 2, false; err == nil && p.Config().Replicas() > 1 && m.Scale*p.Config().Ranks <= mostEstimatedRanks; m.Scale *= 2 {
 		var t StepTime
-		t, err = stepTime(p, c.model(scale))
+		t, err = stepTime(p, m)
 		e.Scaling = append(e.Scaling, t)
 	}
 	return e, err
-}
-
-func assume(p *driver.Program, c Cluster) (Cluster, error) {
-	usual := cpuCluster
-	if p.Target().IsGPU() {
-		usual = gpuCluster
-	}
-	c = Cluster{cmp.Or(c.FLOPS, usual.FLOPS), cmp.Or(c.Bandwidth, usual.Bandwidth), cmp.Or(c.Latency, usual.Latency)}
-	if !(min(c.FLOPS, c.Bandwidth) >= 1 && max(c.FLOPS, c.Bandwidth) < math.Inf(1) && 0 < c.Latency && c.Latency <= 1e3) {
-		return c, badinput.Errorf("no cluster does %g operations and %g bytes a second with a latency of %g s; give positive figures in those units",
-			c.FLOPS, c.Bandwidth, c.Latency)
-	}
-	return c, nil
-}
-
-func (c Cluster) model(scale int) simulate.Model {
-	return simulate.Model{FLOPS: c.FLOPS, Bandwidth: c.Bandwidth, Latency: c.Latency, Scale: scale}
 }
 
 func stepTime(p *driver.Program, m simulate.Model) (StepTime, error) {

@@ -35,9 +35,12 @@ func TestEstimateFollowsEachSpeed(t *testing.T) {
 	cost, err := runtime.StepCost(p.Layout())
 	check(t, err)
 	sums := cost.Traffic[collective.AllReduce]
-	wantNear(t, "arithmetic alone", estimate(t, p, Cluster{1e9, free, instant}).Seconds, cost.Work/1e9)
+	wantNear(t, "arithmetic alone", estimate(t, p, Cluster{FLOPS: 1e9, Bandwidth: free, Latency: instant}).Seconds, 2*estimate(t, p, Cluster{FLOPS: 2e9, NodeRanks: 1}).ComputeSeconds)
+	if e := estimate(t, p, Cluster{FLOPS: 1e9, NodeRanks: 1}); e.ComputeSeconds < cost.Work/1e9 {
+		t.Errorf("%g operations take %g s", cost.Work, e.ComputeSeconds)
+	}
 
-	bytes, hops := estimate(t, p, Cluster{free, 1e6, instant}), estimate(t, p, Cluster{free, free, 1})
+	bytes, hops := estimate(t, p, Cluster{FLOPS: free, Bandwidth: 1e6, Latency: instant}), estimate(t, p, Cluster{FLOPS: free, Bandwidth: free, Latency: 1})
 	if last := bytes.Scaling[len(bytes.Scaling)-1]; last.Ranks != 8192 {
 		t.Errorf("the scaling ends at %d ranks", last.Ranks)
 	}
@@ -47,11 +50,21 @@ func TestEstimateFollowsEachSpeed(t *testing.T) {
 		wantNear(t, "latency alone", hops.Scaling[i].Seconds, 2*math.Log2(n)*float64(sums.Calls))
 		wantNear(t, "the batch", at.SamplesPerSecond*at.Seconds, n/2*float64(p.Layout().Settings.GlobalBatch()))
 	}
-	for _, c := range []Cluster{{FLOPS: -1}, {Bandwidth: math.NaN()}, {Latency: math.Inf(1)}} {
+	for _, c := range []Cluster{{FLOPS: -1}, {Bandwidth: math.NaN()}, {Latency: math.Inf(1)}, {NodeRanks: -1}, {NodeLatency: -1}} {
 		if _, err := EstimateOf(p, c); !errors.Is(err, badinput.Err) {
 			t.Errorf("%+v gives %v", c, err)
 		}
 	}
+}
+
+func TestOnlyGroupsThatLeaveANodeUseTheNetwork(t *testing.T) {
+	p := fixture.MLP(t)
+	cost, err := runtime.StepCost(p.Layout())
+	check(t, err)
+	bytes := float64(cost.Traffic[collective.AllReduce].Bytes)
+	e := estimate(t, p, Cluster{FLOPS: 1e30, Bandwidth: 1e3, Latency: 1e-30, NodeRanks: 4, NodeBandwidth: 1e6, NodeLatency: 1e-30})
+	wantNear(t, "a full node", e.Scaling[0].Seconds, 2*bytes*3/4/1e6)
+	wantNear(t, "two nodes, with four ports each", e.Scaling[1].Seconds, 2*bytes*7/8/4e3)
 }
 
 func TestEstimateSeesOverlap(t *testing.T) {
@@ -73,7 +86,8 @@ func TestEstimateOfPipeline(t *testing.T) {
 	wantNear(t, "the extrapolated step", e.Scaling[1].Seconds, estimate(t, compile(16), c).Seconds)
 
 	var last, firstSent, firstUsed float64
-	model := c.model(1)
+	model, err := c.model(p, 4)
+	check(t, err)
 	model.Record = func(stage int, _ string, in *program.Instr, begin, end float64) {
 		if last = max(last, end); in.Op == ir.OpSend && firstSent == 0 {
 			firstSent = end
@@ -81,7 +95,7 @@ func TestEstimateOfPipeline(t *testing.T) {
 			firstUsed = begin
 		}
 	}
-	_, err := stepTime(p, model)
+	_, err = stepTime(p, model)
 	check(t, err)
 	wantNear(t, "the end of the timeline", last, e.Seconds)
 	wantNear(t, "the start of stage 1", firstUsed, firstSent)

@@ -25,7 +25,11 @@ func WritePage(w io.Writer, p *driver.Program, c Cluster, history *History) erro
 	if plan.Estimate, err = EstimateOf(p, c); err != nil {
 		return err
 	}
-	html := page.Page{Title: filepath.Base(p.Name()), Plan: plan, Program: p.Layout(), Final: p.Final(), Cluster: plan.Estimate.Assumed.model(1)}
+	m, err := c.model(p, plan.Ranks)
+	if err != nil {
+		return err
+	}
+	html := page.Page{Title: filepath.Base(p.Name()), Plan: plan, Program: p.Layout(), Final: p.Final(), Cluster: m}
 	if history != nil {
 		html.History = &history.passes
 	}

@@ -4,12 +4,14 @@ package plan
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/driver"
+	"github.com/dscc-dev/dscc/internal/plan/simulate"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
@@ -32,6 +34,7 @@ type Plan struct {
 	Collectives      runtime.Traffic    `json:"collectives"` // of a steady step
 	Buckets          []Bucket           `json:"buckets"`     // in the order they start
 	Ops              ir.OpCounts        `json:"ops"`         // the model's own, by the type they compute in
+	Mesh             Mesh               `json:"mesh"`
 	Stages           []Stage            `json:"stages,omitempty"`
 	Estimate         *Estimate          `json:"estimate,omitempty"` // for the caller to fill in; see [EstimateOf]
 	Config           config.Config      `json:"config"`
@@ -65,9 +68,9 @@ func Of(p *driver.Program) (*Plan, error) {
 	}
 	largest := p.Largest()
 	plan := &Plan{
-		Target: p.Target().String(), Ranks: p.Config().Ranks, Config: p.Config(), Ops: p.Layout().Ops, Stages: stages(p, costs),
-		Training:  fmt.Sprintf("%s in %s, %s", p.Config().Optimizer.Algorithm, precisionOf(p.Config()), strategyOf(p.Config())),
-		PeakBytes: cpu.Footprint(largest, 1), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: driver.MemoryUses(largest),
+		Target: p.Target().String(), Ranks: p.Config().Ranks, Config: p.Config(), Ops: p.Layout().Ops,
+		Training:  fmt.Sprintf("%s in %s, %s", p.Config().Optimizer.Algorithm, precisionOf(p.Config()), layoutOf(p.Config())),
+		PeakBytes: peakOf(p), ArenaBytes: largest.ArenaBytes, HostBytes: largest.HostBytes, Memory: driver.MemoryUses(largest),
 		Kernels: len(p.Layout().Kernels), Launches: costs[0].Launches, Collectives: costs[0].Traffic, Buckets: buckets(p.Layout().PartOf(0)),
 	}
 	for _, g := range p.WeightGlobals() {
@@ -82,8 +85,14 @@ func Of(p *driver.Program) (*Plan, error) {
 			plan.StateBytes += t.Bytes()
 		}
 	}
-	return plan, nil
+	var err error
+	if plan.Mesh, err = meshOf(p.Layout()); err == nil && len(costs) > 1 {
+		plan.Stages, err = stages(p.Layout(), costs)
+	}
+	return plan, err
 }
+
+func peakOf(p *driver.Program) int { return cpu.Footprint(p.Largest(), 1) }
 
 func precisionOf(c config.Config) string {
 	if c.FP8 > 0 {
@@ -104,20 +113,14 @@ func strategyOf(c config.Config) string {
 	return fmt.Sprint("ZeRO stage ", c.Sharding.Stage)
 }
 
-// stages assumes that one micro-batch goes through every stage, and the slowest stage paces the rest.
-func stages(p *driver.Program, costs []runtime.Cost) (stages []Stage) {
-	if len(costs) == 1 {
-		return nil
-	}
-	var all, slowest float64
-	for _, cost := range costs {
-		all, slowest = all+cost.Work, max(slowest, cost.Work)
-	}
-	step := slowest + (all-slowest)/float64(p.Config().Accumulation)
-	for i, part := range p.Layout().Parts() {
+// stages follows the schedule on a machine where only arithmetic takes time.
+func stages(whole *program.Program, costs []runtime.Cost) (stages []Stage, err error) {
+	free := simulate.Link{Bandwidth: math.Inf(1)}
+	step, _, err := simulate.Model{FLOPS: 1, MemoryBandwidth: math.Inf(1), NodeRanks: 1, Network: free, Node: free, Scale: 1}.Step(whole)
+	for i, part := range whole.Parts() {
 		stages = append(stages, Stage{part.Modules, cpu.Footprint(part, 1), part.Slots.Count, 1 - costs[i].Work/step, costs[i].Traffic})
 	}
-	return stages
+	return stages, err
 }
 
 func buckets(part *program.Program) []Bucket {

@@ -33,7 +33,7 @@ func pageOf(after func(string, *ir.Module), set ...string) *Page {
 	}
 	layout := must(passes.Run(m, passes.Job{Strategy: c.Strategy(), Target: machine, Loss: passes.CrossEntropy, After: after}))
 	layout.Kernels = must(codegen.Generate(m, machine)).Kernels
-	return &Page{Program: layout, Final: m, Cluster: simulate.Model{FLOPS: 1e9, Bandwidth: 1e9, Latency: 1e-6, Scale: 1}}
+	return &Page{Program: layout, Final: m, Cluster: simulate.Model{FLOPS: 1e9, MemoryBandwidth: 1e9, NodeRanks: 4, Node: simulate.Link{Bandwidth: 1e9}, Scale: 1}}
 }
 
 func TestMemoryFitsTheArenaAndBucketsHoldEveryGradient(t *testing.T) {
