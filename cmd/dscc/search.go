@@ -32,7 +32,7 @@ func (p *planning) search(model string) error {
 	switch {
 	case r.Misfit != nil && p.job.MemoryLimit > 0:
 		return r.Misfit
-	case len(r.Overridden) > 0 && !p.suggests && p.job.MemoryLimit > 0:
+	case len(r.Overridden) > 0 && !p.suggests:
 		return badinput.Errorf("no plan fits --memory-limit %s with the %s that --set gives; leave that to the search, and the first plan above fits",
 			show.Bytes(r.MemoryLimit), show.List(r.Overridden))
 	case r.Misfit != nil:

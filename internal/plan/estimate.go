@@ -1,8 +1,11 @@
 package plan
 
 import (
+	"slices"
+
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/plan/simulate"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // Estimate is how long a step would take on a cluster. It comes from simulating the program's schedule, and is not a measurement.
@@ -43,7 +46,30 @@ func EstimateOf(p *driver.Program, c Cluster) (*Estimate, error) {
 	return e, err
 }
 
+// filled finds the matmuls of experts that are shared out. They have room for every
+// rank's rows, and with even loads they get only as many as one rank sends.
+func filled(p *driver.Program) map[int]float64 {
+	share := 1.0
+	for _, part := range p.Layout().Parts() {
+		for _, r := range part.Routines {
+			for _, in := range r.Instrs {
+				if read, written := in.Operands(); in.Op == ir.OpRaggedAllToAll {
+					share = float64(in.Payload()) / float64(max(read[0].Bytes, written[0].Bytes))
+				}
+			}
+		}
+	}
+	kernels := map[int]float64{}
+	for i, k := range p.Final().Kernels {
+		if slices.ContainsFunc(k.Values, func(v *ir.Value) bool { return v.Grouped != "" }) {
+			kernels[i] = share
+		}
+	}
+	return kernels
+}
+
 func stepTime(p *driver.Program, m simulate.Model) (StepTime, error) {
+	m.Filled = filled(p)
 	step, compute, err := m.Step(p.Layout())
 	samples := float64(m.Scale) * float64(p.Layout().Settings.GlobalBatch())
 	return StepTime{m.Scale * p.Config().Ranks, step, compute, samples / step}, err

@@ -29,7 +29,7 @@ func Fit(compile Compiler, job driver.Job) (*driver.Program, error) {
 		}
 		s := newSearch(compile, job, p, p.Config().Ranks, m)
 		s.limit, s.allowed = job.MemoryLimit, budget.Allowed
-		r, err := s.rank(p)
+		r, err := s.rank(p, true)
 		if err != nil {
 			return nil, err
 		} else if r.Misfit != nil {

@@ -29,6 +29,7 @@ func WritePage(w io.Writer, p *driver.Program, c Cluster, history *History) erro
 	if err != nil {
 		return err
 	}
+	m.Filled = filled(p)
 	html := page.Page{Title: filepath.Base(p.Name()), Plan: plan, Program: p.Layout(), Final: p.Final(), Cluster: m}
 	if history != nil {
 		html.History = &history.passes

@@ -39,8 +39,8 @@ type Ranking struct {
 const sameSpeed = 1.02
 
 // Search ranks the meshes, pipeline schedules, ZeRO stages, micro-batches and recomputation of a job by the estimated time of
-// a step. It changes nothing that would change the result, and no key of the job's Set unless nothing fits otherwise. With no
-// MemoryLimit, it assumes this machine's memory for ranks that share it, and for any others a round figure.
+// a step. It changes nothing that would change the result, and no key of the job's Set unless nothing else fits its MemoryLimit.
+// With no limit, it assumes this machine's memory for ranks that share it, and for any others a round figure.
 func Search(compile Compiler, job driver.Job, c Cluster) (*Ranking, error) {
 	own, ranks, err := compileOwn(compile, job)
 	if err != nil {
@@ -61,7 +61,7 @@ func Search(compile Compiler, job driver.Job, c Cluster) (*Ranking, error) {
 	if settings := own.Settings(); settings.Coupling != "" {
 		own.Warn(fmt.Sprintf("every candidate keeps the micro-batch of %d, since another would train differently: %s", settings.MicroBatch, settings.Coupling))
 	}
-	return s.rank(own)
+	return s.rank(own, job.MemoryLimit > 0)
 }
 
 // compileOwn compiles the job as it is. If its batch is too small to share out among all its ranks, it takes fewer.
@@ -100,8 +100,8 @@ func Suggest(compile Compiler, job driver.Job, c Cluster) ([]Candidate, error) {
 	return r.Candidates, nil
 }
 
-// rank runs the search, and orders its trials.
-func (s *search) rank(own *driver.Program) (*Ranking, error) {
+// rank runs the search, and orders its trials. The job's assignments give way only to a firm limit.
+func (s *search) rank(own *driver.Program, firmLimit bool) (*Ranking, error) {
 	if own.Config().Ranks == s.ranks {
 		t, err := s.trialOf(own, nil)
 		if err != nil {
@@ -117,7 +117,7 @@ func (s *search) rank(own *driver.Program) (*Ranking, error) {
 	if err == nil {
 		err = s.run(pinned)
 	}
-	if err == nil && pinned != none && !slices.ContainsFunc(s.trials, func(t *trial) bool { return t.Fits }) {
+	if err == nil && firmLimit && pinned != none && !slices.ContainsFunc(s.trials, func(t *trial) bool { return t.Fits }) {
 		err = s.run(none)
 	}
 	if err != nil {

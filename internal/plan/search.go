@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -27,6 +29,8 @@ type search struct {
 	sketch  sketch
 	compile Compiler
 	job     driver.Job
+	warn    func(string)
+	warning sync.Once
 	limit   int // for [driver.Program.Budget]
 	allowed int // bytes of a rank
 
@@ -53,7 +57,7 @@ type guess struct {
 // newSearch prepares to search the job that own was compiled for, on some ranks.
 func newSearch(compile Compiler, job driver.Job, own *driver.Program, ranks int, m simulate.Model) *search {
 	c, settings := own.Config(), own.Settings()
-	s := &search{compile: compile, job: job, space: space{own: c, ranks: ranks, batch: settings.GlobalBatch(), set: job.Set}, sketch: sketch{Model: m, own: c}}
+	s := &search{compile: compile, job: job, warn: job.Warn, space: space{own: c, ranks: ranks, batch: settings.GlobalBatch(), set: job.Set}, sketch: sketch{Model: m, own: c}}
 	s.job.MemoryLimit, s.job.AfterPass, s.job.Warn = 0, nil, nil
 	hold := func(when bool, knobs ...knob) {
 		for _, k := range knobs {
@@ -75,10 +79,17 @@ func newSearch(compile Compiler, job driver.Job, own *driver.Program, ranks int,
 	return s
 }
 
-func (s *search) compileAt(p point, ranks int) (*driver.Program, error) {
-	job := s.job
-	job.Ranks, job.Set = ranks, slices.Concat(job.Set, s.assignments(p, ranks))
-	return s.compile(job)
+// compileAt compiles a point on some ranks. It returns nil if that fails, which is usual: the model or the config rules the point out.
+func (s *search) compileAt(p point, ranks int) *driver.Program {
+	job, set := s.job, s.assignments(p, ranks)
+	job.Ranks, job.Set = ranks, slices.Concat(job.Set, set)
+	program, err := s.compile(job)
+	if err != nil && !errors.Is(err, badinput.Err) && s.warn != nil {
+		s.warning.Do(func() {
+			s.warn(fmt.Sprintf("the search passes over plans that fail to compile, such as %s: %v", strings.Join(set, " "), err))
+		})
+	}
+	return program
 }
 
 // resolves reports whether the job's config holds together on some ranks, with some more assignments. That takes no compilation.
@@ -93,24 +104,17 @@ func resolves(job driver.Job, ranks int, set []string) bool {
 func eachAtOnce(n int, do func(int) error) error {
 	var group errgroup.Group
 	group.SetLimit(min(launch.Cores(), 4))
-	errs := make([]error, n)
 	for i := range n {
-		group.Go(func() error {
-			errs[i] = do(i)
-			return nil
-		})
+		group.Go(func() error { return do(i) })
 	}
-	_ = group.Wait() // the first error is not the one that came first
-	return cmp.Or(errs...)
+	return group.Wait()
 }
 
 // probe compiles a point for one replica, or for as many as share out the experts. It is nil if the model or the config rules that out.
 func (s *search) probe(p point) (*probe, error) {
-	program, err := s.compileAt(p, p.replicaRanks()*p[expertRanks])
-	if errors.Is(err, badinput.Err) {
+	program := s.compileAt(p, p.replicaRanks()*p[expertRanks])
+	if program == nil {
 		return nil, nil
-	} else if err != nil {
-		return nil, err
 	}
 	defer program.Close()
 	return probeOf(program, s.sketch.Model)
@@ -194,15 +198,11 @@ func (s *search) run(pinned [knobs]bool) error {
 			break
 		}
 		trials := make([]*trial, len(leaders))
-		err := eachAtOnce(len(leaders), func(i int) error {
-			p, err := s.compileAt(leaders[i], s.ranks)
-			if errors.Is(err, badinput.Err) {
-				return nil
-			} else if err != nil {
-				return fmt.Errorf("with %v: %w", s.assignments(leaders[i], s.ranks), err)
+		err := eachAtOnce(len(leaders), func(i int) (err error) {
+			if p := s.compileAt(leaders[i], s.ranks); p != nil {
+				defer p.Close()
+				trials[i], err = s.trialOf(p, s.assignments(leaders[i], s.ranks))
 			}
-			defer p.Close()
-			trials[i], err = s.trialOf(p, s.assignments(leaders[i], s.ranks))
 			return err
 		})
 		if err != nil {

@@ -33,7 +33,7 @@ func (p *probe) state() float64 { return p.masters + p.working + p.frozen + p.gr
 
 func probeOf(p *driver.Program, m simulate.Model) (*probe, error) {
 	pr := &probe{point: pointOf(p.Config()), traffic: map[ir.Op]flow{}}
-	m.Joint = false
+	m.Joint, m.Filled = false, filled(p)
 	each := 1 / float64(p.Settings().Accumulation)
 	for stage, part := range p.Layout().Parts() {
 		routines, err := simulate.Routines(part)

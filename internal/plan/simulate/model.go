@@ -1,6 +1,7 @@
 package simulate
 
 import (
+	"cmp"
 	"math/bits"
 	"slices"
 
@@ -20,6 +21,8 @@ type Model struct {
 	Copies   bool    // within a node the ranks move the bytes themselves, as CPUs do, so no kernel runs meanwhile
 	Joint    bool    // the ranks are in one process, and share out the writes to their common state
 	Crowding float64 // the ranks for each core, if there is more than one. The rates allow for it
+
+	Filled map[int]float64 // by kernel: the share of its rows that it works on, if it skips some
 
 	Scale int // multiplies the replicas
 
@@ -47,7 +50,7 @@ func (m Model) Kernel(p *program.Program, in *program.Instr) float64 {
 	for _, span := range in.Buffers {
 		bytes += min(float64(span.Bytes), widest*work)
 	}
-	seconds := work/m.FLOPS + bytes/m.MemoryBandwidth
+	seconds := work*cmp.Or(m.Filled[in.Kernel], 1)/m.FLOPS + bytes/m.MemoryBandwidth
 	if m.Joint && in.WritesCommon {
 		seconds /= float64(p.Settings.Ranks)
 	}
