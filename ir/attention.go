@@ -5,6 +5,26 @@ import "math"
 // Hidden is a bias so low that, beside a visible key, the weight of its own is exactly 0 in float32.
 const Hidden = -1e30
 
+// Bias returns an attention's, or nil.
+func (v *Value) Bias() *Value {
+	if len(v.Args) > 3 && v.Args[3].DType != I64 {
+		return v.Args[3]
+	}
+	return nil
+}
+
+// rowPositions returns an attention's last operand, if that says where in the global batch each query's first score lies.
+func (v *Value) rowPositions() *Value {
+	if last := v.Args[len(v.Args)-1]; len(v.Args) > 3 && last.DType == I64 {
+		return last
+	}
+	return nil
+}
+
+func (v *Value) scoresShape() Shape {
+	return v.Args[0].Shape.With(v.Args[0].Rank()-1, v.Args[1].Dim(-2))
+}
+
 // scores builds the matrices of a transient attention, which have an element for each query and key.
 // They are [Transients], so each sum that needs them computes them again.
 type scores struct {
@@ -73,8 +93,8 @@ func (s scores) product(x, y *Value) *Value {
 
 func (s scores) logits() *Value {
 	x := s.Scale(s.product(s.of.Args[0], s.of.Args[1]), s.of.Scale)
-	if len(s.of.Args) == 4 {
-		return s.Add(x, s.turn(s.of.Args[3]))
+	if bias := s.of.Bias(); bias != nil {
+		return s.Add(x, s.turn(bias))
 	}
 	return x
 }
@@ -111,7 +131,7 @@ func (s scores) bound(x *Value, fill float64) *Value {
 // visible is false for the keys whose bias is so far below a query's greatest that they get no weight.
 // A query to which a finite mask shows no key therefore sees them all, as it does without bounds.
 func (s scores) visible() *Value {
-	bias, plane := s.of.Args[3], Shape{s.of.Dim(-2), s.of.Args[1].Dim(-2)}
+	bias, plane := s.of.Bias(), Shape{s.of.Dim(-2), s.of.Args[1].Dim(-2)}
 	shape, _ := BroadcastShapes(bias.Shape, plane)
 	bias = s.hideFuture(s.Broadcast(bias, shape), math.Inf(-1))
 	outweighed := s.Op(OpLe, s.Sub(bias, s.Reduce(OpReduceMax, bias, -1)), s.Like(bias, Hidden))
@@ -123,8 +143,7 @@ func (s scores) dropout(x *Value) *Value {
 	if s.of.Rate == 0 {
 		return x
 	}
-	draws := s.uniform(s.of.Shape.With(s.of.Rank()-1, s.of.Args[1].Dim(-2)), s.of.Stream)
-	return s.drop(x, s.turn(draws), s.of.Rate)
+	return s.drop(x, s.turn(s.attentionDraws(s.of)), s.of.Rate)
 }
 
 // times is x·y, without the future.

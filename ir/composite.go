@@ -5,12 +5,6 @@ import (
 	"slices"
 )
 
-// Control globals that random numbers depend on. The runtime sets them before each forward pass.
-const (
-	RandomKey  = "random_key"  // i64: a hash of the seed and the step
-	MicroBatch = "micro_batch" // i64: this micro-batch's position in the global batch
-)
-
 // Softmax normalises exp(x) along the last axis.
 func (b *Builder) Softmax(x *Value) *Value { return b.Op(OpSoftmax, x) }
 
@@ -143,11 +137,6 @@ func (b *Builder) shareOf(weights *Value, safe bool) *Value {
 	return share
 }
 
-// drop is dropout, given a uniform random number for each element.
-func (b *Builder) drop(x, draws *Value, rate float64) *Value {
-	return b.Where(b.Op(OpLe, b.Scalar(F32, rate), draws), b.Scale(x, 1/(1-rate)))
-}
-
 // NormParts returns the two factors of a layer or RMS norm: its input, centred if it is a layer
 // norm, and one over each row's root mean square.
 func (b *Builder) NormParts(norm *Value) (centred, factor *Value) {
@@ -165,16 +154,6 @@ func (b *Builder) OneHot(labels *Value, n int) *Value {
 	return b.Op(OpEq, b.Iota(TypeOf(I32, n), 0), column)
 }
 
-// uniform draws from [0, 1). An element's position counts from the start of the global batch,
-// so its draw does not depend on how that batch is cut among ranks and micro-batches.
-func (b *Builder) uniform(shape Shape, stream int) *Value {
-	control := func(name string) *Value { return b.Load(b.Module.Declare(Control, name, TypeOf(I64))) }
-	const streamStride = -0x61c8864680b583eb // 2⁶⁴ over the golden ratio
-	key := b.Add(control(RandomKey), b.Const(TensorOf(TypeOf(I64), int64(stream)*streamStride)))
-	first := b.Scale(control(MicroBatch), float64(shape.Size()))
-	return b.Op(OpRandom, key, b.Add(first, b.Reshape(b.Iota(TypeOf(I64, shape.Size()), 0), shape...)))
-}
-
 func (b *Builder) decomposeAttention(v *Value) *Value {
 	q, k, values := v.Args[0], v.Args[1], v.Args[2]
 	scored, weighted := Whole, Whole
@@ -182,17 +161,25 @@ func (b *Builder) decomposeAttention(v *Value) *Value {
 		scored, weighted = LowerResult, LowerLeft
 	}
 	scores := b.Scale(b.Triangular(scored, q, b.SwapAxes(k, -1, -2)), v.Scale)
-	if len(v.Args) == 4 {
-		scores = b.Add(scores, v.Args[3])
+	if bias := v.Bias(); bias != nil {
+		scores = b.Add(scores, bias)
 	}
 	if v.Causal {
 		scores = b.keepLower(scores, math.Inf(-1))
 	}
 	weights := b.with(Attrs{Safe: v.Safe}, OpSoftmax, scores)
 	if v.Rate > 0 {
-		weights = b.with(Attrs{Rate: v.Rate, Stream: v.Stream}, OpDropout, weights)
+		weights = b.dropWeights(v, weights)
 	}
 	return b.Triangular(weighted, b.Cast(weights, values.DType), values)
+}
+
+// dropWeights keeps a dropout whole where it can, since its gradient is then another.
+func (b *Builder) dropWeights(attention, weights *Value) *Value {
+	if attention.rowPositions() != nil {
+		return b.drop(weights, b.attentionDraws(attention), attention.Rate)
+	}
+	return b.with(Attrs{Rate: attention.Rate, Stream: attention.Stream}, OpDropout, weights)
 }
 
 // Expand replaces each composite in f that pick accepts by its definition, until none is left.

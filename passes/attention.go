@@ -19,7 +19,7 @@ func fuseAttention(c *compilation) {
 		for _, v := range f.Values {
 			if v.Op == ir.OpAttention {
 				v.Transient = suitsChain(v, limits)
-				v.Bounded = v.Transient && limits.TakesBounds && len(v.Args) == 4 && !learned[v.Args[3]]
+				v.Bounded = v.Transient && limits.TakesBounds && v.Bias() != nil && !learned[v.Bias()]
 			}
 		}
 	}

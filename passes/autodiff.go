@@ -14,6 +14,7 @@ import (
 //
 //	store objective, f(load param w)  →  store grad w, add(load grad w, ∂f/∂w)
 func differentiate(c *compilation) {
+	forgetPartials(c.Module)
 	var tapes []*tape
 	for _, view := range c.entries() {
 		tapes = append(tapes, backpropagate(view))
@@ -138,7 +139,9 @@ func (t *tape) handBack(forward []*ir.Value) {
 }
 
 func (t *tape) accumulator(p *ir.Global) *ir.Value {
-	return t.Load(t.Module.Declare(ir.Grad, p.Name, ir.Type{DType: t.gradType, Shape: p.Shape}))
+	grad := t.Module.Declare(ir.Grad, p.Name, ir.Type{DType: t.gradType, Shape: p.Shape})
+	grad.Sharding = p.Sharding
+	return t.Load(grad)
 }
 
 // propagate sends the finished cotangent of v to its operands.

@@ -144,7 +144,7 @@ func isProduct(v *ir.Value) bool {
 }
 
 func findAttention(b *ir.Builder, v *ir.Value) *ir.Value {
-	if v.Op == ir.OpAttention && len(v.Args) == 4 {
+	if v.Op == ir.OpAttention && len(v.Args) == 4 && v.Bias() != nil {
 		attrs := v.Attrs
 		if rest, causal := takeCausal(b, v.Args[3], v.Args[0].Dim(-2), v.Args[1].Dim(-2)); causal {
 			attrs.Causal = true

@@ -113,7 +113,7 @@ func keptValues(forward *ir.Func, regionOf func(*ir.Value) string, interleaved b
 
 	// sources holds the large kept values that a value would be computed again from.
 	kept, sources := map[*ir.Value]bool{}, map[*ir.Value][]*ir.Value{}
-	transients := forward.Transients()
+	transients, regathered := forward.Transients(), regatheredOps(forward)
 	for _, v := range forward.Values {
 		var from []*ir.Value
 		computed := false
@@ -143,9 +143,11 @@ func keptValues(forward *ir.Func, regionOf func(*ir.Value) string, interleaved b
 		case class == ir.Leaf || v.DType == ir.Void:
 		case v.Op == ir.OpKeep:
 			kept[v], sources[v] = true, []*ir.Value{v}
+		case regathered[v]:
+			kept[v], sources[v] = false, nil
 		case crosses[v]:
 			kept[v] = kept[v] || computed
-		case region[v] != "" && class != ir.Plumbing:
+		case region[v] != "" && (class != ir.Plumbing || movesActivation(v)):
 			kept[v] = false
 		}
 	}
@@ -155,6 +157,23 @@ func keptValues(forward *ir.Func, regionOf func(*ir.Value) string, interleaved b
 		}
 	}
 	return kept
+}
+
+// regatheredOps finds the activations that a rank has gathered from the others, and their views and casts. Backward gathers those again.
+func regatheredOps(forward *ir.Func) map[*ir.Value]bool {
+	found := map[*ir.Value]bool{}
+	for _, v := range forward.Values {
+		large := slices.DeleteFunc(slices.Clone(v.Args), func(arg *ir.Value) bool { return arg.Size() == 1 })
+		follows := len(large) == 1 && found[large[0]] && isRepeatable(v)
+		if follows || movesActivation(v) && v.Collective().Op == ir.OpAllGather {
+			found[v] = true
+		}
+	}
+	return found
+}
+
+func movesActivation(v *ir.Value) bool {
+	return v.Collective() != nil && v.Collective().Purpose == ir.ForActivations
 }
 
 func narrows(v *ir.Value) bool { return v.Op == ir.OpCast && v.DType.Size() < v.Args[0].DType.Size() }
