@@ -151,6 +151,7 @@ func (v *verifier) function(f *Func) {
 		Fail("%s yields a value that it does not define", symbol(f.Name))
 	}
 	f.Transients().verify(f)
+	verifyPartials(f)
 }
 
 func (v *verifier) value(f *Func, value *Value) {
