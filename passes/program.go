@@ -21,7 +21,7 @@ func (c *compilation) result() *program.Program {
 	p.Mesh, p.Ops = *c.mesh, facts.Ops
 	p.Settings = program.Settings{
 		Ranks: s.Ranks, Stages: len(c.stages), MicroBatch: s.MicroBatch, Accumulation: s.Accumulation,
-		Padding: facts.Padding, Coupling: facts.Coupling, Counts: facts.Counts, Tokens: facts.Tokens, IndexChecks: facts.IndexChecks,
+		Padding: facts.Padding, Coupling: facts.Coupling, GlobalLoss: facts.GlobalLoss, Counts: facts.Counts, Tokens: facts.Tokens, IndexChecks: facts.IndexChecks,
 		Perplexity: facts.Perplexity, Schedule: s.Schedule, Betas: s.Optimizer.Betas, LossScale: s.LossScale, Heartbeat: s.Heartbeat, CollectiveTimeout: s.Timeout,
 	}
 	if ranks := s.Splits.Ranks(); ranks > 1 {
