@@ -19,7 +19,7 @@ var numberTypes = map[ir.DType]C.uint{
 }
 
 // Queue puts a collective on the stream, which may be capturing a graph. The call's buffers are GPU memory,
-// and have sizes that suit its kind and are the same on all ranks.
+// and have sizes that suit its kind and are the same on all ranks. The counts of a ragged all-to-all are in host memory.
 func (c *Communicator) Queue(call *collective.Call) error {
 	adds := call.Kind == collective.AllReduce || call.Kind == collective.ReduceScatter
 	adder, narrow := c.adders[call.DType]
@@ -64,8 +64,25 @@ func (c *Communicator) queueBuffer(call *collective.Call, i int) error {
 	case collective.Shift:
 		distance := call.Distance % c.size
 		return c.trade(in, (c.rank+distance+c.size)%c.size, call.Out[i], (c.rank-distance+c.size)%c.size)
+	case collective.AllToAll:
+		return c.tradeBlocks(call, i)
 	}
 	return fmt.Errorf("%q is not a kind of collective", call.Kind)
+}
+
+// tradeBlocks is an all-to-all, which NCCL spells as a group of sends and receives.
+func (c *Communicator) tradeBlocks(call *collective.Call, i int) error {
+	for peer, block := range call.Sends(i, c.size) {
+		if err := c.trade(block.Of(call.In[i]), peer, nil, 0); err != nil {
+			return err
+		}
+	}
+	for peer, block := range call.Receives(i, c.size) {
+		if err := c.trade(nil, 0, block.Of(call.Out[i]), peer); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // give is a broadcast, which between two ranks is a send.
@@ -108,7 +125,7 @@ func (c *Communicator) scatter(whole, shard []byte, dtype ir.DType) error {
 	return nil
 }
 
-// clearPadding zeroes whatever part of a reduce-scatter's shards lies past the end of the whole.
+// clearPadding zeroes whatever part of a reduce-scatter's shards lies past the end of the whole, and the rows of a ragged all-to-all that no rank fills.
 func (c *Communicator) clearPadding(call *collective.Call) error {
 	for i := 0; i < len(call.In) && call.Kind == collective.ReduceScatter; i++ {
 		shard := call.Out[i]
@@ -116,7 +133,7 @@ func (c *Communicator) clearPadding(call *collective.Call) error {
 			return err
 		}
 	}
-	return nil
+	return c.stream.Clear(call.Unused())
 }
 
 func (c *Communicator) gather(shard, whole []byte) error {

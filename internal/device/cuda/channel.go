@@ -17,8 +17,7 @@ import (
 	"github.com/dscc-dev/dscc/runtime"
 )
 
-// channel carries the collectives of one group. Each has its own stream, since two stages of a pipeline
-// need not start those of different groups in the same order.
+// channel carries the collectives of one group.
 type channel struct {
 	group  collective.Group
 	stream stream
@@ -55,7 +54,7 @@ func (d *device) Join(name string, group collective.Group) error {
 		return nil
 	}
 	return d.do(func() (err error) {
-		if c.stream, err = d.newStream(urgent); err != nil {
+		if c.stream, err = d.streamFor(name); err != nil {
 			return err
 		}
 		if d.channels[name] = c; !d.NCCL {
@@ -73,6 +72,18 @@ func (d *device) Join(name string, group collective.Group) error {
 	})
 }
 
+// streamFor gives the groups within a stage one stream. NCCL may deadlock unless every rank runs the collectives of its
+// communicators in one order, and the program's is such an order. Two stages of a pipeline share none, so a group that joins them has its own.
+func (d *device) streamFor(group string) (stream, error) {
+	withinStage := func(name string) bool { return len(d.program.Mesh.StagesOf(name)) <= 1 }
+	for name, c := range d.channels {
+		if withinStage(name) && withinStage(group) {
+			return c.stream, nil
+		}
+	}
+	return d.newStream(urgent)
+}
+
 // distinctCalls lists one collective of each shape that a group has, in an order that all its ranks share.
 func (d *device) distinctCalls(c *channel, name string) (calls []collective.Call) {
 	byShape := map[string]collective.Call{}
@@ -80,6 +91,9 @@ func (d *device) distinctCalls(c *channel, name string) (calls []collective.Call
 		for i := range r.Instrs {
 			if in := &r.Instrs[i]; in.Op.IsCollective() && in.Group == name {
 				call := d.callOf(c, in)
+				if call.Ragged() {
+					call = inEqualBlocks(call, c.group.Size())
+				}
 				shape := fmt.Sprintln(call.Kind, call.DType, call.Root, call.Distance)
 				for _, span := range in.Buffers {
 					shape += fmt.Sprintln(span.Bytes)

@@ -60,7 +60,7 @@ type device struct {
 	arena   []byte        // GPU memory
 	kernels []cu.Function // by their index in the program
 
-	// Kernels run on compute. What overlaps with them has a stream for each group and each direction of copy,
+	// Kernels run on compute. What overlaps with them has a stream for its group or its direction of copy,
 	// which starts from compute and returns to it. So when compute is empty, all are.
 	compute   stream
 	channels  map[string]*channel

@@ -44,6 +44,7 @@ type flight struct {
 	lane      stream
 	start     action // queues it on the lane
 	land      action // if not nil, does the host's part at the wait, and may queue more
+	needsHost bool   // the host has a part in it, so no graph can hold it
 	hostWaits bool   // the host, too, must see it end
 }
 
@@ -98,7 +99,7 @@ func (d *device) bindInstrs(instrs []program.Instr) (queue action, needsHost boo
 			if f, blocks[in.Ticket], err = d.bindFlight(in, hostComputes); err == nil {
 				next, err = d.bindStart(f, in.Ticket)
 			}
-			flights[in.Ticket], needsHost = f, needsHost || f.land != nil
+			flights[in.Ticket], needsHost = f, needsHost || f.needsHost
 		}
 		if err != nil {
 			return nil, false, err
@@ -131,6 +132,8 @@ func (d *device) bindFlight(in *program.Instr, hostComputes bool) (_ flight, blo
 	switch c := d.channels[in.Group]; {
 	case in.Op.IsTransfer():
 		return d.bindTransfer(in, hostComputes), nil, nil
+	case c.nccl != nil && in.Op == ir.OpRaggedAllToAll:
+		return d.bindRagged(c, in)
 	case c.nccl != nil:
 		call := d.callOf(c, in)
 		return flight{lane: c.stream, start: func(context.Context) error { return c.nccl.Queue(&call) }}, nil, nil

@@ -36,8 +36,18 @@ func (d *device) bindStaged(c *channel, in *program.Instr) (_ flight, block []by
 
 	var handle collective.Handle
 	start := func(ctx context.Context) (err error) {
+		if staged.Ragged() { // only the rows in use cross to the host and back
+			if err := d.fetchCounts(ctx, c, &staged, onGPU.Rows); err != nil {
+				return err
+			}
+			sent, received := staged.InUse()
+			reads, results = [][]byte{onGPU.In[0][:sent]}, [][]byte{staged.Out[0][:received]}
+			if err := c.stream.Clear(places[0][received:]); err != nil {
+				return err
+			}
+		}
 		for i, read := range reads {
-			if err := c.stream.download(staged.In[i], read); err != nil {
+			if err := c.stream.download(staged.In[i][:len(read)], read); err != nil {
 				return err
 			}
 		}
@@ -53,7 +63,7 @@ func (d *device) bindStaged(c *channel, in *program.Instr) (_ flight, block []by
 		}
 		return err
 	}
-	return flight{lane: c.stream, start: start, land: land}, block, nil
+	return flight{lane: c.stream, start: start, land: land, needsHost: true}, block, nil
 }
 
 // stage returns the smallest free block that is large enough, or a new one.
