@@ -150,7 +150,7 @@ func TestAnyChangedByteIsFound(t *testing.T) {
 		defer file.Close()
 		content := must(os.ReadFile(file.Name()))
 		for i, b := range content {
-			must(file.WriteAt([]byte{b ^ 1}, int64(i)))
+			must(file.WriteAt([]byte{b ^ 4}, int64(i)))
 			err := readAll(path, true)
 			_, newer := errors.AsType[manifest.NewerError](err) // the version cannot be checksummed: a later one may do that differently
 			if isVersion := name == manifest.File && bytes.HasSuffix(content[:i], []byte(`"version": `)); !errors.Is(err, ErrDamaged) && (!isVersion || !newer) {

@@ -17,7 +17,7 @@ import (
 )
 
 // Version is that of the checkpoints that this package writes. It reads every version up to it.
-const Version = 2
+const Version = 3
 
 var format = manifest.Format{Name: "dscc checkpoint", Version: Version, Migrate: migrate.Checkpoint}
 

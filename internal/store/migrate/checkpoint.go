@@ -7,6 +7,7 @@ import (
 )
 
 // Checkpoint returns the contents of a checkpoint's manifest in the current version.
+// Version 3 only adds a sharding's deals, which an earlier reader would ignore, so it needs no step.
 func Checkpoint(version int, contents []byte) ([]byte, error) {
 	return upgrade([]step{checkpointTo2}, version, contents)
 }

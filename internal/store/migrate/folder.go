@@ -8,6 +8,7 @@ import (
 )
 
 // Folder returns the contents of a compiled folder's manifest in the current version.
+// Version 3 only adds what a mesh of split replicas needs, which an earlier reader would ignore, so it needs no step.
 func Folder(version int, contents []byte) ([]byte, error) {
 	return upgrade([]step{folderTo2}, version, contents)
 }
