@@ -2,6 +2,8 @@ package runtime
 
 import (
 	"context"
+	"fmt"
+	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
@@ -12,7 +14,25 @@ import (
 // This file saves the histories of amaxes that FP8's delayed scaling keeps. They belong to a rank, and
 // not to the model, so they only mean something to the job that wrote them.
 
-// historyType has a row for each rank, with room for the histories of any stage.
+// splitsOf is the sizes of a mesh's expert, sequence and tensor axes, or nil if it has none of them. Histories are numbered in the
+// order of a rank's matmuls, and follow its part of their operands, so under other splits they would belong to other tensors.
+func splitsOf(m *ir.Mesh) ir.Shape {
+	if splits := (ir.Shape{m.Extent(ir.ExpertAxis), m.Extent(ir.SequenceAxis), m.Extent(ir.TensorAxis)}); splits.Size() > 1 {
+		return splits
+	}
+	return nil
+}
+
+// historyName is the name of a stage's history in checkpoints. A job that cuts the model otherwise does not find it, and starts a new one.
+func historyName(whole *program.Program, stage int, t *program.Tensor) string {
+	name := fmt.Sprintf("stage.%d.of.%d/%s", stage, max(len(whole.Stages), 1), t.Name)
+	if splits := splitsOf(&whole.Mesh); splits != nil {
+		name += fmt.Sprint("/split.", splits)
+	}
+	return name
+}
+
+// historyType has a row for each rank, with room for the histories of any stage. The splits are axes of it, so that it fits no job with others.
 func historyType(whole *program.Program) ir.Type {
 	longest := 0
 	for _, part := range whole.Parts() {
@@ -24,7 +44,8 @@ func historyType(whole *program.Program) ir.Type {
 		}
 		longest = max(longest, length)
 	}
-	return ir.TypeOf(ir.F32, whole.Settings.Ranks, longest)
+	splits := splitsOf(&whole.Mesh)
+	return ir.TypeOf(ir.F32, slices.Concat([]int{whole.Settings.Ranks / splits.Size()}, splits, []int{longest})...)
 }
 
 // gatherHistories returns those of all ranks, or nil if there are none.

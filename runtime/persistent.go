@@ -2,7 +2,6 @@ package runtime
 
 import (
 	"cmp"
-	"fmt"
 
 	"github.com/dscc-dev/dscc/internal/store/checkpoint"
 	"github.com/dscc-dev/dscc/ir"
@@ -36,7 +35,7 @@ func (e *Engine) persistent() (all []persistent) {
 			}
 			switch {
 			case t.Kind.IsHistory(): // each stage numbers its own
-				if next.stored.Name = fmt.Sprintf("stage.%d.of.%d/%s", stage, max(len(e.whole.Stages), 1), t.Name); stage != e.Stage() {
+				if next.stored.Name = historyName(e.whole, stage, t); stage != e.Stage() {
 					next.view, next.tensor = view{}, namedTensor{}
 				}
 			case !persists(t.Role) || seen[key]:

@@ -67,7 +67,7 @@ func (e *Engine) Resume(ctx context.Context, dir string) (*Resumed, error) {
 	return nil, badinput.Errorf("%w\nno checkpoint in %s can be used; copy one again, or choose another folder to start anew", errors.Join(damaged...), dir)
 }
 
-// LoadCheckpoint goes on from one checkpoint of the same model and optimizer, whatever ranks, strategy and
+// LoadCheckpoint goes on from one checkpoint of the same model and optimizer, whatever mesh, strategy and
 // precision wrote it. A frozen parameter that it names comes from the engine, the model or the recorded file, whichever has that hash.
 // It takes the seed too, and drops any gradients. If the checkpoint is refused, nothing has changed.
 // Later checkpoints stay until this engine saves one beside them; see [Engine.SaveCheckpoint].

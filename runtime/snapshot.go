@@ -10,7 +10,7 @@ import (
 )
 
 // Snapshot is the state of training between two optimizer steps, in memory: masters, buffers and optimizer
-// state, all whole, and the progress. It suits any number of ranks, sharding and precision.
+// state, all whole, and the progress. It suits any mesh, sharding and precision.
 // [Engine.SaveCheckpoint] is the way to store that state.
 type Snapshot struct {
 	State    State
