@@ -6,6 +6,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/weights"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -34,16 +35,16 @@ func (e *Engine) Saved(ctx context.Context, role ir.Role, name string) (*ir.Tens
 
 // Weights returns every parameter, frozen or not, and every buffer, as they should be saved.
 func (e *Engine) Weights(ctx context.Context) (map[string]*ir.Tensor, error) {
-	weights := map[string]*ir.Tensor{}
+	all := map[string]*ir.Tensor{}
 	for _, t := range e.catalogue {
 		if t.Role == ir.Param || t.Role == ir.Buffer {
 			var err error
-			if weights[t.Name], err = e.Saved(ctx, t.Role, t.Name); err != nil {
+			if all[t.Name], err = e.Saved(ctx, t.Role, t.Name); err != nil {
 				return nil, err
 			}
 		}
 	}
-	return weights, nil
+	return all, nil
 }
 
 // Output returns one of the model's outputs for this rank's last micro-batch. In evaluation mode all are
@@ -76,7 +77,7 @@ func (e *Engine) Gradient(ctx context.Context, name string) (*ir.Tensor, error) 
 }
 
 // LocalGradient returns what this rank's own backward passes have added to a gradient, in float32 and
-// unscaled, while the gradients are not reduced. It does not communicate.
+// unscaled, while the gradients are not reduced. Of a split parameter, the other ranks' parts are zero. It does not communicate.
 func (e *Engine) LocalGradient(name string) (*ir.Tensor, error) {
 	if err := e.checkTrained(name); err != nil {
 		return nil, err
@@ -89,10 +90,14 @@ func (e *Engine) LocalGradient(name string) (*ir.Tensor, error) {
 		return nil, badinput.Errorf("parameter %q is not in stage %d; call Gradient", name, e.Stage())
 	}
 	reduced := transition(e.program, e.state, program.Update) != nil
-	if own.layout.Sharded() || reduced && !pending && e.group.Size() > 1 {
+	if own.layout.Group != "" || reduced && !pending && e.group.Size() > 1 {
 		return nil, badinput.Errorf("this rank's own part of the gradient of %q is already summed with the others; call Gradient", name)
 	}
-	stored, err := e.clone(context.Background(), own)
+	part, err := e.unsharded(context.Background(), own)
+	if err != nil {
+		return nil, err
+	}
+	stored, err := weights.Copy(part)
 	if err != nil {
 		return nil, err
 	}

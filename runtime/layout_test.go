@@ -21,10 +21,10 @@ import (
 	"github.com/dscc-dev/dscc/runtime"
 )
 
-// No pass splits a tensor along an axis yet, so these tests lay out programs by hand, on a mesh of two rows by three
+// These tests lay out programs by hand, on a mesh of two rows by three
 // columns. Each has a trained matrix, and a frozen one in bf16. The matrix is longer than a chunk, and nothing divides it evenly.
 
-var matrix = ir.Shape{601, 443}
+var matrix = ir.Shape{601, 445}
 
 type gridLayout struct {
 	name     string
@@ -34,10 +34,11 @@ type gridLayout struct {
 
 var gridLayouts = []gridLayout{
 	{"replicated", ir.Sharding{}, matrix},
-	{"flat", ir.Sharding{Whole: matrix, Group: ir.World}, ir.Shape{44374}},
-	{"by columns", ir.Sharding{Whole: matrix, Split: []string{"", "columns"}}, ir.Shape{601, 148}},
-	{"by both axes", ir.Sharding{Whole: matrix, Split: []string{"rows", "columns"}}, ir.Shape{301, 148}},
-	{"by columns, then flat", ir.Sharding{Whole: matrix, Split: []string{"", "columns"}, Group: "rows"}, ir.Shape{44474}},
+	{"flat", ir.Sharding{Whole: matrix, Group: ir.World}, ir.Shape{44575}},
+	{"by columns", ir.Sharding{Whole: matrix, Split: []string{"", "columns"}}, ir.Shape{601, 149}},
+	{"by both axes", ir.Sharding{Whole: matrix, Split: []string{"rows", "columns"}}, ir.Shape{301, 149}},
+	{"by columns, then flat", ir.Sharding{Whole: matrix, Split: []string{"", "columns"}, Group: "rows"}, ir.Shape{44775}},
+	{"dealt by columns, then flat", ir.Sharding{Whole: matrix, Split: []string{"", "columns"}, Deals: []ir.Deal{{}, {Units: 5, Widths: []int{69, 10, 10}}}, Group: "rows"}, ir.Shape{53489}},
 }
 
 var trainedKey, frozenKey = runtime.Key{Role: ir.Param, Name: "trained"}, runtime.Key{Role: ir.Param, Name: "frozen"}
@@ -103,34 +104,39 @@ func wantWeights(ctx context.Context, e *runtime.Engine, trained, frozen *ir.Ten
 	return err
 }
 
-// metered counts the elements that are read of a source.
+// metered counts the reads of a source, and their elements.
 type metered struct {
 	*ir.Tensor
-	read int
+	reads, read int
 }
 
 func (m *metered) ReadAt(dst []byte, first int) error {
-	m.read += len(dst) / m.DType.Size()
+	m.reads, m.read = m.reads+1, m.read+len(dst)/m.DType.Size()
 	return m.Tensor.ReadAt(dst, first)
 }
 
-func TestEachRankReadsOnlyItsSlicesAndAllGiveTheWholeBack(t *testing.T) {
+func TestEachRankReadsItsSlicesAtOnceAndAllGiveTheWholeBack(t *testing.T) {
 	want := counting(1)
 	for _, l := range gridLayouts {
 		p, path := l.program(), filepath.Join(t.TempDir(), "saved")
 		var mu sync.Mutex
 		copied := map[string]*ir.Tensor{}
 		l.run(t, func(ctx context.Context, e *runtime.Engine, arena []byte) error {
-			source, shard, held := &metered{Tensor: want}, ir.NewTensor(p.Tensors[0].Type), 0
+			source, shard := &metered{Tensor: want}, ir.NewTensor(p.Tensors[0].Type)
 			if err := e.LoadSources(ctx, runtime.Sources{Values: both(source, want), Shared: true}); err != nil {
 				return err
 			}
+			first, end := want.Size(), 0
 			for s := range p.Slices(&p.Tensors[0], e.Rank()) {
-				held += copy(shard.Data[4*s.Local:], want.Data[4*s.Whole:][:4*s.Len]) / 4
+				copy(shard.Data[4*s.Local:], want.Data[4*s.Whole:][:4*s.Len])
+				first, end = min(first, s.Whole), s.Whole+s.Len
+			}
+			if source.read != end-first || source.reads > 2 {
+				t.Errorf("%s: rank %d read %d elements in %d calls, and its slices lie within %d", l.name, e.Rank(), source.read, source.reads, end-first)
 			}
 			for i, part := range []*ir.Tensor{shard, shard.Convert(ir.BF16)} {
-				if !part.Equal(&ir.Tensor{Type: part.Type, Data: arena[p.Tensors[i].Offset:][:part.Bytes()]}) || source.read != held {
-					t.Errorf("%s: rank %d read %d elements for its %d, or its arena has other values of %q", l.name, e.Rank(), source.read, held, p.Tensors[i].Name)
+				if !part.Equal(&ir.Tensor{Type: part.Type, Data: arena[p.Tensors[i].Offset:][:part.Bytes()]}) {
+					t.Errorf("%s: the arena of rank %d has other values of %q", l.name, e.Rank(), p.Tensors[i].Name)
 				}
 			}
 			_, err := e.SaveWeights(ctx, path, nil)

@@ -133,15 +133,15 @@ func (e *Engine) loadTensor(ctx context.Context, t namedTensor, whole ir.Source,
 // sameAsFirst reports, on every rank, whether each one's shard is what rank 0's source would have given it.
 // Rank 0 reads its source once to find out, and sends only hashes.
 func (e *Engine) sameAsFirst(ctx context.Context, t namedTensor, whole, shard ir.Source) (same bool, err error) {
-	want, dtype := ir.NewTensor(ir.TypeOf(ir.I64, e.group.Size())), valueType(t.Tensor).DType
+	want := ir.NewTensor(ir.TypeOf(ir.I64, e.group.Size()))
 	if e.Rank() == 0 {
-		if err := e.hashShards(t, weights.As(whole, dtype), want); err != nil {
+		if err := e.hashShards(t, whole, want); err != nil {
 			return false, err
 		}
 	}
 	var own weights.Hash
 	if shard != nil && e.Rank() != 0 {
-		if own, err = weights.HashShard(weights.As(shard, dtype), e.slices(e.tensors[t.key()])); err != nil {
+		if own, err = weights.HashShard(weights.As(shard, valueType(t.Tensor).DType), e.slices(e.tensors[t.key()])); err != nil {
 			return false, err
 		}
 	}
@@ -164,7 +164,7 @@ func (e *Engine) hashShards(t namedTensor, whole ir.Source, hashes *ir.Tensor) (
 		slices := e.program.Slices(layout, rank)
 		id := [2]int{stage, weights.Start(slices)}
 		if _, ok := known[id]; !ok {
-			if known[id], err = weights.HashShard(weights.Shard(whole, ir.Type{DType: whole.Stored().DType, Shape: layout.Shape}, slices), slices); err != nil {
+			if known[id], err = weights.HashShard(weights.Shard(whole, ir.Type{DType: valueType(layout).DType, Shape: layout.Shape}, slices), slices); err != nil {
 				return err
 			}
 		}

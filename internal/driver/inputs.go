@@ -48,7 +48,7 @@ func (p *Program) confirmConstants() error {
 // UpdatesBuffer reports whether the model's forward pass writes a buffer, which each replica then has its own value of.
 func (p *Program) UpdatesBuffer(name string) bool {
 	for _, part := range p.layout.Parts() {
-		if t := part.Tensor(ir.Buffer, name); t != nil && t.SharedBy == 1 {
+		if t := part.Tensor(ir.Buffer, name); t != nil && t.SharedBy != 0 {
 			return true
 		}
 	}

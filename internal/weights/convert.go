@@ -21,11 +21,8 @@ func quantize(dst, src *ir.Tensor) {
 	const piece = chunk / 16
 	var pieces sync.WaitGroup
 	for first := 0; first < src.Size(); first += piece {
-		of := func(t *ir.Tensor) *ir.Tensor {
-			n := min(piece, src.Size()-first)
-			return &ir.Tensor{Type: ir.TypeOf(t.DType, n), Data: elements(t.Data, t.DType, first, n)}
-		}
-		to, from := of(dst), of(src)
+		n := min(piece, src.Size()-first)
+		to, from := rangeOf(dst, first, n), rangeOf(src, first, n)
 		pieces.Go(func() { to.SetElements(from) })
 	}
 	pieces.Wait()

@@ -20,16 +20,8 @@ func HashOf(s ir.Source) (Hash, error) { return HashShard(s, All(s.Stored())) }
 
 // HashShard is the hash of the slices that a shard holds.
 func HashShard(shard ir.Source, slices iter.Seq[ir.Slice]) (sum Hash, err error) {
-	for s := range slices {
-		err := scanRange(shard, s.Local, s.Local+s.Len, func(first int, part *ir.Tensor) error {
-			sum += hashElements(part, uint64(s.Whole+first-s.Local))
-			return nil
-		})
-		if err != nil {
-			return 0, err
-		}
-	}
-	return sum, nil
+	err = scanRuns(shard, runsOf(slices, toWhole), func(to int, part *ir.Tensor) { sum += hashElements(part, uint64(to)) })
+	return sum, err
 }
 
 func hashElements(t *ir.Tensor, first uint64) (sum Hash) {

@@ -12,20 +12,20 @@ import (
 // Stack is a source with some sources of one shape along a new first axis. It is float32 unless they have one element type.
 func Stack(members []ir.Source) ir.Source {
 	t := members[0].Stored()
-	runs := make([]Run, len(members))
+	excerpts := make([]Excerpt, len(members))
 	for i, s := range members {
-		if runs[i] = (Run{s, 0, i * t.Size(), t.Size()}); s.Stored().DType != t.DType {
+		if excerpts[i] = ExcerptOf(s, Run{0, i * t.Size(), t.Size()}); s.Stored().DType != t.DType {
 			t.DType = ir.F32
 		}
 	}
-	return stack{joined{ir.TypeOf(t.DType, slices.Concat([]int{len(members)}, t.Shape)...), runs}}
+	return stack{joined{ir.TypeOf(t.DType, slices.Concat([]int{len(members)}, t.Shape)...), excerpts}}
 }
 
 type stack struct{ joined }
 
 func (s stack) origin() Origin {
-	first := OriginOf(s.runs[0].Source)
-	if slices.ContainsFunc(s.runs, func(r Run) bool { return OriginOf(r.Source) != first }) {
+	first := OriginOf(s.excerpts[0].source)
+	if slices.ContainsFunc(s.excerpts, func(x Excerpt) bool { return OriginOf(x.source) != first }) {
 		return Origin{}
 	}
 	return first
@@ -36,7 +36,7 @@ func Unstack(names []string, s ir.Source) map[string]ir.Source {
 	members := make(map[string]ir.Source, len(names))
 	for i, name := range names {
 		t := ir.TypeOf(s.Stored().DType, s.Stored().Shape[1:]...)
-		members[name] = Join(t, []Run{{s, i * t.Size(), 0, t.Size()}})
+		members[name] = Join(t, []Excerpt{ExcerptOf(s, Run{i * t.Size(), 0, t.Size()})})
 	}
 	return members
 }

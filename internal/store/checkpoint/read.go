@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sort"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/safetensors"
@@ -76,34 +77,34 @@ func (r *Reader) Verify(part int) error {
 // Shard is a source for the shard of some shape that holds the wanted slices of one copy of a tensor.
 // It opens only the parts that have them.
 func (r *Reader) Shard(t *Tensor, whichCopy int, shape ir.Shape, wanted iter.Seq[ir.Slice]) (ir.Source, error) {
-	type piece struct {
-		ir.Slice
-		part, count int
-	}
-	var pieces []piece
+	var excerpts []weights.Excerpt
+	wants := slices.Collect(wanted)
 	for part, share := range r.shares(t, whichCopy) {
-		all, count := packed(share)
-		for _, s := range all {
-			pieces = append(pieces, piece{s, part, count})
-		}
-	}
-	slices.SortFunc(pieces, func(a, b piece) int { return a.Whole - b.Whole })
-	var runs []weights.Run
-	for want := range wanted { // both are in rising order
-		for next, end := want.Whole, want.Whole+want.Len; next < end; {
-			for pieces[0].Whole+pieces[0].Len <= next {
-				pieces = pieces[1:]
-			}
-			p := pieces[0]
-			source, err := r.stored(t, p.part, p.count)
+		held, count := packed(share)
+		if runs := overlaps(held, wants); runs != nil {
+			source, err := r.stored(t, part, count)
 			if err != nil {
 				return nil, err
 			}
-			n := min(end, p.Whole+p.Len) - next
-			runs, next = append(runs, weights.Run{Source: source, From: p.Local + next - p.Whole, To: want.Local + next - want.Whole, Len: n}), next+n
+			excerpts = append(excerpts, weights.ExcerptOf(source, runs...))
 		}
 	}
-	return weights.Join(ir.Type{DType: t.DType, Shape: shape}, runs), nil
+	return weights.Join(ir.Type{DType: t.DType, Shape: shape}, excerpts), nil
+}
+
+// overlaps lists the runs that take elements from a shard that holds some slices to one that wants others. Both lists rise.
+func overlaps(held, wanted []ir.Slice) (runs []weights.Run) {
+	for _, h := range held {
+		wanted = wanted[sort.Search(len(wanted), func(i int) bool { return wanted[i].Whole+wanted[i].Len > h.Whole }):]
+		for _, w := range wanted {
+			begin, end := max(h.Whole, w.Whole), min(h.Whole+h.Len, w.Whole+w.Len)
+			if begin >= end {
+				break
+			}
+			runs = append(runs, weights.Run{From: h.Local + begin - h.Whole, To: w.Local + begin - w.Whole, Len: end - begin})
+		}
+	}
+	return runs
 }
 
 // stored is the count elements that a part has of a tensor.
