@@ -250,15 +250,17 @@ func inferUniform(v *Value) Type {
 }
 
 func inferAttention(v *Value) Type {
-	require(v, len(v.Args) == 3 || len(v.Args) == 4, "needs queries, keys, values and perhaps a bias")
+	require(v, len(v.Args) == 3 || len(v.Args) == 4 || len(v.Args) == 5 && v.Bias() != nil && v.rowPositions() != nil, "needs queries, keys, values and perhaps a bias")
 	inferDropout(v)
 	dtype, q, k, val := common(v, floats, v.Args[:3]...).Accumulator(), v.Args[0].Shape, v.Args[1].Shape, v.Args[2].Shape
 	r := len(q)
 	require(v, r >= 2 && len(k) == r && len(val) == r && q.With(r-2, 0).Equal(k.With(r-2, 0)) && k[:r-1].Equal(val[:r-1]),
 		"needs [...,t,d], [...,s,d] and [...,s,e]")
-	if len(v.Args) == 4 {
-		scores := q.With(r-1, k[r-2])
-		require(v, v.Args[3].DType == dtype && stretches(v.Args[3].Shape, scores), "the bias must stretch to %v", Type{dtype, scores})
+	if bias, scores := v.Bias(), v.scoresShape(); bias != nil {
+		require(v, bias.DType == dtype && stretches(bias.Shape, scores), "the bias must stretch to %v", Type{dtype, scores})
+	}
+	if rows := v.rowPositions(); rows != nil {
+		require(v, rows.Shape.Equal(q.With(r-1, 1)), "needs a position for each query")
 	}
 	return Type{dtype, q.With(r-1, val[r-1])}
 }
