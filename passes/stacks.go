@@ -54,15 +54,6 @@ func trainedMembers(b *ir.Builder, p *ir.Global) *ir.Value {
 	return b.Const(ir.TensorOf(ir.TypeOf(ir.Bool, len(trained)), trained...))
 }
 
-// sparingFrozen is x, which has the whole shape of a parameter, with zeros for its frozen members.
-func sparingFrozen(b *ir.Builder, p *ir.Global, x *ir.Value) *ir.Value {
-	if len(p.FrozenMembers) == 0 {
-		return x
-	}
-	column := ir.Shape(slices.Repeat([]int{1}, x.Rank())).With(0, len(p.Members))
-	return b.Where(b.Reshape(trainedMembers(b, p), column...), x)
-}
-
 // sparingFrozen is x, which is what this rank holds of a parameter or its like, with zeros for the frozen members.
 func (c *compilation) sparingFrozen(b *ir.Builder, p *ir.Global, x *ir.Value) *ir.Value {
 	if len(p.FrozenMembers) == 0 {
