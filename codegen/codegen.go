@@ -9,6 +9,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"sync"
 
 	"github.com/dscc-dev/dscc/codegen/internal/cpu"
 	"github.com/dscc-dev/dscc/codegen/internal/emit"
@@ -72,12 +73,31 @@ func Neighbours(kernel *ir.Func, t target.Target, s program.KernelSchedule) []pr
 }
 
 func generate(kernels []*ir.Func, t target.Target, schedules Schedules) (*Code, error) {
+	units, launches, err := lower(kernels, t, schedules)
+	if err != nil {
+		return nil, err
+	}
+	return &Code{units.Text(), launches}, nil
+}
+
+// Units is LLVM modules that are printed only when they are first wanted. That takes longer than all the
+// passes of a small model, and neither a plan nor the interpreter needs them. Nil is none.
+type Units func() []string
+
+// Text prints the modules.
+func (u Units) Text() []string {
+	if u == nil {
+		return nil
+	}
+	return u()
+}
+
+func lower(kernels []*ir.Func, t target.Target, schedules Schedules) (_ Units, launches []program.Kernel, _ error) {
 	var backend machine = ptx.New(t)
 	units := make([][]*loop.Kernel, 1)
 	if !t.IsGPU() {
 		backend, units = cpu.New(t), make([][]*loop.Kernel, 1+len(kernels)/kernelsPerUnit)
 	}
-	code := &Code{}
 	for i, kernel := range kernels {
 		err := ir.Try(func() {
 			if !symbolName.MatchString(kernel.Name) {
@@ -90,17 +110,19 @@ func generate(kernels []*ir.Func, t target.Target, schedules Schedules) (*Code, 
 				s = backend.Choose(kernel)
 			}
 			loops, launch := backend.Lower(kernel, s)
-			units[i%len(units)], code.Kernels = append(units[i%len(units)], loops), append(code.Kernels, launch)
+			units[i%len(units)], launches = append(units[i%len(units)], loops), append(launches, launch)
 		})
 		if err != nil {
-			return nil, badinput.Errorf("kernel %q: %w", kernel.Name, err)
+			return nil, nil, badinput.Errorf("kernel %q: %w", kernel.Name, err)
 		}
 	}
-	for _, unit := range units {
-		code.Units = append(code.Units, emit.Module(backend, unit))
-	}
-	if host, ok := backend.(cpu.Machine); ok {
-		code.Units = append(code.Units, host.Support())
-	}
-	return code, nil
+	return sync.OnceValue(func() (text []string) {
+		for _, unit := range units {
+			text = append(text, emit.Module(backend, unit))
+		}
+		if host, ok := backend.(cpu.Machine); ok {
+			text = append(text, host.Support())
+		}
+		return text
+	}), launches, nil
 }

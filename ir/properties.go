@@ -38,7 +38,7 @@ func (g *Group) properties() []property { return []property{{"over", &g.Axes}, {
 
 func (f *Facts) properties() []property {
 	return []property{
-		{"padding", &f.Padding}, {"coupling", &f.Coupling}, {"counts", &f.Counts}, {"tokens", &f.Tokens},
+		{"padding", &f.Padding}, {"coupling", &f.Coupling}, {"global_loss", &f.GlobalLoss}, {"counts", &f.Counts}, {"tokens", &f.Tokens},
 		{"perplexity", &f.Perplexity}, {"accuracy", &f.Accuracy},
 		{"index_checks", &f.IndexChecks}, {"recomputed", &f.Recomputed}, {"layers", &f.Layers},
 	}

@@ -77,8 +77,8 @@ func (m *Mesh) Slices(s Sharding, shard Shape, rank int) iter.Seq[Slice] {
 	}
 }
 
-// block is the shape that is left of a tensor when its axes have been split.
-func (m *Mesh) block(whole Shape, s Sharding) Shape {
+// Block is the shape that is left of a tensor when its axes have been split.
+func (m *Mesh) Block(whole Shape, s Sharding) Shape {
 	block := slices.Clone(whole)
 	for axis, group := range s.Split {
 		if group != "" {
@@ -98,7 +98,7 @@ func (m *Mesh) blockRuns(whole Shape, s Sharding, rank, first, end int) iter.Seq
 	if last < 0 || whole.Size() == 0 {
 		return func(yield func(Slice) bool) { yield(Slice{Len: whole.Size()}) }
 	}
-	wholeStrides, blockStrides := whole.Strides(), m.block(whole, s).Strides()
+	wholeStrides, blockStrides := whole.Strides(), m.Block(whole, s).Strides()
 	held := make([][]Slice, last+1)
 	for axis, group := range s.Split[:last+1] {
 		held[axis] = s.DealOf(axis).hand(whole[axis], m.Size(group), m.Index(group, rank))
@@ -181,7 +181,7 @@ func (m *Mesh) CheckSharding(s Sharding, shard Shape) error {
 			taken[axis] = true
 		}
 	}
-	switch block := m.block(s.Whole, s); {
+	switch block := m.Block(s.Whole, s); {
 	case s.Group != "" && shard.Size() < (block.Size()+m.Size(s.Group)-1)/m.Size(s.Group):
 		return fmt.Errorf("shards of %v in group %q do not cover %v", shard, s.Group, block)
 	case s.Group == "" && s.Sharded() && !shard.Equal(block):

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/option"
@@ -55,12 +56,12 @@ func (p *Program) build(ctx context.Context) (err error) {
 	return err
 }
 
-func buildUnits(ctx context.Context, t target.Target, units []string) ([]byte, error) {
+func buildUnits(ctx context.Context, t target.Target, units codegen.Units) ([]byte, error) {
 	llvm, err := toolchain.Find(t)
 	if err != nil {
 		return nil, err
 	}
-	path, err := llvm.Build(ctx, t, units)
+	path, err := llvm.Build(ctx, t, units.Text())
 	if err != nil {
 		return nil, err
 	}

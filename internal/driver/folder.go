@@ -8,6 +8,7 @@ import (
 	"io"
 	"path/filepath"
 
+	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/hf"
 	"github.com/dscc-dev/dscc/internal/mapfile"
@@ -119,7 +120,7 @@ func (p *Program) files(final string) map[string]func(io.Writer) error {
 		codeFile(p.Target()): text(string(p.code)),
 		folder.WeightsFile:   func(w io.Writer) error { return safetensors.WriteSources(w, sources, p.metadata) },
 	}
-	for i, unit := range p.units {
+	for i, unit := range p.units.Text() {
 		files[unitFile(i)] = text(unit)
 	}
 	p.addHostFiles(files, text)
@@ -205,7 +206,8 @@ func (p *Program) readFiles(dir string, m *folder.Manifest) (err error) {
 }
 
 // readUnits reads a folder's numbered files of LLVM IR.
-func readUnits(dir string, m *folder.Manifest, name func(i int) string) (units []string, err error) {
+func readUnits(dir string, m *folder.Manifest, name func(i int) string) (codegen.Units, error) {
+	var units []string
 	for i := 0; m.Files[name(i)] != ""; i++ {
 		unit, err := m.Read(dir, name(i))
 		if err != nil {
@@ -213,5 +215,5 @@ func readUnits(dir string, m *folder.Manifest, name func(i int) string) (units [
 		}
 		units = append(units, string(unit))
 	}
-	return units, nil
+	return func() []string { return units }, nil
 }

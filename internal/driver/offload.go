@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/store/folder"
@@ -12,8 +13,8 @@ import (
 
 // hostCode is the CPU's side of a GPU program that offloads.
 type hostCode struct {
-	units []string // LLVM IR
-	code  []byte   // a shared object
+	units codegen.Units
+	code  []byte // a shared object
 }
 
 func hostUnitFile(i int) string { return fmt.Sprintf("host-%d.ll", i) }
@@ -37,7 +38,7 @@ func (p *Program) addHostFiles(files map[string]func(io.Writer) error, text func
 	if p.offloads() {
 		files[codeFile(p.layout.HostTarget)] = text(string(p.host.code))
 	}
-	for i, unit := range p.host.units {
+	for i, unit := range p.host.units.Text() {
 		files[hostUnitFile(i)] = text(unit)
 	}
 }

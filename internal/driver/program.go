@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/device/cpu"
@@ -23,7 +24,7 @@ type Program struct {
 	config config.Config
 	layout *program.Program
 	final  *ir.Module
-	units  []string // LLVM IR
+	units  codegen.Units
 	origin origin
 	models []*ir.Module // before any pass, if [Program.widenFor] may need them
 

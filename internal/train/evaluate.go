@@ -92,16 +92,22 @@ func newEvaluator(p *driver.Program, source *data.Source) (*sweep, error) {
 		p.Warn(fmt.Sprintf("%s: no input of the model reads %s", source.Name(), show.Names(unused)))
 	}
 	s, samples := p.Settings(), set.Len()
-	if left := samples % s.MicroBatch; left > 0 && !s.Padding {
-		reason := fmt.Sprintf("they do not fill a micro-batch of %d, and %s", s.MicroBatch, s.WhyWhole())
+	unit, size, key := "micro-batch", s.MicroBatch, "train_micro_batch_size_per_gpu"
+	if s.GlobalLoss {
+		unit, size, key = "batch", s.GlobalBatch(), "train_batch_size"
+	}
+	if left := samples % size; left > 0 && !s.Padding {
+		reason := fmt.Sprintf("they do not fill a %s of %d, and %s", unit, size, s.WhyWhole())
 		if samples -= left; samples == 0 {
-			return nil, badinput.Errorf("%s has only %d samples: %s; use a smaller train_micro_batch_size_per_gpu", source.Name(), left, reason)
+			return nil, badinput.Errorf("%s has only %d samples: %s; use a smaller %s", source.Name(), left, reason, key)
 		}
 		p.Warn(fmt.Sprintf("%s: evaluation leaves out the last %d samples: %s", source.Name(), left, reason))
 	}
 	v := &sweep{source: source, set: set, samples: samples}
 	if source.Lengths() != nil && s.Padding && data.CanTrim(p.ShrinkingInputs(), s.Tokens > 0) {
-		v.fit = ownLength
+		if v.fit = ownLength; s.GlobalLoss {
+			v.fit = wholeBatch
+		}
 	}
 	return v, nil
 }
@@ -127,7 +133,7 @@ func (v *sweep) evaluate(ctx context.Context, engine *runtime.Engine) (*outcome,
 	err := v.each(ctx, engine, func(first int, batches runtime.Batches) error {
 		tallies, err := engine.EvalTallies(ctx, batches)
 		for i, t := range tallies {
-			if position := first + i*engine.Settings().MicroBatch; position < v.samples {
+			if position := first + i*engine.Settings().MicroBatch; position < v.samples || engine.Settings().GlobalLoss { // each then has an equal share of the loss
 				if driver.IsFinite(total.Sum) {
 					firstBad = position
 				}

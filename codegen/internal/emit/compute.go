@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/llir/llvm/ir/constant"
 	"github.com/llir/llvm/ir/enum"
@@ -48,19 +49,32 @@ func scalar(kind loop.Kind, bits int64) constant.Constant {
 func i32(n int) constant.Constant { return scalar(loop.I32, int64(n)) }
 func i64(n int) constant.Constant { return scalar(loop.I64, int64(n)) }
 
+// literal is a constant vector that is printed once. llir would print every lane again at each use.
+type literal struct {
+	typ   types.Type
+	ident string
+}
+
+func (l literal) Type() types.Type { return l.typ }
+func (l literal) String() string   { return l.typ.String() + " " + l.ident }
+func (l literal) Ident() string    { return l.ident }
+
 func vector(t loop.Type, lane func(i int) int64) value.Value {
-	lanes := make([]constant.Constant, t.Lanes)
-	zero := true
-	for i := range lanes {
-		lanes[i], zero = scalar(t.Kind, lane(i)), zero && lane(i) == 0
+	if t.Lanes == 1 {
+		return scalar(t.Kind, lane(0))
 	}
-	switch {
-	case t.Lanes == 1:
-		return lanes[0]
-	case zero:
+	lanes, zero := make([]string, t.Lanes), true
+	for i := range lanes {
+		if zero = zero && lane(i) == 0; i > 0 && lane(i) == lane(i-1) {
+			lanes[i] = lanes[i-1]
+		} else {
+			lanes[i] = scalar(t.Kind, lane(i)).String()
+		}
+	}
+	if zero {
 		return constant.NewZeroInitializer(llvmType(t))
 	}
-	return constant.NewVector(llvmType(t).(*types.VectorType), lanes...)
+	return literal{llvmType(t), "<" + strings.Join(lanes, ", ") + ">"}
 }
 
 var (
