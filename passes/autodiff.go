@@ -40,7 +40,7 @@ func backpropagate(c *compilation) *tape {
 	t := &tape{Builder: b, c: c, gradType: c.Strategy.GradType, active: map[*ir.Value]bool{}, owner: map[*ir.Value]*ir.Global{},
 		cotangents: map[*ir.Value]*ir.Value{}, sums: map[*ir.Global]*ir.Value{}}
 	t.findActive(forward)
-	if goal != nil {
+	if goal != nil && writtenBy(b.Func)[goal] { // of a stage's chunks, only the last has it
 		loss := c.takeStore(b.Func, goal)
 		t.contribute(loss, b.Full(loss.Type, 1))
 	}
@@ -126,7 +126,7 @@ func (t *tape) handedBack(v *ir.Value) *ir.Global {
 	if v.Global == nil || v.Global.Kind != ir.Inbound && v.Global.Kind != ir.Outbound {
 		return nil
 	}
-	return t.Module.Global(ir.Cotangent, v.Global.Name)
+	return t.Module.GlobalOf(t.Func.Entry, ir.Cotangent, v.Global.Name)
 }
 
 // handBack stores the gradients of the values that the stage before handed on.
