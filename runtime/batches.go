@@ -2,6 +2,7 @@ package runtime
 
 import (
 	"context"
+	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
@@ -9,7 +10,7 @@ import (
 )
 
 // Batches gives a replica's micro-batches of one step, which count from 0. In a pipeline, every stage
-// of a replica gives the same ones.
+// of a replica gives the same ones. An interleaved stage asks for each again in each of its chunks.
 type Batches func(micro int) Batch
 
 // TrainBatch runs one whole optimizer step: every micro-batch forward and backward, the reduction, and
@@ -106,25 +107,25 @@ func (e *Engine) follow(ctx context.Context, call program.Call, batches Batches,
 	if err := e.call(ctx, call); err != nil {
 		return err
 	}
-	table, slots := scheduleOf(e.program, call), e.program.Slots.Count
-	if call != program.TrainBatch {
-		slots = 1
-	}
+	table := scheduleOf(e.program, call)
 	clear(e.calls)
 	for routine := range table.Calls() {
-		micro := e.calls[routine]
-		e.calls[routine]++
-		if routine == table.Feeds {
+		micro, slot := e.calls[routine], 0
+		if e.calls[routine]++; call == program.TrainBatch {
+			slot = micro % len(e.routines[routine])
+		}
+		feeds := routine == table.Feeds || slices.Contains(table.AlsoFeeds, routine)
+		if feeds {
 			if err := e.prepare(batches(micro), e.passes()+micro); err != nil {
 				return e.fail(err)
 			}
 		}
-		if err := e.runIn(ctx, routine, micro%slots); err != nil {
+		if err := e.runIn(ctx, routine, slot); err != nil {
 			return e.fail(err)
 		}
-		if routine == table.Feeds {
+		if feeds {
 			err := e.checkLookups(ctx)
-			if err == nil && fed != nil {
+			if err == nil && fed != nil && routine == table.Feeds {
 				err = fed()
 			}
 			if err != nil {
