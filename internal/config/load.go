@@ -18,15 +18,12 @@ const (
 type Options struct {
 	Ranks             int      // 0 means 1
 	Set               []string // KEY=VALUE with dotted keys, applied in order; null removes a key
-	Defaults          []string // likewise, in place of a file when there is none; Set overrides them
+	Defaults          Defaults // the model's own
 	LR                float64  // if not 0, sets optimizer.params.lr, and a scheduler's own rates to match
 	BatchSize         int      // if not 0, sets train_batch_size, and the micro-batch and accumulation to match
 	DefaultMicroBatch int      // the model's fixed batch, or 0
 	TotalSteps        int      // 0 if unknown
 	Epochs, Samples   int      // if both are known, the run also ends after so many passes over so many samples
-
-	// DefaultLR, if not nil, gives Adam and its relatives their rate where no key does, even in a file. It is told whether the config asks for LoRA.
-	DefaultLR func(lora bool) float64
 
 	// OpenEnded accepts a schedule that needs the length of the run when nothing gives it. See [Config.CheckEnd].
 	OpenEnded bool
@@ -35,10 +32,18 @@ type Options struct {
 	Note func(string)
 }
 
+// Defaults is what suits a model better than the usual defaults.
+type Defaults struct {
+	Set []string // as [Options.Set], in place of a file when there is none
+
+	// Unless they are 0, these are the rate of Adam and its relatives where no key gives one, even in a file: without LoRA, and with it.
+	LR, LoRALR float64
+}
+
 // Load reads and resolves a config file. An empty path gives the defaults: AdamW in float32.
 func Load(path string, o Options) (Config, error) {
 	if path == "" {
-		settings, err := defaultSettings(o.Defaults)
+		settings, err := defaultSettings(o.Defaults.Set)
 		if err != nil {
 			return Config{}, err
 		}

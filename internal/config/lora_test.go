@@ -25,7 +25,7 @@ func TestTargetModulesTakesPEFTsForms(t *testing.T) {
 
 func TestDefaultsGiveWayInSilence(t *testing.T) {
 	o := Options{
-		Defaults: []string{keyClipping + "=1", keyLR + "=0.5", keyBetas + "=[0.1,0.2]"}, Set: []string{keyLR + "=0.25", keyOptimizer + "=SGD"},
+		Defaults: Defaults{Set: []string{keyClipping + "=1", keyLR + "=0.5", keyBetas + "=[0.1,0.2]"}}, Set: []string{keyLR + "=0.25", keyOptimizer + "=SGD"},
 		Note: func(note string) { t.Errorf("there is the note %s", note) },
 	}
 	if c, err := Load("", o); err != nil || c.Clip != 1 || c.Schedule.MaxLR != 0.25 {

@@ -61,10 +61,14 @@ func (r resolver) scheduleOfKind(a strategy.Algorithm) (program.Schedule, error)
 }
 
 func (r resolver) lr(a strategy.Algorithm) float64 {
-	if r.DefaultLR != nil && hasBetas(a) {
-		return get(r.values, keyLR, r.DefaultLR(r.stated(keyLoRARank)))
+	own := r.Defaults.LR
+	if r.stated(keyLoRARank) {
+		own = r.Defaults.LoRALR
 	}
-	return get(r.values, keyLR, defaultLR(a))
+	if own == 0 || !hasBetas(a) {
+		own = defaultLR(a)
+	}
+	return get(r.values, keyLR, own)
 }
 
 // ownsRate reports whether a schedule has no use for the optimizer's rate.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 
+	"github.com/dscc-dev/dscc/internal/config"
 	"github.com/dscc-dev/dscc/internal/frontend"
 	"github.com/dscc-dev/dscc/internal/hf"
 	"github.com/dscc-dev/dscc/passes"
@@ -17,8 +18,7 @@ func (j *Job) suit(model frontend.Model) {
 		return
 	}
 	j.Loss = cmp.Or(j.Loss, j.lossOf(pretrained))
-	j.defaults = []string{"optimizer.params.weight_decay=0", "gradient_clipping=1"}
-	j.defaultLR = func(lora bool) float64 { return fineTuningRate(pretrained, lora || j.Adapter != "") }
+	j.defaults = j.fineTuning(pretrained)
 	if len(j.InputShapes[data.Unnamed]) == 1 && j.Dims[hf.Sequence] == 0 { // a stream of tokens has no length of its own
 		dims := map[string]int{hf.Sequence: pretrained.DefaultLength()}
 		maps.Copy(dims, j.Dims)
@@ -43,13 +43,13 @@ func (j *Job) lossOf(model frontend.Pretrained) passes.Loss {
 	return passes.CrossEntropy
 }
 
-// fineTuningRate is far below the rate for new weights, which would undo the pretraining. An adapter's is about ten times the model's.
-func fineTuningRate(model frontend.Pretrained, adapter bool) float64 {
-	switch {
-	case adapter:
-		return 3e-4
-	case model.IsEncoder():
-		return 5e-5
+// fineTuning has rates far below those for new weights, which would undo the pretraining. An adapter's is about ten times the model's.
+func (j *Job) fineTuning(model frontend.Pretrained) config.Defaults {
+	d := config.Defaults{Set: []string{"optimizer.params.weight_decay=0", "gradient_clipping=1"}, LR: 2e-5, LoRALR: 3e-4}
+	if j.Adapter != "" {
+		d.LR = d.LoRALR
+	} else if model.IsEncoder() {
+		d.LR = 5e-5
 	}
-	return 2e-5
+	return d
 }

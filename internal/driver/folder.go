@@ -156,7 +156,7 @@ func openFolder(dir string, job Job) (*Program, error) {
 		return nil, folder.Damaged(dir, "%w", err)
 	}
 	if len(m.Pretrained) > 0 { // a config with no rate left it to the model
-		job.defaultLR = func(bool) float64 { return p.config.Schedule.MaxLR }
+		job.defaults = config.Defaults{LR: p.config.Schedule.MaxLR, LoRALR: p.config.Schedule.MaxLR}
 	}
 	if err := p.checkAgreement(job); err != nil {
 		return nil, err

@@ -76,9 +76,8 @@ type Job struct {
 	Warn      func(message string)            // receives warnings and notices, now and when the program runs
 	AfterPass func(pass string, m *ir.Module) // sees the IR as each pass leaves it
 
-	adapter   *passes.Adapter         // Adapter, or the config's new one, as it fits the model
-	defaults  []string                // stand in for a config, where the model has its own
-	defaultLR func(lora bool) float64 // see [config.Options.DefaultLR]
+	adapter  *passes.Adapter // Adapter, or the config's new one, as it fits the model
+	defaults config.Defaults // the model's own
 }
 
 func (j *Job) warn(message string) {
@@ -90,7 +89,7 @@ func (j *Job) warn(message string) {
 func (j *Job) configOptions(microBatch int) config.Options {
 	o := config.Options{
 		Ranks: max(cmp.Or(j.Ranks, launch.Size()), 1), Set: j.Set, LR: j.LR, BatchSize: j.BatchSize, Defaults: j.defaults, DefaultMicroBatch: microBatch, Note: j.warn,
-		TotalSteps: j.TotalSteps, Epochs: j.Epochs, DefaultLR: j.defaultLR, OpenEnded: true,
+		TotalSteps: j.TotalSteps, Epochs: j.Epochs, OpenEnded: true,
 	}
 	for _, shape := range j.InputShapes {
 		if len(shape) > 0 {
