@@ -210,8 +210,8 @@ func (c *config) check(f *family) error {
 		return fmt.Errorf("pad_token_id is %d, and the vocabulary has %d tokens; correct it", *c.PadToken, c.Vocabulary)
 	case c.LayerTypes != nil && len(c.LayerTypes) != c.Layers, c.RopeLayers != nil && len(c.RopeLayers) < c.Layers:
 		return fmt.Errorf("layer_types and no_rope_layers need an entry for each of the %d layers; correct them", c.Layers)
-	case !slices.Contains([]string{"", Regression, MultiLabel, singleLabel}, c.ProblemType):
-		return fmt.Errorf("problem_type %.80q is unknown; use %s", c.ProblemType, show.Names([]string{singleLabel, MultiLabel, Regression}))
+	case !slices.Contains([]string{"", Regression, MultiLabel, SingleLabel}, c.ProblemType):
+		return fmt.Errorf("problem_type %.80q is unknown; use %s", c.ProblemType, show.Names([]string{SingleLabel, MultiLabel, Regression}))
 	}
 	for _, t := range c.LayerTypes {
 		if t != fullAttention && t != slidingAttention {

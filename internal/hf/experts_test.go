@@ -24,7 +24,7 @@ func runMixture(t *testing.T, fields string, routerScale float64) mixture {
 	dir, config := t.TempDir(), fmt.Sprintf(`{"hidden_size": %d, "intermediate_size": %d, "moe_intermediate_size": %[2]d, "num_local_experts": %d,
 		"num_experts_per_tok": %d, "num_attention_heads": 1, "num_key_value_heads": 1, "hidden_act": "tanh", %s}`,
 		mixtureWidth, mixtureInner, mixtureExperts, mixtureChoices, fields)
-	err := os.WriteFile(filepath.Join(dir, configFile), []byte(config), 0o666)
+	err := os.WriteFile(filepath.Join(dir, ConfigFile), []byte(config), 0o666)
 	model, opening := Open(dir)
 	if err = cmp.Or(err, opening); err != nil {
 		t.Fatal(err)

@@ -22,7 +22,7 @@ const (
 
 // The values of a classifier's problem_type.
 const (
-	singleLabel = "single_label_classification"
+	SingleLabel = "single_label_classification"
 	MultiLabel  = "multi_label_classification"
 	Regression  = "regression"
 )

@@ -28,7 +28,12 @@ const (
 	Sequence      = "sequence"
 )
 
-const configFile = "config.json"
+// The files of a model's folder.
+const (
+	ConfigFile  = "config.json"
+	WeightsFile = "model.safetensors"
+	indexFile   = WeightsFile + ".index.json" // of weights in several files
+)
 
 // Model is a folder with a config.json. Its weights are opened when it is first built, and may be absent.
 type Model struct {
@@ -36,19 +41,19 @@ type Model struct {
 	family  *family
 	config  *config
 	task    Task
-	tensors func() (tensors, error)
+	weights func() (*opened, error)
 }
 
 // IsModel reports whether a folder has a config.json.
 func IsModel(dir string) bool {
-	_, err := os.Stat(filepath.Join(dir, configFile))
+	_, err := os.Stat(filepath.Join(dir, ConfigFile))
 	return err == nil
 }
 
 // Open reads a model's config, and refuses by name whatever in it is not built.
 func Open(dir string) (*Model, error) {
-	path := filepath.Join(dir, configFile)
-	m := &Model{dir: dir, tensors: sync.OnceValues(func() (tensors, error) { return openTensors(dir) })}
+	path := filepath.Join(dir, ConfigFile)
+	m := &Model{dir: dir, weights: sync.OnceValues(func() (*opened, error) { return openWeights(dir) })}
 	var err error
 	if m.family, m.config, err = readConfig(path); err == nil {
 		m.task, err = taskOf(m.family, m.config)
@@ -61,7 +66,7 @@ func Open(dir string) (*Model, error) {
 
 // Files lists what building the model in a folder reads.
 func Files(dir string) []string {
-	return append(weightfile.Files(weightsPath(dir)), filepath.Join(dir, configFile))
+	return append(weightfile.Files(weightsPath(dir)), filepath.Join(dir, ConfigFile))
 }
 
 // Dir is the model's folder.
@@ -108,9 +113,6 @@ func (m *Model) firstPosition() int {
 	return 0
 }
 
-// Blocks is a glob over the modules that are the model's layers.
-func (m *Model) Blocks() string { return "*" + m.family.names.layers + ".*" }
-
 // Options settles what a config leaves open.
 type Options struct {
 	Batch, Length int
@@ -134,11 +136,11 @@ func (m *Model) build(o Options, define func(*graph)) (*ir.Module, error) {
 		return nil, badinput.Errorf("%s has embeddings for %d positions, and a sample has %d tokens; use shorter samples, or a smaller %v",
 			m.dir, m.MaxLength(), o.Length, option.Dims.Taking(Sequence+"=N"))
 	}
-	stored, err := m.tensors()
+	files, err := m.weights()
 	if err != nil {
 		return nil, err
 	}
-	g := &graph{model: m, family: m.family, config: m.config, options: o, stored: stored, task: m.task, base: m.family.base}
+	g := &graph{model: m, family: m.family, config: m.config, options: o, opened: files, task: m.task, base: m.family.base}
 	if o.Classes != nil && !g.task.classifies() {
 		g.task = Classification
 	} else if g.task == Embedding {
@@ -160,11 +162,11 @@ func (m *Model) build(o Options, define func(*graph)) (*ir.Module, error) {
 // graph is a model while it is being built.
 type graph struct {
 	*nn.Builder
+	*opened
 	model   *Model
 	family  *family
 	config  *config
 	options Options
-	stored  tensors // nil if the folder has no weights
 	task    Task
 	base    string // the path of the module that has all but the head
 

@@ -32,7 +32,7 @@ func must(t *testing.T, err error) {
 
 func folderWithConfig(t *testing.T, config string) string {
 	dir := t.TempDir()
-	must(t, os.WriteFile(filepath.Join(dir, configFile), []byte(config), 0o666))
+	must(t, os.WriteFile(filepath.Join(dir, ConfigFile), []byte(config), 0o666))
 	return dir
 }
 

@@ -23,12 +23,6 @@ import (
 
 // This file says what goes in a folder that transformers loads.
 
-// The files of such a folder.
-const (
-	ConfigFile  = configFile
-	WeightsFile = "model.safetensors"
-)
-
 // companions are the files that go with a model as they are: its tokenizer, its chat template and its settings for generation.
 var companions = strings.Fields(`tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt
 	tokenizer.model spiece.model sentencepiece.bpe.model chat_template.jinja chat_template.json generation_config.json`)
@@ -46,7 +40,7 @@ var dtypeNames = map[ir.DType]string{ir.F32: "float32", ir.BF16: "bfloat16", ir.
 // Describe returns every file of a saved model but its weights, by name.
 func (m *Model) Describe(c Changes) (map[string][]byte, error) {
 	files := map[string][]byte{}
-	for _, name := range append([]string{configFile}, companions...) {
+	for _, name := range append([]string{ConfigFile}, companions...) {
 		if content, err := os.ReadFile(filepath.Join(m.dir, name)); err == nil {
 			files[name] = content
 		} else if !errors.Is(err, fs.ErrNotExist) {
@@ -54,8 +48,8 @@ func (m *Model) Describe(c Changes) (map[string][]byte, error) {
 		}
 	}
 	var stored fields
-	if err := json.NewDecoder(textfile.NewReader(bytes.NewReader(files[configFile]))).Decode(&stored); err != nil {
-		return nil, badinput.Errorf("%s has changed since it was opened: %w", filepath.Join(m.dir, configFile), err)
+	if err := json.NewDecoder(textfile.NewReader(bytes.NewReader(files[ConfigFile]))).Decode(&stored); err != nil {
+		return nil, badinput.Errorf("%s has changed since it was opened: %w", filepath.Join(m.dir, ConfigFile), err)
 	}
 	changed := map[string]any{"architectures": []string{m.Architecture(c.Classes)}, "dtype": dtypeNames[c.DType]}
 	if stored["torch_dtype"] != nil { // which earlier releases of transformers read
@@ -78,12 +72,9 @@ func (m *Model) Describe(c Changes) (map[string][]byte, error) {
 		stored[name], _ = json.Marshal(value) // none can fail
 	}
 	text, err := json.MarshalIndent(stored, "", "  ")
-	files[configFile] = append(text, '\n')
+	files[ConfigFile] = append(text, '\n')
 	return files, err
 }
-
-// SingleLabel is the problem_type of a classifier that chooses one class.
-const SingleLabel = singleLabel
 
 // Shards spreads some tensors over files of about a size at most, with an index if there are several.
 func Shards(tensors map[string]ir.Source, shardBytes int, metadata map[string]string) modelfolder.Contents {
@@ -108,7 +99,7 @@ func Shards(tensors map[string]ir.Source, shardBytes int, metadata map[string]st
 	}
 	if len(shards) > 1 {
 		index, _ := json.MarshalIndent(map[string]any{"metadata": map[string]int{"total_size": total}, "weight_map": homes}, "", "  ") // it cannot fail
-		contents.Add(map[string][]byte{WeightsFile + ".index.json": append(index, '\n')})
+		contents.Add(map[string][]byte{indexFile: append(index, '\n')})
 	}
 	return contents
 }

@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/option"
@@ -23,7 +24,7 @@ type tensors map[string]ir.Source
 
 // weightsPath is the file or the index that transformers would load, or "" if there is neither.
 func weightsPath(dir string) string {
-	for _, name := range []string{"model.safetensors", "model.safetensors.index.json"} {
+	for _, name := range []string{WeightsFile, indexFile} {
 		if _, err := os.Lstat(filepath.Join(dir, name)); err == nil {
 			return filepath.Join(dir, name)
 		}
@@ -31,16 +32,28 @@ func weightsPath(dir string) string {
 	return ""
 }
 
-func openTensors(dir string) (tensors, error) {
+// opened is a model's weights, which all its builds share.
+type opened struct {
+	stored   tensors  // nil if the folder has no weights
+	compared sync.Map // for a pair of names, what [opened.equal] calls
+}
+
+func openWeights(dir string) (*opened, error) {
 	path := weightsPath(dir)
 	if path == "" {
-		return nil, nil
+		return &opened{}, nil
 	}
 	file, err := weightfile.Open(path, nil)
 	if err != nil {
 		return nil, err
 	}
-	return file.Tensors, nil
+	return &opened{stored: file.Tensors}, nil
+}
+
+// equal reports whether two stored tensors have the same values. It reads each pair only once.
+func (o *opened) equal(a, b string) (bool, error) {
+	once, _ := o.compared.LoadOrStore([2]string{a, b}, sync.OnceValues(func() (bool, error) { return weights.Equal(o.stored[a], o.stored[b]) }))
+	return once.(func() (bool, error))()
 }
 
 var tensorFlowNames = strings.NewReplacer("LayerNorm.weight", "LayerNorm.gamma", "LayerNorm.bias", "LayerNorm.beta")
@@ -61,11 +74,11 @@ func (t tensors) find(name, base string) string {
 // storedApart reports whether the files have different values for two weights that the config ties.
 // transformers then leaves them untied.
 func (g *graph) storedApart(a, b string) bool {
-	first, second := g.stored[g.stored.find(a, g.family.base)], g.stored[b]
-	if first == nil || second == nil {
+	first := g.stored.find(a, g.family.base)
+	if first == "" || g.stored[b] == nil {
 		return false
 	}
-	same, err := weights.Equal(first, second)
+	same, err := g.equal(first, b)
 	if err != nil {
 		ir.Fail("%v", err)
 	} else if !same {
@@ -96,7 +109,7 @@ func (g *graph) bindWeights() error {
 		case s == nil:
 			missing = append(missing, p.Name)
 		default:
-			return fmt.Errorf("%q is %v, and by %s it should be %v; use the config and the weights of one model", stored, s.Stored(), configFile, p.Shape)
+			return fmt.Errorf("%q is %v, and by %s it should be %v; use the config and the weights of one model", stored, s.Stored(), ConfigFile, p.Shape)
 		}
 	}
 	if len(missing) > 0 {
@@ -104,7 +117,7 @@ func (g *graph) bindWeights() error {
 	}
 	maps.DeleteFunc(unread, func(name string, _ ir.Source) bool { return !inLayer.MatchString(name) || derived.MatchString(name) })
 	if len(unread) > 0 {
-		return fmt.Errorf("by %s the model has no place for %s; use the config and the weights of one model", configFile, show.Names(slices.Sorted(maps.Keys(unread))))
+		return fmt.Errorf("by %s the model has no place for %s; use the config and the weights of one model", ConfigFile, show.Names(slices.Sorted(maps.Keys(unread))))
 	}
 	weights.Restack(values, params)
 	for _, p := range params {
