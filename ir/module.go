@@ -91,6 +91,7 @@ type Func struct {
 	Domain  Shape
 	Results []*Value
 	Host    bool // a GPU program runs it on the CPU, in host memory
+	Ragged  bool // its last argument adds up to the rows of its results that are in use, and it may leave the rest unwritten
 }
 
 // Nest is the arrangement of a kernel's loops.
