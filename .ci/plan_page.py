@@ -46,7 +46,7 @@ def opened(browser: Browser, *args: str, width: int = 1200) -> Iterator[tuple[Pa
 def check_pipeline(browser: Browser) -> None:
     job = ["--ranks", "4", "--set", "pipeline.stages=2", "--set", "gradient_accumulation_steps=4", "--set", "dscc.bucket_cap_mb=0.1"]
     with opened(browser, *GPT2, *job) as (page, plan):
-        expect(page.locator("#summary")).to_contain_text("on 4 ranks in 2 stages")
+        expect(page.locator("#summary")).to_contain_text("2 stages, DDP, on 4 ranks")
         assert json.loads(page.locator("#config-text").inner_text()) == plan["config"]
         activations, backward = share(page, "memory", "3fa579"), share(page, "timeline", "e0803c")
         assert activations > 0.1 and backward > 0.01
@@ -78,6 +78,20 @@ def check_pipeline(browser: Browser) -> None:
         expect(page.locator("#lines")).to_contain_text("schedule @eval_batch")
 
 
+def check_mesh_and_schedules(browser: Browser) -> None:
+    job = ["--ranks", "8", "--set", "pipeline={stages: 2, schedule: 'zero_bubble'}", "--set", "tensor_parallel.autotp_size=2", "--set", "gradient_accumulation_steps=4"]
+    with opened(browser, *GPT2, *job) as (page, plan):
+        expect(page.locator("#axes")).to_contain_text("pipeline 2 × data 2 × tensor 2")
+        for group in plan["mesh"]["groups"]:
+            page.locator("#groups").get_by_role("button", name=group["name"], exact=True).click()
+            page.locator("#ranks i").nth(group["ranks"][0]).hover()
+            expect(page.locator("#ranks .peer")).to_have_text([str(rank) for rank in group["ranks"]])
+        expect(page.locator("#schedules .bar").first).to_contain_text("zero_bubbleAs compiled")
+        for schedule in "1f1b", "interleaved", "zero_bubble":
+            assert share(page, f"schedule-{schedule}", "3fa579") > 0.05
+            assert (share(page, f"schedule-{schedule}", "5b8fdc") > 0) == (schedule == "zero_bubble")
+
+
 def check_names_stay_text(browser: Browser) -> None:
     name = "</script><b id=marked>{{content}} &amp; 'é'"
     text = Path("golden/models/two_layers.ir").read_text().replace("@w1", f'@"{name}"').replace("tanh %sum", f'tanh %sum in "{name}"')
@@ -100,6 +114,6 @@ def check_one_rank_on_a_phone(browser: Browser) -> None:
 with sync_playwright() as playwright:
     quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
     chromium = playwright.chromium.launch(executable_path=CHROMIUM, args=quiet)
-    for check in check_pipeline, check_names_stay_text, check_one_rank_on_a_phone:
+    for check in check_pipeline, check_mesh_and_schedules, check_names_stay_text, check_one_rank_on_a_phone:
         check(chromium)
         print("ok", check.__name__)

@@ -30,7 +30,7 @@ func WritePage(w io.Writer, p *driver.Program, c Cluster, history *History) erro
 		return err
 	}
 	m.Filled = filled(p)
-	html := page.Page{Title: filepath.Base(p.Name()), Plan: plan, Program: p.Layout(), Final: p.Final(), Cluster: m}
+	html := page.Page{Title: filepath.Base(p.Name()), Plan: plan, Program: p.Layout(), Final: p.Final(), Pipeline: p.Config().Pipeline, Cluster: m}
 	if history != nil {
 		html.History = &history.passes
 	}

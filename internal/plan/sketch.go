@@ -41,20 +41,14 @@ func probeOf(p *driver.Program, m simulate.Model) (*probe, error) {
 			return nil, err
 		}
 		for _, r := range routines {
-			f := p.Final().Parts()[stage].Func(r.Name)
-			var purposes []ir.Purpose // by ticket
-			for _, v := range f.Values {
-				if v.Op.Class() == ir.Collective {
-					purposes = append(purposes, v.Purpose)
-				}
-			}
+			starts := simulate.Collectives(p.Final().Parts()[stage].Func(r.Name))
 			for i := range r.Instrs {
 				switch in := &r.Instrs[i]; {
 				case in.Op == ir.OpCall && r.Name == "update":
 					pr.update += m.Kernel(part, in)
 				case in.Op == ir.OpCall:
 					pr.pass, pr.launches = pr.pass+each*m.Kernel(part, in), pr.launches+each
-				case in.Op.IsCollective() && purposes[in.Ticket] == ir.ForActivations:
+				case in.Op.IsCollective() && starts[in.Ticket].Purpose == ir.ForActivations:
 					pr.traffic[in.Op] = flow{pr.traffic[in.Op].calls + each, pr.traffic[in.Op].bytes + each*float64(in.Payload())}
 				}
 			}

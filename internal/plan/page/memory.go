@@ -1,6 +1,7 @@
 package page
 
 import (
+	"github.com/dscc-dev/dscc/internal/plan/simulate"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -32,6 +33,7 @@ func (p *Page) liveBytes(part *program.Program, f *ir.Func, r *program.Routine) 
 		}
 	}
 	var lives []*life
+	starts := simulate.Collectives(f)
 	current, flights := map[program.Span]*life{}, map[int][]*life{}
 	for i, in := range r.Instrs {
 		reads, read := p.reads(in), map[program.Span]bool{}
@@ -51,10 +53,11 @@ func (p *Page) liveBytes(part *program.Program, f *ir.Func, r *program.Routine) 
 			if l.last = i; in.Op.IsCollective() || in.Op.IsTransfer() {
 				flights[in.Ticket] = append(flights[in.Ticket], l)
 			}
-			switch in.Op {
-			case ir.OpAllGather:
+			switch {
+			case !in.Op.IsCollective() || starts[in.Ticket].Purpose == ir.ForActivations:
+			case in.Op == ir.OpAllGather:
 				l.use = gathered
-			case ir.OpAllReduce, ir.OpReduceScatter:
+			case in.Op == ir.OpAllReduce || in.Op == ir.OpReduceScatter:
 				l.use = inFlight
 			}
 		}

@@ -16,6 +16,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/plan/simulate"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 var (
@@ -29,12 +30,13 @@ var (
 
 // Page is what a page shows.
 type Page struct {
-	Title   string
-	Plan    any // marshalled as JSON
-	Program *program.Program
-	Final   *ir.Module
-	Cluster simulate.Model
-	History *History // may be nil
+	Title    string
+	Plan     any // marshalled as JSON
+	Program  *program.Program
+	Final    *ir.Module
+	Pipeline strategy.Pipeline
+	Cluster  simulate.Model
+	History  *History // may be nil
 }
 
 // Write writes the page.
@@ -43,7 +45,10 @@ func (p *Page) Write(w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	content := map[string]any{"title": p.Title, "plan": p.Plan, "stages": stages, "kernels": p.kernels(), "passes": []pass{}}
+	content := map[string]any{"title": p.Title, "plan": p.Plan, "stages": stages, "timelines": p.timelines(stages), "kernels": p.kernels(), "passes": []pass{}}
+	for _, s := range stages {
+		s.thin()
+	}
 	if p.History != nil {
 		content["passes"] = p.History.passes
 	}

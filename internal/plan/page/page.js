@@ -19,7 +19,7 @@ function unpack(text) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-const { title, plan, stages, kernels, passes } = JSON.parse(await unpack($("content").textContent));
+const { title, plan, stages, timelines, kernels, passes } = JSON.parse(await unpack($("content").textContent));
 
 // Words and colours.
 
@@ -49,8 +49,8 @@ const kinds = [
   { name: "Temporaries", colour: "#b4bcc9" },
 ];
 const colours = {
-  forward: "#3fa579", backward: "#e0803c", update: "#8d6bc4", other: "#7c8696",
-  all_reduce: "#d6587f", reduce_scatter: "#e3a92c", all_gather: "#33a9c4", send: "#3b6fc4", recv: "#8db1ea",
+  forward: "#3fa579", backward: "#e0803c", "backward.weights": "#5b8fdc", update: "#8d6bc4", other: "#7c8696",
+  all_reduce: "#d6587f", reduce_scatter: "#e3a92c", all_gather: "#33a9c4", all_to_all: "#a5b83a", send: "#3b6fc4", recv: "#8db1ea",
 };
 const colourOf = (name) => colours[name] ?? colours.other;
 const swatch = (colour) => make("span", { className: "swatch", style: { background: colour } });
@@ -72,7 +72,7 @@ for (const stage of stages) {
   let now = 0;
   for (const run of stage.runs) {
     const routine = stage.routines[run.routine];
-    const phase = routine.name.split(".")[0];
+    const phase = routine.name.startsWith("backward.weights") ? "backward.weights" : routine.name.split(".")[0];
     routine.instrs.forEach((instr, i) => {
       const [begin, end] = run.times.slice(2 * i, 2 * i + 2);
       const isKernel = instr.op === "call";
@@ -94,10 +94,10 @@ const view = { from: 0, to: step, stage: stages.reduce((a, b) => (b.arena > a.ar
 
 function showSummary() {
   const { config, estimate } = plan;
-  const replicas = plan.ranks / stages.length;
+  const replicas = config.train_batch_size / config.gradient_accumulation_steps / config.train_micro_batch_size_per_gpu;
   document.title = `${title}: dscc plan`;
   $("title").textContent = title;
-  $("summary").textContent = `${plan.training}, on ${count(plan.ranks, "rank")}${stages.length > 1 ? ` in ${stages.length} stages` : ""}. ` +
+  $("summary").textContent = `${plan.training}, on ${count(plan.ranks, "rank")}. ` +
     `A step is ${count(config.train_batch_size, "sample")}: ${count(replicas, "replica")} × ` +
     `${count(config.gradient_accumulation_steps, "micro-batch", "micro-batches")} × ${config.train_micro_batch_size_per_gpu}. ` +
     `Compiled for ${plan.target.split(" (")[0]}.`;
@@ -109,10 +109,11 @@ function showSummary() {
     ["Communication", bytes(total(collectives.map((c) => c.bytes))), `in ${count(total(collectives.map((c) => c.calls)), "collective")} a step`],
     ["Distinct kernels", plan.kernels.toLocaleString("en"), `${count(plan.launches, "launch", "launches")} a step`],
   ].map(([name, figure, remark]) => make("div", {}, make("dt", {}, name), make("dd", {}, figure, make("small", {}, remark)))));
-  const { flops, bandwidth, latency } = estimate.assumed;
+  const { flops, bandwidth, latency, node_ranks, node_bandwidth, node_latency } = estimate.assumed;
   const omitted = most(stages.map((stage) => stage.omitted));
   $("assumed").textContent = `Sizes and order are the compiled program's. Times are estimated, not measured, for ranks that sustain ` +
-    `${amount(flops)}FLOP/s and send ${amount(bandwidth)}B/s with a latency of ${seconds(latency)}.` +
+    `${amount(flops)}FLOP/s and send ${amount(bandwidth)}B/s with a latency of ${seconds(latency)}` +
+    (node_ranks > 1 ? `, or ${amount(node_bandwidth)}B/s and ${seconds(node_latency)} within a node of ${node_ranks}.` : ".") +
     (omitted ? ` The ${omitted} calls in the middle of this long step repeat their neighbours, and are not drawn.` : "");
   $("config-text").textContent = JSON.stringify(config, null, 2);
 }
@@ -334,6 +335,79 @@ function showStage(stage) {
   drawCharts();
 }
 
+// The mesh. Ranks of one colour form a group, and those of the rank under the pointer are outlined.
+
+const mostRanksDrawn = 2048;
+
+function positionsOf(rank) {
+  let stride = plan.ranks;
+  return plan.mesh.axes.map(({ name, size }) => ({ name, at: Math.floor(rank / (stride /= size)) % size }));
+}
+
+function showGroup(group) {
+  fill($("groups"), plan.mesh.groups.map((g) => row(
+    make("button", { ariaPressed: g === group, onclick: () => showGroup(g) }, g.name),
+    `${count(g.ranks.length, "rank")}${g.axes?.length ? `, along ${g.axes.join(" and ")}` : ""}`,
+    Object.entries(g.collectives).map(([kind, c]) => make("div", {}, swatch(colourOf(kind)), `${kind}: ${bytes(c.bytes)} in ${count(c.calls, "call")} a step`)))));
+  const [sets, perStage] = [new Map(), plan.ranks / stages.length];
+  const drawn = Math.min(perStage, Math.ceil(mostRanksDrawn / stages.length));
+  const outline = (cells) => $("ranks").querySelectorAll("i").forEach((cell) => cell.classList.toggle("peer", cells.includes(cell)));
+  fill($("ranks"), stages.map((_, stage) => {
+    const nodes = [];
+    for (let rank = stage * perStage; rank < stage * perStage + drawn; rank++) {
+      const positions = positionsOf(rank);
+      const cell = make("i", { title: positions.map(({ name, at }) => `${name} ${at}`).join(", ") }, String(rank));
+      if (group.stages && !group.stages.includes(stage)) {
+        cell.className = "absent";
+      } else {
+        const key = positions.filter(({ name }) => !group.axes?.includes(name)).map(({ at }) => at).join();
+        if (!sets.has(key)) sets.set(key, { hue: (215 + sets.size * 137.5) % 360, cells: [] });
+        sets.get(key).cells.push(cell);
+        cell.style.background = `hsl(${sets.get(key).hue} 60% 74%)`;
+        cell.onpointerenter = () => outline(sets.get(key).cells);
+      }
+      if (!nodes.length || rank % plan.estimate.assumed.node_ranks === 0) nodes.push(make("span", {}));
+      nodes.at(-1).append(cell);
+    }
+    return make("div", {}, ...(stages.length > 1 ? [make("small", {}, `Stage ${stage}`)] : []), ...nodes, drawn < perStage ? "…" : "");
+  }));
+}
+
+function showMesh() {
+  const { axes, groups } = plan.mesh;
+  if (($("mesh").hidden = $("to-mesh").hidden = !groups.length)) return;
+  $("axes").textContent = `${axes.map(({ name, size }) => `${name} ${size}`).join(" × ")}. Ranks of one colour form a group, and a gap parts the nodes. The traffic is one rank's.`;
+  showGroup(groups[0]);
+}
+
+// The pipeline's schedules, which share an axis of their own.
+
+function drawSchedules() {
+  if (($("pipeline").hidden = $("to-pipeline").hidden = !timelines.length)) return;
+  const [longest, pitch, left] = [most(timelines.map((t) => t.shown)), stages.length > 8 ? 14 : laneHeight, 60];
+  $("schedules").replaceChildren();
+  for (const { schedule, compiled, seconds: time, shown, idle, stages: rows } of timelines) {
+    const canvas = make("canvas", { id: `schedule-${schedule}`, role: "img", ariaLabel: `The passes of each stage under ${schedule}`, style: { height: rows.length * pitch + "px" } });
+    const remark = `${compiled ? "As compiled" : "Sketched"}: ${seconds(time)}, ${percent(idle)} of it idle${shown < time ? `. The first ${seconds(shown)} is drawn` : ""}`;
+    $("schedules").append(make("div", { className: "bar" }, make("h3", {}, schedule), make("small", {}, remark)), canvas);
+    [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, canvas.clientHeight * devicePixelRatio];
+    const pen = Object.assign(canvas.getContext("2d"), { font: "11px system-ui, sans-serif", textBaseline: "middle" });
+    const x = (time) => Math.round(left + (Math.min(time, shown) / longest) * (canvas.clientWidth - left));
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    rows.forEach((timed, stage) => {
+      const middle = (stage + 0.5) * pitch;
+      Object.assign(pen, { fillStyle: getComputedStyle($("summary")).color, textAlign: "left" }).fillText(`Stage ${stage}`, 0, middle);
+      for (const { kind, chunk, micro_batch, begin, end } of timed) {
+        const width = x(end) - x(begin);
+        Object.assign(pen, { fillStyle: colourOf(kind), globalAlpha: 0.3 + 0.7 / (1 + chunk) }).fillRect(x(begin), stage * pitch, width > 3 ? width - 1 : Math.max(width, 1), pitch - 2);
+        Object.assign(pen, { fillStyle: "#10141a", globalAlpha: 1, textAlign: "center" });
+        if (pen.measureText(micro_batch + 1).width < width - 2) pen.fillText(micro_batch + 1, x(begin) + width / 2, middle);
+      }
+    });
+  }
+  fill($("pipeline-key"), ["forward", "backward", "backward.weights"].map((kind) => make("li", {}, swatch(colourOf(kind)), kind)));
+}
+
 // span names the module that holds all of a bucket, or else its two ends.
 function span(members) {
   const [first, last] = [members[0].name, members.at(-1).name];
@@ -436,8 +510,12 @@ $("whole").onclick = () => {
   Object.assign(view, { from: 0, to: step });
   drawCharts();
 };
-addEventListener("resize", drawCharts);
-matchMedia("(prefers-color-scheme: dark)").onchange = drawCharts;
+showMesh();
+drawSchedules();
+for (const redraw of [drawCharts, drawSchedules]) {
+  addEventListener("resize", redraw);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
+}
 $("find-parameter").oninput = showBuckets;
 showBuckets();
 await showPasses();

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/plan/simulate"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/runtime"
@@ -25,7 +26,7 @@ type routine struct {
 	Name   string  `json:"name"`
 	Instrs []instr `json:"instrs"`
 
-	takes, leaves bool // a micro-batch's activations
+	takes, leaves map[*ir.Global]bool // the activations that it loads, and stores
 }
 
 type instr struct {
@@ -58,52 +59,71 @@ func (p *Page) stages() (stages []*stage, err error) {
 	for i := range times {
 		times[i] = map[*program.Instr][]float32{}
 	}
+	last := 0.0
 	p.Cluster.Record = func(stage int, _ string, in *program.Instr, begin, end float64) {
-		times[stage][in] = append(times[stage][in], float32(begin), float32(end))
+		times[stage][in], last = append(times[stage][in], float32(begin), float32(end)), max(last, end)
 	}
-	if _, _, err := p.Cluster.Step(p.Program); err != nil {
+	step, _, err := p.Cluster.Step(p.Program)
+	if err != nil {
 		return nil, err
 	}
+	pace := float32(min(step/last, 1)) // ranks that share a core run faster while others idle
 	for i, part := range p.Program.Parts() {
 		called, err := runtime.StepRoutines(part)
 		if err != nil {
 			return nil, err
 		}
 		s := &stage{Arena: part.ArenaBytes, State: map[string]int{}}
-		activations := 0
 		for _, t := range part.Tensors {
-			if t.Role == ir.Activation {
-				activations += t.Bytes()
-			} else if !t.Transient && t.Offset < part.ArenaBytes {
+			if t.Role != ir.Activation && !t.Transient && t.Offset < part.ArenaBytes {
 				s.State[t.Role.String()] += t.Bytes()
 			}
 		}
-		held := 0
 		for _, r := range called {
 			at := slices.IndexFunc(s.Routines, func(known *routine) bool { return known.Name == r.Name })
 			if at < 0 {
 				at, s.Routines = len(s.Routines), append(s.Routines, p.describe(part, p.Final.Parts()[i], r))
 			}
-			if s.Routines[at].takes {
-				held = max(held-1, 0)
-			}
-			s.Runs = append(s.Runs, run{at, held * activations, timesOf(r, times[i])})
-			if s.Routines[at].leaves {
-				held++
-			}
+			s.Runs = append(s.Runs, run{Routine: at, Times: timesOf(r, times[i], pace)})
 		}
-		s.thin()
+		s.hold()
 		stages = append(stages, s)
 	}
 	return stages, nil
 }
 
+// hold finds what each run holds for others. An activation lasts from its store until the last routine that loads it.
+func (s *stage) hold() {
+	lastUser, copies, held := map[*ir.Global]*routine{}, map[*ir.Global]int{}, 0
+	for _, r := range s.Routines {
+		for g := range r.takes {
+			lastUser[g] = r
+		}
+	}
+	for i, run := range s.Runs {
+		r := s.Routines[run.Routine]
+		s.Runs[i].Held = held
+		for g := range r.takes {
+			if copies[g] > 0 && !r.leaves[g] {
+				if s.Runs[i].Held -= g.Bytes(); lastUser[g] == r {
+					copies[g], held = copies[g]-1, held-g.Bytes()
+				}
+			}
+		}
+		for g := range r.leaves {
+			if lastUser[g] != nil && lastUser[g] != r {
+				copies[g], held = copies[g]+1, held+g.Bytes()
+			}
+		}
+	}
+}
+
 // timesOf takes the next time of each of a routine's instructions. One that takes none has zeros.
-func timesOf(r *program.Routine, recorded map[*program.Instr][]float32) []float32 {
+func timesOf(r *program.Routine, recorded map[*program.Instr][]float32, pace float32) []float32 {
 	times := make([]float32, 2*len(r.Instrs))
 	for i := range r.Instrs {
 		if next := recorded[&r.Instrs[i]]; len(next) > 0 {
-			recorded[&r.Instrs[i]] = next[copy(times[2*i:], next[:2]):]
+			times[2*i], times[2*i+1], recorded[&r.Instrs[i]] = pace*next[0], pace*next[1], next[2:]
 		}
 	}
 	return times
@@ -121,33 +141,28 @@ func (s *stage) thin() {
 
 func (p *Page) describe(part *program.Program, m *ir.Module, r *program.Routine) *routine {
 	f := m.Func(r.Name)
-	out := &routine{Name: r.Name, Instrs: []instr{}, takes: f.Phase == ir.Backward, leaves: f.Phase == ir.Forward}
-	buckets, live := members(m, f), p.liveBytes(part, f, r)
+	out := &routine{Name: r.Name, Instrs: []instr{}, takes: map[*ir.Global]bool{}, leaves: map[*ir.Global]bool{}}
+	for _, v := range f.Values {
+		if v.Op == ir.OpLoad && v.Global.Role == ir.Activation {
+			out.takes[v.Global] = true
+		} else if v.Op == ir.OpStore && v.Global.Role == ir.Activation {
+			out.leaves[v.Global] = true
+		}
+	}
+	starts, live := simulate.Collectives(f), p.liveBytes(part, f, r)
 	for i, in := range r.Instrs {
 		next := instr{Op: collective.KindOf(in.Op), Kernel: in.Kernel, Scope: in.Scope, Live: live[i]}
 		if in.Op.IsCollective() {
 			next.Group, next.DType, next.Bytes = in.Group, in.DType, in.Payload()
-			for _, g := range buckets[in.Ticket] {
-				whole := g.WholeType()
-				next.Members = append(next.Members, member{g.Name, whole.Shape.String(), whole.Size() * in.DType.Size()})
+			blocks, gathered := in.Operands()
+			if in.Op == ir.OpAllGather {
+				blocks = gathered
+			}
+			for j, name := range starts[in.Ticket].Params {
+				next.Members = append(next.Members, member{name, m.Global(ir.Param, name).WholeType().Shape.String(), blocks[j].Bytes})
 			}
 		}
 		out.Instrs = append(out.Instrs, next)
 	}
 	return out
-}
-
-// members lists the parameters that each collective of f carries, by its ticket.
-func members(m *ir.Module, f *ir.Func) map[int][]*ir.Global {
-	buckets := map[int][]*ir.Global{}
-	for _, v := range f.Values {
-		if v.Op.Class() == ir.Collective {
-			var params []*ir.Global
-			for _, name := range v.Params {
-				params = append(params, m.Global(ir.Param, name))
-			}
-			buckets[len(buckets)] = params
-		}
-	}
-	return buckets
 }

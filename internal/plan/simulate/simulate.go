@@ -64,6 +64,11 @@ func Routines(part *program.Program) ([]*program.Routine, error) {
 	return routines, nil
 }
 
+// Collectives lists those that a function of the final IR starts, by their tickets in its routine.
+func Collectives(f *ir.Func) []*ir.Value {
+	return slices.DeleteFunc(slices.Clone(f.Values), func(v *ir.Value) bool { return v.Op.Class() != ir.Collective })
+}
+
 type simulation struct {
 	Model
 	stages []*stage
