@@ -38,48 +38,10 @@ func (v *Value) Factors() Factors {
 	for _, x := range v.Operands() {
 		f.Operands = append(f.Operands, unsplit(x.Rank()))
 	}
-	if v.Op.Class() == Elementwise {
-		alikeFactors(v, f)
-	} else if rule := shardingRules[v.Op]; rule != nil {
+	if rule := ops[v.Op].factors; rule != nil {
 		rule(v, f)
 	}
 	return f
-}
-
-// shardingRules fill in the factors that can be split. Any other op runs whole on every rank.
-var shardingRules = map[Op]func(v *Value, f Factors){
-	OpIota:       alikeFactors,
-	OpBroadcast:  alikeFactors,
-	OpDetach:     alikeFactors,
-	OpIfTraining: alikeFactors,
-	OpTranspose:  transposeFactors,
-	OpSlice:      sliceFactors,
-	OpPad:        sliceFactors,
-	OpWindow:     windowFactors,
-	OpConcat:     func(v *Value, f Factors) { f.share(v, func(axis int) bool { return axis != v.Axis }) },
-	OpGather:     gatherFactors,
-	OpScatterAdd: scatterFactors,
-
-	OpReduceSum: reductionFactors,
-	OpReduceMax: reductionFactors,
-	OpMatMul:    matMulFactors,
-
-	OpSoftmax:       rowFactors,
-	OpLogSoftmax:    rowFactors,
-	OpLogSumExp:     rowFactors,
-	OpLayerNorm:     rowFactors,
-	OpRMSNorm:       rowFactors,
-	OpCrossEntropy:  leadingFactors,
-	OpAttention:     attentionFactors,
-	OpConv:          convFactors,
-	OpConvTranspose: func(_ *Value, f Factors) { f.Operands[0][0], f.Result[0] = 0, 0 },
-
-	// A rank that sorts only its own rows gets another order, which is right as long as the same rank undoes it.
-	OpPermute:   leadingFactors,
-	OpUnpermute: leadingFactors,
-	OpGroupEnds: func(_ *Value, f Factors) { f.Operands[0][0] = 1 },
-
-	OpResult: collectiveFactors,
 }
 
 func unsplit(rank int) []Factor { return slices.Repeat([]Factor{Unsplit}, rank) }
@@ -134,6 +96,8 @@ func windowFactors(v *Value, f Factors) {
 	}
 }
 
+func concatFactors(v *Value, f Factors) { f.share(v, func(axis int) bool { return axis != v.Axis }) }
+
 // gatherFactors is (r,j),(i)->(i,j): a rank that holds some rows gives zeros for the others.
 func gatherFactors(v *Value, f Factors) {
 	table, indices := f.Operands[0], f.Operands[1]
@@ -185,14 +149,21 @@ func attentionFactors(v *Value, f Factors) {
 	}
 }
 
+func batchFactors(_ *Value, f Factors) { f.Operands[0][0], f.Result[0] = 0, 0 }
+
 func convFactors(v *Value, f Factors) {
 	image, weights, last := f.Operands[0], f.Operands[1], v.Rank()-1
-	image[0], f.Result[0] = 0, 0
+	batchFactors(v, f)
 	if v.Args[0].Dim(-1) == v.Args[1].Dim(1) { // one group
 		weights[0], f.Result[last] = Factor(last), Factor(last)
 		weights[1], image[last] = Factor(last+1), Factor(last+1)
 	}
 }
+
+// permuteFactors lets a rank sort only its own rows. That gives another order, which is right as long as the same rank undoes it.
+func permuteFactors(v *Value, f Factors) { leadingFactors(v, f) }
+
+func groupEndsFactors(_ *Value, f Factors) { f.Operands[0][0] = 1 }
 
 func collectiveFactors(v *Value, f Factors) {
 	switch start := v.Collective(); {

@@ -1,6 +1,6 @@
 package ir
 
-// Op is an operation. The table below defines each one: its name, operands, attributes and type rule.
+// Op is an operation. The table below defines each one: its name, operands, attributes, type rule and sharding rule.
 // The elementwise ops have a table of their own, in elementwise.go.
 type Op uint8
 
@@ -162,6 +162,8 @@ type opInfo struct {
 	attrs string // names in the text form, separated by spaces
 	// infer returns the result type, or calls Fail. Ops whose type is a choice read it from v.Type.
 	infer func(v *Value) Type
+	// factors names the axes that can be split, in a rule that starts with none. It is nil if the op needs all of them whole.
+	factors func(v *Value, f Factors)
 }
 
 var ops [opCount]opInfo
@@ -169,65 +171,65 @@ var ops [opCount]opInfo
 // The type rules name ops in their messages, so the table cannot be a variable's initializer.
 func init() {
 	ops = [opCount]opInfo{
-		OpConst: {"const", Leaf, 0, "", inferConst},
-		OpIota:  {"iota", Leaf, 0, "axis", inferIota},
-		OpLoad:  {"load", Leaf, 0, "", inferLoad},
-		OpArg:   {"arg", Leaf, 0, "", inferArg},
-		OpStore: {"store", Effect, 1, "", inferStore},
+		OpConst: {"const", Leaf, 0, "", inferConst, nil},
+		OpIota:  {"iota", Leaf, 0, "axis", inferIota, alikeFactors},
+		OpLoad:  {"load", Leaf, 0, "", inferLoad, nil},
+		OpArg:   {"arg", Leaf, 0, "", inferArg, nil},
+		OpStore: {"store", Effect, 1, "", inferStore, nil},
 
-		OpReshape:   {"reshape", View, 1, "", inferReshape},
-		OpTranspose: {"transpose", View, 1, "axes", inferTranspose},
-		OpBroadcast: {"broadcast", View, 1, "", inferBroadcast},
-		OpSlice:     {"slice", View, 1, "start step", inferSlice},
-		OpPad:       {"pad", View, 1, "start step", inferPad},
-		OpWindow:    {"window", View, 1, "axis step", inferWindows},
-		OpConcat:    {"concat", View, variadic, "axis", inferConcat},
-		OpGather:    {"gather", View, 2, "", inferGather},
+		OpReshape:   {"reshape", View, 1, "", inferReshape, nil},
+		OpTranspose: {"transpose", View, 1, "axes", inferTranspose, transposeFactors},
+		OpBroadcast: {"broadcast", View, 1, "", inferBroadcast, alikeFactors},
+		OpSlice:     {"slice", View, 1, "start step", inferSlice, sliceFactors},
+		OpPad:       {"pad", View, 1, "start step", inferPad, sliceFactors},
+		OpWindow:    {"window", View, 1, "axis step", inferWindows, windowFactors},
+		OpConcat:    {"concat", View, variadic, "axis", inferConcat, concatFactors},
+		OpGather:    {"gather", View, 2, "", inferGather, gatherFactors},
 
-		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce},
-		OpReduceMax:  {"reduce_max", Reduction, 1, "axes running", inferReduce},
-		OpMatMul:     {"matmul", Contraction, variadic, "triangle limited grouped fp8 transient float32", inferMatMul},
-		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd},
+		OpReduceSum:  {"reduce_sum", Reduction, 1, "axes", inferReduce, reductionFactors},
+		OpReduceMax:  {"reduce_max", Reduction, 1, "axes running", inferReduce, reductionFactors},
+		OpMatMul:     {"matmul", Contraction, variadic, "triangle limited grouped fp8 transient float32", inferMatMul, matMulFactors},
+		OpScatterAdd: {"scatter_add", Contraction, 3, "", inferScatterAdd, scatterFactors},
 
-		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise},
-		OpLogSoftmax:   {"log_softmax", Composite, 1, "", inferRowwise},
-		OpLogSumExp:    {"log_sum_exp", Composite, 1, "", inferLogSumExp},
-		OpLayerNorm:    {"layer_norm", Composite, 1, "epsilon", inferRowwise},
-		OpRMSNorm:      {"rms_norm", Composite, 1, "epsilon", inferRowwise},
-		OpCrossEntropy: {"cross_entropy", Composite, 2, "", inferCrossEntropy},
-		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout},
-		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream transient bounded float32", inferAttention},
+		OpSoftmax:      {"softmax", Composite, 1, "safe", inferRowwise, rowFactors},
+		OpLogSoftmax:   {"log_softmax", Composite, 1, "", inferRowwise, rowFactors},
+		OpLogSumExp:    {"log_sum_exp", Composite, 1, "", inferLogSumExp, rowFactors},
+		OpLayerNorm:    {"layer_norm", Composite, 1, "epsilon", inferRowwise, rowFactors},
+		OpRMSNorm:      {"rms_norm", Composite, 1, "epsilon", inferRowwise, rowFactors},
+		OpCrossEntropy: {"cross_entropy", Composite, 2, "", inferCrossEntropy, leadingFactors},
+		OpDropout:      {"dropout", Composite, 1, "rate stream", inferDropout, nil},
+		OpAttention:    {"attention", Composite, variadic, "scale causal safe rate stream transient bounded float32", inferAttention, attentionFactors},
 
-		OpConv:          {"conv", Composite, 2, "start step dilation float32", inferConv},
-		OpConvTranspose: {"conv_transpose", Composite, 2, "start step dilation float32", inferConv},
-		OpIfTraining:    {"if_training", Composite, 2, "", inferIfTraining},
-		OpDetach:        {"detach", Composite, 1, "", uniform(anything)},
-		OpUniform:       {"uniform", Composite, 0, "stream", inferUniform},
-		OpExtent:        {"extent", Composite, 1, "axis", inferExtent},
-		OpRowsLike:      {"rows_like", Composite, 2, "axis", inferRowsLike},
-		OpPermute:       {"permute", Composite, 2, "groups", inferPermute},
-		OpUnpermute:     {"unpermute", Composite, 2, "groups", inferPermute},
-		OpGroupEnds:     {"group_ends", Composite, 1, "groups distinct", inferGroupEnds},
+		OpConv:          {"conv", Composite, 2, "start step dilation float32", inferConv, convFactors},
+		OpConvTranspose: {"conv_transpose", Composite, 2, "start step dilation float32", inferConv, batchFactors},
+		OpIfTraining:    {"if_training", Composite, 2, "", inferIfTraining, alikeFactors},
+		OpDetach:        {"detach", Composite, 1, "", uniform(anything), alikeFactors},
+		OpUniform:       {"uniform", Composite, 0, "stream", inferUniform, nil},
+		OpExtent:        {"extent", Composite, 1, "axis", inferExtent, nil},
+		OpRowsLike:      {"rows_like", Composite, 2, "axis", inferRowsLike, nil},
+		OpPermute:       {"permute", Composite, 2, "groups", inferPermute, permuteFactors},
+		OpUnpermute:     {"unpermute", Composite, 2, "groups", inferPermute, permuteFactors},
+		OpGroupEnds:     {"group_ends", Composite, 1, "groups distinct", inferGroupEnds, groupEndsFactors},
 
-		OpAllReduce:      {"all_reduce", Collective, variadic, "group purpose params untracked", inferAllReduce},
-		OpReduceScatter:  {"reduce_scatter", Collective, variadic, "group purpose params shapes", inferReduceScatter},
-		OpAllGather:      {"all_gather", Collective, variadic, "group purpose params shapes", inferAllGather},
-		OpReplicate:      {"replicate", Collective, variadic, "group purpose params", inferTransfer},
-		OpShift:          {"shift", Collective, variadic, "group purpose params distance", inferTransfer},
-		OpAllMax:         {"all_max", Collective, variadic, "group purpose params", inferAllReduce},
-		OpAllToAll:       {"all_to_all", Collective, variadic, "group purpose", inferAllToAll},
-		OpRaggedAllToAll: {"ragged_all_to_all", Collective, 3, "group purpose shapes", inferRaggedAllToAll},
-		OpSend:           {"send", Collective, variadic, "group purpose params", inferTransfer},
-		OpRecv:           {"recv", Collective, variadic, "group purpose params", inferTransfer},
-		OpToHost:         {"to_host", Collective, variadic, "", inferCopy},
-		OpToDevice:       {"to_device", Collective, variadic, "", inferCopy},
-		OpUnshard:        {"unshard", Plumbing, 0, "", func(*Value) Type { return Type{} }},
-		OpWait:           {"wait", Plumbing, 1, "", inferWait},
-		OpCall:           {"call", Plumbing, variadic, "", inferCall},
-		OpResult:         {"result", Plumbing, 1, "index", inferResult},
+		OpAllReduce:      {"all_reduce", Collective, variadic, "group purpose params untracked", inferAllReduce, nil},
+		OpReduceScatter:  {"reduce_scatter", Collective, variadic, "group purpose params shapes", inferReduceScatter, nil},
+		OpAllGather:      {"all_gather", Collective, variadic, "group purpose params shapes", inferAllGather, nil},
+		OpReplicate:      {"replicate", Collective, variadic, "group purpose params", inferTransfer, nil},
+		OpShift:          {"shift", Collective, variadic, "group purpose params distance", inferTransfer, nil},
+		OpAllMax:         {"all_max", Collective, variadic, "group purpose params", inferAllReduce, nil},
+		OpAllToAll:       {"all_to_all", Collective, variadic, "group purpose", inferAllToAll, nil},
+		OpRaggedAllToAll: {"ragged_all_to_all", Collective, 3, "group purpose shapes", inferRaggedAllToAll, nil},
+		OpSend:           {"send", Collective, variadic, "group purpose params", inferTransfer, nil},
+		OpRecv:           {"recv", Collective, variadic, "group purpose params", inferTransfer, nil},
+		OpToHost:         {"to_host", Collective, variadic, "", inferCopy, nil},
+		OpToDevice:       {"to_device", Collective, variadic, "", inferCopy, nil},
+		OpUnshard:        {"unshard", Plumbing, 0, "", func(*Value) Type { return Type{} }, nil},
+		OpWait:           {"wait", Plumbing, 1, "", inferWait, nil},
+		OpCall:           {"call", Plumbing, variadic, "", inferCall, nil},
+		OpResult:         {"result", Plumbing, 1, "index", inferResult, collectiveFactors},
 	}
 	for op, e := range elementwiseOps {
-		ops[op] = opInfo{e.name, Elementwise, e.arity, "", e.infer}
+		ops[op] = opInfo{e.name, Elementwise, e.arity, "", e.infer, alikeFactors}
 	}
 }
 
