@@ -46,11 +46,11 @@ func batch(p *program.Program, instrs []program.Instr) []program.Instr {
 	return instrs[:n]
 }
 
-// slotsOf is the number of slots that a routine runs in.
+// slotsOf is the number of slots, or of their combinations, that a routine runs in.
 func slotsOf(p *program.Program, routine string) int {
 	calls := func(loop ir.Loop) bool { return slices.Contains(loop.Funcs, routine) }
 	if slices.ContainsFunc(scheduleOf(p, program.TrainBatch).Loops, calls) {
-		return p.Slots.Count
+		return p.Slots.Period(p.Routine(routine), p.Settings.Accumulation)
 	}
 	return 1
 }
