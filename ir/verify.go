@@ -210,6 +210,9 @@ func verifyKernel(k *Func) {
 	if rank == 0 || len(k.Domain) != rank || k.Domain.Check() != nil || len(k.Results) == 0 {
 		Fail("kernel %s needs a nest, a domain that suits it, and a result", k.Name)
 	}
+	if args := k.Args(); k.Ragged && (len(args) == 0 || args[len(args)-1].DType != I32 || k.Results[0].Rank() == 0) {
+		Fail("kernel %s is ragged, so its results need rows, and its last argument must count them in i32", k.Name)
+	}
 	hasRows := k.Nest == NestRows || k.Nest == NestChain
 	for _, r := range k.Results {
 		if r.Size() != k.Domain.Size() && (!hasRows || r.Size() != k.Domain[:rank-1].Size()) {
