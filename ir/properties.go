@@ -30,7 +30,7 @@ func (s *Sharding) properties() []property {
 func (f *Func) properties() []property {
 	return []property{
 		{"entry", &f.Entry}, {"length", &f.Length}, {"phase", (*string)(&f.Phase)}, {"between_passes", &f.BetweenPasses},
-		{"first", &f.Hook.First}, {"every", &f.Hook.Every}, {"before", &f.Hook.Before}, {"host", &f.Host},
+		{"first", &f.Hook.First}, {"every", &f.Hook.Every}, {"before", &f.Hook.Before}, {"host", &f.Host}, {"ragged", &f.Ragged},
 	}
 }
 
