@@ -12,35 +12,23 @@ import (
 // It is 1 for a micro-batch that has no padding and no ignored label.
 const lossWeight = "loss_weight"
 
+// realSamples is the control global that stands, until the global-loss pass, for which rows of the global batch are not padding.
+const realSamples = "real_samples"
+
 // maskPadding keeps the rows that fill out a short batch from every sum, maximum and softmax over samples, and makes
 // each mean divide by the real rows. Where it cannot, the program takes only whole batches. It runs before fold, which
 // would blur means into products, and it leaves no extent or rows_like behind.
 //
 //	div(reduce_sum(x), 8)  →  div(reduce_sum(select(lt(iota, samples), x, 0)), samples)
 func maskPadding(c *compilation) {
-	f, outputs := c.Func(ir.Model), c.modelOutputs()
-	var roots []*ir.Value
-	for _, v := range f.Values {
-		if v.Op == ir.OpStore && (v.Global.Role == ir.Buffer || v.Global == outputs[0] || v.Global == c.Global(ir.Control, ir.Penalty) || c.Loss == NoLoss) {
-			roots = append(roots, v)
-		}
+	f, outputs, facts := c.Func(ir.Model), c.modelOutputs(), &c.Facts
+	s, terms := c.findCoupling(c.builtBatch())
+	loss := storedTo(f, outputs[0])
+	if c.Strategy.GlobalLoss && s.batch > 1 && s.batch == c.globalBatch() && (s.coupling != "" || s.batch != c.Strategy.MicroBatch) {
+		facts.GlobalLoss, s.coupling, terms = true, "", lossTerms{} // every count is then the global batch's own
 	}
-	s := followSamples(f, c.Strategy.MicroBatch, c.Global(ir.Control, ir.Samples) != nil, roots)
-	loss, terms := storedTo(f, outputs[0]), lossTerms{}
-	if c.Loss == LossInGraph {
-		terms = s.findTerms(f, loss)
-	}
-	for _, store := range roots {
-		x := store.Args[0]
-		s.useAsIs(x)
-		switch stat := s.statistics[x]; {
-		case store.Global.Role == ir.Buffer && (stat.kind != none || s.axes[x] != nil):
-			s.coupling = cmp.Or(s.coupling, "each micro-batch updates "+store.Global.String())
-		case stat.kind == total || stat.kind == nonlinear && !terms.exact:
-			s.coupling = cmp.Or(s.coupling, "the loss is not a sum of means over samples or labels")
-		}
-	}
-	masks, facts := s.unmaskable == "" && c.Loss != OutputGradient, &c.Facts
+	c.checkCoupling(s)
+	masks := s.unmaskable == "" && c.Loss != OutputGradient
 	facts.Padding = masks && (c.isMain() || facts.Padding)
 	facts.Coupling = cmp.Or(facts.Coupling, s.unmaskable, s.coupling)
 
@@ -63,6 +51,55 @@ func maskPadding(c *compilation) {
 	f.Prune()
 }
 
+// builtBatch is the number of samples that the model was built for: the micro-batch, or for a global loss perhaps the global batch.
+func (c *compilation) builtBatch() int {
+	inputs := c.WithRole(ir.Input)
+	differs := func(in *ir.Global) bool { return in.Rank() == 0 || in.Shape[0] != c.globalBatch() }
+	if c.Strategy.GlobalLoss && len(inputs) > 0 && !slices.ContainsFunc(inputs, differs) {
+		return c.globalBatch()
+	}
+	return c.Strategy.MicroBatch
+}
+
+// findCoupling follows a batch of samples to all that training depends on.
+func (c *compilation) findCoupling(batch int) (s *sampleFlow, terms lossTerms) {
+	f, outputs := c.Func(ir.Model), c.modelOutputs()
+	var roots []*ir.Value
+	for _, v := range f.Values {
+		if v.Op == ir.OpStore && (v.Global.Role == ir.Buffer || v.Global == outputs[0] || v.Global == c.Global(ir.Control, ir.Penalty) || c.Loss == NoLoss) {
+			roots = append(roots, v)
+		}
+	}
+	s = followSamples(f, batch, c.Global(ir.Control, ir.Samples) != nil, roots)
+	if c.Loss == LossInGraph {
+		terms = s.findTerms(f, storedTo(f, outputs[0]))
+	}
+	for _, store := range roots {
+		x := store.Args[0]
+		s.useAsIs(x)
+		switch stat := s.statistics[x]; {
+		case store.Global.Role == ir.Buffer && (stat.kind != none || s.axes[x] != nil):
+			s.coupling = cmp.Or(s.coupling, "each micro-batch updates "+store.Global.String())
+		case stat.kind == total || stat.kind == nonlinear && !terms.exact:
+			s.coupling = cmp.Or(s.coupling, "the loss is not a sum of means over samples or labels")
+		}
+	}
+	return s, terms
+}
+
+// checkCoupling speaks up if samples meet only within their micro-batch, where the job wants more or seems to.
+func (c *compilation) checkCoupling(s *sampleFlow) {
+	switch batch := c.globalBatch(); {
+	case s.batch >= batch || s.coupling == "" || c.Loss == NoLoss:
+	case c.Strategy.GlobalLoss:
+		refuse("dscc.global_loss needs the model for all %d samples of the global batch, since %s, and it is built for only %d; "+
+			"build or export it with a first axis of %[1]d, or export it with a dynamic one", batch, s.coupling, s.batch)
+	case s.compares != "":
+		c.warn("%s, but only the %d of its micro-batch, so the loss depends on the ranks and the accumulation; "+
+			"set dscc.global_loss to true for all %d of the batch", s.compares, s.batch, batch)
+	}
+}
+
 type masker struct {
 	*sampleFlow
 	*ir.Builder
@@ -72,6 +109,8 @@ type masker struct {
 	shared   map[*ir.Value]bool      // depends on other ranks
 	rebuilt  map[*ir.Value]*ir.Value // from the analysed values to the new ones
 	real     map[*ir.Value]*ir.Value // likewise, for batch sizes that leave the padding out
+
+	realRows, counted *ir.Value // of a global batch: which rows are samples, and how many
 }
 
 // rewrite emits v, which is old with rebuilt operands.
@@ -119,7 +158,22 @@ func neutral(op ir.Op) float64 {
 	return 0
 }
 
-func (m *masker) samples() *ir.Value { return m.Load(m.c.control(ir.Samples, ir.I32)) }
+// isReal says which rows of the global batch are samples, since any of its micro-batches may be short. It costs a gather, so there is one.
+func (m *masker) isReal() *ir.Value {
+	if m.realRows == nil {
+		m.realRows = m.Load(m.c.Declare(ir.Control, realSamples, ir.TypeOf(ir.Bool, m.batch)))
+	}
+	return m.realRows
+}
+
+func (m *masker) samples() *ir.Value {
+	if !m.c.Facts.GlobalLoss {
+		return m.Load(m.c.control(ir.Samples, ir.I32))
+	} else if m.counted == nil { // likewise
+		m.counted = m.Total(m.Cast(m.isReal(), ir.I32))
+	}
+	return m.counted
+}
 
 func (m *masker) hasSamples() *ir.Value { return m.Op(ir.OpLt, m.Scalar(ir.I32, 0), m.samples()) }
 
@@ -136,7 +190,9 @@ func (m *masker) mask(x *ir.Value, a sampleAxis, fill float64) *ir.Value {
 	}
 	line := ir.Shape(slices.Repeat([]int{1}, x.Rank())).With(a.axis, x.Shape[a.axis])
 	var isReal *ir.Value
-	if n := line.Size(); n == m.batch {
+	if n := line.Size(); m.c.Facts.GlobalLoss {
+		isReal = m.Reshape(m.Broadcast(m.Reshape(m.isReal(), m.batch, 1), ir.Shape{n / (m.batch * a.inner), m.batch, a.inner}), line...)
+	} else if n == m.batch {
 		isReal = m.Op(ir.OpLt, m.Iota(ir.Type{DType: ir.I32, Shape: line}, a.axis), m.rows(ir.I32))
 	} else { // the samples get an axis of their own, since a division would be folded into a table that grows with the batch
 		runs := ir.TypeOf(ir.I32, (n-1)/(m.batch*a.inner)+1, m.batch, a.inner)

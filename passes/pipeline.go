@@ -12,6 +12,7 @@ var pipeline = []pass{
 	{"padding", eachEntry(maskPadding)},
 	{"lora", addAdapter}, // before freeze, whose globs may name its parameters
 	{"freeze", freeze},
+	{"global-loss", eachEntry(spanGlobalBatch)}, // after lora, whose dropout may lie in the head
 	{"fold", fold},
 	{"composites", eachEntry(findComposites)}, // after fold, which turns masks and scales into constants
 	{"layout", eachEntry(keepChannelsLast)},
@@ -29,7 +30,8 @@ var pipeline = []pass{
 	{"compact", compactRows},     // after evaluate, which decides whether the logits are an output
 	{"attention", fuseAttention}, // before autodiff, which has another rule for what it marks
 	{"autodiff", differentiate},
-	{"reproducible", accumulateExactly}, // before simplify, while each term is still added on its own
+	{"hoist-head", eachEntry(hoistHead)}, // after autodiff, so that the head's backward pass goes with it
+	{"reproducible", accumulateExactly},  // before simplify, while each term is still added on its own
 	{"decompose", decompose},
 	{"simplify", simplify},        // merges what gradient rules rebuilt with the forward pass's own
 	{"fp8", lowerToFP8},           // after simplify, so that all matmuls of a tensor share its 8-bit form

@@ -26,6 +26,7 @@ type sampleFlow struct {
 
 	coupling   string // why the result depends on how the batch is cut into micro-batches, if it does
 	unmaskable string // why padding rows cannot be left out, if they cannot
+	compares   string // the first op that has a result for each pair of samples, as in-batch negatives do
 }
 
 // followSamples analyses f, whose roots are the values that training depends on.
@@ -69,6 +70,9 @@ func (s *sampleFlow) visit(v *ir.Value) {
 	}
 	if len(m.kept) > 1 || m.kept != nil && stat.kind != none && !s.folder.IsConstant(v) {
 		s.couple(v, "lets one sample see the others")
+	}
+	if len(m.kept) > 1 && s.live[v] && s.active[v] {
+		s.compares = cmp.Or(s.compares, describe(v)+" compares samples with each other")
 	}
 	if stat.kind == nonlinear && stat.shared == nil || m.kept != nil && !s.dividesEachByCount(v) {
 		for _, x := range v.DataArgs() {
