@@ -87,19 +87,30 @@ func (j *jobFlags) addSet(assignment string) error {
 // shortFor is a flag that sets a numeric key of the config.
 func (j *jobFlags) shortFor(placeholder, key string) parsed {
 	return parsed{placeholder, func(text string) error {
-		x, err := strconv.ParseFloat(text, 64)
-		if err != nil || !(0 <= x && x <= math.MaxFloat32) {
-			return errors.New("give a number, 0 or more")
+		x, err := parseAmount(text)
+		if err == nil {
+			j.Set = append(j.Set, key+"="+strconv.FormatFloat(x, 'f', -1, 64))
 		}
-		j.Set = append(j.Set, key+"="+strconv.FormatFloat(x, 'f', -1, 64))
-		return nil
+		return err
 	}}
 }
 
-// setLR also assigns the key, since a rate of 0 in a job stands for none.
-func (j *jobFlags) setLR(text string) error {
-	j.LR, _ = strconv.ParseFloat(text, 64) // the assignment checks it
-	return j.shortFor("X", "optimizer.params.lr").Set(text)
+func parseAmount(text string) (float64, error) {
+	x, err := strconv.ParseFloat(text, 64)
+	if err != nil || !(0 <= x && x <= math.MaxFloat32) {
+		return 0, errors.New("give a number, 0 or more")
+	}
+	return x, nil
+}
+
+// setLR overrides the flags before it. Only a rate of 0 goes through the key, since in a job it stands for none.
+func (j *jobFlags) setLR(text string) (err error) {
+	const key = "optimizer.params.lr="
+	j.Set = slices.DeleteFunc(j.Set, func(assignment string) bool { return strings.HasPrefix(assignment, key) })
+	if j.LR, err = parseAmount(text); j.LR == 0 {
+		j.Set = append(j.Set, key+"0")
+	}
+	return err
 }
 
 func (j *jobFlags) setDim(text string) error {
