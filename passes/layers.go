@@ -113,14 +113,14 @@ func (l layer) size() (elements int) {
 	return elements
 }
 
-// partition returns the first layer of each stage.
-func (c *compilation) partition(layers []layer) []int {
+// partition returns the first layer of each of some parts.
+func (c *compilation) partition(layers []layer, parts int) []int {
 	p, weights := c.Strategy.Pipeline, make([]int, len(layers))
 	switch p.Partition {
 	case strategy.Uniform: // the extra layers go to the early stages
-		firsts := make([]int, p.Stages)
+		firsts := make([]int, parts)
 		for s := range firsts {
-			firsts[s] = s*(len(layers)/p.Stages) + min(s, len(layers)%p.Stages)
+			firsts[s] = s*(len(layers)/parts) + min(s, len(layers)%parts)
 		}
 		return firsts
 	case strategy.ByType:
@@ -132,7 +132,7 @@ func (c *compilation) partition(layers []layer) []int {
 			}
 		}
 	}
-	return balance(weights, p.Stages)
+	return balance(weights, parts)
 }
 
 // matchingLayers gives a weight of 1 to each layer whose class matches. If none does, as when the
@@ -159,7 +159,7 @@ func (c *compilation) matchingLayers(layers []layer, pattern *regexp.Regexp) []i
 	switch {
 	case matched == nil:
 		refuse("pipeline.partition type:%s matches the class or path of no layer; the model has %s", p.Pattern, show.Names(known))
-	case len(matched) < p.Stages:
+	case len(matched) < p.Stages*p.ChunksPerStage():
 		c.warn("pipeline.partition type:%s matches only %s, too few to balance %d stages; match more layers, or use cost", p.Pattern, show.Names(matched), p.Stages)
 	}
 	return weights

@@ -44,6 +44,7 @@ type memoryPlan struct {
 	homes   map[*ir.Global]home
 
 	fixedEnd, stateEnd, activationsEnd, hostEnd int
+	passBase                                    int // the temporaries of a forward or backward pass start here
 }
 
 // home is where a global lies. Other calls reuse the memory of a transient one.
@@ -63,21 +64,22 @@ func (m *memoryPlan) layOutGlobals() {
 	hasCommon := m.mayHaveCommonState()
 	fixed := func(g *ir.Global) bool { return m.sharesMemory() && isFixed(g) }
 	common := func(g *ir.Global) bool { return hasCommon && isCommon(g) || fixed(g) }
+	var tenures map[*ir.Global]tenure
+	if m.staged() {
+		tenures = m.tenures()
+	}
 	m.fixedEnd = m.layOutState(0, fixed)
 	m.program.CommonBytes = m.layOutState(m.fixedEnd, func(g *ir.Global) bool { return common(g) && !fixed(g) })
 	m.stateEnd = m.layOutState(m.program.CommonBytes, func(g *ir.Global) bool {
-		return g.Role != ir.Activation && !evaluates(g) && !g.Host && !common(g)
+		return g.Role != ir.Activation && tenures[g] == tenure{} && !evaluates(g) && !g.Host && !common(g)
 	})
 	m.hostEnd = m.layOutState(program.HostBase, func(g *ir.Global) bool { return g.Host })
-	m.activationsEnd = m.layOutTransients(m.stateEnd, func(g *ir.Global) bool { return g.Role == ir.Activation })
-	if !m.staged() {
-		m.layOutTransients(m.stateEnd, evaluates)
+	if m.staged() {
+		m.layOutTransients(m.layOutSlots(tenures), evaluates)
 		return
 	}
-	m.layOutTransients(m.activationsEnd, evaluates) // evaluation too is handed values as activations
-	slots := program.Slots{Span: program.Span{Offset: m.stateEnd, Bytes: m.activationsEnd - m.stateEnd}, Count: m.slots()}
-	m.program.Slots, m.activationsEnd = slots, m.stateEnd+min(slots.Bytes, maxArenaBytes/slots.Count+1)*slots.Count
-	m.reserve(m.activationsEnd)
+	m.passBase, m.activationsEnd = m.stateEnd, m.layOutTransients(m.stateEnd, func(g *ir.Global) bool { return g.Role == ir.Activation })
+	m.layOutTransients(m.stateEnd, evaluates)
 }
 
 // shareOnlyFixed leaves each rank its own copy of all that an update writes.
@@ -140,8 +142,10 @@ func (m *memoryPlan) layOutTemporaries(f *ir.Func, buffers []*buffer) {
 		}
 	}
 	base := m.stateEnd
-	if f.BetweenPasses || m.slots() > 1 && (f.Phase == ir.Forward || f.Phase == ir.Backward) { // other activations are waiting
+	if f.BetweenPasses {
 		base = m.activationsEnd
+	} else if f.Phase == ir.Forward || f.Phase == ir.Backward {
+		base = m.passBase
 	}
 	m.fit(host, len(f.Values), m.hostEnd)
 	m.fit(device, len(f.Values), base)

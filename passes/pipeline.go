@@ -53,7 +53,8 @@ var pipeline = []pass{
 	{"chunk", chunkReductions},
 	{"tidy", simplify},
 	{"fuse", fuse},
-	{"bucket", bucket}, // after fuse, which settles the order of kernels
+	{"weight-pass", addWeightPass}, // after fuse, which settles what each matmul reads
+	{"bucket", bucket},             // after fuse, which settles the order of kernels
 	{"schedule", schedule},
 	{"offload", offload}, // after schedule, so that copies go next to the kernels that need them
 	{"memory", planMemory},

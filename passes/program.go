@@ -97,7 +97,14 @@ func (c *compilation) describeCalls(p *program.Program) {
 		}
 	}
 	for _, s := range c.Schedules {
-		p.Schedules = append(p.Schedules, program.PipelineSchedule{Schedule: s, Feeds: c.dataReader(s)})
+		own := program.PipelineSchedule{Schedule: s}
+		for _, name := range c.dataReaders(s) {
+			if own.Feeds != "" {
+				own.AlsoFeeds = append(own.AlsoFeeds, own.Feeds)
+			}
+			own.Feeds = name
+		}
+		p.Schedules = append(p.Schedules, own)
 	}
 	for _, view := range c.entries()[1:] {
 		for _, name := range []string{forwardFunc, gatheredFunc, evaluateFunc, countFunc, backwardFunc, noSyncFunc} {
@@ -109,12 +116,12 @@ func (c *compilation) describeCalls(p *program.Program) {
 	writeTransitions(c, p)
 }
 
-// dataReader names the function of a schedule that takes each micro-batch.
-func (c *compilation) dataReader(s ir.Schedule) string {
+// dataReaders names the functions of a schedule that take each micro-batch, one for each chunk.
+func (c *compilation) dataReaders(s ir.Schedule) (names []string) {
 	for name := range s.Calls() {
-		if phase := c.Func(name).Phase; phase == ir.Forward || phase == ir.Evaluate {
-			return name
+		if phase := c.Func(name).Phase; (phase == ir.Forward || phase == ir.Evaluate) && !slices.Contains(names, name) {
+			names = append(names, name)
 		}
 	}
-	return ""
+	return names
 }

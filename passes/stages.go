@@ -9,7 +9,8 @@ import (
 )
 
 // cutStages cuts @model into the stages of a pipeline, between layers. Each stage is then a model of
-// its own, which the later passes compile alone.
+// its own, which the later passes compile alone. For the interleaved schedule it cuts more parts than there are
+// stages, and deals them out in turn, each as an entry point.
 //
 // A value that a later stage needs is handed on from stage to stage, and its gradient is handed back.
 // What follows cheaply from the data, such as masks and rotary tables, is computed wherever it is
@@ -17,7 +18,7 @@ import (
 //
 //	y = f(x); z = g(y)  →  stage 0: store boundary outbound.0, f(x)    stage 1: g(load activation inbound.0)
 func cutStages(c *compilation) {
-	n, f := c.Strategy.Pipeline.Stages, c.Func(ir.Model)
+	n, chunks, f := c.Strategy.Pipeline.Stages, c.Strategy.Pipeline.ChunksPerStage(), c.Func(ir.Model)
 	if n <= 1 {
 		return
 	}
@@ -33,17 +34,24 @@ func cutStages(c *compilation) {
 		compilation: c, model: f, rematerialized: rematerializedOps(f, c.Strategy.Reproducible.On),
 		stageOf: map[*ir.Value]int{}, lastUse: map[*ir.Value]int{}, lastGradient: map[*ir.Value]int{},
 	}
-	layers := c.findLayers(f, k.rematerialized, n)
+	layers := c.findLayers(f, k.rematerialized, n*chunks)
 	if len(layers) < n {
 		refuse("pipeline.stages is %d, and the model has %d modules with parameters to share out; use fewer stages", n, len(layers))
+	} else if len(layers) < n*chunks {
+		refuse("%d interleaved stages of %d chunks need %d modules with parameters, and the model has %d; lower pipeline.chunks or pipeline.stages, or choose another pipeline.schedule",
+			n, chunks, n*chunks, len(layers))
 	}
-	firsts := c.partition(layers)
+	firsts := c.partition(layers, n*chunks)
 	k.assign(layers, firsts)
 	k.trace()
-	for s := range n {
-		stage := k.build(s)
-		c.Stages = append(c.Stages, stage.Module)
-		for _, l := range layers[firsts[s]:append(firsts, len(layers))[s+1]] {
+	for range n {
+		c.Stages = append(c.Stages, c.addStage(&ir.Module{}).Module)
+	}
+	for part, first := range firsts {
+		stage := *c.stages[part%n]
+		stage.entry = chunkEntry(part / n)
+		k.build(&stage, part)
+		for _, l := range layers[first:append(firsts, len(layers))[part+1]] {
 			stage.Facts.Layers = append(stage.Facts.Layers, l.path)
 		}
 	}
@@ -58,6 +66,7 @@ func cutStages(c *compilation) {
 	c.Funcs, c.Classes = nil, nil
 }
 
+// cutter calls each part of the model a stage, whichever ranks it goes to.
 type cutter struct {
 	*compilation
 	model          *ir.Func
@@ -96,6 +105,8 @@ func (k *cutter) assign(layers []layer, firsts []int) {
 		switch k.stageOf[v] = stage; {
 		case v.Op == ir.OpWait || v.Op == ir.OpResult:
 			k.stageOf[v] = k.stageOf[v.Args[0]]
+		case v.Op == ir.OpStore && v.Global.Role == ir.Output && len(firsts) > k.Strategy.Pipeline.Stages:
+			k.stageOf[v] = last // a rank's outputs are read together, after its last chunk
 		case v.Op == ir.OpStore && v.Global.Role == ir.Output:
 			k.stageOf[v] = k.newest(v, last)
 		case v.Op == ir.OpStore:
@@ -149,7 +160,7 @@ func (k *cutter) trace() {
 		}
 		k.eachSource(v, func(source *ir.Value) {
 			if k.stageOf[source] > k.stageOf[v] {
-				refuse("%v is read in stage %d and written in stage %d; choose another pipeline.partition", source.Global, k.stageOf[v], k.stageOf[source])
+				refuse("%v is read in %s and written in %s; choose another pipeline.partition", source.Global, k.describe(k.stageOf[v]), k.describe(k.stageOf[source]))
 			}
 			k.lastUse[source] = max(k.lastUse[source], k.stageOf[v])
 			if reaches[v] && t.active[source] {
@@ -160,6 +171,13 @@ func (k *cutter) trace() {
 	k.freezeUnused(func(p *ir.Global) bool { return trained[p] })
 }
 
+func (k *cutter) describe(part int) string {
+	if p := k.Strategy.Pipeline; p.ChunksPerStage() > 1 {
+		return fmt.Sprintf("chunk %d of stage %d", part/p.Stages, part%p.Stages)
+	}
+	return fmt.Sprint("stage ", part)
+}
+
 // crossing lists the values that go from a stage to the next.
 func (k *cutter) crossing(stage int) []*ir.Value {
 	return slices.DeleteFunc(slices.Clone(k.model.Values), func(v *ir.Value) bool {
@@ -167,11 +185,12 @@ func (k *cutter) crossing(stage int) []*ir.Value {
 	})
 }
 
-func (k *cutter) build(stage int) *compilation {
-	c := k.addStage(&ir.Module{})
+// build gives c one part of the model.
+func (k *cutter) build(c *compilation, stage int) {
 	b, copies := c.NewFunc(ir.Model), map[*ir.Value]*ir.Value{}
+	b.Func.Entry = c.entry
 	edge := func(role ir.Role, kind ir.Kind, i int, v *ir.Value, differentiated bool) *ir.Global {
-		name := fmt.Sprint(kind, ".", i)
+		name := ofChunk(fmt.Sprint(kind, ".", i), c.entry)
 		if differentiated {
 			c.Declare(ir.Cotangent, name, ir.Type{DType: v.DType.Accumulator(), Shape: v.Shape}).Kind = kind
 		}
@@ -209,7 +228,6 @@ func (k *cutter) build(stage int) *compilation {
 	for i, v := range k.crossing(stage) {
 		b.Store(edge(ir.Boundary, ir.Outbound, i, v, k.lastGradient[v] > stage), copies[v])
 	}
-	return c
 }
 
 // adopt returns this stage's own copy of a global.
@@ -218,7 +236,9 @@ func (c *compilation) adopt(g *ir.Global) *ir.Global {
 		return nil
 	}
 	own := c.Declare(g.Role, g.Name, g.Type)
+	entry := own.Entry
 	*own = *g
+	own.Entry = entry
 	return own
 }
 

@@ -9,6 +9,13 @@ import (
 	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
+const (
+	keyPipelineSchedule = "pipeline.schedule"
+	keyChunks           = "pipeline.chunks"
+)
+
+var pipelineSchedules = oneOf(string(strategy.OneForwardOneBackward), string(strategy.Interleaved), string(strategy.ZeroBubble))
+
 // partitions leaves out ByType, which comes with a pattern.
 var partitions = oneOf(string(strategy.ByParameters), string(strategy.Uniform), string(strategy.ByCost)).alias(string(strategy.ByParameters), "best")
 
@@ -21,7 +28,24 @@ func (r resolver) pipeline() (p strategy.Pipeline, err error) {
 		r.overrule(keyPartition, "%s is 1", keyStages)
 		p.Partition, p.Pattern = strategy.ByParameters, ""
 	}
+	p.Schedule, p.Chunks = r.pipelineSchedule(p.Stages)
 	return p, r.dividesRanks(keyStages, p.Stages)
+}
+
+func (r resolver) pipelineSchedule(stages int) (s strategy.PipelineSchedule, chunks int) {
+	s = strategy.PipelineSchedule(get(r.values, keyPipelineSchedule, string(strategy.OneForwardOneBackward)))
+	switch {
+	case stages == 1:
+		if s != strategy.OneForwardOneBackward {
+			r.overrule(keyPipelineSchedule, "%s is 1", keyStages)
+		}
+		r.overrule(keyChunks, "%s is 1", keyStages)
+		return "", 0
+	case s != strategy.Interleaved:
+		r.overrule(keyChunks, "%s is not %s", keyPipelineSchedule, strategy.Interleaved)
+		return s, 0
+	}
+	return s, get(r.values, keyChunks, 2)
 }
 
 func (r resolver) partition() (p strategy.Partition, pattern string, err error) {
