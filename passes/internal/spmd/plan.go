@@ -65,10 +65,14 @@ func (p *plan) isActivation(v *ir.Value) bool { return p.origins[v] == activatio
 func (p *plan) isFree(v *ir.Value) bool { return p.origins[v]&fromWeights == 0 }
 
 func (p *plan) formOf(v *ir.Value) form {
-	if f, planned := p.forms[v]; planned {
-		return f
-	} else if loadsWeight(v) {
+	switch f, planned := p.forms[v]; {
+	case loadsWeight(v):
 		return form{result: p.weights[v.Global.Name]}
+	case v.Op == ir.OpCast && v.Args[0].DType.IsQuantized(): // its blocks can only be read as they lie
+		stored := p.formOf(v.Args[0]).result
+		return form{[]layout{stored}, stored}
+	case planned:
+		return f
 	}
 	return wholeForm(v)
 }
