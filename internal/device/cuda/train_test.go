@@ -8,12 +8,15 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/dscc-dev/dscc"
+	"github.com/dscc-dev/dscc/internal/hf"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
@@ -149,6 +152,7 @@ func TestTrainingMatchesTheCPU(t *testing.T) {
 		{"ZeRO-3", 2, zero3, inFloat32},
 		{"uneven_shards", 3, "zero_optimization.stage=2", inFloat32},
 		{"pipeline", 2, "pipeline.stages=2", inFloat32},
+		{"tensor_parallel", 2, "tensor_parallel.autotp_size=2", inFloat32},
 		{"gossip", 3, "dscc.ddp_backend=slow_mo dscc.slowmo_algorithm=SGP dscc.nprocs_per_node=1", inFloat32},
 		{"reproducible", 2, "dscc.reproducible=true", inFloat32},
 		{"FP8", 2, fp8, in8Bits},
@@ -177,6 +181,36 @@ func TestLengthsShareOffloadedState(t *testing.T) {
 		return trained(t, p, dscc.RunOptions{})
 	}
 	wantNear(t, on(dscc.CUDA), on(dscc.CPU), inFloat32)
+}
+
+// The rows that experts trade are counted on the GPU. They go through NCCL, and through host memory.
+func TestExpertsTradeRows(t *testing.T) {
+	dir := t.TempDir()
+	config := fmt.Sprintf(`{"model_type": "mixtral", "num_local_experts": 3, "vocab_size": %d, "hidden_size": 8, "intermediate_size": 6,
+		"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}`, small.Vocab)
+	if err := os.WriteFile(filepath.Join(dir, "config.json"), []byte(config), 0o666); err != nil {
+		t.Fatal(err)
+	}
+	on := func(device dscc.Device) *dscc.Program {
+		m, numbers := must(must(hf.Open(dir)).Build(hf.Options{Batch: small.Batch, Length: small.Context})), rand.New(rand.NewPCG(1, 2))
+		for _, p := range m.WithRole(ir.Param) {
+			w := ir.NewTensor(p.Type)
+			for i := range w.Size() {
+				w.SetFloat(i, numbers.NormFloat64()/2)
+			}
+			p.Init = w
+		}
+		settings := adam + "expert_parallel.enabled=true expert_parallel.autoep_size=3 dscc.bucket_cap_mb=0.001"
+		p := must(dscc.Compile(m, dscc.Job{Device: device, Ranks: 3, Loss: passes.CausalLM, Set: strings.Fields(settings)}))
+		t.Cleanup(func() { p.Close() })
+		return p
+	}
+	p, want := on(dscc.CUDA), trained(t, on(dscc.CPU), dscc.RunOptions{})
+	if !strings.Contains(want.Traffic, "all_to_all") {
+		t.Errorf("the collectives are %s", want.Traffic)
+	}
+	wantNear(t, trained(t, p, dscc.RunOptions{Backend: dscc.NCCL}), want, inFloat32)
+	wantNear(t, trained(t, p, dscc.RunOptions{GPUs: []int{1}}), want, inFloat32)
 }
 
 // Two ranks' sums have only one order, so how they meet cannot change a bit.
