@@ -98,23 +98,3 @@ func (e *exchange) clearSpare(x *ir.Value, needed bool) *ir.Value {
 	}
 	return e.Where(e.Op(ir.OpLt, e.Iota(column, 0), e.Total(e.received)), x)
 }
-
-// dispatchedValues finds the matrices that have spare rows. Keeping those for the backward pass would take up to a group's worth
-// of memory in every layer, so it dispatches the rows again and recomputes them, one layer at a time.
-func dispatchedValues(forward *ir.Func) map[*ir.Value]bool {
-	room, found := map[*ir.Value]int{}, map[*ir.Value]bool{}
-	for _, v := range forward.Values {
-		for _, arg := range v.Args {
-			room[v] = max(room[v], room[arg])
-		}
-		if start := startOf(v); start != nil && start.Op == ir.OpRaggedAllToAll && v.Dim(0) > start.Args[0].Dim(0) {
-			room[v] = v.Dim(0)
-		}
-		if room[v] > 0 && v.Size() > room[v] {
-			found[v] = true
-		} else {
-			delete(room, v)
-		}
-	}
-	return found
-}

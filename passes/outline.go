@@ -93,7 +93,7 @@ func (ks *kernelSet) outline(f *ir.Func, s *grouping) {
 	for _, v := range old {
 		if g := s.home[v.Position()]; g != nil && g.root == v {
 			kernel, args := s.kernelOf(g, results[g])
-			call := emit(ir.Value{Op: ir.OpCall, Attrs: ir.Attrs{Kernel: ks.intern(kernel)}, Scope: v.Scope}, args)
+			call := emit(ir.Value{Op: ir.OpCall, Attrs: ir.Attrs{Kernel: kernel}, Scope: v.Scope}, args)
 			for i, r := range results[g] {
 				rebuilt[r.Position()] = b.Result(call, i)
 			}
@@ -104,6 +104,12 @@ func (ks *kernelSet) outline(f *ir.Func, s *grouping) {
 	for _, v := range old {
 		if v.Op == ir.OpStore {
 			emit(ir.Value{Op: ir.OpStore, Attrs: v.Attrs}, v.Args)
+		}
+	}
+	skipSpareRows(f)
+	for _, v := range f.Values {
+		if v.Op == ir.OpCall {
+			v.Kernel = ks.intern(v.Kernel)
 		}
 	}
 }

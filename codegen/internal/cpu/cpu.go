@@ -85,6 +85,14 @@ func (k *kernel) eachTask(n int, body func(task index.Index)) int {
 	return n
 }
 
+// shareOnly makes this call's part of n tasks the same part of a run of them.
+func (k *kernel) shareOnly(first, count *loop.Value, n int) {
+	scaled := func(task *loop.Value) *loop.Value {
+		return k.Op(loop.Add, first, k.Imm(loop.DivUnsigned, k.Op(loop.Mul, task, count), int64(n)))
+	}
+	k.begin, k.end = scaled(k.begin), scaled(k.end)
+}
+
 // eachVector covers n elements from start on with vectors. Without tail, it may stop at a row's causal bound.
 func (k *kernel) eachVector(start index.Index, n int, tail bool, body func(at index.Index)) {
 	visit := func(offset index.Index, lanes int) { body(start.Add(offset).Add(index.Lanes(k.Builder, lanes))) }

@@ -24,14 +24,13 @@ func (mm *matMul) eachShare(build func()) {
 	blockRows, all := int64(mm.blockStrips*mm.stripRows), mm.Index(mm.tasks())
 	busyBlocks := mm.Imm(loop.DivUnsigned, mm.Imm(loop.Add, mm.RowsInGroups(mm.product), blockRows-1), blockRows)
 	busy := mm.Min(mm.Imm(loop.Mul, busyBlocks, int64(down*mm.tilesAcross())), all)
-	begin, end := mm.begin, mm.end
-	mm.For(mm.Index(0), mm.Index(2), 1, func(round *loop.Value) {
+	rounds := 2
+	if mm.Func.Ragged { // nothing reads the rest
+		rounds = 1
+	}
+	mm.For(mm.Index(0), mm.Index(rounds), 1, func(round *loop.Value) {
 		isFirst := mm.Op(loop.Eq, round, mm.Index(0))
-		first, count := mm.Select(isFirst, mm.Index(0), busy), mm.Select(isFirst, busy, mm.Op(loop.Sub, all, busy))
-		scaled := func(task *loop.Value) *loop.Value {
-			return mm.Op(loop.Add, first, mm.Op(loop.DivUnsigned, mm.Op(loop.Mul, task, count), all))
-		}
-		mm.begin, mm.end = scaled(begin), scaled(end)
+		mm.shareOnly(mm.Select(isFirst, mm.Index(0), busy), mm.Select(isFirst, busy, mm.Op(loop.Sub, all, busy)), mm.tasks())
 		mm.If(mm.Op(loop.Lt, mm.begin, mm.end), build, nil)
 	})
 }

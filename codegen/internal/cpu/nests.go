@@ -19,7 +19,12 @@ func (k *kernel) mapNest() int {
 	}
 	k.planStages(min(run, piece))
 	pieces := index.CeilDiv(run, piece)
-	return k.eachTask(k.Func.Domain.Size()/run*pieces, func(task index.Index) {
+	tasks := k.Func.Domain.Size() / run * pieces
+	if k.Func.Ragged {
+		runs, rest := index.Of(k.InUse(k.Func.Domain.Size()), k.Func.Domain.Size()+1).DivMod(k.Builder, run)
+		k.shareOnly(k.Index(0), runs.Times(pieces).Add(rest.Plus(piece-1).Div(k.Builder, piece)).Value(k.Builder, loop.I64), tasks)
+	}
+	return k.eachTask(tasks, func(task index.Index) {
 		row, i := task.DivMod(k.Builder, pieces)
 		index.Chunk(k.Builder, i, run, piece, func(start index.Index, n int) {
 			start = row.Times(run).Add(start)
@@ -37,6 +42,9 @@ func (k *kernel) mapNest() int {
 func (k *kernel) rowsNest() int {
 	rows, columns := k.Func.Domain[0], k.Func.Domain[1]
 	k.planStages(columns)
+	if k.Func.Ragged {
+		k.shareOnly(k.Index(0), k.InUse(rows), rows)
+	}
 	return k.eachTask(rows, func(row index.Index) {
 		k.prefetchRows(row)
 		k.unlessIdle(row, rows, func(idle bool) {

@@ -60,3 +60,13 @@ func (g Group) Chunks(b *loop.Builder, origin index.Index, size int, n *loop.Val
 	}
 	return chunkOf(g.From), chunkOf(b.Imm(loop.Add, g.To, int64(size-1)))
 }
+
+// InUse is how many of n equal parts of a ragged kernel's results lie in the rows that it must compute. Those rows divide n.
+func (l *Lowerer) InUse(n int) *loop.Value {
+	args, rows := l.Func.Args(), l.Func.Results[0].Dim(0)
+	counts := args[len(args)-1]
+	total := index.Fold(l.Builder, counts.Size(), []*loop.Value{l.Index(0)}, func(i index.Index, sum []*loop.Value) []*loop.Value {
+		return []*loop.Value{l.Op(loop.Add, sum[0], l.Convert(l.At(counts, i), loop.I64))}
+	})[0]
+	return l.Imm(loop.Mul, l.Min(l.Max(total, l.Index(0)), l.Index(rows)), int64(n/rows))
+}

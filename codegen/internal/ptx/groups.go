@@ -16,7 +16,11 @@ func (mm *matMul) eachGroup(build func()) {
 	switch mm.product.Grouped {
 	case ir.Rows:
 		top := mm.a.first.Value(mm.Builder, loop.I64)
-		mm.EachGroupOfRows(mm.product, top, mm.Imm(loop.Add, top, int64(mm.rows)), func(g element.Group) {
+		bottom := mm.Imm(loop.Add, top, int64(mm.rows))
+		if mm.Func.Ragged {
+			bottom = mm.Max(top, mm.Min(bottom, mm.InUse(mm.m)))
+		}
+		mm.EachGroupOfRows(mm.product, top, bottom, func(g element.Group) {
 			mm.group = g
 			build()
 			mm.barrier() // the next group's stages lie over these sums

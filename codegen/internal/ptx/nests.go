@@ -20,8 +20,19 @@ func (k *kernel) mapNest() {
 	}
 	vectors := index.CeilDiv(size, lanes)
 	k.below(k.launchFor(vectors), vectors, func(i index.Index) {
-		index.Chunk(k.Builder, i, size, lanes, func(start index.Index, n int) { k.Point(start.Add(index.Lanes(k.Builder, n))) })
+		k.ifInUse(i.Times(lanes), size, func() {
+			index.Chunk(k.Builder, i, size, lanes, func(start index.Index, n int) { k.Point(start.Add(index.Lanes(k.Builder, n))) })
+		})
 	})
+}
+
+// ifInUse builds body unless the kernel is ragged, and part i of n equal parts of its results is in a spare row.
+func (k *kernel) ifInUse(i index.Index, n int, body func()) {
+	if k.Func.Ragged {
+		k.If(k.Op(loop.Lt, i.Value(k.Builder, loop.I64), k.InUse(n)), body, nil)
+	} else {
+		body()
+	}
 }
 
 // scatterNest gives each element of the table to one thread, which adds its updates in their order.

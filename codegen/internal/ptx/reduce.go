@@ -14,11 +14,13 @@ func (k *kernel) rowsNest() {
 	k.launch(index.CeilDiv(rows, teams))
 	team := index.Of(k.Register(threadRegister, false), k.threads).Div(k.Builder, k.team)
 	k.below(k.block.Times(teams).Add(team), rows, func(row index.Index) {
-		store, member := k.Results(rows, row), k.member(k.team)
-		k.For(member.Value(k.Builder, loop.I64), k.Index(columns/lanes), k.team, func(i *loop.Value) {
-			k.Point(row.Times(columns).Add(k.vector(index.Of(i, columns/lanes), lanes)))
+		k.ifInUse(k.block.Times(teams), rows, func() { // which all the block's threads agree on
+			store, member := k.Results(rows, row), k.member(k.team)
+			k.For(member.Value(k.Builder, loop.I64), k.Index(columns/lanes), k.team, func(i *loop.Value) {
+				k.Point(row.Times(columns).Add(k.vector(index.Of(i, columns/lanes), lanes)))
+			})
+			k.below(member, 1, func(index.Index) { store() })
 		})
-		k.below(member, 1, func(index.Index) { store() })
 	})
 }
 

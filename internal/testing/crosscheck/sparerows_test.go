@@ -1,6 +1,7 @@
 package crosscheck
 
 import (
+	"fmt"
 	"math"
 	"slices"
 	"testing"
@@ -8,6 +9,7 @@ import (
 	"github.com/ebitengine/purego"
 
 	"github.com/dscc-dev/dscc/codegen"
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/passes"
@@ -37,4 +39,47 @@ func TestThreadsShareTheRowsThatAreInGroups(t *testing.T) {
 	if shares := countShares(symbol, m.Kernels[0], code.Kernels[0], threads); slices.Min(shares) < mean/2 || slices.Max(shares) > 2*mean {
 		t.Errorf("the threads wrote %v bytes of the rows in groups, and the mean is %d", shares, mean)
 	}
+}
+
+func TestRaggedKernelsStopAfterTheRowsInUse(t *testing.T) {
+	eachOf(t, []string{"avx2", "sm_90a"}, func(t *testing.T, to target.Target) {
+		const rows, width = 2100, 12
+		b, used := benchFor(t, to), map[string]int{}
+		for _, n := range []int{0, 131, rows} {
+			x, ends := func() *ir.Value { return b.integers(ir.F32, rows, width) }, b.given(ir.TensorOf(ir.TypeOf(ir.I32, 2), n/3, n))
+			for nest, v := range []*ir.Value{
+				b.Scale(x(), 2), b.Add(x(), b.integers(ir.F32, rows, 1)), b.Sum(x(), 1), b.GroupedMatMul(ir.Rows, x(), b.integers(ir.F32, 2, width, width), ends),
+			} {
+				name := fmt.Sprint(nest, ".", n)
+				used[name] = n
+				b.result(name, b.Add(v, b.Like(v, 0.5))) // so that no element is zero
+			}
+		}
+		want, m := interpret(t, b.Module, interp.State{}, ir.Model), b.Module.Clone()
+		_, err := passes.RunOnly(m, passes.Job{Target: to}, "fuse")
+		check(t, err)
+		for _, k := range m.Kernels {
+			k.Ragged, k.Values = true, slices.Insert(k.Values, len(k.Args()), &ir.Value{Op: ir.OpArg, Type: ir.TypeOf(ir.I32, 2)})
+		}
+		f := m.Func(ir.Model)
+		for _, v := range slices.Clone(f.Values) {
+			if v.Op == ir.OpStore {
+				n, call := used[v.Global.Name], v.Args[0].Args[0]
+				counts := m.Declare(ir.Constant, v.Global.Name, ir.TypeOf(ir.I32, 2))
+				counts.Init = ir.TensorOf(counts.Type, n/2, n-n/2)
+				load := &ir.Value{Op: ir.OpLoad, Type: counts.Type, Attrs: ir.Attrs{Global: counts}}
+				f.Values, call.Args = slices.Insert(f.Values, 0, load), append(call.Args, load)
+			}
+		}
+		p, err := passes.RunOnly(m, passes.Job{Target: to}, "memory")
+		check(t, err)
+		x := newMachine(t, m, p, to)
+		x.run(ir.Model)
+		for _, g := range b.Module.WithRole(ir.Output) {
+			got, want, n := x.tensor(ir.Output, g.Name).Floats(), want[g].Floats(), used[g.Name]*g.Shape[1]
+			if last := len(got) - 1; !slices.Equal(got[:n], want[:n]) || n == 0 && got[last] == want[last] {
+				t.Errorf("output %s: the rows in use are wrong, or the last row was computed though none is in use", g.Name)
+			}
+		}
+	})
 }
