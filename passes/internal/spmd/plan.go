@@ -46,6 +46,12 @@ func makePlan(f *ir.Func, r Request, weights map[string]layout) *plan {
 		p.splitLayerPairs()
 	}
 	p.splitTokens()
+	for _, v := range f.Values {
+		if v.Op == ir.OpStore && v.Global.Role == ir.Boundary { // a later pass cuts the function here, so no user may go round it
+			delete(p.forms, v.Args[0])
+			p.origins[v.Args[0]] = activation
+		}
+	}
 	p.deferReductions()
 	return p
 }
