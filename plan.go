@@ -8,7 +8,7 @@ import (
 )
 
 // Plan is what a program will use on each rank, known before it runs: its PeakBytes and the Memory that adds up to them,
-// its Kernels, Collectives, Buckets and Stages, its Target and the resolved Config. [plan.Plan] documents the fields.
+// its Kernels, Collectives, Buckets, Mesh and Stages, its Target and the resolved Config. [plan.Plan] documents the fields.
 type Plan = plan.Plan
 
 // MemoryUse is the Bytes that go to one Purpose, such as the gradients.
@@ -24,8 +24,8 @@ type Stage = plan.Stage
 // launches and collectives are those of the first.
 func (p *Program) Plan() (*Plan, error) { return plan.Of(p.compiled) }
 
-// Cluster is the FLOPS, Bandwidth and Latency that an estimate assumes for each rank. One that is zero takes a round
-// figure for the kind of device. [plan.Cluster] gives their units.
+// Cluster is the FLOPS, Bandwidth and Latency that an estimate assumes for each rank, and the NodeRanks, NodeBandwidth and
+// NodeLatency of a node. One that is zero takes a round figure for the kind of device. [plan.Cluster] gives their units.
 type Cluster = plan.Cluster
 
 // Estimate is how long a step would take on a cluster. It embeds the [StepTime] at the program's world size, and
@@ -52,9 +52,9 @@ func (p *Program) WritePage(w io.Writer, c Cluster, history *History) error {
 // [plan.Candidate] documents the fields.
 type Candidate = plan.Candidate
 
-// Suggest compares the job's own strategy with DDP, each ZeRO stage and pipelines, with and without recomputation.
-// Each gets the largest micro-batch, up to the job's, that fits the job's MemoryLimit, but a model whose samples interact,
-// as in batch norm, keeps the job's. The candidates that fit come first, and the first of all is the best.
+// Suggest ranks the meshes, pipeline schedules, ZeRO stages, micro-batches and recomputation of a job by the estimated time of a step,
+// and returns the leaders. Those that fit the job's MemoryLimit come first, and the first of all is the best. None changes the
+// result, and a key of the job's Set stays unless nothing fits with it. See [plan.Search].
 //
 // Several goroutines call compile, which is [Load] or [Compile] for one model.
 func Suggest(compile func(Job) (*Program, error), job Job, c Cluster) ([]Candidate, error) {

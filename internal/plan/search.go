@@ -191,7 +191,7 @@ func (s *search) run(pinned [knobs]bool) error {
 		guesses = s.learn(guesses, t)
 	}
 	// The time of a compilation follows the size of the graph.
-	const atOnce, fewestRounds, mostRounds, launchesInAll = 2, 4, 16, 25_000
+	const atOnce, fewestRounds, mostRounds, launchesInAll = 2, 4, 16, 20_000
 	for left := min(max(launchesInAll/int(s.sketch.base.launches+1), fewestRounds), mostRounds); left > 0; left-- {
 		leaders := s.leaders(guesses, atOnce, left <= 2)
 		if len(leaders) == 0 {
