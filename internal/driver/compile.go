@@ -40,11 +40,11 @@ func CompileModel(model frontend.Model, job Job, shorter ...frontend.Model) (*Pr
 	if inputs := model.Inputs(); len(inputs) > 0 {
 		job.nameShape(inputs[0].Name, inputs[0].Shape(job.Dims))
 	}
-	c, err := config.Load(job.Config, job.configOptions(frontend.FixedBatch(model, job.Dims)))
+	c, err := job.loadConfig(model)
 	if err != nil {
 		return nil, err
 	}
-	options := job.BuildOptions(c.MicroBatch)
+	options := job.BuildOptions(job.batchToBuild(model, c))
 	full, err := model.Build(options)
 	if err != nil {
 		return nil, err
@@ -93,8 +93,8 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if err := checkNames(m); err != nil {
 		return nil, badinput.Errorf("%s: %w", source, err)
 	}
-	if job.Inference && c.Pipeline.Stages <= 1 {
-		c.Accumulation = 1 // only a pipeline gains from taking several micro-batches at once
+	if job.Inference && c.Pipeline.Stages <= 1 && !c.GlobalLoss {
+		c.Accumulation = 1 // only a pipeline or a global loss gains from taking several micro-batches at once
 	}
 	origin, models := originOf(m), unlowered(append([]*ir.Module{m}, shorter...)...)
 	layout, err := lower(m, shorter, c, t, job)
