@@ -65,7 +65,11 @@ func (c *compilation) joinChunks() {
 // point add zeros to those, since any one might be the last to run, and must then reduce them all.
 func (c *compilation) dropOthersGradients() {
 	reads := map[string]bool{}
-	for _, v := range c.Func(forwardFunc).Values {
+	ops := c.Func(forwardFunc).Values
+	if head := c.Func(headFunc); head != nil { // a global loss's, which has run before
+		ops = slices.Concat(ops, head.Values)
+	}
+	for _, v := range ops {
 		if v.Op == ir.OpLoad && weightBeneath(v) != nil {
 			reads[v.Global.Name] = true
 		}

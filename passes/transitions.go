@@ -59,6 +59,7 @@ func writeTransitions(c *compilation, p *program.Program) {
 	allow(program.Load, state{gradients: empty, unchecked: c.Func(checkOrderFunc) != nil}, loadFunc)
 	for i := 0; i < len(states); i++ {
 		from = states[i].String()
+		c.allowGathering(states[i], allow)
 		c.allowPasses(states[i], allow)
 		c.allowUpdates(states[i], allow)
 	}
