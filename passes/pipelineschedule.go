@@ -82,7 +82,11 @@ func (c *compilation) writeSchedules() {
 		return s
 	}
 	p, n := c.Strategy.Pipeline, c.Strategy.Accumulation
-	c.Schedules = []ir.Schedule{write(program.TrainBatch, p.Training(c.stage, n), forwardFunc), write(program.EvalBatch, p.Evaluation(c.stage, n), evaluateFunc)}
+	forwards := p.Evaluation(c.stage, n)
+	c.Schedules = []ir.Schedule{write(program.TrainBatch, p.Training(c.stage, n), forwardFunc), write(program.EvalBatch, forwards, evaluateFunc)}
+	if c.hasTables() {
+		c.Schedules = append(c.Schedules, write(program.Embed, forwards, embedFunc), write(program.EmbedEval, forwards, embedEvalFunc))
+	}
 }
 
 // slots is the most forward passes that a stage runs from a micro-batch's own up to its backward pass, or a bound on that.
