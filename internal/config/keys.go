@@ -196,7 +196,6 @@ var keys = slices.Concat(
 		unbuilt("compression_training", anything),
 		unbuilt("weight_quantization", anything),
 		unbuilt("quantization", anything),
-		unbuilt("pipeline.schedule", oneOf("1f1b", "interleaved", "zero_bubble"), "1f1b"),
 		built(keyGlobalLoss, boolean),
 
 		unbuilt(keyOptimizer, optimizers, "Adam", "AdamW", "SGD", "Lion", "Lamb", "Adagrad"),
@@ -329,6 +328,8 @@ var keys = slices.Concat(
 
 		built(keyStages, integer(1, maxRanks)).orAuto(1),
 		built(keyPartition, word).orAuto(derived{}),
+		built(keyPipelineSchedule, pipelineSchedules),
+		built(keyChunks, integer(2, maxRanks)),
 		built(keyInterval, steps).orAuto(derived{}),
 		built(keyCheckpointing, boolean), // or DeepSpeed's object
 		built(keyRecompute, switchOrWords),

@@ -113,7 +113,14 @@ func pipelineObject(p strategy.Pipeline) object {
 	if p.Partition == strategy.ByType {
 		partition += ":" + p.Pattern
 	}
-	return object{"stages": p.Stages, "partition": partition}
+	o := object{"stages": p.Stages, "partition": partition}
+	if p.Schedule != "" {
+		o["schedule"] = p.Schedule
+	}
+	if p.Schedule == strategy.Interleaved {
+		o["chunks"] = p.Chunks
+	}
+	return o
 }
 
 func fp16Object(precision ir.DType, s program.LossScale) object {
