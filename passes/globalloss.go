@@ -63,12 +63,10 @@ func SamplesMeet(m *ir.Module, job Job) (meet bool) {
 	if len(inputs) == 0 || inputs[0].Rank() == 0 {
 		return false
 	}
-	job.Strategy.MicroBatch = inputs[0].Shape[0]
-	m = m.Clone()
 	return ir.Try(func() {
-		c := &compilation{Job: &job, Module: m}
+		c := &compilation{Job: &job, Module: m.Clone()}
 		chooseOutput(c)
-		s, _ := c.findCoupling(job.Strategy.MicroBatch)
+		s, _ := c.findCoupling(inputs[0].Shape[0])
 		meet = s.coupling != ""
 	}) == nil && meet
 }

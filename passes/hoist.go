@@ -136,8 +136,9 @@ func (c *compilation) allowGathering(from state, allow allower) {
 	}
 	to, check := from, only(from.unchecked, checkOrderFunc)
 	to.held, to.unchecked = false, false
+	last := chunkEntry(c.Strategy.Pipeline.ChunksPerStage() - 1)
 	allow(program.Embed, to, check, only(!c.staged(), embedFunc))
-	allow(program.Head, to, check, headFunc)
+	allow(program.Head, to, check, ofChunk(headFunc, last))
 	allow(program.EmbedEval, to, check, only(!c.staged(), embedEvalFunc))
-	allow(program.HeadEval, to, check, headEvalFunc)
+	allow(program.HeadEval, to, check, ofChunk(headEvalFunc, last))
 }

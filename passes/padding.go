@@ -93,7 +93,7 @@ func (c *compilation) checkCoupling(s *sampleFlow) {
 	case s.batch >= batch || s.coupling == "" || c.Loss == NoLoss:
 	case c.Strategy.GlobalLoss:
 		refuse("dscc.global_loss needs the model for all %d samples of the global batch, since %s, and it is built for only %d; "+
-			"build or export it with a first axis of %[1]d, or export it with a dynamic one", batch, s.coupling, s.batch)
+			"give it a first axis of %[1]d or a dynamic one, or set train_batch_size to %[3]d", batch, s.coupling, s.batch)
 	case s.compares != "":
 		c.warn("%s, but only the %d of its micro-batch, so the loss depends on the ranks and the accumulation; "+
 			"set dscc.global_loss to true for all %d of the batch", s.compares, s.batch, batch)
