@@ -57,11 +57,7 @@ func (c *compilation) holderAxes(p *ir.Global) []string {
 
 // blockOf is the shape in which a rank's model sees g: the whole, but for the axes that are split.
 func (c *compilation) blockOf(g *ir.Global) ir.Shape {
-	block := slices.Clone(g.WholeType().Shape)
-	for axis, group := range g.Split {
-		block[axis] = g.DealOf(axis).Extent(block[axis], c.mesh.Size(group))
-	}
-	return block
+	return c.mesh.Block(g.WholeType().Shape, g.Sharding)
 }
 
 func without(axes, others []string) []string {

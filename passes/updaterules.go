@@ -72,7 +72,10 @@ func (u *updater) moments(w weight, g *ir.Value) (m, v *ir.Value) {
 // overRoot is x / (√squares + ε).
 func (u *updater) overRoot(x, squares *ir.Value) *ir.Value {
 	o := u.c.Strategy.Optimizer
-	if o.EpsilonInsideSqrt {
+	switch {
+	case o.Epsilon == 0: // padding would be 0/0, and that of a split parameter reaches the model
+		return u.Where(u.Cast(x, ir.Bool), u.Div(x, u.Op(ir.OpSqrt, squares)))
+	case o.EpsilonInsideSqrt:
 		return u.Div(x, u.Op(ir.OpSqrt, u.Add(squares, u.Like(x, o.Epsilon))))
 	}
 	return u.Div(x, u.Add(u.Op(ir.OpSqrt, squares), u.Like(x, o.Epsilon)))

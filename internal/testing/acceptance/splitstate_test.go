@@ -19,10 +19,12 @@ var unevenMLP = job{Job: dscc.Job{Loss: passes.MSE}, define: func(b *nn.Builder,
 	b.Output("y", b.Linear("down", b.Op(ir.OpTanh, b.Linear("up", x, 15)), 6))
 }}
 
-// Each step reduces, adds to what was reduced, and reduces again. Clipping and LAMB need the norms of whole parameters.
+// Each step reduces, adds to what was reduced, and reduces again. Clipping and LAMB need the norms of whole parameters,
+// and with no ε, padding must not turn to NaN.
 func TestSplitStateTrainsAsOneRankDoes(t *testing.T) {
 	t.Parallel()
-	j := unevenMLP.with("optimizer.type=Lamb optimizer.params.lr=0.05 optimizer.params.weight_decay=0.1 dscc.no_decay=true gradient_clipping=0.1")
+	j := unevenMLP.with("optimizer.type=Lamb optimizer.params.lr=0.05 optimizer.params.eps=0 gradient_clipping=0.1",
+		"optimizer.params.weight_decay=0.1 dscc.no_decay=true")
 	reopening := func(r rank) (h history) {
 		for step := range 2 {
 			for micro := range r.Settings().Accumulation {
