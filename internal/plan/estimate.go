@@ -46,7 +46,7 @@ func EstimateOf(p *driver.Program, c Cluster) (*Estimate, error) {
 	return e, err
 }
 
-// filled finds the matmuls of experts that are shared out. They have room for every
+// filled finds the kernels of experts that are shared out. They have room for every
 // rank's rows, and with even loads they get only as many as one rank sends.
 func filled(p *driver.Program) map[int]float64 {
 	share := 1.0
@@ -61,7 +61,7 @@ func filled(p *driver.Program) map[int]float64 {
 	}
 	kernels := map[int]float64{}
 	for i, k := range p.Final().Kernels {
-		if slices.ContainsFunc(k.Values, func(v *ir.Value) bool { return v.Grouped != "" }) {
+		if k.Ragged || slices.ContainsFunc(k.Values, func(v *ir.Value) bool { return v.Grouped != "" }) {
 			kernels[i] = share
 		}
 	}

@@ -58,8 +58,9 @@ func Search(compile Compiler, job driver.Job, c Cluster) (*Ranking, error) {
 		s.limit = usualMemory(own)
 		s.allowed = s.limit
 	}
-	if settings := own.Settings(); settings.Coupling != "" {
-		own.Warn(fmt.Sprintf("every candidate keeps the micro-batch of %d, since another would train differently: %s", settings.MicroBatch, settings.Coupling))
+	if settings := own.Settings(); couples(settings) {
+		own.Warn(fmt.Sprintf("every candidate keeps the micro-batch of %d, since another would train differently: %s; dscc.global_loss would lift that",
+			settings.MicroBatch, settings.Coupling))
 	}
 	return s.rank(own, job.MemoryLimit > 0)
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/internal/launch"
 	"github.com/dscc-dev/dscc/internal/plan/simulate"
-	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/internal/program"
 )
 
 // Compiler is [driver.Load] or [driver.Compile] for one model. A search calls it from several goroutines.
@@ -65,11 +65,11 @@ func newSearch(compile Compiler, job driver.Job, own *driver.Program, ranks int,
 		}
 	}
 	// Whatever would change the result stays as it is.
-	coupled, localSteps := settings.Coupling != "", c.Backend == config.SlowMomentum
+	coupled, localSteps := couples(settings), c.Backend == config.SlowMomentum
 	hold(coupled, microBatch)
 	hold(localSteps, stageCount, tensorRanks, sequenceRanks, expertRanks, zeroStage)
 	hold(c.Reproducible.On, tensorRanks, sequenceRanks, expertRanks)
-	s.sameReplicas = coupled && slices.ContainsFunc(own.WeightGlobals(), func(g *ir.Global) bool { return g.Role == ir.Buffer }) // each has its own statistics
+	s.sameReplicas = coupled // each has statistics of its own, and its own part of a short batch
 
 	hold(own.Job().Inference, stageCount, schedule, tensorRanks, sequenceRanks, expertRanks, recompute)
 	hold(len(own.Lengths()) > 0, stageCount) // a pipeline would run every step at the full length
@@ -79,17 +79,23 @@ func newSearch(compile Compiler, job driver.Job, own *driver.Program, ranks int,
 	return s
 }
 
+// couples reports whether the micro-batch is part of what is learned.
+func couples(s program.Settings) bool { return s.Coupling != "" && !s.GlobalLoss }
+
 // compileAt compiles a point on some ranks. It returns nil if that fails, which is usual: the model or the config rules the point out.
 func (s *search) compileAt(p point, ranks int) *driver.Program {
 	job, set := s.job, s.assignments(p, ranks)
 	job.Ranks, job.Set = ranks, slices.Concat(job.Set, set)
-	program, err := s.compile(job)
+	compiled, err := s.compile(job)
 	if err != nil && !errors.Is(err, badinput.Err) && s.warn != nil {
 		s.warning.Do(func() {
 			s.warn(fmt.Sprintf("the search passes over plans that fail to compile, such as %s: %v", strings.Join(set, " "), err))
 		})
 	}
-	return program
+	if err != nil || couples(compiled.Settings()) && p[microBatch] != s.own.MicroBatch { // a micro-batch of 1 may have hidden that
+		return nil
+	}
+	return compiled
 }
 
 // resolves reports whether the job's config holds together on some ranks, with some more assignments. That takes no compilation.
@@ -112,12 +118,12 @@ func eachAtOnce(n int, do func(int) error) error {
 
 // probe compiles a point for one replica, or for as many as share out the experts. It is nil if the model or the config rules that out.
 func (s *search) probe(p point) (*probe, error) {
-	program := s.compileAt(p, p.replicaRanks()*p[expertRanks])
-	if program == nil {
+	compiled := s.compileAt(p, p.replicaRanks()*p[expertRanks])
+	if compiled == nil {
 		return nil, nil
 	}
-	defer program.Close()
-	return probeOf(program, s.sketch.Model)
+	defer compiled.Close()
+	return probeOf(compiled, s.sketch.Model)
 }
 
 // calibrate makes the sketch, and limits the space to what the model allows.
@@ -130,6 +136,9 @@ func (s *search) calibrate() (err error) {
 	}
 	if s.sketch.base, err = s.probe(base); err == nil && s.sketch.base == nil { // the model fixes its batch
 		base[microBatch], s.held[microBatch] = own[microBatch], true
+		if s.own.GlobalLoss { // and it is built for the global batch
+			base[accumulation] = s.batch / own[microBatch]
+		}
 		s.sketch.base, err = s.probe(base)
 	}
 	if err != nil || s.sketch.base == nil {

@@ -50,7 +50,11 @@ func (m Model) Kernel(p *program.Program, in *program.Instr) float64 {
 	for _, span := range in.Buffers {
 		bytes += min(float64(span.Bytes), widest*work)
 	}
-	seconds := work*cmp.Or(m.Filled[in.Kernel], 1)/m.FLOPS + bytes/m.MemoryBandwidth
+	filled := cmp.Or(m.Filled[in.Kernel], 1)
+	if p.Kernels[in.Kernel].Schedule.TileRows == 0 { // a matmul reads all its weights, however few its rows
+		bytes *= filled
+	}
+	seconds := filled*work/m.FLOPS + bytes/m.MemoryBandwidth
 	if m.Joint && in.WritesCommon {
 		seconds /= float64(p.Settings.Ranks)
 	}
