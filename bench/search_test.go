@@ -27,7 +27,7 @@ var searched = []struct {
 	compile    func(dscc.Job) (*dscc.Program, error)
 }{
 	{"gpt", "opticks", 16, passes.CausalLM, atMicroBatch(func(batch int) (*ir.Module, error) {
-		return nn.GPT(nn.GPTConfig{Batch: batch, Context: 32, Vocab: 256, Width: 256, Heads: 4, Layers: 4})
+		return nn.GPT(nn.GPTConfig{Batch: batch, Context: 48, Vocab: 256, Width: 192, Heads: 4, Layers: 4})
 	})},
 	{"mlp", "digits", 128, passes.CrossEntropy, atMicroBatch(func(batch int) (*ir.Module, error) {
 		return nn.MLP(nn.MLPConfig{Batch: batch, Sizes: []int{64, 1024, 1024, 1024, 1024, 1024, 10}})
