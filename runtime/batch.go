@@ -12,7 +12,7 @@ import (
 // Input describes one input of a program. A [Batch] needs its Name, and its DType and Shape, whose first axis is the micro-batch.
 type Input = program.Tensor
 
-// Batch is one rank's micro-batch.
+// Batch is one replica's micro-batch, which each of its ranks is given.
 type Batch interface {
 	// Fill writes all of each input to the matching slice of dst, and returns how many rows are real
 	// samples. The rows after those must hold valid data too.
@@ -87,6 +87,7 @@ func (e *Engine) feed(batch Batch) (samples int, err error) {
 		}
 		e.writeDevice(e.inputs[i].Offset, e.batch[i])
 	}
+	e.noteBatch()
 	return samples, nil
 }
 

@@ -61,6 +61,9 @@ type Engine struct {
 	vote        *collective.Call // see Any
 	traffic     Traffic
 	reported    Traffic
+
+	comparesBatches bool // until the first update, if a replica's stage has several ranks
+	batchSum        uint32
 }
 
 // NewEngine binds a program to a device, which the engine then owns, even if there is an error.
@@ -78,6 +81,7 @@ func NewEngine(whole *program.Program, device Device, group collective.Group, o 
 	e.catalogue, e.named = catalogueOf(whole.Parts(), e.Stage())
 	e.frozen, e.trains = map[Key]*frozen{}, len(e.Names(ir.Grad)) > 0
 	e.histories, e.labelCounts = historyType(whole), newLabelCounts(p.Settings.Counts)
+	e.comparesBatches = p.Settings.SplitRanks > 1
 	cmp.Or(o.Watchdog, new(Watchdog)).watch(e)
 	if err := e.open(); err != nil {
 		return nil, errors.Join(err, e.Close())
@@ -221,6 +225,11 @@ func (e *Engine) call(ctx context.Context, call program.Call) error {
 func (e *Engine) take(ctx context.Context, t *program.Transition) error {
 	e.monitor.step.Store(int64(e.progress.Steps))
 	e.setFloat(program.Scale, e.progress.Scaler.Scale)
+	if t.Call == program.Update && e.comparesBatches {
+		if err := e.compareBatches(ctx); err != nil {
+			return err
+		}
+	}
 	writesCommon := t.Call == program.Load || t.Call == program.Update
 	if err := e.meetIf(ctx, writesCommon); err != nil {
 		return err

@@ -49,7 +49,7 @@ func (s *Source) Loader(engine *runtime.Engine, o Order) (*Loader, error) {
 	return l, nil
 }
 
-// Loader returns the loader of one data-parallel rank, which in a pipeline is a replica.
+// Loader returns the loader of one replica, which is a rank unless the model is shared out among several.
 func (s *Set) Loader(settings program.Settings, rank int, o Order) (*Loader, error) {
 	batch := settings.GlobalBatch()
 	if rank < 0 || rank >= settings.Replicas() || settings.MicroBatch < 1 || settings.Accumulation < 1 {
