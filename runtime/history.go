@@ -3,6 +3,7 @@ package runtime
 import (
 	"context"
 	"fmt"
+	"hash/crc32"
 	"slices"
 
 	"github.com/dscc-dev/dscc/collective"
@@ -28,6 +29,9 @@ func historyName(whole *program.Program, stage int, t *program.Tensor) string {
 	name := fmt.Sprintf("stage.%d.of.%d/%s", stage, max(len(whole.Stages), 1), t.Name)
 	if splits := splitsOf(&whole.Mesh); splits != nil {
 		name += fmt.Sprint("/split.", splits)
+	}
+	if len(whole.Stages) > 0 { // another partition or schedule gives the stage other layers
+		name += fmt.Sprintf("/layers.%08x", crc32.ChecksumIEEE(fmt.Append(nil, whole.Stages[stage].Modules)))
 	}
 	return name
 }
