@@ -434,7 +434,8 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 		"msamp.enabled=true":       "msamp.opt_level",
 		"tensorboard.enabled=true": "tensorboard.output_path tensorboard.job_name",
 		"optimizer={type:'Adam',params:{torch_adam:true,adam_w_mode:false}}": "optimizer.params.decoupled_weight_decay",
-		"pipeline.stages=2": "pipeline.partition",
+		"pipeline.stages=2": "pipeline.partition pipeline.schedule",
+		"pipeline.stages=2 pipeline.schedule=interleaved": "pipeline.chunks",
 
 		"tensor_parallel.autotp_size=2": "tensor_parallel.enabled",
 		"expert_parallel.enabled=true":  "expert_parallel.autoep_size",
@@ -451,7 +452,7 @@ func TestEveryBuiltKeyMatters(t *testing.T) {
 			needs[path] = base
 		}
 	}
-	values := strings.Fields(`null 0.5 2 3 32 true false linear bf16 O1 O2 WarmupLR slowmo NO_SHARD uniform cpu exp_range [3] [4] [0.1,0.2] [{"params":"a"}]`)
+	values := strings.Fields(`null 0.5 2 3 32 true false linear bf16 O1 O2 WarmupLR slowmo NO_SHARD uniform cpu exp_range interleaved 1f1b [3] [4] [0.1,0.2] [{"params":"a"}]`)
 	for _, k := range keys {
 		if k.status != statusBuilt {
 			continue

@@ -36,7 +36,9 @@ func TestParallelAccepted(t *testing.T) {
 		return func(c *Config) { c.Backend, c.Reduction.BucketBytes = b, bucketBytes }
 	}
 	stages := func(n int, p strategy.Partition, pattern string) change {
-		return func(c *Config) { c.Pipeline = strategy.Pipeline{Stages: n, Partition: p, Pattern: pattern} }
+		return func(c *Config) {
+			c.Pipeline = strategy.Pipeline{Stages: n, Partition: p, Pattern: pattern, Schedule: strategy.OneForwardOneBackward}
+		}
 	}
 	zeRO := func(stage int) change {
 		return func(c *Config) { c.Sharding = Sharding{Stage: stage, GatherBucket: 5e8} }

@@ -23,9 +23,12 @@ const (
 // tensorKeys are the names that DeepSpeed's releases give to one number.
 var tensorKeys = []string{keyTensor, tensorParallel + "tp_size", tensorParallel + "tp.tp_size"}
 
-// routingKeys would make a model route its tokens otherwise than it says.
-const routingKeys = `top_k score_func score_apply route_norm route_scale routed_scaling_factor num_expert_groups num_limited_groups
-	load_balance_coeff`
+// These keys would make a model route its tokens otherwise than it says, unless the scales are 1.
+const (
+	routingChoices = "top_k score_func score_apply route_norm num_expert_groups num_limited_groups load_balance_coeff"
+	routingScales  = "route_scale routed_scaling_factor"
+	routingKeys    = routingChoices + " " + routingScales
+)
 
 // splits says how many ranks share out each part of the model, and refuses sizes that the ranks cannot be arranged in.
 func (r resolver) splits(stages int) (s strategy.Splits, err error) {
@@ -86,7 +89,8 @@ func (r resolver) expertRanks() (int, error) {
 		return 0, nil
 	}
 	for name := range strings.FieldsSeq(routingKeys) {
-		if path := expertParallel + name; r.stated(path) && (!strings.Contains(name, "scal") || asNumber(r.byPath[path]) != 1) {
+		path := expertParallel + name
+		if neutral := strings.Contains(routingScales, name) && asNumber(r.byPath[path]) == 1; r.stated(path) && !neutral {
 			return 0, fmt.Errorf("%s would change how tokens are routed, and dscc routes them as the model says; remove it, and change the model's config.json if you must",
 				r.quote(path))
 		}
