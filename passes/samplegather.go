@@ -121,7 +121,7 @@ func (k *batchCutter) checkHead(head map[*ir.Value]bool) {
 			refuse("dscc.global_loss cannot accumulate gradients: %s comes after the samples meet, as they do in a batch norm, "+
 				"so it needs the whole batch at once; %s, or use a layer or group norm", describe(v), fix)
 		case v.Op == ir.OpStore && c.Loss != LossInGraph && c.Loss != NoLoss && (v.Global == c.modelOutputs()[0] || v.Global == c.Global(ir.Control, ir.Penalty)):
-			refuse("dscc.global_loss cannot accumulate gradients for %v %s, since samples meet on the way to %v; %s, or write the loss in the model",
+			refuse("dscc.global_loss cannot accumulate gradients for %v %s, since samples meet on the way to %v, before that loss is known; %s",
 				option.Loss, c.Loss, v.Global, fix)
 		}
 	}

@@ -129,7 +129,7 @@ def check(dscc: str, out: Path, name: str) -> bool:
     figures, evaluated = train(model, data)
     agrees = True
     for ranks, passes in cuts:
-        keys = ["dscc.global_loss=true", "optimizer.type=SGD", f"gradient_accumulation_steps={passes}", f"train_batch_size={BATCH}", "gradient_clipping=0"]
+        keys = ["dscc.global_loss=true", "optimizer.type=SGD", f"gradient_accumulation_steps={passes}", f"train_batch_size={BATCH}"]
         job = [str(path), "--data", str(data_path), "--ranks", str(ranks), "--lr", str(RATE), *(word for key in keys for word in ("--set", key))]
         log.unlink(missing_ok=True)
         subprocess.run([dscc, "train", *job, "--no-shuffle", "--log", log, "--save", saved], check=True, stdout=subprocess.DEVNULL)
