@@ -85,14 +85,18 @@ func TestNoScheduleDeadlocks(t *testing.T) {
 func TestZeroBubbleGivesTheBitsOf1F1B(t *testing.T) {
 	t.Parallel()
 	small := nn.GPTConfig{Batch: 1, Context: 8, Vocab: 11, Width: 8, Heads: 2, Layers: 3}
-	for name, settings := range map[string]string{
-		"FP8": bf16 + " " + zero(1) + " " + fp8(3), "reproducible": reproducible + " " + fp16 + " " + zero(2), "LoRA": "dscc.lora.r=2 dscc.lora.lora_dropout=0.1",
+	for name, c := range map[string]struct {
+		stages   int
+		settings []string
+	}{
+		"FP8":          {3, []string{"pipeline.partition=cost", bf16, zero(1), fp8(3)}},
+		"reproducible": {2, []string{"pipeline.partition=uniform", reproducible, fp16, zero(2)}},
+		"LoRA":         {2, []string{"pipeline.partition=uniform", "dscc.lora.r=2 dscc.lora.lora_dropout=0.1"}},
 	} {
 		subtest(t, name, func(t *testing.T) {
-			settings += " pipeline.partition=cost"
-			p := tiedGPT(t, small, 3, 5, settings, zeroBubble)
-			wantSame(t, "the micro-batches that wait for a weight pass", liveMicroBatches(p), []int{3, 3, 3})
-			wantSame(t, "training", train(t, p, 2, batchPattern), train(t, tiedGPT(t, small, 3, 5, settings), 2, batchPattern))
+			p := tiedGPT(t, small, c.stages, 7, append(c.settings, zeroBubble)...)
+			wantSame(t, "the micro-batches that wait for a weight pass", liveMicroBatches(p), slices.Repeat([]int{c.stages}, c.stages))
+			wantSame(t, "training", train(t, p, 2, batchPattern), train(t, tiedGPT(t, small, c.stages, 7, c.settings...), 2, batchPattern))
 		})
 	}
 }
