@@ -64,6 +64,8 @@ func (c *compilation) prepareToPartition(f *ir.Func) {
 		switch {
 		case v.Op == ir.OpExtent || v.Op == ir.OpRowsLike:
 			return b.Decompose(v)
+		case v.Op == ir.OpSlice && isWidening(beneathViews(v)): // so that a fused projection's pieces are all cut from one value
+			return b.Cast(narrow(b, v, beneathViews(v).Args[0].DType), v.DType)
 		case v.Op.IsCollective() && v.Group == ir.World: // a model's own sums are over samples
 			v.Group = c.ownReplicas()
 		}

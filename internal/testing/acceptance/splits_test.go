@@ -37,7 +37,7 @@ func TestATensorParallelLayerHasMegatronsCollectives(t *testing.T) {
 		"grouped heads":                  {small + `"model_type": "llama", "num_key_value_heads": 2`, bf16, 1, 2},
 		"fewer groups than ranks":        {small + `"model_type": "llama", "num_key_value_heads": 2`, "", 3, 3},
 		"an adapter":                     {small + `"model_type": "llama", "num_key_value_heads": 2`, bf16 + " dscc.lora.r=4", 2, 2},
-		"fused projections, in groups":   {small + `"model_type": "phi3", "num_key_value_heads": 2, "pad_token_id": 0`, "", 2, 2},
+		"fused projections, in groups":   {small + `"model_type": "phi3", "num_key_value_heads": 2, "pad_token_id": 0`, bf16, 2, 2},
 		"fused by head":                  {small + `"model_type": "gpt_neox"`, "", 1, 3},
 		"dropout, and nothing that fits": {`"model_type": "gpt2", "vocab_size": 101, "n_embd": 40, "n_head": 5`, "", 1, 3},
 	} {
