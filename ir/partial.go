@@ -48,7 +48,7 @@ func verifyPartials(f *Func) {
 				switch start := v.Collective(); {
 				case slices.Contains(over[v], group):
 				case start != nil && start.Group == group && (start.Op == OpAllReduce || start.Op == OpReduceScatter):
-				case v.Op == OpStore && (v.Global.Partial != "" || v.Global.Kind == Outbound):
+				case v.Op == OpStore && v.Global.Partial != "":
 				case (start == nil || start.Group != group && start.Op != OpAllMax) && v.KeepsPartial(func(x *Value) bool { return slices.Contains(over[x], group) }):
 					over[v] = append(over[v], group)
 				default:

@@ -14,7 +14,6 @@ import (
 //
 //	store objective, f(load param w)  →  store grad w, add(load grad w, ∂f/∂w)
 func differentiate(c *compilation) {
-	forgetPartials(c.Module)
 	var tapes []*tape
 	for _, view := range c.entries() {
 		tapes = append(tapes, backpropagate(view))

@@ -74,9 +74,17 @@ func (c *compilation) prepareToPartition(f *ir.Func) {
 	simplifyFunc(c.Module, f)
 }
 
-// forgetPartials removes the marks of partial sums. They do not hold of a backward pass, in which every cotangent is one.
-func forgetPartials(m *ir.Module) {
-	for _, f := range m.Funcs {
+// checkPartials verifies the marks of partial sums, in every compilation, and removes them. They would not cross between
+// stages, nor hold of a backward pass, in which every cotangent is such a sum.
+//
+//	matmul(x, w) {partial "tensor"}  →  matmul(x, w)
+func checkPartials(c *compilation) {
+	if c.Strategy.Splits.Ranks() == 1 {
+		return
+	} else if err := c.Verify(); err != nil {
+		ir.Fail("%w", err)
+	}
+	for _, f := range c.Funcs {
 		for _, v := range f.Values {
 			if v.Sharding != nil && v.Sharding.Partial != "" {
 				v.Sharding = nil

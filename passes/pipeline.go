@@ -25,7 +25,8 @@ var pipeline = []pass{
 	{"recompute", chooseRecomputed},
 	{"partition", partitionModel}, // before autodiff, which transposes its collectives
 	{"experts", splitExperts},     // after partition, which need not know where the rows go
-	{"stages", cutStages},         // from here on, each stage of a pipeline is compiled alone
+	{"partial-sums", checkPartials},
+	{"stages", cutStages}, // from here on, each stage of a pipeline is compiled alone
 	{"evaluate", eachEntry(addEvaluation)},
 	{"compact", compactRows},     // after evaluate, which decides whether the logits are an output
 	{"attention", fuseAttention}, // before autodiff, which has another rule for what it marks

@@ -76,6 +76,28 @@ func (r *region) claim(g *ir.Global, l layout) {
 	r.saved += float64(g.Size()) * (1 - l.share(r.ranks()))
 }
 
+// leaks reports whether the seed needs some value of the region by way of an op outside it. So it is when the region has run
+// along a residual stream, which every block would then have to gather.
+func (r *region) leaks(seed *ir.Value) bool {
+	first := seed.Position()
+	for v := range r.added {
+		if r.isActivation(v) {
+			first = min(first, v.Position())
+		}
+	}
+	needed := map[*ir.Value]bool{seed: true}
+	for _, v := range slices.Backward(r.f.Values[first : seed.Position()+1]) {
+		for _, x := range v.Operands() {
+			_, inside := r.added[v]
+			if _, from := r.added[x]; needed[v] && !inside && from && r.isActivation(x) {
+				return true
+			}
+			needed[x] = needed[x] || needed[v]
+		}
+	}
+	return false
+}
+
 func (r *region) adopt() {
 	maps.Copy(r.forms, r.added)
 	maps.Copy(r.weights, r.claimed)
@@ -92,7 +114,7 @@ func (p *plan) splitVocabularies() {
 		logits := v.Args[0]
 		classes := logits.Dim(-1)
 		r := p.grow(v, form{operands: []layout{along(logits.Rank()-1, classes, classes, p.ranks()), whole}})
-		if r.paired && r.depth < classes {
+		if r.paired && r.depth < classes && !r.leaks(v) {
 			r.adopt()
 		}
 	}
@@ -135,7 +157,7 @@ func (p *plan) splitLayerPairs() {
 		var best *region
 		for _, l := range layoutsAlong(c.axis, c.size, p.ranks()) {
 			f, _ := follow(c.layer, c.at, l)
-			if r := p.grow(c.layer, f); r.paired && (best == nil || r.saved > best.saved) {
+			if r := p.grow(c.layer, f); r.paired && (best == nil || r.saved > best.saved) && !r.leaks(c.layer) {
 				best = r
 			}
 		}
