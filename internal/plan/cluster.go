@@ -46,7 +46,7 @@ func usualMachine(p *driver.Program) simulate.Model {
 	}
 	return simulate.Model{
 		FLOPS: flops, MemoryBandwidth: 40e9, Launch: 0.5e-6, NodeRanks: usualNodeRanks, Copies: true,
-		Network: simulate.Link{Bandwidth: 1.25e9, Latency: 50e-6}, Node: simulate.Link{Bandwidth: 10e9, Latency: 5e-6},
+		Network: simulate.Link{Bandwidth: 1.25e9, Latency: 50e-6}, Node: simulate.Link{Bandwidth: 10e9, Latency: 10e-6},
 	}
 }
 

@@ -39,6 +39,7 @@ func pageOf(after func(string, *ir.Module), set ...string) *Page {
 func TestMemoryFitsTheArenaAndBucketsHoldEveryGradient(t *testing.T) {
 	for _, set := range []string{
 		"dscc.bucket_cap_mb=0.01", "pipeline.stages=2 gradient_accumulation_steps=3",
+		"pipeline={stages:2,schedule:'zero_bubble'} gradient_accumulation_steps=3",
 		"zero_optimization={stage:3,stage3_param_persistence_threshold:0} gradient_accumulation_steps=2",
 		"zero_optimization={stage:2,offload_optimizer:{device:'cpu'}}",
 	} {
