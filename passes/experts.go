@@ -29,12 +29,9 @@ func splitExperts(c *compilation) {
 			"the first axis of a parameter; turn expert_parallel off", ranks)
 	}
 	for _, g := range c.Globals {
-		if !stacks[g.Name] || g.Role != ir.Param && g.Role != ir.Working {
-			continue
-		} else if g.Shape[0] < ranks {
-			refuse("expert_parallel.autoep_size is %d, but %s has only %d experts; use no more ranks than that", ranks, g.Name, g.Shape[0])
+		if stacks[g.Name] && (g.Role == ir.Param || g.Role == ir.Working) {
+			splitStack(g, group, ranks)
 		}
-		g.Sharding, g.Shape = splitFirstAxis(g.Sharding, g.Shape, group), g.Shape.With(0, ir.Deal{Units: g.Shape[0]}.Share(ranks))
 	}
 	for _, f := range c.Funcs {
 		moveRowsToExperts(c, f, group)
@@ -45,6 +42,19 @@ func splitExperts(c *compilation) {
 			}
 		}
 	}
+}
+
+// splitStack leaves each rank a run of the experts. Where they do not divide, the last runs end in matrices of zeros, which get no rows.
+func splitStack(g *ir.Global, group string, ranks int) {
+	block := g.Shape.With(0, ir.Deal{Units: g.Shape[0]}.Share(ranks))
+	switch {
+	case g.Shape[0] < ranks:
+		refuse("expert_parallel.autoep_size is %d, but %s has only %d experts; use no more ranks than that", ranks, g.Name, g.Shape[0])
+	case g.DType == ir.NF4 && block.Size()%ir.NF4Block != 0:
+		refuse("a rank's experts of %s have %d elements, which would cut a block of %d in NF4 and change the weights; set dscc.frozen_dtype=bf16",
+			g.Name, block.Size(), ir.NF4Block)
+	}
+	g.Sharding, g.Shape = splitFirstAxis(g.Sharding, g.Shape, group), block
 }
 
 // stackOf is the parameter whose first axis holds the matrices of a grouped matmul, or nil.
