@@ -1,6 +1,10 @@
 package passes
 
-import "github.com/dscc-dev/dscc/ir"
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/ir"
+)
 
 // This is the part of the experts pass that moves rows between ranks.
 
@@ -34,8 +38,8 @@ func newExchange(b *ir.Builder, ends *ir.Value, rows int, group string, ranks in
 	experts := ends.Size()
 	own := ir.Deal{Units: experts}.Share(ranks)
 	e := &exchange{Builder: b, attrs: ir.Attrs{Group: group, Purpose: ir.ForActivations}, rows: rows, room: ranks * rows, dispatched: map[cargo]*ir.Value{}}
-	if ends.Distinct > own {
-		e.room = ranks * min(rows, ends.Args[0].Size()/ends.Distinct*own)
+	if ends.Distinct > own && ends.Args[0].Size() == rows { // a token then sends a rank no more rows than it has experts
+		e.room = ranks * rows / ends.Distinct * own
 	}
 	ends = b.Op(ir.OpMin, ends, b.Like(ends, float64(rows)))
 	leaving := b.Reshape(b.Frame(b.Sub(ends, b.Frame(ends, 0, -1, experts)), 0, 0, ranks*own), ranks, own)
@@ -87,14 +91,11 @@ func (e *exchange) combine(y *ir.Value) *ir.Value {
 	return home
 }
 
-// clearSpare puts zeros in the spare rows of x, and so in those of its gradient, if they are needed.
+// clearSpare puts zeros in the spare rows of x, and so in those of its gradient, if that is needed.
 func (e *exchange) clearSpare(x *ir.Value, needed bool) *ir.Value {
 	if !needed {
 		return x
 	}
-	column := ir.Type{DType: ir.I32, Shape: ir.Shape{e.room}}
-	for range x.Rank() - 1 {
-		column.Shape = append(column.Shape, 1)
-	}
-	return e.Where(e.Op(ir.OpLt, e.Iota(column, 0), e.Total(e.received)), x)
+	column := ir.Shape(slices.Repeat([]int{1}, x.Rank())).With(0, e.room)
+	return e.Where(e.Op(ir.OpLt, e.Iota(ir.TypeOf(ir.I32, column...), 0), e.Total(e.received)), x)
 }
