@@ -61,18 +61,20 @@ func (c *compilation) joinChunks() {
 	}
 }
 
-// dropOthersGradients spares a chunk the gradients of parameters that it does not read. Autodiff has each entry
+// dropOthersGradients spares a chunk the gradients to which it adds nothing. Autodiff has each entry
 // point add zeros to those, since any one might be the last to run, and must then reduce them all.
 func (c *compilation) dropOthersGradients() {
-	reads := map[string]bool{}
-	ops := c.Func(forwardFunc).Values
-	if head := c.Func(headFunc); head != nil { // a global loss's, which has run before
-		ops = slices.Concat(ops, head.Values)
-	}
-	for _, v := range ops {
-		if v.Op == ir.OpLoad && weightBeneath(v) != nil {
-			reads[v.Global.Name] = true
+	isGradient := func(g *ir.Global) bool { return g.Role == ir.Grad || g.Role == ir.Pending }
+	backward, own := c.Func(backwardFunc), map[string]bool{}
+	for v := range backward.Downstream(func(v *ir.Value) bool { return v.Op == ir.OpLoad && !isGradient(v.Global) }, nil) {
+		if v.Op == ir.OpStore && isGradient(v.Global) {
+			own[v.Global.Name] = true
 		}
 	}
-	dropStores(c.Func(backwardFunc), func(g *ir.Global) bool { return (g.Role == ir.Grad || g.Role == ir.Pending) && !reads[g.Name] })
+	for _, v := range c.Func(forwardFunc).Values { // a gradient may also be a constant
+		if v.Op == ir.OpLoad && weightBeneath(v) != nil {
+			own[v.Global.Name] = true
+		}
+	}
+	dropStores(backward, func(g *ir.Global) bool { return isGradient(g) && !own[g.Name] })
 }
