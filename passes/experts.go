@@ -54,7 +54,10 @@ func splitStack(g *ir.Global, group string, ranks int) {
 		refuse("a rank's experts of %s have %d elements, which would cut a block of %d in NF4 and change the weights; set dscc.frozen_dtype=bf16",
 			g.Name, block.Size(), ir.NF4Block)
 	}
-	g.Sharding, g.Shape = splitFirstAxis(g.Sharding, g.Shape, group), block
+	if g.Split == nil {
+		g.Whole, g.Split = g.Shape, make([]string, g.Rank())
+	}
+	g.Shape, g.Split = block, slices.Concat([]string{group}, g.Split[1:])
 }
 
 // stackOf is the parameter whose first axis holds the matrices of a grouped matmul, or nil.
@@ -70,15 +73,6 @@ func stackOf(v *ir.Value) *ir.Global {
 		return nil
 	}
 	return weightBeneath(w)
-}
-
-// splitFirstAxis adds a split to the sharding of a block.
-func splitFirstAxis(s ir.Sharding, block ir.Shape, group string) ir.Sharding {
-	if s.Split == nil {
-		s.Whole, s.Split = block, make([]string, len(block))
-	}
-	s.Split = slices.Concat([]string{group}, s.Split[1:])
-	return s
 }
 
 // keepsFirstAxis reports whether each slice of v along its first axis is computed alone, and in the same way wherever it lies.
@@ -177,7 +171,7 @@ func moveRowsToExperts(c *compilation, f *ir.Func, group string) {
 			}
 		}
 		if v.Grouped != "" {
-			args[1], args[2] = ownExperts(b, v.Args[1], group), e.ends
+			args[1], args[2] = ownExperts(b, v.Args[1]), e.ends
 		}
 		home := e.combine(e.clearSpare(withRows(b, v, e.room, args...), sumsRows))
 		home.Sharding, learned[home] = v.Sharding, learned[v]
@@ -187,28 +181,17 @@ func moveRowsToExperts(c *compilation, f *ir.Func, group string) {
 }
 
 // ownExperts repeats the casts and views of a stack on this rank's block of it.
-func ownExperts(b *ir.Builder, w *ir.Value, group string) (own *ir.Value) {
+func ownExperts(b *ir.Builder, w *ir.Value) *ir.Value {
 	if w.Op == ir.OpLoad {
-		own = b.Load(w.Global)
-	} else {
-		x := ownExperts(b, w.Args[0], group)
-		own = withRows(b, w, x.Dim(0), x)
+		return b.Load(w.Global)
 	}
-	if w.Sharding != nil {
-		s := splitFirstAxis(*w.Sharding, w.Shape, group)
-		own.Sharding = &s
-	}
-	return own
+	x := ownExperts(b, w.Args[0])
+	return withRows(b, w, x.Dim(0), x)
 }
 
 // withRows repeats an op on operands whose first axis has another extent.
 func withRows(b *ir.Builder, v *ir.Value, rows int, args ...*ir.Value) *ir.Value {
 	dup := *v
 	dup.Args, dup.Shape = args, v.Shape.With(0, rows)
-	if v.Sharding != nil && v.Sharding.Sharded() {
-		s := *v.Sharding
-		s.Whole = s.Whole.With(0, rows)
-		dup.Sharding = &s
-	}
 	return b.Emit(dup)
 }
