@@ -79,8 +79,8 @@ def check_pipeline(browser: Browser) -> None:
 
 
 def check_mesh_and_schedules(browser: Browser) -> None:
-    job = ["--ranks", "8", "--set", "pipeline={stages: 2, schedule: 'zero_bubble'}", "--set", "tensor_parallel.autotp_size=2", "--set", "gradient_accumulation_steps=4"]
-    with opened(browser, *GPT2, *job) as (page, plan):
+    keys = ["pipeline.stages=2", "pipeline.schedule=zero_bubble", "tensor_parallel.autotp_size=2", "gradient_accumulation_steps=4"]
+    with opened(browser, *GPT2, "--ranks=8", *(f"--set={key}" for key in keys)) as (page, plan):
         expect(page.locator("#axes")).to_contain_text("pipeline 2 × data 2 × tensor 2")
         for group in plan["mesh"]["groups"]:
             page.locator("#groups").get_by_role("button", name=group["name"], exact=True).click()
