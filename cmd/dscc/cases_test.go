@@ -18,7 +18,8 @@ import (
 
 // referenceCase is a run recorded from DeepSpeed or PyTorch; see testdata/cases.
 type referenceCase struct {
-	dir               string
+	dir, final        string
+	SameAs            string `json:"same_as"` // the case whose recording this one repeats under another plan
 	Model, Data, Loss string
 	Ranks             int
 	Freeze            []string
@@ -33,9 +34,14 @@ func loadCase(t *testing.T, name string) *referenceCase {
 }
 
 func loadCaseFrom(t *testing.T, dir string) *referenceCase {
-	c := &referenceCase{dir: dir}
-	check(t, json.Unmarshal(readFile(t, filepath.Join(c.dir, "case.json")), c))
-	c.Model, c.Data = filepath.Join(c.dir, c.Model), filepath.Join(c.dir, c.Data)
+	c, text := &referenceCase{final: filepath.Join(dir, "final.safetensors")}, readFile(t, filepath.Join(dir, "case.json"))
+	if check(t, json.Unmarshal(text, c)); c.SameAs == "" {
+		c.Model, c.Data = filepath.Join(dir, c.Model), filepath.Join(dir, c.Data)
+	} else {
+		c = loadCaseFrom(t, filepath.Join(dir, c.SameAs))
+		check(t, json.Unmarshal(text, c))
+	}
+	c.dir = dir
 	return c
 }
 
@@ -52,7 +58,7 @@ func (c *referenceCase) job() []string {
 
 // train returns the command that trains the case from a model, and the log and weights that it will write.
 func (c *referenceCase) train(t *testing.T, model string, more ...string) (_ *exec.Cmd, log, weights string) {
-	log, weights = filepath.Join(t.TempDir(), "log"), filepath.Join(t.TempDir(), "weights")
+	log, weights = filepath.Join(t.TempDir(), "log"), filepath.Join(t.TempDir(), "weights.safetensors")
 	return command(t, "train", model, c.job(), "--no-shuffle", "--steps", strconv.Itoa(len(c.Steps)), "--log", log, "--save", weights, more), log, weights
 }
 
@@ -76,7 +82,7 @@ func (c *referenceCase) compare(t *testing.T, log, weights string) {
 		near("lr", got.LR, c.Steps[i].LR, 1e-5)
 	}
 	saved, squares := readTensors(t, weights), 0.0
-	for name, want := range readTensors(t, filepath.Join(c.dir, "final.safetensors")) {
+	for name, want := range readTensors(t, c.final) {
 		if saved[name] == nil || !saved[name].Type.Equal(ir.TypeOf(ir.F32, want.Shape...)) {
 			t.Fatalf("%q is not saved as %v", name, want.Type)
 		}
@@ -125,7 +131,7 @@ func TestReferenceCases(t *testing.T) {
 				}
 			}
 			parameters := 0
-			for _, w := range readTensors(t, filepath.Join(c.dir, "final.safetensors")) {
+			for _, w := range readTensors(t, c.final) {
 				parameters += w.Size()
 			}
 			if plan.Parameters != parameters || plan.PeakBytes < 12*parameters || plan.Kernels == 0 || plan.Config["optimizer"] == nil {
@@ -156,6 +162,17 @@ func TestShardedAndUnevenCases(t *testing.T) {
 			if once, each := readLog(t, log)[0].Collectives["all_gather"], readLog(t, gathered)[0].Collectives["all_gather"]; each.Bytes < 3*once.Bytes {
 				t.Errorf("gathering for each pass moves %+v, and once a step %+v", each, once)
 			}
+		})
+	}
+}
+
+func TestMeshCases(t *testing.T) {
+	for _, name := range []string{"llama-tp2", "gpt2-ragged-sp3", "mixtral-ep2"} {
+		t.Run(name, func(t *testing.T) {
+			c := loadCase(t, name)
+			train, log, weights := c.train(t, c.Model)
+			expect(t, train, exitOK)
+			c.compare(t, log, weights)
 		})
 	}
 }

@@ -12,9 +12,23 @@ import (
 )
 
 var (
-	everyCase = flag.String("assemble", "", "a folder of reference cases, all of which TestPTXAssembles then assembles")
+	everyCase = flag.String("assemble", "", "folders of reference cases, with commas between them, all of which TestPTXAssembles then assembles")
 	everyGPU  = flag.String("gpus", "sm_80,sm_89,sm_90a", "the targets that -assemble uses, with commas between them")
 )
+
+// casesIn lists the cases in some folders, which have commas between them.
+func casesIn(t *testing.T, folders string) (dirs []string) {
+	for folder := range strings.SplitSeq(folders, ",") {
+		cases, err := filepath.Glob(filepath.Join(folder, "*", "case.json"))
+		if len(cases) == 0 {
+			t.Fatalf("%s holds no cases (%v)", folder, err)
+		}
+		for _, path := range cases {
+			dirs = append(dirs, filepath.Dir(path))
+		}
+	}
+	return dirs
+}
 
 func TestPTXAssembles(t *testing.T) {
 	ptxas, err := toolchain.FindPtxas()
@@ -23,12 +37,9 @@ func TestPTXAssembles(t *testing.T) {
 	}
 	targets := map[string][]string{testdata + "cases/gpt2-ddp": {"sm_89"}, testdata + "cases/gpt2-bf16": {"sm_80", "sm_90a"}}
 	if *everyCase != "" {
-		cases, err := filepath.Glob(filepath.Join(*everyCase, "*", "case.json"))
-		if clear(targets); len(cases) == 0 {
-			t.Fatalf("%s holds no cases (%v)", *everyCase, err)
-		}
-		for _, path := range cases {
-			targets[filepath.Dir(path)] = strings.Split(*everyGPU, ",")
+		clear(targets)
+		for _, dir := range casesIn(t, *everyCase) {
+			targets[dir] = strings.Split(*everyGPU, ",")
 		}
 	}
 	for dir, gpus := range targets {

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 	"os"
@@ -15,13 +16,14 @@ import (
 )
 
 func (s *suite) cases() []string {
-	return []string{"mlp-sgd", "gpt2-ddp", "gpt2-bf16", "gpt2-fp16", "gpt2-zero3", "llama-zero3"}[:s.size(6, 1)]
+	return []string{"mlp-sgd", "gpt2-ddp", "gpt2-bf16", "gpt2-fp16", "gpt2-zero3", "llama-zero3", "llama-tp2", "gpt2-ragged-sp3", "mixtral-ep2"}[:s.size(9, 1)]
 }
 
 // recording is a run of DeepSpeed's; see testdata/cases.
 type recording struct {
 	dir         string
-	Model, Data string // relative to dir
+	SameAs      string `json:"same_as"` // the folder of the recording, if this is another plan for it; relative to dir
+	Model, Data string // relative to that folder
 	Loss        passes.Loss
 	Ranks       int
 	Tolerance   map[string]float64
@@ -40,14 +42,23 @@ const (
 
 func readRecording(root, name string) (*recording, error) {
 	r := &recording{dir: filepath.Join(root, "testdata", "cases", name)}
-	text, err := os.ReadFile(r.path(caseFile))
-	if err != nil {
-		return nil, err
+	own := r.ownPath(caseFile)
+	if err := r.read(own); err != nil || r.SameAs == "" {
+		return r, err
 	}
-	return r, json.Unmarshal(text, r)
+	return r, errors.Join(r.read(r.path(caseFile)), r.read(own)) // its own fields win
 }
 
-func (r *recording) path(name string) string { return filepath.Join(r.dir, name) }
+func (r *recording) read(path string) error {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(text, r)
+}
+
+func (r *recording) path(name string) string    { return filepath.Join(r.dir, r.SameAs, name) }
+func (r *recording) ownPath(name string) string { return filepath.Join(r.dir, name) }
 
 func (r *recording) compile(target string) (*dscc.Program, error) {
 	source, err := data.Open(r.path(r.Data))
@@ -55,7 +66,7 @@ func (r *recording) compile(target string) (*dscc.Program, error) {
 		return nil, err
 	}
 	defer source.Close()
-	return dscc.Load(r.path(r.Model), dscc.Job{Config: r.path("config.json"), Ranks: r.Ranks, Loss: r.Loss, Target: target, InputShapes: source.Shapes()})
+	return dscc.Load(r.path(r.Model), dscc.Job{Config: r.ownPath("config.json"), Ranks: r.Ranks, Loss: r.Loss, Target: target, InputShapes: source.Shapes()})
 }
 
 func (s *suite) replay(ctx context.Context, name string) (string, error) {

@@ -45,7 +45,7 @@ func (s *suite) pack(ctx context.Context, folder string, targets []string) error
 			return unreadable
 		}
 		save(name, r.compile, targets...)
-		err = errors.Join(err, s.copy(r.path(caseFile)), s.copy(r.path(finalFile)), s.copy(r.path(r.Data)))
+		err = errors.Join(err, s.copy(r.ownPath(caseFile)), s.copy(r.path(caseFile)), s.copy(r.path(finalFile)), s.copy(r.path(r.Data)))
 	}
 	if s.tiny {
 		err = errors.Join(err, os.WriteFile(filepath.Join(s.dir, tinyMarker), nil, 0o666))
