@@ -25,9 +25,9 @@ demo:
 	@scripts/install.sh llvm
 	go run ./examples/gpt
 
-# go test hides skips, and all of internal/testing/launched is skipped here.
+# go test hides skips, and all of internal/testing/launched is skipped here. SKIP is a pattern of more tests to leave out.
 test: tools
-	go test ./...
+	go test -skip "$$SKIP" ./...
 	@echo "Left to .ci/checks/mpi, since they need MPI, Slurm and root:"
 	@go test -v ./internal/testing/launched | grep -e '^--- SKIP'
 
@@ -41,7 +41,6 @@ lint:
 	@scripts/install.sh golangci-lint
 	@unformatted=$$(find . -name '.?*' -prune -o -name '*.go' -exec gofmt -l {} +) && test -z "$$unformatted" || \
 		{ echo "Run gofmt -w on:" $$unformatted >&2; exit 1; }
-	go vet ./...
 	.tools/bin/golangci-lint run
 
 tools:

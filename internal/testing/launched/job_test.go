@@ -69,6 +69,9 @@ func words(texts ...string) []string { return strings.Fields(strings.Join(texts,
 const gpt2 = `testdata/models/gpt2.onnx --loss causal_lm --data testdata/data/opticks.safetensors
 	--set train_micro_batch_size_per_gpu=2 --set gradient_accumulation_steps=2 --set gradient_clipping=1`
 
+// mlp takes a fifth as long to compile, on each rank. It is for the tests that any model would serve.
+const mlp = "testdata/models/mlp.onnx --loss cross_entropy --data testdata/data/digits.safetensors"
+
 var libraries = []string{"openmpi", "mpich"}
 
 func eachLibrary(t *testing.T, test func(t *testing.T, mpirun string)) {

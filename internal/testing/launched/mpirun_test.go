@@ -73,7 +73,7 @@ func TestP11AnotherJobIsRefusedBeforeStep1(t *testing.T) {
 
 func TestAHostWithoutLLVMIsRefused(t *testing.T) {
 	needLaunchers(t)
-	const train = "train testdata/models/mlp.onnx --loss cross_entropy --data testdata/data/digits.safetensors --steps 1"
+	const train = "train " + mlp + " --steps 1"
 	r := run(t, words("mpirun.mpich -n 1", binary, train, ": -n 1 env PATH=/nowhere", binary, train)...)
 	if wantOnce(t, r.stderr, "dscc: rank 1: .*LLVM is present there and missing here"); r.status != 2 || strings.Contains(r.stderr, "step 1/") {
 		t.Errorf("got %+v", r)
@@ -82,7 +82,7 @@ func TestAHostWithoutLLVMIsRefused(t *testing.T) {
 
 func TestACheckpointFolderThatIsNotSharedIsRefusedBeforeStep1(t *testing.T) {
 	needLaunchers(t)
-	train := "train " + gpt2 + " --steps 2 --checkpoint-dir " // each rank has a folder, but not the same one
+	train := "train " + mlp + " --steps 2 --checkpoint-dir " // each rank has a folder, but not the same one
 	r := run(t, words("mpirun.openmpi -n 1", binary, train+t.TempDir(), ": -n 1", binary, train+t.TempDir())...)
 	if wantOnce(t, r.stderr, "some ranks cannot see"); r.status != 2 || strings.Contains(r.stderr, "step 1/") {
 		t.Errorf("got %+v", r)
@@ -105,7 +105,7 @@ func TestDivergenceEndsEveryRankOnce(t *testing.T) {
 func TestP11ARankThatNeverComesEndsTheOthers(t *testing.T) {
 	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
-		r := run(t, words(mpirun, "-n 1", binary, "train", gpt2, "--set dscc.collective_timeout=1 : -n 1 sleep 100")...)
+		r := run(t, words(mpirun, "-n 1", binary, "train", mlp, "--set dscc.collective_timeout=1 : -n 1 sleep 100")...)
 		if wantOnce(t, r.stderr, "rank 0 is still in MPI_Init.*collective_timeout"); r.status == 0 {
 			t.Errorf("got %+v", r)
 		}
@@ -116,7 +116,7 @@ func TestEveryRanksMistakeIsReportedOnce(t *testing.T) {
 	needLaunchers(t)
 	eachLibrary(t, func(t *testing.T, mpirun string) {
 		for flags, message := range map[string]string{"--stpes 3": "unknown flag", "--backend local": "each would train alone"} {
-			r := run(t, words(mpirun, "-n 3", binary, "train", gpt2, flags)...)
+			r := run(t, words(mpirun, "-n 3", binary, "train", mlp, flags)...)
 			if wantOnce(t, r.stderr, message); r.status != 2 {
 				t.Errorf("got %+v", r)
 			}
@@ -127,7 +127,7 @@ func TestEveryRanksMistakeIsReportedOnce(t *testing.T) {
 func TestTheOtherLibraryTrainsNothing(t *testing.T) {
 	needLaunchers(t)
 	t.Setenv("DSCC_MPI_LIBRARY", "libmpich.so.12")
-	if r := run(t, words("mpirun.openmpi -n 2", binary, "train", gpt2)...); r.status != 2 || !strings.Contains(r.stderr, "they are not of one MPI") {
+	if r := run(t, words("mpirun.openmpi -n 2", binary, "train", mlp)...); r.status != 2 || !strings.Contains(r.stderr, "they are not of one MPI") {
 		t.Errorf("got %+v", r)
 	}
 }
@@ -181,15 +181,17 @@ func TestMPICHEndsOverTCP(t *testing.T) {
 	needLaunchers(t)
 	t.Setenv("UCX_TLS", "tcp,self")
 	t.Setenv("MPIR_CVAR_NOLOCAL", "1")
+	folder := t.TempDir() + "/compiled" // or sixty processes would each compile it
+	succeed(t, words(binary, "compile", gpt2, "--ranks 4 --set dscc.collective_timeout=60 -o", folder)...)
 	for range 15 {
-		succeed(t, words("mpirun.mpich -n 4", binary, "train", gpt2, "--steps 1 --set dscc.collective_timeout=60")...)
+		succeed(t, words("mpirun.mpich -n 4", binary, "train", folder, "--data testdata/data/opticks.safetensors --steps 1")...)
 	}
 }
 
 func TestUCXLeavesTheCLibraryAlone(t *testing.T) {
 	needLaunchers(t)
 	t.Setenv("UCX_MEM_LOG_LEVEL", "debug")
-	r := succeed(t, words("mpirun.mpich -n 2", binary, "train", gpt2, "--steps 1")...)
+	r := succeed(t, words("mpirun.mpich -n 2", binary, "train", mlp, "--steps 1")...)
 	if said := r.stdout + r.stderr; strings.Contains(said, "installing") {
 		t.Errorf("UCX installed hooks:\n%s", said)
 	}
