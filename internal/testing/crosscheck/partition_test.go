@@ -1,6 +1,7 @@
 package crosscheck
 
 import (
+	"math/rand/v2"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -27,31 +28,58 @@ func TestPartitionedGraphsAgreeWithWholeOnes(t *testing.T) {
 			return b.Mul(b.Load(data), b.Emit(*v))
 		})
 		t.Log(g.Module.Outline())
-		run := func(splits strategy.Splits) (*ir.Module, []interp.State) {
-			m, s := g.Module.Clone(), strategy.Strategy{Ranks: splits.Ranks(), Splits: splits, MicroBatch: first.Dim(0), GradType: ir.F64}
-			_, err := passes.RunOnly(m, passes.Job{Strategy: s, After: roundTrips(t)}, "partition", "autodiff", "decompose")
-			check(t, err)
-			return m, inLockstep(m, s.Mesh())
-		}
-		whole, alone := run(strategy.Splits{})
-		split, ranks := run(strategy.Splits{Tensor: 1 + g.choose(4), Sequence: 1 + g.choose(3)})
 		tolerance := 1e-9
 		if g.rounds {
 			tolerance = g.gradientTolerance()
 		}
-		for _, want := range whole.WithRole(ir.Buffer) {
-			for _, state := range ranks {
-				agree(t, want.String(), state.Get(split.Global(ir.Buffer, want.Name)), alone[0].Get(want), tolerance)
-			}
-		}
-		for _, want := range whole.WithRole(ir.Grad) {
-			part, sum := split.Global(ir.Grad, want.Name), ir.NewTensor(want.Type)
-			for rank, state := range ranks {
-				eachElement(split.Mesh, part, rank, func(at, local int) { sum.SetFloat(at, sum.Float(at)+state.Get(part).Float(local)) })
-			}
-			agree(t, want.String(), sum, alone[0].Get(want), tolerance)
-		}
+		agreeWhenSplit(t, g.Module, strategy.Splits{Tensor: 1 + g.choose(4), Sequence: 1 + g.choose(3)}, tolerance)
 	})
+}
+
+// Weight normalization, a Snake activation and cosine attention all divide by what is zero in an uneven split's padding.
+func TestPaddingMeetsNoPole(t *testing.T) {
+	for _, pole := range []func(g *graph, x *ir.Value) *ir.Value{
+		func(g *graph, x *ir.Value) *ir.Value { return g.Div(g.Like(x, 1), x) },
+		func(g *graph, x *ir.Value) *ir.Value { return g.Op(ir.OpLog, x) },
+		func(g *graph, x *ir.Value) *ir.Value { return g.Op(ir.OpSqrt, x) },
+		func(g *graph, x *ir.Value) *ir.Value { return g.Op(ir.OpPow, x, g.Like(x, -0.5)) },
+	} {
+		g := &graph{Builder: (&ir.Module{}).NewFunc(ir.Model), dtype: ir.F64, numbers: rand.New(rand.NewPCG(1, 0))}
+		first, scale := g.param(3, 5), g.param()
+		bend := func(x *ir.Value) *ir.Value { return g.Mul(scale, pole(g, g.Mul(x, x))) }
+		hidden := bend(g.MatMul(g.load(ir.Input, g.noise(ir.Shape{2, 3})), bend(first)))
+		loss := g.Total(g.MatMul(hidden, bend(g.param(5, 2))))
+		g.Store(g.Module.Declare(ir.Control, "objective", loss.Type), loss)
+		if agreeWhenSplit(t, g.Module, strategy.Splits{Tensor: 3}, 1e-9).Global(ir.Param, first.Global.Name).Split == nil {
+			t.Fatal("nothing was split")
+		}
+	}
+}
+
+// agreeWhenSplit compares the buffers and gradients of a partitioned model, which it returns, with those of the whole one.
+func agreeWhenSplit(t tester, model *ir.Module, splits strategy.Splits, tolerance float64) *ir.Module {
+	run := func(splits strategy.Splits) (*ir.Module, []interp.State) {
+		m := model.Clone()
+		s := strategy.Strategy{Ranks: splits.Ranks(), Splits: splits, MicroBatch: m.WithRole(ir.Input)[0].Shape[0], GradType: ir.F64}
+		_, err := passes.RunOnly(m, passes.Job{Strategy: s, After: roundTrips(t)}, "partition", "autodiff", "decompose")
+		check(t, err)
+		return m, inLockstep(m, s.Mesh())
+	}
+	whole, alone := run(strategy.Splits{})
+	split, ranks := run(splits)
+	for _, want := range whole.WithRole(ir.Buffer) {
+		for _, state := range ranks {
+			agree(t, want.String(), state.Get(split.Global(ir.Buffer, want.Name)), alone[0].Get(want), tolerance)
+		}
+	}
+	for _, want := range whole.WithRole(ir.Grad) {
+		part, sum := split.Global(ir.Grad, want.Name), ir.NewTensor(want.Type)
+		for rank, state := range ranks {
+			eachElement(split.Mesh, part, rank, func(at, local int) { sum.SetFloat(at, sum.Float(at)+state.Get(part).Float(local)) })
+		}
+		agree(t, want.String(), sum, alone[0].Get(want), tolerance)
+	}
+	return split
 }
 
 // eachElement visits the places, in the whole and in the shard, of what a rank holds of a global.

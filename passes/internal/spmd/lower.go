@@ -79,12 +79,13 @@ func (l *lowering) emit(v *ir.Value, f form) *ir.Value {
 	ranks, op, padsWeight := l.ranks(), *v, false
 	op.Args, op.Shape, l.Scope = nil, f.result.local(v.Shape, ranks), v.Scope
 	for i, x := range v.Operands() {
-		part := l.need(x, f.operands[i])
-		switch {
-		case !f.operands[i].isPadded(ranks):
-		case l.origins[x] == fromWeights && l.isActivation(v):
-			padsWeight = true
-		case f.result.partial && v.Op != ir.OpGroupEnds: // padding must add nothing to a sum
+		part, padded := l.need(x, f.operands[i]), f.operands[i].isPadded(ranks)
+		isWeight := l.origins[x] == fromWeights && l.isActivation(v)
+		switch padsWeight = padsWeight || padded && isWeight; {
+		case !padded:
+		case l.Weights && hasPole(v, i): // the zeros that pad a weight must give no infinity, which even a zero cotangent would spread
+			part = l.Select(l.real(x.Shape, f.operands[i]), part, l.Like(part, 1))
+		case f.result.partial && !isWeight && v.Op != ir.OpGroupEnds: // padding must add nothing to a sum
 			part = l.Where(l.real(x.Shape, f.operands[i]), part)
 		}
 		op.Args = append(op.Args, part)
@@ -97,6 +98,11 @@ func (l *lowering) emit(v *ir.Value, f form) *ir.Value {
 		result = l.markPartial(result)
 	}
 	return result
+}
+
+// hasPole reports whether v, or its slope, may be infinite where operand i is zero.
+func hasPole(v *ir.Value, i int) bool {
+	return v.Op == ir.OpDiv && i == 1 || i == 0 && (v.Op == ir.OpLog || v.Op == ir.OpSqrt || v.Op == ir.OpPow)
 }
 
 // markPartial tells the verifier where a partial sum begins.
