@@ -112,7 +112,7 @@ func (t *tape) findActive(forward []*ir.Value) {
 			}
 		} else if t.handedBack(v) != nil {
 			t.active[v] = true
-		} else if start := startOf(v); start != nil {
+		} else if start := v.Collective(); start != nil {
 			t.active[v] = t.active[start.Args[v.Index]]
 		} else if v.DType.IsFloat() && v.PassesGradient() {
 			t.active[v] = slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return t.active[arg] })
@@ -150,7 +150,7 @@ func (t *tape) propagate(v *ir.Value) {
 	}
 	t.Scope = v.Scope
 	rule, g := gradientOf(v), t.Cast(t.cotangents[v], v.DType)
-	if start := startOf(v); start != nil {
+	if start := v.Collective(); start != nil {
 		if g = t.Transposed(start, v.Index, g); g == nil {
 			refuse("%v has no gradient; keep it off the path from the parameters to the loss", start.Op)
 		}

@@ -59,7 +59,7 @@ func bufferise(f *ir.Func, kernels map[*ir.Func]int) ([]*buffer, []instr) {
 // updated returns the operand that a result overwrites, and the op that does so, or nil.
 func updated(result *ir.Value) (operand, by *ir.Value) {
 	if result.Op == ir.OpResult {
-		if start := startOf(result); start != nil && start.Op.InPlace() {
+		if start := result.Collective(); start != nil && start.Op.InPlace() {
 			return start.Args[result.Index], start
 		} else if call := result.Args[0]; start == nil && call.Kernel.Nest == ir.NestScatter {
 			return call.Args[0], call

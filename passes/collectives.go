@@ -27,14 +27,6 @@ func (c *compilation) paramOf(v *ir.Value) *ir.Global {
 	return c.Global(ir.Param, v.Params[0])
 }
 
-// startOf returns the collective that v is a result of, or nil.
-func startOf(v *ir.Value) *ir.Value {
-	if v.Op == ir.OpResult && v.Args[0].Op == ir.OpWait {
-		return v.Args[0].Args[0]
-	}
-	return nil
-}
-
 // fetches reports whether v gathers weights as they stood on entry, and so could start at any time.
 func fetches(v *ir.Value) bool {
 	computed := func(arg *ir.Value) bool { return arg.Op != ir.OpLoad }

@@ -24,9 +24,9 @@ func castForCommunication(c *compilation) {
 				v.Args[0], factors[v] = s.data, b.Scale(s.factor, float64(ir.Headroom(c.mesh.Size(v.Group)))/c.predivisor())
 			case reduces(v):
 				v.Args[0] = scaleInFloat32(b, v.Args[0], 1/c.predivisor(), c.Strategy.Reduction.Wire)
-			case reduces(startOf(v)):
+			case reduces(v.Collective()):
 				sum := b.Emit(*v)
-				if factor := factors[startOf(v)]; factor != nil {
+				if factor := factors[v.Collective()]; factor != nil {
 					sum = scaledValue{sum, factor}.value(b)
 				}
 				sum = b.Cast(sum, c.Strategy.GradType)

@@ -22,7 +22,7 @@ func elideSync(c *compilation) {
 	reopen := &ir.Builder{Module: c.Module, Func: &ir.Func{Name: reopenFunc, BetweenPasses: true}}
 	deferred := map[*ir.Global]bool{}
 	for i, store := range backward.Values {
-		if store.Op != ir.OpStore || store.Global.Role != ir.Grad || startOf(store.Args[0]) == nil {
+		if store.Op != ir.OpStore || store.Global.Role != ir.Grad || store.Args[0].Collective() == nil {
 			continue
 		}
 		grad := store.Global
@@ -58,8 +58,8 @@ func (c *compilation) localShare(b *ir.Builder, grad *ir.Global) *ir.Value {
 
 // beforeReduction returns the local value that collectives turned into v.
 func beforeReduction(v *ir.Value) *ir.Value {
-	for startOf(v) != nil {
-		v = startOf(v).Args[v.Index]
+	for v.Collective() != nil {
+		v = v.Operands()[0]
 	}
 	return v
 }

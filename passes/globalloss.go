@@ -24,7 +24,7 @@ func spanGlobalBatch(c *compilation) {
 	}
 	f := c.Func(ir.Model)
 	f.Edit(c.Module, func(_ *ir.Builder, v *ir.Value) *ir.Value { // the model's own sums over ranks are now over one
-		if start := startOf(v); start != nil {
+		if start := v.Collective(); start != nil {
 			return start.Args[v.Index]
 		}
 		return nil

@@ -46,7 +46,7 @@ func (s *sampleFlow) follow(v *ir.Value) (m sampleMove) {
 	case ir.OpScatterAdd:
 		return s.followScatter(v)
 	case ir.OpResult:
-		return sampleMove{kept: s.axes[startOf(v).Args[v.Index]]}
+		return sampleMove{kept: s.axes[v.Operands()[0]]}
 	case ir.OpRowsLike:
 		for _, a := range s.axes[v.Args[1]] {
 			if a.axis == v.Axis {
@@ -136,7 +136,7 @@ func (s *sampleFlow) followAxis(m *sampleMove, v *ir.Value, i int, a sampleAxis)
 func (s *sampleFlow) followSingle(v *ir.Value) (m sampleMove) {
 	args := v.DataArgs()
 	if v.Op == ir.OpResult {
-		args = startOf(v).Args[v.Index:][:1]
+		args = v.Operands()
 	}
 	for i, x := range args {
 		switch {

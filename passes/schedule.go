@@ -63,7 +63,7 @@ func newScheduler(f *ir.Func) *scheduler {
 			s.fetches, needed[v] = append(s.fetches, v), s.firstUse(v, at)
 		case v.Op == ir.OpCall || v.Op == ir.OpUnshard || v.Op.Class() == ir.Collective && !fetched[v]:
 			// It need not wait for weights, but must overwrite nothing that is yet to be read.
-			computed := slices.DeleteFunc(slices.Clone(v.Args), func(arg *ir.Value) bool { return arg.Op == ir.OpLoad || fetched[startOf(arg)] })
+			computed := slices.DeleteFunc(slices.Clone(v.Args), func(arg *ir.Value) bool { return arg.Op == ir.OpLoad || fetched[arg.Collective()] })
 			s.add(v, slices.Concat(computed, follows[v], s.pace(v)))
 		}
 	}

@@ -10,7 +10,7 @@ import (
 
 // dispatchOf returns the ragged all-to-all that gave v, if that has room for more rows than it sends.
 func dispatchOf(v *ir.Value) *ir.Value {
-	if start := startOf(v); start != nil && start.Op == ir.OpRaggedAllToAll && v.Dim(0) > start.Args[0].Dim(0) {
+	if start := v.Collective(); start != nil && start.Op == ir.OpRaggedAllToAll && v.Dim(0) > start.Args[0].Dim(0) {
 		return start
 	}
 	return nil

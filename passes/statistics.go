@@ -40,10 +40,10 @@ func (s statistic) asCount() *ir.Value { return cmp.Or(s.sum, when(s.kind == tot
 // summarize says what kind of statistic v is, apart from the sample axes that it keeps.
 func (s *sampleFlow) summarize(v *ir.Value, m sampleMove) statistic {
 	if v.Op == ir.OpResult {
-		if start := startOf(v); s.combined[start] != nil {
+		if start := v.Collective(); s.combined[start] != nil {
 			return statistic{kind: nonlinear}
 		}
-		return s.statistics[startOf(v).Args[v.Index]]
+		return s.statistics[v.Operands()[0]]
 	}
 	var from []statistic
 	for _, x := range v.DataArgs() {
