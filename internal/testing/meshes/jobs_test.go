@@ -54,9 +54,12 @@ func (d *draw) accumulation() int { return pick(d, "accumulation", 1, 2, 3) }
 // zero is a stage that the config accepts beside the rest.
 func (d *draw) zero() int {
 	most := 3
-	if d.stages() > 1 && d.precision() != "f32" {
+	switch fp8 := d.precision() == "fp8"; {
+	case fp8 && d.flip("tied"): // beside a sharded master, the embedding would read the head's 8 bits, as one rank does not
+		most = 0
+	case d.stages() > 1 && d.precision() != "f32":
 		most = 1
-	} else if d.stages() > 1 || d.precision() == "fp8" {
+	case d.stages() > 1 || fp8:
 		most = 2
 	}
 	return min(pick(d, "zero", 0, 1, 2, 3), most)

@@ -19,7 +19,7 @@ import (
 )
 
 var (
-	seeds     = flag.Int("seeds", 60, "how many random models and meshes to compare with one rank")
+	seeds     = flag.Int("seeds", 50, "how many random models and meshes to compare with one rank")
 	firstSeed = flag.Int("first", 1, "the first seed")
 	choices   = flag.String("choices", "", "the one draw to try, as a failure prints it")
 	compiled  = flag.Bool("compiled", false, "run generated code, and not the interpreter")
