@@ -18,10 +18,10 @@ type tenure struct {
 
 // rank orders tenures from the shortest.
 func (t tenure) rank() int {
-	if t.deferred { // none has more copies
-		return t.copies + 1
+	if t.deferred {
+		return 2*t.copies + 1
 	}
-	return t.copies
+	return 2 * t.copies
 }
 
 // tenures follows the training schedule, from the first function that touches each activation to the last.
@@ -96,7 +96,7 @@ func (m *memoryPlan) layOutSlots(tenures map[*ir.Global]tenure) (handedEnd int) 
 			next = next.Fewer
 		}
 		bytes := 0
-		if t.deferred {
+		if i == 0 { // if there is a weight pass, these slots last until it
 			for g, b := range lodged {
 				m.homes[g], bytes = home{at + b.offset, true}, max(bytes, b.offset+footprint(b.bytes))
 			}
@@ -121,6 +121,7 @@ func (m *memoryPlan) layOutSlots(tenures map[*ir.Global]tenure) (handedEnd int) 
 }
 
 // lodgeInWeightPass places what @backward leaves for the weight pass, and the activations that can lie in the same room before it.
+// Whatever shares with none is held only from @backward on, and its tenure is shortened to that.
 func (m *memoryPlan) lodgeInWeightPass(tenures map[*ir.Global]tenure) map[*ir.Global]*buffer {
 	if m.Func(weightsFunc) == nil {
 		return nil
@@ -140,25 +141,29 @@ func (m *memoryPlan) lodgeInWeightPass(tenures map[*ir.Global]tenure) map[*ir.Gl
 			lives[g], spent = b, append(spent, b)
 		}
 	}
-	for _, b := range lodge(left, spent) {
+	unshared, outside := lodge(left, spent)
+	for _, b := range unshared {
+		tenures[b.global] = tenure{mostBetween(m.Schedules[0], backwardFunc, weightsFunc), true}
+	}
+	for _, b := range slices.Concat(unshared, outside) {
 		delete(lives, b.global)
 	}
 	return lives
 }
 
 // lodge gives offsets in one room to the buffers that a function leaves behind, and to those that it has spent before the
-// former are written there. It returns the spent ones that do not fit. The latest come first, so the free part is always a prefix.
-func lodge(left, spent []*buffer) (outside []*buffer) {
+// former are written there. It returns those of each kind that share with none. The latest come first, so the free part is always a prefix.
+func lodge(left, spent []*buffer) (unshared, outside []*buffer) {
 	slices.SortStableFunc(left, func(a, b *buffer) int { return b.first - a.first })
 	slices.SortStableFunc(spent, func(a, b *buffer) int { return b.last - a.last })
 	at := 0
 	for _, b := range left {
 		b.offset, at = at, at+footprint(b.bytes)
 	}
-	at, free := 0, 0
+	at, free, later := 0, 0, left
 	for _, b := range spent {
-		for ; len(left) > 0 && left[0].first > b.last; left = left[1:] {
-			free += footprint(left[0].bytes)
+		for ; len(later) > 0 && later[0].first > b.last; later = later[1:] {
+			free += footprint(later[0].bytes)
 		}
 		if at+footprint(b.bytes) > free {
 			outside = append(outside, b)
@@ -166,5 +171,5 @@ func lodge(left, spent []*buffer) (outside []*buffer) {
 			b.offset, at = at, at+footprint(b.bytes)
 		}
 	}
-	return outside
+	return slices.DeleteFunc(left, func(b *buffer) bool { return b.offset < at }), outside
 }

@@ -38,8 +38,9 @@ func cutStages(c *compilation) {
 	if len(layers) < n {
 		refuse("pipeline.stages is %d, and the model has %d modules with parameters to share out; use fewer stages", n, len(layers))
 	} else if len(layers) < n*chunks {
-		refuse("%d interleaved stages of %d chunks need %d modules with parameters, and the model has %d; lower pipeline.chunks or pipeline.stages, or choose another pipeline.schedule",
-			n, chunks, n*chunks, len(layers))
+		c.warn("pipeline.chunks is lowered from %d to %d, as the model has only %d modules with parameters for %d stages", chunks, len(layers)/n, len(layers), n)
+		chunks = len(layers) / n
+		c.Strategy.Pipeline.Chunks = chunks
 	}
 	firsts := c.partition(layers, n*chunks)
 	k.assign(layers, firsts)

@@ -161,7 +161,7 @@ func (d deferrer) handedOver(late map[*ir.Value]bool) (loaded, left map[*ir.Valu
 // heldBytes is the activations that the stage would hold with these ops deferred, as [memoryPlan.layOutSlots] arranges them.
 func (d deferrer) heldBytes(late map[*ir.Value]bool) int {
 	loaded, left := d.handedOver(late)
-	at, long, short := positions(d.f.Values), 0, 0
+	at, long := positions(d.f.Values), 0
 	var leftBuffers, spent []*buffer
 	for _, v := range d.f.Values {
 		switch b := (&buffer{bytes: v.Bytes(), first: at[v]}); {
@@ -180,10 +180,16 @@ func (d deferrer) heldBytes(late map[*ir.Value]bool) int {
 			spent = append(spent, b)
 		}
 	}
-	for _, b := range lodge(leftBuffers, spent) {
-		short += footprint(b.bytes)
+	unshared, outside := lodge(leftBuffers, spent)
+	brief, n := footprints(unshared), d.Strategy.Accumulation
+	return (long-brief)*min(len(d.stages), n) + brief*min(d.stage+1, n) + footprints(outside)*d.slots()
+}
+
+func footprints(buffers []*buffer) (bytes int) {
+	for _, b := range buffers {
+		bytes += footprint(b.bytes)
 	}
-	return long*min(len(d.stages), d.Strategy.Accumulation) + short*d.slots()
+	return bytes
 }
 
 // split moves the late ops to the weight pass.

@@ -146,10 +146,11 @@ func writePlan(out io.Writer, p *plan.Plan) error {
 
 func writeStages(w io.Writer, stages []plan.Stage) {
 	if len(stages) > 0 {
-		fmt.Fprintf(w, "\nPipeline stages\t%10s\tbubble (estimated)\tlive micro-batches\tmodules\n", "memory")
+		fmt.Fprintf(w, "\nPipeline stages\t%10s\tactivations\tbubble (estimated)\tidle/work\tlive micro-batches\tmodules\n", "memory")
 	}
 	for i, s := range stages {
-		fmt.Fprintf(w, "  %d\t%10s\t%3.0f%%\t%d\t%s\n", i, show.Bytes(s.PeakBytes), 100*s.Bubble, s.Slots, show.Printable(strings.Join(s.Modules, " ")))
+		fmt.Fprintf(w, "  %d\t%10s\t%10s\t%3.0f%%\t%.3f\t%d\t%s\n",
+			i, show.Bytes(s.PeakBytes), show.Bytes(s.Activations), 100*s.Bubble, s.Idle, s.Slots, show.Printable(strings.Join(s.Modules, " ")))
 	}
 }
 

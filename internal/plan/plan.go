@@ -50,8 +50,10 @@ type Bucket struct {
 type Stage struct {
 	Modules     []string        `json:"modules"`
 	PeakBytes   int             `json:"peak_bytes"`
+	Activations int             `json:"activation_bytes"` // what it keeps between the passes of its micro-batches
 	Slots       int             `json:"live_micro_batches"`
 	Bubble      float64         `json:"bubble"` // the share of a step in which it idles, estimated from arithmetic alone
+	Idle        float64         `json:"idle"`   // the same time as a multiple of its work, which no schedule changes
 	Collectives runtime.Traffic `json:"collectives"`
 }
 
@@ -118,7 +120,11 @@ func stages(whole *program.Program, costs []runtime.Cost) (stages []Stage, err e
 	free := simulate.Link{Bandwidth: math.Inf(1)}
 	step, _, err := simulate.Model{FLOPS: 1, MemoryBandwidth: math.Inf(1), NodeRanks: 1, Network: free, Node: free, Scale: 1}.Step(whole)
 	for i, part := range whole.Parts() {
-		stages = append(stages, Stage{part.Modules, cpu.Footprint(part, 1), part.Slots.Count, 1 - costs[i].Work/step, costs[i].Traffic})
+		idle := step - costs[i].Work
+		stages = append(stages, Stage{
+			Modules: part.Modules, PeakBytes: cpu.Footprint(part, 1), Activations: part.Slots.Total(), Slots: part.Slots.Count,
+			Bubble: idle / step, Idle: idle / max(costs[i].Work, 1), Collectives: costs[i].Traffic,
+		})
 	}
 	return stages, err
 }

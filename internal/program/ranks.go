@@ -32,6 +32,14 @@ type Slots struct {
 	Fewer *Slots `json:"fewer,omitempty"`
 }
 
+// Total is the bytes of all the slots.
+func (s *Slots) Total() (bytes int) {
+	for ; s != nil; s = s.Fewer {
+		bytes += s.Count * s.Bytes
+	}
+	return bytes
+}
+
 // holding returns the slots in whose first a span lies, or nil.
 func (s *Slots) holding(span Span) *Slots {
 	for s != nil && (span.Offset < s.Offset || span.Offset >= s.Offset+s.Bytes) {
