@@ -40,8 +40,8 @@ func (s site) resolve() site {
 			s = site{nil, s.call.Args[slices.Index(s.call.Kernel.Args(), v)]}
 		case v.Op == OpResult && v.Args[0].Op == OpCall:
 			s = site{v.Args[0], v.Args[0].Kernel.Results[v.Index]}
-		case v.Op == OpResult && v.Args[0].Args[0].Op.IsTransfer():
-			s.value = v.Args[0].Args[0].Args[v.Index]
+		case v.Op == OpResult && v.Collective().Op.IsTransfer():
+			s.value = v.Operands()[0]
 		default:
 			return s
 		}
@@ -107,7 +107,7 @@ func (e expansion) expand(s site) []term {
 		}
 		return scaled(of(0), s.operand(1).constant())
 	case OpResult:
-		if start := v.Args[0].Args[0]; start.sumsGradients() {
+		if start := v.Collective(); start.sumsGradients() {
 			return e.reduce(start, v.Index, e.terms(site{nil, start.Args[v.Index]}.resolve()))
 		}
 	}

@@ -2,6 +2,7 @@ package meshes
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -76,7 +77,7 @@ func mutate(m *ir.Module, stage, function, at int, change mutation) (applied boo
 	target := f.Values[at]
 	f.Edit(part, func(b *ir.Builder, v *ir.Value) (changed *ir.Value) {
 		if v == target {
-			changed = change(b, m.Mesh, v.Args[0].Args[0], v.Index, b.Emit(*v))
+			changed = change(b, m.Mesh, v.Collective(), v.Index, b.Emit(*v))
 			applied = changed != nil
 		}
 		return changed
@@ -111,13 +112,15 @@ func TestTheVerifierFindsEveryDamagedReduction(t *testing.T) {
 			for stage, part := range m.Parts() {
 				for function, f := range part.Funcs {
 					for at, v := range f.Values {
-						if v.Op != ir.OpResult || v.Args[0].Op != ir.OpWait || v.Args[0].Args[0].Purpose != ir.ForGradients {
+						start := v.Collective()
+						if start == nil || start.Purpose != ir.ForGradients {
 							continue
 						}
-						param := v.Args[0].Args[0].Params[v.Index]
+						param := start.Params[v.Index]
+						wanted := regexp.MustCompile(fmt.Sprintf(`gradient of %q .*axis "`, param))
 						for name, change := range mutations {
 							applied, err := mutate(m, stage, function, at, change)
-							if said := fmt.Sprint(err); applied && !(strings.Contains(said, fmt.Sprintf("gradient of %q", param)) && strings.Contains(said, `axis "`)) {
+							if applied && !wanted.MatchString(fmt.Sprint(err)) {
 								t.Errorf("with the sum of %s %s in @%s, the verifier says: %v", param, name, f.Name, err)
 							}
 							tried++
