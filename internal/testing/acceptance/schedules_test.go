@@ -114,6 +114,27 @@ func TestZeroBubbleHoldsNoMoreActivations(t *testing.T) {
 	}
 }
 
+func TestZeroBubbleIdlesAtMostTwoFifthsAsLong(t *testing.T) {
+	t.Parallel()
+	c := nn.GPTConfig{Batch: 1, Context: 32, Vocab: 16, Width: 256, Heads: 4, Layers: 8}
+	usual := must(tiedGPT(t, c, 4, 8, bf16, "pipeline.partition=cost").Plan()).Stages
+	wantWithin(t, "1F1B's idle time over its work", usual[1].Idle, 3.0/8, 0.01)
+	for i, own := range must(tiedGPT(t, c, 4, 8, bf16, "pipeline.partition=cost", zeroBubble).Plan()).Stages {
+		if own.Idle > 0.4*usual[i].Idle || own.Activations > usual[0].Activations {
+			t.Errorf("stage %d idles for %.3f of its work and holds %d bytes, against 1F1B's %.3f and %d", i, own.Idle, own.Activations, usual[i].Idle, usual[0].Activations)
+		}
+	}
+}
+
+func TestAShortModelIsInterleavedInFewerChunks(t *testing.T) {
+	t.Parallel()
+	for _, layers := range []int{3, 5} {
+		j := stack(slices.Repeat([]int{3}, layers+1)...).on(1, 3, 2)
+		got := train(t, j.inStages(2).with(interleaved(3)).compile(t), 2, batchPattern)
+		wantNear(t, fmt.Sprint(layers, " layers in two stages beside one rank"), got, train(t, j.compile(t), 2, batchPattern))
+	}
+}
+
 func TestInterleavingIsReproducible(t *testing.T) {
 	t.Parallel()
 	j := relay.with(reproducible, bf16)
