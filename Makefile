@@ -41,6 +41,7 @@ lint:
 	@scripts/install.sh golangci-lint
 	@unformatted=$$(find . -name '.?*' -prune -o -name '*.go' -exec gofmt -l {} +) && test -z "$$unformatted" || \
 		{ echo "Run gofmt -w on:" $$unformatted >&2; exit 1; }
+	go vet ./...
 	.tools/bin/golangci-lint run
 
 tools:

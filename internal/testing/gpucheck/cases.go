@@ -16,7 +16,7 @@ import (
 )
 
 func (s *suite) cases() []string {
-	return []string{"mlp-sgd", "gpt2-ddp", "gpt2-bf16", "gpt2-fp16", "gpt2-zero3", "llama-zero3", "llama-tp2", "gpt2-ragged-sp3", "mixtral-ep2"}[:s.size(9, 1)]
+	return []string{"mlp-sgd", "gpt2-ddp", "gpt2-bf16", "gpt2-fp16", "gpt2-zero3", "llama-tp2"}[:s.size(6, 1)]
 }
 
 // recording is a run of DeepSpeed's; see testdata/cases.

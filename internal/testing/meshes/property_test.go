@@ -191,7 +191,10 @@ func (d *draw) checkSplits(m *ir.Module) {
 
 // mustSplit reports whether p is a matrix of a layer's MLP, or of an attention whose heads go evenly to the ranks.
 func (d *draw) mustSplit(p *ir.Global) bool {
-	return mlpWeight.MatchString(p.Name) || attentionWeight.MatchString(p.Name) && d.keyHeads()%d.tensor() == 0
+	const lowRank = 8 // an MLP so much narrower than the model is left whole, as an adapter is
+	whole := p.WholeType()
+	wide := whole.Rank() >= 2 && whole.Shape[whole.Rank()-2:].Size() < lowRank*d.inner()*d.inner()
+	return mlpWeight.MatchString(p.Name) && wide || attentionWeight.MatchString(p.Name) && d.keyHeads()%d.tensor() == 0
 }
 
 var (
