@@ -43,12 +43,15 @@ func TestPaddingMeetsNoPole(t *testing.T) {
 		func(g *graph, x *ir.Value) *ir.Value { return g.Op(ir.OpLog, x) },
 		func(g *graph, x *ir.Value) *ir.Value { return g.Op(ir.OpSqrt, x) },
 		func(g *graph, x *ir.Value) *ir.Value { return g.Op(ir.OpPow, x, g.Like(x, -0.5)) },
+		func(g *graph, x *ir.Value) *ir.Value { // of each head of four, with no epsilon
+			return g.Reshape(g.Op(ir.OpLayerNorm, g.Reshape(x, x.Dim(0), x.Dim(1)/4, 4)), x.Shape...)
+		},
 	} {
 		g := &graph{Builder: (&ir.Module{}).NewFunc(ir.Model), dtype: ir.F64, numbers: rand.New(rand.NewPCG(1, 0))}
-		first, scale := g.param(3, 5), g.param()
+		first, scale := g.param(3, 20), g.param()
 		bend := func(x *ir.Value) *ir.Value { return g.Mul(scale, pole(g, g.Mul(x, x))) }
 		hidden := bend(g.MatMul(g.load(ir.Input, g.noise(ir.Shape{2, 3})), bend(first)))
-		loss := g.Total(g.MatMul(hidden, bend(g.param(5, 2))))
+		loss := g.Total(g.MatMul(hidden, bend(g.param(20, 4))))
 		g.Store(g.Module.Declare(ir.Control, "objective", loss.Type), loss)
 		if agreeWhenSplit(t, g.Module, strategy.Splits{Tensor: 3}, 1e-9).Global(ir.Param, first.Global.Name).Split == nil {
 			t.Fatal("nothing was split")

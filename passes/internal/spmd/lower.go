@@ -84,7 +84,7 @@ func (l *lowering) emit(v *ir.Value, f form) *ir.Value {
 		switch padsWeight = padsWeight || padded && isWeight; {
 		case !padded:
 		case l.Weights && hasPole(v, i): // the zeros that pad a weight must give no infinity, which even a zero cotangent would spread
-			part = l.Select(l.real(x.Shape, f.operands[i]), part, l.Like(part, 1))
+			part = l.Select(l.real(x.Shape, f.operands[i]), part, l.offPole(part))
 		case f.result.partial && !isWeight && v.Op != ir.OpGroupEnds: // padding must add nothing to a sum
 			part = l.Where(l.real(x.Shape, f.operands[i]), part)
 		}
@@ -102,7 +102,19 @@ func (l *lowering) emit(v *ir.Value, f form) *ir.Value {
 
 // hasPole reports whether v, or its slope, may be infinite where operand i is zero.
 func hasPole(v *ir.Value, i int) bool {
-	return v.Op == ir.OpDiv && i == 1 || i == 0 && (v.Op == ir.OpLog || v.Op == ir.OpSqrt || v.Op == ir.OpPow)
+	switch v.Op {
+	case ir.OpDiv:
+		return i == 1
+	case ir.OpLog, ir.OpSqrt, ir.OpPow:
+		return i == 0
+	}
+	return (v.Op == ir.OpLayerNorm || v.Op == ir.OpRMSNorm) && v.Epsilon == 0
+}
+
+// offPole is 1 and 2 in turn along x's last axis, so that neither an element nor a row's variance is zero.
+func (l *lowering) offPole(x *ir.Value) *ir.Value {
+	steps := l.Iota(ir.TypeOf(ir.I32, x.Dim(-1)), 0)
+	return l.Cast(l.Add(l.Op(ir.OpRem, steps, l.Like(steps, 2)), l.Like(steps, 1)), x.DType)
 }
 
 // markPartial tells the verifier where a partial sum begins.
