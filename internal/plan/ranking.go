@@ -54,7 +54,12 @@ func Search(compile Compiler, job driver.Job, c Cluster) (*Ranking, error) {
 	s := newSearch(compile, job, own, ranks, m)
 	s.limit = job.MemoryLimit
 	budget, err := own.Budget(s.limit)
-	if s.allowed = budget.Allowed; s.limit == 0 && (err != nil || !m.Joint || ranks != own.Config().Ranks) {
+	switch {
+	case s.limit > 0:
+		s.allowed = s.limit
+	case err == nil && m.Joint: // own may have been compiled for fewer ranks than will share the machine
+		s.allowed = budget.Allowed * own.Config().Ranks / ranks
+	default:
 		s.limit = usualMemory(own)
 		s.allowed = s.limit
 	}

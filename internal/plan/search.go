@@ -126,25 +126,42 @@ func (s *search) probe(p point) (*probe, error) {
 	return probeOf(compiled, s.sketch.Model)
 }
 
+// probeBase probes the plainest point that the model allows, and holds the knobs that it turns out to fix.
+func (s *search) probeBase() (*probe, error) {
+	const usualMicroBatch = 4
+	type attempt struct {
+		micro, passes int
+		fixes         []knob
+	}
+	own := s.own.MicroBatch
+	attempts := []attempt{{usualMicroBatch, 2, nil}, {own, 2, []knob{microBatch}}}
+	if s.held[microBatch] {
+		attempts = attempts[1:]
+	} else if s.own.GlobalLoss { // a model that fixes its batch is built for the global one, and some cannot accumulate
+		attempts[1].passes = s.batch / own
+		attempts = append(attempts, attempt{usualMicroBatch, 1, []knob{accumulation}}, attempt{s.batch, 1, []knob{microBatch, accumulation}})
+	}
+	for _, a := range attempts {
+		p, err := s.probe(point{stageCount: 1, tensorRanks: 1, sequenceRanks: 1, expertRanks: 1, microBatch: a.micro, accumulation: a.passes})
+		if p != nil || err != nil {
+			for _, k := range a.fixes {
+				s.held[k] = true
+			}
+			return p, err
+		}
+	}
+	return nil, nil
+}
+
 // calibrate makes the sketch, and limits the space to what the model allows.
 func (s *search) calibrate() (err error) {
-	const usualMicroBatch = 4
-	own := pointOf(s.own)
-	base := point{stageCount: 1, tensorRanks: 1, sequenceRanks: 1, expertRanks: 1, microBatch: own[microBatch], accumulation: 2}
-	if !s.held[microBatch] {
-		base[microBatch] = usualMicroBatch
-	}
-	if s.sketch.base, err = s.probe(base); err == nil && s.sketch.base == nil { // the model fixes its batch
-		base[microBatch], s.held[microBatch] = own[microBatch], true
-		if s.own.GlobalLoss { // and it is built for the global batch
-			base[accumulation] = s.batch / own[microBatch]
-		}
-		s.sketch.base, err = s.probe(base)
-	}
-	if err != nil || s.sketch.base == nil {
+	if s.sketch.base, err = s.probeBase(); err != nil || s.sketch.base == nil {
 		return err
 	}
-	turns := map[knob]int{recompute: 1, microBatch: 1}
+	own, base, turns := pointOf(s.own), s.sketch.base.point, map[knob]int{recompute: 1, microBatch: 1}
+	if s.held[accumulation] { // a global batch of 1 would have no global loss
+		turns[microBatch] = 2
+	}
 	for _, k := range []knob{stageCount, tensorRanks, sequenceRanks, expertRanks} {
 		if s.most[k] = 1; own[k] > 1 {
 			turns[k] = own[k]

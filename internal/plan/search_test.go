@@ -13,6 +13,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/config"
+	"github.com/dscc-dev/dscc/internal/device/cpu"
 	"github.com/dscc-dev/dscc/internal/driver"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
@@ -112,6 +113,40 @@ func TestAssignedKeysGiveWayOnlyIfNothingFits(t *testing.T) {
 func TestABatchMayBeSmallerThanTheRanks(t *testing.T) {
 	if c := searchOf(t, 2, 0, slowLinks, "train_batch_size=1").Candidates[0].Config; c.Ranks != 2 || batchOf(c) != 1 {
 		t.Errorf("%d ranks have %s", c.Ranks, describe(c))
+	}
+}
+
+func TestTheRanksOfASmallBatchShareThisMachine(t *testing.T) {
+	free, known := cpu.AvailableMemory()
+	if !known {
+		t.Skip("this system does not say how much memory is free")
+	}
+	const ranks = 4
+	share := 0.8 * float64(free) / ranks
+	r := searchOf(t, ranks, 0, Cluster{}, "train_batch_size=1", "pipeline.stages=1", "sequence_parallel_size=1", "dscc.recompute=false")
+	if got := float64(r.MemoryLimit); got < share/2 || got > share*2 { // other programs take and give back memory meanwhile
+		t.Errorf("each of %d ranks is taken to have %g of the %d free bytes", ranks, got, free)
+	}
+}
+
+func TestAGlobalLossThatCannotAccumulateIsSearched(t *testing.T) {
+	compile := func(job driver.Job) (*driver.Program, error) {
+		m, err := nn.Build(0, func(b *nn.Builder) {
+			b.Output("y", b.Linear("down", b.BatchNorm("norm", b.Linear("up", b.Input("x", ir.F32, 8, 64), 256)), 64))
+		})
+		check(t, err)
+		job.Loss, job.Target = passes.MSE, "avx2"
+		return driver.Compile(m, job)
+	}
+	r, err := Search(compile, driver.Job{Ranks: 2, Set: []string{batchOf8, "dscc.global_loss=true"}}, slowLinks)
+	check(t, err)
+	if !slices.ContainsFunc(r.Candidates, func(c Candidate) bool { return c.Config.Sharding.Stage > 0 }) {
+		t.Errorf("none of %d candidates is sharded", len(r.Candidates))
+	}
+	for _, c := range r.Candidates {
+		if c.Config.Accumulation != 1 || batchOf(c.Config) != 8 {
+			t.Errorf("a candidate has %s", describe(c.Config))
+		}
 	}
 }
 

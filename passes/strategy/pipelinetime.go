@@ -60,18 +60,3 @@ func (l Timeline) Idle(stage int) float64 {
 	}
 	return idle
 }
-
-// Live is the most micro-batches that one chunk of a stage holds from their forward pass until the end of a later one.
-func (l Timeline) Live(stage, chunk int, until Action) (most int) {
-	live := 0
-	for _, pass := range l.Passes[stage] {
-		switch pass.Task {
-		case Task{ForwardPass, chunk}:
-			live++
-		case Task{until, chunk}:
-			live--
-		}
-		most = max(most, live)
-	}
-	return most
-}

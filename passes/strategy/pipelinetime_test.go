@@ -21,7 +21,7 @@ func TestZeroBubbleIdlesLessAndHoldsNoMore(t *testing.T) {
 		p := Pipeline{Stages: stages, Schedule: schedule}
 		line := p.Timeline(microBatches, costs(p, 1, 1, 1))
 		for stage := range stages {
-			idle, live = max(idle, line.Idle(stage)), max(live, line.Live(stage, 0, until))
+			idle, live = max(idle, line.Idle(stage)), max(live, mostLive(line.Passes[stage], until))
 		}
 		return idle, live
 	}
@@ -96,4 +96,19 @@ func checkOrder(p Pipeline, n int) error {
 		}
 	}
 	return nil
+}
+
+// mostLive is the most micro-batches that a stage holds from their forward pass until the end of a later one.
+func mostLive(passes []TimedPass, until Action) (most int) {
+	live := 0
+	for _, pass := range passes {
+		switch pass.Action {
+		case ForwardPass:
+			live++
+		case until:
+			live--
+		}
+		most = max(most, live)
+	}
+	return most
 }
