@@ -37,8 +37,8 @@ func TestPlanShowsTheStages(t *testing.T) {
 	for _, line := range []string{
 		`16 = 2 replicas × 4 micro-batches × 2 samples`,
 		`Memory in the largest stage`, `Collectives in a step of stage 0`,
-		`  0 .*B +\d+% +2 +transformer.wte transformer.wpe transformer.h.0 transformer.h.1\n`,
-		`  1 .*B +\d+% +1 +transformer.h.2 transformer.h.3 transformer.ln_f lm_head\n`,
+		`  0 .*B +\d+% +0\.\d{3} +2 +transformer.wte transformer.wpe transformer.h.0 transformer.h.1\n`,
+		`  1 .*B +\d+% +0\.\d{3} +1 +transformer.h.2 transformer.h.3 transformer.ln_f lm_head\n`,
 	} {
 		if !regexp.MustCompile(line).MatchString(table) {
 			t.Errorf("nothing matches %q in:\n%s", line, table)
