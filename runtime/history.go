@@ -24,16 +24,18 @@ func splitsOf(m *ir.Mesh) ir.Shape {
 	return nil
 }
 
-// historyName is the name of a stage's history in checkpoints. A job that cuts the model otherwise does not find it, and starts a new one.
+// historyName is the name of a stage's history in checkpoints. A job with other stages or splits does not find it, and starts a new one.
 func historyName(whole *program.Program, stage int, t *program.Tensor) string {
 	name := fmt.Sprintf("stage.%d.of.%d/%s", stage, max(len(whole.Stages), 1), t.Name)
 	if splits := splitsOf(&whole.Mesh); splits != nil {
 		name += fmt.Sprint("/split.", splits)
 	}
-	if len(whole.Stages) > 0 { // another partition or schedule gives the stage other layers
-		name += fmt.Sprintf("/layers.%08x", crc32.ChecksumIEEE(fmt.Append(nil, whole.Stages[stage].Modules)))
-	}
 	return name
+}
+
+// layersOf stands for the layers of a stage, which another partition or schedule changes.
+func layersOf(stage *program.Program) uint32 {
+	return crc32.ChecksumIEEE(fmt.Append(nil, stage.Modules))
 }
 
 // historyType has a row for each rank, with room for the histories of any stage. The splits are axes of it, so that it fits no job with others.

@@ -35,7 +35,7 @@ func (e *Engine) persistent() (all []persistent) {
 			}
 			switch {
 			case t.Kind.IsHistory(): // each stage numbers its own
-				if next.stored.Name = historyName(e.whole, stage, t); stage != e.Stage() {
+				if next.stored.Name, next.stored.Layers = historyName(e.whole, stage, t), layersOf(part); stage != e.Stage() {
 					next.view, next.tensor = view{}, namedTensor{}
 				}
 			case !persists(t.Role) || seen[key]:
@@ -51,6 +51,8 @@ func (e *Engine) persistent() (all []persistent) {
 // as many as it would write. If not, weights and moments merge, a buffer is the first rank's, and a history starts again.
 func (e *Engine) sourceCopies(own, saved *checkpoint.Tensor) []int {
 	switch {
+	case saved.Layers != 0 && saved.Layers != own.Layers:
+		return nil
 	case saved.Copies == own.Copies:
 		return []int{e.Rank() % e.program.Settings.StageRanks() / own.Stride}
 	case own.Role == ir.Scaling:

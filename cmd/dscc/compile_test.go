@@ -54,7 +54,7 @@ func TestFolderRefusesDamage(t *testing.T) {
 	manifest := filepath.Join(folder, "manifest.json")
 	intact := readFile(t, manifest)
 	for phrase, change := range map[string][2]string{
-		"use a newer dscc":            {`"version": 2`, `"version": 3`},
+		"use a newer dscc":            {`"version": `, `"version": 9`},
 		"does not match its checksum": {`"tasks": `, `"tasks": 1`},
 	} {
 		check(t, os.WriteFile(manifest, bytes.Replace(intact, []byte(change[0]), []byte(change[1]), 1), 0o666))

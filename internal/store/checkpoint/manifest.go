@@ -67,6 +67,8 @@ type Tensor struct {
 	Role ir.Role `json:"role"`
 	Name string  `json:"name"`
 	Of   string  `json:"of,omitempty"` // the parameter that optimizer state belongs to
+	// Layers, if not 0, stands for the layers whose matmuls a history was numbered among.
+	Layers uint32 `json:"layers,omitempty"`
 	ir.Type
 	First  int `json:"first"`
 	Copies int `json:"copies"` // more than 1 where ranks have values of their own
