@@ -20,6 +20,7 @@ func partitionModel(c *compilation) {
 	for _, f := range funcs {
 		c.prepareToPartition(f)
 	}
+	eachEntry(recomputeSplitLogits)(c) // after the merging, which would make its chunks share a view
 	length, goal := spmd.Length(c.Func(ir.Model)), c.Global(ir.Control, objective)
 	request := spmd.Request{Periods: 1, Objective: goal}
 	if splits.Tensor > 1 {

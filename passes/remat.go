@@ -107,7 +107,8 @@ func (c *compilation) pairModules(forward *ir.Func, moduleOf func(*ir.Value) str
 func gradientsWhere(joint, backward *ir.Func, origins map[*ir.Value]origin, test func(*ir.Value) bool) map[*ir.Value]bool {
 	found := map[*ir.Value]bool{}
 	for i, v := range backward.Values {
-		follows := (v.Op == ir.OpAdd || isRepeatable(v) && len(v.Args) == 1) && slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return found[arg] })
+		passesOn := v.Op == ir.OpAdd || isRepeatable(v) && len(v.Args) == 1 && v.Op != ir.OpPad // a chunk's must not wait for the others
+		follows := passesOn && slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return found[arg] })
 		if old := joint.Values[i]; origins[old] == ofBackward && (follows || test(old)) {
 			found[v] = true
 		}

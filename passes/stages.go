@@ -218,7 +218,6 @@ func (k *cutter) build(c *compilation, stage int) {
 	for i, v := range k.crossing(stage - 1) {
 		b.Scope = v.Scope
 		copies[v] = b.Load(edge(ir.Activation, ir.Inbound, i, v, k.lastGradient[v] >= stage))
-		copies[v].Sharding = v.Sharding
 	}
 	b.Scope = ""
 	for _, v := range k.model.Values {

@@ -12,6 +12,8 @@ import (
 	"github.com/dscc-dev/dscc"
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/hf"
+	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
 )
 
@@ -54,6 +56,23 @@ func TestATensorParallelLayerHasMegatronsCollectives(t *testing.T) {
 				wantSame(t, string(kind), n-calls[0][kind], map[collective.Kind]int{collective.AllGather: 6, collective.ReduceScatter: 4}[kind])
 			}
 		})
+	}
+}
+
+// One rank has its logits in chunks, so a rank that stored its half of them all would need the more memory.
+func TestRecomputationChunksASplitVocabulary(t *testing.T) {
+	t.Parallel()
+	const vocabulary, width, length = 32768, 8, 1020
+	j := job{Job: dscc.Job{Loss: passes.CausalLM, LossOnly: true}, define: func(b *nn.Builder, batch int) {
+		x := b.Embedding("embed", b.Input("tokens", ir.I64, batch, length), vocabulary, width)
+		b.Output("logits", b.Linear("head", b.Op(ir.OpTanh, b.Linear("layers.0", x, width)), vocabulary))
+	}}.with(sgd, "dscc.recompute=true")
+	split := j.on(2, 1, 1).with("tensor_parallel.autotp_size=2")
+	wantNear(t, "beside one rank", train(t, split.compile(t), 2, batchPattern), train(t, j.compile(t), 2, batchPattern))
+
+	const ownLogits = 8 * length * vocabulary / 2 * 4
+	if plan := must(split.on(2, 1, 8).compile(t).Plan()); plan.PeakBytes-plan.StateBytes > ownLogits/2 {
+		t.Errorf("a rank needs %d bytes beside its state, and its logits are %d", plan.PeakBytes-plan.StateBytes, ownLogits)
 	}
 }
 
