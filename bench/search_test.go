@@ -90,7 +90,7 @@ func (t *timedPlan) time(b *testing.B, source *data.Source) {
 // BenchmarkSearch times the search's choice and its rivals on local ranks, in turns. choice/best is the ratio of their median
 // steps, and tight-choice/best is that among the plans that fit in three quarters of the memory that the job takes as it is.
 func BenchmarkSearch(b *testing.B) {
-	const turns = 5
+	const turns = 20 // with 5, the medians of like plans differ by a tenth, and so the best of them flatters
 	for _, model := range searched {
 		for _, ranks := range []int{2, 4} {
 			b.Run(fmt.Sprint(model.name, "/", ranks), func(b *testing.B) {
