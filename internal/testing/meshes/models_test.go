@@ -68,9 +68,10 @@ func (d *draw) huggingFace(dir string) (*ir.Module, passes.Loss) {
 	if kind := d.kind(); kind != "gpt2" && kind != "gpt_neox" && kind != "bert" {
 		heads *= pick(d, "group", 1, 2, 3)
 	}
-	config := map[string]any{ // a family ignores the fields that it does not know
+	headWidth := max(d.headWidth(), 4/heads) // the gradient of a layer norm of two elements is all rounding
+	config := map[string]any{                // a family ignores the fields that it does not know
 		"model_type": d.kind(), "vocab_size": d.vocabulary(), "num_hidden_layers": d.layers(), "max_position_embeddings": 8, "pad_token_id": 0,
-		"hidden_size": heads * d.headWidth(), "num_attention_heads": heads, "num_key_value_heads": d.keyHeads(), "head_dim": d.headWidth(),
+		"hidden_size": heads * headWidth, "num_attention_heads": heads, "num_key_value_heads": d.keyHeads(), "head_dim": headWidth,
 		"intermediate_size": d.inner(), "n_inner": d.inner(), "moe_intermediate_size": d.inner(), "rotary_pct": 1, "query_pre_attn_scalar": 4,
 		"tie_word_embeddings": d.flip("tied"), "attention_bias": d.flip("bias"), "mlp_bias": d.flip("bias"), "sliding_window": 3,
 	}
