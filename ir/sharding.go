@@ -43,7 +43,7 @@ func (s Sharding) Matches(t Sharding) bool {
 		return false
 	}
 	for axis := range s.Whole {
-		if a, b := s.DealOf(axis), t.DealOf(axis); a.Units != b.Units || !slices.Equal(a.Widths, b.Widths) {
+		if !s.DealOf(axis).Equal(t.DealOf(axis)) {
 			return false
 		}
 	}

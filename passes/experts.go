@@ -12,7 +12,7 @@ import (
 //
 //	matmul(f(matmul(x, u, ends)), w, ends)  →  combine(matmul(f(matmul(dispatch(x), own u, own ends)), own w, own ends))
 func splitExperts(c *compilation) {
-	group := c.group("experts", ir.ExpertAxis)
+	group := c.expertGroup()
 	if group == "" {
 		return
 	}

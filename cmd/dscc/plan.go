@@ -102,7 +102,7 @@ func writePlan(out io.Writer, p *plan.Plan) error {
 	w, c := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), p.Config
 	fmt.Fprintf(w, "Target\t%s\n", show.Printable(p.Target))
 	fmt.Fprintf(w, "Training\t%s\n", p.Training)
-	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.Replicas()*c.Accumulation*c.MicroBatch,
+	fmt.Fprintf(w, "Batch\t%d = %s × %s × %s\n", c.GlobalBatch(),
 		count(c.Replicas(), "replica", "replicas"), count(c.Accumulation, "micro-batch", "micro-batches"), count(c.MicroBatch, "sample", "samples"))
 	fmt.Fprintf(w, "Parameters\t%s trainable, %s frozen\n", grouped(p.Parameters), grouped(p.FrozenParameters))
 	fmt.Fprintf(w, "Kernels\t%d distinct, %s in a step\n", p.Kernels, count(p.Launches, "launch", "launches"))

@@ -49,6 +49,9 @@ type Config struct {
 // Replicas is the number of copies of the model, which share out each batch.
 func (c Config) Replicas() int { return c.Ranks / max(c.Pipeline.Stages, 1) / c.Splits.Ranks() }
 
+// GlobalBatch is the number of samples in one optimizer step.
+func (c Config) GlobalBatch() int { return c.Replicas() * c.Accumulation * c.MicroBatch }
+
 // FSDP says how the model is cut into units, and what each unit shards.
 type FSDP struct {
 	Strategy   Strategy

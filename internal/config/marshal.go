@@ -19,7 +19,7 @@ func (c Config) MarshalJSON() ([]byte, error) {
 	c.offloadKeys(sharding, own)
 	own["no_decay"] = c.Optimizer.NoDecay
 	root := object{
-		keyBatch:            c.MicroBatch * c.Accumulation * c.Replicas(),
+		keyBatch:            c.GlobalBatch(),
 		keyMicroBatch:       c.MicroBatch,
 		keyAccumulation:     c.Accumulation,
 		keyClipping:         c.Clip,

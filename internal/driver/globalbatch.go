@@ -17,18 +17,16 @@ func (j *Job) loadConfig(model frontend.Model) (config.Config, error) {
 	}
 	quiet := j.configOptions(0)
 	quiet.Note = nil
-	if c, failed := config.Load(j.Config, quiet); failed == nil && c.GlobalLoss && globalBatch(c) == fixed {
+	if c, failed := config.Load(j.Config, quiet); failed == nil && c.GlobalLoss && c.GlobalBatch() == fixed {
 		return config.Load(j.Config, j.configOptions(0))
 	}
 	return c, err
 }
 
-func globalBatch(c config.Config) int { return c.Replicas() * c.Accumulation * c.MicroBatch }
-
 // batchToBuild is the micro-batch, or the global batch if the loss is to span it and the model's samples meet.
 // The passes then cut the model's encoder down to the micro-batch. The job then no longer fixes the first dimension.
 func (j *Job) batchToBuild(model frontend.Model, c config.Config) int {
-	batch := globalBatch(c)
+	batch := c.GlobalBatch()
 	if c.GlobalLoss && frontend.FixedBatch(model, j.Dims) == batch {
 		return batch
 	} else if !c.GlobalLoss || frontend.FixedBatch(model, nil) > 0 || j.Loss == passes.NoLoss {

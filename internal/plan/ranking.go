@@ -191,7 +191,7 @@ func describe(c config.Config) string {
 	if layout == "DDP" {
 		layout = "no sharding"
 	}
-	return fmt.Sprintf("a micro-batch of %d for a batch of %d, %s and %s", c.MicroBatch, c.Replicas()*c.Accumulation*c.MicroBatch, recomputation, layout)
+	return fmt.Sprintf("a micro-batch of %d for a batch of %d, %s and %s", c.MicroBatch, c.GlobalBatch(), recomputation, layout)
 }
 
 // layoutOf names c's mesh and sharding.
