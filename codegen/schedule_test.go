@@ -3,6 +3,7 @@ package codegen
 import (
 	"encoding/json"
 	"errors"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -82,7 +83,7 @@ func TestAProgramRecordsEachKernelsScheduleForItsOwnProcessor(t *testing.T) {
 	}
 	var stored []program.Kernel
 	text, err := json.Marshal(p.Kernels)
-	if err := errors.Join(err, json.Unmarshal(text, &stored)); err != nil || !slices.Equal(stored, p.Kernels) {
+	if err := errors.Join(err, json.Unmarshal(text, &stored)); err != nil || !reflect.DeepEqual(stored, p.Kernels) {
 		t.Fatalf("%s is read back as %+v (%v)", text, stored, err)
 	}
 	if stored[0].Schedule.Warps != 4 || stored[1].Schedule != given || !stored[1].Host {

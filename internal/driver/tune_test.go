@@ -5,7 +5,7 @@ import (
 	"context"
 	"errors"
 	"path/filepath"
-	"slices"
+	"reflect"
 	"strings"
 	"testing"
 )
@@ -23,7 +23,7 @@ func TestTuningIsRememberedAndChangesNoBit(t *testing.T) {
 	_, err := first.Tune(t.Context(), func(_, total int) { kernels = total })
 	check(t, err)
 	_, err = second.Tune(stopped, nil)
-	if check(t, err); kernels == 0 || !slices.Equal(first.layout.Kernels, second.layout.Kernels) {
+	if check(t, err); kernels == 0 || !reflect.DeepEqual(first.layout.Kernels, second.layout.Kernels) {
 		t.Errorf("%d kernels were tuned, to %+v and then to %+v", kernels, first.layout.Kernels, second.layout.Kernels)
 	}
 	if !bytes.Equal(trainedBytes(t, first), trainedBytes(t, plain)) {

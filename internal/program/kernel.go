@@ -8,7 +8,7 @@ import (
 //
 // On a CPU it is `void name(void **buffers, int64 begin, int64 end, void *scratch)`, and runs the
 // tasks in [begin, end), which must not be empty. However the tasks are shared among threads, the
-// bits are the same. On a GPU it takes one pointer for each buffer, and a task is a block.
+// bits are the same. On a GPU it takes one pointer for each buffer and then its tensor maps, and a task is a block.
 type Kernel struct {
 	Name    string `json:"name"` // also the name of its definition in the final IR
 	Tasks   int    `json:"tasks"`
@@ -18,8 +18,23 @@ type Kernel struct {
 	Work    int    `json:"work"`              // roughly how many arithmetic operations all tasks do
 	Host    bool   `json:"host,omitempty"`    // it is for the CPU in a GPU program, and its buffers are in the host arena
 
+	TensorMaps []TensorMap `json:"tensor_maps,omitempty"`
+
 	// Schedule records how the code was generated. The runtime does not need it, and older folders lack it.
 	Schedule KernelSchedule `json:"schedule,omitzero"`
+}
+
+// TensorMap describes part of a buffer to a GPU's tensor memory accelerator (TMA), which copies boxes of it to and from
+// shared memory. The driver encodes it for each launch, and the kernel takes those 128 bytes by value.
+// Axes are listed innermost first. What lies past an extent is read as zeros, and is not written.
+type TensorMap struct {
+	Buffer       int   `json:"buffer"`           // which of the kernel's pointers
+	Offset       int   `json:"offset,omitempty"` // bytes from there to the first element
+	ElementBytes int   `json:"element_bytes"`
+	Extents      []int `json:"extents"`
+	Strides      []int `json:"strides"` // in bytes, for every axis but the first, which is dense
+	Box          []int `json:"box"`
+	Swizzle      int   `json:"swizzle,omitempty"` // the bytes in a swizzled row of shared memory: 32, 64 or 128
 }
 
 // KernelSchedule is every choice that shapes a kernel's loops. Package codegen picks one for each kernel,

@@ -1,5 +1,5 @@
 // Package ptx arranges the loops of kernels for an NVIDIA GPU. A task is a block of threads.
-// No kernel uses atomics, so a rerun gives the same bits. schedule.go chooses every size, and the other files follow it.
+// No kernel uses atomics, so a rerun gives the same bits. The schedule files choose every size, and the others follow them.
 package ptx
 
 import (
