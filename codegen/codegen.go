@@ -64,10 +64,10 @@ func GenerateWith(m *ir.Module, t target.Target, schedules Schedules) (*Code, er
 	return generate(m.Kernels, t, schedules)
 }
 
-// Neighbours lists schedules that are close to s and give the same bits. There are none on a GPU.
+// Neighbours lists schedules that are close to s and give the same bits.
 func Neighbours(kernel *ir.Func, t target.Target, s program.KernelSchedule) []program.KernelSchedule {
 	if t.IsGPU() {
-		return nil
+		return ptx.New(t).Neighbours(kernel, s)
 	}
 	return cpu.New(t).Neighbours(kernel, s)
 }
