@@ -240,7 +240,7 @@ func (x *machine) interpret(ptx string) {
 	module, err := ptxsim.Parse(ptx)
 	check(x.t, err)
 	x.launch = func(k program.Kernel, buffers [][]byte) {
-		check(x.t, module.Launch(k.Name, ptxsim.Grid{Blocks: k.Tasks, Threads: k.Threads, SharedBytes: k.Shared}, buffers...))
+		check(x.t, module.LaunchKernel(k, buffers...))
 	}
 }
 

@@ -1,25 +1,40 @@
 package ptxsim
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/internal/program"
+)
 
 // Run is the bytes of some memory from Begin up to End.
 type Run struct{ Begin, End int }
 
 // Parameters is how many a kernel takes, if there is one of that name.
 func (m *Module) Parameters(kernel string) (n int, found bool) {
-	k, found := m.kernels[kernel]
-	if found {
-		n = len(k.params)
-	}
-	return n, found
+	_, found = m.kernels[kernel]
+	return len(m.ParameterSizes(kernel)), found
 }
 
-// LaunchIn is [Module.Launch] as a driver sees it, which knows where in some memory each buffer starts but
-// not where it ends. It returns the parts of that memory that the kernel touched, in order.
-func (m *Module) LaunchIn(memory []byte, kernel string, grid Grid, offsets []int) (read, written []Run, err error) {
-	args := make([]any, len(offsets))
-	for i, offset := range offsets {
-		args[i] = memory[offset:]
+// ParameterSizes returns the bytes of each of a kernel's parameters.
+func (m *Module) ParameterSizes(kernel string) (sizes []int) {
+	if k := m.kernels[kernel]; k != nil {
+		for _, p := range k.params {
+			sizes = append(sizes, p.size)
+		}
+	}
+	return sizes
+}
+
+// LaunchIn is [Module.LaunchKernel] as a driver sees it, which knows where in some memory each buffer starts but
+// not where it ends. Each tensor map's Offset counts from the start of that memory, and its Buffer is not used.
+// It returns the parts of the memory that the kernel touched, in order.
+func (m *Module) LaunchIn(memory []byte, kernel string, grid Grid, offsets []int, maps ...program.TensorMap) (read, written []Run, err error) {
+	var args []any
+	for _, offset := range offsets {
+		args = append(args, memory[offset:])
+	}
+	for _, tensorMap := range maps {
+		args, offsets = append(args, TensorMap{tensorMap, memory}), append(slices.Clip(offsets), 0)
 	}
 	l, err := m.run(kernel, grid, args)
 	if err != nil {

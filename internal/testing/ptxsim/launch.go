@@ -3,10 +3,13 @@ package ptxsim
 import (
 	"bytes"
 	"cmp"
+	"encoding/binary"
 	"fmt"
 	"math"
 	"slices"
 	"unsafe"
+
+	"github.com/dscc-dev/dscc/internal/program"
 )
 
 // The limits of the hardware.
@@ -35,7 +38,19 @@ func (m *Module) Launch(kernel string, grid Grid, buffers ...[]byte) error {
 	return m.Run(kernel, grid, args...)
 }
 
-// Run is the general form of [Module.Launch]. An argument is a []byte, a uint32, a uint64 or a float32.
+// LaunchKernel runs a kernel of a program as the runtime would: on one pointer to each buffer, and then its tensor maps.
+func (m *Module) LaunchKernel(k program.Kernel, buffers ...[]byte) error {
+	var args []any
+	for _, b := range buffers {
+		args = append(args, b)
+	}
+	for _, tensorMap := range k.TensorMaps {
+		args = append(args, TensorMap{tensorMap, buffers[tensorMap.Buffer]})
+	}
+	return m.Run(k.Name, Grid{Blocks: k.Tasks, Threads: k.Threads, SharedBytes: k.Shared}, args...)
+}
+
+// Run is the general form of [Module.Launch]. An argument is a []byte, a [TensorMap], a uint32, a uint64 or a float32.
 func (m *Module) Run(kernel string, grid Grid, args ...any) error {
 	_, err := m.run(kernel, grid, args)
 	return err
@@ -126,25 +141,39 @@ func (l *launch) bind(args []any) {
 		failf("it takes %d arguments, not %d", len(l.kernel.params), len(args))
 	}
 	for i, p := range l.kernel.params {
-		var bits uint64
-		var size int
-		switch arg := args[i].(type) {
-		case []byte:
-			bits, size = windowMiddle(len(l.buffers), bufferWindow), 8
-			l.buffers = append(l.buffers, array{name: fmt.Sprint("argument ", i), space: globalSpace, address: bits, size: len(arg), data: arg})
-		case uint64:
-			bits, size = arg, 8
-		case uint32:
-			bits, size = uint64(arg), 4
-		case float32:
-			bits, size = uint64(math.Float32bits(arg)), 4
-		}
-		if size != p.size {
+		value := l.encodeArgument(i, args[i])
+		if len(value) != p.size {
 			failf("argument %d is a %T, and the parameter has %d bytes", i, args[i], p.size)
 		}
-		putBits(l.variables[0].data[p.offset:][:size], bits)
+		copy(l.variables[0].data[p.offset:], value)
 	}
 	shareHistories(l.buffers)
+}
+
+func (l *launch) encodeArgument(i int, arg any) []byte {
+	switch arg := arg.(type) {
+	case []byte:
+		return binary.LittleEndian.AppendUint64(nil, l.addBuffer(i, arg))
+	case TensorMap:
+		encoded, err := EncodeTensorMap(l.addBuffer(i, arg.Data)+uint64(arg.Offset), arg.TensorMap)
+		if err != nil {
+			failf("argument %d: %w", i, err)
+		}
+		return encoded[:]
+	case uint64:
+		return binary.LittleEndian.AppendUint64(nil, arg)
+	case uint32:
+		return binary.LittleEndian.AppendUint32(nil, arg)
+	case float32:
+		return binary.LittleEndian.AppendUint32(nil, math.Float32bits(arg))
+	}
+	return nil
+}
+
+func (l *launch) addBuffer(argument int, data []byte) (address uint64) {
+	address = windowMiddle(len(l.buffers), bufferWindow)
+	l.buffers = append(l.buffers, array{name: fmt.Sprint("argument ", argument), space: globalSpace, address: address, size: len(data), data: data})
+	return address
 }
 
 // shareHistories gives buffers that overlap in host memory one history, so that a race through two pointers is seen.

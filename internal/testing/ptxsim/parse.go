@@ -85,19 +85,7 @@ func (p *parser) entry() *kernel {
 	k := &kernel{name: p.name(), registers: make([]uint64, fixedSlots), variables: []*variable{params}}
 	p.body = &body{k, map[uint64]slot{0: slotZero}, map[string]int{}, map[string]*label{}}
 	p.expect("(")
-	p.list(")", func() {
-		p.expect(".param")
-		size := p.scalarType().bytes()
-		if p.accept(".ptr") {
-			p.accept(".global")
-			if p.accept(".align") {
-				p.count()
-			}
-		}
-		offset := (params.size + size - 1) / size * size
-		p.paramOffsets[p.name()], params.size = offset, offset+size
-		k.params = append(k.params, param{offset, size})
-	})
+	p.list(")", func() { p.declareParameter(params) })
 	for !p.accept("{") {
 		switch word := p.take(); word {
 		case ".maxntid":
@@ -118,6 +106,30 @@ func (p *parser) entry() *kernel {
 		}
 	}
 	return k
+}
+
+// declareParameter adds a scalar, a pointer or an array to the variable that holds all the parameters.
+func (p *parser) declareParameter(params *variable) {
+	p.expect(".param")
+	align := 1
+	if p.accept(".align") {
+		align = p.count()
+	}
+	size := p.scalarType().bytes()
+	if align = max(align, size); p.accept(".ptr") {
+		p.accept(".global")
+		if p.accept(".align") {
+			p.count()
+		}
+	}
+	name := p.name()
+	if p.accept("[") {
+		size *= p.count()
+		p.expect("]")
+	}
+	offset := (params.size + align - 1) / align * align
+	p.paramOffsets[name], params.size, params.align = offset, offset+size, max(params.align, align)
+	p.kernel.params = append(p.kernel.params, param{offset, size})
 }
 
 func (p *parser) threadCount() int {
