@@ -89,7 +89,7 @@ func (p *planning) run(model string) error {
 	} else if p.asJSON {
 		return writeJSON(p.out, result)
 	}
-	return errors.Join(writePlan(p.out, result), writeEstimate(p.out, result.Estimate))
+	return errors.Join(writePlan(p.out, result), writeRoofline(p.out, result.Roofline), writeEstimate(p.out, result.Estimate))
 }
 
 func writeJSON(out io.Writer, value any) error {

@@ -36,6 +36,7 @@ func EstimateOf(p *driver.Program, c Cluster) (*Estimate, error) {
 	if err != nil {
 		return nil, err
 	}
+	m.Filled = filled(p)
 	e := &Estimate{Assumed: clusterOf(m)}
 	e.StepTime, err = stepTime(p, m)
 	for m.Scale, m.Joint = 2, false; err == nil && p.Config().Replicas() > 1 && m.Scale*p.Config().Ranks <= mostEstimatedRanks; m.Scale *= 2 {
@@ -69,7 +70,6 @@ func filled(p *driver.Program) map[int]float64 {
 }
 
 func stepTime(p *driver.Program, m simulate.Model) (StepTime, error) {
-	m.Filled = filled(p)
 	step, compute, err := m.Step(p.Layout())
 	samples := float64(m.Scale) * float64(p.Layout().Settings.GlobalBatch())
 	return StepTime{m.Scale * p.Config().Ranks, step, compute, samples / step}, err

@@ -36,6 +36,7 @@ type Plan struct {
 	Ops              ir.OpCounts        `json:"ops"`         // the model's own, by the type they compute in
 	Mesh             Mesh               `json:"mesh"`
 	Stages           []Stage            `json:"stages,omitempty"`
+	Roofline         *Roofline          `json:"roofline,omitempty"` // of a GPU
 	Estimate         *Estimate          `json:"estimate,omitempty"` // for the caller to fill in; see [EstimateOf]
 	Config           config.Config      `json:"config"`
 }
@@ -90,6 +91,9 @@ func Of(p *driver.Program) (*Plan, error) {
 	var err error
 	if plan.Mesh, err = meshOf(p.Layout()); err == nil && len(costs) > 1 {
 		plan.Stages, err = stages(p.Layout(), costs)
+	}
+	if err == nil && p.Target().IsGPU() {
+		plan.Roofline, err = RooflineOf(p)
 	}
 	return plan, err
 }

@@ -197,7 +197,9 @@ func (s *search) trialOf(p *driver.Program, set []string) (*trial, error) {
 	if err != nil {
 		return nil, err
 	}
-	estimate, err := stepTime(p, s.sketch.Model)
+	m := s.sketch.Model
+	m.Filled = filled(p)
+	estimate, err := stepTime(p, m)
 	c := p.Config()
 	candidate := Candidate{Strategy: layoutOf(c), Recompute: recomputes(c), PeakBytes: peakOf(p), Fits: budget.Needed <= s.allowed, Estimate: estimate, Config: c, Set: set}
 	return &trial{candidate, pointOf(c), budget.Needed, float64(s.batch) / estimate.SamplesPerSecond}, err

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/dscc-dev/dscc/collective"
+	"github.com/dscc-dev/dscc/internal/roofline"
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -55,7 +56,7 @@ func (p *Profile) rows() (rows []row) {
 			r.tally = r.plus(t.kernels[i])
 		}
 		if r.calls > 0 {
-			r.shape, r.rate = p.describe(kernel, r.time.Seconds()/float64(r.calls))
+			r.shape, r.rate = roofline.Shape(kernel), p.rate(kernel, r.time.Seconds()/float64(r.calls))
 			rows = append(rows, r)
 		}
 	}
@@ -71,49 +72,11 @@ func (p *Profile) rows() (rows []row) {
 	return rows
 }
 
-// describe gives a kernel's shape, and two cells for its rate.
-func (p *Profile) describe(kernel *ir.Func, seconds float64) (shape, rate string) {
-	amount, peak, unit := traffic(kernel), p.peak.Bytes, "GB/s"
-	shape = kernel.Domain.String()
-	if i := slices.IndexFunc(kernel.Values, func(v *ir.Value) bool { return v.Op == ir.OpMatMul }); i >= 0 {
-		left := kernel.Values[i].Args[0]
-		amount, peak, unit = arithmetic(kernel), p.peak.Of(left.DType), "GFLOP/s"
-		shape = fmt.Sprintf("%v%v k=%d", left.DType, kernel.Domain, left.Dim(-1))
+// rate gives two cells for a kernel's rate.
+func (p *Profile) rate(kernel *ir.Func, seconds float64) string {
+	amount, peak, unit := roofline.Traffic(kernel), p.peak.Bytes, "GB/s"
+	if product := roofline.Product(kernel); product != nil {
+		amount, peak, unit = roofline.Arithmetic(kernel), p.peak.Of(product.Args[0].DType), "GFLOP/s"
 	}
-	return shape, fmt.Sprintf("%.1f %s\t%.0f%%", amount/seconds/1e9, unit, 100*amount/seconds/peak/float64(p.tracks[0].threads))
-}
-
-// arithmetic counts the operations of a kernel's matmuls, less the half that a triangle spares.
-func arithmetic(kernel *ir.Func) (operations float64) {
-	causal := slices.ContainsFunc(kernel.Values, func(v *ir.Value) bool {
-		return (v.Op == ir.OpMatMul || v.Op.Class() == ir.Reduction) && v.Ignores() != ir.Whole
-	})
-	for _, v := range kernel.Values {
-		if v.Op != ir.OpMatMul {
-			continue
-		}
-		own := float64(2 * v.MultiplyAdds())
-		if v.Triangle != ir.Whole || v.Transient && causal {
-			own /= 2
-		}
-		operations += own
-	}
-	return operations
-}
-
-// traffic counts the bytes of a kernel's operands and results. Of a table it counts only the rows that are touched.
-func traffic(kernel *ir.Func) (bytes float64) {
-	touched := map[*ir.Value]int{}
-	for _, v := range kernel.Values {
-		switch v.Op {
-		case ir.OpGather:
-			touched[v.Args[0]] = v.Bytes()
-		case ir.OpScatterAdd:
-			touched[v.Args[0]], touched[v] = v.Args[2].Bytes(), v.Args[2].Bytes()
-		}
-	}
-	for _, v := range slices.Concat(kernel.Args(), kernel.Results) {
-		bytes += float64(cmp.Or(touched[v], v.Bytes()))
-	}
-	return bytes
+	return fmt.Sprintf("%.1f %s\t%.0f%%", amount/seconds/1e9, unit, 100*amount/seconds/peak/float64(p.tracks[0].threads))
 }
