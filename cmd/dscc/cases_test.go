@@ -21,6 +21,7 @@ type referenceCase struct {
 	dir, final        string
 	SameAs            string `json:"same_as"` // the case whose recording this one repeats under another plan
 	Model, Data, Loss string
+	Adapter           string
 	Ranks             int
 	Freeze            []string
 	Tolerance         map[string]float64
@@ -49,6 +50,9 @@ func (c *referenceCase) job() []string {
 	flags := []string{"--config", filepath.Join(c.dir, "config.json"), "--ranks", strconv.Itoa(c.Ranks), "--data", c.Data}
 	if c.Loss != "graph" { // that is, the model's first output
 		flags = append(flags, "--loss", c.Loss)
+	}
+	if c.Adapter != "" {
+		flags = append(flags, "--adapter", filepath.Join(c.dir, c.Adapter))
 	}
 	for _, glob := range c.Freeze {
 		flags = append(flags, "--freeze", glob)
