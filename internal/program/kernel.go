@@ -12,6 +12,7 @@ import (
 type Kernel struct {
 	Name    string `json:"name"` // also the name of its definition in the final IR
 	Tasks   int    `json:"tasks"`
+	Tiles   int    `json:"tiles,omitempty"`   // GPU: units of work, if the blocks are persistent and take several each
 	Threads int    `json:"threads,omitempty"` // GPU: threads in a block
 	Shared  int    `json:"shared,omitempty"`  // GPU: bytes of dynamic shared memory for a block, which may be over 48 KB
 	Scratch int    `json:"scratch,omitempty"` // CPU: bytes that each thread needs for itself, aligned as buffers are
@@ -51,6 +52,11 @@ type KernelSchedule struct {
 	TileRows    int `json:"tile_rows,omitempty"`
 	TileColumns int `json:"tile_columns,omitempty"`
 	Stages      int `json:"stages,omitempty"` // GPU: k-tiles that shared memory holds at once
+
+	// A GPU's persistent block takes tile after tile. It has four more warps, which fetch operands by TMA for the others.
+	// Those share each tile, or in a ping-pong, one half multiplies a tile while the other runs the epilogue of the last.
+	Persistent bool `json:"persistent,omitempty"`
+	PingPong   bool `json:"ping_pong,omitempty"`
 
 	// The tiles of a cache block run close together, and so share their operands in the second-level cache.
 	BlockRows    int `json:"block_rows,omitempty"`

@@ -144,4 +144,9 @@ type Kernel struct {
 	Buffers    []*Buffer
 	LocalBytes int
 	Body       *Block
+
+	// The rest are a GPU's.
+	TensorMaps int  // how many it takes after its buffers
+	Threads    int  // in a block
+	Alone      bool // a block has all of a processor's registers
 }

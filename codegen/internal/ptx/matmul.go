@@ -158,7 +158,7 @@ func (mm *matMul) sum() []*loop.Value {
 	sums := mm.Fold(mm.Index(0), count, 1, zeros, func(counter *loop.Value, sums []*loop.Value) []*loop.Value {
 		i, store := index.Of(counter, mm.kTiles()), func() {}
 		mm.awaitCopies(ahead - 1)
-		if mm.usesWarpGroups() && !mm.onlyCopies() {
+		if mm.usesWarpGroups() {
 			mm.showStores()
 		}
 		mm.barrier()

@@ -6,7 +6,9 @@ import (
 	"fmt"
 
 	llvm "github.com/llir/llvm/ir"
+	"github.com/llir/llvm/ir/constant"
 	"github.com/llir/llvm/ir/enum"
+	"github.com/llir/llvm/ir/metadata"
 	"github.com/llir/llvm/ir/types"
 	"github.com/llir/llvm/ir/value"
 
@@ -46,6 +48,9 @@ type kernel struct {
 	blocks, threads int
 	block, thread   index.Index
 	team            int // how many threads share a row
+	tiles           int // units of work, if the blocks take several each
+	ownBarrier      int // in a warp-specialised block, that of the role that code is being built for
+	maps            []*tensorMap
 }
 
 func (m Machine) newKernel(f *ir.Func) *kernel {
@@ -65,7 +70,12 @@ func (m Machine) Lower(f *ir.Func, s program.KernelSchedule) (*loop.Kernel, prog
 	if k.Kernel.LocalBytes > m.SharedBytes {
 		ir.Fail("its schedule needs %d bytes of shared memory, and a block on %v has %d", k.Kernel.LocalBytes, m.target, m.SharedBytes)
 	}
-	return k.Kernel, program.Kernel{Name: f.Name, Tasks: k.blocks, Threads: k.threads, Shared: k.Kernel.LocalBytes, Work: element.Work(f), Schedule: s}
+	launch := program.Kernel{Name: f.Name, Tasks: k.blocks, Tiles: k.tiles, Threads: k.threads, Shared: k.Kernel.LocalBytes, Work: element.Work(f), Schedule: s}
+	for _, t := range k.maps {
+		launch.TensorMaps = append(launch.TensorMaps, t.TensorMap)
+	}
+	k.Kernel.TensorMaps, k.Kernel.Threads = len(k.maps), k.threads
+	return k.Kernel, launch
 }
 
 const threadRegister = "llvm.nvvm.read.ptx.sreg.tid.x"
@@ -82,7 +92,7 @@ func (k *kernel) launch(blocks int) {
 // Triple is the LLVM triple.
 func (Machine) Triple() string { return "nvptx64-nvidia-cuda" }
 
-// Declare gives a kernel one pointer for each buffer, and its shared memory.
+// Declare gives a kernel one pointer for each buffer, its tensor maps by value, and its shared memory.
 func (Machine) Declare(module *llvm.Module, k *loop.Kernel) emit.Frame {
 	var params []*llvm.Param
 	for _, buffer := range k.Buffers {
@@ -90,14 +100,35 @@ func (Machine) Declare(module *llvm.Module, k *loop.Kernel) emit.Frame {
 			params = append(params, llvm.NewParam(fmt.Sprint("buffer", buffer.Slot), &types.PointerType{ElemType: types.I8, AddrSpace: globalSpace}))
 		}
 	}
+	for i := range k.TensorMaps {
+		bytes := types.NewArray(tensorMapBytes, types.I8)
+		param := llvm.NewParam(fmt.Sprint("map", i), types.NewPointer(bytes))
+		param.Attrs = []llvm.ParamAttribute{llvm.Byval{Typ: bytes}, llvm.Align(tensorMapAlignment)}
+		params = append(params, param)
+	}
 	f := module.NewFunc(k.Name, types.Void, params...)
 	f.CallingConv = enum.CallingConvPTXKernel
+	annotate(module, f, "maxntidx", k.Threads)
+	if k.Alone { // ptxas ignores setmaxnreg unless it knows how many registers a thread begins with
+		annotate(module, f, "minctasm", 1)
+	}
 	entry := f.NewBlock("")
 	frame := emit.Frame{Func: f, Arena: func(slot int) value.Value { return params[slot] }}
 	if k.LocalBytes > 0 {
 		frame.Local = entry.NewBitCast(sharedMemory(module), &types.PointerType{ElemType: types.I8, AddrSpace: sharedSpace})
 	}
 	return frame
+}
+
+// annotate sets one of a kernel's launch bounds.
+func annotate(module *llvm.Module, f *llvm.Func, bound string, n int) {
+	const name = "nvvm.annotations"
+	if module.NamedMetadataDefs[name] == nil {
+		module.NamedMetadataDefs[name] = &metadata.NamedDef{Name: name}
+	}
+	node := &metadata.Tuple{MetadataID: -1, Fields: []metadata.Field{f, &metadata.String{Value: bound}, constant.NewInt(types.I32, int64(n))}}
+	module.MetadataDefs = append(module.MetadataDefs, node)
+	module.NamedMetadataDefs[name].Nodes = append(module.NamedMetadataDefs[name].Nodes, node)
 }
 
 // sharedMemory is the module's one global. It is dynamic, for static shared memory is limited to 48 KB.

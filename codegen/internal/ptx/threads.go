@@ -52,7 +52,14 @@ func (k *kernel) split(i index.Index, count, n int) (q, r index.Index) {
 	return at[0], at[1]
 }
 
-func (k *kernel) barrier() { k.Together("llvm.nvvm.barrier0", loop.None) }
+// barrier waits for all the threads of the block, or of this thread's role in it.
+func (k *kernel) barrier() {
+	if k.ownBarrier > 0 {
+		k.syncAt(index.Const(k.ownBarrier), k.threads)
+	} else {
+		k.Together("llvm.nvvm.barrier0", loop.None)
+	}
+}
 
 func (k *kernel) commitCopies() { k.asm("cp.async.commit_group;", 0) }
 

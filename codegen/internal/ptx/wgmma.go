@@ -45,7 +45,7 @@ func (c groupCores) multiply(sums []*loop.Value, stage index.Index, depth int) [
 	return c.accumulate(strings.Join(append(lines, "wgmma.commit_group.sync.aligned;"), "\n\t"), sums, operands...)
 }
 
-// showStores lets wgmma see what this thread has written to shared memory by ordinary stores.
+// showStores lets wgmma see what this thread has written to shared memory by ordinary stores or cp.async.
 func (k *kernel) showStores() { k.asm("fence.proxy.async.shared::cta;", 0) }
 
 func (c groupCores) finish(sums []*loop.Value, latest int) []*loop.Value {

@@ -1,0 +1,76 @@
+package ptx
+
+import (
+	"fmt"
+
+	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
+)
+
+// A warp-specialised block is some warpgroups of consumers, which multiply, and then one that produces their operands.
+// The producers need few registers, and give the rest to the consumers.
+
+const (
+	groupThreads = groupWarps * warpSize
+
+	registerFile = 64 << 10 // of a processor
+	registerUnit = 8        // a thread has a multiple of this
+	maxRegisters = 255
+
+	// Barrier 0 is the whole block's, and the next two are each role's own. A nest may use those from firstFreeBarrier to 15.
+	consumersBarrier = 1
+	producersBarrier = 2
+	firstFreeBarrier = 3
+)
+
+// specialise adds a warpgroup of producers, which keep some registers each, to the threads that were launched, which become
+// the consumers. Each role's code sees only its own threads, in k.thread, k.threads and [kernel.barrier]. Nothing may follow it.
+func (k *kernel) specialise(producerRegisters int, produce, consume func()) {
+	consumers := k.threads
+	k.threads += groupThreads
+	k.Kernel.Alone = true
+	k.barrier()
+
+	// The shuffle tells ptxas that a warp's threads agree, so that it keeps what follows from this in uniform registers.
+	thread := index.Of(k.Register(threadRegister, true), k.threads)
+	own, lane := k.split(thread, k.threads/warpSize, warpSize)
+	warp := k.Together("llvm.nvvm.shfl.sync.idx.i32", loop.I32, k.Int(loop.I32, -1), k.int32(own), k.Int(loop.I32, 0), k.Int(loop.I32, warpSize-1))
+
+	all, atEntry := k.threads, registerFile/k.threads/registerUnit*registerUnit
+	role := func(first, threads, barrier int, change string, registers int, body func()) func() {
+		return func() {
+			if atEntry <= maxRegisters { // otherwise every thread has all that it can name
+				k.asm(fmt.Sprintf("setmaxnreg.%s.sync.aligned.u32 %d;", change, registers), 0)
+			}
+			within := k.Convert(k.Imm(loop.Add, warp, int64(-first/warpSize)), loop.I64)
+			k.thread, k.threads, k.ownBarrier = index.Of(within, threads/warpSize).Times(warpSize).Add(lane), threads, barrier
+			body()
+			k.thread, k.threads, k.ownBarrier = thread, all, 0
+		}
+	}
+	consumerRegisters := (atEntry*all - producerRegisters*groupThreads) / consumers / registerUnit * registerUnit
+	k.If(k.Imm(loop.Lt, warp, int64(consumers/warpSize)),
+		role(0, consumers, consumersBarrier, "inc", consumerRegisters, consume),
+		role(consumers, groupThreads, producersBarrier, "dec", producerRegisters, produce))
+}
+
+// elect builds body for one thread of a role's first warp. With elect.sync, ptxas knows that it is alone.
+func (k *kernel) elect(body func()) {
+	k.If(k.Imm(loop.Eq, k.int32(k.thread.Div(k.Builder, warpSize)), 0), func() {
+		elected := k.asm("{\n\t.reg .pred elected;\n\telect.sync _|elected, -1;\n\tselp.b32 $0, 1, 0, elected;\n\t}", 1)[0]
+		k.If(k.Imm(loop.Ne, elected, 0), body, nil)
+	}, nil)
+}
+
+// syncAt waits at a named barrier until some threads, this one among them, have reached it.
+func (k *kernel) syncAt(barrier index.Index, threads int) {
+	k.asm(fmt.Sprintf("bar.sync $0, %d;", threads), 0, k.int32(barrier))
+}
+
+// arriveAt reaches a named barrier, and goes on.
+func (k *kernel) arriveAt(barrier index.Index, threads int) {
+	k.asm(fmt.Sprintf("bar.arrive $0, %d;", threads), 0, k.int32(barrier))
+}
+
+// syncWarp orders the accesses of a warp's threads to shared memory.
+func (k *kernel) syncWarp() { k.asm("bar.warp.sync -1;", 0) }
