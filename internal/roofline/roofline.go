@@ -50,7 +50,7 @@ type Bound struct {
 
 // Bound takes a kernel's definition, how it is launched, and the share of its rows that are in use.
 func (c Card) Bound(kernel *ir.Func, launch program.Kernel, filled float64) Bound {
-	b := Bound{Shape: Shape(kernel), Bytes: Traffic(kernel), Arithmetic: float64(launch.Work), Tiles: cmp.Or(launch.Tasks, 1)}
+	b := Bound{Shape: Shape(kernel), Bytes: Traffic(kernel), Arithmetic: float64(launch.Work), Tiles: cmp.Or(launch.Tiles, launch.Tasks, 1)}
 	b.Waves = (b.Tiles + c.Processors - 1) / c.Processors
 	b.Occupancy = float64(b.Tiles) / float64(b.Waves*c.Processors)
 
