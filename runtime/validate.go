@@ -204,6 +204,9 @@ func (v *validator) kernels(final *ir.Module) error {
 		for _, value := range slices.Concat(f.Args(), f.Results) {
 			sizes = append(sizes, value.Bytes())
 		}
+		if err := k.CheckTensorMaps(sizes); err != nil {
+			return fmt.Errorf("kernel %q: %w", k.Name, err)
+		}
 		v.signatures = append(v.signatures, sizes)
 	}
 	return nil

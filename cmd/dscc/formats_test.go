@@ -98,6 +98,9 @@ func TestAnImpossibleProgramInAFolderIsRefused(t *testing.T) {
 		"more stages than ranks": func(p *program.Program) { p.Settings.Stages = 8 },
 		"a missing stage":        func(p *program.Program) { p.Settings.Stages, p.Stages = 1, []*program.Program{nil} },
 		"another mesh":           func(p *program.Program) { p.Mesh.Axes[0].Size++ },
+		"a tensor map past its buffer": func(p *program.Program) {
+			p.Kernels[0].TensorMaps = []program.TensorMap{{ElementBytes: 4, Extents: []int{1 << 20}, Box: []int{4}}}
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir := filepath.Join(t.TempDir(), "folder")

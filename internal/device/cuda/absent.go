@@ -21,3 +21,6 @@ func NCCLVersion() (string, error) { return "", errAbsent }
 
 // New returns a device for one rank of a valid program, whose kernels are in ptx.
 func New(_ []byte, _ *program.Program, _ Options) (runtime.Accelerator, error) { return nil, errAbsent }
+
+// NewBench loads some kernels, whose code is in ptx, beside an arena of zeros. There may be none.
+func NewBench(_ Card, _ []byte, _ []program.Kernel, _ int) (Bench, error) { return nil, errAbsent }

@@ -5,10 +5,15 @@
 package cuda
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"os"
+	"regexp"
+	"time"
 
 	"github.com/dscc-dev/dscc/internal/option"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/runtime"
 )
@@ -16,12 +21,39 @@ import (
 // ErrNoMemory means that a GPU cannot give a rank the memory it needs.
 var ErrNoMemory = errors.New("not enough GPU memory")
 
+// ErrFault means that a kernel has trapped. The process can then use no GPU again.
+var ErrFault = errors.New("a kernel faulted")
+
 // Card is one of this machine's GPUs.
 type Card struct {
 	Ordinal    int
 	Name       string
 	Capability int // 86 for compute capability 8.6
 	Bytes      int
+	Processors int
+	Driver     int // the newest CUDA that its driver has: 12040 for 12.4
+}
+
+// Bench runs kernels one at a time, on any aligned spans of its arena. The device that [New] returns is one too.
+// A kernel is an index into those that it was given. PTX or a launch that the driver refuses leaves it usable.
+// If ctx ends before a kernel does, Close does not wait for that kernel.
+type Bench interface {
+	runtime.Device
+	// Load adds a kernel of another module. Several goroutines may call it at once, and beside any method but Close.
+	Load(ptx []byte, k program.Kernel) (kernel int, err error)
+	// Copy queues a copy between two spans that do not overlap.
+	Copy(dst, src program.Span) error
+	// Run launches a kernel, and waits for it.
+	Run(ctx context.Context, kernel int, buffers []program.Span) error
+	// Time runs some launches in order, and gives the time of each, as the GPU measures it.
+	// If cold is set, each finds nothing of its buffers in the second-level cache.
+	Time(ctx context.Context, launches []program.Instr, cold bool) ([]time.Duration, error)
+}
+
+// DriverRelease is the version of NVIDIA's kernel module, such as 550.54.15, or empty if the system does not say.
+func DriverRelease() string {
+	text, _ := os.ReadFile("/proc/driver/nvidia/version")
+	return string(regexp.MustCompile(`\b\d{3,}(\.\d+)+\b`).Find(text))
 }
 
 // Options places a device.

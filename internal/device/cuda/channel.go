@@ -60,12 +60,16 @@ func (d *device) Join(name string, group collective.Group) error {
 		if d.channels[name] = c; !d.NCCL {
 			return nil
 		}
-		if d.alone == nil {
-			if d.alone, err = group.Subgroup([]int{group.Rank()}); err != nil {
+		if d.self == nil {
+			if d.self, err = group.Subgroup([]int{group.Rank()}); err != nil {
 				return err
 			}
 		}
-		if c.nccl, err = nccl.Join(context.Background(), group, c.stream, d.adders(c, name)); err != nil {
+		adders, err := d.adders(c, name)
+		if err != nil {
+			return err
+		}
+		if c.nccl, err = nccl.Join(context.Background(), group, c.stream, adders); err != nil {
 			return err
 		}
 		return d.warmUp(c, calls)
@@ -125,16 +129,19 @@ func (d *device) warmUp(c *channel, calls []collective.Call) error {
 }
 
 // adders finds the kernels that the program has for a group's 8-bit sums.
-func (d *device) adders(c *channel, name string) map[ir.DType]nccl.Adder {
+func (d *device) adders(c *channel, name string) (map[ir.DType]nccl.Adder, error) {
 	adders := map[ir.DType]nccl.Adder{}
 	for _, dtype := range ir.DTypes() {
 		if r := d.program.Routine(program.SumRoutine(name, dtype)); r != nil {
 			in := &r.Instrs[0]
-			launch := d.bindLaunch(in, c.stream)
+			launch, err := d.bindLaunch(in.Kernel, in.Buffers, c.stream)
+			if err != nil {
+				return nil, err
+			}
 			adders[dtype] = nccl.Adder{
 				Terms: d.locate(in.Buffers[0]), Sums: d.locate(in.Buffers[1]), Launch: func() error { return launch(context.Background()) },
 			}
 		}
 	}
-	return adders
+	return adders, nil
 }

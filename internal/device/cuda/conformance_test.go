@@ -139,7 +139,7 @@ func (m *member) Start(call *collective.Call) (collective.Handle, error) {
 	}
 	m.started++
 	return m.started, d.do(func() error {
-		m.flights[m.started] = must(d.newEvent())
+		m.flights[m.started] = must(d.newEvent(cu.DisableTiming))
 		return errors.Join(c.nccl.Queue(call), c.stream.mark(m.flights[m.started]))
 	})
 }

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	goruntime "runtime"
 	"slices"
+	"sync"
 
 	"gorgonia.org/cu"
 
@@ -40,10 +41,11 @@ func Cards() ([]Card, error) {
 		size, noSize := gpu.TotalMem()
 		major, noMajor := gpu.Attribute(cu.ComputeCapabilityMajor)
 		minor, noMinor := gpu.Attribute(cu.ComputeCapabilityMinor)
-		if err := errors.Join(err, noName, noSize, noMajor, noMinor); err != nil {
+		processors, noCount := gpu.Attribute(cu.MultiprocessorCount)
+		if err := errors.Join(err, noName, noSize, noMajor, noMinor, noCount); err != nil {
 			return nil, check(fmt.Sprint("describing GPU ", i), err)
 		}
-		cards[i] = Card{i, name, 10*major + minor, int(size)}
+		cards[i] = Card{i, name, 10*major + minor, int(size), processors, cu.Version()}
 	}
 	return cards, nil
 }
@@ -57,8 +59,7 @@ type device struct {
 	program *program.Program
 	gpu     cu.Device
 	context cu.CUContext
-	arena   []byte        // GPU memory
-	kernels []cu.Function // by their index in the program
+	arena   []byte // GPU memory
 
 	// Kernels run on compute. What overlaps with them has a stream for its group or its direction of copy,
 	// which starts from compute and returns to it. So when compute is empty, all are.
@@ -70,15 +71,30 @@ type device struct {
 
 	mailbox mailbox
 	staging [][]byte         // pinned blocks that no collective holds, at the point that binding has reached
-	alone   collective.Group // under NCCL, this rank by itself: its barrier never waits, and fails once any rank has aborted
+	self    collective.Group // under NCCL, this rank by itself: its barrier never waits, and fails once any rank has aborted
 
-	failure  error // the first, after which the arena means nothing
-	graphs   []graph
+	timers  []cu.Event // a pair for each launch that is timed
+	evictor []byte     // GPU memory that is cleared to empty the cache
+	mayHang bool       // the wait for a lone kernel was given up
+
+	failure error // the first, after which the arena means nothing
+	graphs  []graph
+
+	mu       sync.Mutex     // for these two, which Load adds to
+	kernels  []kernel       // by their index in the program
 	releases []func() error // of all else, in the order of acquisition
 }
 
 // New returns a device for one rank of a valid program, whose kernels are in ptx.
 func New(ptx []byte, p *program.Program, o Options) (runtime.Accelerator, error) {
+	d, err := newDevice(ptx, p, o)
+	if err != nil {
+		return nil, err
+	}
+	return d, nil
+}
+
+func newDevice(ptx []byte, p *program.Program, o Options) (*device, error) {
 	d := &device{Options: o, program: p, channels: map[string]*channel{}, transfers: map[ir.Op]stream{}, joins: map[int]cu.Event{}}
 	var err error
 	if d.gpu, err = cu.GetDevice(o.Card.Ordinal); err == nil {
@@ -110,10 +126,14 @@ func (d *device) inContext(f func() error) error {
 	return f()
 }
 
-func (d *device) onClose(release func() error) { d.releases = append(d.releases, release) }
+func (d *device) onClose(release func() error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.releases = append(d.releases, release)
+}
 
 func (d *device) open(ptx []byte) (err error) {
-	if err := d.allocateArena(); err != nil {
+	if d.arena, err = d.allocate(d.program.ArenaBytes); err != nil {
 		return err
 	}
 	if d.mailbox.memory, err = d.newPinned(mailboxBytes(d.program)); err != nil {
@@ -122,10 +142,10 @@ func (d *device) open(ptx []byte) (err error) {
 	if err := d.openHost(); err != nil {
 		return err
 	}
-	if d.fork, err = d.newEvent(); err != nil {
+	if d.fork, err = d.newEvent(cu.DisableTiming); err != nil {
 		return err
 	}
-	if err := d.loadKernels(ptx); err != nil {
+	if _, err := d.loadKernels(ptx, d.program.Kernels); err != nil {
 		return err
 	}
 	if d.compute, err = d.newStream(ordinary); err != nil {
@@ -134,32 +154,47 @@ func (d *device) open(ptx []byte) (err error) {
 	return d.compute.Clear(d.arena)
 }
 
-func (d *device) allocateArena() error {
-	address, err := cu.MemAlloc(int64(max(d.program.ArenaBytes, 1)))
+func (d *device) allocate(size int) ([]byte, error) {
+	address, err := cu.MemAlloc(int64(max(size, 1)))
 	if errors.Is(err, cu.OutOfMemory) {
 		if free, _, err := cu.MemInfo(); err == nil {
-			return fmt.Errorf("%w: a rank needs %s, and %s is free", ErrNoMemory, show.Bytes(d.program.ArenaBytes), show.Bytes(int(free)))
+			return nil, fmt.Errorf("%w: a rank needs %s, and %s is free", ErrNoMemory, show.Bytes(size), show.Bytes(int(free)))
 		}
 	}
 	if err != nil {
-		return check("cuMemAlloc", err)
+		return nil, check("cuMemAlloc", err)
 	}
 	d.onClose(func() error { return check("cuMemFree", cu.MemFree(address)) })
-	d.arena = gpuMemory(address, d.program.ArenaBytes)
-	return nil
+	return gpuMemory(address, size), nil
 }
 
-func (d *device) loadKernels(ptx []byte) error {
+// kernel is one that the driver has compiled, unless it is for the host.
+type kernel struct {
+	program.Kernel
+	function cu.Function
+}
+
+func (d *device) kernel(index int) kernel {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.kernels[index]
+}
+
+// loadKernels has the driver compile a module, and returns the index of its first kernel.
+func (d *device) loadKernels(ptx []byte, kernels []program.Kernel) (first int, err error) {
+	if len(kernels) == 0 {
+		return 0, nil
+	}
 	log := &cu.JITErrorLogBuffer{Buffer: make([]byte, 4096)}
 	module, err := cu.LoadDataEx(string(ptx), log)
 	if said, _, _ := bytes.Cut(log.Buffer, []byte{0}); err != nil {
-		return fmt.Errorf("%w; the driver, which is for CUDA %d.%d, says: %s",
+		return 0, fmt.Errorf("%w; the driver, which is for CUDA %d.%d, says: %s",
 			check("compiling the PTX", err), cu.Version()/1000, cu.Version()%1000/10, said)
 	}
 	d.onClose(func() error { return check("cuModuleUnload", module.Unload()) })
-	d.kernels = make([]cu.Function, len(d.program.Kernels))
-	for i, k := range d.program.Kernels {
-		if k.Host {
+	loaded := make([]kernel, len(kernels))
+	for i, k := range kernels {
+		if loaded[i].Kernel = k; k.Host {
 			continue
 		}
 		f, err := module.Function(k.Name)
@@ -167,11 +202,14 @@ func (d *device) loadKernels(ptx []byte) error {
 			err = allowShared(f, k.Shared)
 		}
 		if err != nil {
-			return fmt.Errorf("kernel %q: %w", k.Name, err)
+			return 0, fmt.Errorf("kernel %q: %w", k.Name, err)
 		}
-		d.kernels[i] = f
+		loaded[i].function = f
 	}
-	return nil
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.kernels = append(d.kernels, loaded...)
+	return len(d.kernels) - len(loaded), nil
 }
 
 func (d *device) newPinned(size int) ([]byte, error) {
@@ -196,8 +234,8 @@ func (d *device) newStream(priority int) (stream, error) {
 	return stream{s}, check("cuStreamCreateWithPriority", err)
 }
 
-func (d *device) newEvent() (cu.Event, error) {
-	e, err := cu.MakeEvent(cu.DisableTiming)
+func (d *device) newEvent(flags cu.EventFlags) (cu.Event, error) {
+	e, err := cu.MakeEvent(flags)
 	if err == nil {
 		d.onClose(func() error { return check("cuEventDestroy", cu.DestroyEvent(&e)) })
 	}
@@ -206,6 +244,9 @@ func (d *device) newEvent() (cu.Event, error) {
 
 // Close waits for whatever is queued, and then frees everything. It waits for no rank that has failed.
 func (d *device) Close() error {
+	if d.hangs() {
+		return nil // only the end of the process ends the kernel, and frees the rest
+	}
 	failed := d.failure != nil
 	unfinished := d.do(func() error { return d.finish(context.Background(), d.compute) })
 	err := errors.Join(d.inContext(d.release), check("cuDevicePrimaryCtxRelease", d.gpu.ReleasePrimaryCtx()), d.closeHost())

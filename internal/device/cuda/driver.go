@@ -15,6 +15,8 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"reflect"
+	"time"
 	"unsafe"
 
 	"gorgonia.org/cu"
@@ -22,13 +24,13 @@ import (
 	"github.com/dscc-dev/dscc/internal/show"
 )
 
-// check names the call that an error came from.
+// check names the call that an error came from. gorgonia.org/cu gives the driver's results a type that it
+// does not export, and has no name for the newer ones.
 func check(call string, err error) error {
-	switch {
-	case err == nil:
+	if err == nil {
 		return nil
-	case errors.Is(err, cu.OutOfMemory):
-		return fmt.Errorf("%w for %s", ErrNoMemory, call)
+	} else if result := reflect.ValueOf(err); result.CanInt() {
+		return status(call, C.CUresult(result.Int()))
 	}
 	return fmt.Errorf("CUDA: %s: %w", call, err)
 }
@@ -38,13 +40,26 @@ func status(call string, result C.CUresult) error {
 	case C.CUDA_SUCCESS:
 		return nil
 	case C.CUDA_ERROR_OUT_OF_MEMORY:
-		return check(call, cu.OutOfMemory)
+		return fmt.Errorf("%w for %s", ErrNoMemory, call)
+	case C.CUDA_ERROR_ILLEGAL_ADDRESS, C.CUDA_ERROR_LAUNCH_TIMEOUT, C.CUDA_ERROR_ASSERT, C.CUDA_ERROR_HARDWARE_STACK_ERROR, C.CUDA_ERROR_ILLEGAL_INSTRUCTION,
+		C.CUDA_ERROR_MISALIGNED_ADDRESS, C.CUDA_ERROR_INVALID_ADDRESS_SPACE, C.CUDA_ERROR_INVALID_PC, C.CUDA_ERROR_LAUNCH_FAILED:
+		return fmt.Errorf("CUDA: %s: %w: %s", call, ErrFault, nameOf(result))
 	}
+	return fmt.Errorf("CUDA: %s: %s", call, nameOf(result))
+}
+
+func nameOf(result C.CUresult) string {
 	var name *C.char
 	if C.cuGetErrorName(result, &name) != C.CUDA_SUCCESS {
-		return check(call, fmt.Errorf("error %d", result))
+		return fmt.Sprint("error ", result)
 	}
-	return check(call, errors.New(C.GoString(name)))
+	return fmt.Sprintf("%s (%d)", C.GoString(name), result)
+}
+
+// elapsed is the GPU's time between two events that have both happened.
+func elapsed(start, end cu.Event) (time.Duration, error) {
+	milliseconds, err := start.Elapsed(end)
+	return time.Duration(milliseconds * float64(time.Millisecond)), check("cuEventElapsedTime", err)
 }
 
 // allocatePinned returns host memory that copies can reach without the host's help.
@@ -79,8 +94,7 @@ func errCannotPin(size int) error {
 
 // allowShared lets a kernel's blocks have that much dynamic shared memory. Without it, they get at most 48 KB.
 func allowShared(f cu.Function, bytes int) error {
-	handle := *(*C.CUfunction)(unsafe.Pointer(&f))
-	return status("cuFuncSetAttribute", C.cuFuncSetAttribute(handle, C.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, C.int(bytes)))
+	return status("cuFuncSetAttribute", C.cuFuncSetAttribute(handleOf(f), C.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, C.int(bytes)))
 }
 
 // graph is recorded work, which one call replays.

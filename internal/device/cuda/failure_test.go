@@ -5,7 +5,6 @@ package cuda_test
 import (
 	"context"
 	"errors"
-	"os"
 	"strings"
 	"testing"
 
@@ -43,9 +42,7 @@ func wantError(t *testing.T, err, kind error, phrases ...string) {
 
 // Under cudasim this also shows that nothing is left allocated, and that no rank hangs.
 func TestEveryFailedCallEndsTheRun(t *testing.T) {
-	if os.Getenv("CUDASIM") == "" {
-		t.Skip("only cudasim can make a call fail")
-	}
+	needsStandIn(t)
 	p := perceptron(t, 2, dscc.Job{Ranks: 2}, zero3+optimizer)
 	for function := range strings.FieldsSeq(`cuDeviceGetCount cuDeviceGet cuDeviceGetAttribute cuDevicePrimaryCtxRetain
 		cuMemAlloc cuMemHostAlloc cuMemHostRegister cuMemsetD8Async cuMemcpyHtoDAsync cuMemcpyDtoHAsync

@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"unsafe"
 
 	"gorgonia.org/cu"
 
@@ -87,7 +86,7 @@ func (d *device) bindInstrs(instrs []program.Instr) (queue action, needsHost boo
 		case runsOnHost(*in):
 			next, err = d.bindOnHost(*in)
 		case in.Op == ir.OpCall:
-			next = d.bindLaunch(in, d.compute)
+			next, err = d.bindLaunch(in.Kernel, in.Buffers, d.compute)
 		case in.Op == ir.OpCopy:
 			src, dst := d.locate(in.Buffers[0]), d.locate(in.Buffers[1])
 			next = func(context.Context) error { return d.compute.Copy(dst, src) }
@@ -112,21 +111,6 @@ func (d *device) bindInstrs(instrs []program.Instr) (queue action, needsHost boo
 	return sequence(actions...), needsHost, nil
 }
 
-func (d *device) bindLaunch(in *program.Instr, on stream) action {
-	k, f := d.program.Kernels[in.Kernel], d.kernels[in.Kernel]
-	arguments := make([]unsafe.Pointer, len(in.Buffers))
-	for i, span := range in.Buffers {
-		arguments[i] = unsafe.Pointer(new(gpuAddress(d.arena) + cu.DevicePtr(span.Offset)))
-	}
-	call := "launching " + k.Name
-	return func(context.Context) error {
-		if k.Tasks == 0 {
-			return nil
-		}
-		return check(call, f.Launch(k.Tasks, 1, 1, k.Threads, 1, 1, k.Shared, on.Stream, arguments))
-	}
-}
-
 // bindFlight also returns the block of staging memory that the flight holds, if any.
 func (d *device) bindFlight(in *program.Instr, hostComputes bool) (_ flight, block []byte, err error) {
 	switch c := d.channels[in.Group]; {
@@ -146,10 +130,10 @@ func (d *device) bindFlight(in *program.Instr, hostComputes bool) (_ flight, blo
 func (d *device) bindStart(f flight, ticket int) (action, error) {
 	ended, err := d.joinEvent(ticket)
 	return sequence(
-		func(context.Context) error { return d.compute.mark(d.fork) },
+		d.compute.marking(d.fork),
 		func(context.Context) error { return f.lane.await(d.fork) },
 		f.start,
-		func(context.Context) error { return f.lane.mark(ended) },
+		f.lane.marking(ended),
 	), err
 }
 
@@ -158,7 +142,7 @@ func (d *device) bindWait(f flight, ticket int) (action, error) {
 	ended, err := d.joinEvent(ticket)
 	var actions []action
 	if f.land != nil {
-		actions = append(actions, f.land, func(context.Context) error { return f.lane.mark(ended) })
+		actions = append(actions, f.land, f.lane.marking(ended))
 	}
 	if f.hostWaits {
 		actions = append(actions, func(ctx context.Context) error { return d.finish(ctx, ended) })
@@ -170,7 +154,7 @@ func (d *device) bindWait(f flight, ticket int) (action, error) {
 func (d *device) joinEvent(ticket int) (event cu.Event, err error) {
 	event, made := d.joins[ticket]
 	if !made {
-		event, err = d.newEvent()
+		event, err = d.newEvent(cu.DisableTiming)
 		d.joins[ticket] = event
 	}
 	return event, err

@@ -3,6 +3,7 @@
 package cuda
 
 import (
+	"context"
 	"unsafe"
 
 	"gorgonia.org/cu"
@@ -57,3 +58,5 @@ func (s stream) mark(e cu.Event) error { return check("cuEventRecord", e.Record(
 
 // await holds back what is queued on s from now on, until all that an event stands for has finished.
 func (s stream) await(e cu.Event) error { return check("cuStreamWaitEvent", s.Wait(e, 0)) }
+
+func (s stream) marking(e cu.Event) action { return func(context.Context) error { return s.mark(e) } }

@@ -26,12 +26,12 @@ type work interface{ Query() error }
 func (d *device) finish(ctx context.Context, w work) error {
 	for start := time.Now(); ; {
 		queried := w.Query()
-		if err := d.transportError(); err != nil {
-			return err
-		}
-		switch {
-		case !errors.Is(queried, cu.NotReady):
+		if queried != nil && !errors.Is(queried, cu.NotReady) {
 			return check("running on the GPU", queried)
+		}
+		switch err := d.transportError(); {
+		case err != nil || queried == nil:
+			return err
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
 		case time.Since(start) > spinTime:
@@ -58,12 +58,12 @@ var barrier = collective.Call{Kind: collective.AllReduce, DType: ir.F32}
 
 // checkPeers says why a long wait for NCCL is hopeless, if it is. A timeout, too, comes as an abort of the group.
 func (d *device) checkPeers(ctx context.Context) error {
-	if d.alone == nil {
+	if d.self == nil {
 		return nil
 	}
-	handle, err := d.alone.Start(&barrier)
+	handle, err := d.self.Start(&barrier)
 	if err != nil {
 		return err
 	}
-	return d.alone.Wait(ctx, handle)
+	return d.self.Wait(ctx, handle)
 }

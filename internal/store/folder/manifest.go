@@ -17,7 +17,7 @@ import (
 )
 
 // Version is that of the compiled folders that this package writes. It reads every version up to it.
-const Version = 3
+const Version = 4
 
 // Format is that of a compiled folder's manifest.
 var Format = manifest.Format{Name: "dscc compiled folder", Version: Version, Migrate: migrate.Folder}

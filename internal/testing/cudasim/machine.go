@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log"
 	"maps"
+	"regexp"
 	"slices"
 	"sync"
 	"time"
@@ -19,14 +20,13 @@ type machine struct {
 	mu        sync.Mutex
 	processes map[int]*process
 	cliques   map[int]*clique // by unique id
-	used      map[int]int     // bytes, by GPU
 	tick      int             // counts calls, and makes handles
 	faults    int
 	calls     map[string]int
 }
 
 func newMachine() *machine {
-	return &machine{processes: map[int]*process{}, cliques: map[int]*clique{}, used: map[int]int{}, calls: map[string]int{}}
+	return &machine{processes: map[int]*process{}, cliques: map[int]*clique{}, calls: map[string]int{}}
 }
 
 type process struct {
@@ -35,7 +35,8 @@ type process struct {
 	handles  map[int]handle
 	memories []*memory
 	ranges   int  // that are open
-	faulted  bool // every call now fails
+	sticky   int  // the status that all its work now gets
+	excused  bool // it has met a defect that it asked for, and may leave anything unfreed
 }
 
 // context is a process's primary context on a GPU.
@@ -67,22 +68,26 @@ var functions = map[string]func(*call){}
 
 func define(table map[string]func(*call)) { maps.Copy(functions, table) }
 
+var needsNoContext = regexp.MustCompile(`^(cuInit|cuDriver|cuDevice|range)`)
+
 func (m *machine) answer(pid int, c *call) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.processes[pid] == nil {
 		m.processes[pid] = &process{machine: m, contexts: map[int]*context{}, handles: map[int]handle{}}
 	}
-	if c.process = m.processes[pid]; c.faulted {
-		c.status = launchFailed
+	if c.process = m.processes[pid]; c.sticky != 0 && !needsNoContext.MatchString(c.function) {
+		c.status = c.sticky
 		return
 	}
 	defer func() {
 		switch r := recover().(type) {
 		case nil:
+		case trapped:
+			c.status = c.sticky
 		case fault:
 			log.Printf("FAULT in %s: %v", c.function, r)
-			c.status, c.faulted = launchFailed, true
+			c.status, c.sticky = misused, misused
 			m.faults++
 		default:
 			panic(r)
@@ -147,6 +152,9 @@ func (m *machine) verdict() error {
 	}
 	left := map[string]int{}
 	for _, p := range m.processes {
+		if p.excused {
+			continue
+		}
 		left["allocations"] += len(p.memories)
 		left["NVTX ranges"] += p.ranges
 		for _, c := range p.contexts {
@@ -175,7 +183,7 @@ func init() {
 			}
 		},
 		"cuDeviceGetAttribute": func(c *call) {
-			c.value = map[int]int{capabilityMajor: c.capability / 10, capabilityMinor: c.capability % 10}[c.args[0]]
+			c.value = map[int]int{capabilityMajor: c.capability / 10, capabilityMinor: c.capability % 10, processorCount: 132, cacheBytes: 4096}[c.args[0]]
 		},
 		"cuDevicePrimaryCtxRetain": func(c *call) {
 			gpu := c.args[0]

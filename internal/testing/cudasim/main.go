@@ -16,7 +16,13 @@
 //   - NCCL calls that do not match, two ranks on one GPU, or a wait that would never end;
 //   - anything that a successful command has not freed, and an NVTX range that it has not closed.
 //
-// A command can make every call of a function fail, by naming it in the variable CUDASIM_FAIL.
+// A command can make every call of a function fail, by naming it in the variable CUDASIM_FAIL. With
+// CUDASIM_KERNEL=DEFECT:PATTERN, the kernels that it launches or captures whose names match the pattern have a defect:
+//   - fault: they trap, and as after any trap all the process's work fails from then on;
+//   - hang: they never end;
+//   - wrong: all that they write is wrong.
+//
+// Events measure an imaginary time: a launch takes 1000 ns, one more for each thread, and one for every 16 bytes of shared memory.
 package main
 
 import (

@@ -78,14 +78,25 @@ func (t *thread) find(address, size int, pinned bool) region {
 	return region{}
 }
 
+// used is how much of a GPU's memory the processes hold that are still alive.
+func (m *machine) used(gpu int) (bytes int) {
+	for pid, p := range m.processes {
+		for _, allocation := range p.memories {
+			if !allocation.pinned && allocation.context.gpu == gpu && unix.Kill(pid, 0) == nil {
+				bytes += len(allocation.data)
+			}
+		}
+	}
+	return bytes
+}
+
 func allocate(c *call) {
 	c.forbidInCapture()
 	gpu, size := c.current().gpu, c.args[1]
-	if c.used[gpu]+size > c.memory {
+	if c.used(gpu)+size > c.memory {
 		c.status = outOfMemory
 		return
 	}
-	c.used[gpu] += size
 	c.memories = append(c.memories, &memory{context: c.current(), address: c.args[0], data: bytes.Repeat([]byte{0xFF}, size)})
 }
 
@@ -109,7 +120,7 @@ func free(pinned bool) func(*call) {
 		m := c.find(c.args[0], 1, pinned).memory
 		c.memories = slices.DeleteFunc(c.memories, func(other *memory) bool { return other == m })
 		if c.value = len(m.data); !pinned {
-			c.used[m.context.gpu] -= len(m.data)
+			return
 		} else if err := unix.Munmap(m.data); err != nil {
 			faultf("%v", err)
 		}
@@ -139,7 +150,7 @@ func fill(c *call) {
 
 func init() {
 	define(map[string]func(*call){
-		"cuMemGetInfo":        func(c *call) { c.value = c.memory - c.used[c.current().gpu] },
+		"cuMemGetInfo":        func(c *call) { c.value = c.memory - c.used(c.current().gpu) },
 		"cuMemAlloc":          allocate,
 		"cuMemFree":           free(false),
 		"cuMemHostAlloc":      pin,

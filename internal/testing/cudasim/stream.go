@@ -18,6 +18,7 @@ type stream struct {
 // task is what an op does. A graph queues the same one many times.
 type task struct {
 	name   string
+	takes  time.Duration         // on the GPU's imaginary clock
 	run    func(*op) (done bool) // nil for one that only waits
 	queued func(*op)             // may be nil
 }
@@ -29,6 +30,7 @@ type op struct {
 	clock  map[*stream]int // how many ops of each stream come before this one, itself included
 
 	queuedAt, seenAt int // the ticks at which the host queued it, and learnt that it was done
+	endsAt           time.Duration
 	running, done    bool
 }
 
@@ -45,11 +47,13 @@ func (t *thread) queue(s *stream, k task, after ...*op) *op {
 	o := &op{task: k, stream: s, clock: map[*stream]int{}, queuedAt: t.tick}
 	o.after = slices.DeleteFunc(append(after, s.last), func(o *op) bool { return o == nil })
 	for _, earlier := range o.after {
+		o.endsAt = max(o.endsAt, earlier.endsAt)
 		for other, n := range earlier.clock {
 			o.clock[other] = max(o.clock[other], n)
 		}
 	}
 	o.clock[s]++
+	o.endsAt += k.takes
 	if s.last = o; s.graph != nil {
 		s.graph.ops = append(s.graph.ops, o)
 		return o
@@ -86,11 +90,24 @@ func (c *call) query(o *op) {
 		faultf("captured work cannot be queried")
 	}
 	c.forbidInCapture()
-	if c.await(20*time.Millisecond, o.advance) { // longer than hardware would take to answer, to spare the CPU
+	if c.awaitOp(20*time.Millisecond, o) { // longer than hardware would take to answer, to spare the CPU
 		o.see(c.tick)
 	} else {
 		c.status = notReady
 	}
+}
+
+// trapped ends a call that was waiting when a kernel of its process trapped.
+type trapped struct{}
+
+func (t *thread) awaitOp(limit time.Duration, o *op) bool {
+	return t.await(limit, func() bool {
+		done := o.advance()
+		if t.sticky != 0 {
+			panic(trapped{})
+		}
+		return done
+	})
 }
 
 // synchronise waits for all that the current context has queued, as the calls that free memory do.
@@ -98,7 +115,7 @@ func (t *thread) synchronise() {
 	t.forbidInCapture()
 	context := t.current()
 	for _, o := range slices.Clone(context.pending) {
-		if !t.await(timeout, o.advance) {
+		if !t.awaitOp(timeout, o) {
 			faultf("%s never ends, so this call would hang", o.name)
 		}
 		o.see(t.tick)
@@ -113,7 +130,30 @@ func (t *thread) forbidInCapture() {
 }
 
 // event stands for an op, or for nothing yet.
-type event struct{ op *op }
+type event struct {
+	op              *op
+	timed, recorded bool
+}
+
+func recordEvent(c *call) {
+	e := lookUp[*event](c.thread, c.args[1])
+	e.op, e.recorded = c.stream().tail(), true
+}
+
+func elapsedTime(c *call) {
+	var at [2]time.Duration
+	for i := range at {
+		switch e := lookUp[*event](c.thread, c.args[i]); {
+		case !e.timed || !e.recorded:
+			c.status = invalidHandle
+		case e.op != nil && e.op.seenAt == 0:
+			c.status = notReady
+		case e.op != nil:
+			at[i] = e.op.endsAt
+		}
+	}
+	c.value = int(at[1] - at[0])
+}
 
 func (c *call) stream() *stream { return lookUp[*stream](c.thread, c.args[0]) }
 
@@ -217,10 +257,11 @@ func init() {
 		"cuStreamQuery":     func(c *call) { c.query(c.stream().tail()) },
 		"cuStreamWaitEvent": waitForEvent,
 
-		"cuEventCreate":  func(c *call) { c.value = c.register(new(event)) },
-		"cuEventDestroy": destroy[*event],
-		"cuEventRecord":  func(c *call) { lookUp[*event](c.thread, c.args[1]).op = c.stream().tail() },
-		"cuEventQuery":   func(c *call) { c.query(lookUp[*event](c.thread, c.args[0]).op) },
+		"cuEventCreate":      func(c *call) { c.value = c.register(&event{timed: c.args[0]&disableTiming == 0}) },
+		"cuEventDestroy":     destroy[*event],
+		"cuEventRecord":      recordEvent,
+		"cuEventElapsedTime": elapsedTime,
+		"cuEventQuery":       func(c *call) { c.query(lookUp[*event](c.thread, c.args[0]).op) },
 
 		"cuStreamBeginCapture":        beginCapture,
 		"cuStreamEndCapture":          endCapture,

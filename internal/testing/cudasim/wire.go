@@ -16,13 +16,16 @@ import (
 
 // The statuses that the driver's functions return.
 const (
-	outOfMemory   = C.CUDA_ERROR_OUT_OF_MEMORY
-	invalidDevice = C.CUDA_ERROR_INVALID_DEVICE
-	invalidPTX    = C.CUDA_ERROR_INVALID_PTX
-	notFound      = C.CUDA_ERROR_NOT_FOUND
-	notReady      = C.CUDA_ERROR_NOT_READY
-	unjoined      = C.CUDA_ERROR_STREAM_CAPTURE_UNJOINED
-	launchFailed  = C.CUDA_ERROR_LAUNCH_FAILED // after any fault
+	invalidValue   = C.CUDA_ERROR_INVALID_VALUE
+	invalidHandle  = C.CUDA_ERROR_INVALID_HANDLE
+	outOfMemory    = C.CUDA_ERROR_OUT_OF_MEMORY
+	invalidDevice  = C.CUDA_ERROR_INVALID_DEVICE
+	invalidPTX     = C.CUDA_ERROR_INVALID_PTX
+	notFound       = C.CUDA_ERROR_NOT_FOUND
+	notReady       = C.CUDA_ERROR_NOT_READY
+	unjoined       = C.CUDA_ERROR_STREAM_CAPTURE_UNJOINED
+	illegalAddress = C.CUDA_ERROR_ILLEGAL_ADDRESS // after a kernel has trapped
+	misused        = C.CUDA_ERROR_UNKNOWN         // after any other fault
 )
 
 // The driver's other constants.
@@ -30,6 +33,9 @@ const (
 	driverVersion   = C.CUDA_VERSION
 	capabilityMajor = C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 	capabilityMinor = C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+	processorCount  = C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+	cacheBytes      = C.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE
+	disableTiming   = C.CU_EVENT_DISABLE_TIMING
 	maxSharedBytes  = C.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 	nonBlocking     = C.CU_STREAM_NON_BLOCKING
 )

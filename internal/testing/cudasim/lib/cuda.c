@@ -75,11 +75,17 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
 	return CALL(device).status;
 }
 
+#define NAME(error) case error: *name = #error; return CUDA_SUCCESS;
+
 CUresult cuGetErrorName(CUresult error, const char **name) {
-	static __thread char text[32];
-	snprintf(text, sizeof text, "CUresult %d", error);
-	*name = text;
-	return CUDA_SUCCESS;
+	switch (error) {
+	NAME(CUDA_ERROR_INVALID_VALUE)
+	NAME(CUDA_ERROR_INVALID_PTX)
+	NAME(CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
+	NAME(CUDA_ERROR_ILLEGAL_ADDRESS)
+	NAME(CUDA_ERROR_UNKNOWN)
+	default: return CUDA_ERROR_INVALID_VALUE;
+	}
 }
 
 // GPU memory has addresses that the process holds but cannot touch, as with the real driver.
@@ -146,7 +152,7 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *ptx, unsigned n, CUjit
 
 CUresult cuModuleUnload(CUmodule module) FORWARD(WORD(module))
 
-// The high half of a function's handle is the number of its parameters.
+// The high half of a function's handle counts its pointers, and above them its tensor maps.
 CUresult cuModuleGetFunction(CUfunction *f, CUmodule module, const char *name) {
 	struct reply reply = CALL_WITH(name, strlen(name), WORD(module));
 	*f = (CUfunction)reply.value;
@@ -155,23 +161,51 @@ CUresult cuModuleGetFunction(CUfunction *f, CUmodule module, const char *name) {
 
 CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute attribute, int value) FORWARD((uint32_t)WORD(f), attribute, value)
 
+// The data is the parameters, and then the value of CUDASIM_KERNEL.
 CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
 	unsigned shared, CUstream s, void **parameters, void **extra) {
-	size_t n = WORD(f) >> 32;
-	uint64_t pointers[n + 1];
+	const char *defect = getenv("CUDASIM_KERNEL") ?: "";
+	size_t pointers = (uint16_t)(WORD(f) >> 32), maps = WORD(f) >> 48;
+	char data[pointers * sizeof(CUdeviceptr) + maps * sizeof(CUtensorMap) + strlen(defect) + 1], *end = data;
 	if (gy * gz * by * bz != 1 || extra != NULL) return CUDA_ERROR_NOT_SUPPORTED;
-	for (size_t i = 0; i < n; i++) pointers[i] = *(uint64_t *)parameters[i];
-	return CALL_WITH(pointers, n * sizeof *pointers, WORD(s), (uint32_t)WORD(f), gx, bx, shared).status;
+	for (size_t i = 0; i < pointers + maps; i++) end = mempcpy(end, parameters[i], i < pointers ? sizeof(CUdeviceptr) : sizeof(CUtensorMap));
+	end = stpcpy(end, defect);
+	return CALL_WITH(data, end - data, WORD(s), (uint32_t)WORD(f), gx, bx, shared).status;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address, const cuuint64_t *extents,
+	const cuuint64_t *strides, const cuuint32_t *box, const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+	CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+	static const int sizes[] = {
+		[CU_TENSOR_MAP_DATA_TYPE_UINT8] = 1, [CU_TENSOR_MAP_DATA_TYPE_UINT16] = 2, [CU_TENSOR_MAP_DATA_TYPE_UINT32] = 4, [CU_TENSOR_MAP_DATA_TYPE_UINT64] = 8,
+	}, spans[] = {[CU_TENSOR_MAP_SWIZZLE_32B] = 32, [CU_TENSOR_MAP_SWIZZLE_64B] = 64, [CU_TENSOR_MAP_SWIZZLE_128B] = 128};
+	if (WORD(map) % 64 != 0 || rank < 1 || rank > 5) return CUDA_ERROR_INVALID_VALUE;
+	if (type > CU_TENSOR_MAP_DATA_TYPE_UINT64 || swizzle > CU_TENSOR_MAP_SWIZZLE_128B) return CUDA_ERROR_NOT_SUPPORTED;
+	if (interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) return CUDA_ERROR_NOT_SUPPORTED;
+	uint64_t axes[rank][3];
+	for (unsigned i = 0; i < rank; i++) {
+		if (steps[i] != 1) return CUDA_ERROR_NOT_SUPPORTED;
+		axes[i][0] = extents[i], axes[i][1] = box[i], axes[i][2] = i > 0 ? strides[i - 1] : 0;
+	}
+	struct reply reply = CALL_WITH(axes, sizeof axes, WORD(address), sizes[type], spans[swizzle]);
+	memcpy(map, reply.text, sizeof *map);
+	return reply.status;
 }
 
 CUresult cuStreamCreateWithPriority(CUstream *s, unsigned flags, int priority) FETCH(s, flags)
 CUresult cuStreamDestroy(CUstream s) FORWARD(WORD(s))
 CUresult cuStreamQuery(CUstream s) FORWARD(WORD(s))
 CUresult cuStreamWaitEvent(CUstream s, CUevent e, unsigned flags) FORWARD(WORD(s), WORD(e))
-CUresult cuEventCreate(CUevent *e, unsigned flags) FETCH(e)
+CUresult cuEventCreate(CUevent *e, unsigned flags) FETCH(e, flags)
 CUresult cuEventDestroy(CUevent e) FORWARD(WORD(e))
 CUresult cuEventRecord(CUevent e, CUstream s) FORWARD(WORD(s), WORD(e))
 CUresult cuEventQuery(CUevent e) FORWARD(WORD(e))
+
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+	struct reply reply = CALL(WORD(start), WORD(end));
+	*milliseconds = (int64_t)reply.value / 1e6;
+	return reply.status;
+}
 
 CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode mode) FORWARD(WORD(s))
 CUresult cuStreamEndCapture(CUstream s, CUgraph *graph) FETCH(graph, WORD(s))
