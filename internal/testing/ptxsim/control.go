@@ -1,7 +1,5 @@
 package ptxsim
 
-import "strings"
-
 // maxBranches is how many branches a thread may take before its loop is held to be endless.
 const maxBranches = 1 << 24
 
@@ -10,12 +8,28 @@ func branch(s *statement) {
 	o := s.operand()
 	o.mustBeScalar()
 	to := s.parser.label(o.name)
+	s.act = func(t *thread) { t.jump(to) }
+}
+
+// indexedBranch decodes brx.idx, which jumps to one of a list of labels.
+func indexedBranch(s *statement) {
+	s.require("idx")
+	s.flag("uni")
+	index, targets := s.source(s.operand(), u32), s.parser.targets[s.operand().name]
 	s.act = func(t *thread) {
-		if t.branches++; t.branches > maxBranches {
-			failf("endless loop: the thread has taken %d branches", maxBranches)
+		i := int(uint32(t.registers[index]))
+		if i >= len(targets) {
+			failf("out of bounds: target %d of %d", i, len(targets))
 		}
-		t.pc = to.pc
+		t.jump(targets[i])
 	}
+}
+
+func (t *thread) jump(to *label) {
+	if t.branches++; t.branches > maxBranches {
+		failf("endless loop: the thread has taken %d branches", maxBranches)
+	}
+	t.pc = to.pc
 }
 
 func stop(act func(*thread)) func(*statement) {
@@ -24,28 +38,28 @@ func stop(act func(*thread)) func(*statement) {
 
 func exit(t *thread) { t.state = exited }
 
-// barrier decodes a barrier for the whole block, or for the lanes of a warp.
-func barrier(s *statement) {
+// elect picks the last lane that takes part. Hardware may pick any, and a kernel must not count on the first.
+func elect(s *statement) {
 	s.require("sync")
-	if s.flag("warp") {
-		s.warp = &warpOp{mask: s.source(s.operand(), u32), orders: true, run: func(*[warpSize]*thread) {}}
-		return
+	result := s.operand()
+	if result.second == nil {
+		failf("it needs a predicate to set")
 	}
-	s.flag("cta")
-	aligned := s.flag("aligned") || strings.HasPrefix(s.opcode, "bar.")
-	id := s.source(s.operand(), u32)
-	s.act = func(t *thread) {
-		t.state, t.barrier = atBarrier, meeting{id: uint32(t.registers[id])}
-		if aligned {
-			t.barrier.pc = t.pc
+	elected := s.destination(*result.second)
+	result.second = nil
+	leader := s.destination(result)
+	s.warp = &warpOp{mask: s.source(s.operand(), u32), run: func(lanes *[warpSize]*thread) {
+		last := warpSize - 1
+		for lanes[last] == nil {
+			last--
 		}
-	}
-}
-
-// meeting identifies a barrier. The threads of an aligned one must also be at the same instruction.
-type meeting struct {
-	id uint32
-	pc int
+		for _, t := range lanes {
+			if t != nil {
+				t.registers[leader], t.registers[elected] = uint64(last), 0
+			}
+		}
+		lanes[last].registers[elected] = 1
+	}}
 }
 
 func shuffle(s *statement) {
@@ -58,7 +72,7 @@ func shuffle(s *statement) {
 	}
 	dst := s.destination(result)
 	value, b, c := s.source(s.operand(), u32), s.source(s.operand(), u32), s.source(s.operand(), u32)
-	s.warp = &warpOp{mask: s.source(s.operand(), u32), orders: true, run: func(lanes *[warpSize]*thread) {
+	s.warp = &warpOp{mask: s.source(s.operand(), u32), run: func(lanes *[warpSize]*thread) {
 		var values, valid [warpSize]uint64
 		for lane, t := range lanes {
 			if t == nil {
@@ -78,6 +92,7 @@ func shuffle(s *statement) {
 				t.registers[dst], t.registers[inRange] = values[lane], valid[lane]
 			}
 		}
+		meet(lanes)
 	}}
 }
 

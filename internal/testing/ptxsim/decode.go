@@ -9,25 +9,25 @@ import (
 // decoders is the instruction set. A decoder takes the modifiers and operands that it understands from a
 // statement and says what the instruction does. Whatever it leaves is an error.
 var decoders = map[string]func(*statement){
-	"add": byType(integerAdd, rounded(2, func(a, b, _ float32) float32 { return a + b })),
-	"sub": byType(integerSub, rounded(2, func(a, b, _ float32) float32 { return a - b })),
-	"mul": byType(integerMul, rounded(2, func(a, b, _ float32) float32 { return a * b })),
+	"add": orHalves(byType(integerAdd, rounded(2, func(a, b, _ float32) float32 { return a + b })), 2, halfSum, "rn"),
+	"sub": orHalves(byType(integerSub, rounded(2, func(a, b, _ float32) float32 { return a - b })), 2, halfDifference, "rn"),
+	"mul": orHalves(byType(integerMul, rounded(2, func(a, b, _ float32) float32 { return a * b })), 2, halfProduct, "rn"),
 	"mad": byType(integerMad, rounded(3, fma32)),
 	"div": byType(integerDiv, rounded(2, func(a, b, _ float32) float32 { return a / b }, "approx", "full")),
 	"rem": byType(integerRem, nil),
-	"min": byType(integerExtreme(less), floatExtreme(func(a, b float32) float32 { return min(a, b) })),
-	"max": byType(integerExtreme(greater), floatExtreme(func(a, b float32) float32 { return max(a, b) })),
-	"abs": byType(integerAbs, floatAbs),
-	"neg": byType(integerNeg, floatNeg),
+	"min": orHalves(byType(integerExtreme(less), floatExtreme(func(a, b float32) float32 { return min(a, b) })), 2, halfExtreme(math.Min)),
+	"max": orHalves(byType(integerExtreme(greater), floatExtreme(func(a, b float32) float32 { return max(a, b) })), 2, halfExtreme(math.Max)),
+	"abs": orHalves(byType(integerAbs, floatAbs), 1, unary(math.Abs)),
+	"neg": orHalves(byType(integerNeg, floatNeg), 1, unary(func(a float64) float64 { return -a })),
 
-	"fma":      byType(nil, rounded(3, fma32)),
+	"fma":      orHalves(byType(nil, rounded(3, fma32)), 3, halfFMA, "rn"),
 	"rcp":      byType(nil, rounded(1, func(a, _, _ float32) float32 { return 1 / a }, "approx")),
 	"sqrt":     byType(nil, rounded(1, sqrt32, "approx")),
 	"copysign": byType(nil, copySign),
-	"ex2":      byType(nil, approximate(math.Exp2)),
+	"ex2":      orHalves(byType(nil, approximate(math.Exp2)), 1, unary(math.Exp2), "approx"),
 	"lg2":      byType(nil, approximate(math.Log2)),
 	"rsqrt":    byType(nil, approximate(rsqrt)),
-	"tanh":     byType(nil, approximate(math.Tanh)),
+	"tanh":     orHalves(byType(nil, approximate(math.Tanh)), 1, unary(math.Tanh), "approx"),
 
 	"and":   logic(2, func(a, b, _, _ uint64) uint64 { return a & b }),
 	"or":    logic(2, func(a, b, _, _ uint64) uint64 { return a | b }),
@@ -56,15 +56,22 @@ var decoders = map[string]func(*statement){
 
 	"ldmatrix": loadMatrices,
 	"mma":      matrixMultiply,
-	"wgmma":    warpGroup,
-	"fence":    proxyFence,
+	"stmatrix": storeMatrices,
+	"wgmma":    groupInstruction,
+
+	"fence":      fence,
+	"mbarrier":   memoryBarrier,
+	"prefetch":   prefetch,
+	"setmaxnreg": setMaxRegisters,
 
 	"bra":     branch,
+	"brx":     indexedBranch,
 	"ret":     stop(exit),
 	"exit":    stop(exit),
 	"trap":    stop(func(*thread) { failf("the kernel trapped") }),
 	"bar":     barrier,
 	"barrier": barrier,
+	"elect":   elect,
 	"shfl":    shuffle,
 }
 

@@ -73,15 +73,16 @@ func sqrt32(a, _, _ float32) float32 { return float32(math.Sqrt(float64(a))) }
 
 // fma32 is a·b + c, rounded once. Rounding a float64 sum again can be wrong in the last place,
 // unless that sum was rounded to odd.
-func fma32(a, b, c float32) float32 {
-	product, addend := float64(a)*float64(b), float64(c) // exact
-	sum := product + addend
-	part := sum - product
-	lost := (product - (sum - part)) + (addend - part) // exact, by Knuth's two-sum; NaN if sum is not finite
+func fma32(a, b, c float32) float32 { return float32(addToOdd(float64(a)*float64(b), float64(c))) }
+
+func addToOdd(a, b float64) float64 {
+	sum := a + b
+	part := sum - a
+	lost := (a - (sum - part)) + (b - part) // exact, by Knuth's two-sum; NaN if sum is not finite
 	if math.Abs(lost) > 0 && math.Float64bits(sum)&1 == 0 {
 		sum = math.Nextafter(sum, math.Copysign(math.Inf(1), lost))
 	}
-	return float32(sum)
+	return sum
 }
 
 // floatExtreme decodes min or max, which pass over a NaN unless told .NaN. Like Go's, they put -0 below +0.

@@ -53,7 +53,7 @@ func (m *Module) LaunchIn(memory []byte, kernel string, grid Grid, offsets []int
 // extend adds some bytes to runs, if there has been a visit to them.
 func (v visit) extend(runs []Run, begin, size int) []Run {
 	switch last := len(runs) - 1; {
-	case v.first == 0:
+	case v.block == 0:
 	case last >= 0 && runs[last].End == begin:
 		runs[last].End += size
 	default:

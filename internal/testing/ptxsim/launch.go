@@ -77,7 +77,7 @@ func (m *Module) run(kernel string, grid Grid, args []any) (*launch, error) {
 	case t == nil:
 		return nil, fmt.Errorf("kernel %s: %w", kernel, err)
 	default:
-		return nil, fmt.Errorf("kernel %s, %s, %s: %w", kernel, l.describe(t.id), t.position(), err)
+		return nil, fmt.Errorf("kernel %s, %s, %s: %w", kernel, l.describe(l.block, t.agent()), t.position(), err)
 	}
 }
 
@@ -87,15 +87,33 @@ type launch struct {
 	grid               Grid
 	buffers, variables []array
 
-	threads []thread
-	warps   []warp
-	block   group
-	clock   uint32
-	current *thread // the one to blame for an error
+	threads   []thread
+	warps     []warp
+	beginning *past
+	running
+
+	current      *thread           // the one to blame for an error
+	present      [warpSize]*thread // the lanes of the warp instruction that runs
+	lastAcquired acquisition
 }
 
-func (l *launch) describe(id uint32) string {
-	return fmt.Sprintf("thread %d of block %d", int(id-1)%l.grid.Threads, int(id-1)/l.grid.Threads)
+// running is the state of the block that runs.
+type running struct {
+	block          uint32 // from 1
+	barriers       [namedBarriers]namedBarrier
+	mbarriers      []*mbarrier
+	spareRegisters int     // for each lane of one warp
+	visits         []visit // that cells have no room for
+}
+
+func (l *launch) describe(block uint32, a agent) string {
+	if int(a) < len(l.threads) {
+		return fmt.Sprintf("thread %d of block %d", a, block-1)
+	}
+	if i := slices.IndexFunc(l.mbarriers, func(b *mbarrier) bool { return b.agent == a }); i >= 0 && block == l.block {
+		return "a copy that signals " + l.mbarriers[i].name
+	}
+	return fmt.Sprint("a copy of block ", block-1)
 }
 
 func (l *launch) checkGrid(sharedLimit int) {
@@ -106,6 +124,8 @@ func (l *launch) checkGrid(sharedLimit int) {
 		failf("cannot launch with %d bytes of dynamic shared memory", g.SharedBytes)
 	case k.maxThreads != 0 && g.Threads > k.maxThreads:
 		failf("it takes at most %d threads, not %d", k.maxThreads, g.Threads)
+	case k.registersAtEntry()*g.Threads > registerFile:
+		failf("cannot launch %d threads of %d registers", g.Threads, k.registersAtEntry())
 	case k.requiredThreads != 0 && g.Threads != k.requiredThreads:
 		failf("it takes exactly %d threads, not %d", k.requiredThreads, g.Threads)
 	}

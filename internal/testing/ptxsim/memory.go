@@ -3,6 +3,7 @@ package ptxsim
 import (
 	"encoding/binary"
 	"slices"
+	"strings"
 )
 
 // space is one of PTX's state spaces.
@@ -19,8 +20,9 @@ const (
 
 // Each array lies alone in the middle of a window of addresses, so a stray access cannot land in a neighbour.
 // The variables' windows fit in 32 bits, as pointers to shared memory may. No address is in two state spaces,
-// so the generic address of a variable is the same number.
+// so the generic address of a variable is the same number. A parameter's is marked, for only a tensor map may have one.
 const (
+	genericParam    = 1 << 63
 	variableWindow  = 24 // bits
 	bufferWindow    = 40
 	maxVariables    = 1<<(32-variableWindow) - 1
@@ -95,7 +97,7 @@ type access struct {
 
 func decodeAccess(s *statement) *access {
 	a := &access{count: 1}
-	a.space = space(s.option("global", "shared", "local", "const", "param"))
+	a.space = space(strings.TrimSuffix(s.option("global", "shared", "shared::cta", "local", "const", "param"), "::cta"))
 	s.option("weak", "volatile")
 	s.option("ca", "cg", "cs", "lu", "cv", "wb", "wt") // hints to caches
 	if vector := s.option("v2", "v4"); vector != "" {
@@ -112,9 +114,10 @@ type address struct {
 	offset  uint64
 }
 
-func (s *statement) address() address {
-	o := s.operand()
-	if !o.isMemory {
+func (s *statement) address() address { return s.addressIn(s.operand()) }
+
+func (s *statement) addressIn(o operand) address {
+	if !o.isMemory || o.coordinates != nil {
 		failf("the address is not in brackets")
 	}
 	a := address{pointer: u64, offset: o.value}
@@ -142,7 +145,7 @@ func load(s *statement) {
 	s.act = func(t *thread) {
 		from, offset := a.locate(t)
 		if from.history != nil {
-			from.checkRead(t, offset, a.count*size, coherent)
+			from.checkRead(t, t.now(), offset, a.count*size, coherent)
 		}
 		for i, d := range dst {
 			t.registers[d] = a.element.extend(getBits(from.data[offset+i*size:][:size]))
@@ -164,19 +167,24 @@ func store(s *statement) {
 		for i, r := range src {
 			putBits(staged[i*size:][:size], t.registers[r])
 		}
-		value := staged[:a.count*size]
-		if to.history != nil {
-			to.checkWrite(t, offset, value)
-		}
-		copy(to.data[offset:], value)
+		to.write(t, t.now(), offset, staged[:a.count*size])
 	}
 }
 
+func (a *array) write(t *thread, by visit, offset int, value []byte) {
+	if a.history != nil {
+		a.checkWrite(t, by, offset, value)
+	}
+	copy(a.data[offset:], value)
+}
+
 func convertAddress(s *statement) {
-	s.flag("to")
-	s.require("global", "shared", "local", "const", "param")
+	var mark uint64
+	if generic := !s.flag("to"); s.require("global", "shared", "local", "const", "param") == "param" && generic {
+		mark = genericParam
+	}
 	t := s.dtype()
-	s.computes(func(a, _, _, _ uint64) uint64 { return t.extend(a) }, t)
+	s.computes(func(a, _, _, _ uint64) uint64 { return t.extend(a) | mark }, t)
 }
 
 func getBits(b []byte) uint64 {

@@ -103,31 +103,66 @@ func rowsIn(lanes *[warpSize]*thread, words []slot) []line {
 	return rows
 }
 
-// loadMatrices decodes ldmatrix. Lane 8i+r gives the address of row r of the ith 8 × 8 matrix of 16-bit elements.
-func loadMatrices(s *statement) {
+// matrices is what ldmatrix and stmatrix have in common. They move 8 × 8 matrices of 16-bit elements, each in a register
+// of every lane. Lane 8i+r gives the address of row r of the ith.
+type matrices struct {
+	count      int
+	transposed bool
+}
+
+func decodeMatrices(s *statement) matrices {
 	s.require("m8n8")
-	s.require("shared")
+	s.require("shared", "shared::cta")
 	s.require("b16")
-	count, transposed := int(s.require("x1", "x2", "x4")[1]-'0'), s.flag("trans")
-	dst, from := s.destinations(count), s.address()
+	return matrices{int(s.require("x1", "x2", "x4")[1] - '0'), s.flag("trans")}
+}
+
+// place returns the row, and the byte in it, of the low or the high half of a lane's register.
+func (m matrices) place(lane, half int) (row, at int) {
+	if m.transposed {
+		return lane%4*2 + half, lane / 4 * 2
+	}
+	return lane / 4, lane%4*4 + half*2
+}
+
+func loadMatrices(s *statement) {
+	m := decodeMatrices(s)
+	dst, from := s.destinations(m.count), s.address()
 	s.wholeWarp(func(lanes *[warpSize]*thread) {
-		var rows [warpSize][]byte
-		for lane, t := range lanes[:8*count] {
+		var rows [warpSize][pieceBytes]byte
+		for lane, t := range lanes[:8*m.count] {
 			t.launch.current = t
-			a, offset := t.locate(sharedSpace, from.of(t), 16, 16)
-			a.checkRead(t, offset, 16, true)
-			rows[lane] = a.data[offset:]
+			a, offset := t.locate(sharedSpace, from.of(t), pieceBytes, pieceBytes)
+			a.checkRead(t, t.now(), offset, pieceBytes, true)
+			rows[lane] = [pieceBytes]byte(a.data[offset:])
 		}
 		for lane, t := range lanes {
+			lowRow, low := m.place(lane, 0)
+			highRow, high := m.place(lane, 1)
 			for i, d := range dst {
-				element := func(row, column int) uint64 {
-					if transposed {
-						row, column = column, row
-					}
-					return uint64(binary.LittleEndian.Uint16(rows[8*i+row][2*column:]))
-				}
-				t.registers[d] = element(lane/4, lane%4*2) | element(lane/4, lane%4*2+1)<<16
+				t.registers[d] = getBits(rows[8*i+lowRow][low:][:2]) | getBits(rows[8*i+highRow][high:][:2])<<16
 			}
+		}
+	})
+}
+
+func storeMatrices(s *statement) {
+	m := decodeMatrices(s)
+	to, src := s.address(), s.sources(m.count, u32)
+	s.wholeWarp(func(lanes *[warpSize]*thread) {
+		var rows [warpSize][pieceBytes]byte
+		for lane, t := range lanes {
+			for half := range 2 {
+				row, at := m.place(lane, half)
+				for i, r := range src {
+					putBits(rows[8*i+row][at:][:2], t.registers[r]>>(16*half))
+				}
+			}
+		}
+		for lane, t := range lanes[:8*m.count] {
+			t.launch.current = t
+			a, offset := t.locate(sharedSpace, to.of(t), pieceBytes, pieceBytes)
+			a.write(t, t.now(), offset, rows[lane][:])
 		}
 	})
 }

@@ -31,7 +31,7 @@ type kernel struct {
 	params    []param
 	variables []*variable // the first holds all the parameters
 
-	maxThreads, requiredThreads int // 0 if the kernel does not say
+	maxThreads, requiredThreads, minBlocks, maxRegisters int // 0 if the kernel does not say
 }
 
 type param struct{ offset, size int }
@@ -74,7 +74,7 @@ type instruction struct {
 	guard  slot
 	skipIf uint64 // the value of the guard that turns the instruction off
 
-	registers []slot // those that it reads or writes as values
+	registers []slot // those that it reads or writes as values; once the kernel is parsed, only those that a wgmma uses too
 
 	line   int
 	opcode string
@@ -82,9 +82,9 @@ type instruction struct {
 
 // warpOp is an instruction that waits for the lanes that a mask names and then runs once for them all.
 type warpOp struct {
-	mask   slot
-	orders bool                           // the lanes' accesses before it come before their accesses after it
-	run    func(lanes *[warpSize]*thread) // a lane that takes no part is nil
+	mask  slot
+	ready func(*thread) bool             // nil if it waits for nothing else
+	run   func(lanes *[warpSize]*thread) // a lane that takes no part is nil
 }
 
 // failure carries an error up from the depths of the parser or of a thread.

@@ -2,6 +2,7 @@ package ptxsim
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -28,6 +29,8 @@ type scope struct {
 	registers map[string]*register
 	ranges    map[string]registerRange // %r<9> declares %r0 to %r8, which get slots only if they are used
 	variables map[string]*variable
+	labels    map[string]int
+	jumps     []*label // that are not resolved yet
 }
 
 type register struct {
@@ -41,7 +44,7 @@ type registerRange struct {
 }
 
 func newScope(outer *scope) *scope {
-	return &scope{outer, map[string]*register{}, map[string]registerRange{}, map[string]*variable{}}
+	return &scope{outer, map[string]*register{}, map[string]registerRange{}, map[string]*variable{}, map[string]int{}, nil}
 }
 
 // body is a kernel under construction.
@@ -49,10 +52,15 @@ type body struct {
 	kernel       *kernel
 	constants    map[uint64]slot
 	paramOffsets map[string]int
-	labels       map[string]*label
+	targets      map[string][]*label // the lists of brx.idx
+	multiplied   map[slot]bool       // the registers that a wgmma holds
 }
 
-type label struct{ pc int } // -1 until it is defined
+// label is a use of one. Its pc is set at the end of the scope that defines it.
+type label struct {
+	name string
+	pc   int
+}
 
 func (p *parser) module(m *Module) {
 	for p.advance(); p.token != ""; {
@@ -83,7 +91,7 @@ func (p *parser) module(m *Module) {
 func (p *parser) entry() *kernel {
 	params := &variable{name: "the parameters", space: paramSpace, align: 16}
 	k := &kernel{name: p.name(), registers: make([]uint64, fixedSlots), variables: []*variable{params}}
-	p.body = &body{k, map[uint64]slot{0: slotZero}, map[string]int{}, map[string]*label{}}
+	p.body = &body{k, map[uint64]slot{0: slotZero}, map[string]int{}, map[string][]*label{}, map[slot]bool{}}
 	p.expect("(")
 	p.list(")", func() { p.declareParameter(params) })
 	for !p.accept("{") {
@@ -92,17 +100,23 @@ func (p *parser) entry() *kernel {
 			k.maxThreads = p.threadCount()
 		case ".reqntid":
 			k.requiredThreads = p.threadCount()
-		case ".minnctapersm", ".maxnreg":
-			p.count()
+		case ".minnctapersm":
+			k.minBlocks = p.count()
+		case ".maxnreg":
+			k.maxRegisters = p.count()
 		default:
 			failf("unknown directive %q", word)
 		}
 	}
 	p.block()
 	k.code = append(k.code, instruction{act: exit, skipIf: 1, line: p.line, opcode: "the end"})
-	for name, l := range p.labels {
-		if l.pc < 0 {
-			failf("the label %s is not defined in %s", name, k.name)
+	for _, l := range p.scope.jumps {
+		failf("the label %s is not defined in %s", l.name, k.name)
+	}
+	for i := range k.code {
+		in := &k.code[i]
+		if in.registers = slices.DeleteFunc(in.registers, func(r slot) bool { return !p.multiplied[r] }); len(in.registers) == 0 {
+			in.registers = nil
 		}
 	}
 	return k
@@ -155,16 +169,30 @@ func (p *parser) block() {
 			p.take()
 			p.expect(";")
 		case p.accept(":"):
-			l := p.label(word)
-			if l.pc >= 0 {
-				failf("the label %s is defined twice", word)
-			}
-			l.pc = len(p.kernel.code)
+			p.defineLabel(word)
 		default:
 			p.kernel.code = append(p.kernel.code, p.instruction(word))
 		}
 	}
-	p.scope = p.scope.outer
+	inner := p.scope
+	p.scope = inner.outer
+	for _, l := range inner.jumps {
+		var defined bool
+		if l.pc, defined = inner.labels[l.name]; !defined {
+			p.scope.jumps = append(p.scope.jumps, l)
+		}
+	}
+}
+
+func (p *parser) defineLabel(name string) {
+	if p.accept(".branchtargets") {
+		p.list(";", func() { p.targets[name] = append(p.targets[name], p.label(p.name())) })
+		return
+	}
+	if _, defined := p.scope.labels[name]; defined {
+		failf("the label %s is defined twice", name)
+	}
+	p.scope.labels[name] = len(p.kernel.code)
 }
 
 func (p *parser) scalarType() dtype {
@@ -252,6 +280,8 @@ type operand struct {
 	isMemory bool      // in brackets
 	elements []operand // {a, b}
 	second   *operand  // the p of d|p
+
+	coordinates []operand // the x and y of [a, {x, y}]
 }
 
 func (p *parser) operand() (o operand) {
@@ -266,7 +296,10 @@ func (p *parser) operand() (o operand) {
 		}
 	case p.accept("["):
 		o = p.operand()
-		o.isMemory = true
+		if o.isMemory = true; p.accept(",") {
+			p.expect("{")
+			p.list("}", func() { o.coordinates = append(o.coordinates, p.operand()) })
+		}
 		p.expect("]")
 	case p.token == "-" || p.token != "" && isDigit(p.token[0]):
 		o.value, o.isFloat = p.number()
@@ -295,11 +328,10 @@ func (b *body) constant(value uint64) slot {
 	return s
 }
 
-func (b *body) label(name string) *label {
-	if b.labels[name] == nil {
-		b.labels[name] = &label{pc: -1}
-	}
-	return b.labels[name]
+func (p *parser) label(name string) *label {
+	l := &label{name: name}
+	p.scope.jumps = append(p.scope.jumps, l)
+	return l
 }
 
 func (p *parser) register(name string) *register {

@@ -3,6 +3,7 @@ package ptxsim
 import (
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // thread runs alone until it exits or has to wait for others.
@@ -10,37 +11,54 @@ type thread struct {
 	registers []uint64
 	pc        int // of the next instruction
 	state     state
-	barrier   meeting // where it waits, if atBarrier
+	meeting   meeting // if it is at or in a barrier
+	polled    bool    // its last try at an mbarrier failed
 	branches  int
-	copies    queue
-	fencedAt  uint32 // the time of its last fence.proxy.async
 
-	index  int    // in its block
-	id     uint32 // in the launch, from 1
+	time uint32
+	past *past
+
+	copies, bulkReads, bulkWrites queue
+
+	index  int // in its block
 	warp   *warp
 	launch *launch
 }
 
+func (t *thread) agent() agent { return agent(t.index) }
+
 type warp struct {
-	group
+	lanes    []thread // the last warp of a block may have fewer than warpSize
 	products products
+
+	group     *warpGroup
+	traced    int // instructions of the group's trace that it has run
+	resizes   int // how many of those were setmaxnreg
+	registers int // that each lane may use
+}
+
+func (w *warp) setState(s state) {
+	for i := range w.lanes {
+		w.lanes[i].state = s
+	}
 }
 
 type state uint8
 
 const (
-	runnable state = iota
-	atWarpOp
-	atBarrier
+	runnable  state = iota
+	atWarpOp        // it waits for other lanes, or until the instruction is ready
+	atBarrier       // it waits for the other lanes
+	inBarrier       // its warp has arrived, and waits for others
+	asleep          // it waits for an mbarrier
 	exited
 )
 
 func (t *thread) run() {
 	code, r := t.launch.kernel.code, t.registers
-	multiplying := !t.warp.products.idle() && t.warp.products.busy != nil
 	for t.state == runnable {
 		in := &code[t.pc]
-		if t.pc++; multiplying {
+		if t.pc++; in.registers != nil {
 			t.warp.products.checkRegisters(in)
 		}
 		switch {
@@ -68,101 +86,72 @@ func (l *launch) allocateThreads() {
 	for i := range l.threads {
 		l.threads[i].registers = make([]uint64, len(l.kernel.registers))
 	}
+	l.beginning = emptyPast(len(l.warps) + 1 + mbarrierWarps)
 }
-
-// lanes returns the threads of a warp. The last of a block may have fewer than warpSize.
-func (l *launch) lanes(w int) []thread {
-	return l.threads[w*warpSize : min((w+1)*warpSize, len(l.threads))]
-}
-
-// thread returns a thread of the running block.
-func (l *launch) thread(id uint32) *thread { return &l.threads[id-l.block.first] }
 
 func (l *launch) startBlock(block int) {
+	l.running = running{block: uint32(block + 1), visits: append(l.visits[:0], visit{})}
 	for i := range l.threads {
 		r := l.threads[i].registers
 		copy(r, l.kernel.registers)
 		r[slotTid], r[slotNtid], r[slotLaneid] = uint64(i), uint64(l.grid.Threads), uint64(i%warpSize)
 		r[slotCtaid], r[slotNctaid] = uint64(block), uint64(l.grid.Blocks)
-		l.threads[i] = thread{registers: r, index: i, id: uint32(block*l.grid.Threads + i + 1), warp: &l.warps[i/warpSize], launch: l}
+		l.threads[i] = thread{registers: r, time: 1, past: l.beginning, index: i, warp: &l.warps[i/warpSize], launch: l}
 	}
-	groupOf := func(threads []thread) group { return group{first: threads[0].id, last: threads[len(threads)-1].id} }
-	l.block = groupOf(l.threads)
+	groups := make([]warpGroup, (len(l.warps)+groupWarps-1)/groupWarps)
 	for w := range l.warps {
-		l.warps[w] = warp{group: groupOf(l.lanes(w))}
+		lanes := l.threads[w*warpSize : min((w+1)*warpSize, len(l.threads))]
+		l.warps[w] = warp{lanes: lanes, group: &groups[w/groupWarps], registers: l.kernel.registersAtEntry()}
 	}
 	for _, v := range l.variables {
 		if v.space == sharedSpace {
-			for _, p := range v.history.pages {
-				clear(p.cells)
-			}
+			v.history.forget()
 		}
 	}
 }
 
 func (l *launch) runBlock(block int) {
 	l.startBlock(block)
-	for {
+	for progress := true; progress; {
+		progress = false
 		for w := range l.warps {
-			l.runWarp(l.lanes(w))
-		}
-		l.checkWarpGroups()
-		waiting := slices.IndexFunc(l.threads, func(t thread) bool { return t.state == atBarrier })
-		if waiting < 0 {
-			return
-		}
-		l.current = &l.threads[waiting]
-		for i := range l.threads {
-			t := &l.threads[i]
-			if t.state != atBarrier || t.barrier != l.current.barrier {
-				failf("divergent barrier: thread %d is %s", i, t.position())
-			}
-			t.state = runnable
-		}
-		l.meet(&l.block)
-	}
-}
-
-// runWarp runs lanes until each has exited or waits at a barrier.
-func (l *launch) runWarp(lanes []thread) {
-	for {
-		for i := range lanes {
-			l.current = &lanes[i]
-			l.current.run()
-		}
-		var stuck, missing *thread
-		progress := false
-		for i := range lanes {
-			if t := &lanes[i]; t.state == atWarpOp {
-				if absent := l.tryWarpOp(lanes, t); absent == nil {
-					progress = true
-				} else {
-					stuck, missing = t, absent
-				}
+			for l.step(&l.warps[w]) {
+				progress = true
 			}
 		}
-		switch {
-		case progress:
-		case stuck == nil:
-			return
-		default:
-			l.current = stuck
-			failf("divergent warp: thread %d is %s, or has another mask", missing.index, missing.position())
-		}
 	}
+	l.checkDeadlock()
+	l.checkWarpGroups()
+	l.checkNothingInFlight()
 }
 
-// tryWarpOp runs the instruction at which t waits, or else returns a lane that has yet to come.
+// step runs each lane of a warp until it stops, and then what they have stopped for. It reports whether anything ran.
+func (l *launch) step(w *warp) (progress bool) {
+	for i := range w.lanes {
+		if t := &w.lanes[i]; t.state == runnable {
+			l.current, progress = t, true
+			t.run()
+		}
+	}
+	for i := range w.lanes {
+		if t := &w.lanes[i]; t.state == atWarpOp && l.tryWarpOp(t) == nil {
+			progress = true
+		}
+	}
+	return l.tryBarrier(w) || progress
+}
+
+// tryWarpOp runs the instruction at which t waits, or else returns a lane that has yet to come, or t if it is not ready.
 // As in hardware, lanes that have exited are not waited for.
-func (l *launch) tryWarpOp(lanes []thread, t *thread) (absent *thread) {
+func (l *launch) tryWarpOp(t *thread) (absent *thread) {
 	l.current = t
-	op := t.last().warp
+	op, lanes := t.last().warp, t.warp.lanes
 	mask := uint32(t.registers[op.mask])
 	if mask>>(t.index%warpSize)&1 == 0 {
 		failf("divergent warp: the mask %#x leaves this thread out", mask)
 	}
-	var present [warpSize]*thread
-	count := 0
+	present := &l.present
+	clear(present[:])
 	for i := range lanes {
 		switch other := &lanes[i]; {
 		case mask>>i&1 == 0 || other.state == exited:
@@ -170,17 +159,65 @@ func (l *launch) tryWarpOp(lanes []thread, t *thread) (absent *thread) {
 			return other
 		default:
 			present[i] = other
-			count++
 		}
 	}
-	op.run(&present)
+	if op.ready != nil && !op.ready(t) {
+		return t
+	}
+	op.run(present)
 	for _, other := range present {
 		if other != nil {
 			other.state = runnable
 		}
 	}
-	if op.orders && count == len(lanes) {
-		l.meet(&t.warp.group)
-	}
 	return nil
+}
+
+// checkDeadlock is for when no thread can run. Of the reasons, it gives the likeliest to be the cause of the others.
+func (l *launch) checkDeadlock() {
+	find := func(is func(*thread) bool) *thread {
+		for i := range l.threads {
+			if is(&l.threads[i]) {
+				return &l.threads[i]
+			}
+		}
+		return nil
+	}
+	if t := find(func(t *thread) bool { return t.state == atWarpOp && l.tryWarpOp(t).state != asleep }); t != nil {
+		if absent := l.tryWarpOp(t); absent != t {
+			failf("divergent warp: thread %d is %s, or has another mask", absent.index, absent.position())
+		}
+		failf("deadlock: the warp has %d registers, and the block's pool has %d more for one warp", t.warp.registers, l.spareRegisters)
+	}
+	var waits []string
+	for _, b := range l.mbarriers {
+		if len(b.sleepers) > 0 {
+			l.current = b.sleepers[0]
+			waits = append(waits, fmt.Sprintf("thread %d waits %s for %v, which lacks %d arrivals and %d bytes",
+				l.current.index, l.current.position(), b, b.pending, b.bytes))
+		}
+	}
+	if waits != nil {
+		failf("deadlock: %s", strings.Join(waits, "; "))
+	}
+	if t := find(func(t *thread) bool { return t.state != exited }); t != nil {
+		l.current = t
+		if other := find(func(other *thread) bool { return other.state == exited || other.meeting != t.meeting }); other != nil {
+			failf("deadlock at a divergent barrier: thread %d is %s", other.index, other.position())
+		}
+		failf("deadlock: barrier %d awaits %d threads", t.meeting.id, t.meeting.threads)
+	}
+}
+
+// checkNothingInFlight is for when all threads have exited, and the next block may be given their shared memory.
+func (l *launch) checkNothingInFlight() {
+	for i := range l.threads {
+		if t := &l.threads[i]; !t.copies.idle() || !t.bulkReads.idle() || !t.warp.products.idle() {
+			l.current = t
+			failf("not waited for: the block exits with a copy or a wgmma of this thread in flight")
+		}
+	}
+	if i := slices.IndexFunc(l.mbarriers, func(b *mbarrier) bool { return b.copied > b.observed }); i >= 0 {
+		failf("not waited for: the block exits with a copy in flight that signals %s", l.mbarriers[i].name)
+	}
 }

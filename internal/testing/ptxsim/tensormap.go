@@ -13,6 +13,7 @@ import (
 const TensorMapBytes = 128
 
 const (
+	tensorMapAlign = 64
 	maxRank        = 5
 	tensorMapMagic = 0x70616D74
 )

@@ -7,30 +7,29 @@ import (
 
 // The four warps of a warpgroup multiply 64 rows together, straight from shared memory and in the background.
 // Here each warp computes its 16 rows at once, but holds its sums and both operands until it waits.
-const groupWarps = 4
 
 // products is the state of one warp's multiplies.
 type products struct {
 	queue
 	fenced bool
-	issued int
 	busy   []int32 // for each register, how many multiplies in flight use it
 }
 
-func warpGroup(s *statement) {
+func groupInstruction(s *statement) {
 	switch s.require("mma_async", "fence", "commit_group", "wait_group") {
 	case "mma_async":
 		groupMultiply(s)
 	case "fence":
-		s.wholeWarp(func(lanes *[warpSize]*thread) { lanes[0].warp.products.fenced = true })
+		s.wholeGroup(func(w *warp, _ *[warpSize]*thread) { w.products.fenced = true })
 	case "commit_group":
-		s.wholeWarp(func(lanes *[warpSize]*thread) { lanes[0].warp.products.commit() })
+		s.wholeGroup(func(w *warp, _ *[warpSize]*thread) { w.products.commit() })
 	case "wait_group":
 		latest := s.immediate()
-		s.wholeWarp(func(lanes *[warpSize]*thread) {
-			p := &lanes[0].warp.products
-			p.wait(latest)
-			p.fenced = p.fenced && !p.idle()
+		s.wholeGroup(func(w *warp, lanes *[warpSize]*thread) {
+			by := lanes[0].launch.visit(lanes[0].agent(), align(lanes), true)
+			by.lanes = 0
+			w.products.wait(latest, by)
+			w.products.fenced = w.products.fenced && !w.products.idle()
 		})
 	}
 }
@@ -60,15 +59,18 @@ func groupMultiply(s *statement) {
 	}
 	s.registers = nil // one multiply may follow another into the same sums
 	zeros, held := make([]slot, len(sums)), slices.Concat(sums, words)
-	s.wholeWarp(func(lanes *[warpSize]*thread) {
-		t, addends := lanes[0], sums
-		p := &t.warp.products
+	for _, r := range held {
+		s.parser.multiplied[r] = true
+	}
+	s.wholeGroup(func(w *warp, lanes *[warpSize]*thread) {
+		// A lane in the middle speaks for the warp, since the first or the elected one may know more than the rest.
+		t, addends, p := lanes[warpSize/2], sums, &w.products
 		if !p.fenced {
 			failf("no wgmma.fence comes before it")
 		}
 		for lane, other := range lanes {
-			if other.registers[a] != t.registers[a] || other.registers[b] != t.registers[b] {
-				failf("divergent warp: lane %d has other descriptors", lane)
+			if other.registers[a] != t.registers[a] || other.registers[b] != t.registers[b] || (other.registers[accumulate]^t.registers[accumulate])&1 != 0 {
+				failf("divergent warp: lane %d has other descriptors, or another predicate", lane)
 			}
 		}
 		if t.registers[accumulate]&1 == 0 {
@@ -87,7 +89,7 @@ func groupMultiply(s *statement) {
 
 // hold keeps other instructions from some registers until the multiply that was just started has finished.
 func (p *products) hold(sums []slot, registers int) {
-	if p.issued++; p.busy == nil {
+	if p.busy == nil {
 		p.busy = make([]int32, registers)
 	}
 	add := func(n int32) {
@@ -96,31 +98,19 @@ func (p *products) hold(sums []slot, registers int) {
 		}
 	}
 	add(1)
-	p.start(func() { add(-1) })
+	p.start(func(visit) { add(-1) })
 }
 
 func (p *products) checkRegisters(in *instruction) {
-	if slices.ContainsFunc(in.registers, func(r slot) bool { return p.busy[r] > 0 }) {
+	if p.busy != nil && slices.ContainsFunc(in.registers, func(r slot) bool { return p.busy[r] > 0 }) {
 		failf("not waited for: a wgmma is still using one of its registers")
-	}
-}
-
-// checkWarpGroups is for when all warps have stopped, at a barrier or at the end.
-func (l *launch) checkWarpGroups() {
-	for w := range l.warps {
-		first, issued := w/groupWarps*groupWarps, l.warps[w].products.issued
-		if issued != l.warps[first].products.issued || issued > 0 && first+groupWarps > len(l.warps) {
-			l.current = &l.lanes(w)[0]
-			failf("divergent warpgroup: not all of its %d warps have run the same wgmma instructions", groupWarps)
-		}
 	}
 }
 
 // readMatrix reads the n lines that a descriptor describes, and holds their memory until the warp waits.
 //
-// Memory is rows of 128, 64 or 32 bytes, in sets of eight that are a stride apart. The swizzle permutes the 16-byte
-// pieces of a row by the address bits above 128. A row is part of one line or, if transposed, one element of each
-// of several; then the next lines are a leading offset away.
+// Memory is rows of 128, 64 or 32 bytes, in sets of eight that are a stride apart. A row is part of one line
+// or, if transposed, one element of each of several; then the next lines are a leading offset away.
 func (t *thread) readMatrix(descriptor uint64, n int, transposed bool) []line {
 	field := func(at int) int { return int(descriptor >> at & (1<<14 - 1) << 4) }
 	start, leading, stride, mode := field(0), field(16), field(32), descriptor>>62
@@ -135,13 +125,8 @@ func (t *thread) readMatrix(descriptor uint64, n int, transposed bool) []line {
 	var held []int
 	piece := func(row, at int) []byte {
 		at += start + row/8*stride + row%8*width
-		_, offset := t.locate(sharedSpace, shared.address+uint64(at^at>>3&(width-16)), 16, 16)
-		shared.checkRead(t, offset, 16, true)
-		shared.eachCell(offset, 16, func(c *cell) {
-			if c.readers++; c.stored && t.launch.thread(c.write.last).fencedAt <= c.write.time {
-				failf("no fence.proxy.async follows the store to offset %d of %s", offset, shared.name)
-			}
-		})
+		_, offset := t.locate(sharedSpace, swizzle(shared.address+uint64(at), width), pieceBytes, pieceBytes)
+		shared.hold(t, offset, pieceBytes)
 		held = append(held, offset)
 		return shared.data[offset:][:16]
 	}
@@ -158,21 +143,10 @@ func (t *thread) readMatrix(descriptor uint64, n int, transposed bool) []line {
 			}
 		}
 	}
-	t.warp.products.start(func() {
+	t.warp.products.start(func(by visit) {
 		for _, offset := range held {
-			shared.eachCell(offset, 16, func(c *cell) { c.readers--; c.read.add(t) })
+			shared.letGo(t, by, offset, pieceBytes)
 		}
 	})
 	return lines
-}
-
-// proxyFence makes a thread's earlier stores to shared memory visible to wgmma.
-func proxyFence(s *statement) {
-	s.require("proxy")
-	s.require("async")
-	s.flag("shared::cta")
-	s.act = func(t *thread) {
-		t.launch.clock++
-		t.fencedAt = t.launch.clock
-	}
 }

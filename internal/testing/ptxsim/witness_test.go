@@ -3,6 +3,7 @@ package ptxsim
 import (
 	"math"
 	"math/rand/v2"
+	"os"
 	"strings"
 	"testing"
 )
@@ -31,6 +32,9 @@ func TestMatMulWitnesses(t *testing.T) {
 	} {
 		m, parts := parseFile(t, witnesses+"mm_"+name+".ptx"), strings.Split(name, "_")
 		size := minifloats[parts[0]].bytes()
+		if parts[2] == "sm90a" {
+			m = withProxyFences(t, witnesses+"mm_"+name+".ptx")
+		}
 		matrix := func(rows, columns int, transposed bool) (values []int, data []byte) {
 			data = make([]byte, rows*columns*size)
 			for i := range rows * columns {
@@ -47,7 +51,8 @@ func TestMatMulWitnesses(t *testing.T) {
 			a, left := matrix(w.m, k, parts[1] == "tn")
 			b, right := matrix(k, w.n, parts[1] == "nt")
 			out := make([]byte, 4*w.m*w.n)
-			check(t, m.Run("matmul", Grid{1, w.threads, w.shared}, left, right, out, uint32(k), uint64(0), uint64(0)))
+			grid, args := Grid{1, w.threads, w.shared}, []any{left, right, out, uint32(k), uint64(0), uint64(0)}
+			check(t, m.Run("matmul", grid, args...))
 			for i, got := range decode[float32](t, out) {
 				want := 0
 				for p := range k {
@@ -59,6 +64,15 @@ func TestMatMulWitnesses(t *testing.T) {
 			}
 		}
 	}
+}
+
+// withProxyFences parses a kernel of Triton 3.6, with the fence between cp.async and wgmma that later versions have.
+func withProxyFences(t *testing.T, path string) *Module {
+	text, err := os.ReadFile(path)
+	check(t, err)
+	m, err := Parse(strings.ReplaceAll(string(text), "wgmma.fence", "fence.proxy.async.shared::cta; wgmma.fence"))
+	check(t, err)
+	return m
 }
 
 func TestConversionWitness(t *testing.T) {
