@@ -64,6 +64,11 @@ func (l *Lowerer) fromMemory(bits *loop.Value, dtype ir.DType) *loop.Value {
 	return bits
 }
 
+// FromBits is the inverse of [Lowerer.Bits].
+func (l *Lowerer) FromBits(bits *loop.Value, dtype ir.DType) *loop.Value {
+	return l.fromMemory(bits, dtype)
+}
+
 // toMemory does not round: v is a value of the type already.
 func (l *Lowerer) toMemory(v *loop.Value, dtype ir.DType) *loop.Value {
 	if bits := l.bitsOf[widened{v, dtype}]; bits != nil {

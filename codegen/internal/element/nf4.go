@@ -24,6 +24,22 @@ func (l *Lowerer) loadNF4(blocks *loop.Buffer, at index.Index) *loop.Value {
 	return l.Op(loop.Mul, l.lookUp(ir.NF4Levels[:], code), l.Bitcast(scale, loop.F32))
 }
 
+// Unpacks says which quantized argument an element of v reads last, and where. The argument is nil if it reads none.
+func (l *Lowerer) Unpacks(v *ir.Value, at index.Index) (arg *ir.Value, source index.Index) {
+	probe := *l
+	probe.known, probe.provided = map[site]*loop.Value{}, map[*ir.Value]func(index.Index) *loop.Value{}
+	for _, a := range l.Func.Args() {
+		if a.DType.IsQuantized() {
+			probe.provided[a] = func(at index.Index) *loop.Value { arg, source = a, at; return l.Float(0) }
+		}
+	}
+	probe.At(v, at)
+	return arg, source
+}
+
+// BufferOf is that of one of the kernel's arguments.
+func (l *Lowerer) BufferOf(arg *ir.Value) *loop.Buffer { return l.buffers[arg] }
+
 // permutes reports whether one instruction picks from a register of n lanes by indices in another, as from AVX2 on.
 func (l *Lowerer) permutes(n int) bool { return l.target.Has("avx2") && n == l.target.CPU().Lanes }
 

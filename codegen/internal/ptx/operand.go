@@ -32,9 +32,11 @@ type operand struct {
 	pitch  int           // rows from one stage to the next
 	held   []*loop.Value // a left operand that is in registers and not staged: its words, fragment by fragment
 
-	alongK     bool // its staged rows run along k
-	transposed bool // memory runs along x, and it is transposed in registers, since ldmatrix cannot do so for 8-bit floats
-	copied     bool // its pieces are in memory as they are, and need not pass through registers
+	alongK bool // its staged rows run along k
+	copied bool // its pieces are in memory as they are, and need not pass through registers
+	packed bool // each staged row is one block of NF4
+
+	transposed bool // never
 }
 
 func (mm *matMul) newOperand(side, extent int) *operand {
@@ -56,16 +58,37 @@ func (mm *matMul) stagedType(own ir.DType) ir.DType {
 }
 
 // followMemory stages the operand the way that it lies.
-func (o *operand) followMemory() {
-	x := index.Of(o.Unknown(), o.extent) // and not the first, whose window may be in an image's margin
-	o.runAlong(o.extent == 1 || o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(index.Const(0), x, k) }))
+func (o *operand) followMemory() { o.runAlong(o.liesAlongK()) }
+
+func (o *operand) liesAlongK() bool {
+	x := o.unknown(o.extent) // and not the first, whose window may be in an image's margin
+	return o.extent == 1 || o.k > 1 && o.Contiguous(o.value, func(k index.Index) index.Index { return o.flat(index.Const(0), x, k) })
 }
 
-// runAlong makes the staged rows run along k, or else along x.
+// runAlong makes the staged rows run along k, or else along x. Tensor cores take 8-bit floats only along k,
+// so the passes give them transposed copies; any other such operand is gathered byte by byte.
 func (o *operand) runAlong(k bool) {
-	o.transposed = !k && o.dtype.IsFP8()
-	o.alongK = k || o.transposed
-	o.copied = o.dtype == o.value.DType && !o.transposed && o.canCopy()
+	o.alongK = k || o.dtype.IsFP8()
+	o.copied = o.dtype == o.value.DType && o.canCopy()
+}
+
+// unknown stands for any index below n.
+func (k *kernel) unknown(n int) index.Index { return index.Of(k.Unknown(), n) }
+
+// along is the extent of the axis that staged rows run along.
+func (o *operand) along() int {
+	if o.alongK {
+		return o.k
+	}
+	return o.extent
+}
+
+// anyRow is the flat index of some positions on that axis, in any row of any matrix.
+func (o *operand) anyRow(positions index.Index) index.Index {
+	if o.alongK {
+		return o.flat(o.unknown(o.matrices()), o.unknown(o.extent), positions)
+	}
+	return o.flat(o.unknown(o.matrices()), positions, o.unknown(o.k))
 }
 
 func (o *operand) perPiece() int { return pieceBytes / o.dtype.Size() }
@@ -92,21 +115,23 @@ func (o *operand) canCopy() bool {
 	for v.Op.Class() == ir.View && len(v.Args) == 1 {
 		v = v.Args[0]
 	}
-	along, across, zeroAtStart := o.k, o.extent, ir.UpperLeft
-	if !o.alongK {
-		along, across, zeroAtStart = o.extent, o.k, ir.LowerLeft
-	}
-	if v.Op != ir.OpArg || along%o.perPiece() != 0 || o.triangle() == zeroAtStart || o.alongK && o.product.Grouped == ir.Depth {
+	zeroAtStart := map[bool]ir.Triangle{true: ir.UpperLeft, false: ir.LowerLeft}[o.alongK]
+	if v.Op != ir.OpArg || o.triangle() == zeroAtStart || o.alongK && o.product.Grouped == ir.Depth {
 		return false
 	}
-	unknown := func(n int) index.Index { return index.Of(o.Unknown(), n) }
-	x, k := unknown(across), o.vector(unknown(along/o.perPiece()), o.perPiece())
-	if !o.alongK {
-		x, k = k, x
+	isRun := func(positions index.Index) bool {
+		at := o.anyRow(positions)
+		straddles := slices.ContainsFunc(o.Inside(o.value, at), func(inside *loop.Value) bool { return inside.Lanes > 1 })
+		reads := o.Reads(o.value, at)
+		return o.At(o.value, at).Lanes == at.Lanes() && !straddles && len(reads) > 0 && o.Alignment(reads[0]) == pieceBytes
 	}
-	at := o.flat(unknown(o.matrices()), x, k)
-	straddles := slices.ContainsFunc(o.Inside(o.value, at), func(inside *loop.Value) bool { return inside.Lanes > 1 })
-	return o.At(o.value, at).Lanes > 1 && !straddles && o.Alignment(o.Reads(o.value, at)[0]) == pieceBytes
+	n := o.perPiece()
+	whole, rest := o.along()/n, o.along()%n
+	if whole == 0 || !isRun(o.vector(o.unknown(whole), n)) {
+		return false
+	}
+	// A row may end in a short piece, as a slice of longer rows does.
+	return rest == 0 || isRun(index.Lanes(o.Builder, rest).Plus(whole*n)) && isRun(o.unknown(whole+1).Times(n))
 }
 
 // word is the position in shared memory of the piece that starts at (x, k) of a stage.
@@ -142,8 +167,8 @@ func (mm *matMul) store(pieces []piece) {
 // fetch starts this thread's share of the copies of a k-tile, or else computes its share and returns it.
 // If the k-tile is not wanted, the stage may get anything.
 func (o *operand) fetch(kTile, stage index.Index, wanted *loop.Value) (pieces []piece) {
-	if o.transposed {
-		return o.fetchTransposed(kTile, stage)
+	if o.packed { // see [matMul.readBlocks]
+		return nil
 	}
 	n, lanes := o.perPiece(), index.Lanes(o.Builder, o.perPiece())
 	for first := 0; first < o.tile*swizzleRows; first += o.threads {
@@ -155,10 +180,13 @@ func (o *operand) fetch(kTile, stage index.Index, wanted *loop.Value) (pieces []
 			x = x.Times(n)
 			sourceX, sourceK = x.Add(lanes), k
 		}
-		at, inside := o.source(kTile, sourceX, sourceK)
-		if o.copied {
+		switch at, inside := o.source(kTile, sourceX, sourceK); {
+		case o.copied && o.along()%n != 0:
+			at, length, inside := o.shortSource(kTile, x, k)
+			o.copy(o.address(stage, x, k), at, o.Min(length, o.length(kTile, x, k)), wanted, inside)
+		case o.copied:
 			o.copy(o.address(stage, x, k), at, o.length(kTile, x, k), wanted, inside)
-		} else {
+		default:
 			pieces = append(pieces, piece{o.word(stage, x, k), o.compute(at, inside, n)})
 		}
 	}
@@ -180,6 +208,22 @@ func (o *operand) source(kTile, x, k index.Index) (at index.Index, inside *loop.
 		inside = o.group.Has(o.Builder, term)
 	}
 	return o.flat(o.item.Add(o.group.Index), x, k), inside
+}
+
+// shortSource is [operand.source] for the first element of a piece, in rows whose last piece is short. It also counts the piece's bytes.
+func (o *operand) shortSource(kTile, x, k index.Index) (at index.Index, length, inside *loop.Value) {
+	n, start := o.perPiece(), o.first.Add(x)
+	if o.alongK {
+		start = kTile.Times(o.kTile).Add(k)
+	}
+	piece, _ := start.Div(o.Builder, n).Confine(o.Builder, index.CeilDiv(o.along(), n))
+	if moved := piece.Times(n).Add(start.Times(-1)); o.alongK {
+		k = k.Add(moved)
+	} else {
+		x = x.Add(moved)
+	}
+	at, inside = o.source(kTile, x, k)
+	return at, o.Max(o.int32(start.Times(-1).Plus(o.along()).Times(o.dtype.Size())), o.Int(loop.I32, 0)), inside
 }
 
 func (o *operand) compute(at index.Index, inside *loop.Value, lanes int) *loop.Value {
@@ -217,37 +261,4 @@ func (o *operand) copy(to *loop.Value, at index.Index, length *loop.Value, condi
 	source := reads[0]
 	offset := o.Imm(loop.Mul, o.Imm(loop.Add, source.Base, int64(source.Offset)), int64(o.dtype.Size()))
 	o.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", 0, to, o.Op(loop.Add, o.Start(source.Buffer), offset), length)
-}
-
-// fetchTransposed makes pieces four at a time, from 16 words that each hold one k of four neighbours in x.
-func (o *operand) fetchTransposed(kTile, stage index.Index) (pieces []piece) {
-	const side = 4
-	for first := 0; first < o.tile*swizzleRows/side; first += o.threads {
-		k, x := o.distribute(first, o.tile/side)
-		k = k.Times(pieceBytes)
-		var transposed [side][]*loop.Value
-		for top := 0; top < pieceBytes; top += side {
-			var square [side]*loop.Value
-			for i := range square {
-				at, inside := o.source(kTile, o.vector(x, side), k.Plus(top+i))
-				square[i] = o.Pack(o.compute(at, inside, side))
-			}
-			for i, word := range o.transposeBytes(square) {
-				transposed[i] = append(transposed[i], word)
-			}
-		}
-		for i, words := range transposed {
-			pieces = append(pieces, piece{o.word(stage, x.Times(side).Plus(i), k), o.Join(words...)})
-		}
-	}
-	return pieces
-}
-
-func (k *kernel) transposeBytes(w [4]*loop.Value) [4]*loop.Value {
-	// A digit of the selector picks one of the eight bytes of two words.
-	pick := func(x, y *loop.Value, selector int64) *loop.Value {
-		return k.Call("llvm.nvvm.prmt", x, y, k.Int(loop.I32, selector))
-	}
-	w = [4]*loop.Value{pick(w[0], w[1], 0x6240), pick(w[0], w[1], 0x7351), pick(w[2], w[3], 0x6240), pick(w[2], w[3], 0x7351)}
-	return [4]*loop.Value{pick(w[0], w[2], 0x5410), pick(w[1], w[3], 0x5410), pick(w[0], w[2], 0x7632), pick(w[1], w[3], 0x7632)}
 }
