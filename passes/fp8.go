@@ -94,18 +94,24 @@ func (q *quantizer) loadWeight(b *ir.Builder, load *ir.Value) *ir.Value {
 
 // operand quantizes v beneath its views, once for all the matmuls that use it.
 func (q *quantizer) operand(b *ir.Builder, v *ir.Value, isGradient bool) scaledValue {
+	if s, ok := q.done[v]; ok {
+		return s
+	}
 	if v.Op.Class() == ir.View && len(v.Args) == 1 {
 		s, view := q.operand(b, v.Args[0], isGradient), *v
 		view.Args = []*ir.Value{s.data}
-		return scaledValue{b.Emit(view), s.factor}
-	}
-	if _, ok := q.done[v]; !ok {
-		dtype, kind, amax := ir.E4M3, ir.InputHistory, amaxOf(b, v)
-		if isGradient {
-			dtype, kind = ir.E5M2, ir.GradientHistory
+		s.data = b.Emit(view)
+		if q.needsFP8AlongK() && v.Op == ir.OpTranspose && !swapsLastAxes(v) && weightBeneath(s.data) == nil {
+			s.data = b.Op(ir.OpCopy, s.data) // heads are merged as they are rounded, so that a row is one run
+			q.done[v] = s
 		}
-		q.done[v] = quantize(b, v, dtype, q.delayed(b, kind, amax), amax)
+		return s
 	}
+	dtype, kind, amax := ir.E4M3, ir.InputHistory, amaxOf(b, v)
+	if isGradient {
+		dtype, kind = ir.E5M2, ir.GradientHistory
+	}
+	q.done[v] = quantize(b, v, dtype, q.delayed(b, kind, amax), amax)
 	return q.done[v]
 }
 

@@ -39,6 +39,7 @@ var pipeline = []pass{
 	{"logits", chunkLogits},       // after simplify, so that the loss and its gradient share their exponentials' sums
 	{"frozen", dropFrozenMasters}, // after autodiff, which freezes unused parameters, and fp8, which chooses what the model reads
 	{"split", eachEntry(split)},
+	{"fp8-layout", layOutFP8}, // after split, which settles what backward loads and what it quantizes again
 	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them
 	{"reduce", eachEntry(insertReductions)},
 	{"fsdp-order-check", addOrderCheck},
