@@ -40,6 +40,9 @@ func (e *evaluator) elementwise(v *ir.Value) elements {
 			return args[1](i).hull(args[2](i))
 		}
 	}
+	if x, y := v.Args[0], v.Args[len(args)-1]; v.Op == ir.OpEq && y.Op == ir.OpReduceMax && y.Args[0] == x && x.DType.IsFloat() {
+		return e.isGreatest(y)
+	}
 	op := e.rule(v)
 	if len(args) == 1 {
 		return func(i int) bounds { x := args[0](i); return op(x, x) }
@@ -55,6 +58,8 @@ func (e *evaluator) rule(v *ir.Value) rule {
 	switch {
 	case v.Op == ir.OpCopy || v.Op == ir.OpKeep || v.Op == ir.OpCast && (from == v.DType || v.DType.Holds(from)):
 		return func(x, _ bounds) bounds { return x }
+	case (v.Op == ir.OpEq || v.Op == ir.OpNe) && v.Args[0] == v.Args[1]: // a test for NaN
+		return func(x, _ bounds) bounds { return truth(!x.isUnknown() && v.Op == ir.OpEq, !x.isUnknown()) }
 	case comparisons[v.Op] != nil:
 		return comparisons[v.Op]
 	case !from.IsFloat() || !v.DType.IsFloat():

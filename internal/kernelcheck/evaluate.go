@@ -121,13 +121,17 @@ func (e *evaluator) stretched(x *ir.Value, shape ir.Shape) elements {
 	if x.Size() == shape.Size() {
 		return e.of[x]
 	}
-	strides := x.Shape.Strides()
-	for axis, n := range x.Shape {
+	return e.strided(x, shape, 0, stretchedStrides(x.Shape, len(shape)))
+}
+
+func stretchedStrides(shape ir.Shape, rank int) []int {
+	strides := shape.Strides()
+	for axis, n := range shape {
 		if n == 1 {
 			strides[axis] = 0
 		}
 	}
-	return e.strided(x, shape, 0, append(make([]int, len(shape)-x.Rank()), strides...))
+	return append(make([]int, rank-len(shape)), strides...)
 }
 
 func (e *evaluator) view(v *ir.Value) elements {

@@ -14,35 +14,35 @@ const (
 	periodBlocks = 2039 // of a quantized type
 )
 
+// Floats are normal at the first attempt. Those are never equal, as an argmax needs, so the next ones have a few whole
+// numbers. The last has infinities too, for a kernel that only looks for them.
+const attempts = 8
+
 // inputs gives the pattern that each argument repeats. Arguments that lie in one place have one.
-func (t *Trial) inputs() []*ir.Tensor {
-	if t.patterns != nil {
-		return t.patterns
-	}
-	uses, owners := usesOf(t.Func), t.owners()
-	t.patterns = []*ir.Tensor{}
+func (t *Trial) inputs(attempt int) []*ir.Tensor {
+	uses, owners, patterns := usesOf(t.Func), t.owners(), []*ir.Tensor{}
 	for i, arg := range t.Func.Args() {
 		if owners[i] != i {
-			t.patterns = append(t.patterns, t.patterns[owners[i]])
+			patterns = append(patterns, patterns[owners[i]])
 		} else {
-			t.patterns = append(t.patterns, uses[arg].draw(arg.Type, rand.New(rand.NewPCG(uint64(i), uint64(arg.Size())))))
+			patterns = append(patterns, uses[arg].draw(arg.Type, attempt, rand.New(rand.NewPCG(uint64(i*attempts+attempt), uint64(arg.Size())))))
 		}
 	}
-	t.setFlags()
-	return t.patterns
+	setFlags(t.Func, patterns)
+	return patterns
 }
 
 // setFlags gives each argument that is one bool the value under which the kernel does more. The other skips an update, say.
-func (t *Trial) setFlags() {
+func setFlags(kernel *ir.Func, patterns []*ir.Tensor) {
 	work := func(flag *ir.Tensor, value bool) int {
 		flag.SetBool(0, value)
-		e := newEvaluator(t.Func, t.patterns)
-		for _, result := range t.Func.Results {
+		e := newEvaluator(kernel, patterns)
+		for _, result := range kernel.Results {
 			e.of[result](0)
 		}
 		return e.work
 	}
-	for _, flag := range t.patterns {
+	for _, flag := range patterns {
 		if flag.DType == ir.Bool && flag.Size() == 1 {
 			flag.SetBool(0, work(flag, true) >= work(flag, false))
 		}
@@ -65,6 +65,8 @@ type meaning uint8
 const (
 	plain meaning = iota
 	randomKey
+	rank       // of which a remainder says what part of a tensor this is
+	prediction // a label, which is compared with an argmax that counts down from the extent
 	index
 	lowerBound
 	upperBound
@@ -141,6 +143,8 @@ func needOf(v *ir.Value, i int) use {
 	switch {
 	case v.Op == ir.OpSqrt, v.Op == ir.OpLog, v.Op == ir.OpDiv && i == 1, v.Op == ir.OpPow && i == 0:
 		return use{positive: true}
+	case v.Op == ir.OpRem && i == 0 && v.Size() == 1:
+		return use{meaning: rank}
 	case v.Op == ir.OpRandom:
 		return use{meaning: randomKey}
 	case (v.Op == ir.OpGather || v.Op == ir.OpScatterAdd) && i == 1:
@@ -161,6 +165,11 @@ func needOf(v *ir.Value, i int) use {
 	for other.Op.Class() == ir.View || other.Op == ir.OpCast || other.Op == ir.OpAdd {
 		other = other.Args[0]
 	}
+	if other.Op == ir.OpSub && equality {
+		if classes, ok := other.Args[0].Splat(); ok {
+			return use{meaning: prediction, extent: int(classes)}
+		}
+	}
 	switch {
 	case other.Op != ir.OpIota:
 		return use{}
@@ -173,13 +182,13 @@ func needOf(v *ir.Value, i int) use {
 }
 
 // draw makes the pattern of an argument.
-func (u *use) draw(of ir.Type, random *rand.Rand) *ir.Tensor {
+func (u *use) draw(of ir.Type, attempt int, random *rand.Rand) *ir.Tensor {
 	n := min(of.Size(), period)
 	if of.DType.IsQuantized() {
 		n = min(of.Size(), periodBlocks*of.DType.Block())
 	}
 	if of.DType.IsFloat() {
-		return u.drawFloats(of, n, random).Convert(of.DType)
+		return u.drawFloats(of, n, attempt, random).Convert(of.DType)
 	}
 	pattern := ir.NewTensor(ir.TypeOf(of.DType, n))
 	if u.meaning >= groupEnds {
@@ -189,12 +198,12 @@ func (u *use) draw(of ir.Type, random *rand.Rand) *ir.Tensor {
 		return pattern
 	}
 	for i := range n {
-		pattern.SetInt(i, u.drawInteger(n == 1, random))
+		pattern.SetInt(i, u.drawInteger(n == 1, attempt, random))
 	}
 	return pattern
 }
 
-func (u *use) drawFloats(of ir.Type, n int, random *rand.Rand) *ir.Tensor {
+func (u *use) drawFloats(of ir.Type, n, attempt int, random *rand.Rand) *ir.Tensor {
 	// One number for a tensor or for each row is a scale, a rate, a variance or a softmax's total, or else may have any sign.
 	isStatistic := of.Rank() == 0 || of.Size() == 1 || of.Shape[of.Rank()-1] == 1
 	deviation := 1.0
@@ -203,9 +212,14 @@ func (u *use) drawFloats(of ir.Type, n int, random *rand.Rand) *ir.Tensor {
 	}
 	pattern := ir.NewTensor(ir.TypeOf(ir.F32, n))
 	for i := range n {
-		if isStatistic || u.positive {
+		switch {
+		case attempt == attempts-1 && random.IntN(8) == 0:
+			pattern.SetFloat(i, math.Inf(1))
+		case attempt > 0:
+			pattern.SetFloat(i, float64(1+random.IntN(3)))
+		case isStatistic || u.positive:
 			pattern.SetFloat(i, 0.5+0.4*random.Float64())
-		} else {
+		default:
 			pattern.SetFloat(i, deviation*random.NormFloat64())
 		}
 	}
@@ -215,12 +229,16 @@ func (u *use) drawFloats(of ir.Type, n int, random *rand.Rand) *ir.Tensor {
 // mostOf is how many of n rows or terms are in use: nearly all, but if possible not whole tiles.
 func mostOf(n int) int { return n - min(n/8, 37) }
 
-func (u *use) drawInteger(alone bool, random *rand.Rand) int64 {
+func (u *use) drawInteger(alone bool, attempt int, random *rand.Rand) int64 {
 	switch n := max(u.extent, 1); {
 	case len(u.special) > 0 && !alone && random.IntN(8) == 0:
 		return u.special[random.IntN(len(u.special))]
 	case u.meaning == randomKey:
 		return random.Int64()
+	case u.meaning == rank && alone: // the first has the indices that are drawn here
+		return int64(attempt)
+	case u.meaning == prediction:
+		return int64(n - 1 - random.IntN(3))
 	case u.meaning == index && random.IntN(8) == 0: // the ends are always compared, and a scatter meets them many times
 		return int64(random.IntN(2) * (n - 1))
 	case u.meaning == index:

@@ -66,26 +66,58 @@ func total(dtype ir.DType, n int, term elements) bounds {
 	return bounds{least: least, most: least + doubt}
 }
 
-func (e *evaluator) reduce(v *ir.Value) elements {
+// reduced gives the number of terms in each element of a reduction, and the terms of one.
+func (e *evaluator) reduced(v *ir.Value) (n int, termsOf func(i int) elements) {
 	x, from := v.Args[0], e.of[v.Args[0]]
 	reduced := slices.Repeat([]int{1}, x.Rank())
 	for _, axis := range v.Axes {
 		reduced[axis] = x.Shape[axis]
 	}
-	first, along, n := locator(v.Shape, x.Shape.Strides()), locator(reduced, x.Shape.Strides()), ir.Shape(reduced).Size()
-	return func(i int) bounds {
+	first, along := locator(v.Shape, x.Shape.Strides()), locator(reduced, x.Shape.Strides())
+	return ir.Shape(reduced).Size(), func(i int) elements {
 		start := first(i)
+		return func(j int) bounds { return from(start + along(j)) }
+	}
+}
+
+func (e *evaluator) reduce(v *ir.Value) elements {
+	n, termsOf := e.reduced(v)
+	return func(i int) bounds {
+		term := termsOf(i)
 		if v.Op == ir.OpReduceSum {
-			return total(v.DType, n, func(j int) bounds { return from(start + along(j)) })
+			return total(v.DType, n, term)
 		}
 		greatest := exactly(anything(v.DType).least)
 		if v.DType.IsFloat() {
 			greatest = between(math.Inf(-1), math.Inf(-1))
 		}
 		for j := range n {
-			greatest = greater(greatest, from(start+along(j)))
+			greatest = greater(greatest, term(j))
 		}
 		return greatest
+	}
+}
+
+// isGreatest tests each term of a maximum for being equal to it. However inexact it is, that holds for a term that has no rival.
+func (e *evaluator) isGreatest(greatest *ir.Value) elements {
+	x := greatest.Args[0]
+	n, termsOf := e.reduced(greatest)
+	rivals := rememberAll(func(i int) (count int) {
+		term, least := termsOf(i), e.of[greatest](i).low
+		for j := range n {
+			if term(j).high >= least {
+				count++
+			}
+		}
+		return count
+	})
+	rowOf := locator(x.Shape, stretchedStrides(greatest.Shape, x.Rank()))
+	return func(i int) bounds {
+		equal := comparisons[ir.OpEq](e.of[x](i), e.of[greatest](rowOf(i)))
+		if !equal.isExact() && rivals(rowOf(i)) == 1 {
+			return exactly(1)
+		}
+		return equal
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/program"
@@ -30,8 +31,13 @@ type Trial struct {
 	Func   *ir.Func
 	Call   program.Instr
 
-	patterns []*ir.Tensor // see [Trial.inputs]
-	want     [][]sample   // of each result, in the order of its elements
+	rounds []round // nil until [Trial.Expect]
+}
+
+// round is one set of inputs, and what they should give.
+type round struct {
+	inputs []*ir.Tensor // the pattern that each argument repeats
+	want   [][]sample   // of each result, in the order of its elements
 }
 
 // Trials lists one for each GPU kernel that a rank's valid program launches, and for each way in which its buffers overlap.
@@ -83,9 +89,13 @@ const poison = 0x7f
 // Fill writes the kernel's inputs, and poisons its results unless they lie over those.
 func (t *Trial) Fill(d Device) error {
 	var inputs []*ir.Tensor
-	if err := ir.Try(func() { inputs = t.inputs() }); err != nil {
+	if err := ir.Try(func() { inputs = t.inputs(0) }); err != nil {
 		return err
 	}
+	return t.fill(d, inputs)
+}
+
+func (t *Trial) fill(d Device, inputs []*ir.Tensor) error {
 	poisoned := bytes.Repeat([]byte{poison}, pageBytes)
 	for i, owner := range t.owners() {
 		pattern := poisoned
@@ -124,12 +134,23 @@ func Clear(d Device, arenaBytes int) error {
 	return repeat(d, program.Span{Bytes: arenaBytes}, make([]byte, pageBytes))
 }
 
-// Expect does the CPU's part of [Trial.Check] ahead of it.
+// Expect does the CPU's part of [Trial.Check] ahead of it. While a result is vacuous it tries other inputs, and adds those that help.
 func (t *Trial) Expect() error {
-	if t.want != nil {
+	if t.rounds != nil {
 		return nil
 	}
-	return ir.Try(func() { t.want = takeSamples(newEvaluator(t.Func, t.inputs()), t.Kernel.Schedule) })
+	return ir.Try(func() {
+		var rounds []round
+		vacuous := math.MaxInt
+		for attempt := 0; attempt < attempts && vacuous > 0; attempt++ {
+			inputs := t.inputs(attempt)
+			more := append(rounds[:len(rounds):len(rounds)], round{inputs, takeSamples(newEvaluator(t.Func, inputs), t.Kernel.Schedule)})
+			if left := len(t.coverage(more).Vacuous); left < vacuous {
+				rounds, vacuous = more, left
+			}
+		}
+		t.rounds = rounds
+	})
 }
 
 // Coverage says how much a trial shows.
@@ -138,43 +159,48 @@ type Coverage struct {
 	Vacuous            []int // the results that would have passed had they been all zeros, although they follow from the inputs
 }
 
-// Check runs the kernel and compares its results. If an element is wrong, the error is a [*Mismatch].
-func (t *Trial) Check(ctx context.Context, d Device) (Coverage, error) {
-	err := t.Expect()
-	if err == nil {
-		err = t.Fill(d)
-	}
-	if err == nil {
-		err = d.Run(ctx, t.Call.Kernel, t.Call.Buffers)
-	}
-	if err != nil {
-		return Coverage{}, fmt.Errorf("%v: %w", t, err)
-	}
-	for i := range t.want {
-		if err := t.compare(ctx, d, i); err != nil {
-			return t.coverage(), err
-		}
-	}
-	return t.coverage(), nil
-}
-
-func (t *Trial) coverage() (c Coverage) {
+func (t *Trial) coverage(rounds []round) (c Coverage) {
 	for i, result := range t.Func.Results {
-		c.Compared, c.Elements = c.Compared+len(t.want[i]), c.Elements+result.Size()
+		c.Compared, c.Elements = c.Compared+len(rounds[0].want[i]), c.Elements+result.Size()
+		isFlag := !result.DType.IsFloat() && result.Size() == 1 // it may well be zero
+		tells := func(r round) bool {
+			return slices.ContainsFunc(r.want[i], func(s sample) bool { return s.isTelling() || isFlag && s.isExact() })
+		}
 		upstream := t.Func.Upstream(nil, result)
-		varies := slices.ContainsFunc(t.Func.Args(), func(arg *ir.Value) bool { return upstream[arg] })
-		isFlag := !result.DType.IsFloat() && result.Size() == 1 && t.want[i][0].isExact() // it may well be zero
-		if varies && !isFlag && !slices.ContainsFunc(t.want[i], func(s sample) bool { return s.isTelling() }) {
+		if slices.ContainsFunc(t.Func.Args(), func(arg *ir.Value) bool { return upstream[arg] }) && !slices.ContainsFunc(rounds, tells) {
 			c.Vacuous = append(c.Vacuous, i)
 		}
 	}
 	return c
 }
 
+// Check runs the kernel and compares its results. If an element is wrong, the error is a [*Mismatch].
+func (t *Trial) Check(ctx context.Context, d Device) (Coverage, error) {
+	if err := t.Expect(); err != nil {
+		return Coverage{}, fmt.Errorf("%v: %w", t, err)
+	}
+	coverage := t.coverage(t.rounds)
+	for _, r := range t.rounds {
+		err := t.fill(d, r.inputs)
+		if err == nil {
+			err = d.Run(ctx, t.Call.Kernel, t.Call.Buffers)
+		}
+		if err != nil {
+			return coverage, fmt.Errorf("%v: %w", t, err)
+		}
+		for i, samples := range r.want {
+			if err := t.compare(ctx, d, i, samples); err != nil {
+				return coverage, err
+			}
+		}
+	}
+	return coverage, nil
+}
+
 // compare reads the samples of a result, with one read for those that lie close together.
-func (t *Trial) compare(ctx context.Context, d Device, result int) error {
-	samples, of := t.want[result], t.Func.Results[result].Type
-	offset, size := t.Call.Buffers[len(t.patterns)+result].Offset, of.DType.Size()
+func (t *Trial) compare(ctx context.Context, d Device, result int, samples []sample) error {
+	of := t.Func.Results[result].Type
+	offset, size := t.Call.Buffers[len(t.Func.Args())+result].Offset, of.DType.Size()
 	var first *Mismatch
 	for rest := samples; len(rest) > 0; {
 		n := 1
@@ -198,6 +224,7 @@ func (t *Trial) compare(ctx context.Context, d Device, result int) error {
 		rest = rest[n:]
 	}
 	if first != nil {
+		first.Compared = len(samples)
 		return first
 	}
 	return nil
@@ -215,7 +242,7 @@ type Mismatch struct {
 
 func (t *Trial) mismatch(result int, want sample, got *ir.Tensor) *Mismatch {
 	of := t.Func.Results[result].Type
-	m := &Mismatch{Kernel: t.String(), Result: result, Type: of, Want: want.text(of.DType), Compared: len(t.want[result])}
+	m := &Mismatch{Kernel: t.String(), Result: result, Type: of, Want: want.text(of.DType)}
 	for axis, stride := range of.Shape.Strides() {
 		m.Element = append(m.Element, want.at/stride%of.Shape[axis])
 	}
@@ -230,7 +257,9 @@ func (t *Trial) mismatch(result int, want sample, got *ir.Tensor) *Mismatch {
 	return m
 }
 
+const isWrong = " is wrong: "
+
 func (m *Mismatch) Error() string {
-	return fmt.Sprintf("%s is wrong: element %v of its result %d, %v, is %s on the GPU and %s on the CPU (%d of %d compared elements differ)",
-		m.Kernel, ir.Shape(m.Element), m.Result, m.Type, m.Got, m.Want, m.Wrong, m.Compared)
+	return m.Kernel + isWrong + fmt.Sprintf("element %v of its result %d, %v, is %s on the GPU and %s on the CPU (%d of %d compared elements differ)",
+		ir.Shape(m.Element), m.Result, m.Type, m.Got, m.Want, m.Wrong, m.Compared)
 }

@@ -132,7 +132,7 @@ func touch(path string) {
 
 // ownName matches the files that the cache makes, and renameio's .NAME123 for one being written.
 // DSCC_CACHE may name a folder that holds others.
-var ownName = regexp.MustCompile(`^(\.?[0-9a-f]{64}\.(key|json|o|so|ptx)\d*|(` + tempPrefix + `|\.` + trimStamp + `)\d+)$`)
+var ownName = regexp.MustCompile(`^(\.?[0-9a-f]{64}\.(key|json|o|so|ptx|txt)\d*|(` + tempPrefix + `|\.` + trimStamp + `)\d+)$`)
 
 // trim removes idle entries, unless that was done lately. What it cannot remove waits for the next time.
 func (c *cache) trim() {
