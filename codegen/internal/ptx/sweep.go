@@ -37,7 +37,7 @@ func (c *chain) sweep() (sums, totals []*loop.Value) {
 		carried = c.Fold(begin, segment.end, 1, carried, func(counter *loop.Value, carried []*loop.Value) []*loop.Value {
 			i := index.Of(counter, c.kTiles())
 			c.awaitCopies(0)
-			if c.shallow[0].usesWarpGroups() && !c.onlyCopies() {
+			if c.shallow[0].usesWarpGroups() {
 				c.showStores()
 			}
 			c.barrier()
@@ -104,10 +104,6 @@ func (c *chain) fetch(kTile, stage index.Index) {
 		}
 	}
 	c.commitCopies()
-}
-
-func (c *chain) onlyCopies() bool {
-	return !slices.ContainsFunc(c.matMuls(), func(p *matMul) bool { return !p.b.copied || p.product.Transient && !p.a.copied })
 }
 
 // ownRows lists the rows of which a thread has scores.
