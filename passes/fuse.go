@@ -165,7 +165,7 @@ func (g *group) admit(v *ir.Value, u use, shared bool) bool {
 	case u.often || g.members >= maxMembers:
 		return false
 	case u.via != nil: // its index is not the group's, so it cannot be stored from here
-		if shared || v.Op.Class() != ir.Elementwise {
+		if shared && !g.transposes(v) || v.Op.Class() != ir.Elementwise {
 			return false
 		}
 	case u.columns > 0: // one value for each row

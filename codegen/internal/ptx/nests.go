@@ -17,6 +17,9 @@ func (k *kernel) mapNest() {
 	if k.schedule.Team > 1 {
 		k.columnsNest()
 		return
+	} else if transpose := k.transposition(); transpose != nil {
+		k.transposingNest(transpose)
+		return
 	}
 	vectors := index.CeilDiv(size, lanes)
 	k.below(k.launchFor(vectors), vectors, func(i index.Index) {
