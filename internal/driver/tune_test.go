@@ -13,7 +13,8 @@ import (
 func TestTuningIsRememberedAndChangesNoBit(t *testing.T) {
 	const size = 210 // which is just enough to be tuned
 	t.Setenv("DSCC_CACHE", t.TempDir())
-	plain, first, second := compileRegression(t, Job{}, size), compileRegression(t, Job{}, size), compileRegression(t, Job{}, size)
+	job := Job{Warn: func(message string) { t.Error(message) }} // such as that a candidate gave other bits
+	plain, first, second := compileRegression(t, job, size), compileRegression(t, job, size), compileRegression(t, job, size)
 	stopped, stop := context.WithCancel(t.Context()) // under which nothing can be timed
 	stop()
 	if _, err := first.Tune(stopped, nil); !errors.Is(err, context.Canceled) {
@@ -37,9 +38,9 @@ func TestWhatCannotBeTuned(t *testing.T) {
 	foreign := loadMLP(t, Job{})
 	foreign.layout.Target.Features = []string{"warp-drive"}
 	for phrase, p := range map[string]*Program{
-		"times kernels on a CPU": loadMLP(t, Job{Target: "sm_80"}),
-		"which this CPU lacks":   foreign,
-		"has its machine code":   load(t, dir, Job{}),
+		"built without CUDA":   loadMLP(t, Job{Target: "sm_80"}),
+		"which this CPU lacks": foreign,
+		"has its machine code": load(t, dir, Job{}),
 	} {
 		if _, err := p.Tune(t.Context(), nil); !errors.Is(err, ErrBadInput) || !strings.Contains(err.Error(), phrase) {
 			t.Errorf("got %v; want bad input that says %q", err, phrase)

@@ -2,7 +2,6 @@ package hub
 
 import (
 	"context"
-	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -10,7 +9,6 @@ import (
 	"time"
 
 	"github.com/google/renameio/v2"
-	"golang.org/x/sys/unix"
 
 	"github.com/dscc-dev/dscc/internal/atomicfile"
 )
@@ -80,7 +78,7 @@ func (c cache) add(ctx context.Context, file remoteFile, progress func(done, tot
 		}
 	}
 	partial, reported := blob+".incomplete", false
-	lock, err := acquire(ctx, filepath.Join(c.locks, file.hash+".lock"), func() {
+	lock, err := atomicfile.Lock(ctx, filepath.Join(c.locks, file.hash+".lock"), func() {
 		if info, err := os.Stat(partial); err == nil && info.Size() != file.size {
 			progress(info.Size(), file.size)
 			reported = true
@@ -119,23 +117,6 @@ func writeBlob(blob, partial string, finish func(*os.File) error) error {
 		return err
 	}
 	return os.Rename(partial, blob)
-}
-
-// acquire takes a lock, which closing the file releases. It polls, so that it can be cancelled and can show the holder's progress.
-func acquire(ctx context.Context, path string, waiting func()) (*os.File, error) {
-	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o666)
-	if err != nil {
-		return nil, err
-	}
-	// Not every file system has locks. The hash is checked all the same.
-	for errors.Is(unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
-		waiting()
-		if err := sleep(ctx, 100*time.Millisecond); err != nil {
-			f.Close()
-			return nil, err
-		}
-	}
-	return f, nil
 }
 
 func sleep(ctx context.Context, d time.Duration) error {
