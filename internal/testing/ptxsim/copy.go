@@ -103,7 +103,7 @@ func (a *array) startWrite(t *thread, async bool, offset int, value []byte) fini
 	a.eachCell(offset, size, func(c *cell) { c.arriving = true })
 	return func(by visit) {
 		a.eachCell(offset, size, func(c *cell) {
-			by.next, by.async = c.write.next, true
+			by.next = c.write.next
 			c.arriving, c.write = false, by
 		})
 	}

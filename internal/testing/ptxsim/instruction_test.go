@@ -45,6 +45,14 @@ func TestCorners(t *testing.T) {
 		"{ .reg .b32 tmp; mov.b64 {tmp, %r0}, 0x100000002; } bra end; end: mov.b32 %r1, 0": 1,
 		"mov.u32 %r0, 1; { .reg .b32 %r0; mov.u32 %r0, 2; } mov.b32 %r1, 0":                1,
 
+		"add.rn.bf16x2 %r0, 0x3F803F81, 0x3B803B80":             0x3F803F82, // two ties
+		"fma.rn.bf16x2 %r0, 0x3FC03FC0, 0x3F833F81, 0x00018001": 0x3FC53FC1, // the least addend breaks them
+		"sub.f16x2 %r0, 0x7C004200, 0x7C003C00":                 0x7FFF4000,
+		"mul.ftz.f16x2 %r0, 0x84000001, 0x38004000":             0x80000000,
+		"max.bf16x2 %r0, 0x7FC08000, 0xBF800000":                0xBF800000,
+		"ex2.approx.ftz.bf16x2 %r0, 0x4040FF80":                 0x41000000,
+		"tanh.approx.f32 %r0, 0f7F800000":                       0x3F800000,
+
 		"cvt.sat.s8.s32 %r0, -300":                               0xFFFFFF80,
 		"cvt.sat.u16.s32 %r0, -300":                              0,
 		"cvt.sat.s32.u32 %r0, -1":                                0x7FFFFFFF,

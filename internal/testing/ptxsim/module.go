@@ -27,9 +27,10 @@ type kernel struct {
 	code []instruction
 
 	// registers is what each thread starts with. Constants have slots too, so that every source is a slot.
-	registers []uint64
-	params    []param
-	variables []*variable // the first holds all the parameters
+	registers  []uint64
+	multiplies bool // it has a wgmma
+	params     []param
+	variables  []*variable // the first holds all the parameters
 
 	maxThreads, requiredThreads, minBlocks, maxRegisters int // 0 if the kernel does not say
 }

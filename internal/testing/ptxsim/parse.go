@@ -113,6 +113,7 @@ func (p *parser) entry() *kernel {
 	for _, l := range p.scope.jumps {
 		failf("the label %s is not defined in %s", l.name, k.name)
 	}
+	k.multiplies = len(p.multiplied) > 0
 	for i := range k.code {
 		in := &k.code[i]
 		if in.registers = slices.DeleteFunc(in.registers, func(r slot) bool { return !p.multiplied[r] }); len(in.registers) == 0 {

@@ -102,6 +102,9 @@ func (l *launch) startBlock(block int) {
 	for w := range l.warps {
 		lanes := l.threads[w*warpSize : min((w+1)*warpSize, len(l.threads))]
 		l.warps[w] = warp{lanes: lanes, group: &groups[w/groupWarps], registers: l.kernel.registersAtEntry()}
+		if n := len(l.kernel.registers); l.kernel.multiplies {
+			l.warps[w].products = products{busy: make([]int32, n), touched: make([]int32, n)}
+		}
 	}
 	for _, v := range l.variables {
 		if v.space == sharedSpace {

@@ -161,7 +161,7 @@ func TestWarpGroupTraps(t *testing.T) {
 		start + wait + use:                               "not waited for: a wgmma is still using one",
 		start + commit + sync + overwrite:                "still using offset 0 of tile",
 		start + commit + wait + overwrite:                "race on shared",
-		start + commit + wait + multiply:                 "no wgmma.fence",
+		start + commit + wait + use + multiply:           "no wgmma.fence",
 		proxy + sync + multiply:                          "no wgmma.fence",
 		sync + fence + multiply:                          "no fence.proxy.async",
 		proxy + fence + multiply:                         "race on shared",

@@ -9,22 +9,29 @@ const (
 
 // warpGroup is four neighbouring warps, which must all run the same wgmma and setmaxnreg instructions.
 type warpGroup struct {
-	trace   []int     // of those instructions, as far as the foremost warp has come
+	trace   []step    // of those instructions, as far as the foremost warp has come
 	resizes [][]visit // for each setmaxnreg, the warps that have run it
 }
 
-// wholeGroup makes the instruction one that all warps of a warpgroup run, though not at the same moment.
+// step is an entry in a trace: where a wgmma instruction is, or the registers that a setmaxnreg asks for, wherever it is.
+type step struct{ pc, registers int }
+
+// follow demands that the other warps of the group take the same next step, though not at the same moment.
+func (w *warp) follow(next step) {
+	if w.traced == len(w.group.trace) {
+		w.group.trace = append(w.group.trace, next)
+	}
+	if w.group.trace[w.traced] != next {
+		failf("divergent warpgroup: another of its warps has run a different wgmma or setmaxnreg instruction")
+	}
+	w.traced++
+}
+
+// wholeGroup makes the instruction one that all warps of a warpgroup run.
 func (s *statement) wholeGroup(run func(w *warp, lanes *[warpSize]*thread)) {
 	s.wholeWarp(func(lanes *[warpSize]*thread) {
-		w, pc := lanes[0].warp, lanes[0].pc
-		if w.traced == len(w.group.trace) {
-			w.group.trace = append(w.group.trace, pc)
-		}
-		if w.group.trace[w.traced] != pc {
-			failf("divergent warpgroup: another of its warps has run line %d instead", lanes[0].launch.kernel.code[w.group.trace[w.traced]-1].line)
-		}
-		w.traced++
-		run(w, lanes)
+		lanes[0].warp.follow(step{pc: lanes[0].pc})
+		run(lanes[0].warp, lanes)
 	})
 }
 
@@ -58,12 +65,15 @@ func setMaxRegisters(s *statement) {
 	if s.parser.kernel.registersAtEntry() == 0 {
 		failf("the kernel needs .maxnreg, or .minnctapersm and a bound on its threads")
 	}
-	s.wholeGroup(func(w *warp, lanes *[warpSize]*thread) {
-		t, g := lanes[0], w.group
-		if grows && n < w.registers || !grows && n > w.registers {
+	s.wholeWarp(func(lanes *[warpSize]*thread) {
+		t, w, g := lanes[0], lanes[0].warp, lanes[0].warp.group
+		switch {
+		case n == w.registers:
+			return
+		case grows != (n > w.registers):
 			failf("wrong direction: the warp has %d registers", w.registers)
 		}
-		if w.resizes > 0 {
+		if w.follow(step{registers: n}); w.resizes > 0 {
 			last := g.resizes[w.resizes-1]
 			if len(last) < groupWarps || slices.ContainsFunc(last, func(v visit) bool { _, found := v.rival(t); return found }) {
 				failf("race on registers: the warpgroup has not synchronised since its last setmaxnreg")

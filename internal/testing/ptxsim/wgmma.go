@@ -11,8 +11,9 @@ import (
 // products is the state of one warp's multiplies.
 type products struct {
 	queue
-	fenced bool
-	busy   []int32 // for each register, how many multiplies in flight use it
+	fences  int32
+	busy    []int32 // for each register, how many multiplies in flight use it
+	touched []int32 // for each register, how many fences came before the last other instruction that used it
 }
 
 func groupInstruction(s *statement) {
@@ -20,7 +21,7 @@ func groupInstruction(s *statement) {
 	case "mma_async":
 		groupMultiply(s)
 	case "fence":
-		s.wholeGroup(func(w *warp, _ *[warpSize]*thread) { w.products.fenced = true })
+		s.wholeGroup(func(w *warp, _ *[warpSize]*thread) { w.products.fences++ })
 	case "commit_group":
 		s.wholeGroup(func(w *warp, _ *[warpSize]*thread) { w.products.commit() })
 	case "wait_group":
@@ -29,7 +30,6 @@ func groupInstruction(s *statement) {
 			by := lanes[0].launch.visit(lanes[0].agent(), align(lanes), true)
 			by.lanes = 0
 			w.products.wait(latest, by)
-			w.products.fenced = w.products.fenced && !w.products.idle()
 		})
 	}
 }
@@ -65,8 +65,8 @@ func groupMultiply(s *statement) {
 	s.wholeGroup(func(w *warp, lanes *[warpSize]*thread) {
 		// A lane in the middle speaks for the warp, since the first or the elected one may know more than the rest.
 		t, addends, p := lanes[warpSize/2], sums, &w.products
-		if !p.fenced {
-			failf("no wgmma.fence comes before it")
+		if slices.ContainsFunc(held, func(r slot) bool { return p.touched[r] == p.fences }) {
+			failf("no wgmma.fence comes between it and the last other use of its registers")
 		}
 		for lane, other := range lanes {
 			if other.registers[a] != t.registers[a] || other.registers[b] != t.registers[b] || (other.registers[accumulate]^t.registers[accumulate])&1 != 0 {
@@ -83,15 +83,12 @@ func groupMultiply(s *statement) {
 			rows = t.readMatrix(t.registers[a], groupWarps*warpRows, transposed[0])[t.index/warpSize%groupWarps*warpRows:][:warpRows]
 		}
 		f.multiply(lanes, rows, t.readMatrix(t.registers[b], columns, transposed[1]), sums, addends)
-		p.hold(held, len(t.registers))
+		p.hold(held)
 	})
 }
 
 // hold keeps other instructions from some registers until the multiply that was just started has finished.
-func (p *products) hold(sums []slot, registers int) {
-	if p.busy == nil {
-		p.busy = make([]int32, registers)
-	}
+func (p *products) hold(sums []slot) {
 	add := func(n int32) {
 		for _, r := range sums {
 			p.busy[r] += n
@@ -102,8 +99,11 @@ func (p *products) hold(sums []slot, registers int) {
 }
 
 func (p *products) checkRegisters(in *instruction) {
-	if p.busy != nil && slices.ContainsFunc(in.registers, func(r slot) bool { return p.busy[r] > 0 }) {
-		failf("not waited for: a wgmma is still using one of its registers")
+	for _, r := range in.registers {
+		if p.busy[r] > 0 {
+			failf("not waited for: a wgmma is still using one of its registers")
+		}
+		p.touched[r] = p.fences
 	}
 }
 

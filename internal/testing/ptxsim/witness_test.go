@@ -4,6 +4,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -15,6 +16,7 @@ var wholeNumbers = map[string][]uint64{
 	"bf16": {0, 0x3F80, 0x4000, 0x4040, 0x4080},
 	"f16":  {0, 0x3C00, 0x4000, 0x4200, 0x4400},
 	"e4m3": {0, 0x38, 0x40, 0x44, 0x48},
+	"e5m2": {0, 0x3C, 0x40, 0x42, 0x44},
 }
 
 func TestMatMulWitnesses(t *testing.T) {
@@ -28,11 +30,13 @@ func TestMatMulWitnesses(t *testing.T) {
 		"e4m3_nt_sm89":    {32, 64, 64, 128, 6144},
 		"bf16_nt_sm90a":   {64, 32, 64, 128, 36864},
 		"bf16_nn_sm90a":   {64, 32, 64, 128, 36864},
+		"e5m2_nt_sm89":    {32, 64, 64, 128, 12288},
+		"f16_nt_sm90a":    {64, 32, 64, 128, 36864},
 		"e4m3_nt_sm90a":   {64, 32, 128, 128, 36864},
 	} {
 		m, parts := parseFile(t, witnesses+"mm_"+name+".ptx"), strings.Split(name, "_")
-		size := minifloats[parts[0]].bytes()
-		if parts[2] == "sm90a" {
+		size, unfenced := minifloats[parts[0]].bytes(), m
+		if slices.Contains([]string{"bf16_nt_sm90a", "bf16_nn_sm90a", "e4m3_nt_sm90a"}, name) {
 			m = withProxyFences(t, witnesses+"mm_"+name+".ptx")
 		}
 		matrix := func(rows, columns int, transposed bool) (values []int, data []byte) {
@@ -52,6 +56,9 @@ func TestMatMulWitnesses(t *testing.T) {
 			b, right := matrix(k, w.n, parts[1] == "nt")
 			out := make([]byte, 4*w.m*w.n)
 			grid, args := Grid{1, w.threads, w.shared}, []any{left, right, out, uint32(k), uint64(0), uint64(0)}
+			if m != unfenced {
+				expect(t, unfenced.Run("matmul", grid, args...), "no fence.proxy.async")
+			}
 			check(t, m.Run("matmul", grid, args...))
 			for i, got := range decode[float32](t, out) {
 				want := 0
