@@ -21,7 +21,7 @@ func fromFloat(x float32) uint64 {
 	return uint64(math.Float32bits(x))
 }
 
-func isNaN(x float32) bool { return math.IsNaN(float64(x)) }
+func isNaN(x float32) bool { return math.Float32bits(x)&^signBit > exponentBits }
 
 // flush turns a subnormal into a zero of the same sign.
 func flush(bits uint64) uint64 {

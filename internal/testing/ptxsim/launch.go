@@ -94,6 +94,7 @@ type launch struct {
 
 	current      *thread           // the one to blame for an error
 	present      [warpSize]*thread // the lanes of the warp instruction that runs
+	widened      []float64         // the operands of the multiply that runs
 	lastAcquired acquisition
 }
 

@@ -65,7 +65,7 @@ func (f *minifloat) nearest(x float32, saturating bool) uint64 {
 		return f.nan()
 	}
 	exponent := max(int(math.Float32bits(x)&exponentBits>>23)-127+f.bias(), 1)
-	steps := math.RoundToEven(math.Ldexp(math.Abs(float64(x)), f.bias()+f.mantissa-exponent))
+	steps := math.RoundToEven(math.Abs(float64(x)) * powerOfTwo(f.bias()+f.mantissa-exponent))
 	limit := f.largest()
 	if !saturating {
 		limit++
@@ -76,6 +76,8 @@ func (f *minifloat) nearest(x float32, saturating bool) uint64 {
 	}
 	return code
 }
+
+func powerOfTwo(n int) float64 { return math.Float64frombits(uint64(n+1023) << 52) }
 
 // narrowConversions holds those from and to halves and pairs of minifloats, by their two types.
 var narrowConversions = map[string]func(*statement){

@@ -30,12 +30,18 @@ func decodeFactors(s *statement) (f factors) {
 
 func (f factors) depth() int { return lineBytes / f[0].bytes() }
 
-func (f *minifloat) widen(lines []line) []float64 {
-	values, size := f.values(), f.bytes()
-	wide := make([]float64, 0, len(lines)*lineBytes/size)
+// widen appends the elements of some lines.
+func (f *minifloat) widen(wide []float64, lines []line) []float64 {
+	values := f.values()
 	for i := range lines {
-		for at := 0; at < lineBytes; at += size {
-			wide = append(wide, float64(values[getBits(lines[i][at:at+size])]))
+		if l := &lines[i]; f.bytes() == 1 {
+			for _, code := range l {
+				wide = append(wide, float64(values[code]))
+			}
+		} else {
+			for at := 0; at < lineBytes; at += 2 {
+				wide = append(wide, float64(values[uint16(l[at])|uint16(l[at+1])<<8]))
+			}
 		}
 	}
 	return wide
@@ -43,19 +49,19 @@ func (f *minifloat) widen(lines []line) []float64 {
 
 // multiply sets each lane's registers d to a·b plus its registers c. It rounds once, which hardware need not.
 func (f factors) multiply(lanes *[warpSize]*thread, a, b []line, d, c []slot) {
-	rows, columns, depth := f[0].widen(a), f[1].widen(b), f.depth()
-	sums := make([]float64, len(d))
+	l, depth := lanes[0].launch, f.depth()
+	l.widened = f[1].widen(f[0].widen(l.widened[:0], a), b)
+	rows, columns := l.widened[:warpRows*depth], l.widened[warpRows*depth:]
 	for lane, t := range lanes {
-		for i := range sums {
-			row, column := rows[(lane/4+i/2%2*8)*depth:][:depth], columns[(i/4*8+lane%4*2+i%2)*depth:][:depth]
-			sum := float64(toFloat(t.registers[c[i]]))
-			for k, x := range row {
-				sum += x * column[k]
+		r, top, bottom := t.registers, rows[lane/4*depth:][:depth], rows[(lane/4+8)*depth:][:depth]
+		for i := 0; i < len(d); i += 4 {
+			left, right := columns[(2*i+lane%4*2)*depth:][:depth], columns[(2*i+lane%4*2+1)*depth:][:depth]
+			addend := func(n int) float64 { return float64(toFloat(r[c[i+n]])) }
+			s0, s1, s2, s3 := addend(0), addend(1), addend(2), addend(3)
+			for k, x := range top {
+				s0, s1, s2, s3 = s0+x*left[k], s1+x*right[k], s2+bottom[k]*left[k], s3+bottom[k]*right[k]
 			}
-			sums[i] = sum
-		}
-		for i, sum := range sums {
-			t.registers[d[i]] = fromFloat(float32(sum))
+			r[d[i]], r[d[i+1]], r[d[i+2]], r[d[i+3]] = fromFloat(float32(s0)), fromFloat(float32(s1)), fromFloat(float32(s2)), fromFloat(float32(s3))
 		}
 	}
 }

@@ -48,7 +48,7 @@ func (x tensor) at(index ...int) int {
 func (x tensor) float(f *minifloat, i int) float32 { return f.value(getBits(x.data[2*i:][:2])) }
 
 // runWitness launches a kernel as Triton's driver does: a tensor is its tensor map, then its shape and its strides.
-func runWitness(t *testing.T, name string, blocks int, values ...any) {
+func runWitness(t testing.TB, name string, blocks int, values ...any) {
 	t.Helper()
 	var launches map[string]program.Kernel
 	text, err := os.ReadFile(witnesses + "launches.json")
@@ -165,5 +165,13 @@ func TestBoxesWitness(t *testing.T) {
 				t.Fatalf("from %v, element %d is %v, want %v", corner, n, got, want)
 			}
 		}
+	}
+}
+
+func BenchmarkWideWitness(b *testing.B) {
+	rng := rand.New(rand.NewPCG(1, 2))
+	x, y, z := randomTensor(rng, "bf16", 1, 64, 2048), randomTensor(rng, "bf16", 1, 256, 2048), randomTensor(rng, "f16", 1, 64, 256)
+	for b.Loop() {
+		runWitness(b, "tma_bf16_nt_sm90a", 1, x, y, z)
 	}
 }

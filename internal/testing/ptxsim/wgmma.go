@@ -122,7 +122,7 @@ func (t *thread) readMatrix(descriptor uint64, n int, transposed bool) []line {
 		failf("a descriptor is taken to point into dynamic shared memory, and the kernel has none")
 	}
 	shared, width := &t.launch.variables[dynamic], 256>>mode
-	var held []int
+	held := make([]int, 0, 2*n)
 	piece := func(row, at int) []byte {
 		at += start + row/8*stride + row%8*width
 		_, offset := t.locate(sharedSpace, swizzle(shared.address+uint64(at), width), pieceBytes, pieceBytes)
@@ -139,7 +139,7 @@ func (t *thread) readMatrix(descriptor uint64, n int, transposed bool) []line {
 			}
 			elements := piece(i, 2*x/width*leading+2*x%width)
 			for j := range 8 {
-				copy(lines[x+j][2*i:], elements[2*j:][:2])
+				lines[x+j][2*i], lines[x+j][2*i+1] = elements[2*j], elements[2*j+1]
 			}
 		}
 	}
