@@ -169,6 +169,9 @@ func (t *thread) storePieces(pieces []piece) {
 		if p.inside == 0 {
 			continue
 		}
+		if p.inside < pieceBytes { // the manual says that it stops there, but an H100 has been seen to write the whole piece
+			failf("misaligned: the store crosses the end of a row whose bytes are no multiple of %d", pieceBytes)
+		}
 		from.hold(t, source, p.inside)
 		t.bulkReads.start(func(by visit) { from.letGo(t, by, source, p.inside) })
 		to, offset := t.locate(globalSpace, p.global, p.inside, pieceBytes)

@@ -8,8 +8,8 @@ import (
 	"github.com/dscc-dev/dscc/internal/program"
 )
 
-// wrapHopper makes a kernel k of body, for two warpgroups. There, %map is a tensor map of x, of 20 rows of 128 bytes in
-// boxes of 8; %d describes the start of tile; and full and empty are mbarriers for one arrival each, which all threads know of.
+// wrapHopper makes a kernel k of body, for two warpgroups. There, %map is a tensor map of x, of 20 rows of 136 bytes in
+// boxes of 8 by 128; %d describes the start of tile; and full and empty are mbarriers for one arrival each, which all threads know of.
 // Thread 0 alone has %first, and thread 128 alone has %other. The first warp has %warp, and the first warpgroup %group.
 func wrapHopper(body string) string {
 	return `.version 8.0
@@ -59,7 +59,7 @@ func TestHopperTraps(t *testing.T) {
 		signal, release = " mbarrier.arrive.shared::cta.b64 _, [full];", " mbarrier.arrive.shared::cta.b64 _, [empty];"
 		store           = " cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%map, {0, 16}], [tile]; cp.async.bulk.commit_group;"
 		stored, sent    = " cp.async.bulk.wait_group 0;", " cp.async.bulk.wait_group.read 0;"
-		readStored      = " ld.global.u32 %r0, [%x+2048];"
+		readStored      = " ld.global.u32 %r0, [%x+4096];"
 		copyAsync       = " cp.async.cg.shared.global [tile], [%x], 16;"
 		copied          = " cp.async.wait_all;"
 		consumers       = " bar.sync 1, 128;"
@@ -100,6 +100,9 @@ func TestHopperTraps(t *testing.T) {
 		{"stage, read with no fence", refill + only("warp", filled, read, lanesMeet, only("first", release)), "no fence.proxy.async"},
 		{"stage, released by one lane", refill + only("warp", filled, read, proxy, only("first", release)), "race on shared"},
 
+		{"wgmma, a warp waits for the others' result", ready + only("group", only("warp", await("empty", 0)), multiply, multiplied,
+			" setp.eq.u32 %p, %t, 32; @%p", release), "the rest of its warpgroup has not started"},
+
 		{"proxy, the writer's fence", ready + only("other", copyAsync, copied, proxy) + sync + multiply + multiplied, ""},
 		{"proxy, the reader's fence", ready + only("other", copyAsync, copied) + sync + proxy + multiply + multiplied, ""},
 		{"proxy, no fence", ready + only("other", copyAsync, copied) + sync + multiply, "no fence.proxy.async"},
@@ -110,9 +113,10 @@ func TestHopperTraps(t *testing.T) {
 		{"store", ready + only("first", write, proxy) + sync + only("other", store, stored, readStored, write), ""},
 		{"store, no fence", ready + only("first", write) + sync + only("other", store), "no fence.proxy.async"},
 		{"store, overwritten", ready + only("other", store, write), "still using offset 0 of tile"},
-		{"store, only read", ready + only("other", store, sent, write, readStored), "still writing offset 2048 of argument 0"},
+		{"store, only read", ready + only("other", store, sent, write, readStored), "still writing offset 4096 of argument 0"},
 		{"store, another thread's wait", ready + only("other", store) + only("first", sent) + sync + only("first", write), "still using offset 0 of tile"},
 		{"store, in flight at the end", ready + only("other", store), "the block exits with a copy"},
+		{"store, ragged row", ready + only("other", strings.Replace(store, "{0,", "{64,", 1)), "crosses the end of a row"},
 		{"store, negative coordinate", ready + only("other", strings.Replace(store, "16", "-1", 1)), "starts at the coordinate -1"},
 
 		{"mbarrier, orders", only("other", write, signal) + filled + read, ""},
@@ -152,7 +156,7 @@ func TestHopperTraps(t *testing.T) {
 		{"elect, not the first", only("warp", " elect.sync _|%p, -1;", only("p", write), only("first", read)), "uninitialised"},
 
 		{"registers", "@%group" + resize("inc", 216) + " @!%group" + resize("dec", 40), ""},
-		{"registers, more than the pool", "@%group" + resize("inc", 224) + " @!%group" + resize("dec", 40), "deadlock: the warp has 128 registers"},
+		{"registers, more than the pool", "@%group" + resize("inc", 224) + " @!%group" + resize("dec", 40), "deadlock: the warp waits for more registers"},
 		{"registers, wrong direction", resize("dec", 136), "wrong direction"},
 		{"registers, one warp", only("warp", resize("dec", 40)), "divergent warpgroup"},
 		{"registers, two counts", "@%warp" + resize("dec", 40) + " @!%warp" + resize("dec", 48), "divergent warpgroup"},
@@ -162,9 +166,9 @@ func TestHopperTraps(t *testing.T) {
 		t.Run(test.name, func(t *testing.T) {
 			m, err := Parse(wrapHopper(test.body))
 			check(t, err)
-			rows := program.TensorMap{ElementBytes: 2, Extents: []int{64, 20}, Strides: []int{128}, Box: []int{64, 8}, Swizzle: 128}
+			rows := program.TensorMap{ElementBytes: 2, Extents: []int{68, 20}, Strides: []int{256}, Box: []int{64, 8}, Swizzle: 128}
 			k := program.Kernel{Name: "k", Tasks: 1, Threads: 256, Shared: 2048, TensorMaps: []program.TensorMap{rows}}
-			expect(t, m.LaunchKernel(k, make([]byte, 20*128)), test.want)
+			expect(t, m.LaunchKernel(k, make([]byte, 20*256)), test.want)
 		})
 	}
 	for text, want := range map[string]string{

@@ -5,9 +5,11 @@
 //   - a race on shared or global memory, whatever order the threads happened to run in;
 //   - a read of shared memory that the block has not written;
 //   - a non-coherent load (ld.global.nc) of what the launch has written;
-//   - a barrier, a shuffle or a tensor-core instruction that some of its threads do not reach;
-//   - a use of what cp.async or wgmma writes, or a change to what wgmma reads, before the wait for it;
-//   - a wgmma without its fence, or that reads what a store wrote with no fence.proxy.async after it;
+//   - a barrier, a shuffle or a tensor-core instruction that some of its threads do not reach, or any other deadlock;
+//   - a use of what a copy or a wgmma writes, or a change to what it reads, before the wait for it, or an exit before that wait;
+//   - a wgmma without its fence, or a wgmma or a bulk copy that follows an ordinary access with no fence.proxy.async between;
+//   - a barrier or an mbarrier whose phases depend on how fast the warps run, or a wrong count of arrivals or bytes;
+//   - a tensor map that cuda.h forbids, or a setmaxnreg that the PTX ISA does;
 //   - an integer division by zero, or a loop that does not end.
 //
 // Approximate instructions, such as ex2.approx, and tensor-core sums return the nearest float32, which hardware need not.
@@ -83,9 +85,9 @@ type instruction struct {
 
 // warpOp is an instruction that waits for the lanes that a mask names and then runs once for them all.
 type warpOp struct {
-	mask  slot
-	ready func(*thread) bool             // nil if it waits for nothing else
-	run   func(lanes *[warpSize]*thread) // a lane that takes no part is nil
+	mask   slot
+	awaits func(*thread) string           // what else it is still waiting for, if anything; it may be nil
+	run    func(lanes *[warpSize]*thread) // a lane that takes no part is nil
 }
 
 // failure carries an error up from the depths of the parser or of a thread.

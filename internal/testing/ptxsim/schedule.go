@@ -101,7 +101,9 @@ func (l *launch) startBlock(block int) {
 	groups := make([]warpGroup, (len(l.warps)+groupWarps-1)/groupWarps)
 	for w := range l.warps {
 		lanes := l.threads[w*warpSize : min((w+1)*warpSize, len(l.threads))]
-		l.warps[w] = warp{lanes: lanes, group: &groups[w/groupWarps], registers: l.kernel.registersAtEntry()}
+		group := &groups[w/groupWarps]
+		group.warps = l.warps[w/groupWarps*groupWarps : w+1]
+		l.warps[w] = warp{lanes: lanes, group: group, registers: l.kernel.registersAtEntry()}
 		if n := len(l.kernel.registers); l.kernel.multiplies {
 			l.warps[w].products = products{busy: make([]int32, n), touched: make([]int32, n)}
 		}
@@ -164,7 +166,7 @@ func (l *launch) tryWarpOp(t *thread) (absent *thread) {
 			present[i] = other
 		}
 	}
-	if op.ready != nil && !op.ready(t) {
+	if op.awaits != nil && op.awaits(t) != "" {
 		return t
 	}
 	op.run(present)
@@ -190,7 +192,7 @@ func (l *launch) checkDeadlock() {
 		if absent := l.tryWarpOp(t); absent != t {
 			failf("divergent warp: thread %d is %s, or has another mask", absent.index, absent.position())
 		}
-		failf("deadlock: the warp has %d registers, and the block's pool has %d more for one warp", t.warp.registers, l.spareRegisters)
+		failf("deadlock: the warp waits for %s", t.last().warp.awaits(t))
 	}
 	var waits []string
 	for _, b := range l.mbarriers {

@@ -160,7 +160,7 @@ func TestWarpGroupTraps(t *testing.T) {
 		start + commit + use:                             "not waited for: a wgmma is still using one",
 		start + wait + use:                               "not waited for: a wgmma is still using one",
 		start + commit + sync + overwrite:                "still using offset 0 of tile",
-		start + commit + wait + overwrite:                "race on shared",
+		start + commit + wait + overwrite:                "still using offset 0 of tile",
 		start + commit + wait + use + multiply:           "no wgmma.fence",
 		proxy + sync + multiply:                          "no wgmma.fence",
 		sync + fence + multiply:                          "no fence.proxy.async",

@@ -9,6 +9,7 @@ const (
 
 // warpGroup is four neighbouring warps, which must all run the same wgmma and setmaxnreg instructions.
 type warpGroup struct {
+	warps   []warp
 	trace   []step    // of those instructions, as far as the foremost warp has come
 	resizes [][]visit // for each setmaxnreg, the warps that have run it
 }
@@ -38,7 +39,7 @@ func (s *statement) wholeGroup(run func(w *warp, lanes *[warpSize]*thread)) {
 // checkWarpGroups is for when all warps have exited.
 func (l *launch) checkWarpGroups() {
 	for i := range l.warps {
-		if w := &l.warps[i]; w.traced != len(w.group.trace) || w.traced > 0 && i >= len(l.warps)/groupWarps*groupWarps {
+		if w := &l.warps[i]; w.traced != len(w.group.trace) || w.traced > 0 && len(w.group.warps) < groupWarps {
 			l.current = &w.lanes[0]
 			failf("divergent warpgroup: not all of its %d warps have run the same wgmma and setmaxnreg instructions", groupWarps)
 		}
@@ -86,5 +87,10 @@ func setMaxRegisters(s *statement) {
 		t.launch.spareRegisters += w.registers - n
 		w.registers, w.resizes = n, w.resizes+1
 	})
-	s.warp.ready = func(t *thread) bool { return !grows || n-t.warp.registers <= t.launch.spareRegisters }
+	s.warp.awaits = func(t *thread) string {
+		if n-t.warp.registers > t.launch.spareRegisters && grows {
+			return "more registers than the block's pool has"
+		}
+		return ""
+	}
 }

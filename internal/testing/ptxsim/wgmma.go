@@ -11,6 +11,7 @@ import (
 // products is the state of one warp's multiplies.
 type products struct {
 	queue
+	started int // the length of the warpgroup's trace at the last one
 	fences  int32
 	busy    []int32 // for each register, how many multiplies in flight use it
 	touched []int32 // for each register, how many fences came before the last other instruction that used it
@@ -31,6 +32,12 @@ func groupInstruction(s *statement) {
 			by.lanes = 0
 			w.products.wait(latest, by)
 		})
+		s.warp.awaits = func(t *thread) string {
+			if slices.ContainsFunc(t.warp.group.warps, func(w warp) bool { return w.traced < t.warp.products.started }) {
+				return "a wgmma that the rest of its warpgroup has not started"
+			}
+			return ""
+		}
 	}
 }
 
@@ -84,6 +91,7 @@ func groupMultiply(s *statement) {
 		}
 		f.multiply(lanes, rows, t.readMatrix(t.registers[b], columns, transposed[1]), sums, addends)
 		p.hold(held)
+		p.started = w.traced
 	})
 }
 
