@@ -69,9 +69,9 @@ const (
 	PointTo  // the address of Buffer[Args[0] + Imm]
 
 	For    // from Args[0] while below Args[1] by Imm, carrying Args[2:]
-	If     // Body if Args[0], otherwise Else
+	If     // Body if Args[0], otherwise Else; it gives what Body yields, or else Args[1:]
 	Asm    // the inline assembly Name, which has Lanes results
-	Result // what the For in Args[0] carried last, or what the Asm gave; number Imm
+	Result // what the For in Args[0] carried last, or what the If or the Asm gave; number Imm
 )
 
 // Value is an op and what it defines.
@@ -117,6 +117,7 @@ type Block struct {
 	parent  *Block
 	depth   int
 	guarded bool // a branch of an If: a load is in bounds only inside it
+	rare    bool // a branch that is seldom taken, and so keeps its ops
 	closed  bool
 }
 

@@ -57,7 +57,7 @@ func (c warpCores) multiply(sums []*loop.Value, stage index.Index, depth int) []
 		}
 		var next []*loop.Value
 		for x := 0; x < c.height; x += fragmentRows {
-			a := c.a.loadFragments(stage, top.Plus(x), k)
+			a := c.a.leftFragments(stage, top, x, k)
 			for _, b := range right {
 				next = append(next, c.accumulate(text, sums[len(next):][:fragmentSums], slices.Concat(a, b)...)...)
 			}
@@ -67,11 +67,16 @@ func (c warpCores) multiply(sums []*loop.Value, stage index.Index, depth int) []
 	return sums
 }
 
+// leftFragments is [operand.loadFragments] for the strip that is some rows below a warp's first, unless the operand is in registers already.
+func (o *operand) leftFragments(stage, top index.Index, down, k int) []*loop.Value {
+	if o.held == nil {
+		return o.loadFragments(stage, top.Plus(down), k)
+	}
+	return o.held[(down/fragmentRows*o.kTile+k)/(stepPieces*o.perPiece())*fragmentWords:][:fragmentWords]
+}
+
 // loadFragments loads 16 of x by two pieces of k, as four words: the two halves of x for one piece, then for the other.
 func (o *operand) loadFragments(stage, x index.Index, k int) []*loop.Value {
-	if o.held != nil {
-		return o.held[k/(stepPieces*o.perPiece())*fragmentWords:][:fragmentWords]
-	}
 	at := o.unflatten(o.member(warpSize), []int{stepPieces, 2, 8}) // which row this lane points to
 	rowX, rowK, layout := x.Add(at[1].Times(8)), at[0].Times(o.perPiece()).Plus(k), ""
 	if o.alongK {
