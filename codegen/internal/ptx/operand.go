@@ -92,6 +92,15 @@ func (o *operand) anyRow(positions index.Index) index.Index {
 }
 
 func (o *operand) perPiece() int { return pieceBytes / o.dtype.Size() }
+func (o *operand) perRow() int   { return rowBytes / o.dtype.Size() }
+
+// lines is how many runs of memory a staged k-tile has. If they are longer than a row, it is several bands of that many rows.
+func (o *operand) lines() int {
+	if o.alongK {
+		return o.tile
+	}
+	return o.kTile
+}
 
 func (o *operand) flat(item, x, k index.Index) index.Index {
 	if o.side == 0 {
@@ -136,11 +145,12 @@ func (o *operand) canCopy() bool {
 
 // word is the position in shared memory of the piece that starts at (x, k) of a stage.
 func (o *operand) word(stage, x, k index.Index) index.Index {
-	row, column := x, k
+	line, along := x, k
 	if !o.alongK {
-		square, within := x.DivMod(o.Builder, o.kTile)
-		row, column = square.Times(o.kTile).Add(k), within
+		line, along = k, x
 	}
+	band, column := along.DivMod(o.Builder, o.perRow())
+	row := band.Times(o.lines()).Add(line)
 	_, phase := row.DivMod(o.Builder, swizzleRows)
 	position := o.Op(loop.Xor, o.int32(column.Div(o.Builder, o.perPiece())), o.int32(phase))
 	row = stage.Times(o.pitch).Add(o.origin).Add(row)
@@ -171,8 +181,8 @@ func (o *operand) fetch(kTile, stage index.Index, wanted *loop.Value) (pieces []
 		return nil
 	}
 	n, lanes := o.perPiece(), index.Lanes(o.Builder, o.perPiece())
-	for first := 0; first < o.tile*swizzleRows; first += o.threads {
-		x, k := o.distribute(first, swizzleRows)
+	for first := 0; first < o.tile*o.kTile/n; first += o.threads {
+		x, k := o.distribute(first, o.kTile/n)
 		k = k.Times(n)
 		sourceX, sourceK := x, k.Add(lanes)
 		if !o.alongK {
