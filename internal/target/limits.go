@@ -44,13 +44,15 @@ type GPU struct {
 	NarrowFloats  []ir.DType // those that it converts in one instruction, and that its tensor cores multiply
 	HasWarpGroups bool       // four warps can multiply together, straight from shared memory
 
+	ProcessorSharedBytes int // for all the blocks on a processor of the GPU that it is tiled for
+
 	processors int // of an A100, an RTX 4090 or an H100
 }
 
 var gpus = map[string]GPU{
-	"sm_80":  {processors: 108, SharedBytes: 99 << 10, NarrowFloats: []ir.DType{ir.F16, ir.BF16}},
-	"sm_89":  {processors: 128, SharedBytes: 99 << 10, NarrowFloats: []ir.DType{ir.F16, ir.BF16, ir.E4M3, ir.E5M2}},
-	"sm_90a": {processors: 132, SharedBytes: 227 << 10, NarrowFloats: []ir.DType{ir.F16, ir.BF16, ir.E4M3, ir.E5M2}, HasWarpGroups: true},
+	"sm_80":  {processors: 108, ProcessorSharedBytes: 164 << 10, SharedBytes: 99 << 10, NarrowFloats: []ir.DType{ir.F16, ir.BF16}},
+	"sm_89":  {processors: 128, ProcessorSharedBytes: 100 << 10, SharedBytes: 99 << 10, NarrowFloats: []ir.DType{ir.F16, ir.BF16, ir.E4M3, ir.E5M2}},
+	"sm_90a": {processors: 132, ProcessorSharedBytes: 228 << 10, SharedBytes: 227 << 10, NarrowFloats: []ir.DType{ir.F16, ir.BF16, ir.E4M3, ir.E5M2}, HasWarpGroups: true},
 }
 
 // GPU describes t's generation. It is zero for a CPU.
@@ -88,7 +90,8 @@ func (t Target) MatMul() MatMulLimits {
 
 // ChainLimits bounds the kernels that fuse a chain of matmuls, such as an attention.
 type ChainLimits struct {
-	MinColumns, MaxColumns int  // of the sums that a chain keeps for each row, in a GPU's registers or a CPU's cache
+	MinColumns, MaxColumns int  // of a product
+	MaxSums                int  // that a chain keeps for each row, of all its products, in a GPU's registers or a CPU's cache
 	MinLength              int  // fewer rows of queries or keys are not worth a chain
 	MinKeysPerColumn       int  // in float32: with no more keys than this for each column of a head, scores cost less to store than to compute again
 	TakesRunningMax        bool // it finds a softmax's maximum in the sweep that needs it
@@ -98,7 +101,7 @@ type ChainLimits struct {
 // Chain gives t's limits.
 func (t Target) Chain() ChainLimits {
 	if t.IsGPU() {
-		return ChainLimits{MinColumns: 2, MaxColumns: 128, MinLength: 16}
+		return ChainLimits{MinColumns: 2, MaxColumns: 128, MaxSums: 256, MinLength: 16}
 	}
-	return ChainLimits{MinColumns: 2, MaxColumns: 512, MinLength: 16, MinKeysPerColumn: 2, TakesBounds: true, TakesRunningMax: true}
+	return ChainLimits{MinColumns: 2, MaxColumns: 512, MaxSums: 512, MinLength: 16, MinKeysPerColumn: 2, TakesBounds: true, TakesRunningMax: true}
 }
