@@ -6,6 +6,7 @@ import (
 	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -56,11 +57,14 @@ const sumPadding = 8
 
 func (k *kernel) matMulNest() {
 	mm, s := k.loneMatMul(), k.schedule
-	mm.tiling = tiling{s.TileRows, s.TileColumns, s.Stages}
-	mm.a.tile, mm.b.tile = mm.rows, mm.columns
-	mm.a.pitch, mm.b.pitch, mm.b.origin = mm.rows+mm.columns, mm.rows+mm.columns, index.Const(mm.rows)
-	mm.shared = k.Buffer(loop.Local, loop.F32, max(mm.stages*(mm.rows+mm.columns)*rowWords, mm.rows*(mm.columns+sumPadding)))
-	mm.findTile()
+	mm.setTile(s)
+	if s.Persistent {
+		mm.persistentNest()
+		return
+	}
+	mm.shared = k.Buffer(loop.Local, loop.F32, max(mm.stages*mm.stageBytes()/4, mm.rows*(mm.columns+sumPadding)))
+	mm.launch(mm.grid().Size())
+	mm.findTile(mm.block)
 	switch {
 	case mm.a.dtype == ir.F32:
 		mm.cores = scalarCores{matMul: mm, across: 16}
@@ -72,6 +76,13 @@ func (k *kernel) matMulNest() {
 	mm.eachGroup(func() { mm.epilogue([]*matMul{mm}, mm.sum()) })
 }
 
+// setTile gives a lone product its tile, and lays both operands in each stage.
+func (mm *matMul) setTile(s program.KernelSchedule) {
+	mm.tiling = tiling{s.TileRows, s.TileColumns, s.Stages}
+	mm.a.tile, mm.b.tile = mm.rows, mm.columns
+	mm.a.pitch, mm.b.pitch, mm.b.origin = mm.rows+mm.columns, mm.rows+mm.columns, index.Const(mm.rows)
+}
+
 // loneMatMul is the product of a matmul kernel, whose operands are staged the way that they lie in memory.
 func (k *kernel) loneMatMul() *matMul {
 	mm := k.newMatMul(k.Anchor())
@@ -81,9 +92,6 @@ func (k *kernel) loneMatMul() *matMul {
 }
 
 func (k *kernel) newMatMul(product *ir.Value) *matMul {
-	if product.Limited != ir.Unlimited {
-		ir.Fail("only a CPU's matmul takes a limit")
-	}
 	mm := &matMul{kernel: k, product: product, m: product.Dim(-2), n: product.Dim(-1), k: product.Args[0].Dim(-1)}
 	mm.batch = product.Size() / (mm.m * mm.n)
 	mm.a, mm.b = mm.newOperand(0, mm.m), mm.newOperand(1, mm.n)
@@ -93,6 +101,7 @@ func (k *kernel) newMatMul(product *ir.Value) *matMul {
 
 func (mm *matMul) kTiles() int          { return index.CeilDiv(mm.k, mm.kTile) }
 func (mm *matMul) isFP8() bool          { return mm.a.dtype.IsFP8() }
+func (mm *matMul) stageBytes() int      { return (mm.rows + mm.columns) * rowBytes }
 func (mm *matMul) onlyCopies() bool     { return mm.a.copied && mm.b.copied }
 func (mm *matMul) usesWarpGroups() bool { return mm.HasWarpGroups && mm.a.dtype != ir.F32 }
 
@@ -101,20 +110,26 @@ func (mm *matMul) zeros() []*loop.Value {
 	return slices.Repeat([]*loop.Value{mm.Float(0)}, mm.rows*mm.columns/mm.threads)
 }
 
-// findTile numbers the tiles down a band of a few rows of them before it goes across,
+// grid numbers the tiles down a band of a few rows of them before it goes across,
 // so that the blocks that run together share their operands in the second-level cache.
-func (mm *matMul) findTile() {
+func (mm *matMul) grid() ir.Shape {
 	down, band := index.CeilDiv(mm.m, mm.rows), mm.schedule.BlockRows/mm.rows
-	grid := ir.Shape{mm.batch, down / band, index.CeilDiv(mm.n, mm.columns), band}
-	mm.launch(grid.Size())
-	at := mm.unflatten(mm.block, grid)
-	mm.item, mm.a.first, mm.b.first = at[0], at[1].Times(band).Add(at[3]).Times(mm.rows), at[2].Times(mm.columns)
+	return ir.Shape{mm.batch, down / band, index.CeilDiv(mm.n, mm.columns), band}
 }
 
-// depth is the k-tiles that the tile must sum: all of them, unless a triangle is zero or there are groups. The count may be negative.
+// findTile makes a tile of the grid the one that code is built for.
+func (mm *matMul) findTile(number index.Index) {
+	grid := mm.grid()
+	at := mm.unflatten(number, grid)
+	mm.item, mm.a.first, mm.b.first = at[0], at[1].Times(grid[3]).Add(at[3]).Times(mm.rows), at[2].Times(mm.columns)
+}
+
+// depth is the k-tiles that the tile must sum: all of them, unless a triangle is zero or there are groups or a limit. The count may be negative.
 func (mm *matMul) depth() (first index.Index, count *loop.Value) {
 	if mm.product.Grouped != "" {
 		return mm.ownKTiles()
+	} else if mm.product.Limited != ir.Unlimited {
+		return first, mm.kTilesWithinLimit()
 	}
 	all, bottom := mm.Index(mm.kTiles()), mm.a.first.Plus(mm.rows-1)
 	switch mm.product.Triangle {
@@ -154,31 +169,19 @@ func (mm *matMul) sum() []*loop.Value {
 	}
 
 	index.Each(mm.Builder, ahead, func(i index.Index) { fetch(i)(); mm.commitCopies() })
-	zeros, depth := mm.zeros(), min(mm.k, mm.kTile)
-	sums := mm.Fold(mm.Index(0), count, 1, zeros, func(counter *loop.Value, sums []*loop.Value) []*loop.Value {
+	sums := mm.Fold(mm.Index(0), count, 1, mm.zeros(), func(counter *loop.Value, sums []*loop.Value) []*loop.Value {
 		i, store := index.Of(counter, mm.kTiles()), func() {}
 		mm.awaitCopies(ahead - 1)
 		if mm.usesWarpGroups() {
 			mm.showStores()
 		}
 		mm.barrier()
+		mm.clearPastLimit(first.Add(i), stageOf(i))
 		if refills {
 			store = fetch(i.Plus(ahead))
 		}
 		mm.commitCopies()
-		if !mm.isFP8() {
-			sums = mm.multiply(sums, stageOf(i), depth)
-			store()
-			return mm.finish(sums, lag)
-		}
-		// Tensor cores keep fewer bits of a sum of 8-bit products than a float32 has, so each k-tile starts from zero.
-		partial := mm.multiply(zeros, stageOf(i), depth)
-		store()
-		partial = mm.finish(partial, 0)
-		for i, sum := range sums {
-			partial[i] = mm.Op(loop.Add, sum, partial[i])
-		}
-		return partial
+		return mm.addKTile(sums, stageOf(i), store, func() {})
 	})
 	if lag > 0 {
 		sums = mm.finish(sums, 0)
@@ -186,6 +189,28 @@ func (mm *matMul) sum() []*loop.Value {
 	mm.awaitCopies(0)
 	mm.barrier()
 	return sums
+}
+
+// addKTile adds the product of a stage to the sums. It builds meanwhile once the multiply has begun, and then
+// finished once all but the latest [matMul.lag] multiplies have ended.
+func (mm *matMul) addKTile(sums []*loop.Value, stage index.Index, meanwhile, finished func()) []*loop.Value {
+	depth := min(mm.k, mm.kTile)
+	if !mm.isFP8() {
+		sums = mm.multiply(sums, stage, depth)
+		meanwhile()
+		sums = mm.finish(sums, mm.lag())
+		finished()
+		return sums
+	}
+	// Tensor cores keep fewer bits of a sum of 8-bit products than a float32 has, so each k-tile starts from zero.
+	partial := mm.multiply(mm.zeros(), stage, depth)
+	meanwhile()
+	partial = mm.finish(partial, 0)
+	finished()
+	for i, sum := range sums {
+		partial[i] = mm.Op(loop.Add, sum, partial[i])
+	}
+	return partial
 }
 
 // epilogue lays the sums over the stages. One loop then holds the only copy of the ops, and its accesses are wide.

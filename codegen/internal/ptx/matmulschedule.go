@@ -1,12 +1,11 @@
 package ptx
 
 import (
-	"slices"
-
 	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/schedule"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -16,36 +15,51 @@ import (
 const (
 	maxAccumulators = 128 // in a thread's registers
 	maxTile         = 256 // the widest wgmma
-	warpWidth       = 32  // columns of a warp's part of a tile, under mma.sync
+	minTile         = 64
+	maxStages       = 8  // of a persistent block
+	warpWidth       = 32 // columns of a warp's part of a tile, under mma.sync
 )
 
-// choose takes the largest tile that the matrices fill and that leaves few processors idle.
-func (mm *matMul) choose() program.KernelSchedule {
-	limits := mm.target.MatMul()
-	s := program.KernelSchedule{TileRows: limits.MinTile, TileColumns: limits.MinTile, Warps: 4, Stages: 4}
-	large := []program.KernelSchedule{{TileRows: 128, TileColumns: 128, Warps: 8, Stages: 3}}
-	if mm.usesWarpGroups() {
-		large = []program.KernelSchedule{
-			{TileRows: 128, TileColumns: 256, Warps: 8, Stages: 4},
-			{TileRows: 128, TileColumns: 128, Warps: 8, Stages: 4},
+func (mm *matMul) choose() program.KernelSchedule { return mm.schedules()[0] }
+
+// schedules has one for each tiling that suits the operands, in the order of the target's cost model.
+func (mm *matMul) schedules() (ranked []program.KernelSchedule) {
+	product := target.Product{Batch: mm.batch, M: mm.m, N: mm.n, K: mm.k, DType: mm.a.dtype}
+	product.EpilogueInstructions, product.EpilogueBytes = mm.epilogueCost()
+	for _, t := range mm.target.Tilings(product) {
+		s := program.KernelSchedule{TileRows: t.Rows, TileColumns: t.Columns, Warps: t.Warps, Persistent: t.Persistent, PingPong: t.PingPong}
+		// Operands that pass through registers need those for more than the sums.
+		crowded := !mm.onlyCopies() && t.Rows*t.Columns > maxAccumulators/2*t.Warps*warpSize
+		if s.Persistent && mm.canPersist(s) || !s.Persistent && !crowded {
+			s.BlockRows, s.Stages, s.Lanes = mm.band(s)*s.TileRows, mm.stagesFor(s), mm.epilogueLanes()
+			ranked = append(ranked, s)
 		}
-		if mm.isFP8() || !mm.onlyCopies() { // these need registers for more than the sums
-			large = large[1:]
-		}
 	}
-	fills := func(s program.KernelSchedule) bool {
-		blocks := mm.batch * index.CeilDiv(mm.m, s.TileRows) * index.CeilDiv(mm.n, s.TileColumns)
-		return 4*mm.m > 3*s.TileRows && 4*mm.n > 3*s.TileColumns && 4*blocks >= 3*limits.Concurrent
-	}
-	if i := slices.IndexFunc(large, fills); i >= 0 {
-		s = large[i]
-	}
-	band := 8 // tiles down a cache block
+	return ranked
+}
+
+func (mm *matMul) canPersist(s program.KernelSchedule) bool {
+	mm.setTile(s)
+	_, ok := mm.tensorMaps()
+	return ok
+}
+
+// band is how many tiles go down a cache block. A wave then covers about a square, which needs the least of the operands.
+func (mm *matMul) band(s program.KernelSchedule) int {
+	const most = 16
+	band := most
 	for index.CeilDiv(mm.m, s.TileRows)%band != 0 {
 		band--
 	}
-	s.BlockRows, s.Stages, s.Lanes = band*s.TileRows, min(s.Stages, mm.kTiles()), mm.epilogueLanes()
-	return s
+	return band
+}
+
+func (mm *matMul) stagesFor(s program.KernelSchedule) int {
+	stage := (s.TileRows + s.TileColumns) * rowBytes
+	if s.Persistent {
+		return min((mm.SharedBytes-s.Warps*patchSums*4)/(stage+2*mbarrierBytes), maxStages)
+	}
+	return min(mm.SharedBytes/stage, 4, mm.kTiles())
 }
 
 func (mm *matMul) epilogueLanes() int { return dividing(mm.widestLanes(), mm.n, element.Run(mm.Func)) }
@@ -57,23 +71,37 @@ func warpHeight(s program.KernelSchedule) int {
 
 func (mm *matMul) check(c *schedule.Checker) {
 	c.PowerOfTwo(&c.Warps, 2, maxWarps)
-	c.PowerOfTwo(&c.TileRows, mm.target.MatMul().MinTile, maxTile)
-	c.PowerOfTwo(&c.TileColumns, mm.target.MatMul().MinTile, maxTile)
-	threads, sums := c.Warps*warpSize, c.TileRows*c.TileColumns
+	c.PowerOfTwo(&c.TileRows, minTile, maxTile)
+	if mm.usesWarpGroups() {
+		c.Multiple(&c.TileColumns, minTile, maxTile)
+	} else {
+		c.PowerOfTwo(&c.TileColumns, minTile, maxTile)
+	}
+	c.Require(&c.PingPong, c.Persistent || !c.PingPong, "left out unless the block is persistent")
+	c.Require(&c.Persistent, !c.Persistent || mm.canPersist(c.KernelSchedule), "left out, for TMA cannot fetch these operands in these tiles")
+	sharing, sums := c.Warps, c.TileRows*c.TileColumns
+	if c.PingPong {
+		sharing /= consumerGroups
+	}
 	if mm.isFP8() { // each k-tile has partial sums of its own
 		sums *= 2
 	}
-	c.Require(&c.Warps, sums <= maxAccumulators*threads, "enough for %d sums to fit in their registers", sums)
+	c.Require(&c.Warps, sums <= maxAccumulators*sharing*warpSize, "enough for %d sums to fit in their registers", sums)
 	switch {
+	case c.Persistent:
+		c.Require(&c.Warps, c.Warps == consumerGroups*groupWarps, "%d in a persistent block", consumerGroups*groupWarps)
+		c.Require(&c.TileRows, c.TileRows >= sharing*fragmentRows, "at least %d for each warp that shares the tile", fragmentRows)
 	case mm.usesWarpGroups():
 		c.Require(&c.Warps, c.Warps*fragmentRows == c.TileRows, "one for each %d rows of the tile", fragmentRows)
 	case mm.a.dtype != ir.F32:
 		c.Require(&c.Warps, c.Warps*warpWidth >= c.TileColumns, "at least one for each %d columns of the tile", warpWidth)
 	}
-	idles := mm.a.transposed && threads > 2*c.TileRows || mm.b.transposed && threads > 2*c.TileColumns
-	c.Require(&c.Warps, !idles, "few enough for every thread to transpose a part of an 8-bit operand")
-	c.Multiple(&c.Stages, 1, mm.kTiles())
-	c.Require(&c.Stages, c.Stages >= min(2+mm.lag(), mm.kTiles()), "at least %d, to fetch while it multiplies", min(2+mm.lag(), mm.kTiles()))
+	least, most := min(2+mm.lag(), mm.kTiles()), mm.kTiles()
+	if c.Persistent {
+		least, most = 2, maxStages
+	}
+	c.Multiple(&c.Stages, 1, most)
+	c.Require(&c.Stages, c.Stages >= least, "at least %d, to fetch while it multiplies", least)
 	c.Multiple(&c.BlockRows, c.TileRows, mm.m)
 	down := index.CeilDiv(mm.m, c.TileRows)
 	c.Require(&c.BlockRows, down%(c.BlockRows/c.TileRows) == 0, "a divisor of the %d rows that the tiles cover", down*c.TileRows)

@@ -47,9 +47,9 @@ type kernel struct {
 	schedule        program.KernelSchedule
 	blocks, threads int
 	block, thread   index.Index
-	team            int // how many threads share a row
-	tiles           int // units of work, if the blocks take several each
-	ownBarrier      int // in a warp-specialised block, that of the role that code is being built for
+	team            int          // how many threads share a row
+	tiles           int          // units of work, if the blocks take several each
+	ownBarrier      *index.Index // in a warp-specialised block, that of the role that code is being built for
 	maps            []*tensorMap
 }
 

@@ -36,22 +36,28 @@ func (k *kernel) specialise(producerRegisters int, produce, consume func()) {
 	own, lane := k.split(thread, k.threads/warpSize, warpSize)
 	warp := k.Together("llvm.nvvm.shfl.sync.idx.i32", loop.I32, k.Int(loop.I32, -1), k.int32(own), k.Int(loop.I32, 0), k.Int(loop.I32, warpSize-1))
 
-	all, atEntry := k.threads, registerFile/k.threads/registerUnit*registerUnit
+	atEntry := registerFile / k.threads / registerUnit * registerUnit
 	role := func(first, threads, barrier int, change string, registers int, body func()) func() {
 		return func() {
 			if atEntry <= maxRegisters { // otherwise every thread has all that it can name
 				k.asm(fmt.Sprintf("setmaxnreg.%s.sync.aligned.u32 %d;", change, registers), 0)
 			}
 			within := k.Convert(k.Imm(loop.Add, warp, int64(-first/warpSize)), loop.I64)
-			k.thread, k.threads, k.ownBarrier = index.Of(within, threads/warpSize).Times(warpSize).Add(lane), threads, barrier
-			body()
-			k.thread, k.threads, k.ownBarrier = thread, all, 0
+			k.among(index.Of(within, threads/warpSize).Times(warpSize).Add(lane), threads, index.Const(barrier), body)
 		}
 	}
-	consumerRegisters := (atEntry*all - producerRegisters*groupThreads) / consumers / registerUnit * registerUnit
+	consumerRegisters := (atEntry*k.threads - producerRegisters*groupThreads) / consumers / registerUnit * registerUnit
 	k.If(k.Imm(loop.Lt, warp, int64(consumers/warpSize)),
 		role(0, consumers, consumersBarrier, "inc", consumerRegisters, consume),
 		role(consumers, groupThreads, producersBarrier, "dec", producerRegisters, produce))
+}
+
+// among builds body for some of the block's threads as if they were all of it. They have a named barrier of their own.
+func (k *kernel) among(thread index.Index, threads int, barrier index.Index, body func()) {
+	outerThread, outerThreads, outerBarrier := k.thread, k.threads, k.ownBarrier
+	k.thread, k.threads, k.ownBarrier = thread, threads, &barrier
+	body()
+	k.thread, k.threads, k.ownBarrier = outerThread, outerThreads, outerBarrier
 }
 
 // elect builds body for one thread of a role's first warp. With elect.sync, ptxas knows that it is alone.

@@ -54,8 +54,8 @@ func (k *kernel) split(i index.Index, count, n int) (q, r index.Index) {
 
 // barrier waits for all the threads of the block, or of this thread's role in it.
 func (k *kernel) barrier() {
-	if k.ownBarrier > 0 {
-		k.syncAt(index.Const(k.ownBarrier), k.threads)
+	if k.ownBarrier != nil {
+		k.syncAt(*k.ownBarrier, k.threads)
 	} else {
 		k.Together("llvm.nvvm.barrier0", loop.None)
 	}

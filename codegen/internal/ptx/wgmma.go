@@ -2,6 +2,7 @@ package ptx
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/dscc-dev/dscc/codegen/internal/index"
@@ -9,17 +10,35 @@ import (
 )
 
 // groupCores multiplies with wgmma, straight from shared memory and in the background.
-// A group of four warps has 64 whole rows of the tile.
+// A group of four warps has whole rows of the tile, in one or more strips of 64.
 type groupCores struct{ *matMul }
 
-const groupWarps = 4
+const (
+	groupWarps = 4
+	stripRows  = groupWarps * fragmentRows
+)
+
+// groupTop is the first row of the tile that this warpgroup has.
+func (c groupCores) groupTop() index.Index {
+	return c.thread.Div(c.Builder, groupThreads).Times(c.rows * groupThreads / c.threads)
+}
+
+// stripTop is the first row of the tile that this warp has in one of its group's strips.
+func (c groupCores) stripTop(strip index.Index) index.Index {
+	_, warp := c.thread.Div(c.Builder, warpSize).DivMod(c.Builder, groupWarps)
+	return c.groupTop().Add(strip.Times(stripRows)).Add(warp.Times(fragmentRows))
+}
+
+// stripSums is how many sums a thread has of a strip.
+func (c groupCores) stripSums() int { return stripRows * c.columns / groupThreads }
 
 func (c groupCores) position(i int) (row, column index.Index) {
-	row, column = c.positionInStrip(i)
-	return c.thread.Div(c.Builder, warpSize).Times(fragmentRows).Add(row), column
+	row, column = c.positionInStrip(i % c.stripSums())
+	return c.stripTop(index.Const(i / c.stripSums())).Add(row), column
 }
 
 // multiply is one piece of assembly, so that LLVM cannot move the sums to other registers in the middle of it.
+// Where they are all zero, the first step overwrites the registers, which then need not be cleared.
 func (c groupCores) multiply(sums []*loop.Value, stage index.Index, depth int) []*loop.Value {
 	step, layouts := stepPieces*c.a.perPiece(), ""
 	for _, o := range []*operand{c.a, c.b} {
@@ -27,22 +46,37 @@ func (c groupCores) multiply(sums []*loop.Value, stage index.Index, depth int) [
 			layouts += map[bool]string{true: ", 0", false: ", 1"}[o.alongK]
 		}
 	}
-	top := c.thread.Div(c.Builder, groupWarps*warpSize).Times(groupWarps * fragmentRows)
+	fresh, first := slices.Equal(sums, c.zeros()), 2*len(sums)
+	if fresh {
+		first = len(sums)
+	}
 	lines := []string{"wgmma.fence.sync.aligned;"}
 	var operands []*loop.Value
-	for k := 0; k < depth; k += step {
-		left := fmt.Sprint("$", 2*len(sums)+len(operands))
-		if c.a.held == nil {
-			operands = append(operands, c.a.describe(stage, top, k))
-		} else {
-			left = registers(2*len(sums)+len(operands), fragmentWords)
-			operands = append(operands, c.a.loadFragments(stage, top, k)...)
-		}
-		lines = append(lines, fmt.Sprintf("wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%v.%v %s, %s, $%d, 1, 1, 1%s;",
-			c.columns, step, c.a.dtype, c.b.dtype, registers(0, len(sums)), left, 2*len(sums)+len(operands), layouts))
-		operands = append(operands, c.b.describe(stage, index.Const(0), k))
+	name := func(values ...*loop.Value) int {
+		operands = append(operands, values...)
+		return first + len(operands) - len(values)
 	}
-	return c.accumulate(strings.Join(append(lines, "wgmma.commit_group.sync.aligned;"), "\n\t"), sums, operands...)
+	for k := 0; k < depth; k += step {
+		right, keep := name(c.b.describe(stage, index.Const(0), k)), 1
+		if fresh && k == 0 {
+			keep = 0
+		}
+		for strip := range len(sums) / c.stripSums() {
+			left, top := "", c.groupTop().Plus(strip*stripRows)
+			if c.a.held == nil {
+				left = fmt.Sprint("$", name(c.a.describe(stage, top, k)))
+			} else {
+				left = registers(name(c.a.loadFragments(stage, top, k)...), fragmentWords)
+			}
+			lines = append(lines, fmt.Sprintf("wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%v.%v %s, %s, $%d, %d, 1, 1%s;",
+				c.columns, step, c.a.dtype, c.b.dtype, registers(strip*c.stripSums(), c.stripSums()), left, right, keep, layouts))
+		}
+	}
+	text := strings.Join(append(lines, "wgmma.commit_group.sync.aligned;"), "\n\t")
+	if fresh {
+		return c.Asm(text, constrain(slices.Repeat([]string{"=f"}, len(sums)), operands), loop.F32, len(sums), operands...)
+	}
+	return c.accumulate(text, sums, operands...)
 }
 
 // showStores lets wgmma see what this thread has written to shared memory by ordinary stores or cp.async.
