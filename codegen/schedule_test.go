@@ -61,8 +61,12 @@ func TestInvalidSchedulesAreRefused(t *testing.T) {
 		{"sm_80", "map_bf16", func(s *schedule) { s.Team = 32 }, "the kernel reduces no columns"},
 		{"sm_80", "rows_bf16", func(s *schedule) { s.Team = 64 }, "one warp, or all 96 threads of the block"},
 		{"sm_80", "matmul_bf16", func(s *schedule) { s.Stages = 7 }, "needs 114688 bytes of shared memory, and a block on sm_80 has 101376"},
-		{"sm_90a", "matmul_bf16", func(s *schedule) { s.Stages = 2 }, "at least 3, to fetch while it multiplies"},
-		{"sm_90a", "matmul_bf16", func(s *schedule) { s.Warps = 8 }, "one for each 16 rows of the tile"},
+		{"sm_80", "matmul_bf16", func(s *schedule) { s.Persistent = true }, "TMA cannot fetch these operands"},
+		{"sm_80", "matmul_bf16", func(s *schedule) { s.PingPong = true }, "left out unless the block is persistent"},
+		{"sm_90a", "matmul_bf16", func(s *schedule) { s.Persistent, s.PingPong, s.Warps, s.Stages = false, false, s.TileRows/16, 2 }, "at least 3, to fetch while it multiplies"},
+		{"sm_90a", "matmul_bf16", func(s *schedule) { s.Persistent, s.PingPong, s.Warps, s.TileRows = false, false, 8, 64 }, "one for each 16 rows of the tile"},
+		{"sm_90a", "matmul_bf16", func(s *schedule) { s.Persistent, s.Warps = true, 4 }, "8 in a persistent block"},
+		{"sm_90a", "matmul_bf16", func(s *schedule) { s.Persistent, s.PingPong, s.TileRows, s.TileColumns = true, true, 128, 192 }, "enough for 24576 sums"},
 		{"sm_90a", "absent", func(*schedule) {}, `there is a schedule for "absent", but no kernel of that name`},
 	} {
 		to, code := generateFor(t, m, c.target)

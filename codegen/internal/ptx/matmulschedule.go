@@ -3,6 +3,7 @@ package ptx
 import (
 	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
+	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/codegen/internal/schedule"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/target"
@@ -62,7 +63,14 @@ func (mm *matMul) stagesFor(s program.KernelSchedule) int {
 	return min(mm.SharedBytes/stage, 4, mm.kTiles())
 }
 
-func (mm *matMul) epilogueLanes() int { return dividing(mm.widestLanes(), mm.n, element.Run(mm.Func)) }
+// epilogueLanes makes one access of the widest result. With two, each store would fill only half of every sector.
+func (mm *matMul) epilogueLanes() int {
+	lanes := maxLanes
+	for _, r := range mm.Func.Results {
+		lanes = min(lanes, loop.MaxAccess/r.DType.Size())
+	}
+	return dividing(lanes, mm.n, element.Run(mm.Func))
+}
 
 // warpHeight is the rows of a warp's part of a tile, under mma.sync.
 func warpHeight(s program.KernelSchedule) int {

@@ -31,25 +31,33 @@ func (k *kernel) specialise(producerRegisters int, produce, consume func()) {
 	k.Kernel.Alone = true
 	k.barrier()
 
-	// The shuffle tells ptxas that a warp's threads agree, so that it keeps what follows from this in uniform registers.
-	thread := index.Of(k.Register(threadRegister, true), k.threads)
-	own, lane := k.split(thread, k.threads/warpSize, warpSize)
-	warp := k.Together("llvm.nvvm.shfl.sync.idx.i32", loop.I32, k.Int(loop.I32, -1), k.int32(own), k.Int(loop.I32, 0), k.Int(loop.I32, warpSize-1))
-
+	warps := k.threads / warpSize
 	atEntry := registerFile / k.threads / registerUnit * registerUnit
 	role := func(first, threads, barrier int, change string, registers int, body func()) func() {
 		return func() {
 			if atEntry <= maxRegisters { // otherwise every thread has all that it can name
 				k.asm(fmt.Sprintf("setmaxnreg.%s.sync.aligned.u32 %d;", change, registers), 0)
 			}
-			within := k.Convert(k.Imm(loop.Add, warp, int64(-first/warpSize)), loop.I64)
-			k.among(index.Of(within, threads/warpSize).Times(warpSize).Add(lane), threads, index.Const(barrier), body)
+			// Finding the thread again keeps all that follows from it after the change. Before it, registers are scarce.
+			warp, lane := k.findWarp(warps)
+			within := index.Of(warp.Plus(-first/warpSize).Value(k.Builder, loop.I64), threads/warpSize)
+			k.among(within.Times(warpSize).Add(lane), threads, index.Const(barrier), body)
 		}
 	}
 	consumerRegisters := (atEntry*k.threads - producerRegisters*groupThreads) / consumers / registerUnit * registerUnit
-	k.If(k.Imm(loop.Lt, warp, int64(consumers/warpSize)),
+	warp, _ := k.findWarp(warps)
+	k.If(k.Imm(loop.Lt, k.int32(warp), int64(consumers/warpSize)),
 		role(0, consumers, consumersBarrier, "inc", consumerRegisters, consume),
 		role(consumers, groupThreads, producersBarrier, "dec", producerRegisters, produce))
+}
+
+// findWarp reads where in the block this thread is. The shuffle tells ptxas that a warp's threads agree,
+// so that it keeps what follows from the warp in uniform registers.
+func (k *kernel) findWarp(warps int) (warp, lane index.Index) {
+	thread := k.asm("mov.u32 $0, %tid.x;", 1)[0]
+	everyLane, last := k.Int(loop.I32, -1), k.Int(loop.I32, warpSize-1)
+	own := k.Together("llvm.nvvm.shfl.sync.idx.i32", loop.I32, everyLane, k.Imm(loop.DivUnsigned, thread, warpSize), k.Int(loop.I32, 0), last)
+	return index.Of(k.Convert(own, loop.I64), warps), index.Of(k.Convert(k.Op(loop.And, thread, last), loop.I64), warpSize)
 }
 
 // among builds body for some of the block's threads as if they were all of it. They have a named barrier of their own.

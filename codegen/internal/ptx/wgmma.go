@@ -87,12 +87,14 @@ func (c groupCores) finish(sums []*loop.Value, latest int) []*loop.Value {
 }
 
 // describe returns the matrix descriptor of a stage from (x, k) on. Its fields count pieces.
+// A step along k only adds a constant to its low half, so little has to be issued between two multiplies.
 func (o *operand) describe(stage, x index.Index, k int) *loop.Value {
 	const addressMask, leadingField, strideField, swizzle128 = 1<<14 - 1, 16, 32, 1 << 62
-	layout := int64(swizzle128 | swizzleRows*rowBytes/pieceBytes<<strideField) // from eight rows to the next eight
+	const high = swizzle128 | swizzleRows*rowBytes/pieceBytes<<strideField // from eight rows to the next eight
+	low := k / o.perPiece()
 	if !o.alongK {
-		layout |= int64(o.kTile*rowBytes/pieceBytes) << leadingField // from one square to the next
+		low = k*rowBytes/pieceBytes + o.kTile*rowBytes/pieceBytes<<leadingField // from one square to the next
 	}
-	start := o.Imm(loop.And, o.Imm(loop.DivUnsigned, o.address(stage, x, index.Const(k)), pieceBytes), addressMask)
-	return o.Imm(loop.Or, o.ZeroExtend(start, loop.I64), layout)
+	start := o.Imm(loop.And, o.Imm(loop.DivUnsigned, o.address(stage, x, index.Const(0)), pieceBytes), addressMask)
+	return o.Imm(loop.Or, o.ZeroExtend(o.Imm(loop.Add, start, int64(low)), loop.I64), high)
 }

@@ -101,7 +101,7 @@ func TestGPUMatMulInEveryLayout(t *testing.T) {
 		b.check().assemble(t, b.to.SM, map[string][]string{
 			"sm_80":  {`m16n8k16\S*bf16`, `ldmatrix\S*trans`, `cp\.async\.cg`},
 			"sm_89":  {`m16n8k32\S*e5m2\.e4m3`, `fma\.rn`},
-			"sm_90a": {`m64n256k16`, `m64n128k16`, `m64n64k16`, `m64n128k32\S*e4m3\.e5m2`},
+			"sm_90a": {`m64n128k16`, `m64n64k16`, `k32\S*e4m3\.e5m2`, `cp\.async\.cg`, `cp\.async\.bulk`},
 		}[b.to.SM]...)
 	})
 }
