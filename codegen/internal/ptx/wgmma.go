@@ -66,7 +66,7 @@ func (c groupCores) multiply(sums []*loop.Value, stage index.Index, depth int) [
 			if c.a.held == nil {
 				left = fmt.Sprint("$", name(c.a.describe(stage, top, k)))
 			} else {
-				left = registers(name(c.a.loadFragments(stage, top, k)...), fragmentWords)
+				left = registers(name(c.a.leftFragments(stage, top, 0, k)...), fragmentWords)
 			}
 			lines = append(lines, fmt.Sprintf("wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%v.%v %s, %s, $%d, %d, 1, 1%s;",
 				c.columns, step, c.a.dtype, c.b.dtype, registers(strip*c.stripSums(), c.stripSums()), left, right, keep, layouts))
