@@ -4,21 +4,48 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 )
 
-func TestGenerate(t *testing.T) {
-	model := t.TempDir()
-	check(t, os.CopyFS(model, os.DirFS(testdata+"hub/models/llama")))
-	write := func(name, text string) { check(t, os.WriteFile(filepath.Join(model, name), []byte(text), 0o644)) }
+// withTokenizer copies a tiny model, and gives it a letter for each token.
+func withTokenizer(t *testing.T, name string) (model string) {
+	model = t.TempDir()
+	check(t, os.CopyFS(model, os.DirFS(testdata+"hub/models/"+name)))
 	var vocabulary []string
 	for b := range 256 {
 		vocabulary = append(vocabulary, fmt.Sprintf("%q: %d", string(rune('А'+b)), b))
 	}
-	write("tokenizer.json", `{"decoder": {"type": "Fuse"}, "model": {"type": "BPE", "merges": [], "vocab": {`+strings.Join(vocabulary, ",")+`}}}`)
+	tokenizer := `{"decoder": {"type": "Fuse"}, "model": {"type": "BPE", "merges": [], "vocab": {` + strings.Join(vocabulary, ",") + `}}}`
+	check(t, os.WriteFile(filepath.Join(model, "tokenizer.json"), []byte(tokenizer), 0o644))
+	return model
+}
+
+// The prompt is one graph, which gives the first token, and each later token is one more. Another loads the weights.
+func TestGenerateOnTheStandInDriver(t *testing.T) {
+	if *standIn == "" {
+		t.Skip(".ci/checks/cuda runs this")
+	}
+	for name, frozen := range map[string]string{"llama": "nf4", "mixtral": "bf16"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			args := words("generate", withTokenizer(t, name), "--prompt", "ЖДИ", "--max-new-tokens", "6", "--json",
+				"--temperature", "1", "--set", "dscc.frozen_dtype="+frozen, "--device")
+			through := strings.Fields(*standIn)
+			onGPU := exec.CommandContext(t.Context(), through[0], words(through[1:], args, "cuda")...)
+			if got, want := expect(t, onGPU, exitOK, " 7 graph launches"), expect(t, command(t, args, "cpu"), exitOK); got != want {
+				t.Errorf("the GPU gives %s, and the CPU %s", got, want)
+			}
+		})
+	}
+}
+
+func TestGenerate(t *testing.T) {
+	model := withTokenizer(t, "llama")
+	write := func(name, text string) { check(t, os.WriteFile(filepath.Join(model, name), []byte(text), 0o644)) }
 	base := []string{"generate", model, "--max-new-tokens", "12", "--prompt"}
 	generate := func(args ...any) (result struct {
 		Tokens []int
