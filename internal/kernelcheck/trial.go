@@ -30,6 +30,7 @@ type Trial struct {
 	Kernel program.Kernel
 	Func   *ir.Func
 	Call   program.Instr
+	Origin string // where in the model it is first used
 
 	rounds []round // nil until [Trial.Expect]
 }
@@ -55,7 +56,7 @@ func Trials(part *program.Program, final *ir.Module) []*Trial {
 			k := part.Kernels[in.Kernel]
 			t := &Trial{Kernel: k, Func: funcs[k.Name], Call: in}
 			if id := fmt.Sprint(k.Name, t.owners()); !listed[id] && !k.Host && k.Tasks > 0 {
-				listed[id], trials = true, append(trials, t)
+				listed[id], t.Origin, trials = true, originOf(part, r.Name, in), append(trials, t)
 			}
 		}
 	}
@@ -71,17 +72,22 @@ func (t *Trial) owners() []int {
 	return owners
 }
 
-// String names the kernel and the module that it came from.
-func (t *Trial) String() string {
-	scope := t.Call.Scope
-	if named := slices.IndexFunc(t.Func.Values, func(v *ir.Value) bool { return v.Scope != "" }); scope == "" && named >= 0 {
-		scope = t.Func.Values[named].Scope
+// originOf names the module that a call came from. The optimizer and a model's outermost ops have none, so it falls back
+// on a parameter that the call works on, and then on its routine.
+func originOf(part *program.Program, routine string, call program.Instr) string {
+	if call.Scope != "" {
+		return fmt.Sprintf("module %q", call.Scope)
 	}
-	if scope == "" {
-		return "kernel " + t.Kernel.Name
+	for _, t := range part.Tensors {
+		ofParameter := t.Role == ir.Param || t.Role == ir.Working || t.Role == ir.Grad
+		if ofParameter && slices.Contains(call.Buffers, program.Span{Offset: t.Offset, Bytes: t.Bytes()}) {
+			return fmt.Sprintf("parameter %q", t.Name)
+		}
 	}
-	return fmt.Sprintf("kernel %s of module %q", t.Kernel.Name, scope)
+	return fmt.Sprintf("routine %q", routine)
 }
+
+func (t *Trial) String() string { return "kernel " + t.Kernel.Name + " of " + t.Origin }
 
 // poison is a NaN or a huge number in every type, and is no bool.
 const poison = 0x7f
