@@ -91,7 +91,7 @@ func (c groupCores) finish(sums []*loop.Value, latest int) []*loop.Value {
 func (o *operand) describe(stage, x index.Index, k int) *loop.Value {
 	const addressMask, leadingField, strideField, swizzle128 = 1<<14 - 1, 16, 32, 1 << 62
 	const high = swizzle128 | swizzleRows*rowBytes/pieceBytes<<strideField // from eight rows to the next eight
-	low := k / o.perPiece()
+	low := k/o.perRow()*o.lines()*swizzleRows + k%o.perRow()/o.perPiece()
 	if !o.alongK {
 		low = k*rowBytes/pieceBytes + o.kTile*rowBytes/pieceBytes<<leadingField // from one square to the next
 	}
