@@ -10,29 +10,57 @@ import (
 // number in a mixed radix, and each digit, or mode, has a stride. So [batch·tokens, heads·64] may be four modes.
 type layout struct {
 	argument *ir.Value
-	offset   int      // in elements, as strides are
+	offset   int      // in elements
 	axes     [][]mode // outermost first. An axis of extent 1 has no modes
+	joins    []*join  // each after those that it is made of
 }
 
-// mode is one digit of a position.
+// mode is one digit of a position. Its stride is in elements of memory, or else in positions of a join.
 type mode struct {
 	size, stride int
-	padding      *padding // if it is a part of an axis that ends in zeros
+	of           *join
 }
 
-// padding is an axis that ends in zeros. A reshape may cut it into several modes, as split-K does, which then share it.
-type padding struct{ extent, stride int }
+// join is some modes taken as one axis, so that it can be cut anew where they do not divide, or padded with zeros.
+// Split-K does both. A position on it is found first, and then taken apart into their digits.
+type join struct {
+	modes []mode
+	start int
+}
+
+func extentOf(modes []mode) int {
+	extent := 1
+	for _, m := range modes {
+		extent *= m.size
+	}
+	return extent
+}
+
+// join makes one mode of some size out of several.
+func (l *layout) join(modes []mode, size int) mode {
+	l.joins = append(l.joins, &join{modes: slices.Clone(modes)})
+	return mode{size, 1, l.joins[len(l.joins)-1]}
+}
+
+// modes lists those of all axes and joins.
+func (l *layout) modes() []mode {
+	all := slices.Concat(l.axes...)
+	for _, j := range l.joins {
+		all = append(all, j.modes...)
+	}
+	return all
+}
 
 // layoutOf follows a chain of views down to an argument. It is nil if the elements are computed, or lie in no such pattern.
 func layoutOf(v *ir.Value) *layout {
-	if v.Op == ir.OpArg {
+	switch {
+	case v.Size() == 0 || v.DType.IsQuantized():
+		return nil
+	case v.Op == ir.OpArg:
 		l := &layout{argument: v, axes: [][]mode{{{size: v.Size(), stride: 1}}}}
-		if v.Size() == 0 || v.DType.IsQuantized() || !l.reshape(v.Shape) {
-			return nil
-		}
+		l.reshape(v.Shape)
 		return l
-	}
-	if v.Op.Class() != ir.View || v.Size() == 0 {
+	case v.Op.Class() != ir.View:
 		return nil
 	}
 	if l := layoutOf(v.Args[0]); l != nil && l.follow(v) {
@@ -46,7 +74,7 @@ func (l *layout) follow(view *ir.Value) bool {
 	from := view.Args[0].Shape
 	switch view.Op {
 	case ir.OpReshape:
-		return l.reshape(view.Shape)
+		l.reshape(view.Shape)
 	case ir.OpTranspose:
 		before := slices.Clone(l.axes)
 		for i, axis := range view.Axes {
@@ -73,19 +101,19 @@ func (l *layout) follow(view *ir.Value) bool {
 	return true
 }
 
-// coalesced joins the neighbours among some modes that step through memory as one would.
-func coalesced(modes []mode) (joined []mode) {
+// coalesced merges the neighbours among some modes that step through memory as one would.
+func coalesced(modes []mode) (merged []mode) {
 	for _, m := range modes {
-		if last := len(joined) - 1; last >= 0 && joined[last].padding == m.padding && joined[last].stride == m.size*m.stride {
-			joined[last].size, joined[last].stride = joined[last].size*m.size, m.stride
+		if last := len(merged) - 1; last >= 0 && merged[last].of == m.of && merged[last].stride == m.size*m.stride {
+			merged[last].size, merged[last].stride = merged[last].size*m.size, m.stride
 		} else if m.size > 1 {
-			joined = append(joined, m)
+			merged = append(merged, m)
 		}
 	}
-	return joined
+	return merged
 }
 
-func (l *layout) reshape(shape ir.Shape) bool {
+func (l *layout) reshape(shape ir.Shape) {
 	modes := coalesced(slices.Concat(l.axes...))
 	l.axes = make([][]mode, len(shape))
 	for axis, n := range shape {
@@ -98,55 +126,47 @@ func (l *layout) reshape(shape ir.Shape) bool {
 				modes[0].size /= n
 				taken.size, taken.stride = n, taken.stride*modes[0].size
 			default:
-				return false
+				modes = slices.Replace(modes, 0, 2, l.join(modes[:2], extentOf(modes[:2])))
+				continue
 			}
 			l.axes[axis], n = append(l.axes[axis], taken), n/taken.size
 		}
 	}
-	return true
-}
-
-// outermost returns an axis's first mode, and how many positions one step of it spans. Only that mode can be cut or extended.
-func (l *layout) outermost(axis int) (m *mode, unit int) {
-	if len(l.axes[axis]) == 0 {
-		return nil, 0
-	}
-	unit = 1
-	for _, inner := range l.axes[axis][1:] {
-		unit *= inner.size
-	}
-	return &l.axes[axis][0], unit
 }
 
 func (l *layout) slice(axis, start, step, n int) bool {
-	m, unit := l.outermost(axis)
-	if m == nil || step < 1 || start%unit != 0 || n%unit != 0 || step > 1 && unit > 1 {
+	modes := l.axes[axis]
+	if len(modes) == 0 || step < 1 {
 		return false
 	}
-	skipped := start / unit * m.stride
-	if p := m.padding; p != nil {
-		if p.extent -= skipped / p.stride; p.extent <= 0 {
-			return false
-		}
+	unit := extentOf(modes[1:])
+	if unit > 1 && (start%unit != 0 || n%unit != 0 || step > 1) {
+		modes, unit = []mode{l.join(modes, extentOf(modes))}, 1
 	}
-	l.offset, m.size, m.stride = l.offset+skipped, n/unit, m.stride*step
-	l.axes[axis] = coalesced(l.axes[axis])
+	first := &modes[0]
+	if first.of == nil {
+		l.offset += start / unit * first.stride
+	} else {
+		first.of.start += start / unit * first.stride
+	}
+	first.size, first.stride = n/unit, first.stride*step
+	l.axes[axis] = coalesced(modes)
 	return true
 }
 
 func (l *layout) pad(axis, start, step, n int) bool {
-	m, unit := l.outermost(axis)
-	if m == nil || m.stride == 0 || start != 0 || step != 1 || n%unit != 0 || n/unit < m.size || !m.endsInZeros() {
+	modes := l.axes[axis]
+	if len(modes) == 0 || start != 0 || step != 1 || !modes[0].endsInZeros() {
 		return false
 	}
-	if m.padding == nil {
-		m.padding = &padding{m.size, m.stride}
-	}
-	m.size = n / unit
+	l.axes[axis] = []mode{l.join(modes, n)}
 	return true
 }
 
-// endsInZeros reports whether a tensor map's extent can make zeros of all that lies past the mode's last digit.
+// endsInZeros reports whether every digit past the mode's last is past the extent of some axis of memory, where TMA reads zeros.
 func (m mode) endsInZeros() bool {
-	return m.padding == nil || m.size*m.stride >= m.padding.extent*m.padding.stride
+	if m.of == nil {
+		return m.stride > 0
+	}
+	return m.of.start+m.size*m.stride >= extentOf(m.of.modes) && m.of.modes[0].endsInZeros()
 }

@@ -28,11 +28,9 @@ const (
 // is zero where it crosses the matrix's edge. A box that lies wholly outside the matrix may hold anything.
 type tensorMap struct {
 	program.TensorMap
-	digits [3][]digit // of an item of the batch, a line, and a position along the line
+	*layout         // with three axes: an item of the batch, a line, and a position along the line
+	inMemory []mode // the map's axes
 }
-
-// digit is a mode of a [layout] as a map sees it: each step of it is some steps along one of the map's axes, or none if it is broadcast.
-type digit struct{ size, axis, steps int }
 
 // mapOf describes v, whose lines are its rows or else its columns, for boxes of some lines. It is nil if TMA cannot copy them.
 func (k *kernel) mapOf(v *ir.Value, ofRows bool, lines int) *tensorMap {
@@ -41,63 +39,83 @@ func (k *kernel) mapOf(v *ir.Value, ofRows bool, lines int) *tensorMap {
 		return nil
 	}
 	rank, size := v.Rank(), v.DType.Size()
-	parts := [3][]mode{coalesced(slices.Concat(l.axes[:rank-2]...)), l.axes[rank-2], l.axes[rank-1]}
+	l.axes = [][]mode{coalesced(slices.Concat(l.axes[:rank-2]...)), l.axes[rank-2], l.axes[rank-1]}
 	if !ofRows {
-		parts[1], parts[2] = parts[2], parts[1]
+		l.axes[1], l.axes[2] = l.axes[2], l.axes[1]
 	}
 
-	// Each mode is an axis of the map, but for those that share a padding. The driver wants them in the order of their strides.
-	var axes []*padding
-	axisOf := map[mode]*padding{}
-	for _, m := range slices.Concat(parts[:]...) {
-		if axisOf[m] = cmp.Or(m.padding, &padding{m.size, m.stride}); m.stride > 0 && !slices.Contains(axes, axisOf[m]) {
-			axes = append(axes, axisOf[m])
-		}
-	}
-	slices.SortFunc(axes, func(a, b *padding) int { return cmp.Compare(a.stride, b.stride) })
-	t := &tensorMap{TensorMap: program.TensorMap{
+	// Each mode that steps through memory is an axis of the map. The driver wants them in the order of their strides.
+	t := &tensorMap{layout: l, TensorMap: program.TensorMap{
 		Buffer: slices.Index(k.Func.Args(), l.argument), Offset: l.offset * size, ElementBytes: size, Swizzle: rowBytes,
 	}}
-	for _, axis := range axes {
-		t.Extents, t.Strides, t.Box = append(t.Extents, axis.extent), append(t.Strides, axis.stride*size), append(t.Box, 1)
+	t.inMemory = slices.DeleteFunc(l.modes(), func(m mode) bool { return m.of != nil || m.stride == 0 })
+	slices.SortFunc(t.inMemory, func(a, b mode) int { return cmp.Compare(a.stride, b.stride) })
+	for _, m := range t.inMemory {
+		t.Extents, t.Strides, t.Box = append(t.Extents, m.size), append(t.Strides, m.stride*size), append(t.Box, 1)
 	}
-	for i, modes := range parts {
-		for _, m := range modes {
-			t.digits[i] = append(t.digits[i], digit{m.size, max(slices.Index(axes, axisOf[m]), 0), m.stride / max(axisOf[m].stride, 1)})
-		}
-	}
-	if !t.setBox(parts[1], t.digits[1], lines) || !t.setBox(parts[2], t.digits[2], rowBytes/size) ||
-		t.digits[2][len(t.digits[2])-1].axis != 0 || !t.isEncodable() {
+	if t.setBox(l.axes[2], rowBytes/size) != 0 || t.setBox(l.axes[1], lines) <= 0 || !t.isEncodable() {
 		return nil
 	}
 	t.Strides = t.Strides[1:]
 	return t
 }
 
-// setBox gives the box one of its sides, which must lie within the innermost of some modes.
-func (t *tensorMap) setBox(modes []mode, digits []digit, side int) bool {
-	last := len(modes) - 1
-	if last < 0 || digits[last].steps != 1 || t.Box[digits[last].axis] != 1 {
-		return false
+// setBox gives the box one of its sides, which must lie within the innermost of some modes. It returns that axis of the map, or -1.
+func (t *tensorMap) setBox(modes []mode, side int) int {
+	if len(modes) == 0 {
+		return -1
 	}
-	t.Box[digits[last].axis] = side
-	return modes[last].size%side == 0 || last == 0 && modes[last].endsInZeros()
+	inner := modes[len(modes)-1]
+	if inner.size%side != 0 && (len(modes) > 1 || !inner.endsInZeros()) {
+		return -1
+	}
+	if j := inner.of; j != nil {
+		misaligns := func(m mode) bool { return m.of == j && m != inner && m.stride%side != 0 }
+		if inner.stride != 1 || j.start%side != 0 || slices.ContainsFunc(t.modes(), misaligns) {
+			return -1
+		}
+		return t.setBox(j.modes, side)
+	}
+	axis := slices.Index(t.inMemory, inner)
+	if axis >= 0 {
+		t.Box[axis] = side
+	}
+	return axis
 }
 
 // isEncodable checks the driver's rules, while the strides still include the first axis's.
 func (t *tensorMap) isEncodable() bool {
-	if len(t.Extents) > maxMapRank || t.Strides[0] != t.ElementBytes || t.Offset%mapUnit != 0 || slices.Max(t.Extents) > maxMapExtent {
-		return false
-	}
 	for i, stride := range t.Strides[1:] {
 		if stride%mapUnit != 0 || stride > maxMapStride || stride < t.Strides[i]*t.Extents[i] {
 			return false
 		}
 	}
-	// Every box must begin at an aligned address too.
-	return !slices.ContainsFunc(slices.Concat(t.digits[:]...), func(d digit) bool {
-		return d.axis == 0 && d.steps > 1 && d.steps*t.ElementBytes%mapUnit != 0
-	})
+	return len(t.Extents) <= maxMapRank && t.Strides[0] == t.ElementBytes && t.Offset%mapUnit == 0 && slices.Max(t.Extents) <= maxMapExtent
+}
+
+// coordinates finds a position on each of the layout's axes in the map.
+func (t *tensorMap) coordinates(b *loop.Builder, positions ...index.Index) []index.Index {
+	coordinates, onJoin := make([]index.Index, len(t.inMemory)), map[*join]index.Index{}
+	takeApart := func(position index.Index, modes []mode) {
+		for i, m := range slices.Backward(modes) {
+			digit := position
+			if i > 0 {
+				position, digit = position.DivMod(b, m.size)
+			}
+			if m.of != nil {
+				onJoin[m.of] = onJoin[m.of].Add(digit.Times(m.stride))
+			} else if m.stride > 0 {
+				coordinates[slices.Index(t.inMemory, m)] = digit
+			}
+		}
+	}
+	for axis, position := range positions {
+		takeApart(position, t.axes[axis])
+	}
+	for _, j := range slices.Backward(t.joins) {
+		takeApart(onJoin[j].Plus(j.start), j.modes)
+	}
+	return coordinates
 }
 
 // mapAddress makes a map one of the kernel's parameters, if it is not yet, and returns its generic address.
@@ -116,16 +134,7 @@ func (k *kernel) prefetchMap(t *tensorMap) { k.asm("prefetch.tensormap [$0];", 0
 
 // loadBox starts copying the box at a line, and a position along it, of one matrix. Its bytes count towards an mbarrier.
 func (k *kernel) loadBox(t *tensorMap, to, mbarrier *loop.Value, item, line, position index.Index) {
-	coordinates := make([]index.Index, len(t.Extents))
-	for i, rest := range []index.Index{item, line, position} {
-		for n, d := range slices.Backward(t.digits[i]) {
-			value := rest
-			if n > 0 {
-				rest, value = rest.DivMod(k.Builder, d.size)
-			}
-			coordinates[d.axis] = coordinates[d.axis].Add(value.Times(d.steps))
-		}
-	}
+	coordinates := t.coordinates(k.Builder, item, line, position)
 	operands := []*loop.Value{to, k.mapAddress(t), mbarrier}
 	for _, c := range coordinates {
 		operands = append(operands, k.int32(c))

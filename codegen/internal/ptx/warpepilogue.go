@@ -126,11 +126,15 @@ func (e warpEpilogue) compute(i, row, column index.Index) (store func()) {
 
 // batchOfVectors is how many of a thread's vectors can be in flight at once.
 func (e warpEpilogue) batchOfVectors() int {
-	const addressRegisters = 2
+	const addressRegisters, shortEpilogue = 2, 16
 	lanes := e.schedule.Lanes
-	_, bytes := e.epilogueCost()
+	instructions, bytes := e.epilogueCost()
+	registers := max(lanes*bytes/4, 2*addressRegisters)
+	if instructions > shortEpilogue { // each element has temporaries too
+		registers += 2 * lanes
+	}
 	batch := patchShare / lanes
-	for batch > 1 && batch*max(lanes*bytes/4, 2*addressRegisters) > loadRegisters {
+	for batch > 1 && batch*registers > loadRegisters {
 		batch /= 2
 	}
 	return batch

@@ -102,6 +102,10 @@ func TestTensorMapsFollowViews(t *testing.T) {
 	b.result("a margin of junk", b.MatMul(b.Narrow(b.junkPast(ir.BF16, 8, 67, 8, 72), 1, 0, 67), of(67, 8)))
 	b.result("padded columns", b.MatMul(of(8, 16), b.Frame(b.SwapAxes(of(11, 16), 0, 1), 1, 0, 72)))
 	b.result("padded parts of k", b.MatMul(b.SwapAxes(b.Reshape(b.Frame(of(8, 136), 1, 0, 192), 8, 3, 64), 0, 1), b.Reshape(b.Frame(of(150, 8), 0, 0, 192), 3, 64, 8)))
+	sideBySide := b.Frame(b.Reshape(b.SwapAxes(of(3, 8, 128), 0, 1), 8, 384), 1, 0, 576)
+	b.result("parts of k across heads", b.MatMul(b.SwapAxes(b.Reshape(sideBySide, 8, 3, 192), 0, 1), of(3, 192, 8)))
+	b.result("parts that do not divide", b.MatMul(b.SwapAxes(b.Reshape(b.SwapAxes(of(3, 8, 128), 0, 1), 8, 2, 192), 0, 1), of(2, 192, 8)))
+	b.result("a slice across heads", b.MatMul(b.Narrow(sideBySide, 1, 192, 256), of(256, 8)))
 	b.result("a triangle", b.Triangular(ir.LowerResult, of(72, 16), of(16, 136)))
 	b.checkWith(persistently(64, 64, 2, true))
 }
@@ -124,6 +128,7 @@ func TestWhatTMACannotFetchIsNotPersistent(t *testing.T) {
 		{"a leading pad", b.Frame(of(120, k), 0, -8, 128)},
 		{"repeated rows", b.Broadcast(of(1, k), ir.Shape{128, k})},
 		{"heads narrower than a box", b.Reshape(b.SwapAxes(of(k/32, 128, 32), 0, 1), 128, k)},
+		{"a slice that is out of step with its heads", b.Narrow(b.Reshape(b.SwapAxes(of(k/64+1, 128, 64), 0, 1), 128, k+64), 1, 32, k)},
 		{"six axes", b.Reshape(b.Transpose(of(2, 2, 2, 8, 128, 64), 4, 3, 2, 1, 0, 5), 128, k)},
 	}
 	for _, left := range lefts {
