@@ -38,6 +38,9 @@ func (p *Program) loadEngine(ctx context.Context, group collective.Group, o RunO
 	if err := p.admit(ctx, device, group, o); err != nil {
 		return nil, err
 	}
+	if o.onDevice != nil {
+		o.onDevice(device)
+	}
 	if o.Profile != nil {
 		if device, group, err = p.watch(o, device, group); err != nil {
 			return nil, err

@@ -39,7 +39,8 @@ type RunOptions struct {
 	Profile *profile.Profile // if not nil, records the kernels and collectives of this process's ranks
 
 	neighbours launch.Neighbours
-	joint      *cpu.JointArena // of all the ranks, if they have one
+	joint      *cpu.JointArena      // of all the ranks, if they have one
+	onDevice   func(runtime.Device) // see [Program.RunOnBench]
 }
 
 // Run opens an engine for each of this process's ranks, and calls rank with each on a goroutine of its own.
