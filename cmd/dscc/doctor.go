@@ -41,17 +41,15 @@ func doctorCommand(c console) *cobra.Command {
 		defer release()
 		e := examination{c}
 		unfit := e.machine()
-		var err error
 		if len(args) == 1 {
 			job.model = args[0]
-			err = e.compareModel(ctx, job)
-		} else {
-			err = e.compareBuiltIn(ctx)
+			return e.compareModel(ctx, job)
 		}
-		if err = cmp.Or(err, unfit); err == nil {
-			e.print("\nThis machine can compile and train. Only GPU targets need LLVM for PTX and ptxas.\n")
+		if err := cmp.Or(e.compareBuiltIn(ctx), unfit); err != nil {
+			return err
 		}
-		return err
+		e.print("\nThis machine can compile and train. Only GPU targets need LLVM for PTX and ptxas.\n")
+		return nil
 	}
 	return command
 }

@@ -51,7 +51,7 @@ func (e *evaluator) define(v *ir.Value) elements {
 		stride, n := v.Shape.Strides()[v.Axis], v.Shape[v.Axis]
 		return func(i int) bounds { return exactly(int64(i / stride % n)) }
 	case v.Op == ir.OpMatMul && v.Transient:
-		return rememberAll(e.matMul(v))
+		return rememberRow(v.Dim(-1), e.matMul(v))
 	case v.Op == ir.OpMatMul:
 		return e.rememberLast(e.matMul(v))
 	case v.Op == ir.OpScatterAdd:
@@ -73,6 +73,17 @@ func (e *evaluator) rememberLast(compute elements) elements {
 			last, at = compute(i), i
 		}
 		return last
+	}
+}
+
+// rememberRow lets the sums of a chain share one row of its transient values.
+func rememberRow(n int, compute elements) elements {
+	at, row := slices.Repeat([]int{-1}, n), make([]bounds, n)
+	return func(i int) bounds {
+		if at[i%n] != i {
+			at[i%n], row[i%n] = i, compute(i)
+		}
+		return row[i%n]
 	}
 }
 

@@ -18,6 +18,14 @@ const (
 // numbers. The last has infinities too, for a kernel that only looks for them.
 const attempts = 8
 
+// attempts leaves the infinities out for tensor cores, which multiply the terms that a mask hides by zero.
+func (t *Trial) attempts() int {
+	if t.Func.Nest == ir.NestMatMul || t.Func.Nest == ir.NestChain {
+		return attempts - 1
+	}
+	return attempts
+}
+
 // inputs gives the pattern that each argument repeats. Arguments that lie in one place have one.
 func (t *Trial) inputs(attempt int) []*ir.Tensor {
 	uses, owners, patterns := usesOf(t.Func), t.owners(), []*ir.Tensor{}

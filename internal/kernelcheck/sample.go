@@ -114,23 +114,27 @@ func (s *sampler) takeGrids() {
 	}
 }
 
-// takeGrid adds rows and columns in turn, so that each kind gets half of the work, until it has all or enough.
+// takeGrid adds rows and columns in turn, so that each kind gets half of the budget, until it has all or enough.
 func (s *sampler) takeGrid(matrix int, enough func() bool) {
 	rows, columns := newAxis(s.rows, s.tileRows), newAxis(s.columns, s.tileColumns)
+	if !slices.ContainsFunc(s.kernel.Results, func(r *ir.Value) bool { return r.Size() > s.batch*s.rows }) {
+		columns = newAxis(1, 0)
+	}
+	spent := func() int { return s.work + s.points*(maxWork/maxPoints) }
 	for (!rows.isSpent() || !columns.isSpent()) && !enough() {
-		before := s.work + s.points
+		before := spent()
 		if rows.goesBefore(columns) {
 			row := rows.next()
 			for _, column := range columns.taken {
 				s.take((matrix*s.rows+row)*s.columns + column)
 			}
-			rows.cost += s.work + s.points - before + 1
+			rows.cost += spent() - before + 1
 		} else {
 			column := columns.next()
 			for _, row := range rows.taken {
 				s.take((matrix*s.rows+row)*s.columns + column)
 			}
-			columns.cost += s.work + s.points - before + 1
+			columns.cost += spent() - before + 1
 		}
 	}
 }

@@ -172,24 +172,26 @@ func (e *evaluator) factorsOf(x *ir.Value, stride int) func(run) factors {
 }
 
 // dot multiplies a by as many of b, from its element first on.
-func dot(a, b factors, first int) (s sum) {
+func dot(a, b factors, first int) sum {
+	var total, squares, peak, doubt float64 // as in [sum.add], but in registers: this loop is most of all the work
 	y := b.middles[first:][:len(a.middles)]
 	for p, x := range a.middles {
-		s.add(x*y[p], 0)
+		term := x * y[p]
+		if total, squares = total+term, squares+term*term; p%16 == 0 {
+			peak = max(peak, math.Abs(total))
+		}
 	}
 	for p, radius := range a.radii {
-		s.doubt += radius * math.Abs(y[p])
+		doubt += radius * math.Abs(y[p])
 	}
-	if b.radii == nil {
-		return s
-	}
-	for p, x := range a.middles {
-		if x = math.Abs(x); a.radii != nil {
-			x += a.radii[p]
+	for p := 0; b.radii != nil && p < len(y); p++ {
+		size := math.Abs(a.middles[p])
+		if a.radii != nil {
+			size += a.radii[p]
 		}
-		s.doubt += x * b.radii[first+p]
+		doubt += size * b.radii[first+p]
 	}
-	return s
+	return sum{len(y), total, squares, max(peak, math.Abs(total)), doubt}
 }
 
 // multiplyAddsPerOp is how many terms of a dot product take as long as one element of another op.

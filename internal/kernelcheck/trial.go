@@ -148,7 +148,7 @@ func (t *Trial) Expect() error {
 	return ir.Try(func() {
 		var rounds []round
 		vacuous := math.MaxInt
-		for attempt := 0; attempt < attempts && vacuous > 0; attempt++ {
+		for attempt := 0; attempt < t.attempts() && vacuous > 0; attempt++ {
 			inputs := t.inputs(attempt)
 			more := append(rounds[:len(rounds):len(rounds)], round{inputs, takeSamples(newEvaluator(t.Func, inputs), t.Kernel.Schedule)})
 			if left := len(t.coverage(more).Vacuous); left < vacuous {
