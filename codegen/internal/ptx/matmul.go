@@ -32,6 +32,8 @@ type matMul struct {
 	a, b   *operand
 	kTile  int // elements of k
 	shared *loop.Buffer
+
+	isFenced bool // its next wgmma comes straight after another's, whose fence serves for both
 }
 
 // tiling is the part of the schedule that one product follows.

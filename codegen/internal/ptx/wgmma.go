@@ -50,7 +50,10 @@ func (c groupCores) multiply(sums []*loop.Value, stage index.Index, depth int) [
 	if fresh {
 		first = len(sums)
 	}
-	lines := []string{"wgmma.fence.sync.aligned;"}
+	var lines []string
+	if !c.isFenced {
+		lines = append(lines, "wgmma.fence.sync.aligned;")
+	}
 	var operands []*loop.Value
 	name := func(values ...*loop.Value) int {
 		operands = append(operands, values...)
