@@ -60,7 +60,12 @@ func (mm *matMul) stagesFor(s program.KernelSchedule) int {
 	if s.Persistent {
 		return min((mm.SharedBytes-s.Warps*patchSums*4)/(stage+2*mbarrierBytes), maxStages)
 	}
-	return min(mm.SharedBytes/stage, 4, mm.kTiles())
+	// A block of four warps gives up a stage if that makes room for a second block.
+	stages := 4
+	if blocks := maxWarps / s.Warps; mm.ProcessorSharedBytes/blocks/stage == stages-1 {
+		stages--
+	}
+	return min(stages, mm.SharedBytes/stage, mm.kTiles())
 }
 
 // epilogueLanes makes one access of the widest result. With two, each store would fill only half of every sector.

@@ -211,8 +211,10 @@ type thrower struct{ *testing.T }
 func (thrower) Fatalf(format string, args ...any) { ir.Fail(format, args...) }
 
 var (
-	synchronises = regexp.MustCompile(`^\s*(bar|barrier|fence)\.|\.(wait_group|commit_group|fence)\b`)
-	hazard       = regexp.MustCompile(`race on|not waited for|uninitialised|no \S*fence`)
+	// The fence after mbarrier.init is CUTLASS's. Triton has none, so the interpreter cannot demand it.
+	synchronises = regexp.MustCompile(`^\s*(bar\.|barrier\.|fence\.proxy)|\.(wait_group|commit_group|fence)\b|mbarrier\.(arrive|try_wait)`)
+	phaseWait    = regexp.MustCompile(`mbarrier\.try_wait\S* (\w+),`)
+	hazard       = regexp.MustCompile(`race on|not waited for|uninitialised|no \S*fence|deadlock|lapped`)
 )
 
 func TestRemovingAnyBarrierOrWaitTraps(t *testing.T) {
@@ -233,7 +235,11 @@ func (x *machine) removeEachSynchronisation(t *testing.T, atLeast int) {
 	for i, line := range lines {
 		if synchronises.MatchString(line) {
 			removed++
-			x.interpret(strings.Join(slices.Concat(lines[:i], lines[i+1:]), "\n"))
+			var instead []string
+			if wait := phaseWait.FindStringSubmatch(line); wait != nil {
+				instead = []string{"setp.eq.u32 " + wait[1] + ", 0, 0;"}
+			}
+			x.interpret(strings.Join(slices.Concat(lines[:i], instead, lines[i+1:]), "\n"))
 			if err := ir.Try(func() { x.run(ir.Model) }); err == nil || !hazard.MatchString(err.Error()) {
 				t.Errorf("without the last of these lines, the error is %v:\n%s", err, strings.Join(lines[max(i-12, 0):i+1], "\n"))
 			}

@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -56,13 +57,39 @@ var cuobjdump = flag.String("cuobjdump", "", "NVIDIA's program of that name, for
 
 var spills = regexp.MustCompile(`for (\w+)\n.* [1-9]\d* bytes spill`)
 
+// machineCode assembles the kernels, and returns the SASS of each. None may spill, and ptxas may neither serialise
+// multiplies (C7510 and on) nor ignore setmaxnreg (C7508). Whatever feeds wgmma by cp.async needs a proxy fence.
+func machineCode(t *testing.T, to target.Target, code *codegen.Code) map[string]string {
+	ptxas, err := toolchain.FindPtxas()
+	check(t, err)
+	cubin := filepath.Join(t.TempDir(), "kernels.cubin")
+	report := output(t, ptxas.Path, "-v", "-arch="+to.SM, "-o", cubin, build(t, to, code.Units))
+	if strings.Count(report, "bytes spill stores") != len(code.Kernels) || spills.MatchString(report) || strings.Contains(report, "(C75") {
+		t.Errorf("ptxas spills registers in %q, or warns:\n%s", spills.FindAllString(report, -1), report)
+	}
+	sass := map[string]string{}
+	for function := range strings.SplitSeq(output(t, *cuobjdump, "-sass", cubin), "Function : ") {
+		name := strings.Fields(function)[0]
+		if sass[name] = function; strings.Contains(function, "GMMA.") && strings.Contains(function, "LDGSTS") {
+			wantInstructions(t, sass, name, "FENCE.VIEW.ASYNC")
+		}
+	}
+	return sass
+}
+
+func wantInstructions(t *testing.T, sass map[string]string, kernel string, instructions ...string) {
+	for _, instruction := range instructions {
+		if !strings.Contains(sass[kernel], instruction) {
+			t.Errorf("%s has no %s", kernel, instruction)
+		}
+	}
+}
+
 func TestGPUMachineCode(t *testing.T) {
 	if *cuobjdump == "" {
 		t.Skip(".ci/checks/ptx runs this")
 	}
-	ptxas, err := toolchain.FindPtxas()
-	check(t, err)
-	gpt2 := nn.GPTConfig{Batch: 2, Context: 256, Vocab: 50257, Width: 768, Heads: 12, Layers: 12}
+	gpt2 := nn.GPTConfig{Batch: 32, Context: 1024, Vocab: 50257, Width: 768, Heads: 12, Layers: 12}
 	wideHeads := nn.GPTConfig{Batch: 1, Context: 512, Vocab: 256, Width: 256, Heads: 2, Layers: 1, Dropout: 0.1}
 	for _, sm := range []string{"sm_80", "sm_89", "sm_90a"} {
 		for _, c := range []nn.GPTConfig{gpt2, wideHeads} {
@@ -70,22 +97,36 @@ func TestGPUMachineCode(t *testing.T) {
 				m, _, to := compileGPT(t, c, sm, 1, "bf16.enabled=true")
 				code, err := codegen.Generate(m, to)
 				check(t, err)
-				cubin := filepath.Join(t.TempDir(), "kernels.cubin")
-				report := output(t, ptxas.Path, "-v", "-arch="+sm, "-o", cubin, build(t, to, code.Units))
-				if strings.Count(report, "bytes spill stores") != len(m.Kernels) || spills.MatchString(report) || strings.Contains(report, "(C75") {
-					t.Errorf("ptxas spills registers, or serialises multiplies, in %q:\n%s", spills.FindAllString(report, -1), report)
-				}
-				multiply, multiplying := map[bool]string{false: " HMMA.", true: " HGMMA."}[sm == "sm_90a"], map[string]bool{}
-				for function := range strings.SplitSeq(output(t, *cuobjdump, "-sass", cubin), "Function : ") {
-					multiplying[strings.Fields(function)[0]] = strings.Contains(function, multiply)
-				}
+				sass, multiply := machineCode(t, to, code), map[bool]string{false: " HMMA.", true: " HGMMA."}[sm == "sm_90a"]
 				for _, k := range m.Kernels {
-					if multiplying[k.Name] != (k.Nest == ir.NestMatMul || k.Nest == ir.NestChain) {
-						t.Errorf("%s has%s: %v", k.Name, multiply, multiplying[k.Name])
+					if multiplies := strings.Contains(sass[k.Name], multiply); multiplies != (k.Nest == ir.NestMatMul || k.Nest == ir.NestChain) {
+						t.Errorf("%s has%s: %v", k.Name, multiply, multiplies)
 					}
+				}
+				if c == gpt2 && sm == "sm_90a" {
+					checkMatMulsWithAndWithoutTMA(t, m, to, code, sass)
 				}
 			})
 		}
+	}
+}
+
+// checkMatMulsWithAndWithoutTMA wants every matmul to be warp-specialised, and then assembles the schedules that it could fall back on.
+func checkMatMulsWithAndWithoutTMA(t *testing.T, m *ir.Module, to target.Target, code *codegen.Code, sass map[string]string) {
+	matMuls, fallbacks := &ir.Module{}, codegen.Schedules{}
+	for i, k := range m.Kernels {
+		if k.Nest == ir.NestMatMul {
+			wantInstructions(t, sass, k.Name, "UTMALDG", "SYNCS.PHASECHK", "SYNCS.ARRIVE", "USETMAXREG")
+			near := codegen.Neighbours(k, to, code.Kernels[i].Schedule)
+			fallbacks[k.Name] = near[slices.IndexFunc(near, func(s program.KernelSchedule) bool { return !s.Persistent })]
+			matMuls.Kernels = append(matMuls.Kernels, k)
+		}
+	}
+	code, err := codegen.GenerateWith(matMuls, to, fallbacks)
+	check(t, err)
+	sass = machineCode(t, to, code)
+	for _, k := range matMuls.Kernels {
+		wantInstructions(t, sass, k.Name, "LDGSTS", "HGMMA")
 	}
 }
 

@@ -3,6 +3,7 @@ package crosscheck
 import (
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -175,5 +176,103 @@ func TestGPUMatMulStopsAtItsLimit(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
 		b.limited(map[string]ir.DType{"sm_80": ir.F16, "sm_89": ir.F32, "sm_90a": ir.BF16}[b.to.SM], 72, 8, 136, []int{63}, []int{-1, 67})
 		b.checkWith(program.KernelSchedule{Warps: 4, TileRows: 64, TileColumns: 64, BlockRows: 64, Stages: 3})
+	})
+}
+
+func TestRemovingAnyWaitFromAPersistentMatMulTraps(t *testing.T) {
+	for name, c := range map[string]struct {
+		schedule program.KernelSchedule
+		dtype    ir.DType
+		batch    int
+	}{"ping-pong": {persistently(64, 128, 2, true), ir.BF16, 3}, "shared": {persistently(128, 128, 2, false), ir.E4M3, 2}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			b, k := newGPUBench(t, "sm_90a"), (128+16)/c.dtype.Size()
+			x, y := b.matrices(c.dtype, false, c.batch, 8, k), b.matrices(c.dtype, true, c.batch, k, 72)
+			b.result("product", b.LimitedMatMul(ir.Depth, x, y, b.given(ir.TensorOf(ir.TypeOf(ir.I32), float64(k-1)))))
+			b.checkWith(c.schedule).removeEachSynchronisation(t, 12)
+		})
+	}
+}
+
+// randomView is a matrix, or a batch of them, at the end of a chain of views. Most keep whole boxes together.
+func (b gpuBench) randomView() *ir.Value {
+	pick := func(choices ...int) int { return choices[b.numbers.IntN(len(choices))] }
+	x := b.integers(ir.BF16, pick(1, 2, 3), pick(2, 3, 64), pick(64, 72, 128, 192))
+	for range 1 + b.numbers.IntN(5) {
+		axis := b.numbers.IntN(x.Rank())
+		n, unit := x.Dim(axis), pick(1, 8, 64, 64)
+		if n < unit {
+			unit = 1
+		}
+		switch start := b.numbers.IntN(max(n/unit, 1)) * unit; b.numbers.IntN(6) {
+		case 0:
+			x = b.SwapAxes(x, axis, b.numbers.IntN(x.Rank()))
+		case 1:
+			x = b.Narrow(x, axis, start, min(n-start, unit*pick(1, 2, 3)))
+		case 2:
+			x = b.Frame(x, axis, 0, (n/unit+1)*unit)
+		case 3:
+			if parts := pick(2, 3); n%parts == 0 {
+				x = b.Reshape(x, slices.Replace(slices.Clone(x.Shape), axis, axis+1, parts, n/parts)...)
+			}
+		case 4:
+			if axis > 0 && x.Rank() > 2 {
+				x = b.Reshape(x, slices.Replace(slices.Clone(x.Shape), axis-1, axis+1, x.Dim(axis-1)*n)...)
+			}
+		case 5:
+			x = b.Broadcast(b.Reshape(x, slices.Insert(slices.Clone(x.Shape), axis, 1)...), slices.Insert(slices.Clone(x.Shape), axis, 2))
+		}
+	}
+	return x
+}
+
+// This knows nothing of which views TMA can follow, so a rule that is too lax shows as a wrong result.
+func TestMatMulInEveryViewThatTMAFollows(t *testing.T) {
+	const maxTiles = 8
+	s, wanted := persistently(64, 64, 2, true), map[bool]int{false: 4, true: 150}[*thorough]
+	s.Lanes = 1
+	for seed := uint64(0); wanted > 0; seed++ {
+		if seed > 10000 {
+			t.Fatal("TMA follows too few of the views")
+		}
+		b := newGPUBench(t, "sm_90a")
+		b.numbers = rand.New(rand.NewPCG(seed, 17))
+		x := b.randomView()
+		if x.Size()/x.Dim(-1)/x.Dim(-2)*((x.Dim(-2)+63)/64) > maxTiles {
+			continue
+		}
+		b.result(fmt.Sprint("view ", seed), b.MatMul(x, b.integers(ir.BF16, x.Shape.With(x.Rank()-2, x.Dim(-1)).With(x.Rank()-1, 8)...)))
+		m := b.Module.Clone()
+		_, err := passes.RunOnly(m, passes.Job{Target: b.to}, "fuse")
+		check(t, err)
+		if len(m.Kernels) == 1 {
+			if _, err := codegen.GenerateWith(m, b.to, codegen.Schedules{m.Kernels[0].Name: s}); err == nil {
+				b.checkWith(s)
+				wanted--
+			}
+		}
+	}
+}
+
+// These are the tiles that fetch by cp.async and that small products are not given.
+func TestMatMulInEveryTile(t *testing.T) {
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		tiles := [][3]int{{128, 64, 4}, {64, 128, 4}}
+		if b.to.SM == "sm_90a" {
+			tiles = [][3]int{{128, 192, 8}, {128, 256, 8}}
+		}
+		if !*thorough {
+			tiles = tiles[:1]
+		}
+		for _, tile := range tiles {
+			b := newGPUBench(t, b.to.SM)
+			for i, flips := range transpositions {
+				if *thorough || i == 0 {
+					b.result(fmt.Sprint(tile, flips), b.MatMul(b.matrices(ir.BF16, flips[0], 1, 72, 72), b.matrices(ir.BF16, flips[1], 1, 72, tile[1]-8)))
+				}
+			}
+			b.checkWith(program.KernelSchedule{TileRows: tile[0], TileColumns: tile[1], Warps: tile[2], BlockRows: tile[0], Stages: 2})
+		}
 	})
 }
