@@ -51,12 +51,12 @@ const (
   yield %sum
 }
 `
-	matMulKernel = `kernel @matmul_T matmul[1,7,67] {
-  %x = arg : T[7,19]
+	matMulKernel = `kernel @matmul_T matmul[1,9,67] {
+  %x = arg : T[9,19]
   %w = arg : T[67,19]
   %columns = transpose %w axes=[1,0]
   %product = matmul %x, %columns
-  %y = cast %product : T[7,67]
+  %y = cast %product : T[9,67]
   yield %y
 }
 `

@@ -23,6 +23,9 @@ func splitK(c *compilation) {
 			m, n, k := v.Dim(-2), v.Dim(-1), v.Args[0].Dim(-1)
 			batch := v.Size() / (m * n)
 			parts, depth := c.Target.SplitK(target.Product{Batch: batch, M: m, N: n, K: k, DType: v.Args[0].DType})
+			if v.IsThin() {
+				parts, depth = partsOfThin(v, c.Target.Processors)
+			}
 			if parts == 1 {
 				return nil
 			}

@@ -14,6 +14,7 @@ import (
 type Product struct {
 	Batch, M, N, K int
 	DType          ir.DType // of the operands
+	Unpacks        [2]bool  // the left or the right one is NF4
 
 	// What the fused epilogue takes for each element, apart from passing it through shared memory.
 	EpilogueInstructions, EpilogueBytes int
@@ -44,6 +45,7 @@ const (
 	minDepth   = 512 // of a part of k, to fill the load pipeline
 
 	stagingInstructions = 4    // that take a sum from its register to the thread that finishes it
+	unpackCycles        = 2    // more, for a line of NF4 than for one that is copied
 	barrierCycles       = 100  // for each k-tile, where the warps that multiply also fetch
 	fillCycles          = 1000 // until a block's first k-tile has arrived
 	setUpCycles         = 1000 // of a persistent block's mbarriers, tensor maps and registers
@@ -94,7 +96,13 @@ func (t Target) cycles(p Product, s Tiling) float64 {
 	sums, kTiles := float64(s.Rows*s.Columns), float64(covering(p.K*size, kTileBytes))
 
 	multiply := sums * float64(kTileBytes/size) / rate.multiplyAdds[size]
-	mainLoop := kTiles * overlapped(multiply, float64((s.Rows+s.Columns)*kTileBytes)/rate.cacheBytes)
+	fetch := 0.0
+	for side, lines := range []int{s.Rows, s.Columns} {
+		if fetch += float64(lines*kTileBytes) / rate.cacheBytes; p.Unpacks[side] {
+			fetch += float64(lines * unpackCycles)
+		}
+	}
+	mainLoop := kTiles * overlapped(multiply, fetch)
 	// A processor stores at half the rate at which it loads.
 	epilogue := sums * overlapped(float64(stagingInstructions+p.EpilogueInstructions)/rate.instructions, float64(2*p.EpilogueBytes)/rate.cacheBytes)
 	switch {

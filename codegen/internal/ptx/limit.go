@@ -22,15 +22,22 @@ func (mm *matMul) kTilesWithinLimit() *loop.Value {
 	return index.Of(mm.limit(mm.k), mm.k+1).Plus(mm.kTile-1).Div(mm.Builder, mm.kTile).Value(mm.Builder, loop.I64)
 }
 
-// clearPastLimit zeroes the terms of a staged k-tile that are past the limit. It does so in both operands, for either may hold a NaN there.
-func (mm *matMul) clearPastLimit(kTile, stage index.Index) {
-	if mm.product.Limited != ir.Depth {
+// clearOtherTerms zeroes the terms of a staged k-tile that are past the limit, or outside the tile's group.
+// It does so in both operands, for either may hold a NaN there.
+func (mm *matMul) clearOtherTerms(kTile, stage index.Index) {
+	from, to := mm.group.From, mm.group.To
+	if mm.product.Limited == ir.Depth {
+		from, to = mm.Index(0), mm.limit(mm.k)
+	} else if mm.product.Grouped != ir.Depth {
 		return
 	}
-	terms := mm.Op(loop.Sub, mm.Convert(mm.limit(mm.k), loop.I32), mm.int32(kTile.Times(mm.kTile)))
-	mm.If(mm.Imm(loop.Lt, terms, int64(mm.kTile)), func() {
-		mm.a.keepTerms(stage, terms)
-		mm.b.keepTerms(stage, terms)
+	inTile := func(term *loop.Value) *loop.Value {
+		return mm.Op(loop.Sub, mm.Convert(term, loop.I32), mm.int32(kTile.Times(mm.kTile)))
+	}
+	from, to = inTile(from), inTile(to)
+	mm.If(mm.Op(loop.Or, mm.Op(loop.Lt, mm.Int(loop.I32, 0), from), mm.Imm(loop.Lt, to, int64(mm.kTile))), func() {
+		mm.a.keepTerms(stage, from, to)
+		mm.b.keepTerms(stage, from, to)
 		if mm.usesWarpGroups() {
 			mm.showStores()
 		}
@@ -38,8 +45,8 @@ func (mm *matMul) clearPastLimit(kTile, stage index.Index) {
 	}, nil)
 }
 
-// keepTerms zeroes this thread's share of a staged k-tile, from some term on.
-func (o *operand) keepTerms(stage index.Index, terms *loop.Value) {
+// keepTerms zeroes this thread's share of a staged k-tile, but for a range of terms.
+func (o *operand) keepTerms(stage index.Index, from, to *loop.Value) {
 	const wordBits = 32
 	index.Each(o.Builder, o.tile*swizzleRows/o.threads, func(turn index.Index) {
 		piece := turn.Times(o.threads).Add(o.thread)
@@ -50,12 +57,17 @@ func (o *operand) keepTerms(stage index.Index, terms *loop.Value) {
 			x = x.Times(o.perPiece())
 		}
 		at := o.word(stage, x, k).In(o.Builder, o.shared)
-		words, wanted, zero := o.Bitcast(o.Load(at, pieceFloats), loop.I32), o.Op(loop.Sub, terms, o.int32(k)), o.Int(loop.I32, 0)
-		if o.alongK {
-			bits := o.Op(loop.Sub, o.Imm(loop.Mul, wanted, int64(o.dtype.Bits())), o.Imm(loop.Mul, o.Ramp(loop.I32, pieceFloats), wordBits))
+		before := func(term *loop.Value) *loop.Value { // masks the bits of the piece that come before a term
+			terms, zero, ones := o.Op(loop.Sub, term, o.int32(k)), o.Int(loop.I32, 0), o.Int(loop.I32, -1)
+			if !o.alongK {
+				return o.Select(o.Op(loop.Lt, zero, terms), ones, zero)
+			}
+			terms = o.Min(o.Max(terms, zero), o.Int(loop.I32, int64(o.perPiece())))
+			bits := o.Op(loop.Sub, o.Imm(loop.Mul, terms, int64(o.dtype.Bits())), o.Imm(loop.Mul, o.Ramp(loop.I32, pieceFloats), wordBits))
 			low := o.Imm(loop.Sub, o.Op(loop.ShiftLeft, o.Int(loop.I32, 1), o.Min(o.Max(bits, zero), o.Int(loop.I32, wordBits-1))), 1)
-			words = o.Select(o.Imm(loop.Lt, bits, wordBits), o.Op(loop.And, words, low), words)
+			return o.Select(o.Imm(loop.Lt, bits, wordBits), low, ones)
 		}
-		o.Store(at, o.Select(o.Op(loop.Lt, zero, wanted), words, zero))
+		kept := o.Op(loop.And, before(to), o.Imm(loop.Xor, before(from), -1))
+		o.Store(at, o.Op(loop.And, o.Bitcast(o.Load(at, pieceFloats), loop.I32), kept))
 	})
 }

@@ -58,6 +58,10 @@ func (immediate) finish(sums []*loop.Value, _ int) []*loop.Value { return sums }
 const sumPadding = 8
 
 func (k *kernel) matMulNest() {
+	if t := k.thinMatMul(); t != nil {
+		t.nest()
+		return
+	}
 	mm, s := k.loneMatMul(), k.schedule
 	mm.setTile(s)
 	if s.Persistent {
@@ -75,7 +79,7 @@ func (k *kernel) matMulNest() {
 	default:
 		mm.cores = warpCores{matMul: mm, height: warpHeight(s), width: warpWidth}
 	}
-	mm.eachGroup(func() { mm.epilogue([]*matMul{mm}, mm.sum()) })
+	mm.unlessSpare(func() { mm.epilogue([]*matMul{mm}, mm.sum()) })
 }
 
 // setTile gives a lone product its tile, and lays both operands in each stage.
@@ -115,7 +119,7 @@ func (mm *matMul) zeros() []*loop.Value {
 // grid numbers the tiles down a band of a few rows of them before it goes across,
 // so that the blocks that run together share their operands in the second-level cache.
 func (mm *matMul) grid() ir.Shape {
-	down, band := index.CeilDiv(mm.m, mm.rows), mm.schedule.BlockRows/mm.rows
+	down, band := mm.tilesDown(mm.rows), mm.schedule.BlockRows/mm.rows
 	return ir.Shape{mm.batch, down / band, index.CeilDiv(mm.n, mm.columns), band}
 }
 
@@ -124,6 +128,7 @@ func (mm *matMul) findTile(number index.Index) {
 	grid := mm.grid()
 	at := mm.unflatten(number, grid)
 	mm.item, mm.a.first, mm.b.first = at[0], at[1].Times(grid[3]).Add(at[3]).Times(mm.rows), at[2].Times(mm.columns)
+	mm.findGroup()
 }
 
 // depth is the k-tiles that the tile must sum: all of them, unless a triangle is zero or there are groups or a limit. The count may be negative.
@@ -163,28 +168,31 @@ func (mm *matMul) sum() []*loop.Value {
 	}
 	first, count := mm.depth()
 	stageOf := func(i index.Index) index.Index { _, stage := i.DivMod(mm.Builder, mm.stages); return stage }
-	fetch := func(i index.Index) (finish func()) {
-		kTile, _ := first.Add(i).Confine(mm.Builder, mm.kTiles())
+	fetch := func(i index.Index, blocks []*loop.Value) (finish func()) {
+		kTile := mm.kTileAt(first.Add(i))
 		wanted := mm.Op(loop.Lt, mm.int32(i), mm.Convert(count, loop.I32))
 		pieces := slices.Concat(mm.a.fetch(kTile, stageOf(i), wanted), mm.b.fetch(kTile, stageOf(i), wanted))
+		mm.unpackBlocks(kTile, stageOf(i), blocks)
 		return func() { mm.store(pieces) }
 	}
 
-	index.Each(mm.Builder, ahead, func(i index.Index) { fetch(i)(); mm.commitCopies() })
-	sums := mm.Fold(mm.Index(0), count, 1, mm.zeros(), func(counter *loop.Value, sums []*loop.Value) []*loop.Value {
-		i, store := index.Of(counter, mm.kTiles()), func() {}
+	index.Each(mm.Builder, ahead, func(i index.Index) { fetch(i, mm.readBlocks(first.Add(i)))(); mm.commitCopies() })
+	n, carried := len(mm.zeros()), append(mm.zeros(), mm.readBlocks(first.Plus(ahead))...) // NF4 is read a turn before it is unpacked
+	sums := mm.Fold(mm.Index(0), count, 1, carried, func(counter *loop.Value, carried []*loop.Value) []*loop.Value {
+		i, store, sums, blocks := index.Of(counter, mm.kTiles()), func() {}, carried[:n], carried[n:]
 		mm.awaitCopies(ahead - 1)
 		if mm.usesWarpGroups() {
 			mm.showStores()
 		}
 		mm.barrier()
-		mm.clearPastLimit(first.Add(i), stageOf(i))
+		mm.clearOtherTerms(first.Add(i), stageOf(i))
 		if refills {
-			store = fetch(i.Plus(ahead))
+			store = fetch(i.Plus(ahead), blocks)
+			blocks = mm.readBlocks(first.Add(i).Plus(ahead + 1))
 		}
 		mm.commitCopies()
-		return mm.addKTile(sums, stageOf(i), store, func() {})
-	})
+		return slices.Concat(mm.addKTile(sums, stageOf(i), store, func() {}), blocks)
+	})[:n]
 	if lag > 0 {
 		sums = mm.finish(sums, 0)
 	}

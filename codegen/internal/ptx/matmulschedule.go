@@ -2,7 +2,6 @@ package ptx
 
 import (
 	"github.com/dscc-dev/dscc/codegen/internal/element"
-	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/codegen/internal/schedule"
 	"github.com/dscc-dev/dscc/internal/program"
@@ -21,11 +20,16 @@ const (
 	warpWidth       = 32 // columns of a warp's part of a tile, under mma.sync
 )
 
-func (mm *matMul) choose() program.KernelSchedule { return mm.schedules()[0] }
+func (mm *matMul) choose() program.KernelSchedule {
+	if t := mm.thinMatMul(); t != nil {
+		return t.choose()
+	}
+	return mm.schedules()[0]
+}
 
 // schedules has one for each tiling that suits the operands, in the order of the target's cost model.
 func (mm *matMul) schedules() (ranked []program.KernelSchedule) {
-	product := target.Product{Batch: mm.batch, M: mm.m, N: mm.n, K: mm.k, DType: mm.a.dtype}
+	product := mm.inEvenGroups(target.Product{Batch: mm.batch, M: mm.m, N: mm.n, K: mm.k, DType: mm.a.dtype, Unpacks: [2]bool{mm.a.packed, mm.b.packed}})
 	product.EpilogueInstructions, product.EpilogueBytes = mm.epilogueCost()
 	for _, t := range mm.target.Tilings(product) {
 		s := program.KernelSchedule{TileRows: t.Rows, TileColumns: t.Columns, Warps: t.Warps, Persistent: t.Persistent, PingPong: t.PingPong}
@@ -49,7 +53,7 @@ func (mm *matMul) canPersist(s program.KernelSchedule) bool {
 func (mm *matMul) band(s program.KernelSchedule) int {
 	const most = 16
 	band := most
-	for index.CeilDiv(mm.m, s.TileRows)%band != 0 {
+	for mm.tilesDown(s.TileRows)%band != 0 {
 		band--
 	}
 	return band
@@ -83,6 +87,10 @@ func warpHeight(s program.KernelSchedule) int {
 }
 
 func (mm *matMul) check(c *schedule.Checker) {
+	if t := mm.thinMatMul(); t != nil {
+		t.check(c)
+		return
+	}
 	c.PowerOfTwo(&c.Warps, 2, maxWarps)
 	c.PowerOfTwo(&c.TileRows, minTile, maxTile)
 	if mm.usesWarpGroups() {
@@ -115,7 +123,7 @@ func (mm *matMul) check(c *schedule.Checker) {
 	}
 	c.Multiple(&c.Stages, 1, most)
 	c.Require(&c.Stages, c.Stages >= least, "at least %d, to fetch while it multiplies", least)
-	c.Multiple(&c.BlockRows, c.TileRows, mm.m)
-	down := index.CeilDiv(mm.m, c.TileRows)
+	down := mm.tilesDown(c.TileRows)
+	c.Multiple(&c.BlockRows, c.TileRows, down*c.TileRows)
 	c.Require(&c.BlockRows, down%(c.BlockRows/c.TileRows) == 0, "a divisor of the %d rows that the tiles cover", down*c.TileRows)
 }

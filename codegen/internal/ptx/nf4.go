@@ -43,8 +43,8 @@ func (o *operand) canUnpack() bool {
 	for len(v.Args) == 1 && (v.Op.Class() == ir.View || v.Op == ir.OpCast && (v.DType == o.dtype || v.DType == ir.F32)) {
 		v = v.Args[0]
 	}
-	whole := o.triangle() == ir.Whole && o.product.Grouped != ir.Depth
-	return whole && o.dtype == o.value.DType && o.kTile == ir.NF4Block && v.Size()%(alignedBlocks*ir.NF4Block) == 0 && o.inBlocks() == v
+	fits := o.triangle() == ir.Whole && o.dtype == o.value.DType && o.kTile == ir.NF4Block
+	return fits && v.Size()%(alignedBlocks*ir.NF4Block) == 0 && o.inBlocks() == v
 }
 
 // stagedRow is a thread's row of a k-tile of a packed operand.
@@ -55,6 +55,12 @@ type stagedRow struct {
 	blocks     *loop.Buffer
 	group, nth index.Index // it is the nth block of a group of eight
 	conditions []*loop.Value
+}
+
+// kTileAt is the nearest k-tile that there is, for a fetch that may be past the last.
+func (mm *matMul) kTileAt(i index.Index) index.Index {
+	kTile, _ := i.Confine(mm.Builder, mm.kTiles())
+	return kTile
 }
 
 // packedRows lists this thread's rows of a k-tile. Eight neighbouring threads have rows in different banks.
@@ -69,7 +75,7 @@ func (mm *matMul) packedRows(kTile index.Index) (rows []stagedRow) {
 				r.x, r.k = at[1].Times(o.kTile), at[0].Times(swizzleRows).Add(at[2])
 				sourceX, sourceK = r.x.Add(lanes), r.k
 			}
-			at, inside := o.source(kTile, sourceX, sourceK)
+			at, inside := o.source(mm.kTileAt(kTile), sourceX, sourceK)
 			arg, block := o.blockAt(at)
 			r.blocks, r.conditions = o.BufferOf(arg), append(o.Inside(o.value, at), inside)
 			r.group, r.nth = block.DivMod(o.Builder, alignedBlocks)

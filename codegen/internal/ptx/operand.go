@@ -35,8 +35,6 @@ type operand struct {
 	alongK bool // its staged rows run along k
 	copied bool // its pieces are in memory as they are, and need not pass through registers
 	packed bool // each staged row is one block of NF4
-
-	transposed bool // never
 }
 
 func (mm *matMul) newOperand(side, extent int) *operand {
@@ -58,7 +56,10 @@ func (mm *matMul) stagedType(own ir.DType) ir.DType {
 }
 
 // followMemory stages the operand the way that it lies.
-func (o *operand) followMemory() { o.runAlong(o.liesAlongK()) }
+func (o *operand) followMemory() {
+	o.runAlong(o.liesAlongK())
+	o.packed = o.canUnpack()
+}
 
 func (o *operand) liesAlongK() bool {
 	x := o.unknown(o.extent) // and not the first, whose window may be in an image's margin
@@ -125,7 +126,7 @@ func (o *operand) canCopy() bool {
 		v = v.Args[0]
 	}
 	zeroAtStart := map[bool]ir.Triangle{true: ir.UpperLeft, false: ir.LowerLeft}[o.alongK]
-	if v.Op != ir.OpArg || o.triangle() == zeroAtStart || o.alongK && o.product.Grouped == ir.Depth {
+	if v.Op != ir.OpArg || o.triangle() == zeroAtStart {
 		return false
 	}
 	isRun := func(positions index.Index) bool {
@@ -209,14 +210,11 @@ func (k *kernel) distribute(first, length int) (line, position index.Index) {
 	return line.Plus(first / length), position
 }
 
-// source finds (x, k) of a k-tile in the operand, and the condition, if any, that k is not past its end, or outside its group.
+// source finds (x, k) of a k-tile in the operand, and the condition, if any, that k is not past its end.
 // Past the end of x it repeats the edge; those sums are never stored.
 func (o *operand) source(kTile, x, k index.Index) (at index.Index, inside *loop.Value) {
 	x, _ = o.first.Add(x).Confine(o.Builder, o.extent)
-	term := kTile.Times(o.kTile).Add(k)
-	if k, inside = term.Confine(o.Builder, o.k); o.product.Grouped == ir.Depth {
-		inside = o.group.Has(o.Builder, term)
-	}
+	k, inside = kTile.Times(o.kTile).Add(k).Confine(o.Builder, o.k)
 	return o.flat(o.item.Add(o.group.Index), x, k), inside
 }
 

@@ -34,10 +34,13 @@ const (
 
 // tensorMaps describes both operands for their tiles, and reports whether a persistent block can take them.
 func (mm *matMul) tensorMaps() (maps [2]*tensorMap, ok bool) {
-	if !mm.usesWarpGroups() || mm.product.Grouped != "" {
+	if !mm.usesWarpGroups() {
 		return maps, false
 	}
 	maps = [2]*tensorMap{mm.a.tensorMap(), mm.b.tensorMap()}
+	if _, fetched := mm.unpacked(); fetched != nil {
+		return maps, maps[fetched.side] != nil
+	}
 	return maps, maps[0] != nil && maps[1] != nil
 }
 
@@ -52,6 +55,11 @@ func (mm *matMul) persistentNest() {
 	readers := p.schedule.Warps
 	if p.schedule.PingPong {
 		readers = groupWarps
+	}
+	if o, _ := p.unpacked(); o != nil {
+		p.ring = p.newRing(p.stages, 1+groupThreads, readers)
+		p.specialise(o.unpackingRegisters(), p.produceUnpacked, p.consume)
+		return
 	}
 	p.ring = p.newRing(p.stages, 1, readers)
 	p.specialise(producerRegisters, p.produce, p.consume)
@@ -106,7 +114,8 @@ func (p persistent) consume() {
 	if !p.schedule.PingPong {
 		p.eachTile(func(v visit) {
 			epilogue.prefetch()
-			epilogue.run(p.sum(v, func() {}))
+			sums := p.sum(v, func() {})
+			p.unlessSpare(func() { epilogue.run(sums) })
 		})
 		return
 	}
@@ -119,9 +128,10 @@ func (p persistent) consume() {
 			p.If(p.Op(loop.Eq, p.Imm(loop.And, p.Convert(v.turn, loop.I32), 1), p.int32(group)), func() {
 				epilogue.prefetch()
 				p.If(p.Imm(loop.Ne, v.turn, 0), func() { p.syncAt(group.Plus(turnBarriers), both) }, nil)
-				epilogue.run(p.sum(v, func() {
+				sums := p.sum(v, func() {
 					p.If(v.hasNext, func() { p.arriveAt(other.Plus(turnBarriers), both) }, nil)
-				}))
+				})
+				p.unlessSpare(func() { epilogue.run(sums) })
 			}, nil)
 		})
 	})
@@ -135,7 +145,7 @@ func (p persistent) sum(v visit, issued func()) []*loop.Value {
 	sums := p.Fold(p.Index(0), v.count, 1, p.zeros(), func(i *loop.Value, sums []*loop.Value) []*loop.Value {
 		s := p.slot(v, i)
 		s.await()
-		p.clearPastLimit(v.first.Add(index.Of(i, p.kTiles())), s.stage)
+		p.clearOtherTerms(v.first.Add(index.Of(i, p.kTiles())), s.stage)
 		if p.isFP8() {
 			return p.addKTile(sums, s.stage, func() {}, s.release)
 		}

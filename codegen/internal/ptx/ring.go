@@ -56,7 +56,13 @@ func (s slot) empty() *loop.Value { return s.mbarrier(s.stage.Plus(s.stages)) }
 // acquire waits until the stage is empty, and says how many bytes will fill it. Only one thread calls it.
 // On the first lap it does not wait: a new mbarrier is as if it had just completed an odd phase.
 func (s slot) acquire(bytes int) {
-	s.awaitPhase(s.empty(), s.lap.Plus(1))
+	s.awaitEmpty()
+	s.expect(bytes)
+}
+
+func (s slot) awaitEmpty() { s.awaitPhase(s.empty(), s.lap.Plus(1)) }
+
+func (s slot) expect(bytes int) {
 	s.asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", 0, s.full(), s.Int(loop.I32, int64(bytes)))
 }
 

@@ -148,6 +148,9 @@ func (o *operand) tensorMap() *tensorMap {
 	if o.dtype != o.value.DType || o.triangle() != ir.Whole {
 		return nil
 	}
+	if o.side == 0 && o.product.Grouped == ir.Rows && !o.hasEvenRows() {
+		return nil
+	}
 	if o.alongK {
 		return o.mapOf(o.value, o.side == 0, o.tile)
 	}

@@ -68,13 +68,15 @@ func (e warpEpilogue) stage(patches [][]*loop.Value, chosen index.Index) {
 func (e warpEpilogue) finishPatch(top, left index.Index) {
 	lanes := e.schedule.Lanes
 	atEdge := func() {
-		if e.m%fragmentRows == 0 && e.n%patchColumns == 0 {
+		if e.m%fragmentRows == 0 && e.n%patchColumns == 0 && e.product.Grouped != ir.Rows {
 			return // the patch is wholly outside
 		}
 		index.Each(e.Builder, patchShare/lanes, func(i index.Index) {
 			down, across := e.vectorInPatch(i)
 			e.below(top.Add(down), e.m, func(row index.Index) {
-				e.below(left.Div(e.Builder, lanes).Add(across), e.n/lanes, func(column index.Index) { e.compute(i, row, column)() })
+				e.below(left.Div(e.Builder, lanes).Add(across), e.n/lanes, func(column index.Index) {
+					e.ifOwnRow(row, func() { e.compute(i, row, column)() })
+				})
 			})
 		})
 	}
@@ -82,7 +84,7 @@ func (e warpEpilogue) finishPatch(top, left index.Index) {
 		atEdge()
 		return
 	}
-	strip, rowsFit := top.Div(e.Builder, fragmentRows).Confine(e.Builder, e.m/fragmentRows)
+	strip, rowsFit := e.ownStrip(top)
 	square, columnsFit := left.Div(e.Builder, patchColumns).Confine(e.Builder, e.n/patchColumns)
 	whole := func() {
 		// No load may follow a store that could alias it, so a batch of vectors is computed before any is stored. Their loads then overlap.
@@ -92,7 +94,7 @@ func (e warpEpilogue) finishPatch(top, left index.Index) {
 			for j := range batch {
 				i := turn.Times(batch).Plus(j)
 				down, across := e.vectorInPatch(i)
-				stores = append(stores, e.compute(i, strip.Times(fragmentRows).Add(down), square.Times(patchColumns/lanes).Add(across)))
+				stores = append(stores, e.compute(i, strip.Add(down), square.Times(patchColumns/lanes).Add(across)))
 			}
 			for _, store := range stores {
 				store()
@@ -134,7 +136,7 @@ func (e warpEpilogue) batchOfVectors() int {
 		registers += 2 * lanes
 	}
 	batch := patchShare / lanes
-	for batch > 1 && batch*registers > loadRegisters {
+	for batch > 1 && batch*registers > loadRegisters-e.lentRegisters() {
 		batch /= 2
 	}
 	return batch

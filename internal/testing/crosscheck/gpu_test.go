@@ -220,7 +220,7 @@ var (
 func TestRemovingAnyBarrierOrWaitTraps(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
 		dtype := map[string]ir.DType{"sm_80": ir.BF16, "sm_89": ir.F32, "sm_90a": ir.F16}[b.to.SM]
-		b.result("product", b.MatMul(b.integers(dtype, 8, deep(dtype)), b.integers(dtype, deep(dtype), 7)))
+		b.result("product", b.MatMul(b.integers(dtype, 9, deep(dtype)), b.integers(dtype, deep(dtype), 7)))
 		if dtype == ir.F32 {
 			b.result("long row", b.Sum(b.integers(dtype, 4096), 0))
 			b.result("columns", b.Sum(b.integers(dtype, 64, 8), 0))

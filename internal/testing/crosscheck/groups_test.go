@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/dscc-dev/dscc/internal/target"
@@ -104,7 +103,7 @@ func TestADecodedTokenLooksUpItsOwnMatrices(t *testing.T) {
 		ends := b.given(ir.TensorOf(ir.TypeOf(ir.I32, 5), 0, 1, 1, 3, 3))
 		b.result("product", b.GroupedMatMul(ir.Rows, b.integers(ir.BF16, 4, 40), b.SwapAxes(w, 1, 2), ends))
 		for _, k := range b.check("matvec").program.Kernels {
-			if strings.HasPrefix(k.Name, "matmul") {
+			if k.Schedule.TileRows > 0 {
 				t.Errorf("%s packs the weights", k.Name)
 			}
 		}
