@@ -20,6 +20,9 @@ var keepsMeaning = map[string]float64{
 	"attention":        rounding, // it normalises after the product
 	"compact":          rounding, // a weight's gradient adds the same rows in other runs
 	"logits":           rounding, // likewise
+	"align":            rounding, // a sum over several axes takes the rows first
+	"approximate":      0,
+	"join-parts":       0,
 	"decompose":        0,
 	"simplify":         rounding, // a power becomes products
 	"tidy":             rounding,

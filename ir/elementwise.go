@@ -55,17 +55,18 @@ type hint uint8
 const (
 	cheap        hint = 1 << iota // about one instruction, so fusion would sooner repeat it than store it
 	needsFloat32                  // mixed precision's black list has it by default
+	approximable                  // a GPU has a quicker and less exact form, which the op may be marked for
 )
 
 var elementwiseOps = map[Op]elementwiseOp{
 	OpNeg:      {"neg", 1, uniform(numbers), ofNumber(negative[float64], negative[int64]), negGradient, cheap},
 	OpAbs:      {"abs", 1, uniform(numbers), ofNumber(math.Abs, intAbs), slope(absSlope), cheap},
-	OpExp:      {"exp", 1, uniform(floats), ofFloat(math.Exp), slope(expSlope), needsFloat32},
+	OpExp:      {"exp", 1, uniform(floats), ofFloat(math.Exp), slope(expSlope), needsFloat32 | approximable},
 	OpLog:      {"log", 1, uniform(floats), ofFloat(math.Log), logGradient, needsFloat32},
-	OpSqrt:     {"sqrt", 1, uniform(floats), ofFloat(math.Sqrt), sqrtGradient, 0},
-	OpTanh:     {"tanh", 1, uniform(floats), ofFloat(math.Tanh), slope(tanhSlope), 0},
-	OpLogistic: {"logistic", 1, uniform(floats), ofFloat(logistic), slope(logisticSlope), 0},
-	OpErf:      {"erf", 1, uniform(floats), ofFloat(math.Erf), slope(erfSlope), needsFloat32},
+	OpSqrt:     {"sqrt", 1, uniform(floats), ofFloat(math.Sqrt), sqrtGradient, approximable},
+	OpTanh:     {"tanh", 1, uniform(floats), ofFloat(math.Tanh), slope(tanhSlope), approximable},
+	OpLogistic: {"logistic", 1, uniform(floats), ofFloat(logistic), slope(logisticSlope), approximable},
+	OpErf:      {"erf", 1, uniform(floats), ofFloat(math.Erf), slope(erfSlope), needsFloat32 | approximable},
 	OpSin:      {"sin", 1, uniform(floats), ofFloat(math.Sin), slope(sinSlope), needsFloat32},
 	OpCos:      {"cos", 1, uniform(floats), ofFloat(math.Cos), slope(cosSlope), needsFloat32},
 	OpFloor:    {"floor", 1, uniform(floats), ofFloat(math.Floor), zeroGradient, 0},
@@ -74,7 +75,7 @@ var elementwiseOps = map[Op]elementwiseOp{
 	OpAdd: {"add", 2, uniform(numbers), ofNumbers(sum[float64], sum[int64]), identityGradient, cheap},
 	OpSub: {"sub", 2, uniform(numbers), ofNumbers(difference[float64], difference[int64]), subGradient, cheap},
 	OpMul: {"mul", 2, uniform(numbers), ofNumbers(product[float64], product[int64]), mulGradient, cheap},
-	OpDiv: {"div", 2, uniform(numbers), ofNumbers(quotient, intQuotient), divGradient, 0},
+	OpDiv: {"div", 2, uniform(numbers), ofNumbers(quotient, intQuotient), divGradient, approximable},
 	OpRem: {"rem", 2, uniform(integers), ofNumbers(nil, intRemainder), nil, 0},
 	OpPow: {"pow", 2, uniform(floats), ofNumbers(math.Pow, nil), powGradient, needsFloat32},
 	OpMax: {"max", 2, uniform(numbers), ofNumbers(greater[float64], greater[int64]), extremeGradient, cheap},
@@ -100,6 +101,9 @@ func (op Op) IsCheap() bool { return elementwiseOps[op].hints&cheap != 0 }
 
 // NeedsFloat32 reports whether op is elementwise, and mixed precision should by default keep it in float32.
 func (op Op) NeedsFloat32() bool { return elementwiseOps[op].hints&needsFloat32 != 0 }
+
+// HasApproximation reports whether op may have the mark [Attrs.Approximate].
+func (op Op) HasApproximation() bool { return elementwiseOps[op].hints&approximable != 0 }
 
 // Evaluate is the reference semantics of an elementwise op. It computes in float64 or int64, and rounds once.
 // The operands must have the result's shape, and the result may share memory with one.

@@ -115,6 +115,7 @@ type Attrs struct {
 	Transient   bool       // a matmul's product, or an attention's scores, must never be stored
 	Running     bool       // a maximum of transient scores that other sums of them need only as a factor of exp(-maximum)
 	Float32     bool       // a product that keeps float32 operands in mixed precision
+	Approximate bool       // a function of floats that a GPU may compute to 14 bits
 }
 
 // Triangle says which half of which matrix a matmul treats as zero, and so need not compute.
@@ -230,6 +231,9 @@ func init() {
 	}
 	for op, e := range elementwiseOps {
 		ops[op] = opInfo{e.name, Elementwise, e.arity, "", e.infer, alikeFactors}
+		if op.HasApproximation() {
+			ops[op].attrs = "approximate"
+		}
 	}
 }
 
@@ -277,4 +281,6 @@ var attrFields = map[string]func(a *Attrs) any{
 	"bounded":   func(a *Attrs) any { return &a.Bounded },
 	"transient": func(a *Attrs) any { return &a.Transient },
 	"float32":   func(a *Attrs) any { return &a.Float32 },
+
+	"approximate": func(a *Attrs) any { return &a.Approximate },
 }

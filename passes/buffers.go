@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -14,6 +15,14 @@ type buffer struct {
 	bytes       int
 	first, last int // the ops between which it is live
 	offset      int
+	whole       *buffer // if it is part of another; its offset is then in that
+}
+
+func (b *buffer) span() program.Span {
+	if b.whole != nil {
+		return program.Span{Offset: b.whole.offset + b.offset, Bytes: b.bytes}
+	}
+	return program.Span{Offset: b.offset, Bytes: b.bytes}
 }
 
 // instr is an instruction whose buffers have no offsets yet.
@@ -26,6 +35,7 @@ type instr struct {
 // a global is computed right there whenever the global's old value is no longer needed.
 type bufferiser struct {
 	f        *ir.Func
+	limits   target.LoopLimits
 	kernels  map[*ir.Func]int
 	users    map[*ir.Value][]*ir.Value
 	at       map[*ir.Value]int
@@ -33,6 +43,7 @@ type bufferiser struct {
 	lastRead map[*ir.Global]int
 	dest     map[*ir.Value]*ir.Global // where a value ends up, perhaps after updates in place
 	replaces map[*ir.Value]*ir.Value  // the temporary that a call's result is written over
+	stacked  map[*ir.Value]*ir.Value  // the call that would only copy a result to its place among others
 
 	of      map[*ir.Value]*buffer
 	buffers []*buffer
@@ -40,10 +51,10 @@ type bufferiser struct {
 	tickets map[*ir.Value]int
 }
 
-func bufferise(f *ir.Func, kernels map[*ir.Func]int) ([]*buffer, []instr) {
-	z := &bufferiser{f: f, kernels: kernels, users: f.Users(), at: positions(f.Values), lastUse: map[*ir.Value]int{},
+func bufferise(f *ir.Func, kernels map[*ir.Func]int, limits target.LoopLimits) ([]*buffer, []instr) {
+	z := &bufferiser{f: f, limits: limits, kernels: kernels, users: f.Users(), at: positions(f.Values), lastUse: map[*ir.Value]int{},
 		lastRead: map[*ir.Global]int{}, dest: map[*ir.Value]*ir.Global{}, replaces: map[*ir.Value]*ir.Value{},
-		of: map[*ir.Value]*buffer{}, tickets: map[*ir.Value]int{}}
+		stacked: map[*ir.Value]*ir.Value{}, of: map[*ir.Value]*buffer{}, tickets: map[*ir.Value]int{}}
 	z.analyse()
 	for _, v := range f.Values {
 		z.lower(v)
@@ -86,16 +97,42 @@ func (z *bufferiser) analyse() {
 		if operand, by := updated(v); operand != nil && z.diesAt(operand, by) {
 			z.dest[operand] = z.dest[v]
 		} else if v.Op == ir.OpResult && operand == nil {
+			z.findStacked(v)
 			z.findReplaced(v)
 		}
 	}
+}
+
+// findStacked has the parts of a stack written straight to their places in it, if they are temporaries that nothing else needs.
+func (z *bufferiser) findStacked(result *ir.Value) {
+	call := result.Args[0]
+	strays := func(part *ir.Value) bool {
+		operand, _ := updated(part)
+		return part.Op != ir.OpResult || part.Args[0].Op != ir.OpCall || operand != nil || len(z.users[part]) > 1 ||
+			part.Bytes()%program.Alignment != 0 || onlyStacks(part.Args[0].Kernel)
+	}
+	if call.Op == ir.OpCall && z.dest[result] == nil && onlyStacks(call.Kernel) && !slices.ContainsFunc(call.Args, strays) {
+		for _, part := range call.Args {
+			z.stacked[part] = call
+		}
+	}
+}
+
+// placeInStack is the buffer of a part. The first to be written allocates the whole.
+func (z *bufferiser) placeInStack(part *ir.Value) *buffer {
+	call := z.stacked[part]
+	whole := z.users[call][0]
+	if z.of[whole] == nil {
+		z.bind(whole, z.allocate(nil, whole.Type, z.at[part.Args[0]]), z.at[call])
+	}
+	return &buffer{bytes: part.Bytes(), whole: z.of[whole], offset: bytesOf(call.Args[:slices.Index(call.Args, part)])}
 }
 
 // findReplaced has a call write a result over an operand that dies there, so that a running sum, say, stays in one buffer.
 // A result that goes to state is better computed there.
 func (z *bufferiser) findReplaced(result *ir.Value) {
 	call, dest := result.Args[0], z.dest[result]
-	if call.Op != ir.OpCall || dest != nil && dest.Role != ir.Activation || result.Size() != call.Kernel.Domain.Size() {
+	if call.Op != ir.OpCall || z.stacked[result] != nil || dest != nil && dest.Role != ir.Activation || result.Size() != call.Kernel.Domain.Size() {
 		return
 	}
 	for _, arg := range call.Args {
@@ -103,7 +140,7 @@ func (z *bufferiser) findReplaced(result *ir.Value) {
 			continue
 		}
 		taken := slices.ContainsFunc(z.users[call], func(other *ir.Value) bool { return z.replaces[other] == arg })
-		if !taken && arg.Bytes() == result.Bytes() && readsInStep(call, func(v *ir.Value) bool { return v == arg }) {
+		if !taken && arg.Bytes() == result.Bytes() && z.readsInStep(call, func(v *ir.Value) bool { return v == arg }) {
 			z.replaces[result], z.dest[arg] = arg, dest
 			return
 		}
@@ -128,7 +165,7 @@ func (z *bufferiser) allocate(g *ir.Global, t ir.Type, at int) *buffer {
 func (z *bufferiser) fresh(dest *ir.Global, t ir.Type, op *ir.Value) *buffer {
 	at := z.at[op]
 	loadsDest := func(v *ir.Value) bool { return v.Op == ir.OpLoad && v.Global == dest }
-	if last, read := z.lastRead[dest]; read && (last > at || last == at && !readsInStep(op, loadsDest)) {
+	if last, read := z.lastRead[dest]; read && (last > at || last == at && !z.readsInStep(op, loadsDest)) {
 		dest = nil
 	}
 	b := z.allocate(dest, t, at)
@@ -137,8 +174,8 @@ func (z *bufferiser) fresh(dest *ir.Global, t ir.Type, op *ir.Value) *buffer {
 }
 
 // readsInStep reports whether a call reads each element of some operands only to compute the same element of
-// its results, so that it may write a result over them.
-func readsInStep(call *ir.Value, picks func(operand *ir.Value) bool) bool {
+// its results, so that it may write a result over them. A GPU also finishes a row's reductions before it stores to the row.
+func (z *bufferiser) readsInStep(call *ir.Value, picks func(operand *ir.Value) bool) bool {
 	if call.Op != ir.OpCall {
 		return false
 	}
@@ -146,12 +183,16 @@ func readsInStep(call *ir.Value, picks func(operand *ir.Value) bool) bool {
 	for i, param := range call.Kernel.Args() {
 		derived[param] = picks(call.Args[i])
 	}
-	for _, v := range call.Kernel.Values {
-		if derived[v] || slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return derived[arg] }) {
-			if v.Size() != call.Kernel.Domain.Size() || v.Op != ir.OpArg && v.Op != ir.OpReshape && v.Op.Class() != ir.Elementwise {
-				return false
-			}
+	k := call.Kernel
+	reducesFirst := k.Nest == ir.NestRows && !k.Host && z.limits.MinHeldRow > 0 && k.Domain[1] >= z.limits.MinHeldRow
+	for _, v := range k.Values {
+		switch {
+		case !derived[v] && !slices.ContainsFunc(v.Args, func(arg *ir.Value) bool { return derived[arg] }):
+		case reducesFirst && (k.SumsColumns(v) || sweptLength(v) == k.Domain[1] && v.Size() == k.Domain[0]):
+		case reducesFirst && dropsMargin(v), v.Size() == k.Domain.Size() && (v.Op == ir.OpArg || v.Op == ir.OpReshape || v.Op.Class() == ir.Elementwise):
 			derived[v] = true
+		default:
+			return false
 		}
 	}
 	return true
@@ -196,6 +237,9 @@ func (z *bufferiser) lower(v *ir.Value) {
 	case ir.OpStore, ir.OpResult:
 		return
 	case ir.OpCall:
+		if len(v.Args) > 0 && z.stacked[v.Args[0]] == v {
+			return
+		}
 		next.Kernel = z.kernels[v.Kernel]
 		for _, arg := range v.Args {
 			next.buffers = append(next.buffers, z.of[arg])
@@ -204,6 +248,8 @@ func (z *bufferiser) lower(v *ir.Value) {
 			var out *buffer
 			if v.Kernel.Nest == ir.NestScatter {
 				out = z.writable(v.Args[0], v, z.dest[pick])
+			} else if z.stacked[pick] != nil {
+				out = z.placeInStack(pick)
 			} else if out = z.of[z.replaces[pick]]; out == nil {
 				out = z.fresh(z.dest[pick], v.Kernel.Results[i].Type, v)
 			}

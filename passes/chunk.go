@@ -3,6 +3,7 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -20,7 +21,7 @@ const (
 func chunkReductions(c *compilation) {
 	for _, f := range c.Funcs {
 		f.Edit(c.Module, splitLongReduction)
-		f.Edit(c.Module, splitTallReduction)
+		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value { return splitTallReduction(b, v, c.Target.Loops()) })
 	}
 }
 
@@ -39,17 +40,21 @@ func splitLongReduction(b *ir.Builder, v *ir.Value) *ir.Value {
 	return nil
 }
 
-// splitTallReduction does the same down columns, such as a batch norm's channels.
-func splitTallReduction(b *ir.Builder, v *ir.Value) *ir.Value {
-	const tall, tallestRun = 16384, 1024
-	if v.Op.Class() != ir.Reduction || v.Size() < 2 || v.Args[0].Size()/v.Size() < tall {
+// splitTallReduction does the same down columns, such as a batch norm's channels or a bias's gradient. On a GPU, wide rows
+// come in runs that are short enough for one thread to sum, and for a kernel over those rows to take on.
+func splitTallReduction(b *ir.Builder, v *ir.Value, limits target.LoopLimits) *ir.Value {
+	if v.Op.Class() != ir.Reduction || v.Size() < 2 {
 		return nil
 	}
 	rows, firstKept := v.Args[0].Size()/v.Size(), slices.IndexFunc(v.Shape, func(n int) bool { return n > 1 })
-	if v.Args[0].Shape[:firstKept].Size() != rows {
+	tall, least, most := 16384, shortestRun, 1024
+	if limits.MaxRun > 0 && v.Size() >= limits.MinHeldRow {
+		tall, least, most = 16*limits.MinRun, limits.MinRun/2, min(max(v.Args[0].Size()/limits.PartialSums, limits.MinRun), limits.MaxRun)
+	}
+	if rows < tall || v.Args[0].Shape[:firstKept].Size() != rows {
 		return nil
 	}
-	for run := tallestRun; run >= shortestRun; run-- {
+	for run := min(most, rows/2); run >= least; run-- {
 		if rows%run == 0 {
 			partial := b.Reduce(v.Op, b.Reshape(v.Args[0], rows/run, run, v.Size()/v.Dim(-1), v.Dim(-1)), 1)
 			return b.Reshape(b.Reduce(v.Op, partial, 0), v.Shape...)

@@ -23,7 +23,7 @@ func fuse(c *compilation) {
 	for _, f := range c.Funcs {
 		f.Expand(c.Module, func(v *ir.Value) bool { return v.Op == ir.OpDetach }) // see rederive
 		poolConstants(c.Module, f, constants, c.tablePrefix())
-		c.kernels.outline(f, groupOps(f, materialise(c.Module, f), c.Target.Chain()))
+		c.kernels.outline(f, groupOps(f, materialise(c.Module, f), c.Target.Chain()), c.Target.Loops())
 	}
 }
 
@@ -161,7 +161,7 @@ func (g *group) takesSibling(v *ir.Value) bool {
 // admit adds v to g, adapting g's loops, if they can compute v where u needs it.
 func (g *group) admit(v *ir.Value, u use, shared bool) bool {
 	plain := g.nest == ir.NestMap && g.anchor == nil
-	switch length := v.RowLength(); {
+	switch length := sweptLength(v); {
 	case u.often || g.members >= maxMembers:
 		return false
 	case u.via != nil: // its index is not the group's, so it cannot be stored from here
@@ -193,6 +193,22 @@ func (g *group) admit(v *ir.Value, u use, shared bool) bool {
 	return true
 }
 
+// swept is the value whose rows a reduction runs along. They include any margin, which the reduction stops short of.
+func swept(v *ir.Value) *ir.Value {
+	if x := v.Args[0]; dropsMargin(x) && v.RowLength() == x.Dim(-1) {
+		return x.Args[0]
+	}
+	return v.Args[0]
+}
+
+// sweptLength is the length of those rows, or 0 if v is no reduction along rows.
+func sweptLength(v *ir.Value) int {
+	if v.RowLength() == 0 {
+		return 0
+	}
+	return swept(v).Size() / v.Size()
+}
+
 // takeRows makes g a nest over rows of the given length, so that v can be computed once for each.
 func (g *group) takeRows(v *ir.Value, columns int) bool {
 	if v.Op.Class() != ir.Elementwise && v.RowLength() == 0 {
@@ -219,7 +235,8 @@ func (s *grouping) passOn(v *ir.Value, u use) {
 			n := arg.Shape.Repeats(v.Shape)
 			next.columns = max(u.columns, 1) * n
 			next.often = u.often || u.via != nil || n == 0 || arg.Size() == 1
-		case class == ir.Reduction && g.nest == ir.NestRows && v.RowLength() == g.columns:
+		case class == ir.Reduction && g.nest == ir.NestRows && sweptLength(v) == g.columns:
+			arg = swept(v)
 		default:
 			// The operands of a concat are all computed, and then one is chosen.
 			next.via, next.often = v, u.often || u.columns > 0 || v.Op == ir.OpConcat || v.Op == ir.OpPad

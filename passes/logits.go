@@ -3,45 +3,47 @@ package passes
 import (
 	"slices"
 
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
-const (
-	chunkRows  = 512      // enough for a matmul to pay for reading its weights
-	chunkBytes = 48 << 20 // above which half as many rows save more memory than they cost time
-	maxChunks  = 32       // so that the code does not grow with the batch
-)
+const maxChunks = 32 // so that the code does not grow with the batch
 
 // chunkLogits runs a wide projection, its loss and their gradients on a few rows at a time, so that only those rows' logits exist.
 // All of that happens in the forward pass, which keeps the gradients of the projection's operands in place of the logits.
-// It is done wherever they take less room.
+// It is done wherever they take less room. Otherwise a GPU keeps the gradient of the logits, which the loss writes over them.
 //
 //	d = f(matmul(h, w)); matmul(d, wᵀ); matmul(dᵀ, h)  →  dᵢ = f(matmul(hᵢ, w)); concat(keep(matmul(dᵢ, wᵀ))); Σ keep(matmul(dᵢᵀ, hᵢ))
 func chunkLogits(c *compilation) {
 	for _, f := range c.Funcs {
-		for _, v := range slices.DeleteFunc(slices.Clone(f.Values), func(v *ir.Value) bool { return !isTallProjection(v) }) {
-			if r := findRowRegion(f, v); r != nil && r.savesMemory() {
-				r.cut(&ir.Builder{Module: c.Module, Func: f})
+		for _, v := range slices.DeleteFunc(slices.Clone(f.Values), func(v *ir.Value) bool { return !isWideProjection(v) }) {
+			switch r, b := findRowRegion(f, v, c.Target.Logits()), (&ir.Builder{Module: c.Module, Func: f}); {
+			case r == nil:
+			case r.savesMemory():
+				r.cut(b)
+			case r.limits.InPlace:
+				r.keepGradient(b)
 			}
 		}
 	}
 }
 
-// isTallProjection reports whether v is one that [compactRows] made, with more rows than a chunk.
-func isTallProjection(v *ir.Value) bool {
-	return v.Limited == ir.Rows && v.Rank() == 2 && v.Dim(0) > chunkRows && v.Dim(1) > v.Args[0].Dim(1)
+// isWideProjection reports whether v is one that [compactRows] made.
+func isWideProjection(v *ir.Value) bool {
+	return v.Limited == ir.Rows && v.Rank() == 2 && v.Dim(1) > v.Args[0].Dim(1)
 }
 
 // rowRegion is a matmul, and the ops after it that treat each of its rows on its own.
 type rowRegion struct {
+	limits  target.LogitsLimits
 	product *ir.Value
 	inside  map[*ir.Value]bool
 	exits   []*ir.Value // what others need: narrow values inside it, and sums over the rows of wide ones
 }
 
 // findRowRegion returns nil if something needs a wide value whole, or if the region needs what forward cannot know in time.
-func findRowRegion(f *ir.Func, product *ir.Value) *rowRegion {
-	r := &rowRegion{product: product}
+func findRowRegion(f *ir.Func, product *ir.Value, limits target.LogitsLimits) *rowRegion {
+	r := &rowRegion{limits: limits, product: product}
 	isProduct := func(v *ir.Value) bool { return v == product }
 	r.inside = f.Downstream(isProduct, r.keepsRowsApart)
 	late := f.Downstream(func(v *ir.Value) bool { return v == product || v.Op == ir.OpLoad && storedByBackward(v.Global) }, nil)
@@ -95,24 +97,51 @@ func (r *rowRegion) keepsRowsApart(v *ir.Value) bool {
 
 // chunk is the number of rows at a time: a multiple of every tile's height.
 func (r *rowRegion) chunk() int {
-	const unit = 32
-	most := chunkRows
-	if most*r.product.Dim(1)*r.product.Args[0].DType.Size() > chunkBytes {
+	most, bytes, unit := r.limits.MaxRows, r.limits.FrozenBytes, r.limits.RowUnit
+	if slices.ContainsFunc(r.exits, func(v *ir.Value) bool { return v.Limited == ir.Depth }) {
+		bytes = r.limits.Bytes
+	}
+	for most > r.limits.MinRows && most*r.rowBytes() > bytes {
 		most /= 2
 	}
 	chunks := min((r.rows()+most-1)/most, maxChunks)
 	return (r.rows() + chunks*unit - 1) / (chunks * unit) * unit
 }
 
-// savesMemory weighs the other rows' logits, and their gradients, against the sums over rows.
+func (r *rowRegion) rowBytes() int { return r.product.Dim(1) * r.product.Args[0].DType.Size() }
+
+// savesMemory weighs the other rows' logits, and their gradients if those lie apart, against the sums over rows.
 func (r *rowRegion) savesMemory() bool {
-	saved := 2 * (r.rows() - r.chunk()) * r.product.Dim(1) * r.product.Args[0].DType.Size()
+	saved := (r.rows() - r.chunk()) * r.rowBytes()
+	if !r.limits.InPlace {
+		saved *= 2
+	}
 	for _, v := range r.exits {
 		if !r.inside[v] {
 			saved -= v.Bytes()
 		}
 	}
-	return saved > 0
+	return saved > 0 && (r.limits.InPlace || r.rows() > r.limits.MaxRows)
+}
+
+// keepGradient computes the gradient of the logits right after them, so that its kernel finds the softmax, and stores none of it.
+func (r *rowRegion) keepGradient(b *ir.Builder) {
+	f := b.Func
+	i := slices.IndexFunc(f.Values, func(v *ir.Value) bool { return v.Op == ir.OpMatMul && r.isWide(beneathTranspose(v.Args[0])) })
+	if i < 0 {
+		return
+	}
+	gradient := beneathTranspose(f.Values[i].Args[0])
+	b.Scope = gradient.Scope
+	kept := b.Op(ir.OpKeep, gradient)
+	f.Values = slices.Insert(f.Values[:len(f.Values)-1], slices.Index(f.Values, r.product), kept)
+	sink(f, nil) // which brings forward the loss's cotangent
+	f.Edit(b.Module, func(_ *ir.Builder, v *ir.Value) *ir.Value {
+		if i := slices.Index(v.Args, gradient); i >= 0 && v != kept {
+			v.Args[i] = kept
+		}
+		return nil
+	})
 }
 
 // cut puts the chunks, one after another, where the product was.

@@ -24,7 +24,7 @@ func planMemory(c *compilation) {
 	kernels := positions(c.root.Kernels)
 	sharesUpdate := m.program.CommonBytes > m.fixedEnd
 	for _, f := range c.Funcs {
-		buffers, instrs := bufferise(f, kernels)
+		buffers, instrs := bufferise(f, kernels, c.Target.Loops())
 		m.layOutTemporaries(f, buffers)
 		sharesUpdate = sharesUpdate && markCommonWrites(f, instrs, c.root.Kernels)
 		m.program.Routines = append(m.program.Routines, routineOf(f, instrs))

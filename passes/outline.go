@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -70,7 +71,7 @@ func newKernelSet(m *ir.Module) *kernelSet {
 }
 
 // outline replaces each group of f by a call.
-func (ks *kernelSet) outline(f *ir.Func, s *grouping) {
+func (ks *kernelSet) outline(f *ir.Func, s *grouping, limits target.LoopLimits) {
 	results := map[*group][]*ir.Value{}
 	for _, v := range f.Values {
 		if g := s.home[v.Position()]; g != nil && s.shared[v.Position()] {
@@ -107,6 +108,7 @@ func (ks *kernelSet) outline(f *ir.Func, s *grouping) {
 		}
 	}
 	skipSpareRows(f)
+	mergeSiblings(f, limits)
 	for _, v := range f.Values {
 		if v.Op == ir.OpCall {
 			v.Kernel = ks.intern(v.Kernel)

@@ -34,13 +34,16 @@ var pipeline = []pass{
 	{"hoist-head", eachEntry(hoistHead)}, // after autodiff, so that the head's backward pass goes with it
 	{"reproducible", accumulateExactly},  // before simplify, while each term is still added on its own
 	{"decompose", decompose},
-	{"simplify", simplify},        // merges what gradient rules rebuilt with the forward pass's own
+	{"simplify", simplify},           // merges what gradient rules rebuilt with the forward pass's own
+	{"approximate", markApproximate}, // after simplify, which would not merge a marked op with an unmarked one
+	{"join-parts", joinParts},
 	{"fp8", lowerToFP8},           // after simplify, so that all matmuls of a tensor share its 8-bit form
 	{"logits", chunkLogits},       // after simplify, so that the loss and its gradient share their exponentials' sums
+	{"align", alignRows},          // after logits, which looks for whole rows
 	{"frozen", dropFrozenMasters}, // after autodiff, which freezes unused parameters, and fp8, which chooses what the model reads
 	{"split", eachEntry(split)},
 	{"fp8-layout", layOutFP8}, // after split, which settles what backward loads and what it quantizes again
-	{"shard", shard}, // after split, so that backward gathers weights again and does not keep them
+	{"shard", shard},          // after split, so that backward gathers weights again and does not keep them
 	{"reduce", eachEntry(insertReductions)},
 	{"fsdp-order-check", addOrderCheck},
 	{"replicate", replicateBuffers},

@@ -42,7 +42,7 @@ func routineOf(f *ir.Func, instrs []instr) program.Routine {
 	}
 	for _, in := range instrs {
 		for _, b := range in.buffers {
-			in.Buffers = append(in.Buffers, program.Span{Offset: b.offset, Bytes: b.bytes})
+			in.Buffers = append(in.Buffers, b.span())
 		}
 		routine.Instrs = append(routine.Instrs, in.Instr)
 	}

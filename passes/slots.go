@@ -127,7 +127,7 @@ func (m *memoryPlan) lodgeInWeightPass(tenures map[*ir.Global]tenure) map[*ir.Gl
 		return nil
 	}
 	backward := m.Func(backwardFunc)
-	buffers, _ := bufferise(backward, positions(m.root.Kernels))
+	buffers, _ := bufferise(backward, positions(m.root.Kernels), m.Target.Loops())
 	written, lives := writtenBy(backward), map[*ir.Global]*buffer{}
 	var left, spent []*buffer
 	for _, b := range buffers {

@@ -26,7 +26,7 @@ func recomputeSplitLogits(c *compilation) {
 			return nil
 		}
 		product, steps := projectionOf(v.Args[0], users)
-		chunks := min(1+v.Args[0].Bytes()/splits.Tensor/chunkBytes, mostChunks)
+		chunks := min(1+v.Args[0].Bytes()/splits.Tensor/c.Target.Logits().Bytes, mostChunks)
 		if product == nil || product.Scope == "" || chunks == 1 {
 			return nil
 		}

@@ -74,6 +74,7 @@ func (t Target) Converts(dtype ir.DType) bool {
 type MatMulLimits struct {
 	TakesLimit bool // it can stop at a row or a term that is known only as it runs
 
+	RowAlign   int // the bytes that an operand's rows must be a multiple of, to be copied as they lie; 0 if any will do
 	MinTile    int // the rows, and the columns, of the smallest tile
 	MinDepth   int // the least of k that fills the load pipeline
 	DepthAlign int // the multiple of k at which operands can be loaded in whole k-tiles
@@ -85,7 +86,7 @@ func (t Target) MatMul() MatMulLimits {
 	if !t.IsGPU() {
 		return MatMulLimits{TakesLimit: true}
 	}
-	return MatMulLimits{MinTile: 64, MinDepth: 512, DepthAlign: 64, Concurrent: t.Processors}
+	return MatMulLimits{RowAlign: 16, MinTile: 64, MinDepth: 512, DepthAlign: 64, Concurrent: t.Processors}
 }
 
 // ChainLimits bounds the kernels that fuse a chain of matmuls, such as an attention.
@@ -104,4 +105,44 @@ func (t Target) Chain() ChainLimits {
 		return ChainLimits{MinColumns: 2, MaxColumns: 128, MaxSums: 256, MinLength: 16}
 	}
 	return ChainLimits{MinColumns: 2, MaxColumns: 512, MaxSums: 512, MinLength: 16, MinKeysPerColumn: 2, TakesBounds: true, TakesRunningMax: true}
+}
+
+// LoopLimits bounds the kernels that multiply no matrices. It is zero for a CPU, whose caches and calls make all this needless.
+type LoopLimits struct {
+	MergesKernels bool // a launch, or another pass over a tensor, costs enough to merge kernels that do not need each other
+	StacksParts   bool // matmuls read the parts of a gradient where they were written, and no kernel joins them
+
+	// A row of so many elements is kept in registers, in whole units. Its kernel can then also sum columns, down a run of rows.
+	MinHeldRow, MaxHeldRow, HeldRowUnit int
+	MaxColumnSums                       int
+	MinRun, MaxRun                      int
+	PartialSums                         int // how many elements of such sums give every processor work
+}
+
+// Loops gives t's limits.
+func (t Target) Loops() LoopLimits {
+	if !t.IsGPU() {
+		return LoopLimits{}
+	}
+	return LoopLimits{MergesKernels: true, StacksParts: true,
+		MinHeldRow: 256, MaxHeldRow: 6144, HeldRowUnit: 8, MaxColumnSums: 3, MinRun: 8, MaxRun: 128, PartialSums: 1 << 19}
+}
+
+// LogitsLimits sizes the chunks in which a wide projection and its loss are computed.
+type LogitsLimits struct {
+	// A chunk has MaxRows, or half as many while its logits are over Bytes, down to MinRows. FrozenBytes is for a projection that
+	// is not trained. Otherwise each chunk reads and writes the whole of its gradient, which takes more rows to repay.
+	MinRows, MaxRows, RowUnit int
+	Bytes, FrozenBytes        int
+
+	InPlace bool // one kernel finds the loss, and writes its gradient over the logits
+}
+
+// Logits gives t's limits. A CPU's rows repay reading the weights, and a GPU's also fill whole waves of tiles.
+func (t Target) Logits() LogitsLimits {
+	if !t.IsGPU() {
+		return LogitsLimits{MinRows: 256, MaxRows: 512, RowUnit: 32, Bytes: 48 << 20, FrozenBytes: 48 << 20}
+	}
+	rows := 64 * t.Processors
+	return LogitsLimits{MinRows: rows / 8, MaxRows: rows, RowUnit: min(rows, 128), Bytes: 1 << 30, FrozenBytes: 256 << 20, InPlace: true}
 }

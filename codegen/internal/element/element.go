@@ -252,6 +252,9 @@ func (l *Lowerer) Anchor() *ir.Value {
 // ScatterWidth is the length of a row of a scatter kernel's table.
 func (l *Lowerer) ScatterWidth() int { return l.Anchor().Shape[1:].Size() }
 
+// ScatterRow is the row of the table that update i goes to.
+func (l *Lowerer) ScatterRow(i index.Index) index.Index { return l.row(l.Anchor(), i) }
+
 // Scatter adds some columns of every row of updates to the table, in order. Whoever owns those
 // elements of the table needs no atomics.
 func (l *Lowerer) Scatter(columns func(row index.Index, visit func(column index.Index))) {

@@ -41,6 +41,9 @@ var lowerings = map[ir.Op]lowering{
 }
 
 func (l *Lowerer) elementwise(v *ir.Value, args []*loop.Value) *loop.Value {
+	if v.Approximate && l.IsGPU && v.DType.IsFloat() {
+		return l.round(approximations[v.Op](maths{l.Builder}, args), v.DType)
+	}
 	if f := functions[v.Op]; f != nil {
 		return l.round(f(maths{l.Builder}, args), v.DType)
 	}

@@ -134,13 +134,17 @@ func (m maths) log(x *loop.Value) *loop.Value {
 
 // erf is its Taylor series near 0, and formula 7.1.26 of Abramowitz and Stegun elsewhere.
 func (m maths) erf(x *loop.Value) *loop.Value {
+	return m.erfFrom(x, m.exp, func(x *loop.Value) *loop.Value { return m.Op(loop.Div, m.Float(1), x) })
+}
+
+func (m maths) erfFrom(x *loop.Value, exp, reciprocal func(x *loop.Value) *loop.Value) *loop.Value {
 	size, square := m.abs(x), m.mul(x, x)
 	near := m.mul(x, m.polynomial(square, 8, func(i int) float64 {
 		return 2 / math.SqrtPi * alternating(i) / factorial(i) / float64(2*i+1)
 	}))
 	fit := []float64{0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429}
-	t := m.Op(loop.Div, m.Float(1), m.MulAdd(size, m.Float(0.3275911), m.Float(1)))
-	far := m.MulAdd(m.polynomial(t, len(fit), func(i int) float64 { return -fit[i] }), m.exp(m.neg(square)), m.Float(1))
+	t := reciprocal(m.MulAdd(size, m.Float(0.3275911), m.Float(1)))
+	far := m.MulAdd(m.polynomial(t, len(fit), func(i int) float64 { return -fit[i] }), exp(m.neg(square)), m.Float(1))
 	return m.Select(m.below(size, 0.75), near, m.withSignOf(far, x))
 }
 

@@ -37,16 +37,3 @@ func (k *kernel) ifInUse(i index.Index, n int, body func()) {
 		body()
 	}
 }
-
-// scatterNest gives each element of the table to one thread, which adds its updates in their order.
-// A team shares a column of the table, and each of its threads owns some of the rows.
-func (k *kernel) scatterNest() {
-	width, owners, lanes := k.ScatterWidth(), k.schedule.Team, k.schedule.Lanes
-	k.below(k.launchFor(owners*width/lanes), owners*width/lanes, func(i index.Index) {
-		owner, column := i.DivMod(k.Builder, width/lanes)
-		k.Scatter(func(row index.Index, visit func(index.Index)) {
-			_, rowOwner := row.DivMod(k.Builder, owners)
-			k.If(k.Op(loop.Eq, k.int32(rowOwner), k.int32(owner)), func() { visit(k.vector(column, lanes)) }, nil)
-		})
-	})
-}

@@ -1,6 +1,7 @@
 package ptx
 
 import (
+	"math/bits"
 	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/element"
@@ -35,44 +36,79 @@ func (m Machine) Choose(f *ir.Func) program.KernelSchedule {
 	}
 }
 
-// How many threads share a reduction, and so the order of its terms, is chosen from its length alone.
+// How many threads share a reduction, and so the order of its terms, is chosen from its shape alone.
 // Whatever else is fused with it, it gives the same bits.
 const (
-	longRow     = 4096 // from here on a block shares a row, and not a warp
-	shortColumn = 64   // below this, one thread sums a column
+	heldTurns   = 4    // vectors of a row that a thread loads at once, and keeps in registers if they are all it has
+	largestTeam = 1024 // the most threads in a block
+	longRow     = 1 << 14
+	shortColumn = 64 // below this, one thread sums a column
 	longColumn  = 1024
+	manyColumns = 1 << 16 // give every processor work, even with one thread for each vector of them
 )
 
+// rowTeam is as many threads as keep a row in their registers, up to a usual block. A long row is read again for each
+// pass, so it gets a larger team: fewer rows are then under way, and they stay in the second-level cache.
 func rowTeam(length int) int {
-	if length >= longRow {
-		return blockThreads
+	const turns = 3 // more would leave no registers for the sums of columns
+	vectors := length / rowLanes(length)
+	switch {
+	case length >= 4*longRow:
+		return largestTeam
+	case length >= longRow:
+		return largestTeam / 2
+	case vectors <= warpSize:
+		return powerOfTwoFrom(vectors)
 	}
-	return warpSize
+	return min(max(powerOfTwoFrom(index.CeilDiv(vectors, turns)), warpSize), blockThreads)
 }
 
-// rowLanes is the widest vector that fits a row and leaves no thread of a warp idle.
+// rowLanes is the widest vector. A short row has one that divides it, and a longer one may leave some terms over.
 func rowLanes(length int) int {
-	lanes := dividing(maxLanes, length)
-	for lanes > 1 && length/lanes < warpSize {
-		lanes /= 2
+	if length >= maxLanes*maxLanes {
+		return maxLanes
 	}
-	return lanes
+	return dividing(maxLanes, length)
 }
+
+func powerOfTwoFrom(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }
 
 func (k *kernel) chooseRows() program.KernelSchedule {
 	rows, columns := k.Func.Domain[0], k.Func.Domain[1]
-	team := rowTeam(columns)
+	s := program.KernelSchedule{Lanes: dividing(maxLanes, columns, element.Run(k.Func)), Team: rowTeam(columns)}
 	for _, v := range k.Func.Values {
-		team = max(team, rowTeam(v.RowLength()))
+		s.Team = max(s.Team, rowTeam(v.RowLength()))
 	}
-	lanes := dividing(k.widestLanes(), rowLanes(columns), element.Run(k.Func))
-	return program.KernelSchedule{Lanes: lanes, Team: team, Warps: warpsFor(rows * team)}
+	if rows*s.Team%warpSize != 0 { // all the threads of a warp must reach its shuffles
+		s.Team = warpSize
+	}
+	if s.Warps = s.Team / warpSize; s.Team <= warpSize {
+		s.Warps = k.warpsFor(rows / k.rowsInRun() * s.Team)
+	}
+	return s
 }
+
+// columnSums lists the reductions of a map that have an element for each of its points, or those of a rows kernel that run across its rows.
+func (k *kernel) columnSums() []*ir.Value {
+	return slices.DeleteFunc(slices.Clone(k.Func.Values), func(v *ir.Value) bool {
+		if k.Func.Nest == ir.NestRows {
+			return !k.Func.SumsColumns(v)
+		}
+		return v.Op.Class() != ir.Reduction || v.Size() != k.Func.Domain.Size()
+	})
+}
+
+// rowsInRun is how many rows a team takes, one after another.
+func (k *kernel) rowsInRun() int { return max(k.columnLength(), 1) }
+
+// heldResults bounds the elements that a thread of a map computes before it stores any.
+const heldResults = 48
 
 func (k *kernel) chooseMap() program.KernelSchedule {
 	size, run := k.Func.Domain.Size(), element.Run(k.Func)
 	s := program.KernelSchedule{Lanes: k.widestLanes(), Team: 1}
 	switch length := k.columnLength(); {
+	case length < longColumn && size >= manyColumns:
 	case length >= longColumn:
 		s.Team = 128
 	case length >= shortColumn:
@@ -84,52 +120,62 @@ func (k *kernel) chooseMap() program.KernelSchedule {
 	if s.Team > 1 {
 		s.Lanes = dividing(s.Lanes, size)
 	}
-	s.Warps = warpsFor(index.CeilDiv(size, s.Lanes) * s.Team)
+	for s.Team == 1 && s.Lanes > 1 && s.Lanes*len(k.Func.Results) > heldResults {
+		s.Lanes /= 2
+	}
+	s.Warps = max(k.warpsFor(index.CeilDiv(size, s.Lanes)*s.Team), min(2*s.Team/warpSize, maxWarps))
 	return s
 }
 
-// columnLength is how many terms each point of a map reduces, or 0 if its points are not those of a reduction.
+// columnLength is how many terms each of the kernel's column sums has, or 0 if it has none.
 func (k *kernel) columnLength() int {
-	if sum := k.Anchor(); sum != nil && sum.Size() == k.Func.Domain.Size() {
-		return sum.Args[0].Size() / sum.Size()
+	if sums := k.columnSums(); len(sums) > 0 {
+		return sums[0].Args[0].Size() / sums[0].Size()
 	}
 	return 0
 }
 
-// maxOwners bounds a scatter's team. Each of its threads reads all the indices, so only many are worth a large one.
+// maxOwners bounds the blocks that share out a scatter's rows. Each reads all the indices, so only many are worth many owners.
 const maxOwners = 256
 
 func (k *kernel) chooseScatter() program.KernelSchedule {
-	const indicesPerOwner = 16
-	scatter, width, owners := k.Anchor(), k.ScatterWidth(), 1
-	for owners < min(scatter.Args[1].Size()/indicesPerOwner, scatter.Dim(0), maxOwners) {
-		owners *= 2
-	}
-	lanes := dividing(loop.MaxAccess/4, width)
-	return program.KernelSchedule{Lanes: lanes, Team: owners, Warps: warpsFor(owners * width / lanes)}
+	const indicesPerOwner, lanes = 4 * scatterBatch, 2 // a batch of wider vectors would leave few threads on a processor
+	scatter, width := k.Anchor(), k.ScatterWidth()
+	indices := scatter.Args[1].Size()
+	s := program.KernelSchedule{Lanes: dividing(lanes, width), Team: powerOfTwoFrom(min(indices/indicesPerOwner, scatter.Dim(0), maxOwners))}
+	bands := index.CeilDiv(width/s.Lanes, blockThreads)
+	s.Warps = min(index.CeilDiv(max(index.CeilDiv(width/s.Lanes, bands), indices/scannedIndices), warpSize), maxWarps)
+	return s
 }
 
-// warpsFor is a full block, unless a smaller one has enough threads.
-func warpsFor(threads int) int { return min(index.CeilDiv(threads, warpSize), maxWarps) }
+// warpsFor is a full block, or a smaller one if that is what it takes to give each processor a few.
+func (k *kernel) warpsFor(threads int) int {
+	const blocksPerProcessor = 4
+	warps := maxWarps
+	for warps > 1 && index.CeilDiv(threads, warps*warpSize) < blocksPerProcessor*k.target.Processors {
+		warps /= 2
+	}
+	return warps
+}
 
 // widestLanes is how many neighbouring points make the widest access to the narrowest of the large tensors.
 func (k *kernel) widestLanes() int {
-	bits := 32
+	narrowest := 32
 	for _, v := range slices.Concat(k.Func.Args(), k.Func.Results) {
 		if v.Size() >= k.Func.Domain.Size() {
-			bits = min(bits, v.DType.Bits())
+			narrowest = min(narrowest, v.DType.Bits())
 		}
 	}
-	return min(8*loop.MaxAccess/bits, maxLanes)
+	return min(8*loop.MaxAccess/narrowest, maxLanes)
 }
 
 // dividing is the largest power of two that divides all of some numbers.
 func dividing(numbers ...int) int {
-	bits := 0
+	all := 0
 	for _, n := range numbers {
-		bits |= n
+		all |= n
 	}
-	return bits & -bits
+	return all & -all
 }
 
 // Check calls [ir.Fail] unless [Machine.Lower] can follow s. Only Lower finds out whether it fits in shared memory.
@@ -137,7 +183,7 @@ func (m Machine) Check(f *ir.Func, s program.KernelSchedule) {
 	k, widest := m.newKernel(f), m.Choose(f).Lanes
 	schedule.Check(s, func(c *schedule.Checker) {
 		c.PowerOfTwo(&c.Lanes, 1, widest)
-		c.Multiple(&c.Warps, 1, maxWarps)
+		c.Multiple(&c.Warps, 1, max(maxWarps, min(c.Team, largestTeam)/warpSize))
 		switch threads := c.Warps * warpSize; f.Nest {
 		case ir.NestMatMul:
 			k.loneMatMul().check(c)
@@ -146,8 +192,10 @@ func (m Machine) Check(f *ir.Func, s program.KernelSchedule) {
 		case ir.NestScatter:
 			c.PowerOfTwo(&c.Team, 1, maxOwners)
 		case ir.NestRows:
-			c.PowerOfTwo(&c.Team, warpSize, blockThreads)
-			c.Require(&c.Team, c.Team == warpSize || c.Team == threads, "one warp, or all %d threads of the block", threads)
+			c.PowerOfTwo(&c.Team, 1, max(m.Choose(f).Team, blockThreads))
+			c.Require(&c.Team, c.Team <= warpSize || c.Team == threads, "within one warp, or all %d threads of the block", threads)
+			c.Require(&c.Team, f.Domain[0]*c.Team%warpSize == 0, "large enough for the %d rows to fill whole warps", f.Domain[0])
+			c.Require(&c.Team, k.columnLength() == 0 || c.Team == m.Choose(f).Team, "%d, for the kernel also sums columns", m.Choose(f).Team)
 		case ir.NestMap:
 			c.PowerOfTwo(&c.Team, 1, dividing(threads))
 			c.Require(&c.Team, c.Team == 1 || k.columnLength() > 0, "1, for the kernel reduces no columns")

@@ -1,0 +1,160 @@
+package crosscheck
+
+import (
+	"fmt"
+	"math"
+	"regexp"
+	"slices"
+	"testing"
+
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/ir"
+)
+
+// noise has elements of many sizes, so that the order of a sum shows in its bits.
+func (b gpuBench) noise(shape ...int) *ir.Tensor {
+	x := ir.NewTensor(ir.TypeOf(ir.F32, shape...))
+	for i := range x.Size() {
+		x.SetFloat(i, math.Ldexp(b.numbers.NormFloat64(), b.numbers.IntN(12)))
+	}
+	return x
+}
+
+// launches lists the calls of a routine to the kernels of one nest.
+func (x *machine) launches(routine, nest string) (calls []program.Instr) {
+	for _, in := range x.program.Routine(routine).Instrs {
+		if in.Op == ir.OpCall && regexp.MustCompile("^"+nest+"_").MatchString(x.program.Kernels[in.Kernel].Name) {
+			calls = append(calls, in)
+		}
+	}
+	return calls
+}
+
+func writesOverAnArgument(call program.Instr) bool {
+	spans := slices.Clone(call.Buffers)
+	slices.SortFunc(spans, func(a, b program.Span) int { return a.Offset - b.Offset })
+	return len(slices.Compact(spans)) < len(call.Buffers)
+}
+
+// Teams are part of a warp, a warp, and blocks. Rows are held or read again, and end on a turn, within one, or before a margin.
+func TestGPURowsOfEveryTeamAreOverwritten(t *testing.T) {
+	b, overwritten := newGPUBench(t, "sm_80"), 0
+	for _, s := range [][3]int{{32, 8, 8}, {8, 24, 24}, {3, 64, 64}, {2, 264, 264}, {2, 769, 784}, {2, 1027, 1088}, {2, 7000, 7000}, {2, 16391, 16448}} {
+		x := b.Cast(b.Op(ir.OpKeep, b.Op(ir.OpNeg, b.integers(ir.BF16, s[0], s[2]))), ir.F32)
+		row := b.Narrow(x, 1, 0, s[1])
+		shifted := b.Sub(x, b.Add(b.Reduce(ir.OpReduceMax, row, 1), b.Sum(row, 1)))
+		y := b.Op(ir.OpKeep, b.Cast(b.Add(shifted, b.Reduce(ir.OpReduceMax, b.Narrow(shifted, 1, 0, s[1]), 1)), ir.BF16))
+		if b.result(fmt.Sprint(s), b.Cast(y, ir.F32)); s[2] >= 256 {
+			overwritten++
+		}
+	}
+	x := b.check()
+	x.assemble(t, b.to.SM, `\.maxntid 512`)
+	calls := x.launches(ir.Model, "rows")
+	if n := len(slices.DeleteFunc(slices.Clone(calls), func(call program.Instr) bool { return !writesOverAnArgument(call) })); n != overwritten || len(calls) != 8 {
+		t.Errorf("%d of %d kernels write over their rows; want %d of 8", n, len(calls), overwritten)
+	}
+}
+
+func TestGPURowsSumColumnsAsAMapDoes(t *testing.T) {
+	b := newGPUBench(t, "sm_80")
+	for _, columns := range []int{264, 776} {
+		given := b.noise(128, columns)
+		x := b.given(given)
+		b.result(fmt.Sprint(columns), b.Sum(x, 0))
+		y := b.Sub(x, b.Reduce(ir.OpReduceMax, x, 1))
+		b.result(fmt.Sprint(columns, " shifted"), y)
+		b.result(fmt.Sprint(columns, " shifted and summed"), b.Sum(y, 0))
+		b.result(fmt.Sprint(columns, " alone"), b.Sum(b.given(given), 0))
+	}
+	sums := map[string]*ir.Tensor{}
+	x := b.run(t, b.to, func(name string, got, want *ir.Tensor) {
+		agree(t, name, got, want, 1e-5)
+		sums[name] = got
+	}, "chunk")
+	for _, name := range []string{"264", "776"} {
+		agree(t, name, sums[name], sums[name+" alone"], 0)
+	}
+	if rows, maps := len(x.launches(ir.Model, "rows")), len(x.launches(ir.Model, "map")); rows != 2 || maps != 4 {
+		t.Errorf("%d kernels run over rows, and %d are maps; want 2, and for each width one that sums alone and one that finishes", rows, maps)
+	}
+}
+
+// The indices take several stretches, and one row has most of them.
+func TestGPUScatterOfManyIndicesAddsInOrder(t *testing.T) {
+	b, wanted := newGPUBench(t, "sm_80"), map[string]*ir.Tensor{}
+	for _, s := range [][3]int{{5, 1, 2100}, {3, 514, 37}} {
+		rows, width, n := s[0], s[1], s[2]
+		indices, updates, want := ir.NewTensor(ir.TypeOf(ir.I64, n)), b.noise(n, width), b.noise(rows, width)
+		table := b.given(&ir.Tensor{Type: want.Type, Data: slices.Clone(want.Data)})
+		for i := range n {
+			indices.SetInt(i, b.numbers.Int64N(int64(3*rows))-1)
+			for j := range width {
+				at := min(max(int(indices.Int(i)), 0), rows-1)*width + j
+				want.SetFloat(at, want.Float(at)+updates.Float(i*width+j))
+			}
+		}
+		wanted[fmt.Sprint(s)] = want
+		b.result(fmt.Sprint(s), b.Op(ir.OpScatterAdd, table, b.given(indices), b.given(updates)))
+	}
+	b.run(t, b.to, func(name string, got, _ *ir.Tensor) { agree(t, name, got, wanted[name], 0) })
+}
+
+func TestGPUPartsAreStackedWithoutACopy(t *testing.T) {
+	b := newGPUBench(t, "sm_80")
+	var sum *ir.Value
+	for i := range 3 {
+		heads := b.Cast(b.MatMul(b.integers(ir.BF16, 2, 8, 16), b.integers(ir.BF16, 2, 16, 8)), ir.BF16)
+		part := b.Cast(b.Spread(b.Reshape(b.SwapAxes(heads, 0, 1), 8, 16), 1, 16*i, 1, 48), ir.F32)
+		if i > 0 {
+			part = b.Add(part, sum)
+		}
+		sum = part
+	}
+	b.result("product", b.MatMul(b.Cast(sum, ir.BF16), b.integers(ir.BF16, 48, 8)))
+	if x := b.check("join-parts"); len(x.program.Routine(ir.Model).Instrs) != 4 {
+		t.Errorf("four matmuls take %d instructions", len(x.program.Routine(ir.Model).Instrs))
+	}
+}
+
+var specialFunction = regexp.MustCompile(`(ex2|rcp|sqrt)\.approx\S* (%\w+), [^;]*;`)
+
+// The interpreter's special functions are exact, so each is also made to err by the two units in the last place that PTX allows.
+// The bound is that of docs/ir.md. Near ±1, tanh and erf are as close as the portable ones, since a GELU adds 1 to them.
+func TestGPUApproximationsAreWithinTheirBound(t *testing.T) {
+	const relative, flushed, nearOne = 0x1p-14, 0x1p-126, 4e-7
+	b, xs := newGPUBench(t, "sm_80"), slices.Clone(awkward)
+	for range 2000 {
+		xs = append(xs, b.numbers.NormFloat64()*math.Exp2(float64(b.numbers.IntN(20)-14)))
+	}
+	vector := func(x []float64) *ir.Value { return b.given(ir.TensorOf(ir.TypeOf(ir.F32, len(x)), x...)) }
+	for _, op := range ir.Ops() {
+		args := []*ir.Value{vector(xs)}
+		if op == ir.OpDiv {
+			args = []*ir.Value{b.Reshape(vector(xs[len(awkward)-3:][:60]), 60, 1), vector(xs[:60])}
+		}
+		if op.HasApproximation() {
+			b.result(op.String(), b.Emit(ir.Value{Op: op, Args: args, Attrs: ir.Attrs{Approximate: true}}))
+		}
+	}
+	wanted := map[string]*ir.Tensor{}
+	x := b.run(t, b.to, func(name string, _, want *ir.Tensor) { wanted[name] = want })
+	if !specialFunction.MatchString(x.ptx) {
+		t.Fatal("the PTX has no special function")
+	}
+	for _, factor := range []string{"0f3F800000", "0f3F800002", "0f3F7FFFFC"} {
+		x.interpret(specialFunction.ReplaceAllString(x.ptx, "$0 mul.rn.f32 $2, $2, "+factor+";"))
+		x.run(ir.Model)
+		for name, want := range wanted {
+			for i, y := range want.Floats() {
+				got, limit := x.tensor(ir.Output, name).Float(i), relative*math.Abs(y)+flushed
+				if (name == "tanh" || name == "erf") && math.Abs(y) > 0.99 {
+					limit = nearOne
+				}
+				if !same(got, y) && !(math.Abs(got-y) <= limit && !math.IsInf(y, 0)) {
+					t.Fatalf("%s times %s, element %d: got %v, want %v", name, factor, i, got, y)
+				}
+			}
+		}
+	}
+}
