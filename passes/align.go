@@ -12,7 +12,7 @@ import (
 //
 //	matmul(f(matmul(h, wᵀ)), w)  →  matmul(slice(f(matmul(h, pad(wᵀ)))), w)
 func alignRows(c *compilation) {
-	piece := c.Target.MatMul().RowAlign
+	piece := c.Target.Loops().RowAlign
 	if piece == 0 {
 		return
 	}

@@ -19,7 +19,7 @@ func compactRows(c *compilation) {
 		return
 	}
 	for _, f := range c.Funcs {
-		if c.Target.MatMul().TakesLimit && slices.ContainsFunc(f.Values, hasManyClasses) {
+		if slices.ContainsFunc(f.Values, hasManyClasses) {
 			compactFunc(c.Module, f)
 		}
 	}

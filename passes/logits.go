@@ -155,7 +155,10 @@ func (r *rowRegion) cut(b *ir.Builder) {
 			if !r.inside[v] && first > 0 {
 				part, parts[v] = b.Add(parts[v][0], part), nil
 			}
-			parts[v] = append(parts[v], b.Op(ir.OpKeep, part))
+			if r.inside[v] || !r.limits.InPlace || first+c.n < r.rows() { // the last part of a sum goes straight to its accumulator
+				part = b.Op(ir.OpKeep, part)
+			}
+			parts[v] = append(parts[v], part)
 		}
 	}
 	whole := map[*ir.Value]*ir.Value{}

@@ -70,25 +70,6 @@ func (t Target) Converts(dtype ir.DType) bool {
 	return dtype == ir.F16 && (t.Arch == ARM64 || t.Has("f16c"))
 }
 
-// MatMulLimits is what a target's matmuls can do, and what decides whether one is worth splitting along k.
-type MatMulLimits struct {
-	TakesLimit bool // it can stop at a row or a term that is known only as it runs
-
-	RowAlign   int // the bytes that an operand's rows must be a multiple of, to be copied as they lie; 0 if any will do
-	MinTile    int // the rows, and the columns, of the smallest tile
-	MinDepth   int // the least of k that fills the load pipeline
-	DepthAlign int // the multiple of k at which operands can be loaded in whole k-tiles
-	Concurrent int // how many tiles it takes to occupy every processor; 0 where no matmul is split
-}
-
-// MatMul gives t's limits. A CPU splits none, for its code must not depend on the number of its threads.
-func (t Target) MatMul() MatMulLimits {
-	if !t.IsGPU() {
-		return MatMulLimits{TakesLimit: true}
-	}
-	return MatMulLimits{RowAlign: 16, MinTile: 64, MinDepth: 512, DepthAlign: 64, Concurrent: t.Processors}
-}
-
 // ChainLimits bounds the kernels that fuse a chain of matmuls, such as an attention.
 type ChainLimits struct {
 	MinColumns, MaxColumns int  // of a product
@@ -107,8 +88,9 @@ func (t Target) Chain() ChainLimits {
 	return ChainLimits{MinColumns: 2, MaxColumns: 512, MaxSums: 512, MinLength: 16, MinKeysPerColumn: 2, TakesBounds: true, TakesRunningMax: true}
 }
 
-// LoopLimits bounds the kernels that multiply no matrices. It is zero for a CPU, whose caches and calls make all this needless.
+// LoopLimits is what the passes must know to spare a target launches and passes over memory. It is zero for a CPU.
 type LoopLimits struct {
+	RowAlign      int  // the bytes that the rows of a matmul's operand must be a multiple of, to be copied as they lie
 	MergesKernels bool // a launch, or another pass over a tensor, costs enough to merge kernels that do not need each other
 	StacksParts   bool // matmuls read the parts of a gradient where they were written, and no kernel joins them
 
@@ -124,7 +106,7 @@ func (t Target) Loops() LoopLimits {
 	if !t.IsGPU() {
 		return LoopLimits{}
 	}
-	return LoopLimits{MergesKernels: true, StacksParts: true,
+	return LoopLimits{RowAlign: 16, MergesKernels: true, StacksParts: true,
 		MinHeldRow: 256, MaxHeldRow: 6144, HeldRowUnit: 8, MaxColumnSums: 3, MinRun: 8, MaxRun: 128, PartialSums: 1 << 19}
 }
 

@@ -102,6 +102,10 @@ func (k *kernel) takeTurns(n, team, batch int, carried []*loop.Value, body func(
 	if team <= n && n <= batch*team {
 		return body(k.heldTurns(n, team), carried)
 	}
+	if n < team && carried == nil { // a branch, and not a loop, keeps the other threads from loading what is overwritten
+		k.below(k.member(team), n, func(i index.Index) { body([]turn{{Index: i}}, nil) })
+		return nil
+	}
 	step := batch * team
 	carried = index.Fold(k.Builder, n/step, carried, func(i index.Index, carried []*loop.Value) []*loop.Value {
 		turns := k.heldTurns(step, team)

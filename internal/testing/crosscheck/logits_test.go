@@ -24,7 +24,7 @@ type head struct {
 	frozen             bool
 }
 
-const headClasses, headWidth = 1027, 6
+const headClasses, paddedClasses, headWidth = 1027, 1088, 6
 
 func (h head) build() (*ir.Module, passes.Job) {
 	b, numbers := newBench(), rand.New(rand.NewPCG(17, 18))
@@ -64,12 +64,18 @@ func (h head) check(t *testing.T, to target.Target) {
 	p, err := passes.Run(m, job)
 	check(t, err)
 	for _, k := range m.Kernels {
-		if k.Domain.Size() >= h.rows*headClasses && h.rows > 512 {
+		if k.Domain.Size() >= h.rows*headClasses && h.rows > to.Logits().MaxRows {
 			t.Fatalf("%+v: %s works on all the logits, %v", h, k.Name, k.Domain)
 		}
 	}
 	x, numbers := newMachine(t, m, p, to), rand.New(rand.NewPCG(19, 20))
-	for _, counted := range []float64{1, 0.3, 0} {
+	shares := []float64{1, 0.3, 0}
+	if to.IsGPU() {
+		if h.checkFused(t, x, m); !*thorough { // the interpreter of PTX is slow
+			shares = []float64{0.7}
+		}
+	}
+	for _, counted := range shares {
 		state := interp.State{}
 		set := func(role ir.Role, name string, element func() int) {
 			g := whole.Global(role, name)
@@ -115,6 +121,44 @@ func TestLogitsInChunks(t *testing.T) {
 		for i, h := range heads {
 			if *thorough || i%2 == slices.Index(targetNames, path.Base(t.Name()))%2 {
 				h.check(t, to)
+			}
+		}
+	})
+}
+
+// checkFused requires that in training each chunk's logits are written once, and then read and overwritten by one kernel, in whole pieces.
+func (h head) checkFused(t *testing.T, x *machine, m *ir.Module) {
+	var products, losses int
+	for _, in := range slices.Concat(x.program.Routine("forward").Instrs, x.program.Routine("backward").Instrs) {
+		if in.Op != ir.OpCall {
+			continue
+		}
+		switch k := m.Kernels[in.Kernel]; {
+		case k.Domain[len(k.Domain)-1] != paddedClasses || k.Nest == ir.NestMap || k.Results[0].Dim(0) == headWidth:
+		case k.Nest == ir.NestMatMul:
+			products++
+		case writesOverAnArgument(in) && x.program.Kernels[in.Kernel].Schedule.Lanes == 8:
+			losses++
+		default:
+			t.Errorf("%+v: another kernel passes over the logits:\n%v", h, k)
+		}
+	}
+	if products == 0 || losses != products {
+		t.Errorf("%+v: %d kernels write logits, and %d overwrite them", h, products, losses)
+	}
+}
+
+// A GPU of one processor has chunks of 64 rows.
+func TestGPULossIsOnePassOverAlignedLogits(t *testing.T) {
+	heads := []head{
+		{precision: ir.BF16, rows: 64, biased: true, caps: true},
+		{precision: ir.F32, rows: 64, biased: true, frozen: true},
+		{precision: ir.BF16, rows: 96, tied: true},
+	}
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		for i, h := range heads {
+			if *thorough || b.to.SM == "sm_90a" && i == 2 {
+				h.check(t, b.to)
 			}
 		}
 	})
