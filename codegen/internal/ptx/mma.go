@@ -53,7 +53,7 @@ func (c warpCores) multiply(sums []*loop.Value, stage index.Index, depth int) []
 		var right [][]*loop.Value
 		for x := 0; x < c.width; x += 2 * fragmentColumns {
 			w := c.b.loadFragments(stage, left.Plus(x), k)
-			right = append(right, []*loop.Value{w[0], w[2]}, []*loop.Value{w[1], w[3]})
+			right = append(right, w[:2], w[2:])
 		}
 		var next []*loop.Value
 		for x := 0; x < c.height; x += fragmentRows {
@@ -76,8 +76,12 @@ func (o *operand) leftFragments(stage, top index.Index, down, k int) []*loop.Val
 }
 
 // loadFragments loads 16 of x by two pieces of k, as four words: the two halves of x for one piece, then for the other.
+// For a right operand they are the two pieces for one half, then for the other, since mma.sync takes each two in neighbouring registers.
 func (o *operand) loadFragments(stage, x index.Index, k int) []*loop.Value {
 	at := o.unflatten(o.member(warpSize), []int{stepPieces, 2, 8}) // which row this lane points to
+	if o.side == 1 {
+		at[0], at[1] = at[1], at[0]
+	}
 	rowX, rowK, layout := x.Add(at[1].Times(8)), at[0].Times(o.perPiece()).Plus(k), ""
 	if o.alongK {
 		rowX = rowX.Add(at[2])
