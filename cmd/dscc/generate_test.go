@@ -24,7 +24,7 @@ func withTokenizer(t *testing.T, name string) (model string) {
 	return model
 }
 
-// The prompt is one graph, which gives the first token, and each later token is one more. Another loads the weights.
+// The prompt is one graph, which gives the first token, and each later token is one more.
 func TestGenerateOnTheStandInDriver(t *testing.T) {
 	if *standIn == "" {
 		t.Skip(".ci/checks/cuda runs this")
@@ -36,7 +36,7 @@ func TestGenerateOnTheStandInDriver(t *testing.T) {
 				"--temperature", "1", "--set", "dscc.frozen_dtype="+frozen, "--device")
 			through := strings.Fields(*standIn)
 			onGPU := exec.CommandContext(t.Context(), through[0], words(through[1:], args, "cuda")...)
-			if got, want := expect(t, onGPU, exitOK, " 7 graph launches"), expect(t, command(t, args, "cpu"), exitOK); got != want {
+			if got, want := expect(t, onGPU, exitOK, " 6 graph launches"), expect(t, command(t, args, "cpu"), exitOK); got != want {
 				t.Errorf("the GPU gives %s, and the CPU %s", got, want)
 			}
 		})
