@@ -44,7 +44,8 @@ func newExchange(b *ir.Builder, ends *ir.Value, rows int, group string, ranks in
 	ends = b.Op(ir.OpMin, ends, b.Like(ends, float64(rows)))
 	leaving := b.Reshape(b.Frame(b.Sub(ends, b.Frame(ends, 0, -1, experts)), 0, 0, ranks*own), ranks, own)
 	arriving := b.AllToAll(e.attrs, leaving)
-	e.sent, e.received = b.Reshape(b.Sum(leaving, 1), ranks), b.Reshape(b.Sum(arriving, 1), ranks)
+	// Every trip, forward and backward, reads the same two buffers of counts, so a GPU's host fetches them once.
+	e.sent, e.received = b.Op(ir.OpKeep, b.Reshape(b.Sum(leaving, 1), ranks)), b.Op(ir.OpKeep, b.Reshape(b.Sum(arriving, 1), ranks))
 	e.ends = b.Op(ir.OpCopy, runEnds(b, b.Sum(arriving, 0)))
 	if own > 1 {
 		// Rows arrive in a run for each rank and expert. Spare ones count as the last expert's, and stay behind its real ones.

@@ -36,10 +36,11 @@ type Launch func() error
 // Accelerator has memory that the host cannot touch, and runs behind the host. It takes each routine whole.
 type Accelerator interface {
 	Device
-	// Join gives the device a group that routines name, and may wait for its other ranks to do the same.
-	// The group moves only host memory.
-	Join(name string, group collective.Group) error
-	// BindRoutine returns a function that starts r, and need not see it finish.
+	// Join gives the device this rank's groups, by the names that routines use, and may wait for all ranks to do the same.
+	// So may Close, after it. The groups move only host memory.
+	Join(groups map[string]collective.Group) error
+	// BindRoutine returns a function that starts r, and need not see it finish. No rank starts
+	// a routine until all have bound theirs.
 	BindRoutine(r *program.Routine) (func(context.Context) error, error)
 }
 

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -116,16 +115,12 @@ func (e *Engine) open() (err error) {
 	return nil
 }
 
-// joinDevice gives an accelerator the groups, in an order that all ranks share.
+// joinDevice gives an accelerator the groups.
 func (e *Engine) joinDevice() error {
 	if accelerator, ok := e.device.(Accelerator); ok {
 		e.block()
 		defer e.unblock()
-		for _, name := range slices.Sorted(maps.Keys(e.groups)) {
-			if err := accelerator.Join(name, e.groups[name]); err != nil {
-				return err
-			}
-		}
+		return accelerator.Join(e.groups)
 	}
 	return nil
 }

@@ -44,7 +44,10 @@ func Validate(p *program.Program, final *ir.Module) error {
 			return err
 		}
 	}
-	return nil
+	if !p.Target.IsGPU() {
+		return nil
+	}
+	return validateLaunchOrder(p)
 }
 
 func validatePart(p *program.Program, stage int, final *ir.Module) error {
@@ -129,6 +132,7 @@ type validator struct {
 	stage      int
 	placed     map[Key]*program.Tensor
 	signatures [][]int // for each kernel, the size of each buffer
+	args       []int   // and how many of those are its arguments
 	slots      int     // that the routine under check runs in
 }
 
@@ -207,7 +211,7 @@ func (v *validator) kernels(final *ir.Module) error {
 		if err := k.CheckTensorMaps(sizes); err != nil {
 			return fmt.Errorf("kernel %q: %w", k.Name, err)
 		}
-		v.signatures = append(v.signatures, sizes)
+		v.signatures, v.args = append(v.signatures, sizes), append(v.args, len(f.Args()))
 	}
 	return nil
 }
@@ -245,6 +249,9 @@ func (v *validator) instr(in program.Instr, inFlight map[int]bool) error {
 		}
 		if want := v.signatures[in.Kernel]; !slices.Equal(sizes, want) {
 			return fmt.Errorf("kernel %q takes buffers of %v bytes, and is given %v", v.program.Kernels[in.Kernel].Name, want, sizes)
+		}
+		if in.Args != 0 && in.Args != v.args[in.Kernel] {
+			return fmt.Errorf("kernel %q has %d arguments, not %d", v.program.Kernels[in.Kernel].Name, v.args[in.Kernel], in.Args)
 		}
 	case ir.OpCopy:
 		if len(sizes) != 2 || sizes[0] != sizes[1] {

@@ -6,6 +6,7 @@ package nccl
 import "C"
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"unsafe"
@@ -20,25 +21,25 @@ var numberTypes = map[ir.DType]C.uint{
 
 // Queue puts a collective on the stream, which may be capturing a graph. The call's buffers are GPU memory,
 // and have sizes that suit its kind and are the same on all ranks. The counts of a ragged all-to-all are in host memory.
-func (c *Communicator) Queue(call *collective.Call) error {
+func (c *Communicator) Queue(ctx context.Context, call *collective.Call) error {
 	adds := call.Kind == collective.AllReduce || call.Kind == collective.ReduceScatter
-	adder, narrow := c.adders[call.DType]
+	adder, narrow := c.Adders[call.DType]
 	switch _, number := numberTypes[call.DType]; {
 	case c.comm == nil:
 		return errClosed
 	case adds && narrow:
-		return c.sumNarrow(call, adder)
+		return c.sumNarrow(ctx, call, adder)
 	case (adds || call.Kind == collective.AllMax) && !number:
 		return fmt.Errorf("NCCL has no %s of %v", call.Kind, call.DType)
 	}
-	if err := c.together(len(call.In), func(i int) error { return c.queueBuffer(call, i) }); err != nil {
+	if err := c.together(ctx, len(call.In), func(i int) error { return c.queueBuffer(call, i) }); err != nil {
 		return err
 	}
 	return c.clearPadding(call)
 }
 
 // together makes one launch of the NCCL calls that queue makes, for each i below n.
-func (c *Communicator) together(n int, queue func(i int) error) error {
+func (c *Communicator) together(ctx context.Context, n int, queue func(i int) error) error {
 	err := c.check("GroupStart", C.callGroupStart(c.groupStart))
 	if err != nil {
 		return err
@@ -46,7 +47,7 @@ func (c *Communicator) together(n int, queue func(i int) error) error {
 	for i := 0; i < n && err == nil; i++ {
 		err = queue(i)
 	}
-	return errors.Join(err, c.check("GroupEnd", C.callGroupEnd(c.groupEnd)))
+	return errors.Join(err, c.settle(ctx, "GroupEnd", C.callGroupEnd(c.groupEnd)))
 }
 
 func (c *Communicator) queueBuffer(call *collective.Call, i int) error {
@@ -70,15 +71,16 @@ func (c *Communicator) queueBuffer(call *collective.Call, i int) error {
 	return fmt.Errorf("%q is not a kind of collective", call.Kind)
 }
 
-// tradeBlocks is an all-to-all, which NCCL spells as a group of sends and receives.
+// tradeBlocks is an all-to-all, which NCCL spells as a group of sends and receives. Empty blocks are
+// among them, as in PyTorch, so that every send has its receive whatever the counts are.
 func (c *Communicator) tradeBlocks(call *collective.Call, i int) error {
 	for peer, block := range call.Sends(i, c.size) {
-		if err := c.trade(block.Of(call.In[i]), peer, nil, 0); err != nil {
+		if err := c.sendTo(block.Of(call.In[i]), peer); err != nil {
 			return err
 		}
 	}
 	for peer, block := range call.Receives(i, c.size) {
-		if err := c.trade(nil, 0, block.Of(call.Out[i]), peer); err != nil {
+		if err := c.receiveFrom(block.Of(call.Out[i]), peer); err != nil {
 			return err
 		}
 	}
@@ -129,11 +131,11 @@ func (c *Communicator) scatter(whole, shard []byte, dtype ir.DType) error {
 func (c *Communicator) clearPadding(call *collective.Call) error {
 	for i := 0; i < len(call.In) && call.Kind == collective.ReduceScatter; i++ {
 		shard := call.Out[i]
-		if err := c.stream.Clear(shard[len(within(call.In[i], len(shard), c.rank)):]); err != nil {
+		if err := c.Stream.Clear(shard[len(within(call.In[i], len(shard), c.rank)):]); err != nil {
 			return err
 		}
 	}
-	return c.stream.Clear(call.Unused())
+	return c.Stream.Clear(call.Unused())
 }
 
 func (c *Communicator) gather(shard, whole []byte) error {
@@ -158,15 +160,23 @@ func cut(memory []byte, begin, end int) []byte {
 // trade sends in and receives out. Either may be empty.
 func (c *Communicator) trade(in []byte, to int, out []byte, from int) (err error) {
 	if len(in) > 0 {
-		err = c.check("Send", C.callSend(c.send, at(in), C.size_t(len(in)), C.ncclUint8, C.int(to), c.comm, c.on()))
+		err = c.sendTo(in, to)
 	}
 	if len(out) > 0 && err == nil {
-		err = c.check("Recv", C.callRecv(c.recv, at(out), C.size_t(len(out)), C.ncclUint8, C.int(from), c.comm, c.on()))
+		err = c.receiveFrom(out, from)
 	}
 	return err
 }
 
-func (c *Communicator) on() C.nccl_stream { return C.nccl_stream(c.stream.Handle()) }
+func (c *Communicator) sendTo(in []byte, peer int) error {
+	return c.check("Send", C.callSend(c.send, at(in), C.size_t(len(in)), C.ncclUint8, C.int(peer), c.comm, c.on()))
+}
+
+func (c *Communicator) receiveFrom(out []byte, peer int) error {
+	return c.check("Recv", C.callRecv(c.recv, at(out), C.size_t(len(out)), C.ncclUint8, C.int(peer), c.comm, c.on()))
+}
+
+func (c *Communicator) on() C.nccl_stream { return C.nccl_stream(c.Stream.Handle()) }
 
 func at(memory []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(memory)) }
 

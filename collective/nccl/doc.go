@@ -1,5 +1,5 @@
 // Package nccl runs collectives on GPU memory, through NVIDIA's NCCL, which it loads at run time.
-// It is built only with the cuda tag.
+// All but [Beside] is built only with the cuda tag.
 //
 // A communicator shadows a [collective.Group] of the same ranks. The group carries what is in host memory,
 // NCCL's own greeting included, and the communicator shares its fate.

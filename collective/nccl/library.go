@@ -17,13 +17,19 @@ import (
 	"unsafe"
 )
 
-// oldestVersion is 2.19.1, in NCCL's own numbering. Before it, aborts from several threads could hang.
-const oldestVersion = 21901
+// Releases of NCCL, in its own numbering.
+const (
+	oldestVersion     = 21901 // before it, aborts from several threads could hang
+	groupAbortVersion = 22200
+	implicitVersion   = 22600 // of NCCL_LAUNCH_ORDER_IMPLICIT
+	mustBlockVersion  = 22600 // with 2.26, PyTorch found communicators that do not block to hang at random
+)
 
 // library holds the addresses of NCCL's functions.
 type library struct {
-	getVersion, getErrorString, getUniqueID, commInitRank, commGetAsyncError, commDestroy, commAbort unsafe.Pointer
-	groupStart, groupEnd, allReduce, reduceScatter, reduce, allGather, broadcast, send, recv         unsafe.Pointer
+	getVersion, getErrorString, getUniqueID                                                  unsafe.Pointer
+	commInitRankConfig, commGetAsyncError, commCount, commFinalize, commDestroy, commAbort   unsafe.Pointer
+	groupStart, groupEnd, allReduce, reduceScatter, reduce, allGather, broadcast, send, recv unsafe.Pointer
 
 	version int
 }
@@ -37,10 +43,39 @@ func Version() (string, error) {
 	return release(l.version), nil
 }
 
+var launchOrder struct {
+	sync.Once
+	implicit bool
+}
+
+// OrdersLaunches reports whether NCCL itself keeps the collectives of a GPU's communicators in the order of their launches, whatever
+// their streams. NCCL decides that once in a process, so the first caller's wish counts, unless the user has set the variable.
+// It must be called before any communicator is made.
+func OrdersLaunches(wanted bool) bool {
+	const variable = "NCCL_LAUNCH_ORDER_IMPLICIT"
+	launchOrder.Do(func() {
+		if l, err := load(); err != nil || l.version < implicitVersion {
+			return
+		}
+		if value, set := os.LookupEnv(variable); set {
+			launchOrder.implicit = value == "1"
+		} else if wanted {
+			launchOrder.implicit = os.Setenv(variable, "1") == nil
+		}
+	})
+	return launchOrder.implicit
+}
+
 func release(code int) string { return fmt.Sprintf("%d.%d.%d", code/10000, code/100%100, code%100) }
 
 var load = sync.OnceValues(func() (*library, error) {
-	l, err := open(cmp.Or(os.Getenv("DSCC_NCCL"), "libnccl.so.2"))
+	named := os.Getenv("DSCC_NCCL")
+	l, err := open(cmp.Or(named, libraryName))
+	if err != nil && named == "" { // many machines have only PyTorch's
+		if path := Beside("python3"); path != "" {
+			l, err = open(path)
+		}
+	}
 	if err != nil {
 		return nil, fmt.Errorf("loading NCCL: %w; install NCCL %s or later, and put libnccl.so.2 on LD_LIBRARY_PATH or name it in DSCC_NCCL",
 			err, release(oldestVersion))
@@ -63,7 +98,8 @@ func open(path string) (*library, error) {
 		address *unsafe.Pointer
 	}{
 		{"GetVersion", &l.getVersion}, {"GetErrorString", &l.getErrorString}, {"GetUniqueId", &l.getUniqueID},
-		{"CommInitRank", &l.commInitRank}, {"CommGetAsyncError", &l.commGetAsyncError}, {"CommDestroy", &l.commDestroy}, {"CommAbort", &l.commAbort},
+		{"CommInitRankConfig", &l.commInitRankConfig}, {"CommGetAsyncError", &l.commGetAsyncError}, {"CommCount", &l.commCount},
+		{"CommFinalize", &l.commFinalize}, {"CommDestroy", &l.commDestroy}, {"CommAbort", &l.commAbort},
 		{"GroupStart", &l.groupStart}, {"GroupEnd", &l.groupEnd}, {"AllReduce", &l.allReduce}, {"ReduceScatter", &l.reduceScatter},
 		{"Reduce", &l.reduce}, {"AllGather", &l.allGather}, {"Broadcast", &l.broadcast}, {"Send", &l.send}, {"Recv", &l.recv},
 	} {

@@ -2,13 +2,17 @@
 
 package nccl
 
-import "github.com/dscc-dev/dscc/collective"
+import (
+	"context"
+
+	"github.com/dscc-dev/dscc/collective"
+)
 
 // Adder is a kernel that sums 8-bit floats as [ir.Headroom] says. NCCL's own sum would round at each rank.
 type Adder struct {
-	Terms  []byte       // GPU memory, with a row for each rank
-	Sums   []byte       // and one more row
-	Launch func() error // queues the kernel on the communicator's stream
+	Terms  []byte                      // GPU memory, with a row for each rank
+	Sums   []byte                      // and one more row
+	Launch func(context.Context) error // queues the kernel on the communicator's stream
 }
 
 // piece is the same run of bytes in every rank's shard of a buffer, and its columns in an adder.
@@ -27,7 +31,7 @@ func (p piece) in(row []byte, rank int) []byte { return row[p.column:][:len(p.of
 
 // sumNarrow sends every rank the terms of its own shard, in 8 bits, for it to add in float32. An all-reduce
 // then spreads the sums. So the bytes on the wire are those of a ring, and nothing is rounded twice.
-func (c *Communicator) sumNarrow(call *collective.Call, adder Adder) error {
+func (c *Communicator) sumNarrow(ctx context.Context, call *collective.Call, adder Adder) error {
 	var round []piece
 	column := 0
 	for i, whole := range call.In {
@@ -38,42 +42,42 @@ func (c *Communicator) sumNarrow(call *collective.Call, adder Adder) error {
 		for p.end < p.shard {
 			p.begin, p.end, p.column = p.end, min(p.end+len(adder.Sums)-column, p.shard), column
 			if round, column = append(round, p), column+p.end-p.begin; column == len(adder.Sums) {
-				if err := c.sumRound(round, adder); err != nil {
+				if err := c.sumRound(ctx, round, adder); err != nil {
 					return err
 				}
 				round, column = nil, 0
 			}
 		}
 	}
-	if err := c.sumRound(round, adder); err != nil {
+	if err := c.sumRound(ctx, round, adder); err != nil {
 		return err
 	}
 	return c.clearPadding(call)
 }
 
 // sumRound sums as many pieces as fit in the adder at once.
-func (c *Communicator) sumRound(round []piece, adder Adder) error {
+func (c *Communicator) sumRound(ctx context.Context, round []piece, adder Adder) error {
 	if len(round) == 0 {
 		return nil
 	}
-	err := c.together(len(round)*c.size, func(i int) error {
+	err := c.together(ctx, len(round)*c.size, func(i int) error {
 		p, peer := round[i/c.size], i%c.size
 		return c.trade(p.of(peer), peer, p.in(within(adder.Terms, len(adder.Sums), peer), c.rank), peer)
 	})
 	if err == nil {
-		err = adder.Launch()
+		err = adder.Launch(ctx)
 	}
 	if err != nil {
 		return err
 	}
 	if round[0].out == nil {
-		return c.together(len(round)*c.size, func(i int) error {
+		return c.together(ctx, len(round)*c.size, func(i int) error {
 			p, root := round[i/c.size], i%c.size
 			return c.spread(p.in(adder.Sums, root), p.of(root), root)
 		})
 	}
 	for _, p := range round {
-		if err := c.stream.Copy(p.out[p.begin:p.end], p.in(adder.Sums, c.rank)); err != nil {
+		if err := c.Stream.Copy(p.out[p.begin:p.end], p.in(adder.Sums, c.rank)); err != nil {
 			return err
 		}
 	}

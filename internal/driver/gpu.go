@@ -113,7 +113,7 @@ func (p *Program) placeOnGPU(rank int, o RunOptions) (cuda.Options, error) {
 	}
 	options.Card = cards[rank%len(cards)]
 	if err := cuda.Check([]cuda.Card{options.Card}, p.Target()); err != nil {
-		return options, badinput.Errorf("%s: %w; compile the model on this machine, or with a %v that it has", p.source, err, option.Target)
+		return options, badinput.Errorf("%s: %w; compile the model on this machine, or with a %v that it runs", p.source, err, option.Target)
 	}
 	if options.NCCL {
 		if _, err := cuda.NCCLVersion(); err != nil {

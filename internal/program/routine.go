@@ -25,6 +25,7 @@ type Agreement struct {
 type Instr struct {
 	Op       ir.Op    `json:"op"`
 	Kernel   int      `json:"kernel,omitempty"` // an index into Program.Kernels
+	Args     int      `json:"args,omitempty"`   // how many of a call's first buffers it only reads; older folders say none
 	Buffers  []Span   `json:"buffers,omitempty"`
 	DType    ir.DType `json:"dtype,omitempty"` // of a collective's buffers
 	Group    string   `json:"group,omitempty"`
@@ -46,6 +47,21 @@ func (in *Instr) Operands() (read, written []Span) {
 		return in.Buffers[:3], in.Buffers[3:]
 	}
 	return in.Buffers[:len(in.Buffers)/2], in.Buffers[len(in.Buffers)/2:]
+}
+
+// Written is the buffers that an instruction may write.
+func (in *Instr) Written() []Span {
+	switch in.Op {
+	case ir.OpCall:
+		return in.Buffers[in.Args:]
+	case ir.OpWait, ir.OpSend:
+		return nil
+	}
+	read, written := in.Operands()
+	if in.Op.InPlace() {
+		return read
+	}
+	return written
 }
 
 // Payload is the size of a collective's buffers, whole. For a ragged all-to-all it is what moves if the ranks' loads are even.

@@ -3,6 +3,8 @@
 package cuda
 
 import (
+	"context"
+
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/runtime"
@@ -24,3 +26,6 @@ func New(_ []byte, _ *program.Program, _ Options) (runtime.Accelerator, error) {
 
 // NewBench loads some kernels, whose code is in ptx, beside an arena of zeros. There may be none.
 func NewBench(_ Card, _ []byte, _ []program.Kernel, _ int) (Bench, error) { return nil, errAbsent }
+
+// CheckNCCL takes a communicator of one rank through all that a run asks of one, and says what it did.
+func CheckNCCL(context.Context, Card) (summary string, err error) { return "", errAbsent }

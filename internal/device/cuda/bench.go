@@ -38,6 +38,7 @@ func (d *device) Copy(dst, src program.Span) error {
 	} else if dst.Bytes != src.Bytes {
 		return fmt.Errorf("%d bytes cannot be copied to %d", src.Bytes, dst.Bytes)
 	}
+	d.outdate(dst)
 	return d.do(func() error { return d.compute.Copy(d.locate(dst), d.locate(src)) })
 }
 
@@ -128,6 +129,7 @@ func (d *device) bindAlone(kernel int, buffers []program.Span) (action, error) {
 			return nil, err
 		}
 		sizes[i] = span.Bytes
+		d.outdate(span)
 	}
 	if err := k.CheckTensorMaps(sizes); err != nil {
 		return nil, err

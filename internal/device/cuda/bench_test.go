@@ -109,3 +109,12 @@ func TestKernelsWithDefects(t *testing.T) {
 		wantBytes(t, b, 256, []byte{0, 1, 2, 3, 0})
 	}
 }
+
+func TestOneRankChecksNCCL(t *testing.T) {
+	card := must(cuda.Cards())[0]
+	t.Log(must(cuda.CheckNCCL(t.Context(), card)))
+	needsStandIn(t)
+	t.Setenv("CUDASIM_FAIL", "ncclRecv")
+	_, err := cuda.CheckNCCL(t.Context(), card)
+	wantError(t, err, nil, "with graphs", "ncclRecv")
+}

@@ -70,12 +70,17 @@ func (c Card) String() string {
 	return fmt.Sprintf("GPU %d (%s, compute capability %d.%d)", c.Ordinal, c.Name, c.Capability/10, c.Capability%10)
 }
 
-// Runs reports whether the driver can compile a target's PTX for c. What ends in "a" is for one generation only.
+// oldestDriver has all the calls that the device makes.
+const oldestDriver = 12000
+
+func release(cuda int) string { return fmt.Sprintf("%d.%d", cuda/1000, cuda%1000/10) }
+
+// Runs reports whether a driver that is new enough can compile a target's PTX for c. What ends in "a" is for one generation only.
 func (c Card) Runs(t target.Target) bool {
 	return t.SM == "sm_80" && c.Capability >= 80 || t.SM == "sm_89" && c.Capability >= 89 || t.SM == "sm_90a" && c.Capability == 90
 }
 
-// Target is the richest target that all of some cards run.
+// Target is the richest target that all of some cards run, with their driver.
 func Target(cards []Card) (target.Target, error) {
 	var unfit error
 	for _, name := range []string{"sm_90a", "sm_89", "sm_80"} {
@@ -87,14 +92,16 @@ func Target(cards []Card) (target.Target, error) {
 			return t, nil
 		}
 	}
-	return target.Target{}, fmt.Errorf("%w, which is the oldest target; choose other GPUs with CUDA_VISIBLE_DEVICES, or use %v cpu", unfit, option.Device)
+	return target.Target{}, fmt.Errorf("%w, which is the oldest target; update the driver, choose other GPUs with CUDA_VISIBLE_DEVICES, or use %v cpu", unfit, option.Device)
 }
 
-// Check names the first of some cards that does not run a target.
+// Check names the first of some cards that does not run a target, or whose driver is too old for it.
 func Check(cards []Card, t target.Target) error {
 	for _, c := range cards {
 		if !c.Runs(t) {
 			return fmt.Errorf("%v cannot run code for %v", c, t)
+		} else if needed := max(t.OldestDriver(), oldestDriver); c.Driver < needed {
+			return fmt.Errorf("%v has a driver for CUDA %s, and needs one for %s or later to run code for %v", c, release(c.Driver), release(needed), t)
 		}
 	}
 	return nil

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/collective/nccl"
@@ -24,68 +23,118 @@ type channel struct {
 	nccl   *nccl.Communicator // nil if they pass through the host
 }
 
-// closeChannels ends the communicators. Closing one may wait for its other ranks to do the same, so if any rank
-// has failed they are aborted. An abort waits for the whole GPU, which another of them may hold up, so all go at once.
-func (d *device) closeChannels() error {
-	failed := d.failure != nil || d.checkPeers(context.Background()) != nil
-	errs := make([]error, len(d.channels))
-	var aborts sync.WaitGroup
-	for i, name := range slices.Sorted(maps.Keys(d.channels)) {
-		switch c := d.channels[name]; {
-		case c.nccl == nil:
-		case failed:
-			aborts.Go(func() { errs[i] = d.inContext(c.nccl.Abort) })
-		default:
-			errs[i] = c.nccl.Close()
-		}
-	}
-	aborts.Wait()
-	return errors.Join(errs...)
-}
+// overlapDriver is the first with which NCCL can order launches and still let them overlap.
+const overlapDriver = 12030
 
 func (d *device) callOf(c *channel, in *program.Instr) collective.Call {
 	return runtime.CallOf(in, c.group.Rank(), d.locate)
 }
 
-func (d *device) Join(name string, group collective.Group) error {
-	c := &channel{group: group}
-	calls := d.distinctCalls(c, name)
-	if len(calls) == 0 {
-		return nil
-	}
+// withinStage reports whether all a group's ranks run the same routines.
+func (d *device) withinStage(group string) bool { return len(d.program.Mesh.StagesOf(group)) <= 1 }
+
+func (d *device) Join(groups map[string]collective.Group) error {
 	return d.do(func() (err error) {
-		if c.stream, err = d.streamFor(name); err != nil {
-			return err
-		}
-		if d.channels[name] = c; !d.NCCL {
-			return nil
-		}
-		if d.self == nil {
-			if d.self, err = group.Subgroup([]int{group.Rank()}); err != nil {
+		if d.NCCL {
+			d.world = groups[ir.World]
+			if d.self, err = d.world.Subgroup([]int{d.world.Rank()}); err != nil {
 				return err
 			}
 		}
-		adders, err := d.adders(c, name)
-		if err != nil {
+		if err := d.openChannels(groups); err != nil || !d.NCCL {
 			return err
 		}
-		if c.nccl, err = nccl.Join(context.Background(), group, c.stream, adders); err != nil {
-			return err
-		}
-		return d.warmUp(c, calls)
+		return d.connect(context.Background())
 	})
 }
 
-// streamFor gives the groups within a stage one stream. NCCL may deadlock unless every rank runs the collectives of its
-// communicators in one order, and the program's is such an order. Two stages of a pipeline share none, so a group that joins them has its own.
-func (d *device) streamFor(group string) (stream, error) {
-	withinStage := func(name string) bool { return len(d.program.Mesh.StagesOf(name)) <= 1 }
-	for name, c := range d.channels {
-		if withinStage(name) && withinStage(group) {
-			return c.stream, nil
+// openChannels gives the groups their streams. NCCL may deadlock unless all ranks launch the collectives of their communicators in one
+// order, and [runtime.Validate] proves that the program's is such an order. One stream keeps to it. So does NCCL itself, if it
+// can be asked to, and then an activation's collective need not wait for a gradient's.
+func (d *device) openChannels(groups map[string]collective.Group) (err error) {
+	used, overlapping := map[string]bool{}, 0
+	for _, r := range d.program.Routines {
+		for _, in := range r.Instrs {
+			if in.Op.IsCollective() && !used[in.Group] {
+				if used[in.Group] = true; d.withinStage(in.Group) {
+					overlapping++
+				}
+			}
 		}
 	}
-	return d.newStream(urgent)
+	apart := !d.NCCL || nccl.OrdersLaunches(overlapping > 1 && d.Card.Driver >= overlapDriver)
+	var lane stream
+	for name := range used {
+		if apart || len(d.channels) == 0 {
+			if lane, err = d.newStream(urgent); err != nil {
+				return err
+			}
+		}
+		d.channels[name] = &channel{group: groups[name], stream: lane}
+	}
+	return nil
+}
+
+// connect makes the communicators, and warms them up. A call that takes or frees memory may wait for every GPU of the process,
+// and so for another rank's collective, which waits for the caller. Barriers keep such calls and collectives apart.
+func (d *device) connect(ctx context.Context) error {
+	if err := errors.Join(d.drain(ctx), d.meet(ctx)); err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(d.channels)) {
+		if err := d.openCommunicator(ctx, name); err != nil {
+			return err
+		}
+	}
+	names := []string{ir.World} // of all ranks' groups
+	for _, g := range d.program.Mesh.Groups {
+		names = append(names, g.Name)
+	}
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		if err := d.meet(ctx); err != nil {
+			return err
+		}
+		if err := d.warmUp(ctx, name); err != nil {
+			return err
+		}
+	}
+	return d.meet(ctx)
+}
+
+func (d *device) openCommunicator(ctx context.Context, name string) error {
+	c := d.channels[name]
+	adders, err := d.adders(c, name)
+	if err != nil {
+		return err
+	}
+	c.nccl = &nccl.Communicator{Stream: c.stream, Adders: adders, Poll: d.poll}
+	d.communicators = append(d.communicators, c.nccl)
+	return c.nccl.Join(ctx, c.group)
+}
+
+// disconnect closes the communicators of a device that has finished its work, once the other ranks have finished theirs.
+// If one of those has failed, it aborts them.
+func (d *device) disconnect(ctx context.Context) error {
+	if d.world == nil {
+		return nil
+	} else if err := d.meet(ctx); err != nil {
+		return d.abort()
+	}
+	if err := d.destroyGraphs(); err != nil {
+		return err
+	}
+	for _, c := range d.communicators {
+		if err := c.Close(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// abort ends this rank's collectives. NCCL waits for the graphs that have them to go.
+func (d *device) abort() error {
+	return errors.Join(d.destroyGraphs(), nccl.Abort(d.communicators, d.inContext))
 }
 
 // distinctCalls lists one collective of each shape that a group has, in an order that all its ranks share.
@@ -112,16 +161,15 @@ func (d *device) distinctCalls(c *channel, name string) (calls []collective.Call
 	return calls
 }
 
-// warmUp runs a group's collectives on the arena, which is still all zeros and stays so. NCCL connects ranks
-// and takes memory when a collective first needs it to, and blocks until the other ranks do the same. In a step,
-// that could hang on a rank that has failed, or find the memory gone.
-func (d *device) warmUp(c *channel, calls []collective.Call) error {
-	ctx := context.Background()
-	if err := d.drain(ctx); err != nil {
-		return err
+// warmUp runs a group's collectives, if this rank has any, on the arena, which is still all zeros and stays so. NCCL connects
+// ranks and takes memory when a collective first needs it to. In a step, that could find the memory gone.
+func (d *device) warmUp(ctx context.Context, name string) error {
+	c := d.channels[name]
+	if c == nil {
+		return nil
 	}
-	for i := range calls {
-		if err := c.nccl.Queue(&calls[i]); err != nil {
+	for _, call := range d.distinctCalls(c, name) {
+		if err := c.nccl.Queue(ctx, &call); err != nil {
 			return err
 		}
 	}
@@ -138,9 +186,7 @@ func (d *device) adders(c *channel, name string) (map[ir.DType]nccl.Adder, error
 			if err != nil {
 				return nil, err
 			}
-			adders[dtype] = nccl.Adder{
-				Terms: d.locate(in.Buffers[0]), Sums: d.locate(in.Buffers[1]), Launch: func() error { return launch(context.Background()) },
-			}
+			adders[dtype] = nccl.Adder{Terms: d.locate(in.Buffers[0]), Sums: d.locate(in.Buffers[1]), Launch: launch}
 		}
 	}
 	return adders, nil

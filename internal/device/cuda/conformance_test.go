@@ -37,6 +37,7 @@ func ok(err error) {
 
 func TestNCCLConforms(t *testing.T) {
 	const ranks, room = 3, 32 << 20
+	t.Setenv("CUDASIM_LAX", "1") // each group has a device of its own, which knows nothing of the others
 	b := &bench{cards: must(Cards())[:ranks]}
 	for size := range ranks {
 		b.compileAdders(t, size+1)
@@ -114,9 +115,15 @@ func (m *member) join() error {
 	} else if m.device != nil {
 		return nil
 	}
-	m.device = must(New(m.ptx[m.Size()-1], m.programs[m.Size()-1], Options{Card: m.card, NCCL: true})).(*device)
-	m.flights = map[collective.Handle]cu.Event{}
-	return m.device.Join(ir.World, m.Group)
+	d := must(newDevice(m.ptx[m.Size()-1], m.programs[m.Size()-1], Options{Card: m.card, NCCL: true}))
+	m.device, m.flights = d, map[collective.Handle]cu.Event{}
+	return d.do(func() (err error) { // this is Join without its barriers, since the suite closes a rank by itself
+		if d.self, err = m.Group.Subgroup([]int{m.Rank()}); err != nil {
+			return err
+		}
+		ok(d.openChannels(map[string]collective.Group{ir.World: m.Group}))
+		return errors.Join(d.drain(context.Background()), d.openCommunicator(context.Background(), ir.World))
+	})
 }
 
 func (m *member) Subgroup(ranks []int) (collective.Group, error) {
@@ -140,7 +147,7 @@ func (m *member) Start(call *collective.Call) (collective.Handle, error) {
 	m.started++
 	return m.started, d.do(func() error {
 		m.flights[m.started] = must(d.newEvent(cu.DisableTiming))
-		return errors.Join(c.nccl.Queue(call), c.stream.mark(m.flights[m.started]))
+		return errors.Join(c.nccl.Queue(context.Background(), call), c.stream.mark(m.flights[m.started]))
 	})
 }
 
@@ -165,6 +172,8 @@ func (m *member) Close() error {
 		errs = append(errs, child.Close())
 	}
 	if m.device != nil {
+		errs = append(errs, m.device.inContext(m.device.abort))
+		m.device.communicators = nil
 		errs = append(errs, m.device.Close())
 	}
 	return errors.Join(append(errs, m.Group.Close())...)

@@ -61,7 +61,7 @@ type device struct {
 	context cu.CUContext
 	arena   []byte // GPU memory
 
-	// Kernels run on compute. What overlaps with them has a stream for its group or its direction of copy,
+	// Kernels run on compute. What overlaps with them has a stream for its groups or its direction of copy,
 	// which starts from compute and returns to it. So when compute is empty, all are.
 	compute   stream
 	channels  map[string]*channel
@@ -70,8 +70,13 @@ type device struct {
 	joins     map[int]cu.Event // by ticket
 
 	mailbox mailbox
-	staging [][]byte         // pinned blocks that no collective holds, at the point that binding has reached
-	self    collective.Group // under NCCL, this rank by itself: its barrier never waits, and fails once any rank has aborted
+	staging [][]byte // pinned blocks that no collective holds, at the point that binding has reached
+	mirrors []*mirror
+
+	// Under NCCL:
+	communicators []*nccl.Communicator
+	world         collective.Group
+	self          collective.Group // this rank by itself: its barrier never waits, and fails once any rank has aborted
 
 	timers  []cu.Event // a pair for each launch that is timed
 	evictor []byte     // GPU memory that is cleared to empty the cache
@@ -112,9 +117,18 @@ func newDevice(ptx []byte, p *program.Program, o Options) (*device, error) {
 // do runs f with the GPU's context current, which is a property of a thread, unless the device has failed.
 func (d *device) do(f func() error) error {
 	if d.failure == nil {
-		d.failure = d.inContext(f)
+		d.failure = d.inContext(func() error { return d.abortOn(f()) })
 	}
 	return d.failure
+}
+
+// abortOn stops the other ranks after a failure, and then this one's collectives, on the thread that NCCL may have been working for.
+func (d *device) abortOn(failure error) error {
+	if failure != nil && d.world != nil {
+		d.world.Abort(failure)
+		_ = d.abort() // it could only repeat the failure
+	}
+	return failure
 }
 
 func (d *device) inContext(f func() error) error {
@@ -188,8 +202,7 @@ func (d *device) loadKernels(ptx []byte, kernels []program.Kernel) (first int, e
 	log := &cu.JITErrorLogBuffer{Buffer: make([]byte, 4096)}
 	module, err := cu.LoadDataEx(string(ptx), log)
 	if said, _, _ := bytes.Cut(log.Buffer, []byte{0}); err != nil {
-		return 0, fmt.Errorf("%w; the driver, which is for CUDA %d.%d, says: %s",
-			check("compiling the PTX", err), cu.Version()/1000, cu.Version()%1000/10, said)
+		return 0, fmt.Errorf("%w; the driver, which is for CUDA %s, says: %s", check("compiling the PTX", err), release(d.Card.Driver), said)
 	}
 	d.onClose(func() error { return check("cuModuleUnload", module.Unload()) })
 	loaded := make([]kernel, len(kernels))
@@ -242,13 +255,14 @@ func (d *device) newEvent(flags cu.EventFlags) (cu.Event, error) {
 	return e, check("cuEventCreate", err)
 }
 
-// Close waits for whatever is queued, and then frees everything. It waits for no rank that has failed.
+// Close waits for whatever is queued, and under NCCL for the other ranks to close, and then frees everything.
+// It waits for no rank that has failed.
 func (d *device) Close() error {
 	if d.hangs() {
 		return nil // only the end of the process ends the kernel, and frees the rest
 	}
 	failed := d.failure != nil
-	unfinished := d.do(func() error { return d.finish(context.Background(), d.compute) })
+	unfinished := d.do(func() error { return sequence(d.drain, d.disconnect)(context.Background()) })
 	err := errors.Join(d.inContext(d.release), check("cuDevicePrimaryCtxRelease", d.gpu.ReleasePrimaryCtx()), d.closeHost())
 	if failed {
 		return nil // the failure has been reported, and after a fault in a kernel every call repeats it
@@ -256,13 +270,9 @@ func (d *device) Close() error {
 	return cmp.Or(unfinished, err)
 }
 
-// release ends the collectives before it frees memory, since freeing waits for the GPU. And NCCL waits for its graphs to go.
+// release frees all but the communicators, which have ended by then, since freeing waits for the GPU.
 func (d *device) release() error {
-	var errs []error
-	for _, g := range d.graphs {
-		errs = append(errs, g.destroy())
-	}
-	errs = append(errs, d.closeChannels())
+	errs := []error{d.destroyGraphs()}
 	if d.failure != nil {
 		errs = append(errs, check("cuCtxSynchronize", cu.Synchronize())) // copies may still be using the host's memory
 	}

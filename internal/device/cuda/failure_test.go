@@ -49,11 +49,13 @@ func TestEveryFailedCallEndsTheRun(t *testing.T) {
 		cuModuleLoadDataEx cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel
 		cuStreamCreateWithPriority cuStreamQuery cuStreamWaitEvent cuEventCreate cuEventRecord cuEventQuery
 		cuStreamBeginCapture cuGraphInstantiateWithFlags cuGraphUpload cuGraphLaunch
-		ncclGetUniqueId ncclCommInitRank ncclGroupStart ncclAllReduce ncclReduceScatter ncclAllGather ncclCommGetAsyncError`) {
+		ncclGetUniqueId ncclCommInitRankConfig ncclCommCount ncclGroupStart ncclAllReduce ncclReduceScatter ncclAllGather ncclCommGetAsyncError`) {
 		t.Run(function, func(t *testing.T) {
 			t.Setenv("CUDASIM_FAIL", function)
 			phrase := "CUDA: "
-			if strings.HasPrefix(function, "nccl") {
+			if function == "ncclCommGetAsyncError" { // it tells of the call that was in progress
+				phrase = "ncclCommInitRankConfig"
+			} else if strings.HasPrefix(function, "nccl") {
 				phrase = function
 			}
 			wantError(t, p.Run(t.Context(), dscc.RunOptions{}, step), nil, phrase)
@@ -76,7 +78,7 @@ func TestARankInNCCLIsFreed(t *testing.T) {
 	}
 	for name, settings := range map[string]string{"one communicator": "", "several": "pipeline.stages=2"} {
 		t.Run("by a rank that fails, with "+name, func(t *testing.T) {
-			t.Setenv("CUDASIM_FAIL", "ncclCommDestroy") // which may wait for rank 0; cudasim reports what that leaves unfreed
+			t.Setenv("CUDASIM_FAIL", "ncclCommFinalize") // which may wait for rank 0; cudasim reports what that leaves unfreed
 			waiting, overall := beside(perceptron(t, 2, dscc.Job{Ranks: 2}, settings), func(context.Context) error { return errFull })
 			wantError(t, waiting, collective.ErrAborted, "rank 1", "disk full")
 			wantError(t, overall, errFull, "disk full")

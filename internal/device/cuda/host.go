@@ -87,7 +87,7 @@ func (d *device) bindTransfer(in *program.Instr, hostComputes bool) flight {
 		move = stream.download
 	}
 	from, to := in.Operands()
-	return flight{lane: lane, hostWaits: hostComputes, start: func(context.Context) error {
+	return flight{lane: lane, eager: hostComputes, hostWaits: hostComputes, start: func(context.Context) error {
 		for i := range from {
 			if err := move(lane, d.locate(to[i]), d.locate(from[i])); err != nil {
 				return err

@@ -55,6 +55,7 @@ func (d *device) Write(offset int, data []byte) {
 		if span.OnHost() {
 			return d.copyOnHost(ctx, d.locate(span), data)
 		}
+		d.outdate(span)
 		for place := d.locate(span); len(data) > 0; {
 			piece, err := d.reserve(ctx, len(data))
 			if err != nil {

@@ -9,6 +9,7 @@ import (
 
 	"gorgonia.org/cu"
 
+	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -17,7 +18,6 @@ import (
 type action func(context.Context) error
 
 func sequence(actions ...action) action {
-	actions = slices.DeleteFunc(actions, func(a action) bool { return a == nil })
 	return func(ctx context.Context) error {
 		for _, a := range actions {
 			if err := a(ctx); err != nil {
@@ -43,17 +43,17 @@ type flight struct {
 	lane      stream
 	start     action // queues it on the lane
 	land      action // if not nil, does the host's part at the wait, and may queue more
-	needsHost bool   // the host has a part in it, so no graph can hold it
+	eager     bool   // no graph can hold it
 	hostWaits bool   // the host, too, must see it end
+	block     []byte // of staging memory, which it holds
 }
 
-// BindRoutine records a routine as a CUDA graph, so that one call replays it, unless the host has a part in it.
 func (d *device) BindRoutine(r *program.Routine) (run func(context.Context) error, err error) {
 	var queue action
-	err = d.do(func() (err error) {
-		var needsHost bool
-		if queue, needsHost, err = d.bindInstrs(r.Instrs); err == nil && !needsHost && !d.NoGraphs && len(r.Instrs) > 0 {
-			queue, err = d.record(queue)
+	err = d.do(func() error {
+		steps, err := d.bindInstrs(r.Instrs)
+		if err == nil {
+			queue, err = d.record(steps)
 		}
 		return err
 	})
@@ -64,66 +64,70 @@ func (d *device) BindRoutine(r *program.Routine) (run func(context.Context) erro
 	return func(ctx context.Context) error { return d.do(func() error { return queue(ctx) }) }, nil
 }
 
-func (d *device) record(queue action) (replay action, err error) {
-	g, err := d.compute.capture(func() error { return queue(context.Background()) })
-	if err != nil {
-		return nil, err
-	}
-	d.graphs = append(d.graphs, g)
-	return func(context.Context) error { return g.launch(d.compute) }, g.upload(d.compute)
-}
-
-func (d *device) bindInstrs(instrs []program.Instr) (queue action, needsHost bool, err error) {
-	var actions []action
+func (d *device) bindInstrs(instrs []program.Instr) (steps []step, err error) {
 	hostComputes := slices.ContainsFunc(instrs, runsOnHost)
-	if needsHost = hostComputes; hostComputes {
-		actions = append(actions, d.drain) // earlier routines may still be copying
+	if hostComputes {
+		steps = append(steps, step{action: d.drain, eager: true}) // earlier routines may still be copying
 	}
-	flights, blocks := map[int]flight{}, map[int][]byte{}
+	counts, flights := planCounts(instrs), map[int]flight{}
 	for i := range instrs {
-		var next action
+		for _, span := range counts.fetches[i] {
+			fetch, err := d.bindFetch(span, i == 0)
+			if err != nil {
+				return nil, err
+			}
+			steps = append(steps, step{fetch, true, len(flights)})
+		}
+		var next step
 		switch in := &instrs[i]; {
 		case runsOnHost(*in):
-			next, err = d.bindOnHost(*in)
+			next.eager = true
+			next.action, err = d.bindOnHost(*in)
 		case in.Op == ir.OpCall:
-			next, err = d.bindLaunch(in.Kernel, in.Buffers, d.compute)
+			next.action, err = d.bindLaunch(in.Kernel, in.Buffers, d.compute)
 		case in.Op == ir.OpCopy:
 			src, dst := d.locate(in.Buffers[0]), d.locate(in.Buffers[1])
-			next = func(context.Context) error { return d.compute.Copy(dst, src) }
+			next.action = func(context.Context) error { return d.compute.Copy(dst, src) }
 		case in.Op == ir.OpWait:
-			next, err = d.bindWait(flights[in.Ticket], in.Ticket)
-			d.unstage(blocks[in.Ticket])
+			next.action, err = d.bindWait(flights[in.Ticket], in.Ticket)
+			d.unstage(flights[in.Ticket].block)
+			delete(flights, in.Ticket)
 		default:
 			var f flight
-			if f, blocks[in.Ticket], err = d.bindFlight(in, hostComputes); err == nil {
-				next, err = d.bindStart(f, in.Ticket)
+			if f, err = d.bindFlight(in, hostComputes); err == nil {
+				next.action, err = d.bindStart(f, in.Ticket)
 			}
-			flights[in.Ticket], needsHost = f, needsHost || f.needsHost
+			flights[in.Ticket], next.eager = f, f.eager
 		}
 		if err != nil {
-			return nil, false, err
+			return nil, err
 		}
 		if scope := instrs[i].Scope; scope != "" && d.NoGraphs {
-			next = labelled(scope, next)
+			next.action = labelled(scope, next.action)
 		}
-		actions = append(actions, next)
+		next.inFlight = len(flights)
+		steps = append(steps, next)
 	}
-	return sequence(actions...), needsHost, nil
+	return append(steps, step{action: d.bindOutdating(counts), eager: true}), nil
 }
 
-// bindFlight also returns the block of staging memory that the flight holds, if any.
-func (d *device) bindFlight(in *program.Instr, hostComputes bool) (_ flight, block []byte, err error) {
+func (d *device) bindFlight(in *program.Instr, hostComputes bool) (flight, error) {
 	switch c := d.channels[in.Group]; {
 	case in.Op.IsTransfer():
-		return d.bindTransfer(in, hostComputes), nil, nil
-	case c.nccl != nil && in.Op == ir.OpRaggedAllToAll:
+		return d.bindTransfer(in, hostComputes), nil
+	case in.Op == ir.OpRaggedAllToAll:
 		return d.bindRagged(c, in)
-	case c.nccl != nil:
-		call := d.callOf(c, in)
-		return flight{lane: c.stream, start: func(context.Context) error { return c.nccl.Queue(&call) }}, nil, nil
 	default:
-		return d.bindStaged(c, in)
+		return d.bindCollective(c, in, d.callOf(c, in))
 	}
+}
+
+func (d *device) bindCollective(c *channel, in *program.Instr, call collective.Call) (flight, error) {
+	if c.nccl == nil {
+		return d.bindStaged(c, in, call.Rows)
+	}
+	// NCCL wants the ranks of a captured collective to launch graphs that they captured together. Two stages have different graphs.
+	return flight{lane: c.stream, start: func(ctx context.Context) error { return c.nccl.Queue(ctx, &call) }, eager: !d.withinStage(in.Group)}, nil
 }
 
 // bindStart has a flight begin once the kernels before it have ended.

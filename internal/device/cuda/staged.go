@@ -12,20 +12,22 @@ import (
 )
 
 // bindStaged has the group itself carry a collective, on copies in pinned memory. That is slower than NCCL,
-// but lets ranks share a GPU. It returns the block that holds the copies.
-func (d *device) bindStaged(c *channel, in *program.Instr) (_ flight, block []byte, err error) {
+// but lets ranks share a GPU. The rows of a ragged one are counted in host memory.
+func (d *device) bindStaged(c *channel, in *program.Instr, rows collective.Rows) (flight, error) {
 	size := 0
 	for _, span := range in.Buffers {
 		size += aligned(span.Bytes)
 	}
-	if block, err = d.stage(size); err != nil {
-		return flight{}, nil, err
+	block, err := d.stage(size)
+	if err != nil {
+		return flight{}, err
 	}
 	rest := block
 	onGPU, staged := d.callOf(c, in), runtime.CallOf(in, c.group.Rank(), func(s program.Span) (piece []byte) {
 		piece, rest = rest[:s.Bytes], rest[aligned(s.Bytes):]
 		return piece
 	})
+	staged.Rows = rows
 	reads, results, places := onGPU.In, staged.Out, onGPU.Out
 	switch root := staged.Kind == collective.Broadcast && staged.Root == c.group.Rank(); {
 	case staged.Kind == collective.Broadcast && !root:
@@ -37,9 +39,6 @@ func (d *device) bindStaged(c *channel, in *program.Instr) (_ flight, block []by
 	var handle collective.Handle
 	start := func(ctx context.Context) (err error) {
 		if staged.Ragged() { // only the rows in use cross to the host and back
-			if err := d.fetchCounts(ctx, c, &staged, onGPU.Rows); err != nil {
-				return err
-			}
 			sent, received := staged.InUse()
 			reads, results = [][]byte{onGPU.In[0][:sent]}, [][]byte{staged.Out[0][:received]}
 			if err := c.stream.Clear(places[0][received:]); err != nil {
@@ -63,7 +62,7 @@ func (d *device) bindStaged(c *channel, in *program.Instr) (_ flight, block []by
 		}
 		return err
 	}
-	return flight{lane: c.stream, start: start, land: land, needsHost: true}, block, nil
+	return flight{lane: c.stream, start: start, land: land, eager: true, block: block}, nil
 }
 
 // stage returns the smallest free block that is large enough, or a new one.

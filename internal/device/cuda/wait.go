@@ -24,18 +24,30 @@ type work interface{ Query() error }
 
 // finish waits for w. It polls, because a collective that another rank has given up would never end.
 func (d *device) finish(ctx context.Context, w work) error {
-	for start := time.Now(); ; {
+	return d.poll(ctx, func() (bool, error) {
 		queried := w.Query()
 		if queried != nil && !errors.Is(queried, cu.NotReady) {
-			return check("running on the GPU", queried)
+			return false, check("running on the GPU", queried)
 		}
-		switch err := d.transportError(); {
-		case err != nil || queried == nil:
+		for _, c := range d.communicators {
+			if err := c.Err(); err != nil {
+				return false, err
+			}
+		}
+		return queried == nil, nil
+	})
+}
+
+// poll waits for something to end, unless ctx does, or another rank fails.
+func (d *device) poll(ctx context.Context, ended func() (bool, error)) error {
+	for start := time.Now(); ; {
+		switch done, err := ended(); {
+		case done || err != nil:
 			return err
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
 		case time.Since(start) > spinTime:
-			if err := d.checkPeers(ctx); err != nil {
+			if err := barrier(ctx, d.self); err != nil { // a timeout, too, comes as an abort of the group
 				return err
 			}
 			time.Sleep(sleepTime)
@@ -43,27 +55,17 @@ func (d *device) finish(ctx context.Context, w work) error {
 	}
 }
 
-func (d *device) transportError() error {
-	for _, c := range d.channels {
-		if c.nccl != nil {
-			if err := c.nccl.Err(); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
+// meet returns once the devices of all ranks have called it.
+func (d *device) meet(ctx context.Context) error { return barrier(ctx, d.world) }
 
-var barrier = collective.Call{Kind: collective.AllReduce, DType: ir.F32}
-
-// checkPeers says why a long wait for NCCL is hopeless, if it is. A timeout, too, comes as an abort of the group.
-func (d *device) checkPeers(ctx context.Context) error {
-	if d.self == nil {
+// barrier is of another kind than the engine's, so that the two cannot be taken for each other. With no group it does nothing.
+func barrier(ctx context.Context, group collective.Group) error {
+	if group == nil {
 		return nil
 	}
-	handle, err := d.self.Start(&barrier)
+	handle, err := group.Start(&collective.Call{Kind: collective.AllMax, DType: ir.I32})
 	if err != nil {
 		return err
 	}
-	return d.self.Wait(ctx, handle)
+	return group.Wait(ctx, handle)
 }

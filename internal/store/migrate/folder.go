@@ -8,8 +8,8 @@ import (
 )
 
 // Folder returns the contents of a compiled folder's manifest in the current version.
-// Version 3 only adds what a mesh of split replicas needs, and version 4 a kernel's tensor maps. An earlier reader
-// would ignore those, and an earlier folder has no use for them, so neither needs a step.
+// Version 3 only adds what a mesh of split replicas needs, and version 4 a kernel's tensor maps and the number of a call's
+// arguments. An earlier reader would ignore those, and an earlier folder runs without them, so neither needs a step.
 func Folder(version int, contents []byte) ([]byte, error) {
 	return upgrade([]step{folderTo2}, version, contents)
 }

@@ -39,8 +39,22 @@ type function struct {
 
 var targetLine = regexp.MustCompile(`(?m)^\.target sm_(\d+)(a?)`)
 
+var versionLine = regexp.MustCompile(`(?m)^\.version (\S+)`)
+
+// firstDrivers has the release of CUDA that brought each version of PTX, from the history in the ISA's last chapter.
+var firstDrivers = map[string]int{
+	"7.0": 11000, "7.8": 11080, "8.0": 12000, "8.1": 12010, "8.2": 12020, "8.3": 12030, "8.4": 12040, "8.5": 12050, "8.6": 12070, "8.7": 12080, "8.8": 12090,
+}
+
 func loadModule(c *call) {
+	c.forbidBesideCollectives()
 	c.forbidInCapture()
+	if version := versionLine.FindSubmatch(c.data); version != nil {
+		if first, known := firstDrivers[string(version[1])]; !known || first > c.driver {
+			c.status, c.text = unsupportedPTX, fmt.Sprintf("Unsupported %s", version[0])
+			return
+		}
+	}
 	parsed, err := ptxsim.Parse(string(c.data))
 	if target := targetLine.FindSubmatch(c.data); err == nil && target != nil {
 		if needs, _ := strconv.Atoi(string(target[1])); needs > c.capability || needs < c.capability && len(target[2]) > 0 {

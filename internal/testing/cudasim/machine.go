@@ -16,6 +16,7 @@ import (
 // machine is the GPUs, and the processes that use them. Everything happens under mu.
 type machine struct {
 	gpus, capability, memory int
+	driver, nccl             int // their versions
 
 	mu        sync.Mutex
 	processes map[int]*process
@@ -42,7 +43,9 @@ type process struct {
 // context is a process's primary context on a GPU.
 type context struct {
 	gpu, retained int
-	pending       []*op // those that may not have run
+	pending       []*op  // those that may not have run
+	lastLaunch    launch // of any communicator
+	gaveUp        bool   // it has aborted a communicator, and made none since
 }
 
 type handle struct {
@@ -57,6 +60,8 @@ type thread struct {
 	depth     int // of NVTX ranges
 	grouping  int // depth of ncclGroupStart
 	grouped   []*transfer
+	aborting  bool // the group has an abort
+	unjoined  bool // it has started a job of NCCL's that no call has joined
 }
 
 type fault struct{ error }
@@ -68,7 +73,7 @@ var functions = map[string]func(*call){}
 
 func define(table map[string]func(*call)) { maps.Copy(functions, table) }
 
-var needsNoContext = regexp.MustCompile(`^(cuInit|cuDriver|cuDevice|range)`)
+var needsNoContext = regexp.MustCompile(`^(cuInit|cuDriver|cuDevice|range|ncclGetVersion)`)
 
 func (m *machine) answer(pid int, c *call) {
 	m.mu.Lock()
@@ -173,7 +178,7 @@ func (m *machine) verdict() error {
 func init() {
 	define(map[string]func(*call){
 		"cuInit":             func(*call) {},
-		"cuDriverGetVersion": func(c *call) { c.value = driverVersion },
+		"cuDriverGetVersion": func(c *call) { c.value = c.driver },
 		"cuDeviceGetCount":   func(c *call) { c.value = c.gpus },
 		"cuDeviceGetName":    func(*call) {},
 		"cuDeviceTotalMem":   func(c *call) { c.value = c.memory },

@@ -2,7 +2,7 @@
 
 // Command cudasim runs a command on a machine with imaginary GPUs, so that tests can prove the CUDA device right without one.
 //
-//	cudasim [-gpus N] [-capability N] [-memory BYTES] COMMAND...
+//	cudasim [-gpus N] [-capability N] [-memory BYTES] [-driver N] [-nccl N] COMMAND...
 //
 // The command finds the libraries in lib/ in place of NVIDIA's driver and NCCL. They hand every call to this process,
 // which runs kernels in package ptxsim. Work runs as late as CUDA allows, so a host that does not wait sees stale data.
@@ -14,6 +14,9 @@
 //   - a call that stream capture forbids;
 //   - more dynamic shared memory than the kernel was allowed;
 //   - NCCL calls that do not match, two ranks on one GPU, or a wait that would never end;
+//   - launches of two communicators on a GPU that nothing orders, or transfers that meet and were not captured together;
+//   - allocating or freeing while a collective may be running on another GPU of the process;
+//   - using a communicator or its stream while a call is in progress, or aborting it outside NCCL's contract;
 //   - anything that a successful command has not freed, and an NVTX range that it has not closed.
 //
 // A command can make every call of a function fail, by naming it in the variable CUDASIM_FAIL. With
@@ -21,6 +24,8 @@
 //   - fault: they trap, and as after any trap all the process's work fails from then on;
 //   - hang: they never end;
 //   - wrong: all that they write is wrong.
+//
+// A communicator that is made while CUDASIM_LAX is set is exempt from the rules about other communicators and GPUs.
 //
 // Events measure an imaginary time: a launch takes 1000 ns, one more for each thread, and one for every 16 bytes of shared memory.
 package main
@@ -43,6 +48,8 @@ func main() {
 	flag.IntVar(&m.gpus, "gpus", 1, "how many GPUs there are")
 	flag.IntVar(&m.capability, "capability", 80, "their compute capability, times 10")
 	flag.IntVar(&m.memory, "memory", 1<<30, "the bytes that each has")
+	flag.IntVar(&m.driver, "driver", driverVersion, "the version of CUDA that the driver has, such as 12020")
+	flag.IntVar(&m.nccl, "nccl", 23000, "the version of NCCL, such as 22105")
 	if flag.Parse(); flag.NArg() == 0 {
 		log.Fatal("give a command to run")
 	}

@@ -91,6 +91,7 @@ func (m *machine) used(gpu int) (bytes int) {
 }
 
 func allocate(c *call) {
+	c.forbidBesideCollectives()
 	c.forbidInCapture()
 	gpu, size := c.current().gpu, c.args[1]
 	if c.used(gpu)+size > c.memory {
@@ -101,6 +102,7 @@ func allocate(c *call) {
 }
 
 func pin(c *call) {
+	c.forbidBesideCollectives()
 	c.forbidInCapture()
 	file, err := os.OpenFile(string(c.data), os.O_RDWR, 0)
 	if err != nil {
@@ -116,6 +118,7 @@ func pin(c *call) {
 
 func free(pinned bool) func(*call) {
 	return func(c *call) {
+		c.forbidBesideCollectives()
 		c.synchronise()
 		m := c.find(c.args[0], 1, pinned).memory
 		c.memories = slices.DeleteFunc(c.memories, func(other *memory) bool { return other == m })

@@ -3,7 +3,6 @@
 package main
 
 import (
-	"encoding/binary"
 	"fmt"
 	"math"
 	"slices"
@@ -24,20 +23,13 @@ type lane struct {
 	rank, peer int
 }
 
-type communicator struct {
-	*clique
-	rank, gpu int
-	queued    []*op // those that have not been posted, oldest first
-	graphs    []*graph
-	aborted   bool
-}
-
 // transfer is one call of a collective, a send or a receive.
 type transfer struct {
 	signature
 	comm    *communicator
 	stream  *stream
 	in, out region
+	capture int // how many of its lane had been captured by the end of it, or 0 if it was not
 }
 
 // signature is what the ranks must agree on.
@@ -53,43 +45,8 @@ type posting struct {
 	done bool
 }
 
-func initRank(c *call) {
-	size, rank, id := c.args[0], c.args[1], int(binary.NativeEndian.Uint64(c.data))
-	for i, word := range slices.Collect(slices.Chunk(c.data, 8)) {
-		if c.cliques[id] == nil || int(binary.NativeEndian.Uint64(word)) != id+i {
-			faultf("ncclGetUniqueId did not make this id")
-		}
-	}
-	q := c.cliques[id]
-	if q.ranks == nil {
-		q.ranks = make([]*communicator, size)
-	}
-	comm := &communicator{clique: q, rank: rank, gpu: c.current().gpu}
-	if len(q.ranks) != size || slices.ContainsFunc(q.ranks, func(other *communicator) bool {
-		return other != nil && (other.gpu == comm.gpu || other.rank == rank)
-	}) {
-		faultf("rank %d of %d on GPU %d clashes with another", rank, size, comm.gpu)
-	}
-	if q.ranks[rank] = comm; !c.await(timeout, func() bool { return !slices.Contains(q.ranks, nil) }) {
-		faultf("some ranks never join, so this call would hang")
-	}
-	c.value = c.register(comm)
-}
-
-func closeCommunicator(c *call) {
-	comm := lookUp[*communicator](c.thread, c.args[0])
-	for _, h := range c.handles {
-		if e, ok := h.object.(*executable); ok && slices.Contains(comm.graphs, e.graph) {
-			faultf("a graph still has the communicator's work, so this call would hang")
-		}
-	}
-	comm.aborted = c.function == "ncclCommAbort"
-	c.synchronise() // either call frees memory
-	delete(c.handles, c.args[0])
-}
-
 func startTransfer(c *call) {
-	t := &transfer{stream: c.stream(), comm: lookUp[*communicator](c.thread, c.args[1])}
+	t := &transfer{stream: c.stream(), comm: c.ready(c.args[1])}
 	t.signature = signature{function: c.function, op: letters(c.args[6]), count: c.args[4], peer: c.args[7]}
 	ranks := len(t.comm.ranks)
 	if err := t.dtype.UnmarshalText([]byte(letters(c.args[5]))); err != nil || t.op == "" || t.peer < 0 || t.peer >= ranks {
@@ -109,44 +66,66 @@ func startTransfer(c *call) {
 		}
 	}
 	if c.grouped = append(c.grouped, t); c.grouping == 0 {
-		c.launchGroup()
+		c.endGroup()
 	}
 }
 
-// launchGroup queues one op for the thread's transfers.
-func (t *thread) launchGroup() {
-	transfers := t.grouped
-	if t.grouped = nil; len(transfers) == 0 {
+// endGroup queues one op for the thread's transfers.
+func (c *call) endGroup() {
+	transfers := c.grouped
+	if c.grouped = nil; c.aborting {
+		c.aborting = false
+		c.synchronise()
+	}
+	if len(transfers) == 0 {
 		return
 	}
+	c.forbidUnjoinedJob()
 	comm, s := transfers[0].comm, transfers[0].stream
-	if slices.ContainsFunc(transfers, func(other *transfer) bool { return other.comm != comm || other.stream != s }) {
-		faultf("a group of several communicators or streams is not modelled")
+	for _, t := range transfers {
+		if t.comm != comm || t.stream != s {
+			faultf("a group of several communicators or streams is not modelled")
+		} else if s.shadow != nil {
+			comm.captured[t.lane()]++
+			t.capture = comm.captured[t.lane()]
+		}
 	}
 	if s.shadow != nil {
 		comm.graphs = append(comm.graphs, s.shadow.graph)
 	}
 	postings := map[*op][]*posting{}
-	t.queue(s, task{
-		name:   fmt.Sprintf("rank %d's %s", comm.rank, transfers[0].function),
-		queued: func(o *op) { comm.queued = append(comm.queued, o) },
+	k := task{
+		name: fmt.Sprintf("rank %d's %s", comm.rank, transfers[0].function),
+		queued: func(o *op) {
+			comm.order(o)
+			comm.queued = append(comm.queued, o)
+		},
 		run: func(o *op) bool {
 			if postings[o] == nil && !comm.aborted {
 				postings[o] = comm.post(o, transfers)
 			}
 			return comm.aborted || comm.complete(postings[o])
 		},
+	}
+	s.expects = comm
+	c.start(comm, func() bool {
+		c.queue(s, k)
+		return true
 	})
+}
+
+func (t *transfer) lane() lane {
+	if t.function == "ncclSend" || t.function == "ncclRecv" {
+		return lane{t.function, t.comm.rank, t.peer}
+	}
+	return lane{rank: t.comm.rank}
 }
 
 func (c *communicator) post(o *op, transfers []*transfer) (postings []*posting) {
 	c.queued = slices.DeleteFunc(c.queued, func(other *op) bool { return other == o })
 	for _, t := range transfers {
-		p, key := &posting{transfer: t, by: o}, lane{rank: c.rank}
-		if t.function == "ncclSend" || t.function == "ncclRecv" {
-			key = lane{t.function, c.rank, t.peer}
-		}
-		postings, c.posted[key] = append(postings, p), append(c.posted[key], p)
+		p := &posting{transfer: t, by: o}
+		postings, c.posted[t.lane()] = append(postings, p), append(c.posted[t.lane()], p)
 	}
 	return postings
 }
@@ -176,7 +155,7 @@ func (q *clique) match() {
 		for peer := range q.ranks {
 			for pair := range q.meetings(lane{"ncclSend", rank, peer}, lane{"ncclRecv", peer, rank}) {
 				if send, recv := pair[0], pair[1]; send.dtype != recv.dtype || send.count != recv.count {
-					faultf("%+v meets %+v", send.signature, recv.signature)
+					faultf("rank %d sends %d of %v, and rank %d receives %d of %v", rank, send.count, send.dtype, peer, recv.count, recv.dtype)
 				}
 				copy(pair[1].out.use(pair[1].by, true), pair[0].in.use(pair[0].by, false))
 			}
@@ -195,6 +174,9 @@ func (q *clique) meetings(lanes ...lane) func(func([]*posting) bool) {
 			for _, l := range lanes {
 				q.posted[l][0].done = true
 				met, q.posted[l] = append(met, q.posted[l][0]), q.posted[l][1:]
+			}
+			if i := slices.IndexFunc(met, func(p *posting) bool { return p.capture != met[0].capture }); i >= 0 {
+				faultf("%s, of capture %d, meets %s, of capture %d (0 is none): graphs must pair up", met[0].by.name, met[0].capture, met[i].by.name, met[i].capture)
 			}
 			if !yield(met) {
 				return
@@ -242,18 +224,10 @@ func raise(dtype ir.DType, dst, src []byte) {
 
 func init() {
 	define(map[string]func(*call){
-		"ncclGetUniqueId": func(c *call) {
-			c.value = c.tick << 32
-			c.cliques[c.value] = &clique{posted: map[lane][]*posting{}}
-		},
-		"ncclCommInitRank":      initRank,
-		"ncclCommGetAsyncError": func(c *call) { lookUp[*communicator](c.thread, c.args[0]) },
-		"ncclCommDestroy":       closeCommunicator,
-		"ncclCommAbort":         closeCommunicator,
-		"ncclGroupStart":        func(c *call) { c.grouping++ },
+		"ncclGroupStart": func(c *call) { c.grouping++ },
 		"ncclGroupEnd": func(c *call) {
 			if c.grouping--; c.grouping == 0 {
-				c.launchGroup()
+				c.endGroup()
 			}
 		},
 	})

@@ -10,9 +10,10 @@ import (
 
 // stream is a sequence of ops. Those of a stream that is being captured go to its shadow, and never run.
 type stream struct {
-	last   *op
-	shadow *stream
-	graph  *graph // of a shadow
+	last    *op
+	shadow  *stream
+	graph   *graph        // of a shadow
+	expects *communicator // the last to launch on it
 }
 
 // task is what an op does. A graph queues the same one many times.
@@ -27,6 +28,7 @@ type op struct {
 	task
 	stream *stream
 	after  []*op
+	behind *op             // it may not run before this one, though nothing promises so
 	clock  map[*stream]int // how many ops of each stream come before this one, itself included
 
 	queuedAt, seenAt int // the ticks at which the host queued it, and learnt that it was done
@@ -71,7 +73,7 @@ func (o *op) advance() (done bool) {
 	}
 	o.running = true
 	defer func() { o.running = false }()
-	o.done = !slices.ContainsFunc(o.after, func(earlier *op) bool { return !earlier.advance() }) && (o.run == nil || o.run(o))
+	o.done = !slices.ContainsFunc(o.after, func(earlier *op) bool { return !earlier.advance() }) && o.behind.advance() && (o.run == nil || o.run(o))
 	return o.done
 }
 
@@ -85,12 +87,15 @@ func (o *op) see(tick int) {
 	}
 }
 
+// queryTime is longer than hardware would take to answer, to spare the CPU.
+const queryTime = 20 * time.Millisecond
+
 func (c *call) query(o *op) {
 	if o != nil && o.stream.graph != nil {
 		faultf("captured work cannot be queried")
 	}
 	c.forbidInCapture()
-	if c.awaitOp(20*time.Millisecond, o) { // longer than hardware would take to answer, to spare the CPU
+	if c.awaitOp(queryTime, o) {
 		o.see(c.tick)
 	} else {
 		c.status = notReady
@@ -155,7 +160,13 @@ func elapsedTime(c *call) {
 	c.value = int(at[1] - at[0])
 }
 
-func (c *call) stream() *stream { return lookUp[*stream](c.thread, c.args[0]) }
+func (c *call) stream() *stream {
+	s := lookUp[*stream](c.thread, c.args[0])
+	if s.expects != nil && s.expects.job != nil && !s.expects.finalized {
+		faultf("NCCL has yet to put its last group on the stream")
+	}
+	return s
+}
 
 // tail is the op that whatever is now queued on s would follow.
 func (s *stream) tail() *op {
@@ -225,6 +236,7 @@ func endCapture(c *call) {
 }
 
 func instantiate(c *call) {
+	c.forbidBesideCollectives()
 	e := &executable{lookUp[*graph](c.thread, c.args[0]), map[*stream]*stream{}}
 	for _, o := range e.ops {
 		e.branches[o.stream] = new(stream)

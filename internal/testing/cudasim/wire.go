@@ -21,12 +21,16 @@ const (
 	outOfMemory    = C.CUDA_ERROR_OUT_OF_MEMORY
 	invalidDevice  = C.CUDA_ERROR_INVALID_DEVICE
 	invalidPTX     = C.CUDA_ERROR_INVALID_PTX
+	unsupportedPTX = C.CUDA_ERROR_UNSUPPORTED_PTX_VERSION
 	notFound       = C.CUDA_ERROR_NOT_FOUND
 	notReady       = C.CUDA_ERROR_NOT_READY
 	unjoined       = C.CUDA_ERROR_STREAM_CAPTURE_UNJOINED
 	illegalAddress = C.CUDA_ERROR_ILLEGAL_ADDRESS // after a kernel has trapped
 	misused        = C.CUDA_ERROR_UNKNOWN         // after any other fault
 )
+
+// inProgress is ncclInProgress, which lib/nccl.c checks.
+const inProgress = C.CUDASIM_IN_PROGRESS
 
 // The driver's other constants.
 const (

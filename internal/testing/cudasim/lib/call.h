@@ -17,6 +17,8 @@ struct reply {
 // cudasim_call returns failure, and calls nothing, if the variable CUDASIM_FAIL names the function.
 struct reply cudasim_call(const char *function, struct request request, const void *data, unsigned failure);
 
+#define CUDASIM_IN_PROGRESS 7
+
 #define WORD(pointer) ((uint64_t)(uintptr_t)(pointer))
 #define CALL_WITH(data, size, ...) cudasim_call(__func__, (struct request){.bytes = (size), .args = {__VA_ARGS__}}, (data), FAILURE)
 #define CALL(...) CALL_WITH(NULL, 0, __VA_ARGS__)

@@ -11,10 +11,9 @@
 
 #define FAILURE ncclSystemError
 
-ncclResult_t ncclGetVersion(int *version) {
-	*version = NCCL_VERSION_CODE;
-	return ncclSuccess;
-}
+_Static_assert(CUDASIM_IN_PROGRESS == ncclInProgress, "InProgress");
+
+ncclResult_t ncclGetVersion(int *version) FETCH(version)
 
 const char *ncclGetErrorString(ncclResult_t result) {
 	static __thread char text[32];
@@ -29,8 +28,15 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 	return reply.status;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank) {
-	struct reply reply = CALL_WITH(&id, sizeof id, size, rank);
+static int isOne(const char *variable) { return strcmp(getenv(variable) ?: "", "1") == 0; }
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank, ncclConfig_t *given) {
+	static _Atomic int implicit = -1; // NCCL reads a variable once
+	ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+	memcpy(&config, given, given->size < sizeof config ? given->size : sizeof config);
+	if (config.magic != NCCL_API_MAGIC || config.version < NCCL_VERSION(2, 14, 0)) return ncclInvalidArgument;
+	if (implicit < 0) implicit = isOne("NCCL_LAUNCH_ORDER_IMPLICIT");
+	struct reply reply = CALL_WITH(&id, sizeof id, size, rank, config.blocking != 0, implicit, isOne("CUDASIM_LAX"));
 	*comm = (ncclComm_t)reply.value;
 	return reply.status;
 }
@@ -41,6 +47,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
 	return ncclSuccess;
 }
 
+ncclResult_t ncclCommCount(const ncclComm_t comm, int *count) FETCH(count, WORD(comm))
+ncclResult_t ncclCommFinalize(ncclComm_t comm) FORWARD(WORD(comm))
 ncclResult_t ncclCommDestroy(ncclComm_t comm) FORWARD(WORD(comm))
 ncclResult_t ncclCommAbort(ncclComm_t comm) FORWARD(WORD(comm))
 ncclResult_t ncclGroupStart(void) FORWARD()
