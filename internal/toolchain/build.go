@@ -89,7 +89,7 @@ func (l *LLVM) newJob(t target.Target) (*job, error) {
 	}
 	j := &job{llvm: l, flags: flags(t), ext: ".o", cache: c}
 	if t.IsGPU() {
-		j.ext, j.header = ".ptx", fmt.Sprintf(".version %s\n.target %s", ptxVersions[t.SM], t.SM)
+		j.ext, j.header = ".ptx", fmt.Sprintf(".version %s\n.target %s", t.PTXVersion(), t.SM)
 	}
 	return j, nil
 }
@@ -140,9 +140,6 @@ const (
 	baseGeneration = "sm_80"
 	baseVersion    = "ptx70"
 )
-
-// ptxVersions is the oldest PTX that has what each generation needs, so that old drivers load it.
-var ptxVersions = map[string]string{"sm_80": "7.0", "sm_89": "8.4", "sm_90a": "8.0"}
 
 var ptxHeader = regexp.MustCompile(`(?m)^\.version .*\n\.target .*$`)
 
