@@ -8,9 +8,10 @@ import (
 
 // The errors that a right kernel may make in one op, before it rounds to the op's type.
 const (
-	arithmeticError = 0x1p-21  // relative: a fused multiply-add, div.approx or sqrt.approx
+	arithmeticError = 0x1p-21  // relative: a fused multiply-add, or a few last places
 	functionError   = 0x1p-18  // relative or absolute: a polynomial, ex2.approx or lg2.approx
-	roughError      = 0x1p-10  // absolute: tanh.approx is within 2⁻¹¹
+	markedError     = 0x1p-14  // relative: of an op that is marked approximate
+	roughError      = 0x1p-10  // absolute: of such a tanh and its kin, or one in a chain, as tanh.approx is within 2⁻¹¹
 	flushError      = 0x1p-126 // absolute: a subnormal may become zero
 )
 
@@ -75,23 +76,28 @@ func (e *evaluator) rule(v *ir.Value) rule {
 		return func(x, _ bounds) bounds { return round(x) }
 	case exactRules[v.Op] != nil:
 		return exactRules[v.Op]
-	case arithmetic[v.Op] != nil:
-		op, strict := arithmetic[v.Op], e.strict[v]
-		return func(x, y bounds) bounds {
-			if strict && x.isExact() && y.isExact() {
-				return round(op(x, y))
-			}
-			return round(op(x, y).widen(arithmeticError, 0))
+	}
+	op := arithmetic[v.Op]
+	if op == nil {
+		op = function(v.Op, v.Approximate || e.transient[v] != nil)
+	}
+	strict := e.strict[v]
+	return func(x, y bounds) bounds {
+		switch result := op(x, y); {
+		case v.Approximate:
+			return round(result.widen(markedError, flushError))
+		case strict && x.isExact() && y.isExact():
+			return round(result)
+		default:
+			return round(result.widen(arithmeticError, 0))
 		}
 	}
-	function := e.function(v.Op)
-	return func(x, y bounds) bounds { return round(function(x, y)) }
 }
 
 // roundsWeights reports whether v rounds transient values. An online softmax rounds them before it knows their scale,
 // so its errors are as large as the IR's, and are unrelated to them.
 func (e *evaluator) roundsWeights(v *ir.Value) bool {
-	return v.Op == ir.OpCast && isNarrow(v) && v.Args[0].DType == ir.F32 && e.transient[v] != nil
+	return v.Op == ir.OpCast && v.DType.IsFloat() && v.DType.Bits() <= 16 && v.Args[0].DType == ir.F32 && e.transient[v] != nil
 }
 
 // comparisons serve floats and integers alike, as the unused pair of bounds is zero.
@@ -152,10 +158,10 @@ var arithmetic = map[ir.Op]rule{
 }
 
 // function is the rule of an op that every target approximates.
-func (e *evaluator) function(op ir.Op) rule {
+func function(op ir.Op, rough bool) rule {
 	sigmoid := func(f func(float64) float64) rule {
 		absolute := functionError
-		if e.narrow {
+		if rough {
 			absolute = roughError
 		}
 		return func(x, _ bounds) bounds { return rising(f, x).widen(0, absolute) }

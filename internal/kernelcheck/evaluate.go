@@ -15,14 +15,12 @@ type evaluator struct {
 	of        map[*ir.Value]elements
 	transient ir.Transients
 	strict    map[*ir.Value]bool // see [strictValues]
-	narrow    bool               // the kernel has floats of 16 bits or fewer, and so may use rougher functions
 	work      int                // so far, in elements of ops
 }
 
 // newEvaluator takes the pattern that each argument repeats.
 func newEvaluator(kernel *ir.Func, inputs []*ir.Tensor) *evaluator {
 	e := &evaluator{kernel: kernel, of: map[*ir.Value]elements{}, transient: kernel.Transients(), strict: strictValues(kernel)}
-	e.narrow = slices.ContainsFunc(kernel.Values, isNarrow)
 	for _, v := range kernel.Values {
 		if v.Op == ir.OpArg {
 			e.of[v], inputs = e.repeating(inputs[0]), inputs[1:]
@@ -32,8 +30,6 @@ func newEvaluator(kernel *ir.Func, inputs []*ir.Tensor) *evaluator {
 	}
 	return e
 }
-
-func isNarrow(v *ir.Value) bool { return v.DType.IsFloat() && v.DType.Bits() <= 16 }
 
 func (e *evaluator) repeating(pattern *ir.Tensor) elements {
 	period := pattern.Size()

@@ -95,7 +95,14 @@ func (s *sampler) take(point int) {
 		return
 	}
 	for i, result := range s.kernel.Results {
-		at := point / max(s.kernel.Domain.Size()/result.Size(), 1)
+		share := s.kernel.Domain.Size() / result.Size()
+		at := point / share
+		if s.kernel.SumsColumns(result) { // each element needs a whole run of rows, so a large kernel gets only the first and the last
+			run := point / s.columns / share
+			if at = run*s.columns + point%s.columns; run > 0 && run < s.rows/share-1 && s.inUse > maxPoints {
+				continue
+			}
+		}
 		if _, taken := s.found[i][at]; !taken {
 			s.found[i][at] = s.of[result](at)
 		}
