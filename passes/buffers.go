@@ -240,7 +240,7 @@ func (z *bufferiser) lower(v *ir.Value) {
 		if len(v.Args) > 0 && z.stacked[v.Args[0]] == v {
 			return
 		}
-		next.Kernel = z.kernels[v.Kernel]
+		next.Kernel, next.Args = z.kernels[v.Kernel], len(v.Args)
 		for _, arg := range v.Args {
 			next.buffers = append(next.buffers, z.of[arg])
 		}
