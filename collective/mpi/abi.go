@@ -14,7 +14,7 @@ import (
 // LibraryVariable is the environment variable that names the MPI library to load.
 const LibraryVariable = "DSCC_MPI_LIBRARY"
 
-// Intel MPI, MVAPICH and Cray MPICH keep MPICH's binary interface, under its name for it.
+// Intel MPI and MVAPICH keep MPICH's binary interface, under its name for it. So does Cray MPICH, in a module of its own.
 var libraryNames = map[launcher.Family][]string{
 	launcher.OpenMPI: {"libmpi.so.40"},
 	launcher.MPICH:   {"libmpi.so.12", "libmpich.so.12"},
@@ -29,6 +29,7 @@ type abi struct {
 	noStatus                   uintptr
 	anySource                  int
 	requestBytes               int
+	tellsUCX                   bool // of what is unmapped
 }
 
 // These are the same in both.
@@ -61,6 +62,7 @@ type functions struct {
 
 // Installed describes the MPI libraries that this machine has, without starting any.
 func Installed() (found []string) {
+	applySettings()
 	defer keepSignals()()
 	for _, family := range []launcher.Family{launcher.OpenMPI, launcher.MPICH} {
 		for _, name := range libraryNames[family] {
@@ -73,7 +75,7 @@ func Installed() (found []string) {
 }
 
 // load opens the first library of a family that the dynamic linker finds.
-func load(family launcher.Family) (path string, a abi, f functions, err error) {
+func load(family launcher.Family) (path string, handle uintptr, err error) {
 	names := libraryNames[family]
 	if chosen := os.Getenv(LibraryVariable); chosen != "" {
 		names = []string{chosen}
@@ -83,13 +85,16 @@ func load(family launcher.Family) (path string, a abi, f functions, err error) {
 		// Open MPI's plug-ins look for its symbols among the global ones.
 		handle, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_GLOBAL)
 		if err == nil {
-			a, f, err = resolve(handle)
-			return path, a, f, err
+			return path, handle, nil
 		}
 		failures = append(failures, err.Error())
 	}
-	return "", a, f, fmt.Errorf("no %s library could be loaded (%s); install it, put its folder in LD_LIBRARY_PATH, or set %s to its path",
-		family, strings.Join(failures, "; "), LibraryVariable)
+	advice := "install it"
+	if family == launcher.MPICH {
+		advice = "install it (on a Cray, module load cray-mpich-abi)"
+	}
+	return "", 0, fmt.Errorf("no %s library could be loaded (%s); %s, put its folder in LD_LIBRARY_PATH, or set %s to its path",
+		family, strings.Join(failures, "; "), advice, LibraryVariable)
 }
 
 func resolve(handle uintptr) (a abi, f functions, err error) {
@@ -107,7 +112,7 @@ func resolve(handle uintptr) (a abi, f functions, err error) {
 			world: world, bytes: global("byte"), errorsReturn: global("errors_return"), sum: global("op_sum"), max: global("op_max"),
 			integers:  map[int]uintptr{1: global("int8_t"), 2: global("int16_t"), 4: global("int32_t"), 8: global("int64_t")},
 			floats:    map[int]uintptr{4: global("float"), 8: global("double")},
-			anySource: -1, requestBytes: 8,
+			anySource: -1, requestBytes: 8, tellsUCX: true,
 		}
 	}
 	f = functions{

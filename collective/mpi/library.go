@@ -19,6 +19,7 @@ import (
 type library struct {
 	abi
 	functions
+	cache    registrations
 	active   []request
 	requests []byte // an MPI_Request for each
 	indices  []int32
@@ -31,12 +32,17 @@ func connect(launch launcher.Launch) (link, error) {
 	applySettings()
 	restore := keepSignals()
 	defer restore()
-	path, a, f, err := load(launch.MPI)
+	path, handle, err := load(launch.MPI)
 	if err != nil {
 		return nil, err
 	}
 	restore() // MPI_Init may take long
-	l := &library{abi: a, functions: f}
+	l := new(library)
+	if l.abi, l.functions, err = resolve(handle); err != nil {
+		return nil, err
+	} else if !l.tellsUCX {
+		l.cache = adoptRegistrations(handle)
+	}
 	if err := l.call(l.initThread, 0, 0, threadFunneled, l.out()); err != nil {
 		return nil, err
 	}
@@ -85,6 +91,7 @@ func (l *library) requestOf(i int) []byte { return l.requests[i*l.requestBytes:]
 const noteTag, creationTag = 0, 1
 
 func (l *library) start(r request) error {
+	l.forgetOthers(r)
 	data, result, block := address(r.data), address(r.result), uintptr(r.block)
 	switch r.op {
 	case send:

@@ -28,9 +28,9 @@ func orderedRanks() (int, error) {
 // settings are given to the MPI libraries through the environment.
 var settings = map[string]string{
 	// UCX would rewrite the C library's mmap as it loads, when Go may be running that code to start a thread.
-	// The hooks would not see Go's own mappings anyway.
-	"UCX_MEM_EVENTS":         "no",
-	"UCX_MEM_MMAP_HOOK_MODE": "none",
+	// The hooks would not see Go's own mappings anyway, and MPI is never given a GPU's memory. See also ucx.go.
+	hookMode:                 "none",
+	"UCX_MEM_CUDA_HOOK_MODE": "none",
 
 	// No rank reads another's private memory. That fails once the other has died, and UCX then aborts
 	// the reader before it can say what happened. Many containers forbid it too.

@@ -188,12 +188,17 @@ func TestMPICHEndsOverTCP(t *testing.T) {
 	}
 }
 
-func TestUCXLeavesTheCLibraryAlone(t *testing.T) {
+func TestUCXLeavesTheCLibraryAloneAndKeepsItsCache(t *testing.T) {
 	needLaunchers(t)
 	t.Setenv("UCX_MEM_LOG_LEVEL", "debug")
-	r := succeed(t, words("mpirun.mpich -n 2", binary, "train", mlp, "--steps 1")...)
-	if said := r.stdout + r.stderr; strings.Contains(said, "installing") {
-		t.Errorf("UCX installed hooks:\n%s", said)
+	t.Setenv("UCX_LOG_LEVEL", "debug")
+	for _, mpirun := range []string{"mpirun.mpich", "mpirun.openmpi --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"} {
+		r := succeed(t, words(mpirun, "-n 2", binary, "train", mlp, "--steps 1")...)
+		if said := r.stdout + r.stderr; !strings.Contains(said, "created ucp context") {
+			t.Errorf("%s did not use UCX:\n%s", mpirun, said)
+		} else if line := regexp.MustCompile(`.*(installing \w+ hook|could not create.*registration cache).*`).FindString(said); line != "" {
+			t.Errorf("under %s UCX says: %s", mpirun, line)
+		}
 	}
 }
 
