@@ -1,6 +1,7 @@
 package crosscheck
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -275,4 +276,39 @@ func TestMatMulInEveryTile(t *testing.T) {
 			b.checkWith(program.KernelSchedule{TileRows: tile[0], TileColumns: tile[1], Warps: tile[2], BlockRows: tile[0], Stages: 2})
 		}
 	})
+}
+
+// The terms are of many sizes, so that any other order of a sum would give other bits.
+func TestMatMulInEveryNeighbourKeepsItsBits(t *testing.T) {
+	b := newGPUBench(t, "sm_90a")
+	uneven := func(shape ...int) *ir.Value {
+		x := ir.NewTensor(ir.TypeOf(ir.BF16, shape...))
+		for i := range x.Size() {
+			x.SetFloat(i, math.Ldexp(b.numbers.NormFloat64(), b.numbers.IntN(12)))
+		}
+		return b.given(x)
+	}
+	b.result("product", b.MatMul(uneven(72, 136), uneven(136, 72)))
+	p, err := passes.RunOnly(b.Module, passes.Job{Target: b.to}, "fuse", "memory")
+	check(t, err)
+	kernel, start := b.Module.Kernels[0], persistently(64, 64, 2, true)
+	start.Lanes = 4
+	bitsOf := func(s program.KernelSchedule) []byte {
+		x := newScheduledMachine(t, b.Module, p, b.to, codegen.Schedules{kernel.Name: s})
+		x.run(ir.Model)
+		return x.tensor(ir.Output, "product").Data
+	}
+	near := codegen.Neighbours(kernel, b.to, start)
+	fallback := slices.IndexFunc(near, func(s program.KernelSchedule) bool { return !s.Persistent })
+	if fallback < 0 {
+		t.Fatalf("all of %+v need TMA", near)
+	} else if !*thorough {
+		near = near[fallback:][:1]
+	}
+	want := bitsOf(start)
+	for _, s := range near {
+		if !bytes.Equal(bitsOf(s), want) {
+			t.Errorf("%+v gives other bits", s)
+		}
+	}
 }
