@@ -72,7 +72,9 @@ func (t Target) Tilings(p Product) []Tiling {
 	plain, shared, pingPong := Tiling{Warps: 8}, Tiling{Warps: 8, Persistent: true}, Tiling{Warps: 8, Persistent: true, PingPong: true}
 	switch size := t.operandBytes(p); {
 	case size == 4 || !t.GPU().HasWarpGroups:
-		add(Tiling{Warps: 4}, [2]int{128, 64})
+		if add(Tiling{Warps: 4}, [2]int{128, 64}); size == 2 {
+			add(plain, [2]int{192, 128}, [2]int{128, 256}, [2]int{256, 128})
+		}
 	case size == 1: // Each k-tile has partial sums of its own. One warpgroup adds them up while the other multiplies.
 		add(plain, [2]int{128, 64})
 		add(shared, [2]int{128, 64}, [2]int{128, 128})

@@ -49,6 +49,13 @@ type cores interface {
 	position(i int) (row, column index.Index)
 }
 
+// tensorCores give each warp its sums in patches of 16 × 64.
+type tensorCores interface {
+	cores
+	// patchCorner says where in the tile one of this warp's patches begins.
+	patchCorner(patch index.Index) (row, column index.Index)
+}
+
 // immediate is embedded by the cores whose multiplies are synchronous.
 type immediate struct{}
 
@@ -68,18 +75,26 @@ func (k *kernel) matMulNest() {
 		mm.persistentNest()
 		return
 	}
-	mm.shared = k.Buffer(loop.Local, loop.F32, max(mm.stages*mm.stageBytes()/4, mm.rows*(mm.columns+sumPadding)))
 	mm.launch(mm.grid().Size())
 	mm.findTile(mm.block)
-	switch {
-	case mm.a.dtype == ir.F32:
+	stages := mm.stages * mm.stageBytes() / 4
+	if mm.a.dtype == ir.F32 {
+		mm.shared = k.Buffer(loop.Local, loop.F32, max(stages, mm.rows*(mm.columns+sumPadding)))
 		mm.cores = scalarCores{matMul: mm, across: 16}
-	case mm.usesWarpGroups():
-		mm.cores = groupCores{mm}
-	default:
-		mm.cores = warpCores{matMul: mm, height: warpHeight(s), width: warpWidth}
+		mm.unlessSpare(func() { mm.epilogue([]*matMul{mm}, mm.sum()) })
+		return
 	}
-	mm.unlessSpare(func() { mm.epilogue([]*matMul{mm}, mm.sum()) })
+	mm.shared = k.Buffer(loop.Local, loop.F32, max(stages, s.Warps*patchSums))
+	var multiplier tensorCores = groupCores{mm}
+	if !mm.usesWarpGroups() {
+		multiplier = warpCores{matMul: mm, height: warpHeight(s), width: patchColumns}
+	}
+	mm.cores = multiplier
+	mm.unlessSpare(func() {
+		epilogue := mm.newWarpEpilogue(multiplier, mm.shared)
+		epilogue.prefetch()
+		epilogue.run(mm.sum())
+	})
 }
 
 // setTile gives a lone product its tile, and lays both operands in each stage.

@@ -16,8 +16,7 @@ const (
 	maxAccumulators = 128 // in a thread's registers
 	maxTile         = 256 // the widest wgmma
 	minTile         = 64
-	maxStages       = 8  // of a persistent block
-	warpWidth       = 32 // columns of a warp's part of a tile, under mma.sync
+	maxStages       = 8 // of a persistent block
 )
 
 func (mm *matMul) choose() program.KernelSchedule {
@@ -81,9 +80,9 @@ func (mm *matMul) epilogueLanes() int {
 	return dividing(lanes, mm.n, element.Run(mm.Func))
 }
 
-// warpHeight is the rows of a warp's part of a tile, under mma.sync.
+// warpHeight is the rows of a warp's part of a tile, under mma.sync. The part is one patch wide.
 func warpHeight(s program.KernelSchedule) int {
-	return s.TileRows * s.TileColumns / (s.Warps * warpWidth)
+	return s.TileRows * s.TileColumns / (s.Warps * patchColumns)
 }
 
 func (mm *matMul) check(c *schedule.Checker) {
@@ -92,11 +91,13 @@ func (mm *matMul) check(c *schedule.Checker) {
 		return
 	}
 	c.PowerOfTwo(&c.Warps, 2, maxWarps)
-	c.PowerOfTwo(&c.TileRows, minTile, maxTile)
-	if mm.usesWarpGroups() {
-		c.Multiple(&c.TileColumns, minTile, maxTile)
-	} else {
-		c.PowerOfTwo(&c.TileColumns, minTile, maxTile)
+	// wgmma has any columns, and mma.sync any rows.
+	for side, field := range []*int{&c.TileRows, &c.TileColumns} {
+		if mm.a.dtype != ir.F32 && mm.usesWarpGroups() == (side == 1) {
+			c.Multiple(field, minTile, maxTile)
+		} else {
+			c.PowerOfTwo(field, minTile, maxTile)
+		}
 	}
 	c.Require(&c.PingPong, c.Persistent || !c.PingPong, "left out unless the block is persistent")
 	c.Require(&c.Persistent, !c.Persistent || mm.canPersist(c.KernelSchedule), "left out, for TMA cannot fetch these operands in these tiles")
@@ -115,7 +116,9 @@ func (mm *matMul) check(c *schedule.Checker) {
 	case mm.usesWarpGroups():
 		c.Require(&c.Warps, c.Warps*fragmentRows == c.TileRows, "one for each %d rows of the tile", fragmentRows)
 	case mm.a.dtype != ir.F32:
-		c.Require(&c.Warps, c.Warps*warpWidth >= c.TileColumns, "at least one for each %d columns of the tile", warpWidth)
+		across := c.TileColumns / patchColumns
+		c.Require(&c.Warps, c.Warps >= across && warpHeight(c.KernelSchedule)%fragmentRows == 0,
+			"%d across the tile, and down it few enough for each to have a multiple of %d rows", across, fragmentRows)
 	}
 	least, most := min(2+mm.lag(), mm.kTiles()), mm.kTiles()
 	if c.Persistent {

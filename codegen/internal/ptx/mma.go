@@ -44,6 +44,12 @@ func (c warpCores) position(i int) (row, column index.Index) {
 	return top.Add(row).Plus(i / perStrip * fragmentRows), left.Add(column)
 }
 
+// patchCorner is for a warp that is one patch wide.
+func (c warpCores) patchCorner(patch index.Index) (row, column index.Index) {
+	top, left := c.corner()
+	return top.Add(patch.Times(fragmentRows)), left
+}
+
 func (c warpCores) multiply(sums []*loop.Value, stage index.Index, depth int) []*loop.Value {
 	step := stepPieces * c.a.perPiece()
 	text := fmt.Sprintf("mma.sync.aligned.m16n8k%d.row.col.f32.%v.%v.f32 %s, %s, %s, %[4]s;",

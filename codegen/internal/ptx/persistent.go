@@ -109,8 +109,7 @@ func (p persistent) fill(s slot, kTile index.Index) {
 }
 
 func (p persistent) consume() {
-	warp := p.thread.Div(p.Builder, warpSize)
-	epilogue := warpEpilogue{p.matMul, p.staging, warp.Times(patchSums)}
+	epilogue := p.newWarpEpilogue(groupCores{p.matMul}, p.staging)
 	if !p.schedule.PingPong {
 		p.eachTile(func(v visit) {
 			epilogue.prefetch()

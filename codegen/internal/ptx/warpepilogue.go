@@ -9,13 +9,19 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// warpEpilogue finishes a tile while the stages are already in use for the next. Each warp passes its own sums through a
-// little shared memory, one patch at a time, and so waits for no other. One loop holds the only copy of the ops, and
-// its accesses are wide and cover whole cache lines.
+// warpEpilogue finishes a tile that tensor cores have summed. Each warp passes its own sums through a little shared memory,
+// one patch at a time, and so waits for no other. One loop holds the only copy of the ops, and its accesses are wide
+// and cover whole cache lines.
 type warpEpilogue struct {
 	*matMul
+	from    tensorCores
 	staging *loop.Buffer
 	origin  index.Index // of this warp's patch in it
+}
+
+// newWarpEpilogue takes room for a patch of each warp's.
+func (mm *matMul) newWarpEpilogue(from tensorCores, staging *loop.Buffer) warpEpilogue {
+	return warpEpilogue{mm, from, staging, mm.thread.Div(mm.Builder, warpSize).Times(patchSums)}
 }
 
 const (
@@ -42,12 +48,13 @@ func (e warpEpilogue) sumAt(row, column index.Index) loop.Address {
 func (e warpEpilogue) run(sums []*loop.Value) {
 	patches := slices.Collect(slices.Chunk(sums, patchShare))
 	index.Each(e.Builder, len(patches), func(patch index.Index) {
-		e.syncWarp()
+		if len(patches) > 1 || e.schedule.Persistent { // the patch before must have been read
+			e.syncWarp()
+		}
 		e.stage(patches, patch)
 		e.syncWarp()
-		strip, across := e.split(patch, len(patches)*patchColumns/e.columns, e.columns/patchColumns)
-		top := e.a.first.Add(groupCores{e.matMul}.stripTop(strip))
-		e.finishPatch(top, e.b.first.Add(across.Times(patchColumns)))
+		top, left := e.from.patchCorner(patch)
+		e.finishPatch(e.a.first.Add(top), e.b.first.Add(left))
 	})
 }
 

@@ -37,6 +37,11 @@ func (c groupCores) position(i int) (row, column index.Index) {
 	return c.stripTop(index.Const(i / c.stripSums())).Add(row), column
 }
 
+func (c groupCores) patchCorner(patch index.Index) (row, column index.Index) {
+	strip, across := c.split(patch, len(c.zeros())/c.stripSums(), c.columns/patchColumns)
+	return c.stripTop(strip), across.Times(patchColumns)
+}
+
 // multiply is one piece of assembly, so that LLVM cannot move the sums to other registers in the middle of it.
 // Where they are all zero, the first step overwrites the registers, which then need not be cleared.
 func (c groupCores) multiply(sums []*loop.Value, stage index.Index, depth int) []*loop.Value {

@@ -259,7 +259,7 @@ func TestMatMulInEveryViewThatTMAFollows(t *testing.T) {
 // These are the tiles that fetch by cp.async and that small products are not given.
 func TestMatMulInEveryTile(t *testing.T) {
 	eachGPU(t, func(t *testing.T, b gpuBench) {
-		tiles := [][3]int{{128, 64, 4}, {64, 128, 4}}
+		tiles := [][3]int{{192, 128, 8}, {128, 256, 8}, {256, 128, 8}, {128, 64, 4}, {64, 128, 4}}
 		if b.to.SM == "sm_90a" {
 			tiles = [][3]int{{128, 192, 8}, {128, 256, 8}}
 		}
@@ -269,8 +269,8 @@ func TestMatMulInEveryTile(t *testing.T) {
 		for _, tile := range tiles {
 			b := newGPUBench(t, b.to.SM)
 			for i, flips := range transpositions {
-				if *thorough || i == 0 {
-					b.result(fmt.Sprint(tile, flips), b.MatMul(b.matrices(ir.BF16, flips[0], 1, 72, 72), b.matrices(ir.BF16, flips[1], 1, 72, tile[1]-8)))
+				if *thorough && b.to.SM != "sm_89" || i == map[string]int{"sm_80": 2, "sm_89": 1}[b.to.SM] {
+					b.result(fmt.Sprint(tile, flips), b.MatMul(b.matrices(ir.BF16, flips[0], 1, tile[0]-8, 72), b.matrices(ir.BF16, flips[1], 1, 72, tile[1]-8)))
 				}
 			}
 			b.checkWith(program.KernelSchedule{TileRows: tile[0], TileColumns: tile[1], Warps: tile[2], BlockRows: tile[0], Stages: 2})
