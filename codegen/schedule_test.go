@@ -59,7 +59,7 @@ func TestInvalidSchedulesAreRefused(t *testing.T) {
 		{"avx2", "matmul_bf16", func(s *schedule) { s.Warps = 4 }, "warps is 4 in its schedule, and must be left out"},
 		{"avx2", "rows_bf16", func(s *schedule) { s.Lanes = 32 }, "a power of two from 1 to 16"},
 		{"sm_80", "map_bf16", func(s *schedule) { s.Team = 32 }, "the kernel reduces no columns"},
-		{"sm_80", "rows_bf16", func(s *schedule) { s.Team = 64 }, "one warp, or all 96 threads of the block"},
+		{"sm_80", "rows_bf16", func(s *schedule) { s.Team = 64 }, "within one warp, or all 32 threads of the block"},
 		{"sm_80", "matmul_bf16", func(s *schedule) { s.Stages = 7 }, "needs 114688 bytes of shared memory, and a block on sm_80 has 101376"},
 		{"sm_80", "matmul_bf16", func(s *schedule) { s.Persistent = true }, "TMA cannot fetch these operands"},
 		{"sm_80", "matmul_bf16", func(s *schedule) { s.PingPong = true }, "left out unless the block is persistent"},
