@@ -58,9 +58,6 @@ func startBulkCopy(s *statement) {
 	} else {
 		s.act = func(t *thread) { t.storePieces(cut(t)) }
 	}
-	if s.flag("L2::cache_hint") {
-		s.source(s.operand(), u64)
-	}
 }
 
 // span decodes the size of a copy of contiguous bytes.
@@ -199,9 +196,6 @@ func prefetch(s *statement) {
 		s.flag("global")
 		s.act = func(t *thread) { t.locate(globalSpace, at.of(t), 1, 1) }
 		return
-	}
-	if s.flag("param") {
-		at.offset += genericParam
 	}
 	s.act = func(t *thread) { t.tensorMap(at) }
 }

@@ -8,28 +8,12 @@ func branch(s *statement) {
 	o := s.operand()
 	o.mustBeScalar()
 	to := s.parser.label(o.name)
-	s.act = func(t *thread) { t.jump(to) }
-}
-
-// indexedBranch decodes brx.idx, which jumps to one of a list of labels.
-func indexedBranch(s *statement) {
-	s.require("idx")
-	s.flag("uni")
-	index, targets := s.source(s.operand(), u32), s.parser.targets[s.operand().name]
 	s.act = func(t *thread) {
-		i := int(uint32(t.registers[index]))
-		if i >= len(targets) {
-			failf("out of bounds: target %d of %d", i, len(targets))
+		if t.branches++; t.branches > maxBranches {
+			failf("endless loop: the thread has taken %d branches", maxBranches)
 		}
-		t.jump(targets[i])
+		t.pc = to.pc
 	}
-}
-
-func (t *thread) jump(to *label) {
-	if t.branches++; t.branches > maxBranches {
-		failf("endless loop: the thread has taken %d branches", maxBranches)
-	}
-	t.pc = to.pc
 }
 
 func stop(act func(*thread)) func(*statement) {

@@ -54,7 +54,7 @@ func asyncCopy(s *statement) {
 }
 
 // arriveAfterCopies decodes cp.async.mbarrier.arrive, which makes the thread's copies part of a phase.
-// Without .noinc it adds the arrival that it makes to those that the phase awaits.
+// Without .noinc it also adds its arrival to those that the phase awaits, and the two cancel.
 func arriveAfterCopies(s *statement) {
 	s.require("arrive")
 	s.option("shared", "shared::cta")
@@ -72,7 +72,6 @@ func arriveAfterCopies(s *statement) {
 func startCopy(s *statement) {
 	cached := s.require("ca", "cg") == "ca"
 	s.require("shared", "shared::cta")
-	s.option("L2::64B", "L2::128B", "L2::256B")
 	s.require("global")
 	to, from, size := s.address(), s.address(), s.immediate()
 	if size != 16 && (!cached || size != 4 && size != 8) {

@@ -65,7 +65,6 @@ var decoders = map[string]func(*statement){
 	"setmaxnreg": setMaxRegisters,
 
 	"bra":     branch,
-	"brx":     indexedBranch,
 	"ret":     stop(exit),
 	"exit":    stop(exit),
 	"trap":    stop(func(*thread) { failf("the kernel trapped") }),

@@ -122,6 +122,20 @@ func TestShuffleModes(t *testing.T) {
 	}
 }
 
+// The witnesses settle ldmatrix in both of its forms, and stmatrix must undo each.
+func TestStoreMatricesUndoesLoadMatrices(t *testing.T) {
+	for _, form := range []string{"", ".trans"} {
+		matrix := "matrix.sync.aligned.m8n8.x1" + form + ".shared.b16"
+		body := "mov.u32 %r2, s; mad.lo.u32 %r2, %t, 16, %r2; mad.lo.u32 %r1, %t, 0x10001, 0x4000; st" + matrix + " [%r2+12], {%r1};" +
+			" bar.warp.sync -1; ld" + matrix + " {%r0}, [%r2+12]"
+		for lane, got := range evaluate(t, body) {
+			if want := uint32(lane*0x10001 + 0x4000); got != want {
+				t.Errorf("%q: lane %d has %#x, want %#x", form, lane, got, want)
+			}
+		}
+	}
+}
+
 // TestFMARoundsOnce aims at products halfway between two float32s, with an addend too small for a float64 sum to keep.
 func TestFMARoundsOnce(t *testing.T) {
 	rng := rand.New(rand.NewPCG(7, 8))

@@ -52,8 +52,7 @@ type body struct {
 	kernel       *kernel
 	constants    map[uint64]slot
 	paramOffsets map[string]int
-	targets      map[string][]*label // the lists of brx.idx
-	multiplied   map[slot]bool       // the registers that a wgmma holds
+	multiplied   map[slot]bool // the registers that a wgmma holds
 }
 
 // label is a use of one. Its pc is set at the end of the scope that defines it.
@@ -91,7 +90,7 @@ func (p *parser) module(m *Module) {
 func (p *parser) entry() *kernel {
 	params := &variable{name: "the parameters", space: paramSpace, align: 16}
 	k := &kernel{name: p.name(), registers: make([]uint64, fixedSlots), variables: []*variable{params}}
-	p.body = &body{k, map[uint64]slot{0: slotZero}, map[string]int{}, map[string][]*label{}, map[slot]bool{}}
+	p.body = &body{k, map[uint64]slot{0: slotZero}, map[string]int{}, map[slot]bool{}}
 	p.expect("(")
 	p.list(")", func() { p.declareParameter(params) })
 	for !p.accept("{") {
@@ -186,10 +185,6 @@ func (p *parser) block() {
 }
 
 func (p *parser) defineLabel(name string) {
-	if p.accept(".branchtargets") {
-		p.list(";", func() { p.targets[name] = append(p.targets[name], p.label(p.name())) })
-		return
-	}
 	if _, defined := p.scope.labels[name]; defined {
 		failf("the label %s is defined twice", name)
 	}
