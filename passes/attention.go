@@ -9,7 +9,7 @@ import (
 
 // fuseAttention chooses the attentions whose scores will never be stored. Their decomposition and their gradients mark
 // the scores transient too, so that split does not keep them, and fuse makes chains of their users.
-// A bias that no parameter feeds is a mask, and gives the chains bounds if the target can use them.
+// A bias that no parameter feeds is a mask, and gives the chains bounds.
 //
 //	attention(q, k, v)  →  attention(q, k, v) transient
 func fuseAttention(c *compilation) {
@@ -19,7 +19,7 @@ func fuseAttention(c *compilation) {
 		for _, v := range f.Values {
 			if v.Op == ir.OpAttention {
 				v.Transient = suitsChain(v, limits)
-				v.Bounded = v.Transient && limits.TakesBounds && v.Bias() != nil && !learned[v.Bias()]
+				v.Bounded = v.Transient && v.Bias() != nil && !learned[v.Bias()]
 			}
 		}
 	}

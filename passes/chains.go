@@ -27,7 +27,7 @@ func chainedOps(f *ir.Func, users map[*ir.Value][]*ir.Value, transients ir.Trans
 func (s *grouping) admit(v *ir.Value, u use, shared bool) bool {
 	g, sums := u.group, s.transients.Feed(v)
 	switch {
-	case s.limits.TakesRunningMax && g.nest == ir.NestChain && s.takesRunningMax(g, v):
+	case g.nest == ir.NestChain && s.takesRunningMax(g, v):
 	case !sums && (g.nest != ir.NestChain || u.columns == 0):
 		return g.admit(v, u, shared)
 	case u.often || u.via != nil || g.members >= maxMembers:
@@ -72,7 +72,7 @@ func (s *grouping) joinChains(f *ir.Func) {
 		neededSooner := func(v *ir.Value) bool {
 			return slices.ContainsFunc(s.uses[v.Position()], func(u use) bool { return u.group != last && u.group.at <= g.at })
 		}
-		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > s.limits.MaxColumns ||
+		if last == nil || !last.anchor.Shape.Equal(g.anchor.Shape) || 2*g.anchor.Dim(-1) > s.limits.MaxSums ||
 			!s.covers(g.anchor, last.anchor) || slices.ContainsFunc(members[last], neededSooner) {
 			last = g
 			continue

@@ -48,7 +48,7 @@ func (s *grouping) splitsSoftmax(v *ir.Value, u use) bool {
 	const room = 12 // for the members of the softmax
 	g := u.group
 	fits := g.nest == ir.NestMap && g.anchor == nil && u.via == nil && u.columns == 0 && g.members+room <= maxMembers
-	return !fits && s.limits.TakesRunningMax && runningMaxOf(v, s.transients) != nil
+	return !fits && runningMaxOf(v, s.transients) != nil
 }
 
 // takesRunningMax gives a chain one running maximum over its scores, if v is that or the finite shift that is made of it.

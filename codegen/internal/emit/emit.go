@@ -91,7 +91,7 @@ type printer struct {
 	at       *ir.Block
 	live     map[*loop.Value]bool
 	values   map[*loop.Value]value.Value
-	carried  map[*loop.Value][]value.Value // what each loop or piece of assembly leaves
+	carried  map[*loop.Value][]value.Value // what each loop, branch or piece of assembly leaves
 	pointers map[*loop.Buffer]value.Value
 }
 
@@ -123,7 +123,7 @@ func (p *printer) block(block *loop.Block) {
 		case loop.For:
 			p.loop(v, args)
 		case loop.If:
-			p.branch(v, args[0])
+			p.branch(v, args)
 		case loop.Asm:
 			p.carried[v] = p.asm(v, args)
 		case loop.Start:
@@ -171,7 +171,7 @@ func (p *printer) loop(v *loop.Value, args []value.Value) {
 		p.values[param] = phis[i]
 	}
 	p.block(v.Body)
-	latch, counter := p.at, p.at.NewAdd(phis[0], i64(int(v.Imm)))
+	latch, counter := p.at, p.at.NewAdd(phis[0], scalar(begin.Kind, v.Imm))
 	counter.OverflowFlags = []enum.OverflowFlag{enum.OverflowFlagNSW}
 	last := p.lookUp(v.Body.Yields)
 	for i, next := range append([]value.Value{counter}, last...) {
@@ -186,7 +186,7 @@ func (p *printer) loop(v *loop.Value, args []value.Value) {
 	p.carried[v] = last
 }
 
-func (p *printer) branch(v *loop.Value, cond value.Value) {
+func (p *printer) branch(v *loop.Value, args []value.Value) {
 	before, after := p.at, ir.NewBlock("")
 	arm := func(block *loop.Block) *ir.Block {
 		if block == nil {
@@ -198,8 +198,13 @@ func (p *printer) branch(v *loop.Value, cond value.Value) {
 		p.at.NewBr(after)
 		return start
 	}
-	before.NewCondBr(cond, arm(v.Body), arm(v.Else))
+	then := arm(v.Body)
+	taken := p.at
+	before.NewCondBr(args[0], then, arm(v.Else))
 	p.follow(after)
+	for i, changed := range p.lookUp(v.Body.Yields) {
+		p.carried[v] = append(p.carried[v], after.NewPhi(ir.NewIncoming(changed, taken), ir.NewIncoming(args[1+i], before)))
+	}
 }
 
 func (p *printer) access(v *loop.Value, args []value.Value) value.Value {

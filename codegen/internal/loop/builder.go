@@ -68,7 +68,7 @@ func (b *Builder) outermost(reads bool, values []*Value) *Block {
 		depth = max(depth, v.block.depth)
 	}
 	block := b.at
-	for block.depth > depth && (!reads || !block.guarded) {
+	for block.depth > depth && !block.rare && (!reads || !block.guarded) {
 		block = block.parent
 	}
 	return block
@@ -328,6 +328,17 @@ func (b *Builder) Fold(begin, end *Value, step int, first []*Value, body func(i 
 // For loops from begin while below end.
 func (b *Builder) For(begin, end *Value, step int, body func(i *Value)) {
 	b.Fold(begin, end, step, nil, func(i *Value, _ []*Value) []*Value { body(i); return nil })
+}
+
+// Update gives what change makes of some values if cond holds, and otherwise the values. No op of change is hoisted out of the branch.
+func (b *Builder) Update(cond *Value, values []*Value, change func() []*Value) []*Value {
+	body := b.inside(true, func(block *Block) { block.rare = true; block.Yields = change() })
+	branch := b.appendTo(b.at, Value{Op: If, Args: append([]*Value{cond}, values...), Body: body})
+	updated := make([]*Value, len(values))
+	for n, v := range values {
+		updated[n] = b.appendTo(b.at, Value{Op: Result, Type: v.Type, Args: []*Value{branch}, Imm: int64(n), divergent: body.Yields[n].divergent})
+	}
+	return updated
 }
 
 // If builds a branch. otherwise may be nil.

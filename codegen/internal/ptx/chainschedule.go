@@ -1,6 +1,9 @@
 package ptx
 
 import (
+	"slices"
+
+	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/schedule"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
@@ -8,32 +11,155 @@ import (
 
 // This file chooses a chain's tiles and stages, and says which others are valid.
 
-// choose gives up the second stage, and then rows, until the operands fit in the shared memory that every GPU has.
+const (
+	maxChainStages = 4
+	maxChainRows   = 128
+	minKeys        = 32 // in a k-tile, so that each thread has a whole piece to fetch
+	maxKeys        = 128
+)
+
+// choose takes the first tile whose operands fit in shared memory and whose sums fit in registers.
+// The keys of a k-tile set the order of the sums, so they follow from the scores alone, and not from how the operands are fetched.
 func (c *chain) choose() program.KernelSchedule {
-	const operandBytes = 96 << 10 // which leaves a little for the totals
-	candidates := []program.KernelSchedule{{Warps: groupWarps, Stages: 2}, {Warps: groupWarps, Stages: 1}, {Warps: 2, Stages: 1}}
-	for _, s := range candidates {
-		s.TileRows, s.Stages, s.Lanes = s.Warps*fragmentRows, min(s.Stages, c.kTiles()), c.epilogueLanes()
-		if c.follow(s); c.placeOperands()*rowBytes <= operandBytes && s.Warps >= c.fewestWarps() {
-			return s
+	tile := func(rows, keys, warps, stages int) program.KernelSchedule {
+		for keys > minKeys && keys >= 2*c.k {
+			keys /= 2
 		}
+		return program.KernelSchedule{TileRows: rows, TileColumns: keys, Warps: warps, Stages: stages, Lanes: c.epilogueLanes()}
 	}
-	ir.Fail("the operands of the chain do not fit in shared memory")
-	return program.KernelSchedule{}
+	var wanted []program.KernelSchedule
+	switch {
+	case !c.onTensorCores():
+		wanted = append(wanted, tile(64, 32, 4, 2), tile(64, 32, 4, 1), tile(32, 32, 2, 1), tile(16, 32, 1, 1))
+	case c.usesWarpGroups():
+		return c.chooseForGroups(tile(128, 128, 8, 3))
+	default: // with 32 rows, a warp uses twice each fragment that it loads
+		wanted = append(wanted, tile(128, 64, 4, 2), tile(128, 32, 4, 2), tile(128, 64, 8, 2), tile(128, 32, 8, 2), tile(64, 32, 4, 2), tile(64, 32, 4, 1))
+	}
+	wanted = slices.DeleteFunc(wanted, func(s program.KernelSchedule) bool {
+		c.follow(s)
+		return c.sharedBytes() > c.SharedBytes || s.TileColumns*s.TileRows > minKeys*s.Warps*fragmentRows && c.registers(false) > c.registerBudget()
+	})
+	if len(wanted) == 0 {
+		ir.Fail("the operands of the chain do not fit in shared memory")
+	}
+	s := wanted[max(slices.IndexFunc(wanted, c.fillsProcessor), 0)]
+	if s.TileRows == maxChainRows && c.wantsFewerRows() {
+		s.TileRows, s.Warps = maxChainRows/2, groupWarps
+	}
+	s.Stages = min(s.Stages, index.CeilDiv(c.k, s.TileColumns))
+	return s
 }
 
-// fewestWarps keeps a tile's rows a multiple of the k-tile, which the sweep needs to skip what a causal mask hides.
-func (c *chain) fewestWarps() int { return c.kTile / fragmentRows }
+// chooseForGroups narrows a k-tile until the products can lag. Below 64 keys, wgmma would wait for shared memory.
+func (c *chain) chooseForGroups(s program.KernelSchedule) program.KernelSchedule {
+	if c.follow(s); s.TileColumns == maxKeys && (c.registers(true) > c.registerBudget() || c.sharedBytes() > c.SharedBytes) {
+		s.TileColumns /= 2
+	}
+	if c.follow(s); c.registers(false) > c.registerBudget() {
+		s.TileColumns = minKeys
+	}
+	if c.wantsFewerRows() {
+		s.TileRows, s.Warps = maxChainRows/2, groupWarps
+	}
+	c.follow(s)
+	s.Persistent, s.Stages = c.tensorMaps() != nil, maxChainStages
+	if !s.Persistent {
+		s.Stages = min(3, c.kTiles())
+	}
+	for c.follow(s); c.sharedBytes() > c.SharedBytes; c.follow(s) {
+		s.Stages--
+	}
+	s.PingPong = c.canTakeTurns()
+	return s
+}
+
+// wantsFewerRows reports whether the largest tile would be half empty, or leave half the processors idle.
+func (c *chain) wantsFewerRows() bool {
+	return 2*c.m <= maxChainRows || 2*c.batch*index.CeilDiv(c.m, maxChainRows) <= c.target.Processors
+}
+
+// fillsProcessor reports whether a processor has room for enough warps to hide each other's waits.
+func (c *chain) fillsProcessor(s program.KernelSchedule) bool {
+	const reserved = 1 << 10 // of shared memory, for each block
+	c.follow(s)
+	return c.ProcessorSharedBytes/(c.sharedBytes()+reserved)*s.Warps >= maxWarps
+}
+
+func (c *chain) sharedBytes() int {
+	const mbarriers = 256
+	bytes := c.placeOperands()*rowBytes + mbarriers
+	for _, v := range c.perKey {
+		bytes += c.stages * c.columns * v.kind().Bits() / 8
+	}
+	return bytes
+}
+
+// registers counts a thread's sums and scores, and the As that wait beside them.
+func (c *chain) registers(lagging bool) (n int) {
+	for _, p := range c.matMuls() {
+		n += len(p.zeros())
+	}
+	held := c.rows * c.columns / c.threads / 2
+	if lagging {
+		held *= len(c.products)
+	}
+	return n + held
+}
+
+// registerBudget leaves the rest of a thread's registers for addresses, and for the steps from a score to its terms.
+func (c *chain) registerBudget() int {
+	switch {
+	case c.isHeavy:
+		return 160
+	case !c.usesWarpGroups(): // its operands pass through registers too
+		return 192
+	}
+	return 208
+}
+
+// producerRegisters leaves the consumers 240 each, if they need that many, and otherwise 232.
+func (c *chain) producerRegisters() int {
+	if len(c.perKey) == 0 || c.registers(c.lags()) > 176 {
+		return 24
+	}
+	return 40
+}
+
+// lags reports whether the products run a step behind the scores. That holds a stage for a step longer.
+func (c *chain) lags() bool {
+	return c.usesWarpGroups() && len(c.products) > 0 && c.stages > 2 && c.registers(true) <= c.registerBudget()
+}
+
+func (c *chain) canTakeTurns() bool {
+	return c.schedule.Persistent && c.lags() && c.threads == 2*groupThreads
+}
 
 func (c *chain) epilogueLanes() int {
 	if len(c.products) == 0 {
 		return 1
 	}
-	return c.products[0].epilogueLanes()
+	return min(c.products[0].epilogueLanes(), runLength)
 }
 
 func (c *chain) check(s *schedule.Checker) {
-	s.PowerOfTwo(&s.Warps, c.fewestWarps(), maxWarps)
-	s.Require(&s.TileRows, s.TileRows == s.Warps*fragmentRows, "%d for each warp", fragmentRows)
-	s.Multiple(&s.Stages, 1, min(2, c.kTiles()))
+	fewestWarps, mostKeys := 1, minKeys
+	if c.usesWarpGroups() {
+		fewestWarps = groupWarps
+	}
+	if c.onTensorCores() {
+		mostKeys = maxKeys
+	}
+	s.PowerOfTwo(&s.Warps, fewestWarps, maxWarps)
+	s.PowerOfTwo(&s.TileColumns, minKeys, mostKeys)
+	if strip := s.Warps * fragmentRows; c.onTensorCores() && !c.usesWarpGroups() {
+		s.Require(&s.TileRows, s.TileRows == strip || s.TileRows == 2*strip, "%d or %d for each warp", fragmentRows, 2*fragmentRows)
+	} else {
+		s.Require(&s.TileRows, s.TileRows == strip, "%d for each warp", fragmentRows)
+	}
+	s.Multiple(&s.Stages, 1, maxChainStages)
+	c.follow(s.KernelSchedule)
+	s.Require(&s.TileColumns, c.registers(false) <= max(c.registerBudget(), 192), "few enough for the sums to fit in registers")
+	s.Require(&s.Persistent, !s.Persistent || c.tensorMaps() != nil, "left out, for TMA cannot copy the operands")
+	s.Require(&s.PingPong, !s.PingPong || c.canTakeTurns(), "left out, unless a persistent block has 8 warps, and room for its products to lag")
 }

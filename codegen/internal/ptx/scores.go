@@ -5,7 +5,6 @@ import (
 	"math"
 	"slices"
 
-	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 	"github.com/dscc-dev/dscc/ir"
@@ -13,100 +12,165 @@ import (
 
 // scores is a thread's part of one k-tile of a chain's shallow products. All the products have one layout.
 type scores struct {
-	*chain
+	*sweep
 	first, stage index.Index
-	sums         [][]*loop.Value // of each shallow product
-	run          int             // how many consecutive sums are neighbours in a row
-	allKept      bool            // none is in the triangle that the sums ignore
+	weights      []*loop.Value // of the softmax
 }
 
-func (c *chain) newScores(kTile, stage index.Index, allKept bool) *scores {
-	s := &scores{chain: c, first: kTile.Times(c.kTile), stage: stage, run: 1, allKept: allKept}
-	if c.onTensorCores() {
-		s.run = 2
+// each computes a function for all the thread's scores, a few neighbours at a time.
+// Past the end of m or k, what it loads repeats the edge.
+func (s *scores) each(compute func(i, lanes int, at index.Index) *loop.Value) (elements []*loop.Value) {
+	lanes := 1
+	if s.onTensorCores() {
+		lanes = 2
 	}
-	for _, p := range c.shallow {
-		sums, origin := p.zeros(), p.b.origin
-		p.b.origin = origin.Add(stage.Times(p.kTiles() * p.b.pitch)) // X has only one stage
-		for kTile := range p.kTiles() {
-			sums = p.multiply(sums, index.Const(kTile), min(p.k-kTile*p.kTile, p.kTile))
-		}
-		s.sums, p.b.origin = append(s.sums, p.finish(sums, 0)), origin
-	}
-	return s
-}
-
-// each computes a function of the shallow products for each run, and says where in the tile that lies.
-// Past the end of k the function is filler; past the end of m it repeats the edge.
-func (s *scores) each(filler *loop.Value, compute func(at index.Index) *loop.Value, visit func(run *loop.Value, down, across index.Index)) {
-	for i := 0; i < len(s.sums[0]); i += s.run {
-		for n, p := range s.shallow {
-			s.Provide(p.product, func(index.Index) *loop.Value { return s.Join(s.sums[n][i:][:s.run]...) })
-		}
+	for i := 0; i < len(s.rowOf); i += lanes {
 		down, across := s.shallow[0].position(i)
-		row, _ := s.top.Add(down).Confine(s.Builder, s.m)
-		column, inside := s.first.Add(across).Add(index.Lanes(s.Builder, s.run)).Confine(s.Builder, s.k)
-		run := s.Splat(compute(s.item.Times(s.m).Add(row).Times(s.k).Add(column)), s.run)
-		if inside != nil {
-			run = s.Select(inside, run, filler)
-		}
-		visit(run, down, across)
-	}
-}
-
-func (s *scores) addTerms(totals []*loop.Value) []*loop.Value {
-	totals, rows := slices.Clone(totals), s.ownRows()
-	for i, v := range s.reductions {
-		m, x := s.Monoid(v), v.Args[0]
-		if s.allKept {
-			x = x.Args[1] // beneath the select that [ir.Value.Ignores] saw
-		}
-		s.each(m.Identity, func(at index.Index) *loop.Value { return s.At(x, at) }, func(terms *loop.Value, down, _ index.Index) {
-			total := &totals[i*len(rows)+indexOf(rows, down)]
-			*total = m.Combine(*total, s.foldLanes(m, terms))
-		})
-	}
-	return totals
-}
-
-func (s *scores) addProducts(sums []*loop.Value) (next []*loop.Value) {
-	for _, p := range s.products {
-		p.a.held = nil
-		s.each(s.Float(0), s.left(p.product), func(run *loop.Value, down, across index.Index) {
-			if s.onTensorCores() {
-				p.a.held = append(p.a.held, s.roundPair(run, p.a.dtype))
-			} else {
-				_, inPiece := across.DivMod(s.Builder, pieceFloats)
-				s.Store(p.a.word(s.stage, down, across).Add(inPiece).In(s.Builder, s.shared), run)
+		column, _ := s.first.Add(across).Add(index.Lanes(s.Builder, lanes)).Confine(s.Builder, s.k)
+		build := func() {
+			s.provide(i, lanes, across)
+			run := s.Splat(compute(i, lanes, s.item.Times(s.m).Add(s.row(down)).Times(s.k).Add(column)), lanes)
+			for lane := range lanes {
+				elements = append(elements, s.Lane(run, lane))
 			}
-		})
+		}
+		if s.greatest != nil { // what follows from it holds only for this k-tile
+			s.Assuming(s.greatest, s.totals[s.greatest][s.rowOf[i]], build)
+		} else {
+			build()
+		}
 	}
-	if !s.onTensorCores() && len(s.products) > 0 {
-		s.barrier()
-	}
-	for _, p := range s.products {
-		own := sums[len(next):][:len(p.zeros())]
-		next = append(next, p.finish(p.multiply(own, s.stage, min(s.k, s.kTile)), 0)...)
-	}
-	return next
+	return elements
 }
 
-// left computes A, but for a last cast from float32, which [kernel.roundPair] does for two elements at once.
-func (s *scores) left(product *ir.Value) func(at index.Index) *loop.Value {
-	unrounded := element.Unrounded(product)
-	if s.allKept {
-		unrounded.Triangle = ir.Whole
+// provide gives the formulas what is in registers and in shared memory, for some scores from the ith on.
+func (s *scores) provide(i, lanes int, across index.Index) {
+	for _, p := range s.shallow {
+		s.Provide(p.product, func(index.Index) *loop.Value { return s.Join(s.result(p)[i:][:lanes]...) })
 	}
-	return func(at index.Index) *loop.Value { return s.OperandOf(unrounded, 0, at) }
+	for _, v := range s.perKey {
+		s.Provide(v.staged, func(index.Index) *loop.Value { return s.readKeys(v, s.stage, across, lanes) })
+	}
+	for _, v := range s.exps {
+		s.Provide(v, func(at index.Index) *loop.Value { return s.quickExp(s.At(v.Args[0], at)) })
+	}
+	if s.softmax != nil {
+		s.Provide(s.softmax.weights, func(index.Index) *loop.Value { return s.Join(s.weights[i:][:lanes]...) })
+	}
+}
+
+func (s *scores) elementsOf(v *ir.Value) []*loop.Value {
+	return s.each(func(_, _ int, at index.Index) *loop.Value { return s.At(v, at) })
+}
+
+// termsOf is what the k-tile adds to a sum, or for a product, its A.
+func (s *scores) termsOf(sum *ir.Value) []*loop.Value {
+	terms, identity := s.elementsOf(s.terms[sum]), s.Float(0)
+	if s.softmax != nil {
+		return terms
+	} else if sum.Op != ir.OpMatMul {
+		identity = s.Monoid(sum).Identity
+	}
+	return s.mask(terms, sum, identity)
+}
+
+// foldRows combines the terms of each of the thread's rows.
+func (s *scores) foldRows(reduction *ir.Value, terms []*loop.Value) (folded []*loop.Value) {
+	rows := make([][]*loop.Value, len(s.ownRows))
+	for i, term := range terms {
+		rows[s.rowOf[i]] = append(rows[s.rowOf[i]], term)
+	}
+	for _, row := range rows {
+		folded = append(folded, foldPairs(row, s.Monoid(reduction).Combine))
+	}
+	return folded
+}
+
+// weigh computes the softmax, and adds the k-tile to the totals.
+func (s *scores) weigh() {
+	if s.softmax != nil {
+		s.exponentiate(s.softmax)
+	} else if s.greatest != nil {
+		s.raiseMax(s.termsOf(s.greatest), 1)
+	}
+	for _, v := range s.reductions {
+		if v == s.greatest {
+			continue
+		}
+		for row, part := range s.foldRows(v, s.termsOf(v)) {
+			s.totals[v][row] = s.Monoid(v).Combine(s.shrunk(v, s.totals[v][row], row), part)
+		}
+	}
+}
+
+func (s *scores) exponentiate(m *softmax) {
+	logits := s.mask(s.elementsOf(m.logits), s.sums()[0], s.Float(math.Inf(-1)))
+	if s.greatest != nil {
+		s.raiseMax(logits, m.scale)
+	}
+	shape := s.shallow[0].product.Shape
+	s.weights = s.each(func(i, lanes int, at index.Index) *loop.Value {
+		x := s.Join(logits[i:][:lanes]...)
+		if m.offset == nil {
+			return s.quickExp(s.Op(loop.Sub, x, s.Stretched(m.shift, shape, at)))
+		}
+		return s.exp2(s.MulAdd(x, s.Float(m.scale*math.Log2E), s.Stretched(m.offset, shape, at)))
+	})
+}
+
+// raiseMax takes some multiple of the terms into the running maximum. This is the online softmax: all the threads
+// of a row agree on its greatest term so far, and whenever that rises, they shrink what they have summed.
+func (s *scores) raiseMax(terms []*loop.Value, scale float64) {
+	m, greatest := s.Monoid(s.greatest), s.totals[s.greatest]
+	finite := func(x *loop.Value) *loop.Value { return m.Combine(x, s.Float(-math.MaxFloat32)) }
+	for row, own := range s.foldRows(s.greatest, terms) {
+		before := greatest[row]
+		greatest[row] = m.Combine(before, s.Op(loop.Mul, s.butterfly(m, own, s.rowTeam()), s.Float(scale)))
+		s.factors[row] = s.quickExp(s.Op(loop.Sub, finite(before), finite(greatest[row])))
+	}
+}
+
+// shrunk is an element of a sum, in one of the thread's rows, as it would be had the maximum always been what it now is.
+func (w *sweep) shrunk(sum *ir.Value, element *loop.Value, row int) *loop.Value {
+	if !w.shrinks[sum] {
+		return element
+	}
+	return w.Op(loop.Mul, element, w.factors[row])
+}
+
+// hand makes some terms a product's A, and shrinks its sums to match.
+func (w *sweep) hand(p *matMul, terms []*loop.Value) {
+	sums := w.result(p)
+	_, rowOf := p.ownRows()
+	for i, sum := range sums {
+		sums[i] = w.shrunk(p.product, sum, rowOf[i])
+	}
+	if w.onTensorCores() {
+		p.a.held, w.isFenced = nil, false
+		for pair := range slices.Chunk(terms, 2) {
+			p.a.held = append(p.a.held, w.roundPair(pair[0], pair[1], p.a.dtype))
+		}
+		return
+	}
+	for i, term := range terms {
+		down, across := w.shallow[0].position(i)
+		_, inPiece := across.DivMod(w.Builder, pieceFloats)
+		w.Store(p.a.word(index.Const(0), down, across).Add(inPiece).In(w.Builder, w.shared), term)
+	}
+	w.barrier()
 }
 
 // roundPair rounds two float32s to a type of 16 bits, in one word.
-func (k *kernel) roundPair(pair *loop.Value, dtype ir.DType) *loop.Value {
-	return k.asm(fmt.Sprintf("cvt.rn.%vx2.f32 $0, $1, $2;", dtype), 1, k.Lane(pair, 1), k.Lane(pair, 0))[0]
+func (k *kernel) roundPair(low, high *loop.Value, dtype ir.DType) *loop.Value {
+	return k.asm(fmt.Sprintf("cvt.rn.%vx2.f32 $0, $1, $2;", dtype), 1, high, low)[0]
 }
 
 // quickExp takes two instructions, where the portable exp would take longer than all the multiplies beside it.
 // Its relative error grows with |x|, so it suits weights, whose largest is at 0.
 func (k *kernel) quickExp(x *loop.Value) *loop.Value {
-	return k.Instruction("ex2.approx.ftz.f32 $0, $1;", "=f,f", loop.F32, k.Op(loop.Mul, x, k.Float(math.Log2E)))
+	return k.exp2(k.Op(loop.Mul, x, k.Float(math.Log2E)))
+}
+
+func (k *kernel) exp2(x *loop.Value) *loop.Value {
+	return k.Instruction("ex2.approx.ftz.f32 $0, $1;", "=f,f", loop.F32, x)
 }

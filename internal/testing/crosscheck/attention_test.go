@@ -1,6 +1,7 @@
 package crosscheck
 
 import (
+	"bytes"
 	"fmt"
 	"hash/crc32"
 	"math"
@@ -8,6 +9,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
@@ -25,8 +27,11 @@ const (
 	trainedBias      // has a gradient
 	window           // each query sees a few keys up to its own
 	segments         // samples are packed end to end, with a finite mask; the first queries are padding, and see no key
+	packed           // a formula of each token's sample, and of whether it is padding, as transformers spells it
 	masks
 )
+
+const sampleLength = 128 // of the packed mask
 
 // attention is one layer, as exporters spell it: heads are views of projections.
 type attention struct {
@@ -89,6 +94,8 @@ func (a attention) build() *ir.Module {
 		bias = a.spans(b, math.Inf(-1), func(query int) (int, int) { return min(query, a.keys-1) - 20, query })
 	case segments:
 		bias = a.spans(b, -math.MaxFloat32, func(query int) (int, int) { return max(query/45*45, 3), query/45*45 + 44 - 99*(1-min(query/3, 1)) })
+	case packed:
+		bias = a.samples(b)
 	case trainedBias:
 		bias = param("bias", noise(a.queries, a.keys))
 	}
@@ -114,6 +121,20 @@ func (a attention) spans(b bench, fill float64, of func(query int) (first, last 
 	return b.given(x)
 }
 
+func (a attention) samples(b bench) *ir.Value {
+	tokens := func(dtype ir.DType, n int, of func(token int) int) *ir.Value {
+		x := ir.NewTensor(ir.TypeOf(dtype, n))
+		for i := range n {
+			x.SetInt(i, int64(of(i)))
+		}
+		return b.given(x)
+	}
+	sample := func(token int) int { return min(token, a.keys-1) / sampleLength }
+	same := b.Op(ir.OpEq, tokens(ir.I64, a.keys, sample), b.Reshape(tokens(ir.I64, a.queries, sample), a.queries, 1))
+	visible := b.Op(ir.OpAnd, same, tokens(ir.Bool, a.keys, func(token int) int { return min((token+1)%7, 1) }))
+	return b.Select(visible, b.Scalar(a.dtype.Accumulator(), 0), b.Scalar(a.dtype.Accumulator(), -math.MaxFloat32))
+}
+
 func (a attention) compile(t tester, to target.Target) (*ir.Module, *machine) {
 	m := a.build()
 	p, err := passes.RunOnly(m, passes.Job{Target: to, Strategy: strategy.Strategy{GradType: ir.F32}},
@@ -125,23 +146,26 @@ func (a attention) compile(t tester, to target.Target) (*ir.Module, *machine) {
 // check compares the kernels with the plain definition of attention, differentiated op by op in float64.
 // They may be off by a few roundings to their type.
 func (a attention) check(t tester, to target.Target) *machine {
-	exact := a
-	exact.dtype = ir.F64
-	reference := exact.build()
-	_, err := passes.RunOnly(reference, passes.Job{Strategy: strategy.Strategy{GradType: ir.F64}}, "autodiff")
-	check(t, err)
-	want := interpret(t, reference, interp.State{}, ir.Model)
-
 	m, x := a.compile(t, to)
 	if !slices.ContainsFunc(m.Kernels, func(k *ir.Func) bool { return k.Nest == ir.NestChain }) {
 		t.Fatalf("%+v has no chain", a)
 	}
 	x.run(ir.Model)
 	tolerance := map[ir.DType]float64{ir.BF16: 0x1p-6, ir.F16: 0x1p-9, ir.F32: 2e-6}[a.dtype]
-	for _, g := range slices.Concat(reference.WithRole(ir.Output), reference.WithRole(ir.Grad)) {
+	exact := a
+	exact.dtype = ir.F64
+	reference := exact.build()
+	_, err := passes.RunOnly(reference, passes.Job{Strategy: strategy.Strategy{GradType: ir.F64}}, "autodiff")
+	check(t, err)
+	want := interpret(t, reference, interp.State{}, ir.Model)
+	for _, g := range resultsOf(reference) {
 		agree(t, fmt.Sprintf("%+v: %v", a, g), x.tensor(g.Role, g.Name), want[g], tolerance)
 	}
 	return x
+}
+
+func resultsOf(m *ir.Module) []*ir.Global {
+	return slices.Concat(m.WithRole(ir.Output), m.WithRole(ir.Grad))
 }
 
 // Between them these take each way of tiling and of fetching, on each kind of cores.
@@ -152,10 +176,12 @@ var attentions = map[string][]attention{
 	},
 	"sm_89": {
 		{dtype: ir.F32, heads: 1, group: 1, queries: 20, keys: 70, width: 8, values: 8, causal: true, drops: true, mask: lowPadding},
+		{dtype: ir.BF16, heads: 1, group: 1, queries: 141, keys: 135, width: 8, values: 8, mask: segments},
 		{dtype: ir.F32, heads: 1, group: 1, queries: 35, keys: 35, width: 128, values: 128, mask: trainedBias},
 	},
 	"sm_90a": {
 		{dtype: ir.BF16, heads: 1, group: 1, queries: 70, keys: 70, width: 128, values: 128, causal: true, mask: padding},
+		{dtype: ir.BF16, heads: 1, group: 2, queries: 136, keys: 136, width: 8, values: 8, causal: true},
 		{dtype: ir.F16, heads: 2, group: 1, queries: 16, keys: 66, width: 20, values: 20, keysTransposed: true},
 	},
 }
@@ -214,9 +240,76 @@ func TestCPUAttentionSkipsHiddenBlocks(t *testing.T) {
 	})
 }
 
+// Three samples are packed, and the outer two are NaN. Zero times NaN is NaN, so the middle one's
+// result and gradients stay as they were only if no chain multiplies its rows by another's.
+func TestGPUAttentionSkipsHiddenBlocks(t *testing.T) {
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		if b.to.SM == "sm_89" && !*thorough {
+			t.Skip("its chains are those of sm_80")
+		}
+		a := attention{dtype: ir.BF16, heads: 1, group: 1, queries: 3 * sampleLength, keys: 3 * sampleLength, width: 8, values: 8, mask: packed}
+		x, m := a.check(t, b.to), a.build()
+		middle := func(g *ir.Global) []byte {
+			data := x.tensor(g.Role, g.Name).Data
+			return data[len(data)/3 : 2*len(data)/3]
+		}
+		want := map[*ir.Global][]byte{}
+		for _, g := range m.WithRole(ir.Param) {
+			gradient := &ir.Global{Role: ir.Grad, Name: g.Name}
+			want[gradient] = bytes.Clone(middle(gradient))
+			clear(x.tensor(ir.Grad, g.Name).Data)
+			for i, param := 0, x.tensor(g.Role, g.Name); i < g.Size(); i++ {
+				if i/a.width/sampleLength != 1 {
+					param.SetFloat(i, math.NaN())
+				}
+			}
+		}
+		x.run(ir.Model)
+		for g, want := range want {
+			if !bytes.Equal(middle(g), want) || !math.IsNaN(x.tensor(g.Role, g.Name).Float(0)) {
+				t.Errorf("the gradient of %s has changed in the middle sample, or has not in the first", g.Name)
+			}
+		}
+	})
+}
+
+// A tuner may take any neighbour, so each must give the bits of the chosen schedule.
+func TestGPUAttentionKeepsItsBitsUnderNeighbours(t *testing.T) {
+	if !*thorough {
+		t.Skip(".ci/checks/ptx runs this")
+	}
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		a := attention{dtype: ir.F16, heads: 1, group: 2, queries: 264, keys: 264, width: 16, values: 16, causal: true}
+		m, want := a.compile(t, b.to)
+		want.run(ir.Model)
+		rounds := map[int]codegen.Schedules{}
+		for i, kernel := range m.Kernels {
+			if kernel.Nest != ir.NestChain {
+				continue
+			}
+			for n, s := range codegen.Neighbours(kernel, b.to, want.program.Kernels[i].Schedule) {
+				if rounds[n] == nil {
+					rounds[n] = codegen.Schedules{}
+				}
+				rounds[n][kernel.Name] = s
+			}
+		}
+		if len(rounds) < 3 {
+			t.Fatalf("the chains have only these neighbours: %+v", rounds)
+		}
+		for _, schedules := range rounds {
+			x := newScheduledMachine(t, m, want.program, b.to, schedules)
+			x.run(ir.Model)
+			for _, g := range resultsOf(m) {
+				agree(t, fmt.Sprintf("%+v: %v", schedules, g), x.tensor(g.Role, g.Name), want.tensor(g.Role, g.Name), 0)
+			}
+		}
+	})
+}
+
 func randomAttention(numbers *rand.Rand) attention {
 	pick := func(choices ...int) int { return choices[numbers.IntN(len(choices))] }
-	length := func() int { return pick(16, 17, 32, 40, 63, 64, 65, 100, 128, 131, 192) }
+	length := func() int { return pick(16, 17, 32, 40, 63, 64, 65, 100, 128, 131, 192, 264) }
 	width := func() int { return pick(2, 8, 13, 16, 32, 40, 64, 64, 80, 96, 128) }
 	a := attention{dtype: []ir.DType{ir.BF16, ir.F16, ir.F32}[numbers.IntN(3)], heads: pick(1, 2), group: pick(1, 1, 2),
 		queries: length(), width: width(), causal: pick(0, 1) == 1, drops: pick(0, 0, 1) == 1,
@@ -225,31 +318,53 @@ func randomAttention(numbers *rand.Rand) attention {
 	return a
 }
 
-// The chains have room for only one stage; an A that passes through shared memory; and operands that pass through registers.
+// Between them these chains are fed in every way. Those that lag are an attention, and the others have a value for each key.
 func TestRemovingAnyBarrierOrWaitFromAChainTraps(t *testing.T) {
-	eachGPU(t, func(t *testing.T, b gpuBench) {
-		c := map[string]attention{
-			"sm_80":  {dtype: ir.BF16, keys: 72, width: 128, values: 128},
-			"sm_89":  {dtype: ir.F32, keys: 72, width: 8, values: 128},
-			"sm_90a": {dtype: ir.F16, keys: 136, width: 6, values: 8},
-		}[b.to.SM]
-		transient := func() *ir.Value {
-			product := b.MatMul(b.matrices(c.dtype, false, 1, 16, c.width), b.matrices(c.dtype, true, 1, c.width, c.keys))
-			product.Transient = true
-			return product
-		}
-		scores := transient()
-		if c.width == 128 {
-			scores = b.Sub(scores, transient())
-		}
-		largest := b.Reduce(ir.OpReduceMax, scores, 2)
-		b.result("product", b.Sub(b.MatMul(b.Cast(scores, c.dtype), b.matrices(c.dtype, false, 1, c.keys, c.values)), largest))
-		x := b.check()
-		if len(x.program.Kernels) != 1 {
-			t.Fatalf("the sums are in %d kernels", len(x.program.Kernels))
-		}
-		x.removeEachSynchronisation(t, 6)
-	})
+	for name, c := range map[string]struct {
+		sm            string
+		dtype         ir.DType
+		warps, stages int
+		persistent    bool
+	}{
+		"one stage":               {"sm_80", ir.BF16, 1, 1, false},
+		"A through shared memory": {"sm_89", ir.F32, 1, 2, false},
+		"lagging":                 {"sm_90a", ir.F16, 4, 3, false},
+		"persistent":              {"sm_90a", ir.BF16, 4, 2, true},
+		"ping-pong":               {"sm_90a", ir.BF16, 8, 3, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			const keys = 3*32 + 8
+			b, batch, width := newGPUBench(t, c.sm), 1, 6 // which passes through registers
+			if c.persistent {
+				batch, width = 2, 8
+			}
+			matrices := func(rows, columns int) *ir.Value { return b.integers(c.dtype, batch, rows, columns) }
+			transient := func(width int) *ir.Value {
+				product := b.MatMul(matrices(16, width), b.SwapAxes(matrices(keys, width), 1, 2))
+				product.Transient = true
+				return product
+			}
+			if c.stages > 2 {
+				b.result("product", b.Attention(matrices(16, 8), matrices(keys, 8), matrices(keys, width), nil, ir.Attrs{Scale: 0.1}))
+			} else {
+				scores := b.Sub(b.Add(transient(8), b.integers(ir.F32, batch, 1, keys)), transient(width))
+				largest := b.Reduce(ir.OpReduceMax, scores, 2)
+				b.result("product", b.Sub(b.MatMul(b.Cast(scores, c.dtype), matrices(keys, 8)), largest))
+			}
+			want := interpret(t, b.Module, interp.State{}, ir.Model).Get(b.Module.Global(ir.Output, "product"))
+			p, err := passes.RunOnly(b.Module, passes.Job{Target: b.to}, "attention", "decompose", "simplify", "fuse", "memory")
+			if check(t, err); len(b.Module.Kernels) != 1 {
+				t.Fatalf("the sums are in %d kernels", len(b.Module.Kernels))
+			}
+			x := newScheduledMachine(t, b.Module, p, b.to, codegen.Schedules{b.Module.Kernels[0].Name: {
+				Lanes: 2, Warps: c.warps, TileRows: 16 * c.warps, TileColumns: 32, Stages: c.stages, Persistent: c.persistent, PingPong: c.warps == 8,
+			}})
+			x.run(ir.Model)
+			agree(t, "the product", x.tensor(ir.Output, "product"), want, map[bool]float64{true: 0x1p-6}[c.stages > 2])
+			x.removeEachSynchronisation(t, 4)
+		})
+	}
 }
 
 // attendToItself is long enough for a GPU to fuse, with whatever a random graph puts before and after it.

@@ -90,15 +90,24 @@ func (f formula) compile(t *testing.T, length int, to target.Target) (*ir.Module
 	return m, p
 }
 
-func TestMasksAsFormulas(t *testing.T) {
+func TestMasksAsFormulas(t *testing.T) { checkFormulas(t, target.Host()) }
+
+func TestGPUAttentionWithMasksAsFormulas(t *testing.T) {
+	if !*thorough {
+		t.Skip(".ci/checks/ptx runs this")
+	}
+	checkFormulas(t, newGPUBench(t, "sm_80").to)
+}
+
+func checkFormulas(t *testing.T, to target.Target) {
 	const length = 150
 	for _, f := range formulas {
 		reference := f.build(length)
 		_, err := passes.RunOnly(reference, passes.Job{Strategy: strategy.Strategy{GradType: ir.F32}}, "autodiff")
 		check(t, err)
 		want := interpret(t, reference, interp.State{}, ir.Model)
-		m, p := f.compile(t, length, target.Host())
-		x := newMachine(t, m, p, target.Host())
+		m, p := f.compile(t, length, to)
+		x := newMachine(t, m, p, to)
 		x.run(ir.Model)
 		for _, g := range reference.WithRole(ir.Grad) {
 			agree(t, fmt.Sprintf("%+v: %v", f, g), x.tensor(g.Role, g.Name), want[g], 2e-6)
@@ -107,14 +116,16 @@ func TestMasksAsFormulas(t *testing.T) {
 }
 
 func TestMaskedAttentionTakesLinearMemory(t *testing.T) {
-	for _, f := range formulas {
-		_, short := f.compile(t, 1024, target.AVX2)
-		m, long := f.compile(t, 16384, target.AVX2)
-		if long.ArenaBytes > 16*short.ArenaBytes {
-			t.Errorf("%+v takes %d bytes at 1,024 tokens, and %d at 16,384", f, short.ArenaBytes, long.ArenaBytes)
+	eachOf(t, []string{"avx2", "sm_90a"}, func(t *testing.T, to target.Target) {
+		for _, f := range formulas {
+			_, short := f.compile(t, 1024, to)
+			m, long := f.compile(t, 16384, to)
+			if long.ArenaBytes > 16*short.ArenaBytes {
+				t.Errorf("%+v takes %d bytes at 1,024 tokens, and %d at 16,384", f, short.ArenaBytes, long.ArenaBytes)
+			}
+			if i := slices.IndexFunc(m.Globals, func(g *ir.Global) bool { return g.Size() > 16*16384 }); i >= 0 {
+				t.Errorf("%+v is folded into %v", f, m.Globals[i])
+			}
 		}
-		if i := slices.IndexFunc(m.Globals, func(g *ir.Global) bool { return g.Size() > 16*16384 }); i >= 0 {
-			t.Errorf("%+v is folded into %v", f, m.Globals[i])
-		}
-	}
+	})
 }
