@@ -42,17 +42,35 @@ func copyAlongK(m *ir.Module, f *ir.Func) (copied bool) {
 		if v.Op != ir.OpMatMul || !v.Args[0].DType.IsFP8() || !v.Args[1].DType.IsFP8() || v.IsThin() {
 			return nil
 		}
-		last := v.Args[0].Rank() - 1
-		if left := v.Args[0]; left.Dim(-1) > 1 && fastestAxis(left) != last {
-			v.Args[0], copied = b.Op(ir.OpKeep, left), true
+		if left := v.Args[0]; left.Dim(-1) > 1 && fastestAxis(left) != left.Rank()-1 {
+			v.Args[0], copied = transposedCopy(b, swapLastAxes(b, left)), true
 		}
-		last = v.Args[1].Rank() - 1
-		if right := v.Args[1]; right.Dim(-2) > 1 && fastestAxis(right) != last-1 {
-			v.Args[1], copied = b.SwapAxes(b.Op(ir.OpKeep, b.SwapAxes(right, last-1, last)), last-1, last), true
+		if right := v.Args[1]; right.Dim(-2) > 1 && fastestAxis(right) != right.Rank()-2 {
+			v.Args[1], copied = swapLastAxes(b, transposedCopy(b, right)), true
 		}
 		return nil
 	})
 	return copied
+}
+
+// transposedCopy stores the transpose of x in aligned rows. If x's own have a margin, it copies that too, and so the whole of a tensor.
+func transposedCopy(b *ir.Builder, x *ir.Value) *ir.Value {
+	const piece = 16
+	rows, columns := x.Dim(-2), x.Dim(-1)
+	if dropsMargin(x) {
+		x = x.Args[0]
+	}
+	if rows%piece != 0 {
+		x = b.Frame(x, -2, 0, withMargin(rows))
+	}
+	return b.Narrow(b.Narrow(b.Op(ir.OpKeep, swapLastAxes(b, x)), -2, 0, columns), -1, 0, rows)
+}
+
+func swapLastAxes(b *ir.Builder, x *ir.Value) *ir.Value {
+	if swapsLastAxes(x) {
+		return x.Args[0]
+	}
+	return b.SwapAxes(x, x.Rank()-2, x.Rank()-1)
 }
 
 // fastestAxis is that along which the elements of v are neighbours in the tensor beneath its views.
@@ -76,7 +94,9 @@ func fastestAxis(v *ir.Value) int {
 	return axis
 }
 
-func isFP8Copy(v *ir.Value) bool { return v.Op == ir.OpKeep && v.DType.IsFP8() }
+func isFP8Copy(v *ir.Value) bool {
+	return v.Op == ir.OpKeep && v.DType.IsFP8() && swapsLastAxes(v.Args[0])
+}
 
 // viewsUpTo lists the tensor beneath a copy's views, those views, and the copy.
 func viewsUpTo(v *ir.Value) []*ir.Value {
@@ -150,7 +170,7 @@ func swapsLastAxes(v *ir.Value) bool {
 
 // transposes reports whether all that g does is copy the transpose of v. Its kernel can then store v too, as it reads it.
 func (g *group) transposes(v *ir.Value) bool {
-	if !isFP8Copy(g.root) || !swapsLastAxes(g.root.Args[0]) {
+	if !isFP8Copy(g.root) {
 		return false
 	}
 	source := g.root.Args[0].Args[0]
