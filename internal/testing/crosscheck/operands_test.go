@@ -3,10 +3,13 @@ package crosscheck
 import (
 	"fmt"
 	"math"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
 )
 
@@ -126,5 +129,63 @@ func TestFP8OperandsAllRunAlongK(t *testing.T) {
 		if got := x.kernelsWith(ir.NestMap, "ld.shared"); got != copies || copies > 0 && (x.copied() != 3 || len(x.program.Kernels) != 6) {
 			t.Errorf("of %d kernels, %d transpose and %d are copied products", len(x.program.Kernels), got, x.copied())
 		}
+	})
+}
+
+// In each kind of block, groups begin and end inside tiles, strips and k-tiles. One is empty, and some rows are in none.
+func TestPersistentMatMulOfExperts(t *testing.T) {
+	schedules := []program.KernelSchedule{persistently(64, 64, 2, true), persistently(256, 128, 3, false), persistently(128, 256, 2, false)}
+	if !*thorough {
+		schedules = schedules[:2]
+	}
+	for _, s := range schedules {
+		t.Run(fmt.Sprint(s.TileRows, "x", s.TileColumns), func(t *testing.T) {
+			t.Parallel()
+			b := newGPUBench(t, "sm_90a")
+			b.to.Processors = 2
+			ends := b.given(ir.TensorOf(ir.TypeOf(ir.I32, 3), 3, 3, 141))
+			b.result("NF4", b.GroupedMatMul(ir.Rows, b.picks(ir.BF16, 152, 136), b.quantized(ir.BF16, 3, 136, 64), ends))
+			b.result("terms", b.GroupedMatMul(ir.Depth, b.SwapAxes(b.integers(ir.BF16, 152, 16), 0, 1), b.integers(ir.BF16, 152, 24), ends))
+			if s.PingPong || *thorough {
+				b.result("rows along m", b.GroupedMatMul(ir.Rows, b.SwapAxes(b.integers(ir.F16, 16, 152), 0, 1), b.integers(ir.F16, 3, 16, 8), ends))
+				b.result("terms along k", b.GroupedMatMul(ir.Depth, b.integers(ir.F16, 16, 152), b.SwapAxes(b.integers(ir.F16, 8, 152), 0, 1), ends))
+			}
+			b.checkWith(s).assemble(t, b.to.SM, "prmt", `cp\.async\.bulk\.tensor`)
+		})
+	}
+}
+
+func TestGroupsOfFP8TermsAreCopied(t *testing.T) {
+	eachOf(t, []string{"sm_89", "sm_90a"}, func(t *testing.T, to target.Target) {
+		b := benchFor(t, to)
+		ends := b.given(ir.TensorOf(ir.TypeOf(ir.I32, 3), 5, 7, 131))
+		b.result("terms", b.GroupedMatMul(ir.Depth, b.SwapAxes(b.integers(ir.E5M2, 139, 16), 0, 1), b.integers(ir.E4M3, 139, 24), ends))
+		if x := b.check("fp8-layout"); x.kernelsWith(ir.NestMatMul, "ld.global.u8") > 0 {
+			t.Error("the product gathers bytes")
+		}
+	})
+}
+
+func TestRemovingAnyWaitFromAProducerOfNF4Traps(t *testing.T) {
+	b := newGPUBench(t, "sm_90a")
+	b.result("product", b.MatMul(b.picks(ir.BF16, 16, 192), b.SwapAxes(b.quantized(ir.BF16, 8, 192), 0, 1)))
+	x := b.checkWith(persistently(128, 64, 2, false))
+	x.t = thrower{t}
+	for _, needed := range []string{`fence\.proxy\.async[^;]*;`, `\n\tmbarrier\.arrive\.shared[^;]*;`} {
+		x.interpret(regexp.MustCompile(needed).ReplaceAllString(x.ptx, "\n"))
+		if ir.Try(func() { x.run(ir.Model) }) == nil {
+			t.Errorf("it runs without %s", needed)
+		}
+	}
+}
+
+func TestOtherSchedulesOfOperands(t *testing.T) {
+	eachOf(t, []string{"sm_80", "sm_90a"}, func(t *testing.T, to target.Target) {
+		b := benchFor(t, to)
+		b.result("NF4", b.MatMul(b.picks(ir.BF16, 24, 320), b.SwapAxes(b.quantized(ir.BF16, 72, 320), 0, 1)))
+		b.result("thin, along k", b.MatMul(b.integers(ir.BF16, 2, 200), b.SwapAxes(b.integers(ir.BF16, 9, 200), 0, 1)))
+		b.result("thin NF4, along n", b.MatMul(b.picks(ir.F32, 1, 21), b.quantized(ir.F32, 21, 128)))
+		b.result("transposed", b.SwapAxes(b.integers(ir.BF16, 72, 24), 0, 1))
+		b.checkOtherSchedules()
 	})
 }
