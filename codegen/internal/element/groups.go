@@ -46,34 +46,6 @@ func (l *Lowerer) EachGroupOfRows(product *ir.Value, top, bottom *loop.Value, vi
 	})
 }
 
-// TileOfRows gives each group's rows before bottom tiles of their own, from the multiple of align before its first. It finds
-// one of those tiles by its number: its group, and its top row. Past the last tile, the group is empty and not real.
-func (l *Lowerer) TileOfRows(product *ir.Value, tile index.Index, rows, align int, bottom *loop.Value) (g Group, top index.Index) {
-	groups, zero, last := product.Args[2].Size(), l.Int(loop.I32, 0), l.Convert(bottom, loop.I32)
-	aligned := func(row *loop.Value) *loop.Value { return l.Imm(loop.And, row, int64(-align)) }
-	// It passes each group whose tiles all come before this one. What is left of the tile's number is then negative.
-	first := []*loop.Value{zero, tile.Value(l.Builder, loop.I32), zero, zero, tile.Value(l.Builder, loop.I32)}
-	found := index.Fold(l.Builder, groups, first, func(i index.Index, carried []*loop.Value) []*loop.Value {
-		from, left := carried[0], carried[1]
-		to := l.Min(l.Max(l.At(product.Args[2], i), from), last)
-		tiles := l.Imm(loop.DivUnsigned, l.Imm(loop.Add, l.Op(loop.Sub, to, aligned(from)), int64(rows-1)), int64(rows))
-		left = l.Op(loop.Sub, left, tiles)
-		next, passed := []*loop.Value{to, left}, l.Op(loop.Le, zero, left)
-		for n, v := range []*loop.Value{i.Plus(1).Value(l.Builder, loop.I32), to, left} {
-			next = append(next, l.Select(passed, v, carried[2+n]))
-		}
-		return next
-	})
-	group, from := index.Of(l.Convert(found[2], loop.I64), groups+1), l.Convert(found[3], loop.I64)
-	g.Index, g.Real = group.Confine(l.Builder, groups)
-	g.To = l.Select(g.Real, l.end(product, g.Index, from, bottom), bottom)
-	row := l.Op(loop.Add, aligned(found[3]), l.Imm(loop.Mul, found[4], int64(rows)))
-	g.From = l.Min(l.Max(from, l.Convert(row, loop.I64)), g.To)
-	units := index.CeilDiv(product.Dim(0), align)
-	unit := l.Min(l.Imm(loop.DivUnsigned, row, int64(align)), l.Int(loop.I32, int64(units-1)))
-	return g, index.Of(l.Convert(unit, loop.I64), units).Times(align)
-}
-
 // Has is the condition that a row or a term is in the group.
 func (g Group) Has(b *loop.Builder, position index.Index) *loop.Value {
 	at := position.Value(b, loop.I32)

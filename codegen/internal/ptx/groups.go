@@ -52,11 +52,7 @@ func (mm *matMul) inEvenGroups(p target.Product) target.Product {
 func (mm *matMul) findGroup() {
 	switch mm.product.Grouped {
 	case ir.Rows:
-		bottom := mm.Index(mm.m)
-		if mm.Func.Ragged {
-			bottom = mm.InUse(mm.m)
-		}
-		mm.group, mm.a.first = mm.TileOfRows(mm.product, mm.a.first.Div(mm.Builder, mm.rows), mm.rows, mm.groupAlign(), bottom)
+		mm.group, mm.a.first = mm.newGroupSearch().find(mm.a.first.Div(mm.Builder, mm.rows))
 	case ir.Depth:
 		mm.group = mm.TermsOf(mm.product, mm.item)
 	}

@@ -3,6 +3,7 @@ package ptx
 import (
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
+	"github.com/dscc-dev/dscc/ir"
 )
 
 // persistent is a matmul with one block on each processor, which takes tile after tile. It follows CUTLASS's
@@ -90,15 +91,19 @@ func (p persistent) eachTile(body func(visit)) {
 }
 
 func (p persistent) produce() {
+	fillTile := func(v visit) {
+		p.For(p.Index(0), v.count, 1, func(i *loop.Value) { p.fill(p.slot(v, i), v.first.Add(index.Of(i, p.kTiles()))) })
+	}
 	p.elect(func() {
 		p.prefetchMap(p.maps[0])
 		p.prefetchMap(p.maps[1])
-		p.eachTile(func(v visit) {
-			p.For(p.Index(0), v.count, 1, func(i *loop.Value) {
-				p.fill(p.slot(v, i), v.first.Add(index.Of(i, p.kTiles())))
-			})
-		})
+		if p.product.Grouped != ir.Rows {
+			p.eachTile(fillTile)
+		}
 	})
+	if p.product.Grouped == ir.Rows { // it takes a whole warp to find a tile's group
+		p.eachTile(func(v visit) { p.elect(func() { fillTile(v) }) })
+	}
 }
 
 // fill starts fetching a k-tile, as soon as its stage is empty.

@@ -133,7 +133,7 @@ func TestFP8OperandsAllRunAlongK(t *testing.T) {
 }
 
 // In each kind of block, groups begin and end inside tiles, strips and k-tiles. One is empty, and some rows are in none.
-func TestPersistentMatMulOfExperts(t *testing.T) {
+func TestMatMulInEveryTileOfExperts(t *testing.T) {
 	schedules := []program.KernelSchedule{persistently(64, 64, 2, true), persistently(256, 128, 3, false), persistently(128, 256, 2, false)}
 	if !*thorough {
 		schedules = schedules[:2]
@@ -155,6 +155,20 @@ func TestPersistentMatMulOfExperts(t *testing.T) {
 	}
 }
 
+// A warp's lanes share the search among so many groups. Some ends fall, and some rows are in none.
+func TestTilesFindTheirGroupAmongMany(t *testing.T) {
+	eachOf(t, []string{"sm_80", "sm_90a"}, func(t *testing.T, to target.Target) {
+		const groups = 35
+		b, ends := newGPUBench(t, to.SM), make([]int, groups)
+		for i := range ends {
+			ends[i] = i/5*3 - b.numbers.IntN(2)*9 + i/20*150
+		}
+		x := b.Reshape(b.matrices(ir.BF16, to.SM == "sm_80", 1, 176, 8), 176, 8)
+		b.result("rows", b.GroupedMatMul(ir.Rows, x, b.integers(ir.BF16, groups, 8, 8), b.given(ir.TensorOf(ir.TypeOf(ir.I32, groups), ends...))))
+		b.check()
+	})
+}
+
 func TestGroupsOfFP8TermsAreCopied(t *testing.T) {
 	eachOf(t, []string{"sm_89", "sm_90a"}, func(t *testing.T, to target.Target) {
 		b := benchFor(t, to)
@@ -166,7 +180,7 @@ func TestGroupsOfFP8TermsAreCopied(t *testing.T) {
 	})
 }
 
-func TestRemovingAnyWaitFromAProducerOfNF4Traps(t *testing.T) {
+func TestAProducerOfNF4NeedsItsFenceAndArrivals(t *testing.T) {
 	b := newGPUBench(t, "sm_90a")
 	b.result("product", b.MatMul(b.picks(ir.BF16, 16, 192), b.SwapAxes(b.quantized(ir.BF16, 8, 192), 0, 1)))
 	x := b.checkWith(persistently(128, 64, 2, false))
