@@ -205,12 +205,6 @@ func (v *verifier) collective(start *Value) {
 	checkSizes(start, v.mesh)
 }
 
-// SumsColumns reports whether v, in a rows kernel, reduces each column over runs of its rows.
-func (f *Func) SumsColumns(v *Value) bool {
-	return f.Nest == NestRows && v.Op.Class() == Reduction && v.Args[0].Size() == f.Domain.Size() && v.Size() != f.Domain[0] &&
-		slices.Equal(v.Axes, []int{1}) && v.Shape[2:].Size() == f.Domain[1]
-}
-
 func verifyKernel(k *Func) {
 	rank := map[Nest]int{NestMap: 1, NestRows: 2, NestMatMul: 3, NestScatter: 1, NestChain: 3}[k.Nest]
 	if rank == 0 || len(k.Domain) != rank || k.Domain.Check() != nil || len(k.Results) == 0 {
@@ -220,8 +214,9 @@ func verifyKernel(k *Func) {
 		Fail("kernel %s is ragged, so its results need rows, and its last argument must count them in i32", k.Name)
 	}
 	hasRows := k.Nest == NestRows || k.Nest == NestChain
+	operandSum, _ := k.OperandSum()
 	for _, r := range k.Results {
-		if r.Size() != k.Domain.Size() && !k.SumsColumns(r) && (!hasRows || r.Size() != k.Domain[:rank-1].Size()) {
+		if r.Size() != k.Domain.Size() && r != operandSum && !k.SumsColumns(r) && (!hasRows || r.Size() != k.Domain[:rank-1].Size()) {
 			Fail("kernel %s: a result of %v does not cover %v%v", k.Name, r.Type, k.Nest, k.Domain)
 		}
 	}

@@ -241,7 +241,7 @@ func (l *Lowerer) triangle(element *loop.Value, of *ir.Value, at index.Index, si
 // Anchor returns the kernel's matmul, scatter or first reduction, or nil.
 func (l *Lowerer) Anchor() *ir.Value {
 	i := slices.IndexFunc(l.Func.Values, func(v *ir.Value) bool {
-		return v.Op.Class() == ir.Contraction || v.Op.Class() == ir.Reduction
+		return v.Op.Class() == ir.Contraction || v.Op.Class() == ir.Reduction && l.Func.Nest != ir.NestMatMul
 	})
 	if i < 0 {
 		return nil
@@ -314,6 +314,9 @@ func (l *Lowerer) Writes(at index.Index) (addresses []loop.Address) {
 // Touches lists the addresses that Point loads from and stores to.
 func (l *Lowerer) Touches(at index.Index) (addresses []loop.Address) {
 	for i, r := range l.Func.Results {
+		if l.Func.Nest == ir.NestMatMul && r.Size() != l.Func.Domain.Size() {
+			continue
+		}
 		for _, address := range append(l.Reads(r, at), at.In(l.Builder, l.results[i])) {
 			if !slices.Contains(addresses, address) {
 				addresses = append(addresses, address)

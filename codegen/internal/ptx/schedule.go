@@ -42,7 +42,7 @@ const (
 	heldTurns   = 4    // vectors of a row that a thread loads at once, and keeps in registers if they are all it has
 	largestTeam = 1024 // the most threads in a block
 	longRow     = 1 << 14
-	shortColumn = 64 // below this, one thread sums a column
+	shortColumn = ir.OperandRun // up to this, one thread sums a column
 	longColumn  = 1024
 	manyColumns = 1 << 16 // give every processor work, even with one thread for each vector of them
 )
@@ -111,7 +111,7 @@ func (k *kernel) chooseMap() program.KernelSchedule {
 	case length < longColumn && size >= manyColumns:
 	case length >= longColumn:
 		s.Team = 128
-	case length >= shortColumn:
+	case length > shortColumn:
 		s.Team = 32
 	}
 	if s.Team > 1 || run < size { // otherwise the last vector may be a short one
