@@ -72,12 +72,10 @@ func (t Target) Converts(dtype ir.DType) bool {
 
 // ChainLimits bounds the kernels that fuse a chain of matmuls, such as an attention.
 type ChainLimits struct {
-	MinColumns, MaxColumns int  // of a product
-	MaxSums                int  // that a chain keeps for each row, of all its products, in a GPU's registers or a CPU's cache
-	MinLength              int  // fewer rows of queries or keys are not worth a chain
-	MinKeysPerColumn       int  // in float32: with no more keys than this for each column of a head, scores cost less to store than to compute again
-	TakesRunningMax        bool // it finds a softmax's maximum in the sweep that needs it
-	TakesBounds            bool // it skips the blocks outside each row's bounds, and not only those past the diagonal
+	MinColumns, MaxColumns int // of a product
+	MaxSums                int // that a chain keeps for each row, of all its products, in a GPU's registers or a CPU's cache
+	MinLength              int // fewer rows of queries or keys are not worth a chain
+	MinKeysPerColumn       int // in float32: with no more keys than this for each column of a head, scores cost less to store than to compute again
 }
 
 // Chain gives t's limits.
@@ -85,7 +83,7 @@ func (t Target) Chain() ChainLimits {
 	if t.IsGPU() {
 		return ChainLimits{MinColumns: 2, MaxColumns: 128, MaxSums: 256, MinLength: 16}
 	}
-	return ChainLimits{MinColumns: 2, MaxColumns: 512, MaxSums: 512, MinLength: 16, MinKeysPerColumn: 2, TakesBounds: true, TakesRunningMax: true}
+	return ChainLimits{MinColumns: 2, MaxColumns: 512, MaxSums: 512, MinLength: 16, MinKeysPerColumn: 2}
 }
 
 // LoopLimits is what the passes must know to spare a target launches and passes over memory. It is zero for a CPU.
