@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -39,6 +40,20 @@ func checkWith(t *testing.T, trial *Trial, p *program.Program, kernel func(args 
 		return nil
 	}))
 	return v
+}
+
+// Interpreting is a device on which the IR's interpreter runs a trial's kernel.
+func Interpreting(trial *Trial, p *program.Program) Device {
+	return InMemory(p, func(_ program.Kernel, buffers [][]byte) error {
+		var args []*ir.Tensor
+		for i, arg := range trial.Func.Args() {
+			args = append(args, &ir.Tensor{Type: arg.Type, Data: slices.Clone(buffers[i])})
+		}
+		for i, result := range interp.Call(trial.Func, args) {
+			copy(buffers[len(args)+i], result.Data)
+		}
+		return nil
+	})
 }
 
 // truncatedSum is a tensor core's: each group of terms and the sum so far are cut to some bits below the largest of them.
@@ -194,5 +209,31 @@ func TestVacuousResultsAreNoticed(t *testing.T) {
 	}
 	if m, ok := v.Err.(*Mismatch); !ok || m.Result != 1 || m.Got != "left unwritten" || m.Wrong != 64 {
 		t.Errorf("a result that is not written gives %v", v.Err)
+	}
+}
+
+// Without bounds, an op would stop every program that has it.
+func TestEveryElementwiseOpAdmitsItsDefinition(t *testing.T) {
+	for _, op := range ir.Ops() {
+		if op.Class() != ir.Elementwise {
+			continue
+		}
+		tried := false
+		for _, dtype := range ir.DTypes() {
+			for _, expression := range []string{"%x", "%x, %y", "%c, %x, %y", "%x : i32[99]", "%x : bool[99]", "%x : f16[99]"} {
+				text := fmt.Sprintf("kernel @k map[99] {\n%%c = arg : bool[99]\n%%x = arg : %v[99]\n%%y = arg : %[1]v[99]\n%%z = %v %s\nyield %%z\n}", dtype, op, expression)
+				if _, err := ir.Parse("dscc 2\n" + text); err != nil || dtype == ir.F64 {
+					continue // the op does not take those
+				}
+				tried = true
+				trial, p := trialOf(t, text)
+				if _, err := trial.Check(t.Context(), Interpreting(trial, p)); err != nil {
+					t.Errorf("%v for\n%s", err, text)
+				}
+			}
+		}
+		if !tried {
+			t.Errorf("%v was not tried", op)
+		}
 	}
 }

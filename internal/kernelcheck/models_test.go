@@ -1,7 +1,6 @@
 package kernelcheck_test
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"flag"
@@ -15,7 +14,6 @@ import (
 
 	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/driver"
-	"github.com/dscc-dev/dscc/internal/interp"
 	"github.com/dscc-dev/dscc/internal/kernelcheck"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/internal/testing/ptxsim"
@@ -61,16 +59,7 @@ func TestTheInterpreterPasses(t *testing.T) {
 		compile(medley(), passes.CrossEntropy, "bf16.enabled=true dscc.frozen_dtype=nf4", "frozen.*"),
 	} {
 		for _, trial := range kernelcheck.Trials(p.Layout(), p.Final()) {
-			coverage, err := trial.Check(t.Context(), kernelcheck.InMemory(p.Layout(), func(_ program.Kernel, buffers [][]byte) error {
-				var args []*ir.Tensor
-				for i, arg := range trial.Func.Args() {
-					args = append(args, &ir.Tensor{Type: arg.Type, Data: bytes.Clone(buffers[i])})
-				}
-				for i, result := range interp.Call(trial.Func, args) {
-					copy(buffers[len(args)+i], result.Data)
-				}
-				return nil
-			}))
+			coverage, err := trial.Check(t.Context(), kernelcheck.Interpreting(trial, p.Layout()))
 			if err != nil || coverage.Vacuous != nil || coverage.Compared != coverage.Elements {
 				t.Errorf("%v, with %+v, for\n%s", err, coverage, trial.IR())
 			}

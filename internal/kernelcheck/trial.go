@@ -55,7 +55,7 @@ func Trials(part *program.Program, final *ir.Module) []*Trial {
 			}
 			k := part.Kernels[in.Kernel]
 			t := &Trial{Kernel: k, Func: funcs[k.Name], Call: in}
-			if id := fmt.Sprint(k.Name, t.owners()); !listed[id] && !k.Host && k.Tasks > 0 {
+			if id := fmt.Sprint(k.Name, t.owners()); !listed[id] && !k.Host && t.Func.Domain.Size() > 0 {
 				listed[id], t.Origin, trials = true, originOf(part, r.Name, in), append(trials, t)
 			}
 		}
