@@ -206,7 +206,8 @@ func (mm *matMul) sum() []*loop.Value {
 			blocks = mm.readBlocks(first.Add(i).Plus(ahead + 1))
 		}
 		mm.commitCopies()
-		return slices.Concat(mm.addKTile(sums, stageOf(i), store, func() {}), blocks)
+		meanwhile := func() { store(); mm.sumOperand(first.Add(i), stageOf(i)) }
+		return slices.Concat(mm.addKTile(sums, stageOf(i), meanwhile, func() {}), blocks)
 	})[:n]
 	if lag > 0 {
 		sums = mm.finish(sums, 0)

@@ -153,7 +153,7 @@ func (p persistent) sum(v visit, issued func()) []*loop.Value {
 		if p.isFP8() {
 			return p.addKTile(sums, s.stage, func() {}, s.release)
 		}
-		return p.addKTile(sums, s.stage, func() {}, func() { releaseBefore(i) })
+		return p.addKTile(sums, s.stage, func() { p.sumOperand(v.first.Add(index.Of(i, p.kTiles())), s.stage) }, func() { releaseBefore(i) })
 	})
 	issued()
 	if p.lag() > 0 {
