@@ -4,6 +4,7 @@ import (
 	"container/heap"
 	"slices"
 	"sort"
+	"strings"
 
 	"github.com/dscc-dev/dscc/ir"
 )
@@ -28,6 +29,24 @@ func schedule(c *compilation) {
 		for _, v := range old {
 			s.place(v)
 		}
+		c.orderTies(f)
+	}
+}
+
+// orderTies puts off the sums of tied weights until they start in the order of their groups' names. Each stage finishes
+// its gradients in an order of its own, and NCCL needs all ranks to launch the collectives of all groups in one.
+func (c *compilation) orderTies(f *ir.Func) {
+	ties := slices.DeleteFunc(slices.Clone(f.Values), func(v *ir.Value) bool { return v.Params == nil || !c.crossesStages(v) })
+	if len(ties) < 2 {
+		return
+	}
+	slices.SortStableFunc(ties, func(x, y *ir.Value) int { return strings.Compare(x.Group, y.Group) })
+	for i, v := range ties[1:] { // for a moment, each takes the one before it as an operand
+		v.Args = append(slices.Clip(v.Args), ties[i])
+	}
+	restoreOrder(f)
+	for _, v := range ties[1:] {
+		v.Args = v.Args[:len(v.Args)-1]
 	}
 }
 

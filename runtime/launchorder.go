@@ -9,10 +9,10 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// validateLaunchOrder proves that all ranks start their collectives in one global order, which NCCL needs of communicators
+// CheckLaunchOrder proves that the ranks of a valid program start their collectives in one global order, which NCCL needs of communicators
 // that share a GPU. The ranks of a stage run the same routines, so only the groups that join stages can disagree. All stages
 // run a schedule at the same time, and so they do a routine that no schedule calls.
-func validateLaunchOrder(p *program.Program) error {
+func CheckLaunchOrder(p *program.Program) error {
 	runs := map[string][][]string{} // the groups of each stage's starts
 	for stage, part := range p.Stages {
 		add := func(run string, groups []string) {

@@ -35,7 +35,7 @@ func TestStagesMustStartCollectivesInOneGlobalOrder(t *testing.T) {
 				}
 				p.Stages = append(p.Stages, stage)
 			}
-			if err := validateLaunchOrder(p); (err == nil) != ordered {
+			if err := CheckLaunchOrder(p); (err == nil) != ordered {
 				t.Errorf("%q, scheduled %v: the error is %v", starts, scheduled, err)
 			}
 		}

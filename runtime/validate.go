@@ -44,10 +44,7 @@ func Validate(p *program.Program, final *ir.Module) error {
 			return err
 		}
 	}
-	if !p.Target.IsGPU() {
-		return nil
-	}
-	return validateLaunchOrder(p)
+	return nil
 }
 
 func validatePart(p *program.Program, stage int, final *ir.Module) error {

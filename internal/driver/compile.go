@@ -105,7 +105,10 @@ func compile(source string, m *ir.Module, c config.Config, job Job, shorter ...*
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", source, err)
 	}
-	if err := runtime.Validate(layout, m); err != nil {
+	if err = runtime.Validate(layout, m); err == nil && layout.Target.IsGPU() {
+		err = runtime.CheckLaunchOrder(layout)
+	}
+	if err != nil {
 		return nil, fmt.Errorf("%s: the compiled program cannot run: %w", source, err)
 	}
 	p := &Program{job: job, source: source, config: c, layout: layout, final: m, units: units, host: hostCode{units: hostUnits}, origin: origin, models: models}

@@ -116,6 +116,9 @@ func (p *Program) placeOnGPU(rank int, o RunOptions) (cuda.Options, error) {
 		return options, badinput.Errorf("%s: %w; compile the model on this machine, or with a %v that it runs", p.source, err, option.Target)
 	}
 	if options.NCCL {
+		if err := runtime.CheckLaunchOrder(p.layout); err != nil { // an older folder may not have one
+			return options, badinput.Errorf("%s: %w; compile the model again", p.source, err)
+		}
 		if _, err := cuda.NCCLVersion(); err != nil {
 			return options, fmt.Errorf("%w; ranks of one process can also do without it, under %v local", err, option.Backend)
 		}

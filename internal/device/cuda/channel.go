@@ -49,7 +49,7 @@ func (d *device) Join(groups map[string]collective.Group) error {
 }
 
 // openChannels gives the groups their streams. NCCL may deadlock unless all ranks launch the collectives of their communicators in one
-// order, and [runtime.Validate] proves that the program's is such an order. One stream keeps to it. So does NCCL itself, if it
+// order, and [runtime.CheckLaunchOrder] proves that the program's is such an order. One stream keeps to it. So does NCCL itself, if it
 // can be asked to, and then an activation's collective need not wait for a gradient's.
 func (d *device) openChannels(groups map[string]collective.Group) (err error) {
 	used, overlapping := map[string]bool{}, 0

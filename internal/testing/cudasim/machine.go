@@ -150,8 +150,8 @@ func destroy[T any](c *call) {
 func (m *machine) verdict() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	log.Printf("%d kernel launches, %d graph launches, %d NCCL groups, %d NVTX ranges",
-		m.calls["cuLaunchKernel"], m.calls["cuGraphLaunch"], m.calls["ncclGroupEnd"], m.calls["rangePush"])
+	log.Printf("%d kernel launches, %d graph launches, %d NCCL groups, %d NVTX ranges, %d tensor maps",
+		m.calls["cuLaunchKernel"], m.calls["cuGraphLaunch"], m.calls["ncclGroupEnd"], m.calls["rangePush"], m.calls["cuTensorMapEncodeTiled"])
 	if m.faults > 0 {
 		return errors.New("there were faults")
 	}
