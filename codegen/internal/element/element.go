@@ -38,7 +38,8 @@ type Lowerer struct {
 	buffers  map[*ir.Value]*loop.Buffer
 	results  []*loop.Buffer
 	known    map[site]*loop.Value
-	bitsOf   map[widened]*loop.Value // spares narrowing again what was only widened
+	bitsOf   map[widened]*loop.Value     // spares narrowing again what was only widened
+	hashOf   map[*loop.Value]*loop.Value // of each random number, before the last step
 	provided map[*ir.Value]func(at index.Index) *loop.Value
 	observe  func(address loop.Address) // sees every load of an argument
 	margins  func(inside []*loop.Value) // sees the conditions of every pad
@@ -54,7 +55,7 @@ type site struct {
 func New(kernel *ir.Func, t target.Target) *Lowerer {
 	l := &Lowerer{Builder: loop.NewBuilder(kernel.Name), Func: kernel, target: t,
 		buffers: map[*ir.Value]*loop.Buffer{}, known: map[site]*loop.Value{}, bitsOf: map[widened]*loop.Value{},
-		provided: map[*ir.Value]func(index.Index) *loop.Value{}}
+		hashOf: map[*loop.Value]*loop.Value{}, provided: map[*ir.Value]func(index.Index) *loop.Value{}}
 	for _, arg := range kernel.Args() {
 		l.buffers[arg] = l.Buffer(loop.Argument, memoryKind(arg.DType), arg.Bytes()/arg.DType.Size())
 	}

@@ -20,7 +20,7 @@ var lowerings = map[ir.Op]lowering{
 	ir.OpEq:  instruction(loop.Eq),
 	ir.OpNe:  instruction(loop.Ne),
 	ir.OpLt:  instruction(loop.Lt),
-	ir.OpLe:  instruction(loop.Le),
+	ir.OpLe:  lowerLe,
 
 	ir.OpSqrt:  intrinsic("llvm.sqrt."),
 	ir.OpFloor: intrinsic("llvm.floor."),
@@ -154,11 +154,25 @@ func lowerRandom(l *Lowerer, _ *ir.Value, args []*loop.Value) *loop.Value {
 	low := func(v *loop.Value) *loop.Value { return l.Convert(v, loop.I32) }
 	high := func(v *loop.Value) *loop.Value { return low(l.Imm(loop.ShiftRight, v, 32)) }
 	spread := func(h *loop.Value, by int64) *loop.Value { return l.Op(loop.Xor, h, l.Imm(loop.ShiftRight, h, by)) }
-	mix := func(h *loop.Value) *loop.Value {
-		h = l.Imm(loop.Mul, spread(h, 16), 0x7feb352d)
-		return spread(l.Imm(loop.Mul, spread(h, 15), 0x846ca68b), 16)
+	mix := func(h, key *loop.Value) *loop.Value { // but for its last step. The key is spread apart, and so outside any loop.
+		h = l.Imm(loop.Mul, l.Op(loop.Xor, spread(h, 16), spread(key, 16)), 0x7feb352d)
+		return l.Imm(loop.Mul, spread(h, 15), 0x846ca68b)
 	}
-	h := mix(l.Op(loop.Xor, low(position), low(key)))
-	h = mix(l.Op(loop.Xor, l.Op(loop.Add, h, high(position)), high(key)))
-	return l.Op(loop.Mul, l.Convert(l.Imm(loop.ShiftRight, h, 8), loop.F32), l.Float(0x1p-24))
+	h := mix(l.Op(loop.Add, spread(mix(low(position), low(key)), 16), high(position)), high(key))
+	draw := l.Op(loop.Mul, l.Convert(l.Imm(loop.ShiftRight, spread(h, 16), 8), loop.F32), l.Float(0x1p-24))
+	l.hashOf[draw] = h
+	return draw
+}
+
+// lowerLe compares a dropout's rate with the hash behind a random number. The hash's last step changes only its
+// low half, which matters only where its high half equals the threshold's, so that half can stand in for it.
+func lowerLe(l *Lowerer, v *ir.Value, args []*loop.Value) *loop.Value {
+	h := l.hashOf[args[1]]
+	rate, constant := v.Args[0].Splat()
+	if h == nil || !constant || !(0 <= rate && rate <= 1-0x1p-24) {
+		return l.Op(loop.Le, args[0], args[1])
+	}
+	const sign = 1 << 31 // makes the signed comparison an unsigned one
+	threshold := int64(math.Ceil(rate*0x1p24)) << 8
+	return l.Op(loop.Le, l.Int(loop.I32, threshold^sign), l.Imm(loop.Xor, h, threshold>>16^sign))
 }
