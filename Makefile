@@ -18,8 +18,10 @@ GPU_CHECK := out/gpu-check
 
 gpu-check:
 	@scripts/install.sh llvm llvm-ptx
-	scripts/cuda-env.sh go build -tags cuda -ldflags=-s -o $(GPU_CHECK)/gpu-check ./internal/testing/gpucheck
-	go run ./internal/testing/gpucheck -pack $(GPU_CHECK) $(GPU_CHECK_FLAGS)
+	rm -f $(GPU_CHECK)/gpu-check
+	go build -ldflags=-s -o $(GPU_CHECK)/gpu-check ./internal/testing/gpucheck
+	scripts/cuda-env.sh go build -tags cuda -ldflags=-s -o $(GPU_CHECK)/checks ./internal/testing/gpucheck/checks
+	go run ./internal/testing/gpucheck/checks -pack $(GPU_CHECK) $(GPU_CHECK_FLAGS)
 
 demo:
 	@scripts/install.sh llvm

@@ -1,140 +1,125 @@
-// Command gpucheck tries dscc on a real GPU. `make gpu-check` builds it into a folder that needs only a driver.
+// Command gpucheck tries dscc on a real GPU. `make gpu-check` builds it as one file that needs only a driver.
 //
-//	gpu-check                  run every check in the folder that this program is in
-//	gpu-check -pack FOLDER     compile them, from the root of a clone
+// It never touches the GPU itself. It unpacks the program in checks/ and what that compiled, and runs each check
+// as a process of its own, since a kernel that faults or hangs ends a process's use of the driver.
 package main
 
 import (
-	"archive/zip"
 	"context"
+	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"log"
 	"os"
+	"os/exec"
+	"os/signal"
 	"path/filepath"
-	"strings"
+	"regexp"
+	"runtime"
+	"slices"
+	"syscall"
 	"time"
 
-	"github.com/dscc-dev/dscc"
-	"github.com/dscc-dev/dscc/internal/device/cuda"
-	"github.com/dscc-dev/dscc/internal/show"
+	"github.com/dscc-dev/dscc/internal/testing/gpucheck/protocol"
 )
 
-// The files of the folder, beside this program.
-const (
-	archiveFile = "programs.zip"
-	peerFile    = "peer.py"
-	tinyMarker  = "tiny" // in the archive
+const reportFile = "gpu-check.txt"
+
+var (
+	pattern  = flag.String("run", "", "run only the checks whose names match `REGEXP`")
+	list     = flag.Bool("list", false, "list the checks, and run none")
+	budget   = flag.Duration("time", 9*time.Minute, "skip whatever has not ended after this long")
+	deadline = flag.Duration("deadline", 20*time.Second, "kill a check that makes no progress on the GPU for this long")
+	jobs     = flag.Int("jobs", min(max(runtime.NumCPU()-4, 2), 12), "run this many checks at once; each holds some of the GPU's memory")
+	folder   = flag.String("out", "", "also write the results, as they come, to "+reportFile+" in `FOLDER`")
+	python   = flag.String("python", "python3", "the Python that has PyTorch, and perhaps NCCL; nothing leaves out the comparison")
 )
 
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("gpu-check: ")
-	var s suite
-	folder := flag.String("pack", "", "compile the checks into `FOLDER`, and run nothing")
-	targets := flag.String("targets", "sm_80 sm_89 sm_90a", "with -pack: the GPUs to compile for")
-	flag.BoolVar(&s.tiny, "tiny", false, "with -pack: make every model small enough for an interpreter")
-	flag.StringVar(&s.python, "python", "python3", "the Python that has PyTorch, or nothing to leave out the comparison")
-	flag.Parse()
-
-	var err error
-	if s.dir, err = os.MkdirTemp("", "gpu-check"); err != nil {
+	if flag.Parse(); flag.NArg() > 0 || *jobs < 1 || *budget <= 0 || *deadline <= 0 {
+		log.Fatal("it takes only flags, whose numbers must be positive; -h lists them")
+	}
+	dir, err := os.MkdirTemp("", "gpu-check")
+	if err == nil {
+		err = errors.Join(run(dir), os.RemoveAll(dir))
+	}
+	if err != nil {
 		log.Fatal(err)
 	}
+}
+
+func run(dir string) error {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	ctx, cancel := context.WithTimeoutCause(ctx, *budget, errors.New("the time ran out"))
+	defer cancel()
+	wanted, err := regexp.Compile(*pattern)
+	if err != nil {
+		return fmt.Errorf("-run: %w", err)
+	}
+	r := &report{terminal: os.Stdout, file: io.Discard, began: time.Now()}
 	if *folder != "" {
-		err = s.pack(context.Background(), *folder, strings.Fields(*targets))
-	} else {
-		err = s.run(context.Background())
+		if err := os.MkdirAll(*folder, 0o777); err != nil {
+			return err
+		}
+		file, err := os.OpenFile(filepath.Join(*folder, reportFile), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o666)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		r.file = file
 	}
-	if err = errors.Join(err, os.RemoveAll(s.dir)); err != nil {
-		log.Fatal(err)
-	}
-}
-
-// suite is the checks, and where they are.
-type suite struct {
-	dir    string // of the archive's contents: TARGET/NAME is a compiled folder, and testdata is the repository's
-	tiny   bool
-	python string
-
-	home     string // of this program
-	target   string
-	options  dscc.RunOptions
-	failures int
-}
-
-func (s *suite) run(ctx context.Context) error {
-	start := time.Now()
-	if err := errors.Join(s.unpack(), s.findGPUs()); err != nil {
+	suites, err := unpack(dir)
+	if err != nil {
 		return err
 	}
-	fmt.Println("\nKernels: one step against the CPU's, as relative errors")
-	for _, f := range s.families() {
-		s.report(f.name, func() (string, error) { return s.compare(ctx, f) })
+	s := &supervisor{dir: dir, jobs: *jobs, deadline: *deadline, report: r, command: func(c protocol.Check) *exec.Cmd { return command(dir, c) }}
+
+	card := s.run(ctx, []protocol.Check{{Name: "card", Args: []string{"-card"}}})[0]
+	i := slices.IndexFunc(suites, func(s protocol.Suite) bool { return slices.Contains(card.targets, s.Target) })
+	if i < 0 && !*list {
+		return errors.New("there is no GPU here that runs the targets that were packed")
 	}
-	fmt.Println("\nTraining: runs recorded from DeepSpeed, as relative errors")
-	for _, name := range s.cases() {
-		s.report(name, func() (string, error) { return s.replay(ctx, name) })
+	checks := slices.DeleteFunc(suites[max(i, 0)].Checks, func(c protocol.Check) bool { return !wanted.MatchString(c.Name) || c.Peer && *python == "" })
+	if len(checks) == 0 {
+		return fmt.Errorf("no check matches %q; -list names them", *pattern)
 	}
-	fmt.Println("\nSpeed, in bf16 on one GPU")
-	for _, b := range s.benchmarks() {
-		s.report(b.name, func() (string, error) { return s.race(ctx, b) })
+	if *list {
+		for _, c := range checks {
+			r.printf("%-*s%s", nameWidth, c.Name, c.About)
+		}
+		return nil
 	}
-	if fmt.Printf("\nThat took %v.\n", time.Since(start).Round(time.Second)); s.failures > 0 {
-		return fmt.Errorf("%d of the checks failed", s.failures)
-	}
-	return nil
+	return r.summarise(card, s.run(ctx, checks))
 }
 
-// report names a check before it runs, in case it never ends.
-func (s *suite) report(name string, check func() (string, error)) {
-	fmt.Printf("  %-22s", name)
-	figures, err := check()
-	if err != nil {
-		s.failures++
-		fmt.Printf("FAIL  %v\n", strings.TrimPrefix(figures+": "+err.Error(), ": "))
-		return
-	}
-	fmt.Printf("ok    %s\n", figures)
-}
-
-func (s *suite) unpack() error {
+func unpack(dir string) (suites []protocol.Suite, err error) {
 	self, err := os.Executable()
 	if err != nil {
-		return err
+		return nil, err
 	}
-	s.home = filepath.Dir(self)
-	archive, err := zip.OpenReader(filepath.Join(s.home, archiveFile))
+	if err := protocol.Extract(self, dir); err != nil {
+		return nil, err
+	}
+	text, err := os.ReadFile(filepath.Join(dir, protocol.ListFile))
 	if err != nil {
-		return fmt.Errorf("%w; copy the whole folder that make gpu-check built", err)
+		return nil, err
 	}
-	defer archive.Close()
-	if err := os.CopyFS(s.dir, archive); err != nil {
-		return err
-	}
-	_, err = os.Stat(filepath.Join(s.dir, tinyMarker))
-	s.tiny = err == nil
-	return nil
+	return suites, json.Unmarshal(text, &suites)
 }
 
-func (s *suite) findGPUs() error {
-	cards, err := cuda.Cards()
-	if err != nil {
-		return err
+// command gives the checks a cache of the driver's for themselves. Each has the driver compile its kernels before it asks
+// for the GPU, so that they compile side by side, and in its turn finds them there.
+func command(dir string, c protocol.Check) *exec.Cmd {
+	if c.Peer {
+		return exec.Command(*python, append([]string{filepath.Join(dir, protocol.PeerFile)}, c.Args...)...)
 	}
-	t, err := cuda.Target(cards)
-	if err != nil {
-		return err
-	}
-	s.target = t.String()
-	for _, card := range cards {
-		fmt.Printf("%v, %s\n", card, show.Bytes(card.Bytes))
-	}
-	version, err := cuda.NCCLVersion()
-	if err != nil {
-		version, s.options.Backend = "not found", dscc.Local
-	}
-	fmt.Printf("Code for %s. NCCL: %s. It is tried only in runs that have a GPU for each rank.\n", s.target, version)
-	return nil
+	worker := exec.Command(filepath.Join(dir, protocol.WorkerFile), append([]string{"-python", *python}, c.Args...)...)
+	worker.Env = append(os.Environ(), "DSCC_CACHE="+filepath.Join(dir, "cache"),
+		"CUDA_CACHE_PATH="+filepath.Join(dir, "driver-cache"), "CUDA_CACHE_DISABLE=0", fmt.Sprint("CUDA_CACHE_MAXSIZE=", 2<<30))
+	return worker
 }

@@ -1,11 +1,13 @@
-"""Times gpu-check's benchmarks under torch.compile, and prints the median seconds of a run.
+"""Times gpu-check's benchmarks under torch.compile, as one of its checks: it says on descriptor 3 what it needs, and finds.
 
     peer.py matmul SIZE PRODUCTS
     peer.py gpt BATCH CONTEXT VOCAB WIDTH HEADS LAYERS
 """
 
 import argparse
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
@@ -13,7 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-WARM_UP, RUNS = 5, 20
+WARM_UP, RUNS = 10, 30
+MESSAGES = 3
+
+
+def send(verb: str, text: object = "") -> None:
+    os.write(MESSAGES, f"{verb} {text}\n".encode())
 
 
 def matmul(device: str, size: int, products: int) -> Callable[[], Tensor]:
@@ -59,14 +66,15 @@ class GPT(nn.Module):
 
 
 def gpt(device: str, batch: int, context: int, vocab: int, width: int, heads: int, layers: int) -> Callable[[], Tensor]:
-    model = GPT(context, vocab, width, heads, layers).to(device)
+    """The step is as nanoGPT tunes it: a vocabulary padded to whole tiles, the loss inside the compiled graph, and a fused optimizer."""
+    model = GPT(context, -(-vocab // 64) * 64, width, heads, layers).to(device)
     compiled = torch.compile(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    ids = torch.randint(vocab, (batch, context))
+    ids = torch.randint(vocab, (batch, context), pin_memory=device == "cuda")
 
     def step() -> Tensor:
         with torch.autocast(device, torch.bfloat16):
-            loss: Tensor = compiled(ids.to(device))
+            loss: Tensor = compiled(ids.to(device, non_blocking=True))
         torch.autograd.backward(loss)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -84,13 +92,28 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
 
+    torch.manual_seed(1)
+    torch.set_float32_matmul_precision("high")
+    send("figures", f"PyTorch {torch.__version__}")
+    send("doing", "compiling")
     run = benchmarks[arguments.benchmark](arguments.device, *arguments.sizes)
+    for _ in range(2):  # the second run may compile again, for the state that the first leaves
+        run().item()
+    if arguments.device == "cuda":
+        torch.cuda.empty_cache()  # for the checks whose turn comes first
+
+    send("reserve")
+    if not sys.stdin.readline():
+        return
     seconds = []
-    for _ in range(WARM_UP + RUNS):
+    for i in range(WARM_UP + RUNS):
+        send("doing", f"run {i + 1}")
         start = time.perf_counter()
         run().item()  # which waits for the GPU
         seconds.append(time.perf_counter() - start)
-    print(statistics.median(seconds[WARM_UP:]))
+    seconds = seconds[WARM_UP:]
+    send("figures", f"runs took from {1000 * min(seconds):.2f} to {1000 * max(seconds):.2f} ms")
+    send("seconds", statistics.median(seconds))
 
 
 if __name__ == "__main__":
