@@ -21,7 +21,8 @@ const (
 func chunkReductions(c *compilation) {
 	for _, f := range c.Funcs {
 		f.Edit(c.Module, splitLongReduction)
-		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value { return splitTallReduction(b, v, c.Target.Loops()) })
+		limits, widths := c.Target.Loops(), operandWidths(f)
+		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value { return splitTallReduction(b, v, limits, widths) })
 	}
 }
 
@@ -40,16 +41,37 @@ func splitLongReduction(b *ir.Builder, v *ir.Value) *ir.Value {
 	return nil
 }
 
+// operandWidths gives the columns of each value that a matmul takes with a row for each term, as that of a weight's gradient does.
+func operandWidths(f *ir.Func) map[*ir.Value]int {
+	widths := map[*ir.Value]int{}
+	for _, v := range f.Values {
+		for side := range 2 {
+			if terms := v.TermsOf(side); terms != nil {
+				widths[terms] = v.Dim(side - 2)
+			}
+		}
+	}
+	return widths
+}
+
+// runDown is the most rows that one of a GPU's threads should sum, for a matrix of some size to give every processor work.
+func runDown(size int, limits target.LoopLimits) int {
+	return min(max(size/limits.PartialSums, limits.MinRun), limits.MaxRun)
+}
+
 // splitTallReduction does the same down columns, such as a batch norm's channels or a bias's gradient. On a GPU, wide rows
-// come in runs that are short enough for one thread to sum, and for a kernel over those rows to take on.
-func splitTallReduction(b *ir.Builder, v *ir.Value, limits target.LoopLimits) *ir.Value {
+// come in runs that are short enough for one thread to sum, and for a matmul or a kernel over those rows to take on.
+func splitTallReduction(b *ir.Builder, v *ir.Value, limits target.LoopLimits, widths map[*ir.Value]int) *ir.Value {
 	if v.Op.Class() != ir.Reduction || v.Size() < 2 {
 		return nil
 	}
 	rows, firstKept := v.Args[0].Size()/v.Size(), slices.IndexFunc(v.Shape, func(n int) bool { return n > 1 })
 	tall, least, most := 16384, shortestRun, 1024
 	if limits.MaxRun > 0 && v.Size() >= limits.MinHeldRow {
-		tall, least, most = 16*limits.MinRun, limits.MinRun/2, min(max(v.Args[0].Size()/limits.PartialSums, limits.MinRun), limits.MaxRun)
+		tall, least, most = 16*limits.MinRun, limits.MinRun/2, runDown(v.Args[0].Size(), limits)
+		if widths[v.Args[0].InOrder()] == v.Size() && rows%ir.OperandRun == 0 {
+			most = ir.OperandRun
+		}
 	}
 	if rows < tall || v.Args[0].Shape[:firstKept].Size() != rows {
 		return nil

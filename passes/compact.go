@@ -1,7 +1,6 @@
 package passes
 
 import (
-	"math"
 	"slices"
 
 	"github.com/dscc-dev/dscc/ir"
@@ -13,7 +12,7 @@ const manyClasses = 1024
 // compactRows moves the rows whose labels count to the front before an output projection, which then stops at the last of them.
 // Its gradients stop there too, so a prompt or padding costs the projection nothing.
 //
-//	cross_entropy(matmul(h, w), labels)  →  gather(cross_entropy(matmul(gather(h, order), w, count), gather(labels, order)), places)
+//	cross_entropy(matmul(h, w), labels)  →  unpermute(cross_entropy(matmul(permute(h), w, count), permute(labels)))
 func compactRows(c *compilation) {
 	if c.Strategy.Reproducible.On { // a pipeline's cuts decide where this applies, and it changes the order of sums
 		return
@@ -45,19 +44,19 @@ func compactFunc(m *ir.Module, f *ir.Func) {
 			return nil
 		}
 		labels := b.Reshape(v.Args[1], v.Size())
-		places, count := partition(b, b.Counted(labels))
-		order := b.Op(ir.OpScatterAdd, b.Full(places.Type, 0), places, b.Iota(places.Type, 0))
+		ignored := b.Cast(b.Op(ir.OpNot, b.Counted(labels)), ir.I32)
+		count := b.Reshape(b.Narrow(b.GroupEnds(ignored, 2), 0, 0, 1))
 
 		b.Scope = product.Scope
-		logits := b.LimitedMatMul(ir.Rows, b.Op(ir.OpCopy, b.Gather(product.Args[0], order)), product.Args[1], count)
+		logits := b.LimitedMatMul(ir.Rows, b.Permute(product.Args[0], ignored, 2), product.Args[1], count)
 		for _, step := range steps {
 			logits = repeatOn(b, step, logits)
 		}
 		b.Scope = v.Scope
-		if labels = b.Gather(labels, order); v == graded {
+		if labels = b.Permute(labels, ignored, 2); v == graded {
 			regraded[correct] = countCorrect(b, logits, labels)
 		}
-		return b.Reshape(b.Gather(b.CrossEntropy(logits, labels), places), v.Shape...)
+		return b.Reshape(b.Unpermute(b.CrossEntropy(logits, labels), ignored, 2), v.Shape...)
 	})
 	f.Prune()
 }
@@ -96,17 +95,6 @@ func repeatOn(b *ir.Builder, step, matrix *ir.Value) *ir.Value {
 		}
 	}
 	return b.Emit(dup)
-}
-
-// partition gives each element of a vector its place in a stable order that has the true ones first, and counts those.
-func partition(b *ir.Builder, first *ir.Value) (places, count *ir.Value) {
-	n := first.Size()
-	side := int(math.Ceil(math.Sqrt(float64(n))))
-	ones := b.Reshape(b.Frame(b.Cast(first, ir.I32), 0, 0, side*side), side, side)
-	totals := b.Reshape(b.Sum(ones, 1), 1, side)
-	before := b.Add(sumsBefore(b, ones), b.Reshape(sumsBefore(b, totals), side, 1))
-	before, count = b.Narrow(b.Reshape(before, side*side), 0, 0, n), b.Total(totals)
-	return b.Select(first, before, b.Add(count, b.Sub(b.Iota(before.Type, 0), before))), count
 }
 
 // sumsBefore is the sum of what comes before each element in its row. It takes n² steps for a row, so rows should be short.

@@ -164,7 +164,7 @@ func (r *rowRegion) cut(b *ir.Builder) {
 	whole := map[*ir.Value]*ir.Value{}
 	for _, v := range r.exits {
 		if b.Scope, whole[v] = v.Scope, parts[v][0]; r.inside[v] {
-			whole[v] = b.Concat(0, parts[v]...)
+			whole[v] = b.Op(ir.OpCopy, b.Concat(0, parts[v]...)) // or each look-up of a row would read all the chunks
 		}
 	}
 	at := slices.Index(old, r.product)

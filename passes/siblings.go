@@ -9,7 +9,8 @@ import (
 )
 
 // This is the part of fuse that merges whole kernels, where a launch and a pass over memory cost more than any arithmetic.
-// Kernels over the same rows share one pass, as a norm's gradient and those of its weight and bias do. Small maps share one launch.
+// Kernels over the same rows share one pass, as a norm's gradient and those of its weight and bias do. A matmul sums the columns
+// of an operand, which is a linear layer's bias gradient. Small maps share one launch.
 //
 //	dw = call @columns(g, x); dx = call @rows(g, x)  →  dx, dw = call @rows(g, x)
 
@@ -96,7 +97,7 @@ func partitionBetween(first *ir.Value, between []*ir.Value, second *ir.Value) (r
 		}
 	}
 	// A gradient's reduction may wait for a pass over the same rows. It should not for a launch, since a whole bucket would.
-	sharesPass := first.Kernel.Nest == ir.NestRows || second.Kernel.Nest == ir.NestRows
+	sharesPass := loopsOf(first.Kernel, second.Kernel).Nest != ir.NestMap
 	matters := func(v *ir.Value) bool {
 		if v.Op == ir.OpWait {
 			v = v.Args[0]
@@ -121,7 +122,10 @@ func (s *siblings) suit(first, second *ir.Value) bool {
 		return !apart && a.Domain.Equal(b.Domain) && a.Domain.Size() <= smallKernel && !slices.ContainsFunc(second.Args, isHanded) &&
 			!hasViews(a) && !hasViews(b) && termsOf(a) == termsOf(b) && (termsOf(a) == 0 || len(a.Results)+len(b.Results) <= 2*s.limits.MaxColumnSums)
 	}
-	rows := rowsKernel(a, b)
+	if a.Nest == ir.NestMatMul || b.Nest == ir.NestMatMul {
+		return sumsOperand(first, second) || sumsOperand(second, first)
+	}
+	rows := loopsOf(a, b)
 	sharesPass := func(arg *ir.Value) bool {
 		return arg.Size() == rows.Domain.Size() && (isHanded(arg) || slices.Contains(first.Args, arg))
 	}
@@ -136,12 +140,28 @@ func (s *siblings) suit(first, second *ir.Value) bool {
 	return true
 }
 
-// rowsKernel is the one of two whose loops a merged kernel has.
-func rowsKernel(a, b *ir.Func) *ir.Func {
-	if a.Nest == ir.NestRows {
-		return a
+// loopsOf is the one of two kernels whose loops a merged kernel has.
+func loopsOf(a, b *ir.Func) *ir.Func {
+	if a.Nest == ir.NestMap {
+		return b
 	}
-	return b
+	return a
+}
+
+// sumsOperand reports whether all that one call does is to sum the columns of an operand of another's matmul, which has no such sum yet.
+func sumsOperand(sum, product *ir.Value) bool {
+	k := product.Kernel
+	if has, _ := k.OperandSum(); k.Nest != ir.NestMatMul || has != nil || sum.Kernel.Nest != ir.NestMap || len(sum.Kernel.Results) > 1 {
+		return false
+	}
+	var same func(x, y *ir.Value) bool
+	same = func(x, y *ir.Value) bool {
+		if x.Op == ir.OpArg && y.Op == ir.OpArg {
+			return sum.Args[slices.Index(sum.Kernel.Args(), x)] == product.Args[slices.Index(k.Args(), y)]
+		}
+		return x.Signature() == y.Signature() && slices.EqualFunc(x.Args, y.Args, same)
+	}
+	return sum.Kernel.Results[0].SummedOperand(k.Values[slices.IndexFunc(k.Values, func(v *ir.Value) bool { return v.Op == ir.OpMatMul })], same) >= 0
 }
 
 func hasViews(k *ir.Func) bool {
@@ -170,7 +190,9 @@ func (s *siblings) fitRows(rows *ir.Func, kernels ...*ir.Func) bool {
 		}
 	}
 	columns := rows.Domain[1]
-	misfit := func(sum *ir.Value) bool { return sum.Size() != sums[0].Size() || sum.Args[0].Dim(1) > s.limits.MaxRun }
+	misfit := func(sum *ir.Value) bool {
+		return sum.Size() != sums[0].Size() || sum.Args[0].Dim(1) > runDown(rows.Domain.Size(), s.limits)
+	}
 	otherLength := func(v *ir.Value) bool { return v.RowLength() > columns }
 	return len(sums) == 0 || len(sums) <= s.limits.MaxColumnSums && s.limits.MinHeldRow <= columns && columns <= s.limits.MaxHeldRow &&
 		columns%s.limits.HeldRowUnit == 0 && !slices.ContainsFunc(sums, misfit) && !slices.ContainsFunc(rows.Values, otherLength)
@@ -198,7 +220,7 @@ func staysInRow(k *ir.Func, param *ir.Value, rows *ir.Func) bool {
 
 // merge makes the second call do the work of both. It returns those results of the first that are still needed, which are now the second's.
 func (s *siblings) merge(first *ir.Value, results []*ir.Value, second *ir.Value) (needed []*ir.Value) {
-	loops := rowsKernel(first.Kernel, second.Kernel)
+	loops := loopsOf(first.Kernel, second.Kernel)
 	merged := &ir.Func{Nest: loops.Nest, Domain: loops.Domain}
 	var args, params []*ir.Value
 	inside, byText, number := map[*ir.Value]*ir.Value{}, map[string]*ir.Value{}, map[*ir.Value]int{}

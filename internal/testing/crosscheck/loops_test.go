@@ -7,8 +7,10 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/program"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes"
 )
 
 // noise has elements of many sizes, so that the order of a sum shows in its bits.
@@ -155,6 +157,69 @@ func TestGPUApproximationsAreWithinTheirBound(t *testing.T) {
 					t.Fatalf("%s times %s, element %d: got %v, want %v", name, factor, i, got, y)
 				}
 			}
+		}
+	}
+}
+
+// The operand is on either side, split along k or not, and its last tile is short. A copy of it is summed alone.
+func TestGPUMatMulSumsAnOperandAsAMapDoes(t *testing.T) {
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		dtype := map[string]ir.DType{"sm_80": ir.BF16, "sm_89": ir.F16, "sm_90a": ir.BF16}[b.to.SM]
+		cases := []struct{ side, terms, other int }{{0, 192, 136}, {1, 128, 72}}
+		if *thorough {
+			b.to.Processors, cases = 16, append(cases, []struct{ side, terms, other int }{{0, 2112, 64}, {1, 2176, 64}}...)
+		} else if b.to.SM == "sm_89" {
+			return // it differs from sm_80 only in its type
+		}
+		for _, c := range cases {
+			given := b.noise(c.terms, 264).Convert(dtype)
+			operands := []*ir.Value{b.integers(dtype, c.terms, c.other), b.integers(dtype, c.terms, c.other)}
+			operands[c.side] = b.given(given)
+			b.result(fmt.Sprint(c), b.Sum(b.Cast(operands[c.side], ir.F32), 0))
+			b.result(fmt.Sprint(c, " product"), b.MatMul(b.SwapAxes(operands[0], 0, 1), operands[1]))
+			runs := b.Reshape(b.Cast(b.given(given), ir.F32), c.terms/ir.OperandRun, ir.OperandRun, 264)
+			b.result(fmt.Sprint(c, " alone"), b.Sum(b.Op(ir.OpKeep, b.Reshape(b.Sum(runs, 1), runs.Dim(0), 264)), 0))
+		}
+		sums := map[string]*ir.Tensor{}
+		x := b.run(t, b.to, func(name string, got, want *ir.Tensor) {
+			agree(t, name, got, want, 1e-5)
+			sums[name] = got
+		}, "split-k", "chunk", "tidy")
+		x.assemble(t, b.to.SM)
+		for i, call := range x.launches(ir.Model, "matmul") {
+			if agree(t, fmt.Sprint(cases[i]), sums[fmt.Sprint(cases[i])], sums[fmt.Sprint(cases[i], " alone")], 0); len(call.Buffers) != 4 {
+				t.Errorf("%+v: the matmul has %d buffers, and so no sums", cases[i], len(call.Buffers))
+			}
+		}
+	})
+}
+
+func TestGPUNeighboursOfLoopsKeepTheBits(t *testing.T) {
+	b := newGPUBench(t, "sm_80")
+	x := b.given(b.noise(8, 264))
+	b.result("rows", b.Sub(x, b.Sum(x, 1)))
+	b.result("columns", b.Sum(b.given(b.noise(70, 8)), 0))
+	b.result("scattered", b.Op(ir.OpScatterAdd, b.given(b.noise(5, 4)), b.integers(ir.I32, 130), b.given(b.noise(130, 4))))
+	m := b.Module.Clone()
+	p, err := passes.RunOnly(m, passes.Job{Target: b.to}, "fuse", "memory")
+	check(t, err)
+	want := newMachine(t, m, p, b.to)
+	want.run(ir.Model)
+	near := map[string][]program.KernelSchedule{}
+	for i, k := range m.Kernels {
+		if near[k.Name] = codegen.Neighbours(k, b.to, p.Kernels[i].Schedule); len(near[k.Name]) < 2 {
+			t.Fatalf("%s has the neighbours %+v", k.Name, near[k.Name])
+		}
+	}
+	for round := range 5 {
+		schedules := codegen.Schedules{}
+		for name, list := range near {
+			schedules[name] = list[round%len(list)]
+		}
+		got := newScheduledMachine(t, m, p, b.to, schedules)
+		got.run(ir.Model)
+		for _, g := range m.WithRole(ir.Output) {
+			agree(t, fmt.Sprint(g.Name, schedules), got.tensor(ir.Output, g.Name), want.tensor(ir.Output, g.Name), 0)
 		}
 	}
 }
