@@ -75,9 +75,10 @@ func (t Target) Tilings(p Product) []Tiling {
 		if add(Tiling{Warps: 4}, [2]int{128, 64}); size == 2 {
 			add(plain, [2]int{192, 128}, [2]int{128, 256}, [2]int{256, 128})
 		}
-	case size == 1: // Each k-tile has partial sums of its own. One warpgroup adds them up while the other multiplies.
+	case size == 1: // Each k-tile has partial sums of its own.
 		add(plain, [2]int{128, 64})
 		add(shared, [2]int{128, 64}, [2]int{128, 128})
+		add(pingPong, [2]int{64, 128})
 	default:
 		add(plain, [2]int{128, 64}, [2]int{128, 192}, [2]int{128, 256})
 		add(shared, [2]int{128, 64}, [2]int{128, 128}, [2]int{128, 192}, [2]int{128, 256}, [2]int{256, 128})

@@ -75,6 +75,8 @@ func (m Machine) Lower(f *ir.Func, s program.KernelSchedule) (*loop.Kernel, prog
 		launch.TensorMaps = append(launch.TensorMaps, t.TensorMap)
 	}
 	k.Kernel.TensorMaps, k.Kernel.Threads = len(k.maps), k.threads
+	// Otherwise ptxas may spill registers, to make room for a second block that shared memory has no room for.
+	k.Kernel.Alone = k.Kernel.Alone || 2*k.Kernel.LocalBytes > m.ProcessorSharedBytes
 	return k.Kernel, launch
 }
 
