@@ -20,6 +20,7 @@ import (
 //	pass the sums through shared memory, and run the epilogue along the rows
 //
 // Fetching computes the operands, and the epilogue the results, whichever cores multiply in between.
+// Where TMA can do the fetching, the block may be [persistent] instead.
 type matMul struct {
 	*kernel
 	tiling
@@ -81,7 +82,7 @@ func (k *kernel) matMulNest() {
 	if mm.a.dtype == ir.F32 {
 		mm.shared = k.Buffer(loop.Local, loop.F32, max(stages, mm.rows*(mm.columns+sumPadding)))
 		mm.cores = scalarCores{matMul: mm, across: 16}
-		mm.unlessSpare(func() { mm.epilogue([]*matMul{mm}, mm.sum()) })
+		mm.unlessSpare(func() { mm.blockEpilogue(mm.sum()) })
 		return
 	}
 	mm.shared = k.Buffer(loop.Local, loop.F32, max(stages, s.Warps*patchSums))
@@ -239,27 +240,23 @@ func (mm *matMul) addKTile(sums []*loop.Value, stage index.Index, meanwhile, fin
 	return partial
 }
 
-// epilogue lays the sums over the stages. One loop then holds the only copy of the ops, and its accesses are wide.
-// The sums are those of one or more products, which are all tiled like mm.
-func (mm *matMul) epilogue(products []*matMul, sums []*loop.Value) {
-	sumAt := func(product int, row, column index.Index) loop.Address {
-		return row.Plus(product*mm.rows).Times(mm.columns+sumPadding).Add(column).In(mm.Builder, mm.shared)
+// blockEpilogue is for float32, whose threads have sums from all over the tile. It lays them over the stages.
+// One loop then holds the only copy of the ops, and its accesses are wide.
+func (mm *matMul) blockEpilogue(sums []*loop.Value) {
+	sumAt := func(row, column index.Index) loop.Address {
+		return row.Times(mm.columns+sumPadding).Add(column).In(mm.Builder, mm.shared)
 	}
-	each := len(sums) / len(products)
 	for i, sum := range sums {
-		row, column := mm.position(i % each)
-		mm.Store(sumAt(i/each, row, column), sum)
+		mm.Store(sumAt(mm.position(i)), sum)
 	}
 	mm.barrier()
 	lanes := mm.schedule.Lanes
-	index.Each(mm.Builder, each/lanes, func(turn index.Index) {
+	index.Each(mm.Builder, len(sums)/lanes, func(turn index.Index) {
 		down, across := turn.Times(mm.threads).Add(mm.thread).DivMod(mm.Builder, mm.columns/lanes)
 		mm.below(mm.a.first.Add(down), mm.m, func(row index.Index) {
 			mm.below(mm.b.first.Div(mm.Builder, lanes).Add(across), mm.n/lanes, func(column index.Index) {
-				for i, p := range products {
-					sum := mm.Load(sumAt(i, down, across.Times(lanes)), lanes)
-					mm.Provide(p.product, func(index.Index) *loop.Value { return sum })
-				}
+				sum := mm.Load(sumAt(down, across.Times(lanes)), lanes)
+				mm.Provide(mm.product, func(index.Index) *loop.Value { return sum })
 				mm.ifOwnRow(row, func() { mm.Point(mm.item.Times(mm.m).Add(row).Times(mm.n).Add(mm.vector(column, lanes))) })
 			})
 		})

@@ -9,8 +9,8 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// This file chooses a matmul's tiles and stages, and says which others are valid.
-// Split-K is not here: it makes a second kernel, so it is a pass.
+// This file makes a matmul's schedule from the tiling that the target's cost model likes best, and says which others are valid.
+// Split-K follows the same model. It makes a second kernel, so it is a pass.
 
 const (
 	maxAccumulators = 128 // in a thread's registers
@@ -75,7 +75,9 @@ func (mm *matMul) stagesFor(s program.KernelSchedule) int {
 func (mm *matMul) epilogueLanes() int {
 	lanes := maxLanes
 	for _, r := range mm.Func.Results {
-		lanes = min(lanes, loop.MaxAccess/r.DType.Size())
+		if r.Size() == mm.product.Size() {
+			lanes = min(lanes, loop.MaxAccess/r.DType.Size())
+		}
 	}
 	return dividing(lanes, mm.n, element.Run(mm.Func))
 }

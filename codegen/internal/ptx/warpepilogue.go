@@ -1,6 +1,7 @@
 package ptx
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/element"
@@ -108,11 +109,10 @@ func (e warpEpilogue) finishPatch(top, left index.Index) {
 			}
 		})
 	}
-	switch conditions := slices.DeleteFunc([]*loop.Value{rowsFit, columnsFit}, func(c *loop.Value) bool { return c == nil }); len(conditions) {
-	case 0:
+	if rowsFit == nil && columnsFit == nil {
 		whole()
-	default:
-		e.If(e.Op(loop.And, conditions[0], conditions[len(conditions)-1]), whole, atEdge)
+	} else {
+		e.If(e.Op(loop.And, cmp.Or(rowsFit, columnsFit), cmp.Or(columnsFit, rowsFit)), whole, atEdge)
 	}
 }
 
@@ -181,7 +181,9 @@ func (mm *matMul) epilogueCost() (instructions, bytes int) {
 		}
 	}
 	for _, r := range mm.Func.Results {
-		bytes += r.DType.Size()
+		if r.Size() == mm.product.Size() {
+			bytes += r.DType.Size()
+		}
 	}
 	return instructions, bytes
 }
