@@ -312,3 +312,12 @@ func TestMatMulInEveryNeighbourKeepsItsBits(t *testing.T) {
 		}
 	}
 }
+
+func TestSplitKKeepsALimitOnRows(t *testing.T) {
+	b := newGPUBench(t, "sm_90a")
+	b.to.Processors = 3
+	b.limited(ir.BF16, 16, 8, 3080, []int{9}, nil)
+	if kernels := b.check("split-k").program.Kernels; len(kernels) != 2 || kernels[0].Tasks != 3 {
+		t.Errorf("the product is not cut for 3 processors: %+v", kernels)
+	}
+}
