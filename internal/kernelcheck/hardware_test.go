@@ -195,6 +195,21 @@ func TestSamplesReachEveryTileAndFragment(t *testing.T) {
 	}
 }
 
+func TestAResultMayBeLargerThanTheDomain(t *testing.T) {
+	trial, p := trialOf(t, `kernel @k matmul[1,16,8] {
+		%a = arg : bf16[16,1088]
+		%b = arg : bf16[1088,8]
+		%c = matmul %a, %b
+		%wide = cast %b : f32[1088,8]
+		%runs = reshape %wide : f32[17,64,8]
+		%sums = reduce_sum %runs axes=[1]
+		yield %c, %sums
+	}`)
+	if c, err := trial.Check(t.Context(), Interpreting(trial, p)); err != nil || c.Compared != c.Elements {
+		t.Errorf("%v, with %+v", err, c)
+	}
+}
+
 func TestVacuousResultsAreNoticed(t *testing.T) {
 	trial, p := trialOf(t, `kernel @k map[64] {
 		%x = arg : f32[64]

@@ -58,6 +58,9 @@ func takeSamples(e *evaluator, schedule program.KernelSchedule) [][]sample {
 	}
 	samples := make([][]sample, len(s.found))
 	for i, found := range s.found {
+		if result := e.kernel.Results[i]; !s.followsPoints(result) {
+			s.takeApart(i, result)
+		}
 		for _, at := range slices.Sorted(maps.Keys(found)) {
 			samples[i] = append(samples[i], sample{at, found[at]})
 		}
@@ -89,12 +92,29 @@ func (s *sampler) updatedPoints() (points []int) {
 	return points
 }
 
-// take evaluates every result at a point.
+// followsPoints reports whether each point of the domain has one element of a result. The sums of a matmul's operand do not.
+func (s *sampler) followsPoints(result *ir.Value) bool {
+	n := result.Size()
+	return n == s.kernel.Domain.Size() || s.kernel.Nest != ir.NestMatMul && n == s.batch*s.rows || s.kernel.SumsColumns(result)
+}
+
+// takeApart samples a result that does not follow the points.
+func (s *sampler) takeApart(i int, result *ir.Value) {
+	for positions := newAxis(result.Size(), 0); !positions.isSpent() && len(positions.taken) < maxPoints/8; {
+		at := positions.next()
+		s.found[i][at] = s.of[result](at)
+	}
+}
+
+// take evaluates the results at a point.
 func (s *sampler) take(point int) {
 	if s.points++; point < 0 || point >= s.inUse {
 		return
 	}
 	for i, result := range s.kernel.Results {
+		if !s.followsPoints(result) {
+			continue
+		}
 		share := s.kernel.Domain.Size() / result.Size()
 		at := point / share
 		if s.kernel.SumsColumns(result) { // each element needs a whole run of rows, so a large kernel gets only the first and the last
