@@ -109,25 +109,69 @@ func (c *chain) findSoftmax() {
 	c.softmax, c.copies[oriented{Value: weights}] = s, s.weights
 
 	// The fused form rounds the shift apart from the logit. Beside a bias such as -1e30, that would be more than all their difference.
-	product, scale := scaled(logits)
+	unbiased, visible := c.splitMask(logits)
+	product, scale := scaled(unbiased)
 	if !c.onTensorCores() || !product.Transient {
 		s.logits, s.shift = c.copyOf(oriented{Value: logits}), c.copyOf(oriented{Value: shift})
 		return
 	}
-	with := func(op ir.Op, x *ir.Value, number float64) *ir.Value {
-		constant := &ir.Value{Op: ir.OpConst, Type: ir.TypeOf(ir.F32), Attrs: ir.Attrs{Data: ir.TensorOf(ir.TypeOf(ir.F32), number)}}
-		v := &ir.Value{Op: op, Type: x.Type, Args: []*ir.Value{x, constant}}
-		c.loaded[v] = c.loaded[x]
-		return v
+	if visible != nil {
+		product = c.derive(ir.Value{Op: ir.OpSelect, Type: product.Type}, visible, product, scalarOf(math.Inf(-1)))
 	}
-	offset := with(ir.OpMin, with(ir.OpMul, shift, -math.Log2E), math.MaxFloat32) // finite, even for a row that has met no key
-	s.logits, s.scale, s.offset = product, scale, c.copyOf(oriented{Value: offset})
+	offset := c.derive(ir.Value{Op: ir.OpMul, Type: shift.Type}, shift, scalarOf(-math.Log2E))
+	offset = c.derive(ir.Value{Op: ir.OpMin, Type: shift.Type}, offset, scalarOf(math.MaxFloat32)) // even for a row that has met no key
+	s.logits, s.scale, s.offset = c.copyOf(oriented{Value: product}), scale, c.copyOf(oriented{Value: offset})
+}
+
+// derive makes an op that the kernel does not have.
+func (c *chain) derive(v ir.Value, args ...*ir.Value) *ir.Value {
+	v.Args = args
+	for _, arg := range args {
+		c.loaded[&v] = c.loaded[&v] || c.loaded[arg]
+		if c.transients[arg] != nil {
+			c.transients[&v] = c.transients[arg]
+		}
+	}
+	return &v
+}
+
+func scalarOf(x float64) *ir.Value {
+	return &ir.Value{Op: ir.OpConst, Type: ir.TypeOf(ir.F32), Attrs: ir.Attrs{Data: ir.TensorOf(ir.TypeOf(ir.F32), x)}}
+}
+
+// splitMask takes from some logits a bias that is either zero or -inf, and gives the condition that it is zero.
+func (c *chain) splitMask(logits *ir.Value) (unbiased, visible *ir.Value) {
+	if logits.Op == ir.OpAdd {
+		if visible = c.conditionOf(logits.Args[1]); visible != nil {
+			return logits.Args[0], visible
+		}
+	}
+	return logits, nil
+}
+
+func (c *chain) conditionOf(bias *ir.Value) *ir.Value {
+	switch bias.Op {
+	case ir.OpSelect:
+		if isAll(bias.Args[1], 0) && isAll(bias.Args[2], math.Inf(-1)) && bias.Args[0].Shape.Equal(bias.Shape) {
+			return bias.Args[0]
+		}
+	case ir.OpBroadcast, ir.OpReshape, ir.OpTranspose:
+		if visible := c.conditionOf(bias.Args[0]); visible != nil {
+			return c.derive(ir.Value{Op: bias.Op, Type: ir.TypeOf(ir.Bool, bias.Shape...), Attrs: bias.Attrs}, visible)
+		}
+	}
+	return nil
+}
+
+func isAll(v *ir.Value, x float64) bool {
+	own, isConstant := v.Splat()
+	return isConstant && own == x
 }
 
 // scaled splits a positive factor off a value.
 func scaled(v *ir.Value) (unscaled *ir.Value, factor float64) {
 	if v.Op == ir.OpMul {
-		if factor, constant := v.Args[1].Splat(); constant && factor > 0 {
+		if factor, isConstant := v.Args[1].Splat(); isConstant && factor > 0 {
 			return v.Args[0], factor
 		}
 	}
@@ -140,8 +184,7 @@ func isMultipleOf(weights, v *ir.Value) bool {
 	case ir.OpMul, ir.OpCast:
 		return slices.ContainsFunc(v.Args, func(factor *ir.Value) bool { return isMultipleOf(weights, factor) })
 	case ir.OpSelect:
-		otherwise, constant := v.Args[2].Splat()
-		return constant && otherwise == 0 && isMultipleOf(weights, v.Args[1])
+		return isAll(v.Args[2], 0) && isMultipleOf(weights, v.Args[1])
 	}
 	return v == weights
 }

@@ -42,7 +42,8 @@ func (c *chain) persist() {
 		keyThreads = min(c.columns, 2*warpSize)
 	}
 	f := ringFeed{chain: c, rowRing: c.newRing(1, 1, c.schedule.Warps), keyRing: c.newRing(c.stages, 1+keyThreads, c.schedule.Warps)}
-	c.specialise(c.producerRegisters(), func() {
+	const producerRegisters = 24 // which leaves the consumers 240
+	c.specialise(producerRegisters, func() {
 		f.onWarps(0, warpSize, f.loadTiles)
 		if keyThreads > 0 {
 			f.onWarps(2, keyThreads, func() { f.eachTile(ringFeed.stageKeys) })

@@ -13,6 +13,7 @@ import (
 
 const (
 	maxChainStages = 4
+	laggingStages  = 3 // one for the products, one for the scores, and one to fetch
 	maxChainRows   = 128
 	minKeys        = 32 // in a k-tile, so that each thread has a whole piece to fetch
 	maxKeys        = 128
@@ -32,13 +33,13 @@ func (c *chain) choose() program.KernelSchedule {
 	case !c.onTensorCores():
 		wanted = append(wanted, tile(64, 32, 4, 2), tile(64, 32, 4, 1), tile(32, 32, 2, 1), tile(16, 32, 1, 1))
 	case c.usesWarpGroups():
-		return c.chooseForGroups(tile(128, 128, 8, 3))
+		return c.chooseForGroups(tile(maxChainRows, maxKeys, maxWarps, laggingStages))
 	default: // with 32 rows, a warp uses twice each fragment that it loads
 		wanted = append(wanted, tile(128, 64, 4, 2), tile(128, 32, 4, 2), tile(128, 64, 8, 2), tile(128, 32, 8, 2), tile(64, 32, 4, 2), tile(64, 32, 4, 1))
 	}
 	wanted = slices.DeleteFunc(wanted, func(s program.KernelSchedule) bool {
 		c.follow(s)
-		return c.sharedBytes() > c.SharedBytes || s.TileColumns*s.TileRows > minKeys*s.Warps*fragmentRows && c.registers(false) > c.registerBudget()
+		return c.sharedBytes() > c.SharedBytes || !c.fitsRegisters()
 	})
 	if len(wanted) == 0 {
 		ir.Fail("the operands of the chain do not fit in shared memory")
@@ -51,21 +52,24 @@ func (c *chain) choose() program.KernelSchedule {
 	return s
 }
 
-// chooseForGroups narrows a k-tile until the products can lag. Below 64 keys, wgmma would wait for shared memory.
+// chooseForGroups takes the widest k-tile if the products can lag behind it, and neither a mask nor the edge may hide much of it.
+// It takes the narrowest only if it must, for wgmma would then wait for shared memory.
 func (c *chain) chooseForGroups(s program.KernelSchedule) program.KernelSchedule {
-	if c.follow(s); s.TileColumns == maxKeys && (c.registers(true) > c.registerBudget() || c.sharedBytes() > c.SharedBytes) {
-		s.TileColumns /= 2
-	}
-	if c.follow(s); c.registers(false) > c.registerBudget() {
-		s.TileColumns = minKeys
-	}
 	if c.wantsFewerRows() {
 		s.TileRows, s.Warps = maxChainRows/2, groupWarps
 	}
-	c.follow(s)
-	s.Persistent, s.Stages = c.tensorMaps() != nil, maxChainStages
-	if !s.Persistent {
-		s.Stages = min(3, c.kTiles())
+	for ; ; s.TileColumns /= 2 {
+		c.follow(s)
+		s.Persistent = c.tensorMaps() != nil
+		c.follow(s)
+		isWidest := s.TileColumns == maxKeys
+		unsuited := isWidest && (c.loadsBounds() || c.k > maxKeys && c.k%maxKeys != 0 || c.sharedBytes() > c.SharedBytes)
+		if s.TileColumns == minKeys || !unsuited && c.registers(isWidest) <= c.registerBudget() {
+			break
+		}
+	}
+	if s.Stages = maxChainStages; !s.Persistent {
+		s.Stages = min(laggingStages, c.kTiles())
 	}
 	for c.follow(s); c.sharedBytes() > c.SharedBytes; c.follow(s) {
 		s.Stages--
@@ -107,28 +111,28 @@ func (c *chain) registers(lagging bool) (n int) {
 	return n + held
 }
 
+// fitsRegisters is true at least of the smallest tile that a warp can have.
+func (c *chain) fitsRegisters() bool {
+	return c.registers(false) <= c.registerBudget() || c.columns == minKeys && c.rows == c.schedule.Warps*fragmentRows
+}
+
 // registerBudget leaves the rest of a thread's registers for addresses, and for the steps from a score to its terms.
+// The figures are where ptxas begins to spill.
 func (c *chain) registerBudget() int {
 	switch {
 	case c.isHeavy:
-		return 160
-	case !c.usesWarpGroups(): // its operands pass through registers too
-		return 192
+		return 144
+	case c.schedule.Persistent: // its operands need no addresses
+		return 208
+	case c.loadsBounds():
+		return 168
 	}
-	return 208
+	return 176
 }
 
-// producerRegisters leaves the consumers 240 each, if they need that many, and otherwise 232.
-func (c *chain) producerRegisters() int {
-	if len(c.perKey) == 0 || c.registers(c.lags()) > 176 {
-		return 24
-	}
-	return 40
-}
-
-// lags reports whether the products run a step behind the scores. That holds a stage for a step longer.
+// lags reports whether the products run a step behind the scores. Two k-tiles leave no loop to gain in.
 func (c *chain) lags() bool {
-	return c.usesWarpGroups() && len(c.products) > 0 && c.stages > 2 && c.registers(true) <= c.registerBudget()
+	return c.usesWarpGroups() && len(c.products) > 0 && c.stages >= laggingStages && c.kTiles() > 2 && c.registers(true) <= c.registerBudget()
 }
 
 func (c *chain) canTakeTurns() bool {
@@ -159,7 +163,7 @@ func (c *chain) check(s *schedule.Checker) {
 	}
 	s.Multiple(&s.Stages, 1, maxChainStages)
 	c.follow(s.KernelSchedule)
-	s.Require(&s.TileColumns, c.registers(false) <= max(c.registerBudget(), 192), "few enough for the sums to fit in registers")
+	s.Require(&s.TileColumns, c.fitsRegisters(), "few enough for the sums to fit in registers")
 	s.Require(&s.Persistent, !s.Persistent || c.tensorMaps() != nil, "left out, for TMA cannot copy the operands")
 	s.Require(&s.PingPong, !s.PingPong || c.canTakeTurns(), "left out, unless a persistent block has 8 warps, and room for its products to lag")
 }

@@ -104,9 +104,9 @@ func (a attention) build() *ir.Module {
 		attrs.Rate = 0.25
 	}
 	y := b.Attention(q, grouped(k), grouped(v), bias, attrs)
-	y = b.SwapAxes(b.Cast(b.Cast(y, a.dtype), y.DType), 0, 1)
+	y = b.Cast(b.SwapAxes(b.Cast(y, a.dtype), 0, 1), y.DType)
 	b.result("y", y)
-	b.Store(b.Module.Declare(ir.Control, "objective", ir.TypeOf(y.DType)), b.Total(b.Mul(y, b.given(noise(y.Shape...)))))
+	b.Store(b.Module.Declare(ir.Control, "objective", ir.TypeOf(y.DType)), b.Total(b.Mul(y, b.Cast(b.given(noise(y.Shape...).Convert(a.dtype)), y.DType))))
 	return b.Module
 }
 
@@ -132,7 +132,7 @@ func (a attention) samples(b bench) *ir.Value {
 	sample := func(token int) int { return min(token, a.keys-1) / sampleLength }
 	same := b.Op(ir.OpEq, tokens(ir.I64, a.keys, sample), b.Reshape(tokens(ir.I64, a.queries, sample), a.queries, 1))
 	visible := b.Op(ir.OpAnd, same, tokens(ir.Bool, a.keys, func(token int) int { return min((token+1)%7, 1) }))
-	return b.Select(visible, b.Scalar(a.dtype.Accumulator(), 0), b.Scalar(a.dtype.Accumulator(), -math.MaxFloat32))
+	return b.Select(visible, b.Scalar(a.dtype.Accumulator(), 0), b.Scalar(a.dtype.Accumulator(), math.Inf(-1)))
 }
 
 func (a attention) compile(t tester, to target.Target) (*ir.Module, *machine) {
@@ -181,7 +181,7 @@ var attentions = map[string][]attention{
 	},
 	"sm_90a": {
 		{dtype: ir.BF16, heads: 1, group: 1, queries: 70, keys: 70, width: 128, values: 128, causal: true, mask: padding},
-		{dtype: ir.BF16, heads: 1, group: 2, queries: 136, keys: 136, width: 8, values: 8, causal: true},
+		{dtype: ir.BF16, heads: 1, group: 2, queries: 264, keys: 264, width: 8, values: 8, causal: true},
 		{dtype: ir.F16, heads: 2, group: 1, queries: 16, keys: 66, width: 20, values: 20, keysTransposed: true},
 	},
 }
