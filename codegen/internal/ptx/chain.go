@@ -147,7 +147,9 @@ func (c *chain) follow(s program.KernelSchedule) {
 		case p.usesWarpGroups():
 			p.cores = groupCores{p}
 		default:
-			p.columns = min(p.columns, index.CeilDiv(p.n, 2*fragmentColumns)*2*fragmentColumns)
+			if !p.product.Transient { // whose A is a whole k-tile of scores
+				p.columns = index.CeilDiv(p.n, 2*fragmentColumns) * 2 * fragmentColumns
+			}
 			p.cores = warpCores{matMul: p, height: c.rows / s.Warps, width: p.columns}
 		}
 	}

@@ -171,7 +171,7 @@ func resultsOf(m *ir.Module) []*ir.Global {
 // Between them these take each way of tiling and of fetching, on each kind of cores.
 var attentions = map[string][]attention{
 	"sm_80": {
-		{dtype: ir.BF16, heads: 1, group: 2, queries: 80, keys: 80, width: 64, values: 64, causal: true},
+		{dtype: ir.BF16, heads: 1, group: 2, queries: 80, keys: 40, width: 64, values: 64, causal: true},
 		{dtype: ir.F16, heads: 1, group: 1, queries: 19, keys: 71, width: 80, values: 128, drops: true, mask: blindQuery},
 	},
 	"sm_89": {
