@@ -165,6 +165,7 @@ func (e *Engine) meetIf(ctx context.Context, writesCommon bool) error {
 }
 
 // Close frees the engine's memory and threads. The group stays open.
+// Under NCCL it waits for the other ranks to close their engines, unless one has failed.
 func (e *Engine) Close() error {
 	if e.tensors == nil {
 		return nil
