@@ -250,3 +250,34 @@ func TestAFolderThatOffloadsResumesFromASnapshot(t *testing.T) {
 		t.Fatal(err)
 	}
 }
+
+// On compute capability 9.0 these matmuls take tensor maps, which a graph's nodes and single launches must both carry.
+func TestWideMatMulsTrainWithGraphsAndWithout(t *testing.T) {
+	const samples, width = 128, 128
+	x, numbers := ir.NewTensor(ir.TypeOf(ir.F32, samples, width)), rand.New(rand.NewPCG(3, 4))
+	for i := range x.Size() {
+		x.SetFloat(i, numbers.NormFloat64())
+	}
+	on := func(device dscc.Device) (h history) {
+		model := must(nn.MLP(nn.MLPConfig{Batch: samples, Sizes: []int{width, width}}))
+		p := must(dscc.Compile(model, dscc.Job{Device: device, Loss: passes.MSE, Set: strings.Fields(bf16 + "optimizer.type=SGD optimizer.params.lr=1 gradient_clipping=9")}))
+		defer p.Close()
+		err := p.Run(t.Context(), dscc.RunOptions{}, func(ctx context.Context, e *runtime.Engine) (err error) {
+			h.First = must(e.Weights(ctx))
+			for range 2 {
+				result := must(e.TrainBatch(ctx, func(int) runtime.Batch { return runtime.Tensors{"x": x, "labels": x} }))
+				h.Losses, h.Norms = append(h.Losses, result.Loss), append(h.Norms, result.GradNorm)
+			}
+			h.Last, err = e.Weights(ctx)
+			return err
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+		return h
+	}
+	got := on(dscc.CUDA)
+	wantNear(t, got, on(dscc.CPU), in16Bits)
+	t.Setenv("DSCC_CUDA_GRAPHS", "0")
+	wantSame(t, "launching each kernel by itself", on(dscc.CUDA), got)
+}
