@@ -251,21 +251,20 @@ func TestAFolderThatOffloadsResumesFromASnapshot(t *testing.T) {
 	}
 }
 
-// On compute capability 9.0 these matmuls take tensor maps, which a graph's nodes and single launches must both carry.
-func TestWideMatMulsTrainWithGraphsAndWithout(t *testing.T) {
-	const samples, width = 128, 128
-	x, numbers := ir.NewTensor(ir.TypeOf(ir.F32, samples, width)), rand.New(rand.NewPCG(3, 4))
-	for i := range x.Size() {
-		x.SetFloat(i, numbers.NormFloat64())
+// On compute capability 9.0 this attention takes tensor maps, which a graph's nodes and single launches must both carry.
+func TestAWideHeadTrainsWithGraphsAndWithout(t *testing.T) {
+	wide := nn.GPTConfig{Batch: 1, Context: 128, Vocab: 16, Width: 64, Heads: 1, Layers: 1, Seed: 1}
+	tokens, numbers := ir.NewTensor(ir.TypeOf(ir.I64, wide.Batch, wide.Context)), rand.New(rand.NewPCG(3, 4))
+	for i := range tokens.Size() {
+		tokens.SetInt(i, numbers.Int64N(int64(wide.Vocab)))
 	}
 	on := func(device dscc.Device) (h history) {
-		model := must(nn.MLP(nn.MLPConfig{Batch: samples, Sizes: []int{width, width}}))
-		p := must(dscc.Compile(model, dscc.Job{Device: device, Loss: passes.MSE, Set: strings.Fields(bf16 + "optimizer.type=SGD optimizer.params.lr=1 gradient_clipping=9")}))
+		p := must(dscc.Compile(must(nn.GPT(wide)), dscc.Job{Device: device, Loss: passes.CausalLM, Set: strings.Fields(adam + bf16 + "gradient_accumulation_steps=1")}))
 		defer p.Close()
 		err := p.Run(t.Context(), dscc.RunOptions{}, func(ctx context.Context, e *runtime.Engine) (err error) {
 			h.First = must(e.Weights(ctx))
 			for range 2 {
-				result := must(e.TrainBatch(ctx, func(int) runtime.Batch { return runtime.Tensors{"x": x, "labels": x} }))
+				result := must(e.TrainBatch(ctx, func(int) runtime.Batch { return runtime.Tensors{"input_ids": tokens} }))
 				h.Losses, h.Norms = append(h.Losses, result.Loss), append(h.Norms, result.GradNorm)
 			}
 			h.Last, err = e.Weights(ctx)
