@@ -8,7 +8,7 @@ import (
 
 // alignRows gives a margin to the rows that a GPU could not copy in aligned pieces, such as those of 50257 logits.
 // A product gets more columns, and the elementwise ops after it run over them too. Whatever else reads such a value
-// reads a slice of it, so the margin may hold anything. State keeps its shape.
+// reads a slice of it, so the margin may hold anything, unless it is cleared. State keeps its shape.
 //
 //	matmul(f(matmul(h, wᵀ)), w)  →  matmul(slice(f(matmul(h, pad(wᵀ)))), w)
 func alignRows(c *compilation) {
@@ -17,13 +17,22 @@ func alignRows(c *compilation) {
 		return
 	}
 	for _, f := range c.Funcs {
-		a := aligner{piece: piece, transients: f.Transients(), widened: map[*ir.Value]*ir.Value{}, copies: map[*ir.Value]*ir.Value{}}
-		region := a.findRegion(f)
+		a := aligner{piece: piece, transients: f.Transients(), widened: map[*ir.Value]*ir.Value{}, copies: map[*ir.Value]*ir.Value{},
+			cleared: map[*ir.Value]bool{}}
+		region, zeroed := a.findRegion(f), map[*ir.Value]bool{}
+		for _, v := range f.Values {
+			if a.multipliesLarge(v) && region[v.Args[0]] && !c.Target.GPU().HasWarpGroups {
+				zeroed[beneathKeep(v.Args[0])] = true
+			}
+		}
 		f.Edit(c.Module, func(b *ir.Builder, v *ir.Value) *ir.Value {
 			if a.Builder = b; a.multipliesLarge(v) {
 				v.Args[0], v.Args[1] = a.operand(v.Args[0], v.Dim(-1)), a.operand(v.Args[1], v.Dim(-2))
+				a.sumOverMargin(v)
 			}
 			switch last := v.Rank() - 1; {
+			case zeroed[v] && region[v]:
+				return b.Narrow(a.clearMargin(a.widen(v), v.Dim(-1)), -1, 0, v.Dim(-1))
 			case region[v]:
 				return b.Narrow(a.widen(v), -1, 0, v.Dim(-1))
 			case v.Op.Class() == ir.Reduction && dropsMargin(v.Args[0]) && len(v.Axes) > 1 && slices.Contains(v.Axes, last):
@@ -60,6 +69,7 @@ type aligner struct {
 	piece           int // bytes
 	transients      ir.Transients
 	widened, copies map[*ir.Value]*ir.Value
+	cleared         map[*ir.Value]bool // values whose margin is zeros
 }
 
 func (a *aligner) multipliesLarge(v *ir.Value) bool {
@@ -144,10 +154,10 @@ func (a *aligner) pad(v *ir.Value) *ir.Value { return a.Frame(v, -1, 0, withMarg
 func (a *aligner) operand(v *ir.Value, uses int) *ir.Value {
 	const leastUses = 256
 	w := weightBeneath(v)
-	switch last := v.Rank() - 1; {
+	switch {
 	case uses < leastUses || w != nil && w.DType.IsQuantized():
 		return v
-	case v.Op == ir.OpTranspose && v.Axes[last-1] == last && slices.IsSorted(slices.Delete(slices.Clone(v.Axes), last-1, last)):
+	case swapsLastAxes(v):
 		if x := a.operand(v.Args[0], uses); x != v.Args[0] {
 			return a.Transpose(x, v.Axes...)
 		}
@@ -155,7 +165,40 @@ func (a *aligner) operand(v *ir.Value, uses int) *ir.Value {
 	case v.Op.Class() == ir.View && v.Op != ir.OpReshape || !a.misaligned(v.Dim(-1), v.DType):
 		return v
 	case a.copies[v] == nil:
-		a.copies[v] = a.Narrow(a.Op(ir.OpCopy, a.pad(v)), -1, 0, v.Dim(-1))
+		padded := a.Op(ir.OpCopy, a.pad(v))
+		a.copies[v], a.cleared[padded] = a.Narrow(padded, -1, 0, v.Dim(-1)), true
 	}
 	return a.copies[v]
+}
+
+func beneathKeep(v *ir.Value) *ir.Value {
+	if v.Op == ir.OpKeep {
+		return v.Args[0]
+	}
+	return v
+}
+
+// clearMargin is for a GPU without tensor maps. Its copies could not end a row within a piece, once split-k has padded that row again.
+func (a *aligner) clearMargin(v *ir.Value, columns int) *ir.Value {
+	v = a.Where(a.Op(ir.OpLt, a.Iota(ir.TypeOf(ir.I32, v.Dim(-1)), 0), a.Scalar(ir.I32, float64(columns))), v)
+	a.cleared[v] = true
+	return v
+}
+
+// sumOverMargin lets a product's terms run on over a margin of zeros, so that its k is aligned too.
+func (a *aligner) sumOverMargin(product *ir.Value) {
+	isCleared := func(v *ir.Value) bool { return dropsMargin(v) && a.cleared[beneathKeep(v.Args[0])] }
+	left, right := product.Args[0], product.Args[1]
+	if !isCleared(left) {
+		return
+	}
+	product.Args[0], product.Args[1] = left.Args[0], a.Frame(right, -2, 0, left.Args[0].Dim(-1))
+	if swapsLastAxes(right) && isCleared(right.Args[0]) {
+		product.Args[1] = a.Transpose(right.Args[0].Args[0], right.Axes...)
+	}
+}
+
+func swapsLastAxes(v *ir.Value) bool {
+	last := v.Rank() - 1
+	return v.Op == ir.OpTranspose && slices.Equal(v.Axes, append(ir.AxisRange(0, last-1), last, last-1))
 }

@@ -96,10 +96,3 @@ func repeatOn(b *ir.Builder, step, matrix *ir.Value) *ir.Value {
 	}
 	return b.Emit(dup)
 }
-
-// sumsBefore is the sum of what comes before each element in its row. It takes n² steps for a row, so rows should be short.
-func sumsBefore(b *ir.Builder, x *ir.Value) *ir.Value {
-	n := x.Dim(1)
-	earlier := b.Op(ir.OpLt, b.Iota(ir.TypeOf(ir.I32, n), 0), b.Iota(ir.TypeOf(ir.I32, n, 1), 0))
-	return b.Reshape(b.Sum(b.Where(earlier, b.Reshape(x, x.Dim(0), 1, n)), 2), x.Shape...)
-}

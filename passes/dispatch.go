@@ -58,8 +58,9 @@ func newExchange(b *ir.Builder, ends *ir.Value, rows int, group string, ranks in
 
 // runEnds is where each of some runs ends, given their lengths.
 func runEnds(b *ir.Builder, lengths *ir.Value) *ir.Value {
-	lengths = b.Reshape(lengths, 1, lengths.Size())
-	return b.Reshape(b.Add(sumsBefore(b, lengths), lengths), lengths.Size())
+	n := lengths.Size() // which is small, for this takes n² steps
+	reached := b.Op(ir.OpLe, b.Iota(ir.TypeOf(ir.I32, n), 0), b.Iota(ir.TypeOf(ir.I32, n, 1), 0))
+	return b.Reshape(b.Sum(b.Where(reached, b.Reshape(lengths, 1, n)), 1), n)
 }
 
 // dispatch gives this rank the rows of x that are for its experts, from all ranks. What was combined is here already.

@@ -20,7 +20,7 @@ func (k *kernel) rowsNest() {
 	k.below(k.block.Times(teams).Add(team), runs, func(i index.Index) {
 		k.ifInUse(k.block.Times(teams), runs, func() { // which all the block's threads agree on
 			if len(sums) == 0 {
-				k.finishRow(i, heldTurns, func([]turn) {})
+				k.finishRow(i, k.turnsInFlight(), func([]turn) {})
 			} else {
 				k.sumDownRun(sums, i, run)
 			}
@@ -174,7 +174,7 @@ func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Va
 func (k *kernel) reduceTogether(n int, reductions ...reduction) []*loop.Value {
 	team, lanes := min(rowTeam(n), k.team), rowLanes(n)
 	over := func(first, count, lanes int, partials []*loop.Value) []*loop.Value {
-		return k.takeTurns(count, team, heldTurns, partials, func(turns []turn, partials []*loop.Value) []*loop.Value {
+		return k.takeTurns(count, team, k.turnsInFlight(), partials, func(turns []turn, partials []*loop.Value) []*loop.Value {
 			partials = slices.Clone(partials)
 			for _, t := range turns {
 				for i, r := range reductions {

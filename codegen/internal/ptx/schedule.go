@@ -39,7 +39,6 @@ func (m Machine) Choose(f *ir.Func) program.KernelSchedule {
 // How many threads share a reduction, and so the order of its terms, is chosen from its shape alone.
 // Whatever else is fused with it, it gives the same bits.
 const (
-	heldTurns   = 4    // vectors of a row that a thread loads at once, and keeps in registers if they are all it has
 	largestTeam = 1024 // the most threads in a block
 	longRow     = 1 << 14
 	shortColumn = ir.OperandRun // up to this, one thread sums a column
@@ -61,6 +60,14 @@ func rowTeam(length int) int {
 		return powerOfTwoFrom(vectors)
 	}
 	return min(max(powerOfTwoFrom(index.CeilDiv(vectors, turns)), warpSize), blockThreads)
+}
+
+// turnsInFlight is how many vectors of a row a thread loads at once. Each thread of the largest team has only 64 registers.
+func (k *kernel) turnsInFlight() int {
+	if k.team == largestTeam {
+		return 2
+	}
+	return 4
 }
 
 // rowLanes is the widest vector. A short row has one that divides it, and a longer one may leave some terms over.
