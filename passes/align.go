@@ -197,8 +197,3 @@ func (a *aligner) sumOverMargin(product *ir.Value) {
 		product.Args[1] = a.Transpose(right.Args[0].Args[0], right.Axes...)
 	}
 }
-
-func swapsLastAxes(v *ir.Value) bool {
-	last := v.Rank() - 1
-	return v.Op == ir.OpTranspose && slices.Equal(v.Axes, append(ir.AxisRange(0, last-1), last, last-1))
-}

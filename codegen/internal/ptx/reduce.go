@@ -158,7 +158,7 @@ func (k *kernel) provideReductions(row index.Index) {
 			k.Provide(pass[i], func(index.Index) *loop.Value { return total })
 		}
 		left = slices.DeleteFunc(left, func(v *ir.Value) bool { return slices.Contains(pass, v) })
-		if len(left) == 0 && rowTeam(n) <= warpSize && warpSize < k.team { // each warp has read the whole row, which results may overwrite
+		if len(left) == 0 && k.rowTeam(n) <= warpSize && warpSize < k.team { // each warp has read the whole row, which results may overwrite
 			k.barrier()
 		}
 	}
@@ -172,7 +172,7 @@ func (k *kernel) Reduce(n int, m element.Monoid, term func(index.Index) *loop.Va
 // reduceTogether keeps a partial result in each lane of each thread. It folds a thread's lanes, adds the terms that
 // fill no vector, and folds a warp's threads in a butterfly, and then a block's warps through shared memory.
 func (k *kernel) reduceTogether(n int, reductions ...reduction) []*loop.Value {
-	team, lanes := min(rowTeam(n), k.team), rowLanes(n)
+	team, lanes := min(k.rowTeam(n), k.team), rowLanes(n)
 	over := func(first, count, lanes int, partials []*loop.Value) []*loop.Value {
 		return k.takeTurns(count, team, k.turnsInFlight(), partials, func(turns []turn, partials []*loop.Value) []*loop.Value {
 			partials = slices.Clone(partials)

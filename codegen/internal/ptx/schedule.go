@@ -46,15 +46,15 @@ const (
 	manyColumns = 1 << 16 // give every processor work, even with one thread for each vector of them
 )
 
-// rowTeam is as many threads as keep a row in their registers, up to a usual block. A long row is read again for each
-// pass, so it gets a larger team: fewer rows are then under way, and they stay in the second-level cache.
-func rowTeam(length int) int {
+// rowTeam is as many threads as keep a row in their registers, up to a usual block. Long rows are read again for each
+// pass, so they get larger teams: fewer rows are then under way, and they stay in the second-level cache.
+func (k *kernel) rowTeam(length int) int {
 	const turns = 3 // more would leave no registers for the sums of columns
 	vectors := length / rowLanes(length)
 	switch {
-	case length >= 4*longRow:
+	case length >= 4*longRow && k.Func.Domain[0] > 1:
 		return largestTeam
-	case length >= longRow:
+	case length >= longRow && k.Func.Domain[0] > 1:
 		return largestTeam / 2
 	case vectors <= warpSize:
 		return powerOfTwoFrom(vectors)
@@ -82,9 +82,9 @@ func powerOfTwoFrom(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }
 
 func (k *kernel) chooseRows() program.KernelSchedule {
 	rows, columns := k.Func.Domain[0], k.Func.Domain[1]
-	s := program.KernelSchedule{Lanes: dividing(maxLanes, columns, element.Run(k.Func)), Team: rowTeam(columns)}
+	s := program.KernelSchedule{Lanes: dividing(maxLanes, columns, element.Run(k.Func)), Team: k.rowTeam(columns)}
 	for _, v := range k.Func.Values {
-		s.Team = max(s.Team, rowTeam(v.RowLength()))
+		s.Team = max(s.Team, k.rowTeam(v.RowLength()))
 	}
 	if rows*s.Team%warpSize != 0 { // all the threads of a warp must reach its shuffles
 		s.Team = warpSize
