@@ -9,8 +9,11 @@ import (
 
 	"github.com/dscc-dev/dscc/codegen"
 	"github.com/dscc-dev/dscc/internal/program"
+	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/ir/nn"
 	"github.com/dscc-dev/dscc/passes"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // noise has elements of many sizes, so that the order of a sum shows in its bits.
@@ -220,6 +223,43 @@ func TestGPUNeighboursOfLoopsKeepTheBits(t *testing.T) {
 		got.run(ir.Model)
 		for _, g := range m.WithRole(ir.Output) {
 			agree(t, fmt.Sprint(g.Name, schedules), got.tensor(ir.Output, g.Name), want.tensor(ir.Output, g.Name), 0)
+		}
+	}
+}
+
+// A block is wide enough for its norms and matmuls to sum columns, and its vocabulary needs a margin. A CPU's passes do none of that.
+func TestGPUStepOfAWideBlockAgreesWithACPUs(t *testing.T) {
+	if !*thorough {
+		return
+	}
+	run := func(to target.Target) (*ir.Module, *machine) {
+		m, err := nn.GPT(nn.GPTConfig{Batch: 2, Context: 64, Vocab: 1027, Width: 256, Heads: 4, Layers: 1, Dropout: 0.1})
+		check(t, err)
+		for _, g := range m.WithRole(ir.Param) {
+			g.Init, err = ir.ReadAll(g.Init)
+			check(t, err)
+		}
+		p, err := passes.Run(m, passes.Job{Target: to, Loss: passes.CausalLM, LossOnly: true, Strategy: strategy.Strategy{Ranks: 1, MicroBatch: 2, Accumulation: 1,
+			Precision: ir.BF16, GradType: ir.F32, Optimizer: strategy.Optimizer{Algorithm: strategy.SGD}}})
+		check(t, err)
+		x := newMachine(t, m, p, to)
+		x.tensor(ir.Control, program.Samples).SetInt(0, 2)
+		for i := range 128 {
+			x.tensor(ir.Input, "input_ids").SetInt(i, int64(i*i%1027))
+			x.tensor(ir.Input, passes.Labels).SetInt(i, []int64{ir.IgnoreLabel, int64(1026 - i)}[min(i%5, 1)])
+		}
+		x.run("load", "forward", "backward")
+		return m, x
+	}
+	m, want := run(target.SSE4)
+	_, got := run(newGPUBench(t, "sm_90a").to)
+	for _, g := range m.WithRole(ir.Grad) {
+		var miss, size float64
+		for i, x := range want.tensor(ir.Grad, g.Name).Floats() {
+			miss, size = math.Hypot(miss, got.tensor(ir.Grad, g.Name).Float(i)-x), math.Hypot(size, x)
+		}
+		if t.Log(g, miss/size); !(miss <= 0x1p-6*size) {
+			t.Errorf("%v has the norm %v, and is off by %v", g, size, miss)
 		}
 	}
 }
