@@ -1,6 +1,7 @@
 package kernelcheck
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -222,7 +223,7 @@ func TestVacuousResultsAreNoticed(t *testing.T) {
 	if !slices.Equal(v.Vacuous, []int{0, 2}) {
 		t.Errorf("the vacuous results are %v", v.Vacuous)
 	}
-	if m, ok := v.Err.(*Mismatch); !ok || m.Result != 1 || m.Got != "left unwritten" || m.Wrong != 64 {
+	if m, ok := errors.AsType[*Mismatch](v.Err); !ok || m.Result != 1 || m.Got != "left unwritten" || m.Wrong != 64 {
 		t.Errorf("a result that is not written gives %v", v.Err)
 	}
 }

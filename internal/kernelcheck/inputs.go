@@ -78,6 +78,7 @@ const (
 	index
 	lowerBound
 	upperBound
+	limit
 	groupEnds
 	rowCounts
 )
@@ -158,7 +159,10 @@ func needOf(v *ir.Value, i int) use {
 	case (v.Op == ir.OpGather || v.Op == ir.OpScatterAdd) && i == 1:
 		return use{meaning: index, extent: v.Args[0].Dim(0)}
 	case v.Op == ir.OpMatMul && i == 2:
-		u := use{meaning: groupEnds, extent: v.Args[0].Dim(-1)} // a limit is the end of a single group
+		u := use{meaning: groupEnds, extent: v.Args[0].Dim(-1)}
+		if v.Limited != ir.Unlimited {
+			u.meaning = limit
+		}
 		if v.Grouped == ir.Rows || v.Limited == ir.Rows {
 			u.extent = v.Dim(-2)
 		}
@@ -253,7 +257,7 @@ func (u *use) drawInteger(alone bool, attempt int, random *rand.Rand) int64 {
 		return random.Int64N(int64(n))
 	case u.meaning == lowerBound:
 		return random.Int64N(int64(n/4 + 1))
-	case u.meaning == upperBound && alone:
+	case u.meaning == limit, u.meaning == upperBound && alone:
 		return int64(mostOf(n))
 	case u.meaning == upperBound:
 		return int64(n - 1 - random.IntN(n/2+1))
