@@ -198,6 +198,18 @@ func TestGPUAttention(t *testing.T) {
 	})
 }
 
+// This has the tiles of a full-size model, and an odd number of pairs of them for two processors.
+func TestGPUAttentionInTheLargestTiles(t *testing.T) {
+	if !*thorough {
+		t.Skip(".ci/checks/ptx runs this")
+	}
+	eachGPU(t, func(t *testing.T, b gpuBench) {
+		b.to.Processors = 2
+		width := map[string]int{"sm_80": 128, "sm_89": 64, "sm_90a": 128}[b.to.SM]
+		attention{dtype: ir.BF16, heads: 1, group: 2, queries: 384, keys: 384, width: width, values: width, causal: true}.check(t, b.to)
+	})
+}
+
 // Between them these have each kind of mask, and tiles that are whole and ragged on every axis.
 func TestCPUAttention(t *testing.T) {
 	eachCPU(t, func(t *testing.T, to target.Target) {
