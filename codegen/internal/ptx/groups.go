@@ -33,7 +33,11 @@ func (mm *matMul) tilesDown(rows int) int {
 // hasEvenRows reports whether one stride leads from each row of the left operand to the next, so that a box may begin at any.
 func (o *operand) hasEvenRows() bool {
 	l := layoutOf(o.value)
-	return l != nil && len(l.axes[0]) == 1
+	return l != nil && isEven(l.axes[0])
+}
+
+func isEven(modes []mode) bool {
+	return len(modes) == 1 && (modes[0].of == nil || isEven(modes[0].of.modes))
 }
 
 // inEvenGroups is a product as the cost model should see it, if the groups are about equal. Those of rows seldom end with a tile.

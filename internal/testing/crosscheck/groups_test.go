@@ -109,3 +109,13 @@ func TestADecodedTokenLooksUpItsOwnMatrices(t *testing.T) {
 		}
 	})
 }
+
+// A group may begin at any row, so a box of TMA's could cross from one run of rows to the next.
+func TestGroupsOfRowsThatLieInRuns(t *testing.T) {
+	const k = 1024 // deep enough for TMA to be worth its set-up
+	b := newGPUBench(t, "sm_90a")
+	runs := b.Reshape(b.Narrow(b.integers(ir.BF16, 2, 136, k), 1, 0, 128), 256, k)
+	ends := b.given(ir.TensorOf(ir.TypeOf(ir.I32, 2), 100, 140))
+	b.result("product", b.GroupedMatMul(ir.Rows, b.Frame(runs, 0, 0, 264), b.integers(ir.BF16, 2, k, 8), ends))
+	b.check()
+}
