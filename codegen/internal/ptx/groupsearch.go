@@ -85,24 +85,13 @@ func (s groupSearch) walk(start bookmark, count int, tile *loop.Value) (end, fou
 func (s groupSearch) nearest(tile *loop.Value, each int) bookmark {
 	zero := s.Int(loop.I32, 0)
 	most := element.Monoid{Identity: zero, Combine: s.Max}
-	sum := element.Monoid{Identity: zero, Combine: func(x, y *loop.Value) *loop.Value { return s.Op(loop.Add, x, y) }}
 	own := bookmark{s.int32(s.member(warpSize).Times(each)), zero, zero}
 	end, _ := s.walk(own, each, tile)
-	own.rows = s.scanLanes(most, end.rows) // an end that falls counts as the greatest before it
+	own.rows, _ = s.scanLanes(most, end.rows) // an end that falls counts as the greatest before it
 	end, _ = s.walk(own, each, tile)
-	own.tiles = s.scanLanes(sum, end.tiles)
+	own.tiles, _ = s.scanLanes(s.counting(), end.tiles)
 	last := func(v *loop.Value) *loop.Value { // all three rise from lane to lane
 		return s.butterfly(most, s.Select(s.Op(loop.Le, own.tiles, tile), v, zero), warpSize)
 	}
 	return bookmark{last(own.groups), last(own.rows), last(own.tiles)}
-}
-
-// scanLanes combines what the lanes before this one have.
-func (k *kernel) scanLanes(m element.Monoid, v *loop.Value) *loop.Value {
-	before := m.Identity
-	for distance := 1; distance < warpSize; distance *= 2 {
-		other, follows := k.exchange(v, distance), k.Imm(loop.Ne, k.Imm(loop.And, k.int32(k.thread), int64(distance)), 0)
-		before, v = k.Select(follows, m.Combine(before, other), before), m.Combine(v, other)
-	}
-	return before
 }

@@ -1,7 +1,6 @@
 package ptx
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/dscc-dev/dscc/codegen/internal/index"
@@ -170,7 +169,7 @@ func (r stagedRow) align(window []*loop.Value) (scale *loop.Value, codes []*loop
 func (r stagedRow) scaledLevels(scale *loop.Value) (planes [2][]*loop.Value) {
 	pair := func(levels []float32) *loop.Value {
 		scaled := func(i int) *loop.Value { return r.Op(loop.Mul, r.Float(float64(levels[i])), scale) }
-		return r.asm(fmt.Sprintf("cvt.rn.%vx2.f32 $0, $1, $2;", r.dtype), 1, scaled(1), scaled(0))[0]
+		return r.roundPair(scaled(0), scaled(1), r.dtype)
 	}
 	for levels := range slices.Chunk(ir.NF4Levels[:], 4) {
 		front, back := pair(levels), pair(levels[2:])

@@ -51,7 +51,7 @@ func (p persistent) produceUnpacked() {
 			})
 			p.unpackBlocks(kTile, s.stage, blocks)
 			p.showStores()
-			p.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", 0, s.full())
+			s.arrive()
 			return next
 		})
 	})

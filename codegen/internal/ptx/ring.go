@@ -66,6 +66,9 @@ func (s slot) expect(bytes int) {
 	s.asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", 0, s.full(), s.Int(loop.I32, int64(bytes)))
 }
 
+// arrive says that this thread has stored its part of the stage.
+func (s slot) arrive() { s.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", 0, s.full()) }
+
 // await waits until the stage is full. A phase is known only by its parity, so the stage's previous use must be known to have arrived.
 func (s slot) await() { s.awaitPhase(s.full(), s.lap) }
 

@@ -69,14 +69,9 @@ func (k *kernel) prefixSum(own *loop.Value) (before, total *loop.Value) {
 	zero := k.Int(loop.I32, 0)
 	addIf := func(cond, sum, term *loop.Value) *loop.Value { return k.Op(loop.Add, sum, k.Select(cond, term, zero)) }
 	warp, lane := k.thread.DivMod(k.Builder, warpSize)
-	before = zero
-	for distance := 1; distance < warpSize; distance *= 2 {
-		other := k.exchange(own, distance)
-		before = addIf(k.Imm(loop.Ne, k.Imm(loop.And, k.int32(lane), int64(distance)), 0), before, other)
-		own = k.Op(loop.Add, own, other)
-	}
+	before, ofWarp := k.scanLanes(k.counting(), own)
 	ofWarps := k.Buffer(loop.Local, loop.I32, k.threads/warpSize)
-	k.below(lane, 1, func(index.Index) { k.Store(warp.In(k.Builder, ofWarps), own) })
+	k.below(lane, 1, func(index.Index) { k.Store(warp.In(k.Builder, ofWarps), ofWarp) })
 	k.barrier()
 	total = zero
 	for w := range ofWarps.Length {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dscc-dev/dscc/codegen/internal/element"
 	"github.com/dscc-dev/dscc/codegen/internal/index"
 	"github.com/dscc-dev/dscc/codegen/internal/loop"
 )
@@ -77,6 +78,21 @@ func (k *kernel) exchange(v *loop.Value, bits int) *loop.Value {
 	}
 	half := func(w *loop.Value) *loop.Value { return k.ZeroExtend(word(k.Convert(w, loop.I32)), loop.I64) }
 	return k.Op(loop.Or, half(v), k.Imm(loop.ShiftLeft, half(k.Imm(loop.ShiftRight, v, 32)), 32))
+}
+
+// scanLanes combines what the lanes before this one have, and what all of the warp has.
+func (k *kernel) scanLanes(m element.Monoid, v *loop.Value) (before, total *loop.Value) {
+	before = m.Identity
+	for distance := 1; distance < warpSize; distance *= 2 {
+		other, follows := k.exchange(v, distance), k.Imm(loop.Ne, k.Imm(loop.And, k.int32(k.thread), int64(distance)), 0)
+		before, v = k.Select(follows, m.Combine(before, other), before), m.Combine(v, other)
+	}
+	return before, v
+}
+
+// counting adds up 32-bit integers.
+func (k *kernel) counting() element.Monoid {
+	return element.Monoid{Identity: k.Int(loop.I32, 0), Combine: func(x, y *loop.Value) *loop.Value { return k.Op(loop.Add, x, y) }}
 }
 
 // Instructions that LLVM lacks, or spells differently in each version, are inline assembly.
