@@ -194,6 +194,15 @@ func (c *chain) enterTile(item, tile index.Index) {
 	}
 }
 
+// moveTo points an operand at one of the chain's k-tiles, and says which of its own that is. For a Y, the keys are its columns.
+func (c *chain) moveTo(o *operand, kTile index.Index) index.Index {
+	if o.side == 1 && o.product.Transient {
+		o.first = kTile.Times(c.columns)
+		return index.Const(0)
+	}
+	return kTile
+}
+
 // row is one of the tile's rows, in its matrix. Past the end of m it repeats the edge.
 func (c *chain) row(down index.Index) index.Index {
 	row, _ := c.top.Add(down).Confine(c.Builder, c.m)

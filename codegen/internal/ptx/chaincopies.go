@@ -38,11 +38,7 @@ func (f copyFeed) fetch(step index.Index) (store func()) {
 	stage := f.stage(step)
 	f.If(f.Op(loop.Lt, f.int32(step), f.reach.count), func() {
 		for _, o := range f.streamed() {
-			along := kTile
-			if o.alongK { // the keys are a Y's columns
-				o.first, along = kTile.Times(f.columns), index.Const(0)
-			}
-			o.store(o.fetch(along, stage, nil))
+			o.store(o.fetch(f.moveTo(o, kTile), stage, nil))
 		}
 	}, nil)
 	f.commitCopies()

@@ -94,21 +94,21 @@ func (f ringFeed) eachTile(visit func(f ringFeed, r reach)) {
 // loadTiles starts the copies. A tile's first k-tile comes before its rows, whose stage is the last to be free.
 func (f ringFeed) loadTiles() {
 	maps := f.tensorMaps()
-	fill := func(s slot, operands []*operand, first index.Index) {
+	fill := func(s slot, operands []*operand, kTile index.Index) {
 		bytes := 0
 		for _, o := range operands {
 			bytes += o.stageRows() * rowBytes
 		}
 		s.acquire(bytes)
 		for _, o := range operands {
-			o.loadLines(maps[o], first, s)
+			o.load(maps[o], f.moveTo(o, kTile), s.stage, s.full())
 		}
 	}
 	f.eachTile(func(f ringFeed, r reach) {
 		f.elect(func() {
 			f.eachStep(r, func(step index.Index) {
-				fill(f.slot(step), f.streamed(), f.kTileOf(r, step).Times(f.columns))
-				f.If(f.Imm(loop.Eq, f.int32(step), 0), func() { fill(f.rowRing.slot(f.turn), f.resident(), f.top) }, nil)
+				fill(f.slot(step), f.streamed(), f.kTileOf(r, step))
+				f.If(f.Imm(loop.Eq, f.int32(step), 0), func() { fill(f.rowRing.slot(f.turn), f.resident(), index.Const(0)) }, nil)
 			})
 		})
 	})
@@ -119,24 +119,14 @@ func (f ringFeed) stageKeys(r reach) {
 	f.eachStep(r, func(step index.Index) {
 		s := f.slot(step)
 		store := f.fetchKeys(f.kTileOf(r, step), f.stage(step))
-		f.awaitPhase(s.empty(), s.lap.Plus(1))
+		s.awaitEmpty()
 		store()
-		f.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", 0, s.full())
+		s.arrive()
 	})
 }
 
 func (c *chain) eachStep(r reach, visit func(step index.Index)) {
 	c.For(c.Int(loop.I32, 0), r.count, 1, func(step *loop.Value) { visit(c.stepAt(step)) })
-}
-
-// loadLines starts copying an operand's lines, from some first one on, to a slot. Each box is 128 bytes of them.
-func (o *operand) loadLines(t *tensorMap, first index.Index, s slot) {
-	lines := o.lines()
-	for box := range o.stageRows() / lines {
-		row := s.stage.Times(o.pitch).Add(o.origin).Plus(box * lines)
-		to := o.Op(loop.Add, o.Start(o.shared), o.int32(row.Times(rowBytes)))
-		o.loadBox(t, to, s.full(), o.item, first, index.Const(box*o.perRow()))
-	}
 }
 
 func (f ringFeed) slot(step index.Index) slot {

@@ -51,13 +51,11 @@ func (k *kernel) specialise(producerRegisters int, produce, consume func()) {
 		role(consumers, groupThreads, producersBarrier, "dec", producerRegisters, produce))
 }
 
-// findWarp reads where in the block this thread is. The shuffle tells ptxas that a warp's threads agree,
-// so that it keeps what follows from the warp in uniform registers.
+// findWarp reads where in the block this thread is.
 func (k *kernel) findWarp(warps int) (warp, lane index.Index) {
 	thread := k.asm("mov.u32 $0, %tid.x;", 1)[0]
-	everyLane, last := k.Int(loop.I32, -1), k.Int(loop.I32, warpSize-1)
-	own := k.Together("llvm.nvvm.shfl.sync.idx.i32", loop.I32, everyLane, k.Imm(loop.DivUnsigned, thread, warpSize), k.Int(loop.I32, 0), last)
-	return index.Of(k.Convert(own, loop.I64), warps), index.Of(k.Convert(k.Op(loop.And, thread, last), loop.I64), warpSize)
+	own := k.uniform(k.Imm(loop.DivUnsigned, thread, warpSize))
+	return index.Of(k.Convert(own, loop.I64), warps), index.Of(k.Convert(k.Imm(loop.And, thread, warpSize-1), loop.I64), warpSize)
 }
 
 // among builds body for some of the block's threads as if they were all of it. They have a named barrier of their own.

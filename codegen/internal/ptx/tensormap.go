@@ -143,7 +143,7 @@ func (k *kernel) loadBox(t *tensorMap, to, mbarrier *loop.Value, item, line, pos
 		len(coordinates), registers(3, len(coordinates))), 0, operands...)
 }
 
-// tensorMap describes the operand for its tile, or is nil if TMA cannot stage it. Rows that run along k are one box, and others a box for each square.
+// tensorMap describes the operand for its tile, or is nil if TMA cannot stage it. Each band of a stage is one box.
 func (o *operand) tensorMap() *tensorMap {
 	if o.dtype != o.value.DType || o.triangle() != ir.Whole {
 		return nil
@@ -160,16 +160,13 @@ func (o *operand) tensorMap() *tensorMap {
 // load starts copying a k-tile to a stage, through the operand's map. All its bytes arrive, whatever edges it crosses.
 // Only one thread calls it.
 func (o *operand) load(t *tensorMap, kTile, stage index.Index, mbarrier *loop.Value) {
-	item, k := o.item.Add(o.group.Index), kTile.Times(o.kTile)
-	rowAt := func(row int) *loop.Value {
-		return o.Op(loop.Add, o.Start(o.shared), o.int32(stage.Times(o.pitch).Add(o.origin).Plus(row).Times(rowBytes)))
+	line, position := o.first, kTile.Times(o.kTile)
+	if !o.alongK {
+		line, position = position, line
 	}
-	if o.alongK {
-		o.loadBox(t, rowAt(0), mbarrier, item, o.first, k)
-		return
-	}
-	width := rowBytes / o.dtype.Size()
-	for square := range o.tile / width {
-		o.loadBox(t, rowAt(square*o.kTile), mbarrier, item, k, o.first.Plus(square*width))
+	for band := range o.stageRows() / o.lines() {
+		row := stage.Times(o.pitch).Add(o.origin).Plus(band * o.lines())
+		to := o.Op(loop.Add, o.Start(o.shared), o.int32(row.Times(rowBytes)))
+		o.loadBox(t, to, mbarrier, o.item.Add(o.group.Index), line, position.Plus(band*o.perRow()))
 	}
 }
