@@ -127,7 +127,7 @@ func (j *job) compile(ctx context.Context, unit string) (string, error) {
 			return nil, fmt.Errorf("%v does not know the target:%s", j.llvm, excerpt(warnings))
 		}
 		if j.header != "" {
-			code = ptxHeader.ReplaceAllLiteral(code, []byte(j.header))
+			code = addFarOffsets(ptxHeader.ReplaceAllLiteral(code, []byte(j.header)))
 		}
 		return code, err
 	})

@@ -291,7 +291,9 @@ func (p *parser) operand() (o operand) {
 			return o.elements[0]
 		}
 	case p.accept("["):
-		o = p.operand()
+		if o = p.operand(); o.name != "" && int64(o.value) != int64(int32(o.value)) {
+			failf("the offset %d of an address does not fit in 32 signed bits", int64(o.value))
+		}
 		if o.isMemory = true; p.accept(",") {
 			p.expect("{")
 			p.list("}", func() { o.coordinates = append(o.coordinates, p.operand()) })

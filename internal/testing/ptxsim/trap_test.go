@@ -210,6 +210,7 @@ func TestParseErrors(t *testing.T) {
 		"mov.u32 %r4, 0;":                       `"%r4" is not a declared register`,
 		"{ .reg .b32 tmp; } mov.u32 tmp, 0;":    `"tmp" is not a declared register`,
 		"ld.global.v2.u32 %r0, [%x];":           "needs 2 values",
+		"ld.global.u32 %r0, [%x+2147483648];":   "does not fit in 32 signed bits",
 		"bra nowhere;":                          "label nowhere is not defined",
 		"here: here: ret;":                      "defined twice",
 		"mov.u32 %r0, 0d3FF0000000000000; ret;": "where a number should be",
