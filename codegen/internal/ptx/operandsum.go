@@ -17,13 +17,11 @@ func (mm *matMul) sumOperand(kTile, stage index.Index) {
 	_, whose := kTile.DivMod(mm.Builder, index.CeilDiv(other.extent, other.tile))
 	mm.If(mm.Op(loop.Eq, mm.int32(whose.Times(other.tile)), mm.int32(other.first)), func() {
 		mm.below(mm.item.Times(mm.kTiles()).Add(kTile), sum.Dim(0), func(run index.Index) {
-			index.Each(mm.Builder, index.CeilDiv(o.tile, mm.threads), func(turn index.Index) {
-				mm.below(turn.Times(mm.threads).Add(mm.thread), o.tile, func(x index.Index) {
-					mm.below(o.first.Add(x), o.extent, func(column index.Index) {
-						total := o.reduceStaged(sum, stage, x)
-						mm.Provide(sum, func(index.Index) *loop.Value { return total })
-						mm.Results(sum.Size(), run.Times(o.extent).Add(column))()
-					})
+			mm.eachShared(o.tile, func(x index.Index) {
+				mm.below(o.first.Add(x), o.extent, func(column index.Index) {
+					total := o.reduceStaged(sum, stage, x)
+					mm.Provide(sum, func(index.Index) *loop.Value { return total })
+					mm.Results(sum.Size(), run.Times(o.extent).Add(column))()
 				})
 			})
 		})

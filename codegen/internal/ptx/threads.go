@@ -31,6 +31,11 @@ func (k *kernel) share(n int, member index.Index, members int, first *loop.Value
 	})[0]
 }
 
+// eachShared shares out [0, n) among the block's threads.
+func (k *kernel) eachShared(n int, body func(i index.Index)) {
+	index.Each(k.Builder, index.CeilDiv(n, k.threads), func(turn index.Index) { k.below(turn.Times(k.threads).Add(k.thread), n, body) })
+}
+
 // vector is the ith run of some lanes.
 func (k *kernel) vector(i index.Index, lanes int) index.Index {
 	return i.Times(lanes).Add(index.Lanes(k.Builder, lanes))

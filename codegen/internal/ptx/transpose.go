@@ -111,8 +111,3 @@ func (k *kernel) earlyResult(x *ir.Value) int {
 }
 
 func (k *kernel) resultBuffer(i int) *loop.Buffer { return k.Kernel.Buffers[len(k.Func.Args())+i] }
-
-// eachShared shares out [0, n) among the block's threads.
-func (k *kernel) eachShared(n int, body func(i index.Index)) {
-	index.Each(k.Builder, index.CeilDiv(n, k.threads), func(turn index.Index) { k.below(turn.Times(k.threads).Add(k.thread), n, body) })
-}
