@@ -37,7 +37,7 @@ type Launch func() error
 type Accelerator interface {
 	Device
 	// Join gives the device this rank's groups, by the names that routines use, and may wait for all ranks to do the same.
-	// So may Close, after it. The groups move only host memory.
+	// So may Close, for those of other processes. The groups move only host memory.
 	Join(groups map[string]collective.Group) error
 	// BindRoutine returns a function that starts r, and need not see it finish. No rank starts
 	// a routine until all have bound theirs.

@@ -165,7 +165,8 @@ func (e *Engine) meetIf(ctx context.Context, writesCommon bool) error {
 }
 
 // Close frees the engine's memory and threads. The group stays open.
-// Under NCCL it waits for the other ranks to close their engines, unless one has failed.
+// Under NCCL, a process's GPUs are freed when its last rank closes, and that may wait for the ranks of other processes.
+// So after a failure, abort the group first.
 func (e *Engine) Close() error {
 	if e.tensors == nil {
 		return nil

@@ -87,6 +87,8 @@ func (p *Program) RunAlone(ctx context.Context, o RunOptions, rank func(context.
 	return p.runRanks(ctx, o, rank, func(transport local.Options) []collective.Group { return local.New(p.config.Ranks, transport) })
 }
 
+var errPanicked = errors.New("it has panicked")
+
 // runRanks runs the members that connect gives it.
 func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, connect func(local.Options) []collective.Group) error {
 	threads, err := p.threads(o)
@@ -132,10 +134,14 @@ func (p *Program) runRanks(ctx context.Context, o RunOptions, rank rankFunc, con
 		if err != nil {
 			return err
 		}
-		defer engine.Close()
-		if err = mapfile.Guard(func() error { return rank(ctx, engine) }); err != nil && p.Target().IsGPU() {
-			group.Abort(err) // first, for closing the engine may wait for ranks that are waiting for this one
-		}
+		defer func() {
+			if err != nil && p.Target().IsGPU() {
+				group.Abort(err) // first, for closing the engine may wait for ranks that are waiting for this one
+			}
+			_ = engine.Close()
+		}()
+		err = errPanicked // unless rank returns
+		err = mapfile.Guard(func() error { return rank(ctx, engine) })
 		return err
 	})
 	// The watchdog knows where each rank of this process is. Only the transport knows which others are late.

@@ -60,7 +60,7 @@ func deviceToTuneOn(t target.Target) (tune.Device, error) {
 		return nil, err
 	}
 	for _, card := range cards {
-		if card.Runs(t) {
+		if cuda.Check([]cuda.Card{card}, t) == nil {
 			return tune.GPU{Card: card}, nil
 		}
 	}

@@ -144,7 +144,13 @@ func (d *device) checkSpan(s program.Span) error {
 	return nil
 }
 
-// hangs reports whether a kernel that was given up on is running still. Nothing can stop it, and whatever frees memory would wait for it.
+// hangs reports whether a kernel that was given up on is running still, although it has had time to end after a mere interrupt.
+// Nothing can stop it, and whatever frees memory would wait for it.
 func (d *device) hangs() bool {
-	return d.mayHang && errors.Is(d.inContext(d.compute.Query), cu.NotReady)
+	if !d.mayHang {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	return errors.Is(d.inContext(func() error { return d.finish(ctx, d.compute) }), context.DeadlineExceeded)
 }

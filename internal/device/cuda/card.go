@@ -75,8 +75,8 @@ const oldestDriver = 12000
 
 func release(cuda int) string { return fmt.Sprintf("%d.%d", cuda/1000, cuda%1000/10) }
 
-// Runs reports whether a driver that is new enough can compile a target's PTX for c. What ends in "a" is for one generation only.
-func (c Card) Runs(t target.Target) bool {
+// runs reports whether a driver that is new enough can compile a target's PTX for c. What ends in "a" is for one generation only.
+func (c Card) runs(t target.Target) bool {
 	return t.SM == "sm_80" && c.Capability >= 80 || t.SM == "sm_89" && c.Capability >= 89 || t.SM == "sm_90a" && c.Capability == 90
 }
 
@@ -98,7 +98,7 @@ func Target(cards []Card) (target.Target, error) {
 // Check names the first of some cards that does not run a target, or whose driver is too old for it.
 func Check(cards []Card, t target.Target) error {
 	for _, c := range cards {
-		if !c.Runs(t) {
+		if !c.runs(t) {
 			return fmt.Errorf("%v cannot run code for %v", c, t)
 		} else if needed := max(t.OldestDriver(), oldestDriver); c.Driver < needed {
 			return fmt.Errorf("%v has a driver for CUDA %s, and needs one for %s or later to run code for %v", c, release(c.Driver), release(needed), t)

@@ -4,7 +4,6 @@ package cuda
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -78,7 +77,7 @@ func (d *device) openChannels(groups map[string]collective.Group) (err error) {
 // connect makes the communicators, and warms them up. A call that takes or frees memory may wait for every GPU of the process,
 // and so for another rank's collective, which waits for the caller. Barriers keep such calls and collectives apart.
 func (d *device) connect(ctx context.Context) error {
-	if err := errors.Join(d.drain(ctx), d.meet(ctx)); err != nil {
+	if err := sequence(d.drain, d.enrol)(ctx); err != nil {
 		return err
 	}
 	for _, name := range slices.Sorted(maps.Keys(d.channels)) {
@@ -111,30 +110,6 @@ func (d *device) openCommunicator(ctx context.Context, name string) error {
 	c.nccl = &nccl.Communicator{Stream: c.stream, Adders: adders, Poll: d.poll}
 	d.communicators = append(d.communicators, c.nccl)
 	return c.nccl.Join(ctx, c.group)
-}
-
-// disconnect closes the communicators of a device that has finished its work, once the other ranks have finished theirs.
-// If one of those has failed, it aborts them.
-func (d *device) disconnect(ctx context.Context) error {
-	if d.world == nil {
-		return nil
-	} else if err := d.meet(ctx); err != nil {
-		return d.abort()
-	}
-	if err := d.destroyGraphs(); err != nil {
-		return err
-	}
-	for _, c := range d.communicators {
-		if err := c.Close(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// abort ends this rank's collectives. NCCL waits for the graphs that have them to go.
-func (d *device) abort() error {
-	return errors.Join(d.destroyGraphs(), nccl.Abort(d.communicators, d.inContext))
 }
 
 // distinctCalls lists one collective of each shape that a group has, in an order that all its ranks share.

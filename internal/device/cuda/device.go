@@ -4,12 +4,9 @@ package cuda
 
 import (
 	"bytes"
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	goruntime "runtime"
-	"slices"
 	"sync"
 
 	"gorgonia.org/cu"
@@ -77,6 +74,8 @@ type device struct {
 	communicators []*nccl.Communicator
 	world         collective.Group
 	self          collective.Group // this rank by itself: its barrier never waits, and fails once any rank has aborted
+	cohort        *cohort
+	aborted       bool
 
 	timers  []cu.Event // a pair for each launch that is timed
 	evictor []byte     // GPU memory that is cleared to empty the cache
@@ -126,6 +125,8 @@ func (d *device) do(f func() error) error {
 func (d *device) abortOn(failure error) error {
 	if failure != nil && d.world != nil {
 		d.world.Abort(failure)
+	}
+	if failure != nil && d.cohort != nil {
 		_ = d.abort() // it could only repeat the failure
 	}
 	return failure
@@ -253,31 +254,4 @@ func (d *device) newEvent(flags cu.EventFlags) (cu.Event, error) {
 		d.onClose(func() error { return check("cuEventDestroy", cu.DestroyEvent(&e)) })
 	}
 	return e, check("cuEventCreate", err)
-}
-
-// Close waits for whatever is queued, and under NCCL for the other ranks to close, and then frees everything.
-// It waits for no rank that has failed.
-func (d *device) Close() error {
-	if d.hangs() {
-		return nil // only the end of the process ends the kernel, and frees the rest
-	}
-	failed := d.failure != nil
-	unfinished := d.do(func() error { return sequence(d.drain, d.disconnect)(context.Background()) })
-	err := errors.Join(d.inContext(d.release), check("cuDevicePrimaryCtxRelease", d.gpu.ReleasePrimaryCtx()), d.closeHost())
-	if failed {
-		return nil // the failure has been reported, and after a fault in a kernel every call repeats it
-	}
-	return cmp.Or(unfinished, err)
-}
-
-// release frees all but the communicators, which have ended by then, since freeing waits for the GPU.
-func (d *device) release() error {
-	errs := []error{d.destroyGraphs()}
-	if d.failure != nil {
-		errs = append(errs, check("cuCtxSynchronize", cu.Synchronize())) // copies may still be using the host's memory
-	}
-	for _, release := range slices.Backward(d.releases) {
-		errs = append(errs, release())
-	}
-	return errors.Join(errs...)
 }

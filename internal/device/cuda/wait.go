@@ -63,7 +63,11 @@ func barrier(ctx context.Context, group collective.Group) error {
 	if group == nil {
 		return nil
 	}
-	handle, err := group.Start(&collective.Call{Kind: collective.AllMax, DType: ir.I32})
+	return communicate(ctx, group, &collective.Call{Kind: collective.AllMax, DType: ir.I32})
+}
+
+func communicate(ctx context.Context, group collective.Group, call *collective.Call) error {
+	handle, err := group.Start(call)
 	if err != nil {
 		return err
 	}
