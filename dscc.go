@@ -81,7 +81,7 @@ func (p *Program) Save(ctx context.Context, dir string) error {
 
 // Tune times other schedules for p's large kernels on this machine's CPU or GPU, and keeps the fastest. No result changes.
 // It must come before p is first run or saved. The winners are cached, so tuning the same kernels again is quick.
-// For a GPU it starts copies of this program, which end before their main function begins.
+// A schedule that faults or hangs on a GPU is an error, after which this process cannot use that GPU.
 func (p *Program) Tune(ctx context.Context) error {
 	_, err := p.compiled.Tune(ctx, nil)
 	return err

@@ -88,7 +88,7 @@ func (e examination) gpus() {
 		lines = append(lines, fmt.Sprintf("%v, %s, %s", card, show.Bytes(card.Bytes), code))
 	}
 	e.report("GPUs", strings.Join(lines, "\n"), nil)
-	e.report("Driver", fmt.Sprintf("%s, for CUDA %d.%d", cmp.Or(cuda.DriverRelease(), "of an unknown release"), cards[0].Driver/1000, cards[0].Driver%1000/10), nil)
+	e.report("Driver", cards[0].DescribeDriver(), nil)
 	version, err := cuda.NCCLVersion()
 	e.report("NCCL", version, err)
 }

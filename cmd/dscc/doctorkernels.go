@@ -43,9 +43,13 @@ func (e examination) compareBuiltIn(ctx context.Context) (wrong error) {
 			if err == nil {
 				err = errors.Join(e.compare(ctx, m.Name, p, cards), p.Close())
 			}
-			if errors.Is(err, errWrongKernels) {
+			switch {
+			case errors.Is(err, errWrongKernels):
 				wrong = err
-			} else if err != nil {
+			case errors.Is(err, cuda.ErrNoMemory): // another job has the GPU, and nothing is amiss
+				e.report("Kernels", fmt.Sprint("not compared, on ", err), nil)
+				return wrong
+			case err != nil:
 				return err
 			}
 		}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/badinput"
 	"github.com/dscc-dev/dscc/internal/launch"
+	"github.com/dscc-dev/dscc/internal/tune"
 	"github.com/dscc-dev/dscc/runtime/progress"
 )
 
@@ -24,7 +25,10 @@ const (
 	exitBadInput = 2
 )
 
-func main() { os.Exit(run(context.Background(), os.Args[1:], os.Stdout, os.Stderr)) }
+func main() {
+	tune.Serve()
+	os.Exit(run(context.Background(), os.Args[1:], os.Stdout, os.Stderr))
+}
 
 // console is where a command writes: results to out, and everything else to the display.
 type console struct {

@@ -90,7 +90,7 @@ func (p *Program) compareNewKernels(ctx context.Context, gpu cuda.Bench, group c
 
 func (p *Program) ledger(card cuda.Card) *kernelcheck.Ledger {
 	card.Ordinal = 0
-	return kernelcheck.OpenLedger(string(p.code), fmt.Sprintf("%#v %s", card, cuda.DriverRelease()))
+	return kernelcheck.OpenLedger(string(p.code), fmt.Sprintf("%#v %s", card, card.DescribeDriver()))
 }
 
 // remedy says what to do about a kernel that has failed.

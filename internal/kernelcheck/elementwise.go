@@ -11,7 +11,6 @@ const (
 	arithmeticError = 0x1p-21  // relative: a fused multiply-add, or a few last places
 	functionError   = 0x1p-18  // relative or absolute: a polynomial, ex2.approx or lg2.approx
 	markedError     = 0x1p-14  // relative: of an op that is marked approximate
-	roughError      = 0x1p-10  // absolute: of such a tanh and its kin, or one in a chain, as tanh.approx is within 2⁻¹¹
 	flushError      = 0x1p-126 // absolute: a subnormal may become zero
 )
 
@@ -79,7 +78,7 @@ func (e *evaluator) rule(v *ir.Value) rule {
 	}
 	op := arithmetic[v.Op]
 	if op == nil {
-		op = function(v.Op, v.Approximate || e.transient[v] != nil)
+		op = function(v.Op)
 	}
 	strict := e.strict[v]
 	return func(x, y bounds) bounds {
@@ -158,13 +157,9 @@ var arithmetic = map[ir.Op]rule{
 }
 
 // function is the rule of an op that every target approximates.
-func function(op ir.Op, rough bool) rule {
+func function(op ir.Op) rule {
 	sigmoid := func(f func(float64) float64) rule {
-		absolute := functionError
-		if rough {
-			absolute = roughError
-		}
-		return func(x, _ bounds) bounds { return rising(f, x).widen(0, absolute) }
+		return func(x, _ bounds) bounds { return rising(f, x).widen(0, functionError) }
 	}
 	wave := func(f func(float64) float64) rule {
 		return func(x, _ bounds) bounds {

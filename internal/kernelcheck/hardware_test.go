@@ -58,6 +58,7 @@ func Interpreting(trial *Trial, p *program.Program) Device {
 }
 
 // truncatedSum is a tensor core's: each group of terms and the sum so far are cut to some bits below the largest of them.
+// That is the model of MMA-Sim (Xie et al., 2025), which has the hardware's bits, and gives the groups and the bits below.
 func truncatedSum(terms []float64, group, bits int) (total float64) {
 	cut := func(x, largest float64, bits int) float64 {
 		_, exponent := math.Frexp(largest)
@@ -77,19 +78,26 @@ func truncatedSum(terms []float64, group, bits int) (total float64) {
 
 func TestLongSums(t *testing.T) {
 	const n, kTile = 3, 64
-	fp8 := func(terms []float64) (total float64) {
-		for tile := range slices.Chunk(terms, 128) {
-			total = float64(float32(total + truncatedSum(tile, 32, 13)))
+	fp8 := func(group int) func([]float64) float64 {
+		return func(terms []float64) (total float64) {
+			for tile := range slices.Chunk(terms, 128) {
+				total = float64(float32(total + truncatedSum(tile, group, 13)))
+			}
+			return total
 		}
-		return total
 	}
-	a100 := func(terms []float64) float64 { return truncatedSum(terms, 8, 24) }
+	ada8, hopper8 := fp8(16), fp8(32)
+	ampere := func(terms []float64) float64 { return truncatedSum(terms, 8, 24) }
+	hopper := func(terms []float64) float64 { return truncatedSum(terms, 16, 25) }
 	for _, c := range []struct {
 		dtype    string
 		k        int
 		operands string // abs makes every truncation fall the same way
 		sum      func([]float64) float64
-	}{{"bf16", 128256, "copy", a100}, {"bf16", 14336, "abs", a100}, {"f16", 64, "abs", a100}, {"e4m3", 14336, "copy", fp8}, {"e4m3", 1024, "abs", fp8}} {
+	}{
+		{"bf16", 128256, "copy", ampere}, {"bf16", 14336, "abs", ampere}, {"f16", 64, "abs", ampere}, {"f16", 14336, "abs", hopper},
+		{"e4m3", 14336, "copy", hopper8}, {"e4m3", 1024, "abs", hopper8}, {"e4m3", 128, "abs", ada8}, {"e5m2", 1024, "copy", ada8},
+	} {
 		trial, p := trialOf(t, fmt.Sprintf(`kernel @k matmul[1,%[3]d,%[3]d] {
 			%%a = arg : %[1]s[%[3]d,%[2]d]
 			%%b = arg : %[1]s[%[2]d,%[3]d]

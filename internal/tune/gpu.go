@@ -20,12 +20,13 @@ import (
 // GPU is one of this machine's cards. Each launch starts with the L2 cache full of other data, as in a step.
 // A candidate's time is its median, since the card's clock is at its highest for whichever runs first.
 //
-// A kernel that faults or hangs ends a process's use of the driver. So a race runs in a copy of this program,
-// which the package's initialisation takes over, and the next copy goes on without that candidate.
+// A kernel that faults or hangs ends a process's use of the driver. So if the program has called [Serve], a race runs in a copy
+// of it, and the next copy goes on without that candidate. No other program is started again, as it might repeat anything
+// that its packages do when they are initialised. There such a candidate is an error.
 type GPU struct{ Card cuda.Card }
 
 func (g GPU) String() string {
-	return fmt.Sprint(g.Card.Name, g.Card.Processors, g.Card.Driver, cuda.DriverRelease())
+	return fmt.Sprint(g.Card.Name, g.Card.Processors, g.Card.DescribeDriver())
 }
 
 // workerVariable marks the copy. It reads a heat from its standard input, and writes it back when it has run it.
@@ -36,10 +37,14 @@ type heat struct {
 	Card     cuda.Card
 	Race     *Race
 	Finished bool
+	spoilt   error // why the process can use the GPU no more
 }
 
-func init() {
-	if !cuda.Built || os.Getenv(workerVariable) == "" {
+var serves bool
+
+// Serve lets a [GPU] start copies of this program, whose main must call it first. In a copy it does not return.
+func Serve() {
+	if serves = true; os.Getenv(workerVariable) == "" {
 		return
 	}
 	var h heat
@@ -48,7 +53,7 @@ func init() {
 		err = h.run(context.Background())
 	}
 	if err == nil {
-		err = json.NewEncoder(os.NewFile(3, "results")).Encode(h)
+		err = json.NewEncoder(os.Stdout).Encode(h)
 	}
 	if err != nil {
 		fmt.Fprint(os.Stderr, err)
@@ -59,36 +64,36 @@ func init() {
 
 // Run implements [Device].
 func (g GPU) Run(ctx context.Context, r *Race) error {
+	return r.runToEnd(func() (finished bool, err error) {
+		h := heat{Card: g.Card, Race: r}
+		if serves {
+			err = h.runInCopy(ctx)
+		} else if err = h.run(ctx); err == nil && h.spoilt != nil {
+			err = fmt.Errorf("%w; this process can use the GPU no more, but dscc compile --tune goes on without such a schedule", h.spoilt)
+		}
+		return h.Finished, err
+	})
+}
+
+func (h *heat) runInCopy(ctx context.Context) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	return r.runToEnd(func() (finished bool, err error) {
-		h := heat{Card: g.Card, Race: r}
-		request, err := json.Marshal(h)
-		if err != nil {
-			return false, err
-		}
-		results, sink, err := os.Pipe() // other packages may print as they are initialised
-		if err != nil {
-			return false, err
-		}
-		defer results.Close()
-		var complaint bytes.Buffer
-		worker := exec.CommandContext(ctx, self)
-		worker.Env, worker.ExtraFiles = append(os.Environ(), workerVariable+"=1"), []*os.File{sink}
-		worker.Stdin, worker.Stderr = bytes.NewReader(request), &complaint
-		if err := errors.Join(worker.Start(), sink.Close()); err != nil {
-			return false, err
-		}
-		err = errors.Join(json.NewDecoder(results).Decode(&h), worker.Wait())
-		if ctx.Err() != nil {
-			return false, context.Cause(ctx)
-		} else if err != nil {
-			return false, fmt.Errorf("the process that times kernels failed (%v): %s", worker.ProcessState, &complaint)
-		}
-		return h.Finished, nil
-	})
+	request, err := json.Marshal(h)
+	if err != nil {
+		return err
+	}
+	var results, complaint bytes.Buffer
+	worker := exec.CommandContext(ctx, self)
+	worker.Env = append(os.Environ(), workerVariable+"=1")
+	worker.Stdin, worker.Stdout, worker.Stderr = bytes.NewReader(request), &results, &complaint
+	if err := worker.Run(); ctx.Err() != nil {
+		return context.Cause(ctx)
+	} else if err != nil {
+		return fmt.Errorf("the process that times kernels failed (%w): %s", err, &complaint)
+	}
+	return json.Unmarshal(results.Bytes(), h)
 }
 
 // A launch is taken to hang after firstPatience, or once the first candidate has run, after many times as long as that took.
@@ -131,6 +136,9 @@ func (h *heat) run(ctx context.Context) error {
 		defer cancel()
 		start := time.Now()
 		laps, err := bench.Time(ctx, []program.Instr{{Op: ir.OpCall, Kernel: kernels[candidate], Buffers: spans}}, true)
+		if errors.Is(err, cuda.ErrFault) || err != nil && ctx.Err() != nil {
+			h.spoilt = fmt.Errorf("the schedule %+v: %w", candidates[candidate].Kernel.Schedule, err)
+		}
 		if err != nil {
 			return 0, err
 		}

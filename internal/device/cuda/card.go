@@ -5,6 +5,7 @@
 package cuda
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -50,10 +51,11 @@ type Bench interface {
 	Time(ctx context.Context, launches []program.Instr, cold bool) ([]time.Duration, error)
 }
 
-// DriverRelease is the version of NVIDIA's kernel module, such as 550.54.15, or empty if the system does not say.
-func DriverRelease() string {
+// DescribeDriver names the release of NVIDIA's kernel module, if the system says it, and its CUDA: "550.54.15, for CUDA 12.4".
+func (c Card) DescribeDriver() string {
 	text, _ := os.ReadFile("/proc/driver/nvidia/version")
-	return string(regexp.MustCompile(`\b\d{3,}(\.\d+)+\b`).Find(text))
+	module := string(regexp.MustCompile(`\b\d{3,}(\.\d+)+\b`).Find(text))
+	return cmp.Or(module, "of an unknown release") + ", for CUDA " + release(c.Driver)
 }
 
 // Options places a device.

@@ -5,6 +5,8 @@ package cuda_test
 import (
 	"bytes"
 	"context"
+	"os"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -19,6 +21,18 @@ import (
 	"github.com/dscc-dev/dscc/passes"
 )
 
+// asLibrary makes these tests a program that, like a user's, does not serve the tuner.
+const asLibrary = "DSCC_TEST_AS_LIBRARY"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asLibrary) == "" {
+		tune.Serve()
+	} else if len(os.Args) == 1 {
+		panic("the tuner has started this program again")
+	}
+	m.Run()
+}
+
 // negation is one kernel, whose last block is mostly idle. The stand-in's time grows with the threads, so smaller blocks are faster.
 func negation() (*ir.Module, target.Target, []program.Kernel) {
 	m, to := must(nn.Build(1, func(b *nn.Builder) { b.Output("y", b.Op(ir.OpNeg, b.Input("x", ir.F32, 1028))) })), must(target.Parse("sm_80"))
@@ -30,7 +44,7 @@ func TestTuningFindsTheFastestAndRemembersIt(t *testing.T) {
 	needsStandIn(t)
 	t.Setenv("DSCC_CACHE", t.TempDir())
 	m, to, kernels := negation()
-	kernels[0].Work = 1 << 30
+	kernels[0].Work, kernels[0].Schedule.Warps = 1<<30, 8
 	card := must(cuda.Cards())[0]
 	tuner := tune.Tuner{Target: to, Device: tune.GPU{Card: card}, Warn: func(message string) { t.Error(message) }}
 	stopped, stop := context.WithCancel(t.Context()) // under which nothing can be timed
@@ -40,7 +54,7 @@ func TestTuningFindsTheFastestAndRemembersIt(t *testing.T) {
 			t.Errorf("%+v was tuned to %+v, and not to one warp", kernels[0].Schedule, winner)
 		}
 	}
-	card.Driver++
+	card.Driver += 10
 	tuner.Device = tune.GPU{Card: card}
 	if _, err := tuner.Schedules(stopped, m, kernels); err == nil {
 		t.Error("another driver took the winner from the cache")
@@ -70,4 +84,25 @@ func TestAFailingCandidateCostsOnlyItself(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAUsersProgramIsNotStartedAgain(t *testing.T) {
+	needsStandIn(t)
+	if os.Getenv(asLibrary) == "" {
+		child := exec.CommandContext(t.Context(), os.Args[0], "-test.run", t.Name())
+		child.Env = append(os.Environ(), asLibrary+"=1")
+		if said, err := child.CombinedOutput(); err != nil {
+			t.Errorf("%v\n%s", err, said)
+		}
+		return
+	}
+	m, to, kernels := negation()
+	wide, narrow, gpu := kernels[0].Schedule, kernels[0].Schedule, tune.GPU{Card: must(cuda.Cards())[0]}
+	wide.Warps, narrow.Warps = 8, 1
+	race := must(tune.Compile(t.Context(), must(toolchain.Find(to)), m.Kernels[0], to, []program.KernelSchedule{wide, narrow}))
+	if err := gpu.Run(t.Context(), race); err != nil || race.Winner() != 1 {
+		t.Errorf("candidate %d won (%v)", race.Winner(), err)
+	}
+	t.Setenv("CUDASIM_KERNEL", "fault:"+race.Candidates[1].Kernel.Name)
+	wantError(t, gpu.Run(t.Context(), race), cuda.ErrFault, "Warps:1", "dscc compile --tune")
 }

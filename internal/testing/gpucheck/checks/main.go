@@ -18,6 +18,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/show"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/testing/gpucheck/protocol"
+	"github.com/dscc-dev/dscc/internal/tune"
 )
 
 // allTargets has the richest first. A card that runs one runs those after it too.
@@ -40,6 +41,7 @@ type suite struct {
 var errSkip = errors.New("it cannot run here")
 
 func main() {
+	tune.Serve()
 	log.SetFlags(0)
 	log.SetPrefix("gpu-check: ")
 	var s suite
@@ -87,8 +89,7 @@ func (s *suite) open() error {
 
 func (s *suite) describe() {
 	card := s.cards[0]
-	protocol.Figures.Send("%v, %d processors, %s; %d in all; driver %s", card, card.Processors, show.Bytes(card.Bytes), len(s.cards),
-		strings.TrimSpace(fmt.Sprintf("%s for CUDA %d.%d", cuda.DriverRelease(), card.Driver/1000, card.Driver%1000/10)))
+	protocol.Figures.Send("%v, %d processors, %s; %d in all; driver %s", card, card.Processors, show.Bytes(card.Bytes), len(s.cards), card.DescribeDriver())
 	protocol.Targets.Send("%s", strings.Join(slices.DeleteFunc(slices.Clone(allTargets), func(name string) bool {
 		t, err := target.Parse(name)
 		return err != nil || cuda.Check(s.cards, t) != nil
