@@ -15,15 +15,15 @@ func (k Kernel) CheckTensorMaps(bufferBytes []int) error {
 		if m.Buffer < 0 || m.Buffer >= len(bufferBytes) {
 			return fmt.Errorf("tensor map %d is of buffer %d, and there are %d", i, m.Buffer, len(bufferBytes))
 		}
-		if err := m.check(bufferBytes[m.Buffer]); err != nil {
+		if err := m.Check(bufferBytes[m.Buffer]); err != nil {
 			return fmt.Errorf("tensor map %d, %+v: %w", i, m, err)
 		}
 	}
 	return nil
 }
 
-// check has the rules that cuda.h gives for cuTensorMapEncodeTiled.
-func (m TensorMap) check(bufferBytes int) error {
+// Check has the rules that cuda.h gives for cuTensorMapEncodeTiled.
+func (m TensorMap) Check(bufferBytes int) error {
 	const alignment, maxBox, maxExtent, strideLimit = 16, 256, 1 << 32, 1 << 40
 	switch rank := len(m.Extents); {
 	case rank < 1 || rank > MaxTensorMapRank || len(m.Box) != rank || len(m.Strides) != rank-1:

@@ -20,6 +20,10 @@ const farAccesses = `define ptx_kernel void @far(i32 addrspace(1)* %p) {
 }`
 
 func TestOffsetsOfAddressesFitIn32Bits(t *testing.T) {
+	ptxas, err := FindPtxas()
+	if err != nil {
+		t.Skip(err)
+	}
 	eachLLVM(t, func(t *testing.T, l *LLVM) {
 		if !l.Supports(sm80) {
 			t.Skip("it has no NVPTX")
@@ -34,7 +38,7 @@ func TestOffsetsOfAddressesFitIn32Bits(t *testing.T) {
 				t.Errorf("the PTX has no %q:\n%s", want, ptx)
 			}
 		}
-		if err := must(FindPtxas())(t).Assemble(t.Context(), sm80.SM, path); err != nil {
+		if err := ptxas.Assemble(t.Context(), sm80.SM, path); err != nil {
 			t.Error(err)
 		}
 	})

@@ -42,3 +42,6 @@ func (m maths) approximateQuotient(x, y *loop.Value) *loop.Value {
 	factor := m.Select(m.below(size, 0x1p-126), m.Float(0x1p24), m.Select(m.below(size, 0x1p126), m.Float(1), m.Float(0.25)))
 	return m.mul(m.mul(x, factor), m.reciprocal(m.mul(y, factor)))
 }
+
+// Exp2 is a GPU's approximation of 2ˣ.
+func (l *Lowerer) Exp2(x *loop.Value) *loop.Value { return maths{l.Builder}.exp2(x) }

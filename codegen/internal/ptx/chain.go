@@ -126,7 +126,7 @@ func (o *operand) transposes(other *operand) bool {
 	if o.k != other.extent || o.extent != other.k {
 		return false
 	}
-	item, x, k := index.Of(o.Unknown(), o.batch), index.Of(o.Unknown(), o.extent), index.Of(o.Unknown(), o.k)
+	item, x, k := o.unknown(o.batch), o.unknown(o.extent), o.unknown(o.k)
 	return o.At(o.value, o.flat(item, x, k)) == o.At(other.value, other.flat(item, k, x))
 }
 

@@ -111,11 +111,6 @@ func (c *chain) kTileOf(r reach, step index.Index) index.Index {
 	return index.Of(r.first.Add(step).Value(c.Builder, loop.I64), c.kTiles())
 }
 
-// uniform tells ptxas that a warp's threads agree on a word, so that it keeps what follows from it in uniform registers.
-func (k *kernel) uniform(v *loop.Value) *loop.Value {
-	return k.Together("llvm.nvvm.shfl.sync.idx.i32", loop.I32, k.Int(loop.I32, -1), v, k.Int(loop.I32, 0), k.Int(loop.I32, warpSize-1))
-}
-
 // foldPairs combines values in a balanced tree, whose steps do not wait for each other.
 func foldPairs(values []*loop.Value, combine func(x, y *loop.Value) *loop.Value) *loop.Value {
 	if len(values) == 1 {

@@ -114,7 +114,7 @@ func (s *scores) exponentiate(m *softmax) {
 		if m.offset == nil {
 			return s.quickExp(s.Op(loop.Sub, x, s.Stretched(m.shift, shape, at)))
 		}
-		return s.exp2(s.MulAdd(x, s.Float(m.scale*math.Log2E), s.Stretched(m.offset, shape, at)))
+		return s.Exp2(s.MulAdd(x, s.Float(m.scale*math.Log2E), s.Stretched(m.offset, shape, at)))
 	})
 }
 
@@ -168,9 +168,5 @@ func (k *kernel) roundPair(low, high *loop.Value, dtype ir.DType) *loop.Value {
 // quickExp takes two instructions, where the portable exp would take longer than all the multiplies beside it.
 // Its relative error grows with |x|, so it suits weights, whose largest is at 0.
 func (k *kernel) quickExp(x *loop.Value) *loop.Value {
-	return k.exp2(k.Op(loop.Mul, x, k.Float(math.Log2E)))
-}
-
-func (k *kernel) exp2(x *loop.Value) *loop.Value {
-	return k.Instruction("ex2.approx.ftz.f32 $0, $1;", "=f,f", loop.F32, x)
+	return k.Exp2(k.Op(loop.Mul, x, k.Float(math.Log2E)))
 }

@@ -12,15 +12,10 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// The limits of cuTensorMapEncodeTiled. Coordinates are signed 32-bit integers, which bounds extents more tightly than it does.
 const (
 	tensorMapBytes     = 128
 	tensorMapAlignment = 64
-	maxMapRank         = 5
-	maxBoxSide         = 256
-	maxMapStride       = 1<<40 - 1
-	maxMapExtent       = math.MaxInt32 - maxBoxSide
-	mapUnit            = 16 // the bytes that its start and its strides are multiples of
+	maxMapExtent       = math.MaxInt32 - maxTile // coordinates are signed 32-bit integers
 )
 
 // tensorMap lets the tensor memory accelerator (TMA) copy boxes of a batch of matrices to shared memory. A box is some
@@ -35,7 +30,7 @@ type tensorMap struct {
 // mapOf describes v, whose lines are its rows or else its columns, for boxes of some lines. It is nil if TMA cannot copy them.
 func (k *kernel) mapOf(v *ir.Value, ofRows bool, lines int) *tensorMap {
 	l := layoutOf(v)
-	if l == nil || !k.HasWarpGroups || lines > maxBoxSide {
+	if l == nil || !k.HasWarpGroups {
 		return nil
 	}
 	rank, size := v.Rank(), v.DType.Size()
@@ -53,10 +48,12 @@ func (k *kernel) mapOf(v *ir.Value, ofRows bool, lines int) *tensorMap {
 	for _, m := range t.inMemory {
 		t.Extents, t.Strides, t.Box = append(t.Extents, m.size), append(t.Strides, m.stride*size), append(t.Box, 1)
 	}
-	if t.setBox(l.axes[2], rowBytes/size) != 0 || t.setBox(l.axes[1], lines) <= 0 || !t.isEncodable() {
+	if t.setBox(l.axes[2], rowBytes/size) != 0 || t.setBox(l.axes[1], lines) <= 0 || !t.isNested() {
 		return nil
 	}
-	t.Strides = t.Strides[1:]
+	if t.Strides = t.Strides[1:]; t.Check(l.argument.Bytes()) != nil || slices.Max(t.Extents) > maxMapExtent {
+		return nil
+	}
 	return t
 }
 
@@ -83,14 +80,14 @@ func (t *tensorMap) setBox(modes []mode, side int) int {
 	return axis
 }
 
-// isEncodable checks the driver's rules, while the strides still include the first axis's.
-func (t *tensorMap) isEncodable() bool {
+// isNested reports whether the first axis is dense, and each other steps past all of the one before. The strides still include the first's.
+func (t *tensorMap) isNested() bool {
 	for i, stride := range t.Strides[1:] {
-		if stride%mapUnit != 0 || stride > maxMapStride || stride < t.Strides[i]*t.Extents[i] {
+		if stride < t.Strides[i]*t.Extents[i] {
 			return false
 		}
 	}
-	return len(t.Extents) <= maxMapRank && t.Strides[0] == t.ElementBytes && t.Offset%mapUnit == 0 && slices.Max(t.Extents) <= maxMapExtent
+	return t.Strides[0] == t.ElementBytes
 }
 
 // coordinates finds a position on each of the layout's axes in the map.

@@ -85,6 +85,11 @@ func (k *kernel) exchange(v *loop.Value, bits int) *loop.Value {
 	return k.Op(loop.Or, half(v), k.Imm(loop.ShiftLeft, half(k.Imm(loop.ShiftRight, v, 32)), 32))
 }
 
+// uniform tells ptxas that a warp's threads agree on a word, so that it keeps what follows from it in uniform registers.
+func (k *kernel) uniform(v *loop.Value) *loop.Value {
+	return k.Together("llvm.nvvm.shfl.sync.idx.i32", loop.I32, k.Int(loop.I32, -1), v, k.Int(loop.I32, 0), k.Int(loop.I32, warpSize-1))
+}
+
 // scanLanes combines what the lanes before this one have, and what all of the warp has.
 func (k *kernel) scanLanes(m element.Monoid, v *loop.Value) (before, total *loop.Value) {
 	before = m.Identity
