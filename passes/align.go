@@ -20,6 +20,9 @@ func alignRows(c *compilation) {
 		a := aligner{piece: piece, transients: f.Transients(), widened: map[*ir.Value]*ir.Value{}, copies: map[*ir.Value]*ir.Value{},
 			cleared: map[*ir.Value]bool{}}
 		region, zeroed := a.findRegion(f), map[*ir.Value]bool{}
+		if c.Strategy.Reproducible.On { // a pipeline's cuts would decide what gets a margin, and a sum's order follows its shape
+			clear(region)
+		}
 		for _, v := range f.Values {
 			if a.multipliesLarge(v) && region[v.Args[0]] && !c.Target.GPU().HasWarpGroups {
 				zeroed[beneathKeep(v.Args[0])] = true

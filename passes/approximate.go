@@ -12,7 +12,7 @@ import (
 //
 //	cast(mul(x, logistic(x))) : bf16  →  cast(mul(x, logistic(x) approximate)) : bf16
 func markApproximate(c *compilation) {
-	if !c.Target.IsGPU() {
+	if !c.Target.IsGPU() || c.Strategy.Reproducible.On { // a pipeline's cuts would decide which results are only rounded
 		return
 	}
 	for _, f := range c.Funcs {

@@ -67,6 +67,42 @@ func TestReproducibleJobsGiveOneResultUnderEveryPlan(t *testing.T) {
 	}
 }
 
+// A GPU's bits follow from the shape of each sum, and from which functions are approximate. The layers hand each other a
+// function's result or a product, in rows that are misaligned or not.
+func TestAPipelineChangesNoArithmeticOfAReproducibleJobOnAGPU(t *testing.T) {
+	t.Parallel()
+	j := job{
+		Job: dscc.Job{Loss: passes.MSE, Target: "sm_80"},
+		define: func(b *nn.Builder, batch int) {
+			x := b.Input("x", ir.F32, batch, 64)
+			for i, width := range []int{250, 1027, 256, 512, 264, 64} {
+				if x = b.Linear(fmt.Sprint("layers.", i), x, width); i%3 != 1 {
+					x = b.Op(ir.OpTanh, x)
+				}
+			}
+			b.Output("y", x)
+		},
+	}.with(bf16, reproducible).on(1, 6, 2048)
+	arithmetic := func(j job) map[string]bool {
+		seen := map[string]bool{}
+		j.AfterPass = func(pass string, m *ir.Module) {
+			for _, part := range m.Parts() {
+				for _, f := range part.Funcs {
+					for _, v := range f.Values {
+						sums := (v.Op == ir.OpMatMul || v.Op == ir.OpReduceSum) && v.DType.IsFloat()
+						if pass == "tidy" && f.Phase != ir.Update && (sums || v.Op.HasApproximation() && v.Size() > 1) {
+							seen[fmt.Sprint(v.Signature(), v.Args[0].Type)] = true
+						}
+					}
+				}
+			}
+		}
+		j.compile(t)
+		return seen
+	}
+	wantSame(t, "the ops in six stages", arithmetic(j.inStages(6)), arithmetic(j))
+}
+
 func TestReproducibleGradientsAreExactSums(t *testing.T) {
 	t.Parallel()
 	run(t, probe.on(2, 2, 1).with(reproducible, sgd).compile(t), func(r rank) {
