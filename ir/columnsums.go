@@ -36,8 +36,8 @@ func (v *Value) TermsOf(side int) *Value {
 	if v.Op != OpMatMul || len(v.Args) > 2 || v.Triangle != Whole || v.Transient || v.IsThin() || v.Args[0].Dim(-1)%OperandRun != 0 {
 		return nil
 	}
-	x, last := v.Args[side], v.Rank()-1
-	if x.DType.Size() != 2 || side == 0 && (x.Op != OpTranspose || !slices.Equal(x.Axes, append(AxisRange(0, last-1), last, last-1))) {
+	x := v.Args[side]
+	if x.DType.Size() != 2 || side == 0 && !x.SwapsLastAxes() {
 		return nil
 	} else if side == 0 {
 		x = x.Args[0]
@@ -58,9 +58,9 @@ func (v *Value) InOrder() *Value {
 
 // OperandSum finds the result of a matmul kernel that reduces an operand, and that operand's side. It returns nil if there is none.
 func (f *Func) OperandSum() (sum *Value, side int) {
-	at := slices.IndexFunc(f.Values, func(v *Value) bool { return v.Op == OpMatMul })
-	for i := 0; f.Nest == NestMatMul && at >= 0 && i < len(f.Results); i++ {
-		if side := f.Results[i].SummedOperand(f.Values[at], func(x, y *Value) bool { return x == y }); side >= 0 {
+	product := f.FirstMatMul()
+	for i := 0; f.Nest == NestMatMul && product != nil && i < len(f.Results); i++ {
+		if side := f.Results[i].SummedOperand(product, func(x, y *Value) bool { return x == y }); side >= 0 {
 			return f.Results[i], side
 		}
 	}

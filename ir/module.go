@@ -182,6 +182,14 @@ func (f *Func) Args() []*Value {
 	return slices.DeleteFunc(slices.Clone(f.Values), func(v *Value) bool { return v.Op != OpArg })
 }
 
+// FirstMatMul returns the first matmul among f's ops, or nil.
+func (f *Func) FirstMatMul() *Value {
+	if i := slices.IndexFunc(f.Values, func(v *Value) bool { return v.Op == OpMatMul }); i >= 0 {
+		return f.Values[i]
+	}
+	return nil
+}
+
 // Users maps each value to the ops that use it, in order, once for each use.
 func (f *Func) Users() map[*Value][]*Value {
 	users := make(map[*Value][]*Value, len(f.Values))
@@ -210,6 +218,12 @@ func (v *Value) RowLength() int {
 		return 0
 	}
 	return v.Shape.Repeats(v.Args[0].Shape)
+}
+
+// SwapsLastAxes reports whether v transposes each matrix of its operand, and leaves the batch axes alone.
+func (v *Value) SwapsLastAxes() bool {
+	last := v.Rank() - 1
+	return v.Op == OpTranspose && last > 0 && v.Axes[last] == last-1 && slices.IsSorted(v.Axes[:last])
 }
 
 // Dim is the extent of an axis. A negative axis counts from the end.

@@ -160,7 +160,7 @@ func (a *aligner) operand(v *ir.Value, uses int) *ir.Value {
 	switch {
 	case uses < leastUses || w != nil && w.DType.IsQuantized():
 		return v
-	case swapsLastAxes(v):
+	case v.SwapsLastAxes():
 		if x := a.operand(v.Args[0], uses); x != v.Args[0] {
 			return a.Transpose(x, v.Axes...)
 		}
@@ -196,7 +196,7 @@ func (a *aligner) sumOverMargin(product *ir.Value) {
 		return
 	}
 	product.Args[0], product.Args[1] = left.Args[0], a.Frame(right, -2, 0, left.Args[0].Dim(-1))
-	if swapsLastAxes(right) && isCleared(right.Args[0]) {
+	if right.SwapsLastAxes() && isCleared(right.Args[0]) {
 		product.Args[1] = a.Transpose(right.Args[0].Args[0], right.Axes...)
 	}
 }

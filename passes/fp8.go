@@ -101,7 +101,7 @@ func (q *quantizer) operand(b *ir.Builder, v *ir.Value, isGradient bool) scaledV
 		s, view := q.operand(b, v.Args[0], isGradient), *v
 		view.Args = []*ir.Value{s.data}
 		s.data = b.Emit(view)
-		if q.needsFP8AlongK() && v.Op == ir.OpTranspose && !swapsLastAxes(v) && weightBeneath(s.data) == nil {
+		if q.needsFP8AlongK() && v.Op == ir.OpTranspose && !v.SwapsLastAxes() && weightBeneath(s.data) == nil {
 			s.data = b.Op(ir.OpCopy, s.data) // heads are merged as they are rounded, so that a row is one run
 			q.done[v] = s
 		}

@@ -22,7 +22,7 @@ func layOutFP8(c *compilation) {
 		return
 	}
 	for _, f := range c.Funcs {
-		if copyAlongK(c.Module, f) {
+		if copyAlongK(c.Module, f, c.Target.Loops().RowAlign) {
 			simplifyFunc(c.Module, f) // so that matmuls share a copy
 		}
 	}
@@ -37,25 +37,24 @@ func layOutFP8(c *compilation) {
 }
 
 // copyAlongK reports whether any operand in f needed a copy.
-func copyAlongK(m *ir.Module, f *ir.Func) (copied bool) {
+func copyAlongK(m *ir.Module, f *ir.Func, piece int) (copied bool) {
 	f.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		if v.Op != ir.OpMatMul || !v.Args[0].DType.IsFP8() || !v.Args[1].DType.IsFP8() || v.IsThin() {
 			return nil
 		}
 		if left := v.Args[0]; left.Dim(-1) > 1 && fastestAxis(left) != left.Rank()-1 {
-			v.Args[0], copied = transposedCopy(b, swapLastAxes(b, left)), true
+			v.Args[0], copied = transposedCopy(b, swapLastAxes(b, left), piece), true
 		}
 		if right := v.Args[1]; right.Dim(-2) > 1 && fastestAxis(right) != right.Rank()-2 {
-			v.Args[1], copied = swapLastAxes(b, transposedCopy(b, right)), true
+			v.Args[1], copied = swapLastAxes(b, transposedCopy(b, right, piece)), true
 		}
 		return nil
 	})
 	return copied
 }
 
-// transposedCopy stores the transpose of x in aligned rows. If x's own have a margin, it copies that too, and so the whole of a tensor.
-func transposedCopy(b *ir.Builder, x *ir.Value) *ir.Value {
-	const piece = 16
+// transposedCopy stores the transpose of x in rows of whole pieces. If x's own have a margin, it copies that too, and so the whole of a tensor.
+func transposedCopy(b *ir.Builder, x *ir.Value, piece int) *ir.Value {
 	rows, columns := x.Dim(-2), x.Dim(-1)
 	if dropsMargin(x) {
 		x = x.Args[0]
@@ -67,7 +66,7 @@ func transposedCopy(b *ir.Builder, x *ir.Value) *ir.Value {
 }
 
 func swapLastAxes(b *ir.Builder, x *ir.Value) *ir.Value {
-	if swapsLastAxes(x) {
+	if x.SwapsLastAxes() {
 		return x.Args[0]
 	}
 	return b.SwapAxes(x, x.Rank()-2, x.Rank()-1)
@@ -95,7 +94,7 @@ func fastestAxis(v *ir.Value) int {
 }
 
 func isFP8Copy(v *ir.Value) bool {
-	return v.Op == ir.OpKeep && v.DType.IsFP8() && swapsLastAxes(v.Args[0])
+	return v.Op == ir.OpKeep && v.DType.IsFP8() && v.Args[0].SwapsLastAxes()
 }
 
 // viewsUpTo lists the tensor beneath a copy's views, those views, and the copy.
@@ -161,11 +160,6 @@ func raiseCopies(f *ir.Func) {
 		}
 	}
 	f.Prune() // which numbers them again
-}
-
-func swapsLastAxes(v *ir.Value) bool {
-	last := v.Rank() - 1
-	return v.Op == ir.OpTranspose && last > 0 && v.Axes[last] == last-1 && slices.IsSorted(v.Axes[:last])
 }
 
 // transposes reports whether all that g does is copy the transpose of v. Its kernel can then store v too, as it reads it.

@@ -161,7 +161,7 @@ func sumsOperand(sum, product *ir.Value) bool {
 		}
 		return x.Signature() == y.Signature() && slices.EqualFunc(x.Args, y.Args, same)
 	}
-	return sum.Kernel.Results[0].SummedOperand(k.Values[slices.IndexFunc(k.Values, func(v *ir.Value) bool { return v.Op == ir.OpMatMul })], same) >= 0
+	return sum.Kernel.Results[0].SummedOperand(k.FirstMatMul(), same) >= 0
 }
 
 func hasViews(k *ir.Func) bool {

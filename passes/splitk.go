@@ -30,7 +30,7 @@ func splitK(c *compilation) {
 				return nil
 			}
 			left := b.SwapAxes(b.Reshape(b.Frame(v.Args[0], -1, 0, parts*depth), batch, m, parts, depth), 1, 2)
-			if x := v.Args[0]; x.Op == ir.OpTranspose && x.Rank() == 2 && x.Axes[0] == 1 { // the same, in the form whose columns the kernel can sum
+			if x := v.Args[0]; x.Rank() == 2 && x.SwapsLastAxes() { // the same, in the form whose columns the kernel can sum
 				left = b.SwapAxes(b.Reshape(b.Frame(x.Args[0], 0, 0, parts*depth), 1, parts, depth, m), 2, 3)
 			}
 			right := b.Reshape(b.Frame(v.Args[1], -2, 0, parts*depth), batch, parts, depth, n)

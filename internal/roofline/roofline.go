@@ -54,7 +54,7 @@ func (c Card) Bound(kernel *ir.Func, launch program.Kernel, filled float64) Boun
 	b.Waves = (b.Tiles + c.Processors - 1) / c.Processors
 	b.Occupancy = float64(b.Tiles) / float64(b.Waves*c.Processors)
 
-	product := Product(kernel)
+	product := kernel.FirstMatMul()
 	if product == nil {
 		b.Bytes, b.Arithmetic = filled*b.Bytes, filled*b.Arithmetic
 		b.Seconds = max(b.Bytes/c.Bandwidth, b.Arithmetic/c.Flops32)
@@ -84,7 +84,7 @@ func (c Card) flops(operands ir.DType) float64 {
 
 // Shape describes a kernel's domain, with the type and the depth of its first matmul.
 func Shape(kernel *ir.Func) string {
-	if product := Product(kernel); product != nil {
+	if product := kernel.FirstMatMul(); product != nil {
 		return fmt.Sprintf("%v%v k=%d", product.Args[0].DType, kernel.Domain, product.Args[0].Dim(-1))
 	}
 	return kernel.Domain.String()
