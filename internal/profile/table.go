@@ -75,7 +75,7 @@ func (p *Profile) rows() (rows []row) {
 // rate gives two cells for a kernel's rate.
 func (p *Profile) rate(kernel *ir.Func, seconds float64) string {
 	amount, peak, unit := roofline.Traffic(kernel), p.peak.Bytes, "GB/s"
-	if product := roofline.Product(kernel); product != nil {
+	if product := kernel.FirstMatMul(); product != nil {
 		amount, peak, unit = roofline.Arithmetic(kernel), p.peak.Of(product.Args[0].DType), "GFLOP/s"
 	}
 	return fmt.Sprintf("%.1f %s\t%.0f%%", amount/seconds/1e9, unit, 100*amount/seconds/peak/float64(p.tracks[0].threads))
