@@ -25,6 +25,15 @@ type Kernel struct {
 	Schedule KernelSchedule `json:"schedule,omitzero"`
 }
 
+// BlocksOn is how many blocks to launch on a GPU with some number of processors. Persistent blocks share out the tiles however
+// many they are, with the same bits. Each fills a processor, so any more would wait for the others to finish.
+func (k Kernel) BlocksOn(processors int) int {
+	if k.Tiles > 0 {
+		return min(k.Tasks, processors)
+	}
+	return k.Tasks
+}
+
 // TensorMap describes part of a buffer to a GPU's tensor memory accelerator (TMA), which copies boxes of it to and from
 // shared memory. The driver encodes it for each launch, and the kernel takes those 128 bytes by value.
 // Axes are listed innermost first. What lies past an extent is read as zeros, and is not written.

@@ -36,7 +36,7 @@ type ringFeed struct {
 
 func (c *chain) persist() {
 	c.tiles = c.tileCount()
-	c.launch(min(c.tiles/c.tilesInRun(), c.target.Processors))
+	c.launchPersistent(c.tiles / c.tilesInRun())
 	keyThreads := 0
 	if len(c.perKey) > 0 {
 		keyThreads = min(c.columns, 2*warpSize)
@@ -76,10 +76,10 @@ func (c *chain) tilesInRun() int {
 // eachTile visits the block's tiles. Blocks that run together have the same few matrices, which the second-level cache keeps.
 func (f ringFeed) eachTile(visit func(f ringFeed, r reach)) {
 	n := f.tilesInRun()
-	turns := f.block.Times(-1).Plus(f.tiles/n+f.blocks-1).Div(f.Builder, f.blocks).Times(n)
-	f.Fold(f.Int(loop.I32, 0), f.int32(turns), 1, []*loop.Value{f.Int(loop.I32, 0)}, func(turn *loop.Value, carried []*loop.Value) []*loop.Value {
+	rounds, runIn := f.deal(f.tiles / n)
+	f.Fold(f.Int(loop.I32, 0), f.Imm(loop.Mul, rounds, int64(n)), 1, []*loop.Value{f.Int(loop.I32, 0)}, func(turn *loop.Value, carried []*loop.Value) []*loop.Value {
 		round, inRun := index.Of(f.Convert(turn, loop.I64), f.tiles).DivMod(f.Builder, n)
-		position := round.Times(f.blocks).Add(f.block).Times(n).Add(inRun)
+		position := runIn(f.int32(round)).Times(n).Add(inRun)
 		item, place := f.split(index.Of(position.Value(f.Builder, loop.I64), f.tiles), f.batch, f.down())
 		pair, odd := place.DivMod(f.Builder, 2)
 		tile := f.Select(f.Imm(loop.Eq, f.int32(odd), 0), f.int32(pair.Times(-1).Plus(f.down()-1)), f.int32(pair))

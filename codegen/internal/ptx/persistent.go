@@ -52,7 +52,7 @@ func (mm *matMul) persistentNest() {
 	p.shared = p.Buffer(loop.Local, loop.F32, p.stages*p.stageBytes()/4)
 	p.staging = p.Buffer(loop.Local, loop.F32, p.schedule.Warps*patchSums)
 	p.tiles = p.grid().Size()
-	p.launch(min(p.tiles, max(p.target.Processors, 1)))
+	p.launchPersistent(p.tiles)
 	readers := p.schedule.Warps
 	if p.schedule.PingPong {
 		readers = groupWarps
@@ -80,13 +80,13 @@ func (p persistent) slot(v visit, i *loop.Value) slot { return p.ring.slot(p.Op(
 
 // eachTile builds the loop over the block's tiles. Every role runs the same one, and so they agree on the ring.
 func (p persistent) eachTile(body func(visit)) {
-	zero := p.Index(0)
-	p.Fold(p.block.Value(p.Builder, loop.I64), p.Index(p.tiles), p.blocks, []*loop.Value{zero, zero}, func(tile *loop.Value, carried []*loop.Value) []*loop.Value {
-		p.findTile(index.Of(tile, p.tiles))
-		v := visit{turn: carried[0], used: carried[1], hasNext: p.Imm(loop.Lt, tile, int64(p.tiles-p.blocks))}
+	turns, tileIn := p.deal(p.tiles)
+	p.Fold(p.Int(loop.I32, 0), turns, 1, []*loop.Value{p.Index(0)}, func(turn *loop.Value, carried []*loop.Value) []*loop.Value {
+		p.findTile(tileIn(turn))
+		v := visit{turn: turn, used: carried[0], hasNext: p.Op(loop.Lt, p.Imm(loop.Add, turn, 1), turns)}
 		v.first, v.count = p.depth()
 		body(v)
-		return []*loop.Value{p.Imm(loop.Add, v.turn, 1), p.Op(loop.Add, v.used, v.count)}
+		return []*loop.Value{p.Op(loop.Add, v.used, v.count)}
 	})
 }
 
@@ -129,7 +129,7 @@ func (p persistent) consume() {
 	other, both := group.Times(-1).Plus(1), p.threads
 	p.among(member, groupThreads, group.Plus(groupBarriers), func() {
 		p.eachTile(func(v visit) {
-			p.If(p.Op(loop.Eq, p.Imm(loop.And, p.Convert(v.turn, loop.I32), 1), p.int32(group)), func() {
+			p.If(p.Op(loop.Eq, p.Imm(loop.And, v.turn, 1), p.int32(group)), func() {
 				epilogue.prefetch()
 				p.If(p.Imm(loop.Ne, v.turn, 0), func() { p.syncAt(group.Plus(turnBarriers), both) }, nil)
 				sums := p.sum(v, func() {

@@ -91,6 +91,19 @@ func (k *kernel) launch(blocks int) {
 	k.thread = index.Of(k.Register(threadRegister, true), k.threads)
 }
 
+// launchPersistent is [kernel.launch] for blocks that each stay on a processor, and are dealt some units of work in turn.
+// A card with fewer processors than the target launches fewer blocks, so only the kernel knows how many there are.
+func (k *kernel) launchPersistent(units int) { k.launch(min(units, max(k.target.Processors, 1))) }
+
+// deal says how many turns this block has at those units, and which unit it takes in each.
+func (k *kernel) deal(units int) (turns *loop.Value, unitIn func(turn *loop.Value) index.Index) {
+	blocks := k.Convert(k.Register("llvm.nvvm.read.ptx.sreg.nctaid.x", false), loop.I32)
+	turns = k.Imm(loop.Add, k.Op(loop.DivUnsigned, k.int32(k.block.Times(-1).Plus(units-1)), blocks), 1)
+	return turns, func(turn *loop.Value) index.Index {
+		return index.Of(k.Convert(k.Op(loop.Add, k.Op(loop.Mul, turn, blocks), k.int32(k.block)), loop.I64), units)
+	}
+}
+
 // Triple is the LLVM triple.
 func (Machine) Triple() string { return "nvptx64-nvidia-cuda" }
 

@@ -83,9 +83,10 @@ func (d *device) bindLaunch(index int, buffers []program.Span, on stream) (actio
 			return nil, fmt.Errorf("kernel %q, tensor map %+v: %w", k.Name, m, err)
 		}
 	}
+	blocks := C.uint(k.BlocksOn(d.Card.Processors))
 	call, encoded := "launching "+k.Name, (*C.char)(unsafe.Pointer(unsafe.SliceData(maps)))
 	return func(context.Context) error {
-		return status(call, C.launch(handleOf(k.function), C.uint(k.Tasks), C.uint(k.Threads), C.uint(k.Shared), C.CUstream(on.Handle()),
+		return status(call, C.launch(handleOf(k.function), blocks, C.uint(k.Threads), C.uint(k.Shared), C.CUstream(on.Handle()),
 			unsafe.SliceData(pointers), C.int(len(pointers)), encoded, C.int(len(maps))))
 	}, nil
 }

@@ -198,6 +198,12 @@ func TestGPUAttention(t *testing.T) {
 	})
 }
 
+func TestGPUAttentionOnACardWithFewerProcessors(t *testing.T) {
+	b := newGPUBench(t, "sm_90a")
+	b.to.Processors = 3
+	attention{dtype: ir.BF16, heads: 3, group: 2, queries: 16, keys: 16, width: 16, values: 16, causal: true}.check(t, b.to).assemble(t, b.to.SM, "nctaid")
+}
+
 // This has the tiles of a full-size model, and an odd number of pairs of them for two processors.
 func TestGPUAttentionInTheLargestTiles(t *testing.T) {
 	if !*thorough {

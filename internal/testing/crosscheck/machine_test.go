@@ -236,10 +236,12 @@ func (x *machine) loadPTX(path string) {
 	x.interpret(x.ptx)
 }
 
+// interpret stands for a card of two processors, however many the kernels are tiled for.
 func (x *machine) interpret(ptx string) {
 	module, err := ptxsim.Parse(ptx)
 	check(x.t, err)
 	x.launch = func(k program.Kernel, buffers [][]byte) {
+		k.Tasks = k.BlocksOn(2)
 		check(x.t, module.LaunchKernel(k, buffers...))
 	}
 }

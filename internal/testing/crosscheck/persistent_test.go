@@ -70,7 +70,7 @@ func TestPersistentMatMulInEveryLayout(t *testing.T) {
 		t.Run(fmt.Sprint(c.dtypes[0], "_", c.schedule.TileRows, "x", c.schedule.TileColumns), func(t *testing.T) {
 			t.Parallel()
 			b, k := newGPUBench(t, "sm_90a"), (2*128+16)/c.dtypes[0].Size()
-			b.to.Processors = 2
+			b.to.Processors = 3 // one more than the card has
 			product := b.MatMul(b.matrices(c.dtypes[0], c.flips[0], c.batch, c.m, k), b.matrices(c.dtypes[1], c.flips[1], c.batch, k, c.n))
 			biased := b.Cast(b.Add(product, b.integers(ir.F32, c.n)), c.result)
 			b.result("with a bias and a residual", b.Add(biased, b.integers(c.result, c.batch, c.m, c.n)))
