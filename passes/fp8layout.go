@@ -106,16 +106,16 @@ func viewsUpTo(v *ir.Value) []*ir.Value {
 	return chain
 }
 
-// keepCopies moves to forward each copy that is all that backward wants of an activation.
+// keepCopies moves to forward each copy that is all that backward wants of an activation which forward wrote.
 func keepCopies(m *ir.Module, forward, backward *ir.Func) {
-	users, moved := backward.Users(), map[*ir.Global][]*ir.Value{}
+	users, written, moved := backward.Users(), writtenBy(forward), map[*ir.Global][]*ir.Value{}
 	backward.Edit(m, func(b *ir.Builder, v *ir.Value) *ir.Value {
 		if !isFP8Copy(v) {
 			return nil
 		}
 		chain := viewsUpTo(v)
 		load, isShared := chain[0], func(step *ir.Value) bool { return len(users[step]) > 1 }
-		if load.Op != ir.OpLoad || load.Global.Role != ir.Activation || slices.ContainsFunc(chain[:len(chain)-1], isShared) {
+		if load.Op != ir.OpLoad || load.Global.Role != ir.Activation || !written[load.Global] || slices.ContainsFunc(chain[:len(chain)-1], isShared) {
 			return nil
 		}
 		moved[load.Global], load.Global.Type = chain[1:], v.Type

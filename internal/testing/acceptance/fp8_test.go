@@ -11,6 +11,7 @@ import (
 	"github.com/dscc-dev/dscc/collective"
 	"github.com/dscc-dev/dscc/ir"
 	"github.com/dscc-dev/dscc/ir/nn"
+	"github.com/dscc-dev/dscc/passes"
 	"github.com/dscc-dev/dscc/runtime"
 )
 
@@ -284,4 +285,16 @@ func TestFP8SnapshotsAndCheckpointsGoOnBitForBit(t *testing.T) {
 	}
 	plain := snapshotOf(t, awkward.alone().compile(t), begin)
 	wantSame(t, "a used engine beside a new one, from a snapshot with no histories", resume(narrowed, plain, 20), resume(narrowed, plain, 0))
+}
+
+// The weight's gradient needs the operand transposed. The stage before wrote it, so backward must make that copy itself.
+func TestAnFP8OperandMayCrossBetweenStagesOnAGPU(t *testing.T) {
+	t.Parallel()
+	job{
+		Job: dscc.Job{Loss: passes.MSE, Target: "sm_89"},
+		define: func(b *nn.Builder, batch int) {
+			x := b.Cast(b.Linear("layers.0", b.Input("x", ir.F32, batch, 4), 32), ir.E4M3)
+			b.In("layers.1", func() { b.Output("y", b.MatMul(x, b.Cast(b.Param("w", nn.Normal(1), 32, 16), ir.E4M3))) })
+		},
+	}.on(1, 2, 16).inStages(2).compile(t)
 }
