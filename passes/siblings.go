@@ -122,8 +122,8 @@ func (s *siblings) suit(first, second *ir.Value) bool {
 		return !apart && a.Domain.Equal(b.Domain) && a.Domain.Size() <= smallKernel && !slices.ContainsFunc(second.Args, isHanded) &&
 			!hasViews(a) && !hasViews(b) && termsOf(a) == termsOf(b) && (termsOf(a) == 0 || len(a.Results)+len(b.Results) <= 2*s.limits.MaxColumnSums)
 	}
-	if a.Nest == ir.NestMatMul || b.Nest == ir.NestMatMul {
-		return sumsOperand(first, second) || sumsOperand(second, first)
+	if a.Nest == ir.NestMatMul || b.Nest == ir.NestMatMul { // an epilogue cannot wait for the sums, which other blocks make
+		return !slices.ContainsFunc(second.Args, isHanded) && (sumsOperand(first, second) || sumsOperand(second, first))
 	}
 	rows := loopsOf(a, b)
 	sharesPass := func(arg *ir.Value) bool {

@@ -197,6 +197,22 @@ func TestGPUMatMulSumsAnOperandAsAMapDoes(t *testing.T) {
 	})
 }
 
+// A covariance needs the sums of its operand in its epilogue, so they must be finished first.
+func TestGPUMatMulLeavesTheSumsThatItNeeds(t *testing.T) {
+	b := newGPUBench(t, "sm_80")
+	for i, op := range []ir.Op{ir.OpReduceSum, ir.OpReduceMax} {
+		x := b.integers(ir.BF16, 2, ir.OperandRun, 24)
+		sums := b.Reduce(op, b.Cast(x, ir.F32), 1)
+		b.result(fmt.Sprint(op), b.Sub(b.MatMul(b.SwapAxes(x, 1, 2), x), b.Mul(b.SwapAxes(sums, 1, 2), sums)))
+		if i > 0 {
+			b.result("sums", sums)
+		}
+	}
+	if maps := len(b.check().launches(ir.Model, "map")); maps == 0 {
+		t.Error("no kernel finishes the sums before the products")
+	}
+}
+
 func TestGPUNeighboursOfLoopsKeepTheBits(t *testing.T) {
 	b := newGPUBench(t, "sm_80")
 	x := b.given(b.noise(8, 264))
