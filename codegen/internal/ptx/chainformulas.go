@@ -202,7 +202,7 @@ func (c *chain) copyOf(v oriented) *ir.Value {
 		c.copies[v] = &ir.Value{Type: v.Type}
 		c.perKey = append(c.perKey, &keyValue{oriented: v, staged: c.copies[v]})
 		return c.copies[v]
-	case v.Op.Class() != ir.Elementwise && v.Op != ir.OpBroadcast && !transposesMatrices(v.Value):
+	case v.Op.Class() != ir.Elementwise && v.Op != ir.OpBroadcast && !v.SwapsLastAxes():
 		c.isHeavy = true
 		return v.Value
 	}
@@ -216,11 +216,6 @@ func (c *chain) copyOf(v oriented) *ir.Value {
 	}
 	c.copies[v] = &own
 	return &own
-}
-
-func transposesMatrices(v *ir.Value) bool {
-	last := v.Rank() - 1
-	return v.Op == ir.OpTranspose && last > 0 && v.Axes[last] == last-1 && v.Axes[last-1] == last && slices.IsSorted(v.Axes[:last])
 }
 
 // computeKey gives a value's element for a key, as it is staged. Past the end of k it repeats the edge.
