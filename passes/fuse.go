@@ -5,6 +5,7 @@ import (
 
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/ir"
+	"github.com/dscc-dev/dscc/passes/strategy"
 )
 
 // fuse gathers ops into kernels. It assumes decomposed and simplified IR, and leaves functions
@@ -23,7 +24,11 @@ func fuse(c *compilation) {
 	for _, f := range c.Funcs {
 		f.Expand(c.Module, func(v *ir.Value) bool { return v.Op == ir.OpDetach }) // see rederive
 		poolConstants(c.Module, f, constants, c.tablePrefix())
-		c.kernels.outline(f, groupOps(f, materialise(c.Module, f), c.Target.Chain()), c.Target.Loops())
+		limits := c.Target.Loops()
+		if f.Phase == ir.Update && c.Strategy.Offload != (strategy.Offload{}) {
+			limits.MergesKernels = false // a merged kernel would have all its parameters in flight at once
+		}
+		c.kernels.outline(f, groupOps(f, materialise(c.Module, f), c.Target.Chain()), limits)
 	}
 }
 
