@@ -15,6 +15,7 @@ import (
 	"github.com/dscc-dev/dscc/internal/option"
 	"github.com/dscc-dev/dscc/internal/safetensors"
 	"github.com/dscc-dev/dscc/internal/store/folder"
+	"github.com/dscc-dev/dscc/internal/store/migrate"
 	"github.com/dscc-dev/dscc/internal/store/modelfolder"
 	"github.com/dscc-dev/dscc/internal/target"
 	"github.com/dscc-dev/dscc/internal/weights"
@@ -181,6 +182,8 @@ func (p *Program) readFiles(dir string, m *folder.Manifest) (err error) {
 	}
 	if p.code, err = m.Read(dir, codeFile(p.Target())); err != nil {
 		return err
+	} else if m.Unfenced {
+		p.code = migrate.ProxyFences(p.code)
 	}
 	if err := p.readHostFiles(dir, m); err != nil {
 		return err

@@ -41,6 +41,8 @@ type Manifest struct {
 	Adapter json.RawMessage `json:"adapter,omitempty"` // which of its tensors are a LoRA adapter
 	// Pretrained gives the file that holds each of a Hugging Face model's, such as its tokenizer.json.
 	Pretrained map[string]string `json:"pretrained,omitempty"`
+
+	Unfenced bool `json:"unfenced,omitempty"` // its PTX needs [migrate.ProxyFences]; only a migration says so
 }
 
 // Open reads a folder's manifest. It checks no other file.

@@ -1,6 +1,7 @@
 package migrate
 
 import (
+	"bytes"
 	"maps"
 	"slices"
 	"strconv"
@@ -8,10 +9,21 @@ import (
 )
 
 // Folder returns the contents of a compiled folder's manifest in the current version.
-// Version 3 only adds what a mesh of split replicas needs, and version 4 a kernel's tensor maps and the number of a call's
-// arguments. An earlier reader would ignore those, and an earlier folder runs without them, so neither needs a step.
+// Version 3 only adds what a mesh of split replicas needs, which an earlier folder runs without.
 func Folder(version int, contents []byte) ([]byte, error) {
-	return upgrade([]step{folderTo2}, version, contents)
+	return upgrade([]step{folderTo2, func(object) {}, folderTo4}, version, contents)
+}
+
+// folderTo4 marks the code that needs [ProxyFences]. Version 4 also adds tensor maps, and the number of a call's arguments.
+func folderTo4(manifest object) {
+	if manifest.object("program").object("target").text("sm") == "sm_90a" {
+		manifest["unfenced"] = true
+	}
+}
+
+// ProxyFences mends PTX in which wgmma reads what cp.async wrote with no proxy fence between, and so may see stale operands.
+func ProxyFences(ptx []byte) []byte {
+	return bytes.ReplaceAll(ptx, []byte("wgmma.fence"), []byte("fence.proxy.async.shared::cta; wgmma.fence"))
 }
 
 // folderTo2 gives the program a mesh, and says in fields what version 1 left to names.

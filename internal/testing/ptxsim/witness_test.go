@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/dscc-dev/dscc/internal/store/migrate"
 )
 
 const witnesses = "../../../testdata/ptx-witness/"
@@ -77,7 +79,7 @@ func TestMatMulWitnesses(t *testing.T) {
 func withProxyFences(t *testing.T, path string) *Module {
 	text, err := os.ReadFile(path)
 	check(t, err)
-	m, err := Parse(strings.ReplaceAll(string(text), "wgmma.fence", "fence.proxy.async.shared::cta; wgmma.fence"))
+	m, err := Parse(string(migrate.ProxyFences(text)))
 	check(t, err)
 	return m
 }
