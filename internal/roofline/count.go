@@ -6,14 +6,6 @@ import (
 	"github.com/dscc-dev/dscc/ir"
 )
 
-// Product returns a kernel's first matmul, or nil.
-func Product(kernel *ir.Func) *ir.Value {
-	if i := slices.IndexFunc(kernel.Values, func(v *ir.Value) bool { return v.Op == ir.OpMatMul }); i >= 0 {
-		return kernel.Values[i]
-	}
-	return nil
-}
-
 // Arithmetic counts the operations of a kernel's matmuls, less the half that a triangle spares.
 func Arithmetic(kernel *ir.Func) (operations float64) {
 	causal := slices.ContainsFunc(kernel.Values, func(v *ir.Value) bool {
