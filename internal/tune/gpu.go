@@ -69,7 +69,7 @@ func (g GPU) Run(ctx context.Context, r *Race) error {
 		if serves {
 			err = h.runInCopy(ctx)
 		} else if err = h.run(ctx); err == nil && h.spoilt != nil {
-			err = fmt.Errorf("%w; this process can use the GPU no more, but dscc compile --tune goes on without such a schedule", h.spoilt)
+			err = fmt.Errorf("%w; this process can use the GPU no more, but the dscc command goes on without such a schedule", h.spoilt)
 		}
 		return h.Finished, err
 	})
