@@ -104,5 +104,5 @@ func TestAUsersProgramIsNotStartedAgain(t *testing.T) {
 		t.Errorf("candidate %d won (%v)", race.Winner(), err)
 	}
 	t.Setenv("CUDASIM_KERNEL", "fault:"+race.Candidates[1].Kernel.Name)
-	wantError(t, gpu.Run(t.Context(), race), cuda.ErrFault, "Warps:1", "dscc compile --tune")
+	wantError(t, gpu.Run(t.Context(), race), cuda.ErrFault, "Warps:1", "the dscc command")
 }
