@@ -67,10 +67,13 @@ func TestARankInNCCLIsFreed(t *testing.T) {
 	errFull := errors.New("disk full")
 	// Rank 0 queues a step that can never end, for rank 1 does something else.
 	beside := func(p *dscc.Program, other func(context.Context) error) (waiting, overall error) {
+		opened := make(chan struct{}) // or else rank 1's failure might end the opening of rank 0's engine
 		overall = p.Run(t.Context(), dscc.RunOptions{}, func(ctx context.Context, e *runtime.Engine) error {
 			if e.Rank() == 1 {
+				<-opened
 				return other(ctx)
 			}
+			close(opened)
 			waiting = step(context.WithoutCancel(ctx), e)
 			return waiting
 		})
