@@ -15,13 +15,17 @@ const (
 )
 
 // Floats are normal at the first attempt. Those are never equal, as an argmax needs, so the next ones have a few whole
-// numbers. The last has infinities too, for a kernel that only looks for them.
-const attempts = 8
+// numbers. One has infinities too, for a kernel that only looks for them. The last hides much, for one that finds a mask's bounds.
+const (
+	infiniteAttempt = 7
+	hidingAttempt   = 8
+	attempts        = 9
+)
 
 // attempts leaves the infinities out for tensor cores, which multiply the terms that a mask hides by zero.
 func (t *Trial) attempts() int {
 	if t.Func.Nest == ir.NestMatMul || t.Func.Nest == ir.NestChain {
-		return attempts - 1
+		return infiniteAttempt
 	}
 	return attempts
 }
@@ -225,8 +229,10 @@ func (u *use) drawFloats(of ir.Type, n, attempt int, random *rand.Rand) *ir.Tens
 	pattern := ir.NewTensor(ir.TypeOf(ir.F32, n))
 	for i := range n {
 		switch {
-		case attempt == attempts-1 && random.IntN(8) == 0:
+		case attempt == infiniteAttempt && random.IntN(8) == 0:
 			pattern.SetFloat(i, math.Inf(1))
+		case attempt == hidingAttempt && random.IntN(2) == 0:
+			pattern.SetFloat(i, math.Inf(-1))
 		case attempt > 0:
 			pattern.SetFloat(i, float64(1+random.IntN(3)))
 		case isStatistic || u.positive:
@@ -263,6 +269,8 @@ func (u *use) drawInteger(alone bool, attempt int, random *rand.Rand) int64 {
 		return int64(n - 1 - random.IntN(n/2+1))
 	case alone: // a step, or a count
 		return 3
+	case attempt == hidingAttempt:
+		return 0
 	}
 	return random.Int64N(4) // a mask that is mostly set, or the samples of a packed row
 }
