@@ -81,10 +81,13 @@ func (b subject) compile(target string) (*driver.Program, error) {
 	}
 	schedules := codegen.Schedules{}
 	for i, k := range p.Layout().Kernels {
-		near := codegen.Neighbours(p.Final().Kernels[i], p.Target(), k.Schedule)
-		if plain := slices.IndexFunc(near, func(s program.KernelSchedule) bool { return !s.Persistent }); k.Schedule.Persistent && plain >= 0 {
-			schedules[k.Name] = near[plain]
+		if !k.Schedule.Persistent {
+			continue
 		}
+		narrower := k.Schedule // for a chain that has no registers to spare for addresses
+		narrower.Persistent, narrower.PingPong, narrower.TileColumns = false, false, narrower.TileColumns/2
+		near := append(codegen.Neighbours(p.Final().Kernels[i], p.Target(), k.Schedule), narrower)
+		schedules[k.Name] = near[slices.IndexFunc(near, func(s program.KernelSchedule) bool { return !s.Persistent })]
 	}
 	return p, p.Reschedule(schedules)
 }
