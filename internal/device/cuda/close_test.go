@@ -39,12 +39,15 @@ func TestClosingWaitsForNoRankOfTheProcess(t *testing.T) {
 		})
 		t.Run("before a failure is told, with "+name, func(t *testing.T) {
 			errFull := errors.New("disk full")
+			opened := make(chan struct{}) // or else rank 1's failure might end the opening of rank 0's engine
 			err := runtime.RunRanks(t.Context(), local.New(2, local.Options{}), func(ctx context.Context, group collective.Group) error {
 				e := must(p.OpenEngine(ctx, group, dscc.RunOptions{}))
 				defer e.Close()
 				if e.Rank() == 1 {
+					<-opened
 					return errFull
 				}
+				close(opened)
 				return step(ctx, e)
 			})
 			wantError(t, err, errFull, "disk full")
