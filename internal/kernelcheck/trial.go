@@ -92,15 +92,7 @@ func (t *Trial) String() string { return "kernel " + t.Kernel.Name + " of " + t.
 // poison is a NaN or a huge number in every type, and is no bool.
 const poison = 0x7f
 
-// Fill writes the kernel's inputs, and poisons its results unless they lie over those.
-func (t *Trial) Fill(d Device) error {
-	var inputs []*ir.Tensor
-	if err := ir.Try(func() { inputs = t.inputs(0) }); err != nil {
-		return err
-	}
-	return t.fill(d, inputs)
-}
-
+// fill writes the kernel's inputs, and poisons its results unless they lie over those.
 func (t *Trial) fill(d Device, inputs []*ir.Tensor) error {
 	poisoned := bytes.Repeat([]byte{poison}, pageBytes)
 	for i, owner := range t.owners() {
